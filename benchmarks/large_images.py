@@ -12,7 +12,7 @@ from jsonargparse import auto_cli
 from PIL import Image
 
 from benchmarks.processes import print_table, run_watched
-from fedssl.runs import RunFolder
+from fedssl.storage import RunFolder
 
 _FLAGS = [
     *("--config=configs/parts/large_images.yaml", "--encoder=small_cnn", "--rounds=3"),

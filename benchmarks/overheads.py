@@ -19,7 +19,7 @@ from benchmarks.processes import print_table
 from fedssl import cli
 from fedssl.callbacks import KNN, EffectiveRank, LinearProbe, Measure
 from fedssl.callbacks.saver import Saver
-from fedssl.runs import RunRecord
+from fedssl.storage import RunRecord
 
 _EVALUATION = (LinearProbe, KNN, EffectiveRank)
 

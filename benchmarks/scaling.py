@@ -8,7 +8,7 @@ from pathlib import Path
 from jsonargparse import auto_cli
 
 from benchmarks.processes import print_table, run_watched
-from fedssl.runs import RunFolder
+from fedssl.storage import RunFolder
 
 _BASE = {"partition.clients": 1000, "clients_per_round": 10, "rounds": 40}
 # Every fit is one step on 4 images, so the work is the same at any size and mostly overhead.

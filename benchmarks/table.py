@@ -10,15 +10,15 @@ from typing import Any
 import yaml
 from jsonargparse import auto_cli
 
-from fedssl.cli.config import Config
 from fedssl.cli.jobs import run_all
-from fedssl.cli.layers import read_arguments
+from fedssl.config.flags import Config
 from fedssl.errors import UsageError
+from fedssl.options.layers import read_arguments
 from fedssl.reporting.comparison import Comparison
 from fedssl.reporting.curves import compared
 from fedssl.reporting.drawing import styled
 from fedssl.reporting.tables import render
-from fedssl.runs import RunRecord
+from fedssl.storage import RunRecord
 
 TABLES = Path(__file__).with_name("tables")
 

@@ -13,7 +13,7 @@ from fedssl.cli import main
 from fedssl.reporting.comparison import Comparison
 from fedssl.reporting.curves import compared
 from fedssl.reporting.tables import render
-from fedssl.runs import RunRecord
+from fedssl.storage import RunRecord
 
 LOW, HIGH = [0.50, 0.60, 0.55], [0.53, 0.62, 0.59]
 

@@ -9,7 +9,7 @@ from helpers import METHODS, SMALL, federation, state, trainer
 import fedssl
 from fedssl import SimCLR
 from fedssl.data import Assignment
-from fedssl.federation.steps import choose_step
+from fedssl.federation.loss_runners import choose_step
 from fedssl.ranks import Ranks
 
 DEVICES = [

@@ -6,9 +6,9 @@ from helpers import ROOT
 
 import fedssl
 from fedssl.cli import main
-from fedssl.cli.config import Config
-from fedssl.cli.layers import read_arguments
-from fedssl.cli.options import RunOptions
+from fedssl.config.flags import Config
+from fedssl.options.layers import read_arguments
+from fedssl.run.options import RunOptions
 
 
 def configure(*flags):

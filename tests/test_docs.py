@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from fedssl.cli.classes import ROLES
-from fedssl.cli.config import Config
-from fedssl.cli.layers import read_arguments
+from fedssl.config.flags import Config
+from fedssl.config.roles import ROLES
+from fedssl.options.layers import read_arguments
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -15,7 +15,7 @@ from fedssl.cli import main
 from fedssl.flower import node
 from fedssl.flower.link import Link
 from fedssl.flower.server import serve
-from fedssl.flower.wire import Parcel
+from fedssl.flower.wire import Payload
 from fedssl.models import Encoder, save_encoder
 
 FLAGS = [*TINY_FLAGS, "--data.image_size=16", "--rounds=3", "--server=FedAvg"]
@@ -114,7 +114,7 @@ def test_a_site_that_is_lost_drops_out_and_comes_back_under_a_new_id(sites, caps
     grid = sites
 
     def restarts_in_round_two(envelope):
-        facts, old = Parcel.unpack(envelope.content).facts, envelope.metadata.dst_node_id
+        facts, old = Payload.unpack(envelope.content).facts, envelope.metadata.dst_node_id
         if is_lost := facts.get("done") == 1 and facts["client"] == 0:
             grid.nodes[99] = grid.nodes.pop(old)
         return is_lost
@@ -137,12 +137,12 @@ def test_a_site_whose_images_changed_is_left_out_and_sends_no_file_name(sites, c
 
 def test_only_what_the_guide_lists_leaves_a_site(sites):
     run = deploy(sites, "--method=BYOL", '--data.classes=["class1", "class2"]')
-    parcels = [Parcel.unpack(reply.content) for reply in sites.replies]
-    assert {name for parcel in parcels for name in parcel.facts} == {
+    payloads = [Payload.unpack(reply.content) for reply in sites.replies]
+    assert {name for payload in payloads for name in payload.facts} == {
         *("name", "version", "classes", "images", "checksum", "weight", "logged")
     }
-    assert not any(parcel.facts.get("classes") or parcel.extras for parcel in parcels)
-    sent = {f"method.{name}" for parcel in parcels for name in parcel.weights}
+    assert not any(payload.facts.get("classes") or payload.extras for payload in payloads)
+    sent = {f"method.{name}" for payload in payloads for name in payload.weights}
     assert sent == {name for name in saved_weights(run) if not name.startswith("method.target")}
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from helpers import ROOT, summary
 
 LAYERS = [
-    {"losses", "models"},
-    {"data", "evaluation", "methods", "runs"},
+    {"losses", "models", "options"},
+    {"data", "evaluation", "methods", "storage"},
     {"federation", "reporting"},
     {"baselines", "callbacks"},
-    {"cli", "flower", "testing"},
+    {"cli", "flower", "testing", "run", "config"},
 ]
 
 

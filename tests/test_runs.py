@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import fedssl
 from fedssl.cli import main
-from fedssl.runs import MetricsTable, RunFolder
+from fedssl.storage import MetricsTable, RunFolder
 
 MINE = """
 import fedssl, torch

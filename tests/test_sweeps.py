@@ -11,9 +11,9 @@ from scipy import stats
 from benchmarks import table
 from fedssl.cli import main
 from fedssl.cli.experiment import make_parts
-from fedssl.cli.layers import read_arguments
 from fedssl.cli.sweeps import SweepFile
 from fedssl.cli.train import configure
+from fedssl.options.layers import read_arguments
 
 
 def write_sweep(method, **parameters):

@@ -10,9 +10,9 @@ import pytest
 import yaml
 from helpers import ROOT, rows, wandb_items, wandb_records
 
-from fedssl.cli.config import Config
-from fedssl.cli.layers import read_arguments
-from fedssl.cli.tracking import Tracking
+from fedssl.config.flags import Config
+from fedssl.options.layers import read_arguments
+from fedssl.run.tracking import Tracking
 
 SWEEPS = sorted(ROOT.glob("configs/sweeps/*.yaml"))
 

@@ -14,7 +14,7 @@ from fedssl.data import UNLABELLED, ImageData
 from fedssl.errors import check_range
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import accuracy_by_mix, worst_tenth
-from fedssl.evaluation.intervals import wilson_interval
+from fedssl.intervals import wilson_interval
 
 _SCORED: dict[Split, str] = {"test": "", "val": "val_"}
 

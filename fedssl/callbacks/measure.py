@@ -8,10 +8,11 @@ from fedssl.callbacks.snapshot import Snapshot, scored_models
 from fedssl.errors import check_range
 from fedssl.evaluation.features import evaluating
 from fedssl.metrics import Tally, publish
+from fedssl.options.declaring import Configurable
 from fedssl.seeding import seeded
 
 
-class Measure(Callback):
+class Measure(Configurable, Callback):
     """Calls `measure` at round 0, every few rounds and at the last, and logs what it returns.
 
     The model is in eval mode and the random state is put back, so measuring never changes training.

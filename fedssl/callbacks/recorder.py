@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from fedssl.runs import MetricsTable
+from fedssl.storage import MetricsTable
 
 
 class RoundLogger(Logger):

@@ -15,20 +15,20 @@ from fedssl.callbacks import (
     Spectrum,
     TemperatureDynamics,
 )
-from fedssl.callbacks.exhibitor import Exhibitor
 from fedssl.callbacks.final import MeasureOnEarlyStop
 from fedssl.callbacks.guard import FiniteWeights
 from fedssl.callbacks.pooled_rounds import PooledRounds
-from fedssl.cli.config import Config
-from fedssl.cli.options import RunOptions
+from fedssl.callbacks.report_samples import ReportSamples
+from fedssl.config.flags import Config
 from fedssl.data.sources import BUILT_IN
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.federation.precision import resolve_precision
 from fedssl.federation.privacy import Private
 from fedssl.models.export import load_encoder
-from fedssl.runs import RunFolder
+from fedssl.run.options import RunOptions
 from fedssl.seeding import check_seed, seeded
+from fedssl.storage import RunFolder
 
 
 def make_parts(config: Config) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class Experiment:
             *(config.make("probe"), config.make("knn", **labels), HeadAccuracy()),
             *(config.make("rank"), TemperatureDynamics()),
             *(MutualInformation(), Geometry(), Spectrum()),
-            *([Exhibitor(self.folder.exhibits)] if self.options.report else []),
+            *([ReportSamples(self.folder.exhibits)] if self.options.report else []),
         ]
 
     def identity(self) -> dict[str, Any]:

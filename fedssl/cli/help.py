@@ -1,7 +1,7 @@
 """`--help`, for the classes that the other flags have chosen."""
 
-from fedssl.cli.classes import ROLES
-from fedssl.cli.config import Config
+from fedssl.config.flags import Config
+from fedssl.config.roles import ROLES
 
 _INTRODUCTION = """\
 usage: fedssl train [--config FILE]... [flags]

@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from fedssl.cli.experiment import absolute_paths, make_parts
-from fedssl.cli.layers import read_arguments
-from fedssl.cli.resume import may_change
 from fedssl.cli.train import configure
 from fedssl.errors import UsageError
-from fedssl.runs import RunFolder, RunRecord
+from fedssl.options.layers import read_arguments
+from fedssl.run.resume import may_change
+from fedssl.storage import RunFolder, RunRecord
 
 LOG = "train.log"
 

@@ -18,17 +18,17 @@ from fedssl.callbacks.progress import RoundBar, headline
 from fedssl.callbacks.recorder import Recorder, RoundLogger
 from fedssl.callbacks.saver import Saver
 from fedssl.callbacks.signals import StopSignals
-from fedssl.cli.config import Config
 from fedssl.cli.describe import describe
 from fedssl.cli.experiment import Experiment
-from fedssl.cli.hardware import Hardware
-from fedssl.cli.options import RunOptions
-from fedssl.cli.resume import check_resumable
-from fedssl.cli.tracking import Tracking
+from fedssl.config.flags import Config
 from fedssl.errors import Diverged, UsageError
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.page import write_report
-from fedssl.runs import RunFolder, RunRecord
+from fedssl.run.hardware import Hardware
+from fedssl.run.options import RunOptions
+from fedssl.run.resume import check_resumable
+from fedssl.run.tracking import Tracking
+from fedssl.storage import RunFolder, RunRecord
 
 _FOR_WANDB = ("holdings", "views", "spectrum", "map", "neighbours")
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from fedssl.cli.layers import read_file
 from fedssl.errors import UsageError
+from fedssl.options.layers import read_file
 from fedssl.seeding import stream
 
 MAX_RUNS = 10_000

@@ -4,15 +4,15 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from fedssl.cli.config import Config
 from fedssl.cli.experiment import Experiment
-from fedssl.cli.hardware import Hardware
 from fedssl.cli.help import help_text
-from fedssl.cli.layers import NO_VALUE, Layer, read_arguments, read_file, shipped_config
 from fedssl.cli.run import Run
+from fedssl.config.flags import Config
 from fedssl.errors import UsageError
+from fedssl.options.layers import NO_VALUE, Layer, read_arguments, read_file, shipped_config
 from fedssl.quiet import quiet_lightning
-from fedssl.runs import RunFolder
+from fedssl.run.hardware import Hardware
+from fedssl.storage import RunFolder
 
 _NOT_INHERITED = {"stop_after", *(field.name for field in dataclasses.fields(Hardware))}
 

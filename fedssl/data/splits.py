@@ -18,6 +18,7 @@ from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.listing import name_of, with_classes
 from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.options.declaring import Changeable, Configurable
 from fedssl.seeding import check_seed, stream
 from fedssl.text import listed
 
@@ -31,7 +32,7 @@ KeepBy = Literal["sas", "random"]
 _TEST_FRACTION = 0.2
 
 
-class ImageData:
+class ImageData(Configurable):
     """Training, validation and test images, decoded once.
 
     Each split is shuffled so that any prefix of it keeps the class proportions.
@@ -63,24 +64,24 @@ class ImageData:
 
     def __init__(
         self,
-        source: SourceLike = "demo",
+        source: Changeable[SourceLike] = "demo",
         limit: int | None = None,
         image_size: int | None = None,
         val_fraction: float = 0.1,
         seed: int = 0,
-        root: str = "~/.cache/fedssl",
-        download: bool = False,
+        root: Changeable[str] = "~/.cache/fedssl",
+        download: Changeable[bool] = False,
         label_fraction: float = 0.0,
         labels_by: LabelsBy = "image",
         public_fraction: float = 0.0,
-        public_source: str | None = None,
+        public_source: Changeable[str | None] = None,
         keep: float = 1.0,
         keep_by: KeepBy = "sas",
-        proxy: str | None = None,
+        proxy: Changeable[str | None] = None,
         sites: bool = False,
         classes: list[str] | None = None,
         skip_corrupt: bool = False,
-        cache: Caching = "auto",
+        cache: Changeable[Caching] = "auto",
     ) -> None:
         check_range("data.limit", limit, at_least=2)
         check_range("data.image_size", image_size, at_least=8, at_most=1024)

@@ -16,15 +16,15 @@ from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation.algorithms import Average
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
-from fedssl.federation.keeping import keep_subsets
+from fedssl.federation.loss_runners import Compile, check_compile, choose_step
 from fedssl.federation.messages import Client, Message
 from fedssl.federation.precision import PrecisionName, precision_plugin
 from fedssl.federation.privacy import Privacy, Private
 from fedssl.federation.round import Round
 from fedssl.federation.servers import FedAdam, Server
-from fedssl.federation.site import Supplies, Task
-from fedssl.federation.sites import Sites, Visit
-from fedssl.federation.steps import Compile, check_compile, choose_step
+from fedssl.federation.simulator import Simulator, Visit
+from fedssl.federation.site import Task, TrainingData
+from fedssl.federation.subsets import keep_subsets
 from fedssl.federation.weights import (
     Weights,
     copy_into,
@@ -34,6 +34,7 @@ from fedssl.federation.weights import (
 )
 from fedssl.methods import Method
 from fedssl.metrics import publish
+from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 from fedssl.seeding import check_seed, seeded, stream
@@ -41,7 +42,7 @@ from fedssl.seeding import check_seed, seeded, stream
 Parallel = Literal["clients", "batch"]
 
 
-class Federation(LightningModule):
+class Federation(Configurable, LightningModule):
     """Trains a method across simulated clients: `Trainer(max_epochs=rounds).fit(federation)`.
 
     Args:
@@ -79,9 +80,9 @@ class Federation(LightningModule):
         batch_size: int = 128,
         local_epochs: int = 1,
         local_steps: int | None = None,
-        precision: PrecisionName = "auto",
-        compile: Compile = "auto",
-        parallel: Parallel = "clients",
+        precision: Changeable[PrecisionName] = "auto",
+        compile: Changeable[Compile] = "auto",
+        parallel: Changeable[Parallel] = "clients",
         client_folder: str | Path | None = None,
         seed: int = 0,
     ) -> None:
@@ -106,6 +107,7 @@ class Federation(LightningModule):
         self.data, self.views, self.seed = data, views or Views(), seed
         self.client_precision, self.client_compile = precision, compile
         self.parallel, self.client_folder = parallel, client_folder
+        self.partition, self.privacy = partition, privacy
         self.visible_labels = data.visible_labels(self.assignment.members, seed)
         if privacy:
             counts = self.clients_per_round, len(self.clients)
@@ -214,10 +216,10 @@ class Federation(LightningModule):
         self.weights, device = split_weights(self.method)[0], self.ranks.device
         self.trained_names = set(trained_parameters(self.method))
         labels, public = self.visible_labels.to(device), self.data.public.pixels.to(device)
-        self.sites = Sites(
+        self.sites = Simulator(
             self.methods,
             self.client_trainers,
-            Supplies(self.pixels, labels, public, self.views, self.plan, self.seed),
+            TrainingData(self.pixels, labels, public, self.views, self.plan, self.seed),
             self.states,
             self.algorithm.keeps_weights,
             self.sharing_batches,

@@ -9,14 +9,15 @@ from lightning.pytorch import LightningDataModule
 from fedssl.data import Assignment, Batch, Batches, BatchPlan, ImageData, Views
 from fedssl.errors import check_range
 from fedssl.federation.federation import Federation
-from fedssl.federation.keeping import keep_subsets
-from fedssl.federation.steps import Compile, check_compile, choose_step
+from fedssl.federation.loss_runners import Compile, check_compile, choose_step
+from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
+from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
 from fedssl.seeding import check_seed, seed_globals, stream
 
 
-class Pooled(LightningDataModule):
+class Pooled(Configurable, LightningDataModule):
     """All training images in one place: `Trainer(max_epochs=n).fit(method, Pooled(data))`.
 
     Several ranks share out each batch, with the same result as one.
@@ -39,7 +40,7 @@ class Pooled(LightningDataModule):
         batch_size: int = 128,
         images_per_epoch: int | None = None,
         assignment: Assignment | None = None,
-        compile: Compile = "auto",
+        compile: Changeable[Compile] = "auto",
         seed: int = 0,
     ) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fedssl.federation.messages import Client, Message, Update, size_in_bytes
-from fedssl.federation.report import RoundReport
+from fedssl.federation.round_metrics import RoundMetrics
 from fedssl.federation.site import Task
 from fedssl.federation.uploads import Uploads
 from fedssl.metrics import Scalar
@@ -35,9 +35,9 @@ class Round:
         self.progress, self.method, self.weights = progress, federation.method, federation.weights
         self.state, self.clients = federation.server_state, federation.clients
         self.cohort = federation.sample(progress)
-        self.public, self.views = federation.sites.supplies.public, federation.views
+        self.public, self.views = federation.sites.data.public, federation.views
         self.rng, self.ranks = stream(federation.seed, "server", progress.done), federation.ranks
-        self.report = RoundReport(progress.done + 1, federation.sharing_clients)
+        self.report = RoundMetrics(progress.done + 1, federation.sharing_clients)
         self._federation = federation
         self._have_weights: set[int] = set()
 

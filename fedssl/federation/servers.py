@@ -8,10 +8,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fedssl.errors import check_choice, check_range
+from fedssl.options.declaring import Configurable
 from fedssl.schedules import Progress, Schedule, rate_factor
 
 
-class Server:
+class Server(Configurable):
     """A server optimiser and its schedule. Subclasses override `optimizer`.
 
     Args:

@@ -22,7 +22,7 @@ Kind = TypeVar("Kind", bound=Method)
 
 
 @dataclass(frozen=True)
-class Supplies:
+class TrainingData:
     """What clients train with, on the device. A `Site` shows only its own rows."""
 
     pixels: Pixels
@@ -56,26 +56,26 @@ class Site:
         received: Message,
         progress: Progress,
         trainer: ClientTrainer,
-        supplies: Supplies,
+        data: TrainingData,
     ) -> None:
         self.client, self.received, self.progress = client, received, progress
-        self.model, self.public, self.views = trainer.model, supplies.public, supplies.views
+        self.model, self.public, self.views = trainer.model, data.public, data.views
         self.state: Weights = {}
         self.is_new = True
-        self.rng = stream(supplies.seed, "site", progress.done, client.id)
+        self.rng = stream(data.seed, "site", progress.done, client.id)
         self.steps, self.images_seen, self.logged = 0, 0, Tally()
-        self._trainer, self._supplies = trainer, supplies
-        self._training_rng = stream(supplies.seed, "batches", progress.done, client.id)
+        self._trainer, self._data = trainer, data
+        self._training_rng = stream(data.seed, "batches", progress.done, client.id)
 
     @property
     def images(self) -> Pixels:
         """The client's images, as uint8. Those of a large set are read only when indexed."""
-        return subset(self._supplies.pixels, self.client.rows)
+        return subset(self._data.pixels, self.client.rows)
 
     @property
     def labels(self) -> Tensor:
         """The labels of those images that training may see; `UNLABELLED` elsewhere."""
-        return self._supplies.labels[self.client.rows]
+        return self._data.labels[self.client.rows]
 
     @property
     def weights(self) -> Weights:
@@ -97,7 +97,7 @@ class Site:
 
     def batches(self) -> Batches:
         """As many fresh batches as one fit takes."""
-        return self._draw(self._supplies.labels, self.rng)
+        return self._draw(self._data.labels, self.rng)
 
     def fit(
         self, *, labels: Tensor | None = None, before_step: Callable[[], object] | None = None
@@ -108,7 +108,7 @@ class Site:
             labels: One for each of `images`, in place of the visible ones.
             before_step: Called before each optimiser step, to change the unscaled gradients.
         """
-        visible = self._supplies.labels
+        visible = self._data.labels
         if labels is not None:
             visible = torch.full_like(visible, UNLABELLED)
             visible[self.client.rows] = labels
@@ -123,9 +123,9 @@ class Site:
         self.images_seen += images
 
     def _draw(self, labels: Tensor, rng: np.random.Generator) -> Batches:
-        supplies = self._supplies
-        steps = supplies.plan.draw(self.model.training_rows(self.client.rows, labels), rng)
-        return Batches(supplies.pixels, steps, supplies.views, rng, self.client.id, labels)
+        data = self._data
+        steps = data.plan.draw(self.model.training_rows(self.client.rows, labels), rng)
+        return Batches(data.pixels, steps, data.views, rng, self.client.id, labels)
 
 
 Task = Callable[[Site], Update]

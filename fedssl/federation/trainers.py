@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch import Tensor
 
-from fedssl.federation.steps import average_gradients
+from fedssl.federation.loss_runners import average_gradients
 from fedssl.ranks import Ranks
 
 

@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedssl.cli.layers import Layer
 from fedssl.errors import UsageError
 from fedssl.federation import Client, Federation, Message, Update, Weights
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.messages import Work
+from fedssl.federation.simulator import Visit
 from fedssl.federation.site import Task
-from fedssl.federation.sites import Visit
 from fedssl.flower.link import Link
 from fedssl.flower.roster import Roster
-from fedssl.flower.wire import VISIT, Order
+from fedssl.flower.wire import VISIT, VisitRequest
 from fedssl.methods import Method
+from fedssl.options.layers import Layer
 from fedssl.schedules import Progress
 from fedssl.text import listed
 
@@ -28,14 +28,14 @@ class Coordinator(Federation):
     def dispatch(
         self, clients: Sequence[Client], messages: Mapping[int, Message], task: Task, at: Progress
     ) -> tuple[Sequence[Client], Visit]:
-        names, parcels = self.roster.names, {}
+        names, payloads = self.roster.names, {}
         for client in clients:
-            order, message = self._order(client, task, at), messages[client.id]
-            parcels[names[client.id]] = order.parcel(message.weights, message.extras)
+            request, message = self._request(client, task, at), messages[client.id]
+            payloads[names[client.id]] = request.payload(message.weights, message.extras)
         self.link.wait_for(1)  # or the rounds would run out with nobody there
         self.link.greet()
-        replies = self.link.ask(VISIT, parcels)
-        if absent := [name for name in parcels if name not in replies]:
+        replies = self.link.ask(VISIT, payloads)
+        if absent := [name for name in payloads if name not in replies]:
             print(f"Round {at.done + 1} goes on without {listed(absent)}.", flush=True)
 
         def reply_of(client: Client) -> tuple[Update, Work]:
@@ -46,16 +46,16 @@ class Coordinator(Federation):
         return [client for client in clients if names[client.id] in replies], reply_of
 
     def make_states(self) -> ClientStates:
-        return Ledger(None, self.ranks)
+        return RemoteStates(None, self.ranks)
 
     def client_model(self, client: Client) -> Method:
         raise UsageError(self._refusal("the models that it saves stay at the sites"))
 
-    def _order(self, client: Client, task: Task, at: Progress) -> Order:
+    def _request(self, client: Client, task: Task, at: Progress) -> VisitRequest:
         name = getattr(task, "__name__", repr(task))
         if getattr(self.algorithm, name, None) != task:
             raise UsageError(self._refusal(f"its task {name} is no method of its class"))
-        return Order(
+        return VisitRequest(
             flags=self.flags,
             scaling=getattr(self.method.encoder, "scaling", {}),
             run=self.roster.run,
@@ -74,7 +74,7 @@ class Coordinator(Federation):
         return f"Flower cannot carry --algorithm {name}, as {reason}: simulate it instead"
 
 
-class Ledger(ClientStates):
+class RemoteStates(ClientStates):
     """Which round's state each client has. The files are at the sites."""
 
     def load(self, client: int) -> Weights | None:

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
-from fedssl.flower.wire import HELLO, Parcel
+from fedssl.flower.wire import HELLO, Payload
 from fedssl.text import printable
 from fedssl.version import __version__
 
@@ -34,10 +34,10 @@ class Link:
                 )
             time.sleep(1)
 
-    def greet(self, with_classes: bool = False) -> list[Parcel]:
+    def greet(self, with_classes: bool = False) -> list[Payload]:
         """Learn the names of the nodes that are new. Returns their replies."""
         new = [node for node in self.grid.get_node_ids() if node not in self._names]
-        replies = self._send(HELLO, dict.fromkeys(new, Parcel({"with_classes": with_classes})))
+        replies = self._send(HELLO, dict.fromkeys(new, Payload({"with_classes": with_classes})))
         for node, reply in replies.items():
             name, version = reply.facts["name"], reply.facts["version"]
             if version != __version__:
@@ -48,29 +48,29 @@ class Link:
             self._names[node] = name
         return list(replies.values())
 
-    def ask(self, kind: str, parcels: Mapping[str, Parcel]) -> dict[str, Parcel]:
+    def ask(self, kind: str, payloads: Mapping[str, Payload]) -> dict[str, Payload]:
         """The replies of the sites that gave one. Of two nodes with one name, the newer counts."""
         online = set(self.grid.get_node_ids())
         nodes = {name_key(name): node for node, name in self._names.items() if node in online}
-        sites = {nodes[name_key(site)]: site for site in parcels if name_key(site) in nodes}
-        replies = self._send(kind, {node: parcels[site] for node, site in sites.items()})
+        sites = {nodes[name_key(site)]: site for site in payloads if name_key(site) in nodes}
+        replies = self._send(kind, {node: payloads[site] for node, site in sites.items()})
         return {sites[node]: reply for node, reply in replies.items()}
 
-    def _send(self, kind: str, parcels: Mapping[int, Parcel]) -> dict[int, Parcel]:
-        if not parcels:
+    def _send(self, kind: str, payloads: Mapping[int, Payload]) -> dict[int, Payload]:
+        if not payloads:
             return {}
         envelopes = [
-            Envelope(p.pack(), node, kind, ttl=self.timeout) for node, p in parcels.items()
+            Envelope(p.pack(), node, kind, ttl=self.timeout) for node, p in payloads.items()
         ]
         replies, fault = {}, f"none replied within the timeout of {self.timeout:g} s"
         for reply in self.grid.send_and_receive(envelopes, timeout=self.timeout):
             node = reply.metadata.src_node_id
             if reply.has_content():
-                replies[node] = Parcel.unpack(reply.content)
+                replies[node] = Payload.unpack(reply.content)
             elif reply.error.code in _FAULTS_OF_THE_APP:
                 fault = printable(f"{self._names.get(node, node)} gave {reply.error.reason}")
                 print(f"Site {fault}", flush=True)
-        self._failing = (self._failing | parcels.keys()) - replies.keys()
+        self._failing = (self._failing | payloads.keys()) - replies.keys()
         if (online := set(self.grid.get_node_ids())) and online <= self._failing:
             raise UsageError(f"every site failed: {fault}")
         return replies

@@ -10,16 +10,16 @@ from flwr.app import Context
 from flwr.app import Message as Envelope
 from flwr.clientapp import ClientApp
 
-from fedssl.cli.config import Config
 from fedssl.cli.experiment import make_parts
-from fedssl.cli.layers import Layer
+from fedssl.config.flags import Config
 from fedssl.data import Assignment, ImageData, ImageSet, Partition
 from fedssl.data.sources import Source, open_source
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Message
 from fedssl.federation.client_states import ClientStates
-from fedssl.flower.wire import Order, Parcel
+from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
+from fedssl.options.layers import Layer
 from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 from fedssl.seeding import seeded
@@ -48,52 +48,52 @@ class Node:
         self.name = settings.get("name") or Path(settings["source"]).expanduser().absolute().name
         self.root = Path(Config([self.own])["data.root"]).expanduser()
 
-    def hello(self, parcel: Parcel) -> Parcel:
-        classes = self._source().classes if parcel.facts["with_classes"] else []
-        return Parcel({"name": self.name, "version": __version__, "classes": classes})
+    def hello(self, payload: Payload) -> Payload:
+        classes = self._source().classes if payload.facts["with_classes"] else []
+        return Payload({"name": self.name, "version": __version__, "classes": classes})
 
-    def count(self, parcel: Parcel) -> Parcel:
-        data = self._data(self._config(parcel.facts["flags"]))
+    def count(self, payload: Payload) -> Payload:
+        data = self._data(self._config(payload.facts["flags"]))
         for note in data.notes:
             print(printable(note))
-        return Parcel({"images": len(data.train), "checksum": data.fingerprint()})
+        return Payload({"images": len(data.train), "checksum": data.fingerprint()})
 
-    def visit(self, parcel: Parcel) -> Parcel:
-        order = Order(**parcel.facts)
-        federation = self._federation(order)
+    def visit(self, payload: Payload) -> Payload:
+        request = VisitRequest(**payload.facts)
+        federation = self._federation(request)
         update, work = federation.sites.visit(
-            federation.clients[order.client],
-            Message(parcel.weights, parcel.extras).to(federation.device),
-            getattr(federation.algorithm, order.task),
-            Progress(order.done, order.rounds),
+            federation.clients[request.client],
+            Message(payload.weights, payload.extras).to(federation.device),
+            getattr(federation.algorithm, request.task),
+            Progress(request.done, request.rounds),
         )
         logged = {name: float(value) for name, value in work.logged.items()}
         facts = {"weight": float(update.weight), "images": work.images, "logged": logged}
-        return Parcel(facts, update.delta, update.extras)
+        return Payload(facts, update.delta, update.extras)
 
-    def _federation(self, order: Order) -> Federation:
-        config = self._config(order.flags)
+    def _federation(self, request: VisitRequest) -> Federation:
+        config = self._config(request.flags)
         data = self._data(config)
-        if data.fingerprint() != order.checksum:
+        if data.fingerprint() != request.checksum:
             raise UsageError(
                 f"the images in {config['data.source']} are not the ones that this run began "
                 "with: restore them, or start a new run"
             )
         with seeded(config["seed"], "constructors"):
-            parts = make_parts(config) | {"partition": _OnlyHere(order.client, order.clients)}
-            folder = self.root / "sites" / f"{order.run:x}-{order.client:d}"
+            parts = make_parts(config) | {"partition": _OnlyHere(request.client, request.clients)}
+            folder = self.root / "sites" / f"{request.run:x}-{request.client:d}"
             federation: Federation = config.make(
                 "federation", data=data, client_folder=folder, **parts
             )
         # The weights may come from a pretrained encoder that only the server has.
         for encoder in (m for m in federation.modules() if isinstance(m, Encoder)):
-            for name, values in order.scaling.items():
+            for name, values in request.scaling.items():
                 encoder.get_buffer(name).copy_(torch.tensor(values).view(-1, 1, 1))
         device = torch.empty(0, device=config.make("hardware").device_type).device
-        federation.to(device).prepare(Ranks(device=device), order.rounds)
+        federation.to(device).prepare(Ranks(device=device), request.rounds)
         federation.open_sites()
         if federation.states:
-            _go_back(federation.states, order)
+            _go_back(federation.states, request)
         return federation
 
     def _config(self, flags: Layer) -> Config:
@@ -122,17 +122,17 @@ class _OnlyHere(Partition):
         )
 
 
-def _go_back(states: ClientStates, order: Order) -> None:
+def _go_back(states: ClientStates, request: VisitRequest) -> None:
     """To the state that the server knows of. A reply that it never got leaves no trace."""
-    states.keep_only({(order.client, r) for r in (order.state, order.checkpointed) if r})
-    states.load_state_dict({"rounds": {order.client: order.state} if order.state else {}})
+    states.keep_only({(request.client, r) for r in (request.state, request.checkpointed) if r})
+    states.load_state_dict({"rounds": {request.client: request.state} if request.state else {}})
 
 
-def _handler(answer: Callable[[Node, Parcel], Parcel]) -> Callable[[Envelope, Context], Envelope]:
+def _handler(answer: Callable[[Node, Payload], Payload]) -> Callable[[Envelope, Context], Envelope]:
     def handle(envelope: Envelope, context: Context) -> Envelope:
         try:
             node = Node({key: str(value) for key, value in context.node_config.items()})
-            reply = answer(node, Parcel.unpack(envelope.content))
+            reply = answer(node, Payload.unpack(envelope.content))
         # Flower logs the cause here, and sends on only the last message, which names no file.
         except Exception as error:
             raise RuntimeError(f"{type(error).__name__}: see the site's own log") from error

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedssl.cli.layers import Layer
 from fedssl.data import UNLABELLED, ImageData, ImageSet
 from fedssl.data.sources.listing import in_order
 from fedssl.errors import UsageError, check_format
 from fedssl.files import replacing
 from fedssl.flower.link import Link
-from fedssl.flower.wire import COUNT, Parcel
-from fedssl.runs import FORMAT_VERSION
+from fedssl.flower.wire import COUNT, Payload
+from fedssl.options.layers import Layer
+from fedssl.storage import FORMAT_VERSION
 from fedssl.text import listed
 
 
@@ -48,7 +48,7 @@ class Roster:
             )
         if classes is None:
             classes = in_order(name for hello in hellos for name in hello["classes"])
-        replies = link.ask(COUNT, dict.fromkeys(names, Parcel({"flags": flags(classes)})))
+        replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags(classes)})))
         names = [name for name in names if name in replies]
         if len(names) < sites:
             raise UsageError(f"only {len(names)} of {sites} sites could start: see their logs")

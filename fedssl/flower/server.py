@@ -11,11 +11,10 @@ from lightning.pytorch import Callback
 
 from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
-from fedssl.cli.config import Config
 from fedssl.cli.experiment import Experiment
-from fedssl.cli.layers import Layer, read_arguments
 from fedssl.cli.run import Run
 from fedssl.cli.train import configure
+from fedssl.config.flags import Config
 from fedssl.data import Natural
 from fedssl.errors import UsageError, check_range
 from fedssl.federation import Federation
@@ -23,6 +22,7 @@ from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.link import Link
 from fedssl.flower.roster import RemoteData, Roster
 from fedssl.models.export import load_encoder
+from fedssl.options.layers import Layer, read_arguments
 from fedssl.quiet import quiet_lightning
 
 # The starts of the flags that a site is not sent: they are the server's, or its own to choose.

@@ -14,7 +14,7 @@ HELLO, COUNT, VISIT = "query.hello", "query.count", "train"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """Plain values, and the two sets of tensors of a `Message` or an `Update`."""
 
     facts: dict[str, Any]
@@ -28,7 +28,7 @@ class Parcel:
         return RecordDict({"facts": facts, "tensors": ArrayRecord(arrays)})
 
     @classmethod
-    def unpack(cls, content: RecordDict) -> "Parcel":
+    def unpack(cls, content: RecordDict) -> "Payload":
         arrays = content.array_records["tensors"]
         tensors = {name: torch.tensor(array.numpy()) for name, array in arrays.items()}
         facts = json.loads(str(content.config_records["facts"]["json"]))
@@ -36,7 +36,7 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Order:
+class VisitRequest:
     """What a site needs to play its client in one exchange.
 
     Attributes:
@@ -61,5 +61,5 @@ class Order:
     state: int | None
     checkpointed: int | None
 
-    def parcel(self, weights: Weights, extras: Weights) -> Parcel:
-        return Parcel(asdict(self), weights, extras)
+    def payload(self, weights: Weights, extras: Weights) -> Payload:
+        return Payload(asdict(self), weights, extras)

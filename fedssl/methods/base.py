@@ -18,13 +18,14 @@ from fedssl.methods.optimizers import OptimizerName, make_optimizer
 from fedssl.metrics import Tally
 from fedssl.models import Encoder, EncoderNorm, HeadNorm, UserVerification, check_architecture, mlp
 from fedssl.models.export import encoder_from, is_exported
+from fedssl.options.declaring import Configurable
 from fedssl.schedules import Progress, Schedule, rate_factor
 from fedssl.seeding import seeded
 
 _MAX_WIDTH = 65_536
 
 
-class Method(LightningModule):
+class Method(Configurable, LightningModule):
     """A self-supervised method. Subclasses override `objective`, or the wider `loss`.
 
     Args:

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import stats
 
 from fedssl.errors import UsageError
-from fedssl.evaluation.intervals import Interval, mean_interval, paired_p_value
-from fedssl.runs import RunRecord
+from fedssl.intervals import Interval, mean_interval, paired_p_value
+from fedssl.storage import RunRecord
 
 Groups = Mapping[str, Sequence[RunRecord]]
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 
 from fedssl.reporting.comparison import Comparison, is_share
 from fedssl.reporting.drawing import label, panels, wrapped
-from fedssl.runs import RunRecord
+from fedssl.storage import RunRecord
 
 _MOST_POINTS = 500
 _MOST_CURVES = 20

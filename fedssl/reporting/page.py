@@ -11,8 +11,8 @@ from fedssl.files import replacing
 from fedssl.reporting import curves, pictures
 from fedssl.reporting.comparison import is_share
 from fedssl.reporting.drawing import as_file, styled
-from fedssl.runs import RunRecord
-from fedssl.runs.exhibits import Exhibits
+from fedssl.storage import RunRecord
+from fedssl.storage.exhibits import Exhibits
 from fedssl.text import printable
 
 # Each figure's heading, and how to read it.

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fedssl.reporting.drawing import label, panels, show_grid
-from fedssl.runs.exhibits import Exhibits
+from fedssl.storage.exhibits import Exhibits
 
 _MOST_NAMES = 20
 _HISTOGRAMS = {

@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from fedssl.runs import RunFolder
+from fedssl.storage import RunFolder
 from fedssl.testing import tiny_runs
 from fedssl.testing.tiny_runs import final_state, train, write_recipe
 

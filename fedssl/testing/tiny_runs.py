@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fedssl.cli import main
 from fedssl.federation import Weights, nest
-from fedssl.runs import RunFolder
+from fedssl.storage import RunFolder
 
 # Gentle steps and no Adam, which would magnify a difference in rounding.
 _RECIPE = """

@@ -18,15 +18,15 @@ from fedssl.cli.commands.inputs import (
     placed,
     say_what_is_scored,
 )
-from fedssl.cli.config import Config
-from fedssl.cli.layers import Layer
 from fedssl.cli.train import configure
+from fedssl.config.flags import Config
 from fedssl.data import UNLABELLED, ImageData, ImageSet
 from fedssl.errors import UsageError, check_range
 from fedssl.evaluation import duplicates, embed, fit_probe
-from fedssl.evaluation.intervals import wilson_interval
+from fedssl.intervals import wilson_interval
 from fedssl.losses.numerics import unit
 from fedssl.models import Encoder, load_encoder
+from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.text import for_spreadsheet

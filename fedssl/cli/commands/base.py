@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, ClassVar
 
-from fedssl.cli.config import Config
-from fedssl.cli.layers import Layer, read_arguments, split_paths, without
-from fedssl.cli.sections import Section
+from fedssl.config.flags import Config
 from fedssl.errors import UsageError
 from fedssl.files import replacing
+from fedssl.options.layers import Layer, read_arguments, split_paths, without
+from fedssl.options.sections import Section
 
 
 class Command:

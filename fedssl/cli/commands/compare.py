@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.layers import Layer
 from fedssl.errors import UsageError, check_choice
+from fedssl.options.layers import Layer
 from fedssl.reporting.comparison import Comparison, group_by_options
 from fedssl.reporting.curves import compared
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.tables import Format, render
-from fedssl.runs import RunRecord
+from fedssl.storage import RunRecord
 from fedssl.text import printable
 
 

@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import config_for, placed
-from fedssl.cli.layers import Layer
 from fedssl.data.loading import Loader
 from fedssl.data.sources import open_source
 from fedssl.data.splits import load_images
 from fedssl.errors import UsageError, check_range
 from fedssl.evaluation import embed
 from fedssl.models import load_encoder
+from fedssl.options.layers import Layer
 from fedssl.text import for_spreadsheet, printable
 
 

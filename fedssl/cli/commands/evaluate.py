@@ -11,12 +11,12 @@ import torch
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import config_for, labelled_features, placed, say_what_is_scored
-from fedssl.cli.layers import Layer
 from fedssl.errors import UsageError, check_range
 from fedssl.evaluation import effective_rank, knn_scores, top_k_accuracy
-from fedssl.evaluation.intervals import wilson_interval
 from fedssl.evaluation.risk import Labelled, probe_error, risk_decomposition
+from fedssl.intervals import wilson_interval
 from fedssl.models import load_encoder
+from fedssl.options.layers import Layer
 from fedssl.seeding import stream
 
 _DRAWS = 5

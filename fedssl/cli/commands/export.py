@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.layers import Layer
 from fedssl.models import load_encoder, portable
+from fedssl.options.layers import Layer
 
 
 @dataclass

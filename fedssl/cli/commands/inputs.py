@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from fedssl.cli.config import Config
 from fedssl.cli.describe import describe_data
-from fedssl.cli.layers import Layer, read_file
+from fedssl.config.flags import Config
 from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder
-from fedssl.runs import RunFolder, RunRecord
+from fedssl.options.layers import Layer, read_file
 from fedssl.seeding import check_seed
+from fedssl.storage import RunFolder, RunRecord
 
 _FOR_TRAINING = ("data.label_fraction", "data.keep", "data.keep_by", "data.proxy")
 

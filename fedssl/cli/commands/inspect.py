@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedssl.callbacks.exhibitor import data_exhibits
+from fedssl.callbacks.report_samples import data_exhibits
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import partitioned
 from fedssl.cli.describe import describe_data
-from fedssl.cli.layers import Layer
 from fedssl.cli.train import configure
 from fedssl.data import Assignment, ImageData
 from fedssl.data.sources.parquet import find_parquet
 from fedssl.evaluation.fairness import label_skew
+from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.tables import render

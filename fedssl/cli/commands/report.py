@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.layers import Layer
 from fedssl.errors import UsageError
+from fedssl.options.layers import Layer
 from fedssl.reporting.page import write_report
-from fedssl.runs import RunRecord
+from fedssl.storage import RunRecord
 
 
 @dataclass

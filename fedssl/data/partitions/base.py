@@ -7,6 +7,7 @@ import numpy as np
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.pixels import Pixels, turned
 from fedssl.errors import UsageError, check_range
+from fedssl.options.declaring import Configurable
 from fedssl.seeding import check_seed, stream
 
 
@@ -27,7 +28,7 @@ class Assignment:
         return pixels if self.angles is None else turned(pixels, self.angles)
 
 
-class Partition:
+class Partition(Configurable):
     """Gives each training image to exactly one client. Subclasses override `assign`.
 
     Args:

@@ -11,6 +11,7 @@ from fedssl.federation.site import Site
 from fedssl.federation.uploads import Uploads
 from fedssl.federation.weights import Weights
 from fedssl.methods import Method
+from fedssl.options.declaring import Configurable
 
 if TYPE_CHECKING:
     from fedssl.federation.federation import Federation
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Weighting = Literal["images", "equal"]
 
 
-class Average:
+class Average(Configurable):
     """Clients start from the global weights, and the server gets the mean of their changes.
 
     An algorithm holds only its settings. What lasts goes in `round.state` or `site.state`.

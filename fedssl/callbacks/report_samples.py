@@ -13,8 +13,8 @@ from fedssl.callbacks.snapshot import Snapshot
 from fedssl.data import Assignment, ImageData, Pixels, Views
 from fedssl.evaluation import embed
 from fedssl.losses.numerics import unit
-from fedssl.runs.exhibits import Exhibits
 from fedssl.seeding import stream
+from fedssl.storage.exhibits import Exhibits
 
 _SHOWN_CLIENTS, _MAPPED_CLIENTS, _MAPPED_IMAGES = 100, 20, 800
 _ANGLE_BINS = 10
@@ -22,7 +22,7 @@ _COLUMNS, _NEIGHBOURS, _BANK = 12, 5, 5000
 _THUMBNAIL = 64
 
 
-class Exhibitor(Measure):
+class ReportSamples(Measure):
     """Writes the exhibits at each evaluation. Of several models, the last one's stay."""
 
     def __init__(self, path: Path, **kwargs: Any) -> None:

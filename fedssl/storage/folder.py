@@ -18,8 +18,8 @@ from torch import nn
 from fedssl.errors import UsageError, check_format
 from fedssl.files import replacing
 from fedssl.models.export import ENCODER_FILE, save_encoder
-from fedssl.runs.checkpoints import AtomicCheckpointIO
-from fedssl.runs.metrics import MetricsTable
+from fedssl.storage.checkpoints import AtomicCheckpointIO
+from fedssl.storage.metrics import MetricsTable
 from fedssl.version import __version__
 
 FORMAT_VERSION = 1

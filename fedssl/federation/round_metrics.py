@@ -15,7 +15,7 @@ from fedssl.ranks import Ranks
 _TOTALS = ("comm/bytes_down", "comm/bytes_up", "train/clients", "train/images")
 
 
-class RoundReport:
+class RoundMetrics:
     """Totals, and means by the clients' sizes, over all ranks."""
 
     def __init__(self, round: int, ranks: Ranks) -> None:

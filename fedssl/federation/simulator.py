@@ -7,7 +7,7 @@ from fedssl.errors import UsageError
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.messages import Client, Message, Update, Work, nest, unnest
-from fedssl.federation.site import Site, Supplies, Task
+from fedssl.federation.site import Site, Task, TrainingData
 from fedssl.federation.weights import Weights, split_weights, weights_of
 from fedssl.methods import Method
 from fedssl.ranks import Ranks
@@ -19,19 +19,19 @@ _ALGORITHM = "algorithm"
 Visit = Callable[[Client], tuple[Update, Work]]
 
 
-class Sites:
+class Simulator:
     """Client k trains a working copy of `methods[k % len(methods)]`."""
 
     def __init__(
         self,
         methods: Sequence[Method],
         trainers: Sequence[ClientTrainer],
-        supplies: Supplies,
+        data: TrainingData,
         states: ClientStates | None,
         keeps_weights: bool,
         sharing_batches: Ranks,
     ) -> None:
-        self.trainers, self.supplies, self.states = trainers, supplies, states
+        self.trainers, self.data, self.states = trainers, data, states
         self.keeps_weights, self.sharing_batches = keeps_weights, sharing_batches
         self._defaults = [split_weights(method) for method in methods]
 
@@ -39,7 +39,7 @@ class Sites:
         self, client: Client, message: Message, task: Task, progress: Progress
     ) -> tuple[Update, Work]:
         kind = client.id % len(self.trainers)
-        site = Site(client, message, progress, self.trainers[kind], self.supplies)
+        site = Site(client, message, progress, self.trainers[kind], self.data)
         shared, local = self._defaults[kind]
         kept, site.state = self.kept_by(client)
         site.is_new = not kept
@@ -47,14 +47,14 @@ class Sites:
         site.load(start | {k: t for k, t in kept.items() if k not in site.model.per_image})
         for name in kept.keys() & site.model.per_image:
             site.model.get_buffer(name)[client.rows] = kept[name]
-        with seeded(self.supplies.seed, "client", progress.done, client.id):
+        with seeded(self.data.seed, "client", progress.done, client.id):
             update = task(site)
         self._keep(site)
         return update, Work(site.images_seen, site.logged.means())
 
     def prefetch(self, client: Client) -> None:
-        if isinstance(self.supplies.pixels, MappedPixels):
-            self.supplies.pixels.prefetch(client.rows)
+        if isinstance(self.data.pixels, MappedPixels):
+            self.data.pixels.prefetch(client.rows)
 
     def kept_by(self, client: Client) -> tuple[Weights, Weights]:
         """The client's tensors of the model, and those of the algorithm."""

@@ -10,8 +10,8 @@ from unittest import mock
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from fedssl.cli.layers import NO_VALUE
 from fedssl.errors import UsageError
+from fedssl.options.layers import NO_VALUE
 
 
 class Section:

@@ -9,16 +9,16 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fedssl.callbacks import KNN, EffectiveRank, LinearProbe
-from fedssl.cli.classes import CALLBACK, ROLES
-from fedssl.cli.hardware import Hardware
-from fedssl.cli.layers import Layer, read_entries
-from fedssl.cli.options import RunOptions
-from fedssl.cli.sections import Section, arguments_passed_up, section
-from fedssl.cli.tracking import Tracking
+from fedssl.config.roles import CALLBACK, ROLES
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy
 from fedssl.models.export import is_exported
+from fedssl.options.layers import Layer, read_entries
+from fedssl.options.sections import Section, arguments_passed_up, section
+from fedssl.run.hardware import Hardware
+from fedssl.run.options import RunOptions
+from fedssl.run.tracking import Tracking
 
 # A method takes these so that it can train alone, but their flags have no `method.` before them.
 _PLAIN_METHOD_FLAGS = frozenset(
@@ -134,7 +134,7 @@ class Config:
         """The old class's own settings go. The keyword-only ones of the shared base stay."""
         old, self.classes[flag] = self.classes[flag], cls
         if cls is not old:
-            shared = inspect.getfullargspec(ROLES[flag].base).kwonlyargs
+            shared = inspect.getfullargspec(inspect.unwrap(ROLES[flag].base.__init__)).kwonlyargs
             for own in section(old, flag, frozenset(shared)).flags:
                 self._texts.pop(own, None)
 

@@ -9,8 +9,8 @@ import numpy as np
 import yaml
 
 from fedssl.errors import UsageError, check_format
-from fedssl.runs.folder import FORMAT_VERSION, RunFolder
-from fedssl.runs.metrics import Row
+from fedssl.storage.folder import FORMAT_VERSION, RunFolder
+from fedssl.storage.metrics import Row
 
 
 class RunRecord:

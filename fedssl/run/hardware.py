@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from fedssl.errors import UsageError, check_range
 from fedssl.federation.precision import precision_plugin
 from fedssl.federation.trainers import OneProcessGroup, leave_signals_alone
-from fedssl.runs import AtomicCheckpointIO
+from fedssl.storage import AtomicCheckpointIO
 
 _MAX_DEVICES = 256
 

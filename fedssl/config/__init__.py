@@ -1,0 +1,1 @@
+"""From flags and files to objects, for the command line, Flower and the contract test."""

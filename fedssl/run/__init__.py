@@ -1,0 +1,1 @@
+"""A run: its folder, resuming, signals, logging and report."""
