@@ -6,6 +6,7 @@ from fedssl.data import (
     Batch,
     ClassDirichlet,
     CovariateShift,
+    Crops,
     DataSpec,
     ImageData,
     JointShift,
@@ -39,6 +40,8 @@ from fedssl.federation import (
 )
 from fedssl.methods import (
     BYOL,
+    DINO,
+    MAE,
     BarlowTwins,
     ISogCLR,
     KernelInfoNCE,
@@ -56,12 +59,15 @@ from fedssl.version import __version__
 
 __all__ = [
     "BYOL",
+    "DINO",
     "IID",
+    "MAE",
     "Average",
     "BarlowTwins",
     "Batch",
     "ClassDirichlet",
     "CovariateShift",
+    "Crops",
     "DataSpec",
     "Diverged",
     "FedAdagrad",

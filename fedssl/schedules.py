@@ -1,8 +1,7 @@
 """Values that change from round to round."""
 
+import math
 from typing import Literal, NamedTuple
-
-from lightly.utils.scheduler import cosine_schedule
 
 Schedule = Literal["constant", "cosine", "linear"]
 
@@ -19,9 +18,10 @@ def interpolate(schedule: Schedule, progress: Progress, first: float, last: floa
     if schedule == "constant" or progress.done == 0:
         return first
     done = min(progress.done, progress.total - 1)
+    steps = max(progress.total - 1, 1)
     if schedule == "cosine":
-        return cosine_schedule(done, progress.total, first, last)
-    return first + (last - first) * done / max(progress.total - 1, 1)
+        return last - (last - first) * (math.cos(math.pi * done / steps) + 1) / 2
+    return first + (last - first) * done / steps
 
 
 def rate_factor(schedule: Schedule, progress: Progress, warmup: int) -> float:

@@ -130,3 +130,12 @@ def test_both_views_belong_to_the_image_that_the_batch_names(side):
     for rows, batch in zip(steps, batches, strict=True):
         assert batch.indices.tolist() == rows.tolist()
         assert_matches(batch.views, [shades[rows] / 255] * 2)
+
+
+@pytest.mark.parametrize("size", [5, 12, 40])
+def test_a_crop_to_another_size_is_torchvisions(size):
+    images, boxes = torch.rand(2, 3, 32, 32), torch.tensor([[3.0, 5, 20, 9], [0, 0, 32, 32]])
+    ours = geometry.resized_crop(images, boxes, torch.tensor([False, False]), size)
+    for image, box, crop in zip(images, boxes.int().tolist(), ours, strict=True):
+        theirs = tv.resized_crop(image, *box, [size, size], antialias=True)
+        torch.testing.assert_close(crop, theirs, atol=1e-5, rtol=0)

@@ -1,7 +1,6 @@
 """FeatARC (arXiv 2210.10947), after the authors' Dec-SSL."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ class AlignedSimCLR(SimCLR):
         alignment: The weight of their mean cosine.
     """
 
-    anchor: Callable[[Tensor], Tensor] | None = None
+    anchor: Any = None
 
     def __init__(self, alignment: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -44,7 +43,10 @@ class AlignedSimCLR(SimCLR):
 
     def freeze_anchor(self) -> None:
         """Freeze the encoder as it is. As a function, the copy is none of the model's weights."""
-        self.anchor = copy.deepcopy(self.encoder).requires_grad_(False).eval().forward
+        if self.anchor is None:
+            self.anchor = copy.deepcopy(self.encoder).requires_grad_(False).eval().forward
+        # Into the same tensors on each visit, as a CUDA graph is bound to their addresses.
+        self.anchor.__self__.load_state_dict(self.encoder.state_dict())
 
     def extra_terms(self, features: Tensor, batch: Batch) -> Tensor:
         terms = super().extra_terms(features, batch)

@@ -13,7 +13,7 @@ from fedssl.data import Batch, Batches, BatchPlan, Pixels
 from fedssl.errors import check_range
 from fedssl.evaluation import embed
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
-from fedssl.losses.numerics import unit
+from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import SimCLR
 
 
@@ -105,8 +105,10 @@ class FedCA(Average):
     def download(self, site: Site) -> None:
         model, extras = site.model_as(DictionaryCL), site.received.extras
         site.state |= {"targets": extras["targets"]} if "targets" in extras else {}
-        model.dictionary = extras.get("dictionary")
-        model.public = (site.public, site.state["targets"]) if model.alignment else None
+        model.dictionary = refilled(model.dictionary, extras.get("dictionary"))
+        if model.alignment:
+            held = model.public[1] if model.public else None
+            model.public = site.public, refilled(held, site.state["targets"])
 
     def upload(self, site: Site) -> Update:
         update, fresh = super().upload(site), embed(site.model.online(), site.images)

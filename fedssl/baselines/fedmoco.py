@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from scipy.stats import rankdata
 from torch import Tensor, nn
 
 from fedssl.data import DataSpec
 from fedssl.errors import check_range
 from fedssl.evaluation import embed
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Weights
-from fedssl.losses.numerics import unit
+from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import MoCo
 
 _SAMPLE = 100
@@ -83,14 +82,16 @@ class FedMoCo(Average):
 
     def download(self, site: Site) -> None:
         model, fits = site.model_as(MetadataMoCo), site.received.extras
-        model.synthetic = None
-        if fits:
-            others, width = fits["mean"].shape
-            jitter = _JITTER * torch.eye(width, device=model.queue.device)
-            roots = torch.linalg.cholesky((fits["covariance"] + jitter).double()).float()
-            draws = roots.new_empty(others, int(self.eta * model.queue_size / others), width)
-            y = (fits["mean"][:, None] + draws.normal_() @ roots.mT).flatten(0, 1)
-            model.synthetic = unit((self.power * y + 1).clamp(min=0) ** (1 / self.power))
+        if not fits:
+            model.synthetic = None
+            return
+        others, width = fits["mean"].shape
+        covariances = fits["covariance"].cpu() + _JITTER * torch.eye(width)
+        roots = torch.linalg.cholesky(covariances.double()).float().to(model.queue.device)
+        draws = roots.new_empty(others, int(self.eta * model.queue_size / others), width)
+        y = (fits["mean"][:, None] + draws.normal_() @ roots.mT).flatten(0, 1)
+        drawn = unit((self.power * y + 1).clamp(min=0) ** (1 / self.power))
+        model.synthetic = refilled(model.synthetic, drawn)
 
     def visit(self, site: Site) -> Update:
         if not self.adaptive:
@@ -104,6 +105,8 @@ class FedMoCo(Average):
 
 def representational_similarity(first: Tensor, second: Tensor) -> float:
     """Spearman's correlation between the two sets' pairwise Pearson distances; 1 if undefined."""
+    from scipy.stats import rankdata
+
     rows, columns = torch.triu_indices(len(first), len(first), offset=1)
     pairs = torch.stack([x.cpu().double().corrcoef()[rows, columns] for x in (first, second)])
     ranks = torch.from_numpy(rankdata(pairs, axis=1))

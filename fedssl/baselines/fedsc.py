@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from fedssl.data import DataSpec
 from fedssl.errors import UsageError, check_range
 from fedssl.federation import Average, Client, Federation, Message, Round, Site, Update, Weights
 from fedssl.losses.spectral import into_ball
 from fedssl.methods import SpectralCL
+from fedssl.methods.memory import check_memory
 from fedssl.schedules import interpolate
 
 _MAX_SERVER_GIB = 4
@@ -29,10 +29,9 @@ class SharedSpectral(SpectralCL):
     others: Tensor
     alpha: Tensor
 
-    def __init__(self, mu: float = 4.0, gradient_clip: float = 3.0, **kwargs: Any) -> None:
-        super().__init__(mu=mu, **kwargs)
-        check_range("method.gradient_clip", gradient_clip, above=0)
-        self.gradient_clip = gradient_clip
+    def __init__(self, mu: float = 4.0, gradient_clip: float | None = 3.0, **kwargs: Any) -> None:
+        super().__init__(mu=mu, gradient_clip=gradient_clip, **kwargs)
+        check_memory("method.projection_dim", 4 * self.projection_dim**2)
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
@@ -49,9 +48,6 @@ class SharedSpectral(SpectralCL):
         attraction = (into_ball(z1, self.mu) * into_ball(z2, self.mu)).sum(dim=1).mean()
         repulsion = (own * (self.alpha * own + 2 * (1 - self.alpha) * self.others)).sum()
         return repulsion - 2 * attraction
-
-    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        torch.nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip)
 
 
 class FedSC(Average):
@@ -78,7 +74,7 @@ class FedSC(Average):
         super().__init__(**kwargs)
         check_range("algorithm.alpha", alpha, at_least=0, at_most=1)
         check_range("algorithm.final_alpha", final_alpha, at_least=0, at_most=1)
-        check_range("algorithm.passes", passes, at_least=1)
+        check_range("algorithm.passes", passes, at_least=1, at_most=1000)
         check_range("algorithm.noise", noise, at_least=0)
         self.alphas, self.passes, self.noise = (alpha, final_alpha), passes, noise
         self.needs_horizon = alpha != final_alpha

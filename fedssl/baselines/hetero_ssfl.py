@@ -12,7 +12,7 @@ from fedssl.data import Batch
 from fedssl.errors import UsageError, check_range
 from fedssl.evaluation import embed
 from fedssl.federation import Client, Message, Round, Site, Update, Uploads, Weights
-from fedssl.losses.numerics import in_float32, unit
+from fedssl.losses.numerics import in_float32, refilled, unit
 from fedssl.methods import BYOL, Method
 from fedssl.models import check_architecture
 
@@ -75,9 +75,9 @@ class HeteroSSFL(Alone):
         return Message(extras=round.state)
 
     def download(self, site: Site) -> None:
-        kernel = site.received.extras.get("kernel")
-        public = None if kernel is None else (site.public[: self.images], kernel)
-        site.model_as(KernelAlignedBYOL).public = public
+        model, kernel = site.model_as(KernelAlignedBYOL), site.received.extras.get("kernel")
+        images, held = model.public or (site.public[: self.images], None)
+        model.public = None if kernel is None else (images, refilled(held, kernel))
 
     def upload(self, site: Site) -> Update:
         features = embed(site.model.encoder, site.public[: self.images])

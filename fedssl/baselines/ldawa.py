@@ -32,9 +32,8 @@ def _discount(old: Tensor, change: Tensor) -> Tensor:
     """The change from `old` to cos(new, old) x new. Scalars and zeros have no direction."""
     if old.ndim == 0 or not old.is_floating_point():
         return change
-    # Cosines are close to 1, where float32 would add more noise than a small update holds.
-    before = old.double()
+    before = old.double() if old.device.type == "cpu" else old  # Apple's GPUs have no float64
     after = before + change
-    lengths = before.norm() * after.norm()
-    cosine = ((before * after).sum() / lengths).where(lengths > 0, 1)
-    return (cosine * after - before).to(change.dtype)
+    # The cosine is so close to 1 that its own rounding would exceed a small update.
+    shortfall = (after / after.norm() - before / before.norm()).square().sum().nan_to_num(0) / 2
+    return (change - shortfall * after).to(change.dtype)

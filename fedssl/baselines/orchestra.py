@@ -13,6 +13,7 @@ from fedssl.errors import check_range
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.losses.numerics import in_float32, unit
+from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
 
 
@@ -25,7 +26,7 @@ class ClusterPrediction(MomentumMethod):
         target_momentum: The share of the target that each step keeps.
     """
 
-    client_local = ()  # the target is averaged too
+    client_local, default_target_state = (), "shared"
     default_projection_dim = 512
     default_head_norm = "batch"
     centroids: Tensor
@@ -40,6 +41,7 @@ class ClusterPrediction(MomentumMethod):
         super().__init__(target_momentum=target_momentum, **kwargs)
         check_range("method.clusters", clusters, at_least=1, at_most=65_536)
         check_range("method.temperature", temperature, above=0)
+        check_memory("method.clusters", 4 * clusters * self.projection_dim)
         self.clusters, self.temperature = clusters, temperature
 
     def build(self, spec: DataSpec) -> None:
@@ -48,21 +50,24 @@ class ClusterPrediction(MomentumMethod):
         centroids = unit(torch.randn(self.clusters, self.projection_dim))
         self.register_buffer("centroids", centroids, persistent=False)
 
-    def on_first_visit(self) -> None:
-        """The target came down with the other weights."""
-
     def loss(self, batch: Batch) -> Tensor:
         first, second = batch.views
-        turns = torch.randint(4, (len(batch),), device=first.device)
+        self.turns = torch.randint(4, (len(batch),), device=first.device)
         rotations = torch.stack([first.rot90(k, dims=(2, 3)) for k in range(4)])
-        features = self.encoder(torch.cat([second, rotations[turns, torch.arange(len(batch))]]))
-        z, turned = self.projector(features).chunk(2)
+        turned = rotations[self.turns, torch.arange(len(batch), device=first.device)]
+        features = self.encoder(torch.cat([second, turned]))
         with torch.no_grad():
-            wanted = _logits(self.target(first), self.centroids, self.temperature).softmax(dim=1)
-        objective = F.cross_entropy(_logits(z, self.centroids, self.temperature), wanted)
-        objective = objective + F.cross_entropy(self.rotation_head(turned).float(), turns)
-        self.track("train/objective", objective)
+            self.target_outputs = self.target(first).float()
+        objective = self.objective_of(features, batch)
         return objective + self.extra_terms(features[: len(batch)].repeat(2, 1), batch)
+
+    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
+        """`z1` is of an upright view, and `z2` of the other, which was turned."""
+        wanted = _logits(self.target_outputs, self.centroids, self.temperature).softmax(dim=1)
+        clusters = F.cross_entropy(_logits(z1, self.centroids, self.temperature), wanted)
+        with self.mixed_precision(z2):
+            guesses = self.rotation_head(z2)
+        return clusters + F.cross_entropy(guesses.float(), self.turns)
 
 
 class Orchestra(Average):

@@ -12,6 +12,7 @@ from fedssl.evaluation.information import identity_bound, info_nce_bound
 from fedssl.losses.infonce import cosine_logits
 from fedssl.methods import SimCLR
 from fedssl.metrics import Tally
+from fedssl.models import UserVerification
 
 _CRITIC_TEMPERATURE = 0.1
 _EIGENVALUES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
@@ -23,7 +24,7 @@ class MutualInformation(Measure):
     """Logs `mi/bound` on the information between two views, its parts and `mi/ceiling`.
 
     The critic is the method's own, or else cosine / 0.1. `mi/client` and
-    `verification/accuracy` need user verification.
+    `verification/accuracy` need user verification with learned vectors.
     """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
@@ -36,11 +37,12 @@ class MutualInformation(Measure):
                 logits = cosine_logits(z1, z2, _CRITIC_TEMPERATURE)
             bound, ceiling = info_nce_bound(logits[: len(z1), len(z1) :]), math.log(len(z1))
             tally.add({"mi/local": bound}, 1)
-            if method.verifier is not None:
+            if isinstance(method.verifier, UserVerification):
                 guesses, client = method.verifier.logits(features), int(batch.client)
                 identity = identity_bound(guesses, client)
                 accuracy = (guesses.argmax(dim=1) == client).float().mean()
                 tally.add({"mi/client": identity, "verification/accuracy": accuracy}, 1)
+                tally.add({"verification/chance": 1 / guesses.shape[1]}, 1)
                 bound, ceiling = bound + identity, ceiling + math.log(guesses.shape[1])
             tally.add({"mi/bound": bound, "mi/ceiling": ceiling}, 1)
         return {name: float(mean) for name, mean in tally.means().items()}

@@ -30,6 +30,7 @@ _PLAIN_METHOD_FLAGS = frozenset(
         "optimizer",
         "momentum",
         "weight_decay",
+        "gradient_clip",
         "schedule",
         "warmup",
     ]
@@ -124,6 +125,8 @@ class Config:
         for flag in _CANCELS.keys() & layer.keys():
             if layer[flag] not in ("null", "None"):
                 self._texts.pop(_CANCELS[flag], None)
+        if "method.gradient_clip" in layer:  # its name while only one method had it
+            layer.setdefault("gradient_clip", layer.pop("method.gradient_clip"))
         for flag, text in layer.items():
             if flag.startswith("callbacks"):
                 self._edit_callbacks(flag.partition("#")[0], text)

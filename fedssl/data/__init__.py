@@ -17,7 +17,7 @@ from fedssl.data.partitions import (
 )
 from fedssl.data.pixels import MappedPixels, Pixels
 from fedssl.data.splits import ImageData
-from fedssl.data.views import Views
+from fedssl.data.views import Crops, Views
 
 __all__ = [
     "IID",
@@ -28,6 +28,7 @@ __all__ = [
     "Batches",
     "ClassDirichlet",
     "CovariateShift",
+    "Crops",
     "DataSpec",
     "ImageData",
     "ImageSet",

@@ -1,7 +1,7 @@
 """Which images make up each step, and the batches of views that a method receives."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from fedssl.data.images import UNLABELLED
 from fedssl.data.pixels import Pixels
-from fedssl.data.views import Views
+from fedssl.data.views import Crops, Views
 from fedssl.errors import check_range
 
 # Views are made for several steps in one pass, because each operation has a fixed host cost.
 _PIXELS_PER_PASS = 512 * 32 * 32
+# A visit's steps are all drawn before its first.
+MAX_STEPS, _MAX_EPOCHS = 1_000_000, 10_000
 
 
 @dataclass
@@ -21,23 +23,28 @@ class Batch:
     """The input of one training step.
 
     Attributes:
-        views: 2 x N x 3 x S x S floats in 0..1.
+        views: V x N x C x S x S floats in 0..1. V is 2 unless the method's `crops` say otherwise.
         indices: The N images' rows in the training set.
         labels: The labels that training may see; `UNLABELLED` elsewhere.
         client: The client's id, a scalar.
+        more_views: The same as `views`, for each of the method's `crops` after the first.
     """
 
     views: Tensor
     indices: Tensor
     labels: Tensor
     client: Tensor
+    more_views: tuple[Tensor, ...] = ()
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        tensors = (getattr(self, field.name) for field in fields(self))
-        return Batch(*(tensor.to(device, non_blocking=non_blocking) for tensor in tensors))
+        tensors = self.views, self.indices, self.labels, self.client, *self.more_views
+        views, indices, labels, client, *more = (
+            tensor.to(device, non_blocking=non_blocking) for tensor in tensors
+        )
+        return Batch(views, indices, labels, client, tuple(more))
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,8 @@ class BatchPlan:
 
     def __post_init__(self) -> None:
         check_range("batch_size", self.batch_size, at_least=2)
-        check_range("local_epochs", self.epochs, at_least=1)
-        check_range("local_steps", self.steps, at_least=1)
+        check_range("local_epochs", self.epochs, at_least=1, at_most=_MAX_EPOCHS)
+        check_range("local_steps", self.steps, at_least=1, at_most=MAX_STEPS)
 
     def images_seen(self, size: int) -> int:
         return size * self.epochs if self.steps is None else self.steps * min(self.batch_size, size)
@@ -88,6 +95,7 @@ class Batches:
     rng: np.random.Generator
     client: int = 0
     labels: Tensor | None = None
+    crops: Sequence[Crops] = (Crops(),)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -99,16 +107,24 @@ class Batches:
             _PIXELS_PER_PASS // (self.pixels.shape[-1] ** 2 * len(self.steps[0])), 1
         )
         for start in range(0, len(self.steps), steps_per_pass):
-            steps = [np.tile(rows, 2) for rows in self.steps[start : start + steps_per_pass]]
-            indices = torch.as_tensor(np.concatenate(steps)).to(device, non_blocking=True)
-            views = self.views(self._select(indices), self.rng)
-            sizes = [len(rows) for rows in steps]
-            for twice, pairs in zip(indices.split(sizes), views.split(sizes), strict=True):
-                rows = twice.chunk(2)[0]
+            steps = self.steps[start : start + steps_per_pass]
+            passes = [self._one_pass(crops, steps) for crops in self.crops]
+            for (rows, views), *more in zip(*passes, strict=True):
                 labels = (
                     torch.full_like(rows, UNLABELLED) if self.labels is None else self.labels[rows]
                 )
-                yield Batch(pairs.unflatten(0, (2, -1)), rows, labels, client)
+                yield Batch(views, rows, labels, client, tuple(views for _, views in more))
+
+    def _one_pass(self, crops: Crops, steps: list[np.ndarray]) -> list[tuple[Tensor, Tensor]]:
+        """Each step's rows, and its V x N views of this kind."""
+        repeated = np.concatenate([np.tile(rows, crops.count) for rows in steps])
+        indices = torch.as_tensor(repeated).to(self.pixels.device, non_blocking=True)
+        views = crops.of(self._select(indices), self.views, self.rng)
+        sizes = [crops.count * len(rows) for rows in steps]
+        return [
+            (rows.chunk(crops.count)[0], made.unflatten(0, (crops.count, -1)))
+            for rows, made in zip(indices.split(sizes), views.split(sizes), strict=True)
+        ]
 
     def _select(self, rows: Tensor) -> Tensor:
         pixels = self.pixels

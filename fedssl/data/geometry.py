@@ -5,23 +5,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def resized_crop(images: Tensor, boxes: Tensor, flips: Tensor) -> Tensor:
-    """Stretch each (top, left, height, width) box to the full square, mirrored where `flips`."""
+def resized_crop(images: Tensor, boxes: Tensor, flips: Tensor, size: int | None = None) -> Tensor:
+    """Stretch each (top, left, height, width) box to a square, mirrored where `flips`.
+
+    The square's side is `size`, or that of the images.
+    """
     side = images.shape[-1]
+    size = size or side
     top, left, height, width = boxes.unbind(dim=1)
-    rows, columns = _resampling(top, height, side), _resampling(left, width, side)
+    rows, columns = _resampling(top, height, side, size), _resampling(left, width, side, size)
     columns = torch.where(flips[:, None, None], columns.flip(1), columns)
     # Bilinear resizing is separable: two small matrix products, far quicker than grid_sample.
-    across = (images.flatten(1, 2) @ columns.mT).view_as(images)
+    across = (images.flatten(1, 2) @ columns.mT).unflatten(1, images.shape[1:3])
     return rows[:, None] @ across
 
 
-def _resampling(start: Tensor, length: Tensor, side: int) -> Tensor:
-    """N x side x side bilinear weights from source pixels to output pixels, along one axis."""
-    pixels = torch.arange(side, device=start.device, dtype=start.dtype)
-    inside = ((pixels + 0.5) * length[:, None] / side - 0.5).clamp(min=0)
-    source = start[:, None] + inside.minimum(length[:, None] - 1)
-    return (source[:, :, None] - pixels).abs_().neg_().add_(1).clamp_(min=0)
+def _resampling(start: Tensor, length: Tensor, side: int, size: int) -> Tensor:
+    """N x size x side bilinear weights from source pixels to output pixels, along one axis."""
+    pixels, outputs = (
+        torch.arange(n, device=start.device, dtype=start.dtype) for n in (side, size)
+    )
+    start, length = start[:, None], length[:, None]
+    inside = (outputs + 0.5) * length / size - 0.5
+    if size >= side:
+        source = start + inside.clamp(min=0).minimum(length - 1)
+        return (source[:, :, None] - pixels).abs_().neg_().add_(1).clamp_(min=0)
+    # Where a box shrinks, each output averages more pixels, or fine detail would alias.
+    reach, in_box = (length / size).clamp(min=1), (pixels >= start) & (pixels < start + length)
+    distances = ((start + inside)[:, :, None] - pixels).abs_() / reach[:, None]
+    weights = (1 - distances).clamp_(min=0) * in_box[:, None]
+    return weights / weights.sum(dim=2, keepdim=True)
 
 
 def rotate(images: Tensor, degrees: Tensor) -> Tensor:

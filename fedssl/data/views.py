@@ -1,7 +1,7 @@
 """SimCLR's augmentations, made for a whole batch at once with a separate draw for each image."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -52,24 +52,23 @@ class Views:
         for strength in ("brightness", "contrast", "saturation"):
             check_range(f"views.{strength}", getattr(self, strength), at_least=0)
 
-    def __call__(self, pixels: Tensor, rng: np.random.Generator) -> Tensor:
-        """One view of each uint8 image, as floats in 0..1.
+    def __call__(self, pixels: Tensor, rng: np.random.Generator, size: int | None = None) -> Tensor:
+        """One view of each uint8 image, as floats in 0..1, with the side `size` or its own.
 
         The draws are made on the host, so they are the same on every device and never wait for it.
         """
         images = pixels.float().div_(255)
         count, side = len(images), images.shape[-1]
         boxes = _beside(images, self.draw_boxes(count, side, rng))
-        images = geometry.resized_crop(
-            images, boxes, _beside(images, rng.random(count) < self.flip)
-        )
+        flips = _beside(images, rng.random(count) < self.flip)
+        images = geometry.resized_crop(images, boxes, flips, size)
         self._jitter(images, rng)
         rows = _beside(images, np.flatnonzero(rng.random(count) < self.grey))
         images[rows] = colour.grey(images[rows])
         rows = _beside(images, np.flatnonzero(rng.random(count) < self.blur))
         if len(rows):
             sigmas = _beside(images, rng.uniform(*_BLUR_SIGMAS, len(rows)))
-            images[rows] = geometry.blur(images[rows], sigmas, radius=max(side // 20, 1))
+            images[rows] = geometry.blur(images[rows], sigmas, radius=max((size or side) // 20, 1))
         return images.clamp_(0, 1)
 
     def draw_boxes(self, count: int, side: int, rng: np.random.Generator) -> np.ndarray:
@@ -99,6 +98,27 @@ class Views:
                     rows = _beside(images, chosen[turn == index])
                     amounts = _beside(images, rng.uniform(low, high, len(rows)))
                     images.index_copy_(0, rows, change(images.index_select(0, rows), amounts))
+
+
+@dataclass(frozen=True)
+class Crops:
+    """Some of the views that a method wants of each image. They have the run's augmentations.
+
+    Attributes:
+        count: How many.
+        size: Their side in pixels; by default that of the images.
+        area: The least and most of an image that they show; by default as the run's `Views`.
+    """
+
+    count: int = 2
+    size: int | None = None
+    area: tuple[float, float] | None = None
+
+    def of(self, pixels: Tensor, views: Views, rng: np.random.Generator) -> Tensor:
+        """One such view of each uint8 image."""
+        if self.area:
+            views = replace(views, crop_min=self.area[0], crop_max=self.area[1])
+        return views(pixels, rng, self.size) if self.size else views(pixels, rng)
 
 
 def _beside(images: Tensor, draws: np.ndarray) -> Tensor:

@@ -103,9 +103,9 @@ class SharedBatch:
                 hooks.enter_context(encoder.register_forward_hook(self._gather))
             return self.model.loss(batch)
 
-    def _take_share(self, encoder: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    def _take_share(self, encoder: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self._rows = len(inputs[0])
-        return (inputs[0][self.ranks.share(self._rows)],)
+        return tuple(each[self.ranks.share(self._rows)] for each in inputs)
 
     def _gather(self, encoder: nn.Module, inputs: tuple[Tensor], features: Tensor) -> Tensor:
         return self.ranks.gather_rows(features.float(), self._rows)

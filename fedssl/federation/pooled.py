@@ -78,7 +78,7 @@ class Pooled(Configurable, LightningDataModule):
         method.initialise(self.data.spec(), self.seed)
         held = np.sort(np.concatenate(self.assignment.members))
         self.rows = method.training_rows(held, self.visible_labels)
-        self.images_per_epoch = self.images_per_epoch or len(self.rows)
+        self.images_per_epoch, self.crops = self.images_per_epoch or len(self.rows), method.crops
         self.labels = self.visible_labels.to(ranks.device)
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
         sizes, epochs = Counter(map(len, self.draw(0).steps)), max(self.trainer.max_epochs or 0, 0)
@@ -101,7 +101,7 @@ class Pooled(Configurable, LightningDataModule):
         total, wanted = len(self.rows), self.images_per_epoch
         passes = [max(min(total, wanted - done), 2) for done in range(0, wanted, total)]
         steps = [s for size in passes for s in self.plan.split(rng.permutation(self.rows)[:size])]
-        return Batches(self.pixels, steps, self.views, rng, labels=self.labels)
+        return Batches(self.pixels, steps, self.views, rng, labels=self.labels, crops=self.crops)
 
 
 class _Epochs:

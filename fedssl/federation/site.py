@@ -125,7 +125,9 @@ class Site:
     def _draw(self, labels: Tensor, rng: np.random.Generator) -> Batches:
         data = self._data
         steps = data.plan.draw(self.model.training_rows(self.client.rows, labels), rng)
-        return Batches(data.pixels, steps, data.views, rng, self.client.id, labels)
+        return Batches(
+            data.pixels, steps, data.views, rng, self.client.id, labels, self.model.crops
+        )
 
 
 Task = Callable[[Site], Update]

@@ -15,12 +15,19 @@ def kernel_logits(
     points: Tensor, temperature: float | Tensor, gamma: float, others: Tensor | None = None
 ) -> Tensor:
     """-distance^gamma / temperature from each point to each of `others`, or of the points."""
-    # In float32 the subtraction leaves 1e-7 of noise, which gamma = 0.5 would raise to 0.02.
+    squared = _squared_distances(points, others)
+    return -squared.clamp(min=_SQUARED_DISTANCE_FLOOR).pow(gamma / 2) / temperature
+
+
+def _squared_distances(points: Tensor, others: Tensor | None) -> Tensor:
+    """A float32 matrix product would leave 1e-7 of noise, which gamma = 0.5 raises to 0.02."""
+    if points.device.type != "cpu":  # float64 is slow on most GPUs, and Apple's have none
+        others = points if others is None else others
+        return torch.cdist(points, others, compute_mode="donot_use_mm_for_euclid_dist").square()
     points = points.double()
     others = points if others is None else others.double()
     lengths = points.square().sum(dim=1, keepdim=True) + others.square().sum(dim=1)
-    squared = (lengths - 2 * points @ others.T).float()
-    return -squared.clamp(min=_SQUARED_DISTANCE_FLOOR).pow(gamma / 2) / temperature
+    return (lengths - 2 * points @ others.T).float()
 
 
 @in_float32

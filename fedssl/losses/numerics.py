@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
+Held = TypeVar("Held", Tensor, Tensor | None)
 
 
 def in_float32(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
@@ -37,3 +38,10 @@ def unit(rows: Tensor) -> Tensor:
     """Rows at unit norm. A zero row stays zero, with a gradient that half precision can hold."""
     norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     return rows / norms.masked_fill(norms < 1e-12, 1.0)
+
+
+def refilled(held: Tensor | None, new: Held) -> Held:
+    """The new values, in the held tensor if they fit: a CUDA graph is bound to its address."""
+    if new is None:
+        return new
+    return new.clone() if held is None or held.shape != new.shape else held.copy_(new)

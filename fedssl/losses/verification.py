@@ -1,5 +1,7 @@
 """The user-verification loss of Federated SimCLR (arXiv 2405.02081)."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,3 +27,24 @@ def user_verification(
     vectors = torch.where(own[:, None], client_vectors, client_vectors.detach())
     logits = client_logits(embeddings, vectors, temperature)
     return F.cross_entropy(logits, client.expand(len(embeddings)))
+
+
+class Verdict(NamedTuple):
+    """The mean cross-entropy, the share of views that name their client, and a guess's share."""
+
+    loss: Tensor
+    accuracy: Tensor
+    chance: Tensor
+
+
+def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -> Verdict:
+    """Naming the first of the fixed `means` by cosine. A row of zeros is no candidate.
+
+    A client whose own row is zero has nothing to verify, and its loss is zero.
+    """
+    present = means.any(dim=1)
+    is_own = torch.arange(len(means), device=means.device) == 0
+    candidates = is_own | (present & present[0])
+    logits = client_logits(embeddings, means, temperature).masked_fill(~candidates, -torch.inf)
+    accuracy = (logits.argmax(dim=1) == 0).float().mean()
+    return Verdict(-logits.log_softmax(dim=1)[:, 0].mean(), accuracy, 1 / candidates.sum())

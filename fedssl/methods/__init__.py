@@ -3,8 +3,11 @@
 from fedssl.methods.barlow_twins import BarlowTwins
 from fedssl.methods.base import Method
 from fedssl.methods.byol import BYOL
+from fedssl.methods.context import Context
+from fedssl.methods.dino import DINO
 from fedssl.methods.isogclr import ISogCLR
 from fedssl.methods.kernel_infonce import KernelInfoNCE
+from fedssl.methods.mae import MAE
 from fedssl.methods.moco import MoCo
 from fedssl.methods.simclr import SimCLR
 from fedssl.methods.simsiam import SimSiam
@@ -15,7 +18,10 @@ from fedssl.methods.vicreg import VICReg
 
 __all__ = [
     "BYOL",
+    "DINO",
+    "MAE",
     "BarlowTwins",
+    "Context",
     "ISogCLR",
     "KernelInfoNCE",
     "Method",

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lightly.loss import BarlowTwinsLoss
 from torch import Tensor
 
 from fedssl.errors import check_range
 from fedssl.methods.base import Method
+from fedssl.methods.memory import check_memory
 
 
 class BarlowTwins(Method):
@@ -22,9 +22,12 @@ class BarlowTwins(Method):
     default_head_norm = "batch"
 
     def __init__(self, redundancy: float = 5e-3, scale: float | None = None, **kwargs: Any) -> None:
+        from lightly.loss import BarlowTwinsLoss
+
         super().__init__(**kwargs)
         check_range("method.redundancy", redundancy, at_least=0)
         check_range("method.scale", scale, above=0)
+        check_memory("method.projection_dim", 4 * self.projection_dim**2)
         self.criterion, self.scale = BarlowTwinsLoss(redundancy), scale or 1 / self.projection_dim
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:

@@ -1,63 +1,94 @@
 """What all methods share: an encoder, a projector, an optimiser and the optional loss terms."""
 
 import math
-from collections.abc import Callable
-from typing import ClassVar, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from fedssl import losses
-from fedssl.data import UNLABELLED, Batch, DataSpec
+from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
 from fedssl.errors import UsageError, check_choice, check_range
-from fedssl.methods.optimizers import OptimizerName, make_optimizer
-from fedssl.metrics import Tally
-from fedssl.models import Encoder, EncoderNorm, HeadNorm, UserVerification, check_architecture, mlp
+from fedssl.methods.context import Context
+from fedssl.methods.memory import check_memory
+from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, make_optimizer
+from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
+from fedssl.models import CohortVerification, Encoder, EncoderNorm, HeadNorm, mlp
+from fedssl.models.encoders import check_architecture, check_size
 from fedssl.models.export import encoder_from, is_exported
-from fedssl.options.declaring import Configurable
+from fedssl.options.declaring import Configurable, Formerly
 from fedssl.schedules import Progress, Schedule, rate_factor
 from fedssl.seeding import seeded
 
+UserVectors = Literal["learned", "cohort"]
+
 _MAX_WIDTH = 65_536
+# An optimiser must hold its rates as float32, with room for Adam's correction.
+_MAX_RATE = 1e30
+
+
+def _of_context(field: str) -> Any:
+    return property(
+        lambda method: getattr(method.context, field),
+        lambda method, value: method.use(replace(method.context, **{field: value})),
+    )
 
 
 class Method(Configurable, LightningModule):
     """A self-supervised method. Subclasses override `objective`, or the wider `loss`.
 
     Args:
-        encoder: The architecture: resnet18, resnet34, resnet50, small_cnn, tiny_cnn, cct or
-            timm/NAME. Or a run folder or encoder file to start from.
+        encoder: The architecture: resnet18, resnet34, resnet50, medium_cnn, small_cnn, tiny_cnn,
+            cct, tiny_vit or timm/NAME. Or a run folder or encoder file to start from.
         pretrained: Whether a timm encoder starts from its published weights, which it downloads.
-        norm: The normalisation layers of a ResNet or CNN. cct and timm encoders keep their own.
+        norm: The normalisation layers of a ResNet or CNN. Other encoders keep their own.
         lr: The client's learning rate.
         optimizer: The client's optimiser. Each visit starts a new one.
         momentum: Momentum of sgd and lars.
         weight_decay: Decay of the weights of linear and convolutional layers.
+        gradient_clip: The longest that a step's gradient may be. By default there is no limit.
         schedule: How the client's learning rate falls over the rounds.
         warmup: Rounds over which the client's learning rate first rises.
         user_verification: Weight of the loss for naming the client from each view. 0 gives the
             Local variant of the method, and above 0 the Federated.
         user_temperature: Divides the cosine logits of that loss.
+        user_vectors: What stands for a client in that loss: a learned vector, as in the paper, or
+            the fresh mean embedding that each client of the cohort sends before it trains.
+        user_images: How many of its images a client takes that mean over.
         label_weight: Where training sees labels, the weight of predicting them from each view.
         label_contrast: Where training sees labels, the weight of the objective among images that
             share one.
         hidden_dim: Width of the heads' hidden layers.
         projection_dim: Width of the projections. By default the method's own.
         head_norm: Normalisation in the projector. By default the method's own.
+        lars_trust: The share of its length by which lars moves a layer at rate 1. With null it is
+            0.001 under weight decay, and otherwise lars is sgd.
+        whole_patches: Whether to refuse an image size of which a ViT would miss the last pixels.
     """
 
+    # The views that it wants: `batch.views`, and then `batch.more_views`. `build` may set them.
+    crops: Sequence[Crops] = (Crops(),)
+    # What `extra_terms` adds to the loss, where the data calls for it.
+    terms: Sequence[Term] = (NameTheClient(), PredictTheLabel())
+    # False beside a `loss` that never calls `objective`, so that overriding that is refused.
+    has_objective: ClassVar[bool] = True
     # The modules, parameters and buffers, by name, that each client keeps to itself.
-    client_local: ClassVar[tuple[str, ...]] = ()
+    client_local: tuple[str, ...] = ()
     # Buffers with a row for each training image. Each client keeps its own images' rows.
     per_image: ClassVar[tuple[str, ...]] = ()
     # Whether images without a visible label are left out of the batches.
     labelled_only = False
     default_projection_dim: ClassVar[int] = 128
     default_head_norm: ClassVar[HeadNorm] = "none"
+
+    verifier: Any
+    label_head: nn.Module | None
 
     def __init__(
         self,
@@ -69,50 +100,106 @@ class Method(Configurable, LightningModule):
         optimizer: OptimizerName = "sgd",
         momentum: float = 0.0,
         weight_decay: float = 0.0,
+        gradient_clip: float | None = None,
         schedule: Schedule = "constant",
         warmup: int = 0,
         user_verification: float = 0.0,
         user_temperature: float = 1.0,
+        user_vectors: UserVectors = "learned",
+        user_images: int = 32,
         label_weight: float = 1.0,
         label_contrast: float = 1.0,
         hidden_dim: int = 2048,
         projection_dim: int | None = None,
         head_norm: HeadNorm | None = None,
+        lars_trust: Annotated[float | None, Formerly(None)] = LARS_TRUST,
+        whole_patches: Annotated[bool, Formerly(False)] = True,
     ) -> None:
         super().__init__()
+        self._refuse_unused_objective()
         if not is_exported(encoder := str(encoder)):
             check_architecture(encoder, pretrained)
         check_choice("norm", norm, get_args(EncoderNorm))
-        check_range("lr", lr, at_least=0)
+        check_range("lr", lr, at_least=0, at_most=_MAX_RATE)
         check_choice("optimizer", optimizer, get_args(OptimizerName))
         check_range("momentum", momentum, at_least=0, below=1)
-        check_range("weight_decay", weight_decay, at_least=0)
+        check_range("weight_decay", weight_decay, at_least=0, at_most=_MAX_RATE)
+        check_range("gradient_clip", gradient_clip, above=0)
         check_choice("schedule", schedule, get_args(Schedule))
         check_range("warmup", warmup, at_least=0)
         check_range("method.user_verification", user_verification, at_least=0)
         check_range("method.user_temperature", user_temperature, above=0)
+        check_choice("method.user_vectors", user_vectors, get_args(UserVectors))
+        check_range("method.user_images", user_images, at_least=1)
         check_range("method.label_weight", label_weight, at_least=0)
         check_range("method.label_contrast", label_contrast, at_least=0)
         check_range("method.hidden_dim", hidden_dim, at_least=4, at_most=_MAX_WIDTH)
         check_range("method.projection_dim", projection_dim, at_least=2, at_most=_MAX_WIDTH)
         check_choice("method.head_norm", head_norm, get_args(HeadNorm))
+        check_range("method.lars_trust", lars_trust, above=0, at_most=1)
         self.architecture, self.pretrained, self.norm = encoder, pretrained, norm
+        self.whole_patches = whole_patches
         self.lr, self.schedule, self.warmup = lr, schedule, warmup
+        self.gradient_clip, self.lars_trust = gradient_clip, lars_trust
         self.optimizer_name, self.momentum, self.weight_decay = optimizer, momentum, weight_decay
         self.user_verification, self.user_temperature = user_verification, user_temperature
+        self.user_vectors, self.user_images = user_vectors, user_images
         self.label_weight, self.label_contrast = label_weight, label_contrast
         self.hidden_dim = hidden_dim
         self.projection_dim = projection_dim or self.default_projection_dim
         self.head_norm = head_norm or self.default_head_norm
-        # Set by whoever runs each round as a fit of its own, in place of epochs and `self.log`.
-        self.clock: Progress | None = None
-        self.tally: Tally | None = None
-        # Set by whoever compiles `loss` or shares it among ranks.
-        self.run_loss: Callable[[Batch], Tensor] | None = None
-        self.spec = DataSpec()
+        # Each is held as a weight, its gradient, the global copy and the round's sum.
+        check_memory(
+            "method.hidden_dim times --method.projection_dim", 4 * hidden_dim * self.projection_dim
+        )
+        self.spec, self.context = DataSpec(), Context()
+        self.batch: Batch | None = None
+        self._is_mixed = False
         self._tracked: dict[str, Tensor] = {}
 
-    # The hooks that a method overrides.
+    # The two hooks.
+
+    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
+        """The loss on the float32 projections of the two views of `self.batch`, once a step."""
+        raise NotImplementedError(f"{type(self).__name__} must override objective or loss")
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The whole loss of one step."""
+        features = self.encoder(batch.views.flatten(0, 1))
+        return self.objective_of(features, batch) + self.extra_terms(features, batch)
+
+    # What they can call.
+
+    def objective_of(self, features: Tensor, batch: Batch) -> Tensor:
+        """Project the 2N features of both views, and take the objective in float32."""
+        z1, z2 = self.projector(features).float().chunk(2)
+        self._is_mixed = torch.is_autocast_enabled(z1.device.type)
+        with torch.autocast(z1.device.type, enabled=False):
+            loss = self.batch_objective(z1, z2, batch)
+            self.track("train/objective", loss)
+            if self.spec.labelled and self.label_contrast > 0:
+                within = self.objective_within_labels(z1, z2, batch.labels)
+                loss = loss + self.label_contrast * within
+        return loss
+
+    def extra_terms(self, features: Tensor, batch: Batch) -> Tensor:
+        """The `terms`, each summed over the views, from a row of features for each view."""
+        means = features.new_zeros((), dtype=torch.float32)
+        for term in self.terms:
+            if (head := getattr(self, term.name)) is not None:
+                means = means + term.loss(self, head, features, batch)
+        return len(features) // len(batch) * means
+
+    def mixed_precision(self, beside: Tensor) -> torch.autocast:
+        """For a network that runs within `objective`: the precision that the encoder had."""
+        return torch.autocast(beside.device.type, enabled=self._is_mixed)
+
+    def track(self, name: str, value: Tensor | float) -> None:
+        """From within the loss, log a scalar as its mean over the round."""
+        # Not detached here: compiled, a detached twin of the loss can take its gradient away.
+        self._tracked[name] = torch.as_tensor(value)
+
+    # Networks and state.
 
     def build(self, spec: DataSpec) -> None:
         """Make the networks. What depends on the data reaches the method here."""
@@ -122,53 +209,15 @@ class Method(Configurable, LightningModule):
             self.encoder = encoder_from(name, size)
         else:
             self.encoder = Encoder(name, self.norm, size, pretrained=self.pretrained)
+        if self.whole_patches:
+            check_size(self.encoder.architecture, size)
         self.projector = self.make_projector(self.encoder.feature_dim)
-        self.verifier = None
-        if self.user_verification > 0 and spec.clients > 1:
-            self.verifier = UserVerification(
-                self.encoder.feature_dim, self.hidden_dim, spec.clients, self.user_temperature
-            )
-        self.label_head = None
-        if self.label_weight > 0 and spec.labelled:
-            self.label_head = nn.Linear(self.encoder.feature_dim, spec.classes)
+        for term in self.terms:
+            # Even without a head, so that a later one has the same place among the parameters.
+            self.add_module(term.name, term.head_for(self, None))
 
     def make_projector(self, feature_dim: int) -> nn.Module:
         return mlp(feature_dim, self.hidden_dim, self.projection_dim, norm=self.head_norm)
-
-    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
-        """The loss on the float32 projections of the two views. Called once a step."""
-        raise NotImplementedError(f"{type(self).__name__} must override objective or loss")
-
-    def batch_objective(self, z1: Tensor, z2: Tensor, batch: Batch) -> Tensor:
-        """The same, for an objective that must know which images these are."""
-        return self.objective(z1, z2)
-
-    def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor | float:
-        """The objective on the labelled images, with those of the same label as negatives."""
-        return 0.0
-
-    def loss(self, batch: Batch) -> Tensor:
-        """The whole loss of one step."""
-        features = self.encoder(batch.views.flatten(0, 1))
-        z1, z2 = self.projector(features).float().chunk(2)
-        with torch.autocast(z1.device.type, enabled=False):
-            loss = self.batch_objective(z1, z2, batch)
-            self.track("train/objective", loss)
-            if self.spec.labelled and self.label_contrast > 0:
-                loss = loss + self.label_contrast * self.objective_within_labels(
-                    z1, z2, batch.labels
-                )
-        return loss + self.extra_terms(features, batch)
-
-    def extra_terms(self, features: Tensor, batch: Batch) -> Tensor:
-        """The terms that compose with any objective, from the 2N features of both views."""
-        means = features.new_zeros((), dtype=torch.float32)
-        if self.verifier is not None:
-            means = means + self.user_verification * self.verifier(features, batch.client)
-        if self.label_head is not None:
-            logits, labels = self.label_head(features), batch.labels.repeat(2)
-            means = means + self.label_weight * losses.label_cross_entropy(logits, labels)
-        return 2 * means  # each term is a sum over the two views
 
     def start_round(self, progress: Progress) -> None:
         """Set whatever follows a schedule."""
@@ -176,12 +225,40 @@ class Method(Configurable, LightningModule):
     def on_first_visit(self) -> None:
         """Start a new client's local state. The shared weights are the global ones by now."""
 
-    def track(self, name: str, value: Tensor | float) -> None:
-        """From within the loss, log a scalar as its mean over the round."""
-        # Not detached here: compiled, a detached twin of the loss can take its gradient away.
-        self._tracked[name] = torch.as_tensor(value)
+    # Narrower hooks, which keep working.
+
+    def batch_objective(self, z1: Tensor, z2: Tensor, batch: Batch) -> Tensor:
+        self.batch = batch
+        return self.objective(z1, z2)
+
+    def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor | float:
+        """The objective on the labelled images, with those of the same label as negatives."""
+        return 0.0
+
+    clock, tally, run_loss = map(_of_context, ("progress", "tally", "loss"))
 
     # For whoever trains it.
+
+    def initialise(self, spec: DataSpec, seed: int) -> None:
+        """Build the networks from the seed. Those that exist stay, and gain what the data needs."""
+        with seeded(seed, "weights"):
+            if not hasattr(self, "encoder"):
+                self.build(spec)
+            elif spec != self.spec:
+                self._take_other_data(spec)
+
+    def use(self, context: Context) -> None:
+        self.context = context
+
+    @property
+    def meets_cohort(self) -> bool:
+        """Whether it needs the mean embeddings of the round's clients before it trains."""
+        return isinstance(getattr(self, "verifier", None), CohortVerification)
+
+    def receive(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take what was sent for the method itself, before each visit."""
+        if self.meets_cohort:
+            self.verifier.meet(tensors.get("means"))
 
     def online(self) -> nn.Module:
         """The encoder and projector as one network."""
@@ -198,20 +275,14 @@ class Method(Configurable, LightningModule):
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder(images)
 
-    def initialise(self, spec: DataSpec, seed: int) -> None:
-        """Build the networks with weights that follow from the seed, unless they exist."""
-        if not hasattr(self, "encoder"):
-            with seeded(seed, "weights"):
-                self.build(spec)
-
     def setup(self, stage: str) -> None:
         if not hasattr(self, "encoder"):
             raise UsageError("fit on fedssl.Pooled(data), or call method.build(DataSpec()) first")
 
     @property
     def progress(self) -> Progress:
-        if self.clock is not None:
-            return self.clock
+        if self.context.progress is not None:
+            return self.context.progress
         epochs = self.trainer.max_epochs
         if epochs is None or epochs < 0:
             steps = self.trainer.estimated_stepping_batches
@@ -222,22 +293,50 @@ class Method(Configurable, LightningModule):
         def factor(done: int) -> float:
             return rate_factor(self.schedule, Progress(done, self.progress.total), self.warmup)
 
-        lr = self.learning_rate(self.clock) if self.clock else self.lr
-        optimizer = make_optimizer(self.optimizer_name, self, lr, self.momentum, self.weight_decay)
-        return optimizer if self.clock else ([optimizer], [LambdaLR(optimizer, factor)])
+        round = self.context.progress
+        lr = self.learning_rate(round) if round else self.lr
+        settings = self.momentum, self.weight_decay, self.lars_trust
+        optimizer = make_optimizer(self.optimizer_name, self, lr, *settings)
+        return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        super().configure_gradient_clipping(optimizer, *args, **kwargs)
+        if self.gradient_clip is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip)
 
     def on_train_epoch_start(self) -> None:
         self.start_round(self.progress)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = (self.run_loss or self.loss)(batch)
+        loss = (self.context.loss or self.loss)(batch)
+        self.batch = None
         lr = self.trainer.optimizers[0].param_groups[0]["lr"]
         tracked, self._tracked = {**self._tracked, "train/loss": loss}, {}
         metrics = {"train/lr": lr, **{name: value.detach() for name, value in tracked.items()}}
-        if self.tally is not None:
-            self.tally.add(metrics, len(batch))
+        if self.context.tally is not None:
+            self.context.tally.add(metrics, len(batch))
         else:
             self.log_dict(
                 metrics, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch)
             )
         return loss
+
+    def _take_other_data(self, spec: DataSpec) -> None:
+        if any(len(self.get_buffer(name)) < spec.images for name in self.per_image):
+            raise UsageError(
+                f"this {type(self).__name__} was built for {self.spec.images} images, and keeps a "
+                f"row for each of the {spec.images}: give one that is not built"
+            )
+        self.spec = spec
+        for term in self.terms:
+            head = term.head_for(self, getattr(self, term.name, None))
+            setattr(self, term.name, head and head.to(self.device))
+
+    def _refuse_unused_objective(self) -> None:
+        cls = type(self)
+        owner: Any = next(base for base in cls.__mro__ if "loss" in vars(base))
+        if vars(owner).get("has_objective") is False and cls.objective is not owner.objective:
+            raise UsageError(
+                f"{cls.__name__} overrides objective, which {owner.__name__} never calls as it "
+                "compares no two projections: override loss(batch) instead"
+            )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedssl import losses
-from fedssl.data import Batch, DataSpec
+from fedssl.data import DataSpec
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.models import mlp
 
@@ -20,12 +20,7 @@ class BYOL(MomentumMethod):
         width = self.projection_dim
         self.predictor = mlp(width, self.hidden_dim, width, norm=self.head_norm)
 
-    def loss(self, batch: Batch) -> Tensor:
-        views = batch.views.flatten(0, 1)
-        features = self.encoder(views)
-        with torch.no_grad():
-            targets = self.target(views)
-        predictions = self.predictor(self.projector(features))
-        objective = losses.byol(*predictions.chunk(2), *targets.chunk(2))
-        self.track("train/objective", objective)
-        return objective + self.extra_terms(features, batch)
+    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
+        with self.mixed_precision(z1):
+            predictions = self.predictor(torch.cat([z1, z2]))
+        return losses.byol(*predictions.chunk(2), *self.target_outputs.chunk(2))

@@ -9,6 +9,7 @@ from fedssl.data import Batch, DataSpec
 from fedssl.errors import UsageError, check_range
 from fedssl.losses.kernels import kernel_logits
 from fedssl.losses.numerics import unit
+from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
 
 
@@ -22,6 +23,8 @@ class MoCo(MomentumMethod):
             kernel paper's code, the denominator holds only the queue.
         mixture_weight: The share of that kernel's loss; a Gaussian's has the rest.
         gaussian_temperature: The Gaussian's own temperature.
+        fresh_queue: Whether each visit fills the queue with the keys of its first batch. Otherwise
+            a client keeps its queue, which starts as random vectors.
     """
 
     client_local = ("target", "queue")
@@ -34,6 +37,7 @@ class MoCo(MomentumMethod):
         gamma: float | None = None,
         mixture_weight: float = 1.0,
         gaussian_temperature: float = 0.3,
+        fresh_queue: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -44,25 +48,18 @@ class MoCo(MomentumMethod):
         check_range("method.gaussian_temperature", gaussian_temperature, above=0)
         if gamma is None and mixture_weight < 1:
             raise UsageError("--method.mixture_weight mixes two kernels: set --method.gamma too")
+        check_memory("method.queue_size", 3 * queue_size * self.projection_dim)
         self.temperature, self.queue_size, self.gamma = temperature, queue_size, gamma
         self.mixture_weight, self.gaussian_temperature = mixture_weight, gaussian_temperature
+        self.fresh_queue = fresh_queue
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
         self.register_buffer("queue", unit(torch.randn(self.queue_size, self.projection_dim)))
 
-    def loss(self, batch: Batch) -> Tensor:
-        views = batch.views.flatten(0, 1)
-        features = self.encoder(views)
-        queries = unit(self.projector(features).float())
-        with torch.no_grad():
-            self._keys = unit(self.target(views).float())
-        with torch.autocast(views.device.type, enabled=False):
-            objective = self.contrast(
-                queries, self._keys.roll(len(batch), dims=0), self.negatives()
-            )
-        self.track("train/objective", objective)
-        return objective + self.extra_terms(features, batch)
+    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
+        keys = unit(self.target_outputs).roll(len(z1), dims=0)
+        return self.contrast(unit(torch.cat([z1, z2])), keys, self.negatives())
 
     def negatives(self) -> Tensor:
         return self.queue
@@ -84,6 +81,12 @@ class MoCo(MomentumMethod):
             return loss
         return share * loss + (1 - share) * with_kernel(self.gaussian_temperature, 2.0)
 
+    @torch.no_grad()
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if self.fresh_queue and self.global_step == 0:
+            keys = unit(self.target(batch.views[0]))
+            self.queue.copy_(keys.repeat(self.queue_size // len(keys) + 1, 1)[: self.queue_size])
+
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_end(outputs, batch, batch_idx)
-        self.queue.copy_(torch.cat([self.queue, self._keys])[-self.queue_size :])
+        self.queue.copy_(torch.cat([self.queue, unit(self.target_outputs)])[-self.queue_size :])

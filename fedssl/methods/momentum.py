@@ -1,38 +1,67 @@
 """What methods with a slowly moving target network share."""
 
 import copy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
-from lightly.models.utils import update_momentum
+import torch
+from torch import Tensor
 
 from fedssl.data import Batch, DataSpec
-from fedssl.errors import check_range
+from fedssl.errors import check_choice, check_range
 from fedssl.methods.base import Method
+
+TargetState = Literal["local", "reset", "shared"]
 
 
 class MomentumMethod(Method):
-    """A method whose `target` follows its encoder and projector. Each client keeps its own.
+    """A method whose `target` follows its encoder and projector.
 
     Args:
         target_momentum: The share of the target that each step keeps.
+        target_state: Whether each client keeps a target of its own (local), copies it from the
+            global model at each visit (reset), or all average one (shared). By default the
+            method's own.
     """
 
-    client_local: ClassVar[tuple[str, ...]] = ("target",)
+    client_local: tuple[str, ...] = ("target",)
+    default_target_state: ClassVar[TargetState] = "local"
+    # What the target made of this step's 2N views, in float32.
+    target_outputs: Tensor
 
-    def __init__(self, target_momentum: float = 0.99, **kwargs: Any) -> None:
+    def __init__(
+        self, target_momentum: float = 0.99, target_state: TargetState | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         check_range("method.target_momentum", target_momentum, at_least=0, at_most=1)
+        check_choice("method.target_state", target_state, get_args(TargetState))
         self.target_momentum = target_momentum
+        self.target_state = target_state or self.default_target_state
+        if self.target_state != self.default_target_state:
+            others = tuple(name for name in self.client_local if name != "target")
+            self.client_local = others if self.target_state == "shared" else ("target", *others)
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
         self.target = copy.deepcopy(self.online()).requires_grad_(False)
 
+    def loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            self.target_outputs = self.target(batch.views.flatten(0, 1)).float()
+        return super().loss(batch)
+
     def reset_target(self) -> None:
         self.target.load_state_dict(self.online().state_dict())
 
     def on_first_visit(self) -> None:
-        self.reset_target()
+        if self.target_state != "shared":
+            self.reset_target()
 
+    def on_train_start(self) -> None:
+        if self.target_state == "reset" and self.context.progress is not None:
+            self.reset_target()
+
+    @torch.no_grad()
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        update_momentum(self.online(), self.target, self.target_momentum)
+        target, online = (list(each.parameters()) for each in (self.target, self.online()))
+        torch._foreach_mul_(target, self.target_momentum)
+        torch._foreach_add_(target, online, alpha=1.0 - self.target_momentum)

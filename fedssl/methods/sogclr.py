@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fedssl.data import Batch, DataSpec
+from fedssl.data import DataSpec
 from fedssl.errors import UsageError, check_range
 from fedssl.losses.global_contrastive import global_contrast
 from fedssl.methods.simclr import SimCLR
@@ -38,12 +38,14 @@ class SogCLR(SimCLR):
         self.register_buffer("log_u", torch.zeros(spec.images))
         self.register_buffer("seen", torch.zeros(spec.images, dtype=torch.bool))
 
-    def batch_objective(self, z1: Tensor, z2: Tensor, batch: Batch) -> Tensor:
-        rows = batch.indices
+    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
+        if self.batch is None:  # outside a step, no image is known
+            return super().objective(z1, z2)
+        rows = self.batch.indices
         log_u = self.log_u[rows].masked_fill(~self.seen[rows], -torch.inf)
         step = global_contrast(z1, z2, self.temperatures_of(rows), log_u, self.gamma)
         self.log_u[rows] = step.log_u
-        self.seen[rows] = True
+        self.seen.index_fill_(0, rows, True)
         self.move_temperatures(rows, step.slope)
         return step.surrogate
 

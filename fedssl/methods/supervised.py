@@ -11,6 +11,7 @@ from fedssl.methods.base import Method
 class Supervised(Method):
     """Trains the label head and the encoder on the labelled images alone."""
 
+    has_objective = False
     labelled_only = True
 
     def build(self, spec: DataSpec) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from fedssl import losses
 from fedssl.errors import check_range
 from fedssl.methods.base import Method
+from fedssl.methods.memory import check_memory
 
 
 class VICReg(Method):
@@ -36,6 +37,7 @@ class VICReg(Method):
         check_range("method.variance", variance, at_least=0)
         check_range("method.covariance", covariance, at_least=0)
         check_range("method.scale", scale, above=0)
+        check_memory("method.projection_dim", 8 * self.projection_dim**2)
         self.term_weights, self.scale = (invariance, variance, covariance), scale
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:

@@ -1,12 +1,19 @@
 """Encoders and heads."""
 
-from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm, check_architecture
+from fedssl.models.encoders import (
+    ARCHITECTURES,
+    Encoder,
+    EncoderNorm,
+    check_architecture,
+    fitting_size,
+)
 from fedssl.models.export import load_encoder, save_encoder
-from fedssl.models.heads import HeadNorm, UserVerification, mlp
+from fedssl.models.heads import CohortVerification, HeadNorm, UserVerification, mlp
 from fedssl.models.temperature import Temperature, TemperatureSchedule
 
 __all__ = [
     "ARCHITECTURES",
+    "CohortVerification",
     "Encoder",
     "EncoderNorm",
     "HeadNorm",
@@ -14,6 +21,7 @@ __all__ = [
     "TemperatureSchedule",
     "UserVerification",
     "check_architecture",
+    "fitting_size",
     "load_encoder",
     "mlp",
     "save_encoder",

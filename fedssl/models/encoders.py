@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -9,7 +10,7 @@ import torchvision
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError, check_choice
-from fedssl.models import cct, timm_models
+from fedssl.models import cct, timm_models, vit
 
 EncoderNorm = Literal["group", "batch"]
 
@@ -20,15 +21,16 @@ def _norm_layer(norm: EncoderNorm, groups: int) -> Callable[[int], nn.Module]:
     return partial(nn.GroupNorm, groups) if norm == "group" else nn.BatchNorm2d
 
 
-def _small_cnn(width: int, norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
+def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
     layers: list[nn.Module] = []
-    for inputs, outputs in [(3, width), (width, 2 * width), (2 * width, 4 * width)]:
-        convolution = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
+    for depth, (inputs, outputs) in enumerate(pairwise([3, *widths])):
+        stride = 2 if depth < 3 else 1
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         # Groups of 16 channels fill a CPU's vector registers, which smaller ones waste.
         normalise = _norm_layer(norm, groups=outputs // 16)(outputs)
         layers += [convolution, normalise, nn.ReLU(inplace=True)]
-    # A 2 x 2 grid keeps the layout, which three layers are too shallow to encode in channels.
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten()), 4 * width * 2 * 2
+    # A 2 x 2 grid keeps the layout, which so few layers are too shallow to encode in channels.
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten()), widths[-1] * 2 * 2
 
 
 def _resnet(name: str, norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
@@ -44,9 +46,11 @@ ARCHITECTURES: dict[str, Callable[[EncoderNorm, int], tuple[nn.Module, int]]] = 
     "resnet18": partial(_resnet, "resnet18"),
     "resnet34": partial(_resnet, "resnet34"),
     "resnet50": partial(_resnet, "resnet50"),
-    "small_cnn": partial(_small_cnn, 32),
-    "tiny_cnn": partial(_small_cnn, 16),
+    "medium_cnn": partial(_small_cnn, (32, 64, 128, 128)),
+    "small_cnn": partial(_small_cnn, (32, 64, 128)),
+    "tiny_cnn": partial(_small_cnn, (16, 32, 64)),
     "cct": lambda norm, image_size: (cct.CCT(image_size), cct.WIDTH),
+    "tiny_vit": lambda norm, image_size: (vit.TinyViT(image_size), vit.WIDTH),
 }
 
 
@@ -57,6 +61,32 @@ def check_architecture(architecture: str, pretrained: bool = False, flag: str = 
     check_choice(flag, architecture, [*ARCHITECTURES, "timm/NAME"])
     if pretrained:
         raise UsageError(f"--pretrained has no weights for {architecture}: use --encoder timm/NAME")
+
+
+def patch_size(architecture: str, image_size: int) -> int:
+    """The side of the squares into which it cuts an image, leaving out any rest; 1 for most."""
+    if architecture.startswith(timm_models.PREFIX):
+        return timm_models.patch_size(architecture)
+    return vit.patch_size(image_size) if architecture == "tiny_vit" else 1
+
+
+def fitting_size(architecture: str, image_size: int) -> int:
+    """The nearest image size of which the architecture sees every pixel."""
+    return _nearest_multiple(image_size, patch_size(architecture, image_size))
+
+
+def check_size(architecture: str, image_size: int) -> None:
+    patch = patch_size(architecture, image_size)
+    if image_size % patch:
+        raise UsageError(
+            f"--encoder {architecture} cuts images into patches of {patch} pixels, and would miss "
+            f"part of a side of {image_size}: use --data.image_size "
+            f"{fitting_size(architecture, image_size)}, or another multiple of {patch}"
+        )
+
+
+def _nearest_multiple(value: int, of: int) -> int:
+    return max((value + of // 2) // of, 1) * of
 
 
 class Encoder(nn.Module):
@@ -90,9 +120,41 @@ class Encoder(nn.Module):
         for name, values in self.scaling.items():
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        images = images.contiguous(memory_format=torch.channels_last)
-        return self.backbone((images - self.mean) / self.std)
+    def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
+        """With `patches` it returns `tokens`, so that hooks on the module see those calls too."""
+        images = (images.contiguous(memory_format=torch.channels_last) - self.mean) / self.std
+        if patches is None:
+            return self.backbone(images)
+        if isinstance(self.backbone, vit.TinyViT):
+            return self.backbone.tokens(images, patches)
+        return timm_models.tokens(self.backbone, images, patches)
+
+    def side_near(self, side: int) -> int:
+        """The side nearest to this one that a view may have. Some encoders take only their own."""
+        if self.architecture == "cct" or timm_models.has_fixed_size(self.architecture):
+            return self.image_size
+        return _nearest_multiple(side, self.patch_size)
+
+    @property
+    def patch_size(self) -> int:
+        return patch_size(self.architecture, self.image_size)
+
+    @property
+    def has_tokens(self) -> bool:
+        return isinstance(self.backbone, vit.TinyViT) or timm_models.has_tokens(self.backbone)
+
+    def tokens(self, images: Tensor, patches: Tensor) -> Tensor:
+        """What a ViT makes of only some patches: N x K numbers, counted row by row.
+
+        The result is N x T x `feature_dim`: any class tokens, and then those of the K patches.
+        """
+        return self(images, patches)
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        """Features from `tokens`, as the encoder makes them from those of a whole image."""
+        if isinstance(self.backbone, vit.TinyViT):
+            return tokens.mean(dim=1)
+        return self.backbone.forward_head(tokens)  # type: ignore[operator]
 
 
 def sync_batch_norm(encoder: nn.Module) -> None:

@@ -1,29 +1,37 @@
 """Small networks on top of the encoder."""
 
 import math
+from collections import OrderedDict
 from itertools import pairwise
 from typing import Literal
 
 import torch
-from lightly.models.modules.heads import ProjectionHead
 from torch import Tensor, nn
 
 from fedssl import losses
-from fedssl.losses.numerics import unit
-from fedssl.losses.verification import client_logits
+from fedssl.losses.numerics import refilled, unit
+from fedssl.losses.verification import Verdict, client_logits, cohort_verification
 
 HeadNorm = Literal["none", "batch", "group"]
 
 
-def mlp(*widths: int, norm: HeadNorm = "none", output_norm: bool = False) -> nn.Module:
-    """Linear layers with `norm` and ReLU between them, and optionally a non-affine norm last."""
+def mlp(
+    *widths: int,
+    norm: HeadNorm = "none",
+    output_norm: bool = False,
+    activation: type[nn.Module] = nn.ReLU,
+) -> nn.Module:
+    """Linear layers with `norm` and `activation` between, and optionally a non-affine norm last."""
     *hidden, (last_input, output) = pairwise(widths)
-    return ProjectionHead(
-        [
-            *[(inputs, width, _norm_layer(norm, width), nn.ReLU()) for inputs, width in hidden],
-            (last_input, output, _norm_layer(norm, output, False) if output_norm else None, None),
-        ]
-    )
+    layers = []
+    for inputs, width in hidden:
+        layers += [*_linear(inputs, width, _norm_layer(norm, width)), activation()]
+    layers += _linear(last_input, output, _norm_layer(norm, output, False) if output_norm else None)
+    return nn.Sequential(OrderedDict(layers=nn.Sequential(*layers)))
+
+
+def _linear(inputs: int, outputs: int, norm: nn.Module | None) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs, bias=False), norm] if norm else [nn.Linear(inputs, outputs)]
 
 
 def _norm_layer(norm: HeadNorm, width: int, affine: bool = True) -> nn.Module | None:
@@ -54,3 +62,28 @@ class UserVerification(nn.Module):
         """The mean cross-entropy over the rows of `features`."""
         embeddings = self.head(features)
         return losses.user_verification(embeddings, self.client_vectors, client, self.temperature)
+
+
+class CohortVerification(nn.Module):
+    """Tells a client's views from the others' in its cohort, by their fresh mean embeddings."""
+
+    means: Tensor
+
+    def __init__(
+        self, feature_dim: int, hidden_dim: int, temperature: float, dim: int = 128
+    ) -> None:
+        super().__init__()
+        self.head = mlp(feature_dim, hidden_dim, dim)
+        self.register_buffer("means", torch.zeros(1, dim), persistent=False)
+        self.temperature = temperature
+
+    def mean(self, features: Tensor) -> Tensor:
+        """What stands for the client whose features these are."""
+        return unit(self.head(features).float()).mean(dim=0)
+
+    def meet(self, means: Tensor | None) -> None:
+        """Take the cohort's means: this client's first, and zeros for one that sent none."""
+        self.means = self.means.zero_() if means is None else refilled(self.means, means)
+
+    def forward(self, features: Tensor) -> Verdict:
+        return cohort_verification(self.head(features), self.means, self.temperature)

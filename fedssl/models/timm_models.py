@@ -1,15 +1,19 @@
 """Encoders from timm, which is an extra."""
 
 import difflib
+import functools
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedssl.errors import UsageError
+from fedssl.models.vit import select
 
 PREFIX = "timm/"
+# The families that can stretch their position embeddings to views of other sizes.
+_RESIZABLE = ("timm.models.vision_transformer", "timm.models.eva")
 
 
 def check_timm_name(architecture: str) -> None:
@@ -33,12 +37,51 @@ def timm_model(architecture: str, image_size: int, pretrained: bool) -> Any:
     """The model without its classifier."""
     check_timm_name(architecture)
     timm, (name, size) = import_timm(), arguments(architecture, image_size)
+    if size and _is_resizable(name) and image_size % patch_size(architecture) == 0:
+        size["dynamic_img_size"] = True
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
     # The hub's client raises errors of several libraries.
     except Exception as error:
         remedy = "check the connection, or drop --pretrained" if pretrained else "choose another"
         raise UsageError(f"--encoder {architecture} cannot be made ({error}): {remedy}") from error
+
+
+def has_fixed_size(architecture: str) -> bool:
+    """Whether this is a model of timm that takes only the image size that it was made for."""
+    if not architecture.startswith(PREFIX):
+        return False
+    name, size = arguments(architecture, 0)
+    return bool(size) and not _is_resizable(name)
+
+
+def _is_resizable(name: str) -> bool:
+    return import_timm().models.model_entrypoint(name).__module__ in _RESIZABLE
+
+
+@functools.cache
+def patch_size(architecture: str) -> int:
+    """1 unless the model starts by cutting the image into patches."""
+    check_timm_name(architecture)
+    timm, (name, size) = import_timm(), arguments(architecture, 0)
+    if not size:
+        return 1
+    with torch.device("meta"):  # no weights are drawn
+        layers = timm.create_model(name).modules()
+    return next((m.patch_size[0] for m in layers if isinstance(m, timm.layers.PatchEmbed)), 1)
+
+
+def has_tokens(model: nn.Module) -> bool:
+    """Only in a plain ViT can patches be left out without showing through."""
+    stem = type(getattr(model, "patch_embed", None))
+    return (type(model).__name__, stem.__name__) == ("VisionTransformer", "PatchEmbed")
+
+
+def tokens(model: Any, images: Tensor, patches: Tensor) -> Tensor:
+    """A plain ViT's `forward_features`, with its class tokens and only these patches."""
+    embedded, prefix = model._pos_embed(model.patch_embed(images)), model.num_prefix_tokens
+    seen = torch.cat([embedded[:, :prefix], select(embedded[:, prefix:], patches)], dim=1)
+    return model.norm(model.blocks(model.norm_pre(seen)))
 
 
 def feature_dim(model: nn.Module, architecture: str, image_size: int) -> int:

@@ -1,0 +1,25 @@
+"""What whoever trains a method hands it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedssl.data import Batch
+from fedssl.metrics import Tally
+from fedssl.schedules import Progress
+
+
+@dataclass(frozen=True)
+class Context:
+    """Given with `method.use(context)`. The empty one is that of a plain Trainer.
+
+    Attributes:
+        progress: The round that the whole fit belongs to. Without it, each epoch is a round.
+        tally: Takes each step's metrics, in place of Lightning's slower `self.log`.
+        loss: Is called in place of `method.loss`: the same, compiled or shared among ranks.
+    """
+
+    progress: Progress | None = None
+    tally: Tally | None = None
+    loss: Callable[[Batch], Tensor] | None = None

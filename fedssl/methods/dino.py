@@ -1,0 +1,101 @@
+"""DINO (arXiv 2104.14294)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedssl.data import Batch, Crops, DataSpec
+from fedssl.errors import check_range
+from fedssl.losses.numerics import in_float32, unit
+from fedssl.methods.momentum import MomentumMethod
+from fedssl.models import mlp
+
+
+class DINO(MomentumMethod):
+    """Every crop predicts the sharpened, centred output of the target for the other large crops.
+
+    `projection_dim` is the number of prototypes. Clients share the centre: one of a client's own
+    would take out just what sets its images apart.
+
+    Args:
+        temperature: Divides the student's logits.
+        target_temperature: Divides the target's.
+        centre_momentum: The share of the centre that each step keeps.
+        local_crops: How many small crops join the two large ones. They have half the side.
+        local_area: Small crops show less than this share of an image, and large ones more.
+        bottleneck: The width in which projections meet the prototypes.
+    """
+
+    default_projection_dim = 1024
+    client_local, default_target_state = (), "shared"
+    centre: Tensor
+
+    def __init__(
+        self,
+        temperature: float = 0.1,
+        target_temperature: float = 0.04,
+        centre_momentum: float = 0.9,
+        local_crops: int = 4,
+        local_area: float = 0.4,
+        bottleneck: int = 256,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_range("method.temperature", temperature, above=0)
+        check_range("method.target_temperature", target_temperature, above=0)
+        check_range("method.centre_momentum", centre_momentum, at_least=0, at_most=1)
+        check_range("method.local_crops", local_crops, at_least=0, at_most=32)
+        check_range("method.local_area", local_area, above=0, at_most=1)
+        check_range("method.bottleneck", bottleneck, at_least=2, at_most=4096)
+        self.temperature, self.target_temperature = temperature, target_temperature
+        self.centre_momentum, self.bottleneck = centre_momentum, bottleneck
+        self.local_crops, self.local_area = local_crops, local_area
+
+    def build(self, spec: DataSpec) -> None:
+        super().build(spec)
+        self.register_buffer("centre", torch.zeros(self.projection_dim))
+        side, area = self.encoder.side_near(spec.image_size // 2), self.local_area
+        if self.local_crops:
+            self.crops = Crops(2, area=(area, 1)), Crops(self.local_crops, side, (area / 8, area))
+
+    def make_projector(self, feature_dim: int) -> nn.Module:
+        widths = feature_dim, self.hidden_dim, self.hidden_dim, self.bottleneck
+        head = mlp(*widths, norm=self.head_norm, activation=nn.GELU)
+        for layer in head.modules():
+            # torch's own biases would drown the small differences between images.
+            if isinstance(layer, nn.Linear) and layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+        return nn.Sequential(head, _Prototypes(self.projection_dim, self.bottleneck))
+
+    def loss(self, batch: Batch) -> Tensor:
+        small = (self.encoder(views.flatten(0, 1)) for views in batch.more_views)
+        self.local_outputs = [self.projector(features) for features in small]
+        return super().loss(batch)
+
+    def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
+        by_crop = -1, len(z1)
+        student = torch.cat([z1, z2, *self.local_outputs]).unflatten(0, by_crop)
+        target = (self.target_outputs - self.centre).unflatten(0, by_crop)
+        wanted = (target / self.target_temperature).softmax(dim=2)
+        guessed = (student / self.temperature).log_softmax(dim=2)
+        entropies = -torch.einsum("tnk,snk->ts", wanted, guessed) / len(z1)
+        return (entropies.sum() - entropies.diagonal().sum()) / (entropies.numel() - 2)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_end(outputs, batch, batch_idx)
+        self.centre.lerp_(self.target_outputs.mean(dim=0), 1 - self.centre_momentum)
+
+
+class _Prototypes(nn.Module):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.vectors = nn.Parameter(unit(torch.randn(count, width)))
+
+    def forward(self, projections: Tensor) -> Tensor:
+        return _cosines(projections, self.vectors)
+
+
+@in_float32
+def _cosines(rows: Tensor, columns: Tensor) -> Tensor:
+    return unit(rows) @ unit(columns).T

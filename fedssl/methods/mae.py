@@ -1,0 +1,94 @@
+"""The masked autoencoder (arXiv 2111.06377)."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedssl.data import Batch, Crops, DataSpec
+from fedssl.errors import UsageError, check_range
+from fedssl.methods.base import Method
+from fedssl.models import vit
+
+
+class MAE(Method):
+    """The encoder sees a few patches of one view, and a small decoder paints in the rest.
+
+    Args:
+        mask_ratio: The share of the patches that are hidden.
+        normalise: Whether each hidden patch is brought to mean 0 and variance 1 first.
+        decoder_heads: The decoder's attention heads. Each adds 32 to its width.
+        decoder_depth: Its blocks.
+    """
+
+    crops = (Crops(count=1),)
+    has_objective = False
+
+    def __init__(
+        self,
+        mask_ratio: float = 0.75,
+        normalise: bool = True,
+        decoder_heads: int = 2,
+        decoder_depth: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_range("method.mask_ratio", mask_ratio, above=0, below=1)
+        check_range("method.decoder_heads", decoder_heads, at_least=1, at_most=64)
+        check_range("method.decoder_depth", decoder_depth, at_least=1, at_most=32)
+        self.mask_ratio, self.normalise = mask_ratio, normalise
+        self.decoder_size = decoder_heads * vit.HEAD_WIDTH, decoder_depth
+
+    def build(self, spec: DataSpec) -> None:
+        super().build(spec)
+        encoder = self.encoder
+        if not encoder.has_tokens:
+            raise UsageError(
+                f"--method {type(self).__name__} hides patches from a plain ViT, which "
+                f"{encoder.architecture} is not: use --encoder tiny_vit or timm/vit_..."
+            )
+        side = spec.image_size // encoder.patch_size
+        if side < 2:
+            raise UsageError(
+                f"--method {type(self).__name__} needs several patches: set --data.image_size to "
+                f"{2 * encoder.patch_size} or more"
+            )
+        self.patches = side**2
+        self.seen = min(max(int(self.patches * (1 - self.mask_ratio)), 1), self.patches - 1)
+        values = len(encoder.mean) * encoder.patch_size**2
+        self.decoder = _Decoder(encoder.feature_dim, side, values, *self.decoder_size)
+
+    def make_projector(self, feature_dim: int) -> nn.Module:
+        return nn.Identity()
+
+    def loss(self, batch: Batch) -> Tensor:
+        images, patch = batch.views[0], self.encoder.patch_size
+        order = torch.rand(len(images), self.patches, device=images.device).argsort(dim=1)
+        seen, hidden = order[:, : self.seen], order[:, self.seen :]
+        tokens = self.encoder.tokens(images, seen)
+        wanted = vit.select(F.unfold(images, patch, stride=patch).mT, hidden)
+        if self.normalise:
+            variance, mean = torch.var_mean(wanted, dim=2, keepdim=True)
+            wanted = (wanted - mean) / (variance + 1e-6).sqrt()
+        error = F.mse_loss(self.decoder(tokens, order, self.seen).float(), wanted)
+        self.track("train/objective", error)
+        return error + self.extra_terms(self.encoder.pool(tokens), batch)
+
+
+class _Decoder(nn.Module):
+    def __init__(self, feature_dim: int, side: int, values: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.side, self.width = side, width
+        self.narrow = nn.Linear(feature_dim, width)
+        self.blank = nn.Parameter(0.02 * torch.randn(width))
+        self.blocks = vit.transformer(width, depth)
+        self.paint = nn.Linear(width, values)
+
+    def forward(self, tokens: Tensor, order: Tensor, seen: int) -> Tensor:
+        """The pixels of the patches `order[:, seen:]`. Attention needs no particular order."""
+        hidden = order.shape[1] - seen
+        tokens = torch.cat([self.narrow(tokens), self.blank.expand(len(tokens), hidden, -1)], dim=1)
+        places = vit.positions(self.side, self.width, tokens.device)[order]
+        class_tokens = tokens.shape[1] - order.shape[1]
+        return self.paint(self.blocks(tokens + F.pad(places, (0, 0, class_tokens, 0)))[:, -hidden:])

@@ -1,0 +1,69 @@
+"""The loss terms that join any objective where the data calls for them."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor, nn
+
+from fedssl import losses
+from fedssl.data import Batch
+from fedssl.models import CohortVerification, UserVerification
+
+if TYPE_CHECKING:
+    from fedssl.methods.base import Method
+
+
+class Term(ABC):
+    """A head on the encoder's features, and its loss. The method holds the head as `name`."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def head_for(self, method: "Method", head: Any) -> nn.Module | None:
+        """The head that `method.spec` calls for, if any: the present `head` where it will do."""
+
+    @abstractmethod
+    def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
+        """The weighted mean over `features`, which has a row for each view of each image."""
+
+
+class NameTheClient(Term):
+    """User verification (arXiv 2405.02081)."""
+
+    name = "verifier"
+
+    def head_for(self, method: "Method", head: Any) -> nn.Module | None:
+        clients, temperature = method.spec.clients, method.user_temperature
+        if method.user_verification == 0 or clients == 1:
+            return None
+        widths = method.encoder.feature_dim, method.hidden_dim
+        if method.user_vectors == "cohort":
+            return head or CohortVerification(*widths, temperature)
+        if head is not None and len(head.client_vectors) == clients:
+            return head
+        return UserVerification(*widths, clients, temperature)
+
+    def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
+        if not isinstance(head, CohortVerification):
+            return method.user_verification * head(features, batch.client)
+        verdict = head(features)
+        method.track("verification/accuracy", verdict.accuracy)
+        method.track("verification/chance", verdict.chance)
+        return method.user_verification * verdict.loss
+
+
+class PredictTheLabel(Term):
+    """The cross-entropy of a linear head, on the images whose label training may see."""
+
+    name = "label_head"
+
+    def head_for(self, method: "Method", head: Any) -> nn.Module | None:
+        spec = method.spec
+        fits = head is not None and getattr(head, "out_features", spec.classes) == spec.classes
+        if fits or not (method.label_weight > 0 and spec.labelled):
+            return head
+        return nn.Linear(method.encoder.feature_dim, spec.classes)
+
+    def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
+        labels = batch.labels.repeat(len(features) // len(batch))
+        return method.label_weight * losses.label_cross_entropy(head(features), labels)

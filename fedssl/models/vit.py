@@ -1,0 +1,64 @@
+"""A vision transformer (arXiv 2010.11929) that is small enough for a CPU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+WIDTH = 96
+HEAD_WIDTH = 32
+_DEPTH = 4
+
+
+def patch_size(image_size: int) -> int:
+    return 4 if image_size <= 48 else 8 if image_size <= 96 else 16
+
+
+class TinyViT(nn.Module):
+    """Its features are the mean of its tokens. It takes any multiple of its patch as a side."""
+
+    def __init__(self, image_size: int) -> None:
+        super().__init__()
+        patch = patch_size(image_size)
+        self.embedding = nn.Conv2d(3, WIDTH, patch, stride=patch)
+        self.blocks = transformer(WIDTH, _DEPTH)
+
+    def tokens(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
+        grid = self.embedding(images)
+        tokens = grid.flatten(2).mT + positions(grid.shape[-1], WIDTH, images.device)
+        return self.blocks(tokens if patches is None else select(tokens, patches))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.tokens(images).mean(dim=1)
+
+
+def select(tokens: Tensor, places: Tensor) -> Tensor:
+    """Of N x T x D tokens, those at each image's own N x K places."""
+    return tokens.gather(1, places[:, :, None].expand(-1, -1, tokens.shape[2]))
+
+
+def positions(side: int, width: int, device: torch.device) -> Tensor:
+    """Sines and cosines of the row and column of each patch in a square, row by row."""
+    frequencies = 100 ** -torch.linspace(0, 1, width // 4, device=device)
+    angles = torch.arange(side, device=device)[:, None] * frequencies
+    waves = torch.cat([angles.sin(), angles.cos()], dim=1)
+    return torch.cat([waves.repeat_interleave(side, dim=0), waves.repeat(side, 1)], dim=1)
+
+
+def transformer(width: int, depth: int) -> nn.Module:
+    return nn.Sequential(*(_Block(width) for _ in range(depth)), nn.LayerNorm(width))
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        q, k, v = self.qkv(tokens).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        tokens = tokens + self.merge(attended)
+        return tokens + self.mlp(tokens)
