@@ -11,13 +11,13 @@ import yaml
 from jsonargparse import auto_cli
 
 from fedssl.cli.jobs import run_all
-from fedssl.config.flags import Config
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
 from fedssl.reporting.comparison import Comparison
 from fedssl.reporting.curves import compared
 from fedssl.reporting.drawing import styled
 from fedssl.reporting.tables import render
+from fedssl.run.config import Config
 from fedssl.storage import RunRecord
 
 TABLES = Path(__file__).with_name("tables")

@@ -1,21 +1,4 @@
 """The package's callbacks, and in `sparsity.py` an example of one's own."""
 
-from fedssl.callbacks import (
-    KNN,
-    EffectiveRank,
-    HeadAccuracy,
-    LinearProbe,
-    Measure,
-    Snapshot,
-    TemperatureDynamics,
-)
-
-__all__ = [
-    "KNN",
-    "EffectiveRank",
-    "HeadAccuracy",
-    "LinearProbe",
-    "Measure",
-    "Snapshot",
-    "TemperatureDynamics",
-]
+from fedssl.callbacks import *  # noqa: F403
+from fedssl.callbacks import __all__ as __all__

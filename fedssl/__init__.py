@@ -1,114 +1,29 @@
-"""Federated self-supervised learning on PyTorch Lightning."""
+"""Federated self-supervised learning on PyTorch Lightning.
 
-from fedssl import baselines, callbacks, losses
-from fedssl.data import (
-    IID,
-    Batch,
-    ClassDirichlet,
-    CovariateShift,
-    Crops,
-    DataSpec,
-    ImageData,
-    JointShift,
-    KClasses,
-    LabelSkew,
-    Natural,
-    Partition,
-    QuantitySkew,
-    Shards,
-    Views,
-)
-from fedssl.errors import Diverged, UsageError
-from fedssl.federation import (
-    Average,
-    FedAdagrad,
-    FedAdam,
-    FedAvg,
-    FedAvgM,
-    Federation,
-    FedProx,
-    FedYogi,
-    Message,
-    Pooled,
-    Privacy,
-    Round,
-    Scaffold,
-    Server,
-    Site,
-    Update,
-    privacy,
-)
-from fedssl.methods import (
-    BYOL,
-    DINO,
-    MAE,
-    BarlowTwins,
-    ISogCLR,
-    KernelInfoNCE,
-    Method,
-    MoCo,
-    SimCLR,
-    SimSiam,
-    SogCLR,
-    SpectralCL,
-    Supervised,
-    VICReg,
-)
-from fedssl.models import load_encoder
-from fedssl.version import __version__
+The names in `fedssl.public` load on first use, so that `--help` need not wait for torch.
+"""
 
-__all__ = [
-    "BYOL",
-    "DINO",
-    "IID",
-    "MAE",
-    "Average",
-    "BarlowTwins",
-    "Batch",
-    "ClassDirichlet",
-    "CovariateShift",
-    "Crops",
-    "DataSpec",
-    "Diverged",
-    "FedAdagrad",
-    "FedAdam",
-    "FedAvg",
-    "FedAvgM",
-    "FedProx",
-    "FedYogi",
-    "Federation",
-    "ISogCLR",
-    "ImageData",
-    "JointShift",
-    "KClasses",
-    "KernelInfoNCE",
-    "LabelSkew",
-    "Message",
-    "Method",
-    "MoCo",
-    "Natural",
-    "Partition",
-    "Pooled",
-    "Privacy",
-    "QuantitySkew",
-    "Round",
-    "Scaffold",
-    "Server",
-    "Shards",
-    "SimCLR",
-    "SimSiam",
-    "Site",
-    "SogCLR",
-    "SpectralCL",
-    "Supervised",
-    "Update",
-    "UsageError",
-    "VICReg",
-    "Views",
-    "__version__",
-    "baselines",
-    "callbacks",
-    "load_encoder",
-    "losses",
-    "privacy",
-]
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from fedssl import moved
+from fedssl.version import __version__ as __version__
+
+moved.keep_importable()
+
+if TYPE_CHECKING:
+    from fedssl.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if find_spec(f"fedssl.{name}"):
+            return import_module(f"fedssl.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            public = import_module("fedssl.public")
+            if hasattr(public, name):
+                return getattr(public, name)
+        raise AttributeError(f"module 'fedssl' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

@@ -6,8 +6,8 @@ from helpers import ROOT
 
 import fedssl
 from fedssl.cli import main
-from fedssl.config.flags import Config
 from fedssl.options.layers import read_arguments
+from fedssl.run.config import Config
 from fedssl.run.options import RunOptions
 
 

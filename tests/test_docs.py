@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from helpers import ROOT
 
-from fedssl.config.flags import Config
-from fedssl.config.roles import ROLES
 from fedssl.options.layers import read_arguments
+from fedssl.run.config import Config
+from fedssl.run.roles import ROLES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -13,7 +13,7 @@ LAYERS = [
     {"data", "evaluation", "methods", "storage"},
     {"federation", "reporting"},
     {"baselines", "callbacks"},
-    {"cli", "flower", "testing", "run", "config"},
+    {"cli", "flower", "testing", "run"},
 ]
 
 

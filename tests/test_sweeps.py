@@ -10,10 +10,9 @@ from scipy import stats
 
 from benchmarks import table
 from fedssl.cli import main
-from fedssl.cli.experiment import make_parts
 from fedssl.cli.sweeps import SweepFile
-from fedssl.cli.train import configure
 from fedssl.options.layers import read_arguments
+from fedssl.run.building import configure, make_parts
 
 
 def write_sweep(method, **parameters):

@@ -10,8 +10,8 @@ import pytest
 import yaml
 from helpers import ROOT, rows, wandb_items, wandb_records
 
-from fedssl.config.flags import Config
 from fedssl.options.layers import read_arguments
+from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
 
 SWEEPS = sorted(ROOT.glob("configs/sweeps/*.yaml"))

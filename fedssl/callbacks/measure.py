@@ -1,7 +1,9 @@
 """The base of callbacks that measure the model between rounds."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.callbacks.snapshot import Snapshot, scored_models
@@ -24,6 +26,7 @@ class Measure(Configurable, Callback):
 
     every: int | None = None
     _snapshots: Sequence[Snapshot] = ()
+    _restored: Mapping[str, float] = {}
 
     def __init__(self, *, every: int | None = None) -> None:
         check_range("eval_every", every, at_least=1)
@@ -33,6 +36,9 @@ class Measure(Configurable, Callback):
         raise NotImplementedError(f"{type(self).__name__} must override measure")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for name, value in self._restored.items():
+            trainer.callback_metrics.setdefault(name, torch.tensor(value))
+        self._restored = {}
         if trainer.ckpt_path is None and trainer.current_epoch == 0:
             self.run(trainer, 0)
 
@@ -47,6 +53,17 @@ class Measure(Configurable, Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._snapshots = ()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Between evaluations, callbacks such as `EarlyStopping` read the last values."""
+        checkpoint["metrics"] = {name: float(v) for name, v in trainer.callback_metrics.items()}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._restored = checkpoint.get("metrics", {})
 
     def run(self, trainer: Trainer, round: int) -> None:
         if self._has_measured(round):

@@ -76,8 +76,10 @@ class Recorder(Checkpoint):
         row["round"] = round
         self.table.append(row)
         run = self.logger.experiment
-        # W&B drops a row whose step goes back, and a user's own `wandb.log` moves the step on.
+        # W&B drops a row whose step goes back. Online it knows where a resumed run goes on;
+        # offline it would count from 0 again. A user's own `wandb.log` moves the step on too.
+        step = max(round, run.step) if run.offline else None
         # The last row stays open for the report's pictures.
         is_last = round == trainer.max_epochs or trainer.should_stop
-        run.log(row | self.logger.media, step=max(round, run.step), commit=not is_last)
+        run.log(row | self.logger.media, step=step, commit=not is_last)
         self.logger.is_row_open = is_last

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
@@ -48,14 +49,18 @@ class Saver(Checkpoint):
         self.folder, self.signals, self.facts, self.identity = folder, signals, facts, identity
         self.stop_round, self.stop_time = stop_round, stop_time
         self.saved_round: int | None = None
+        self.stopped_by: str | None = None
         self._round = 0
         self._next_save = 0.0
+        self._older_metrics: dict[str, float] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._allow_interruption(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._round = trainer.current_epoch
+        for name, value in self._older_metrics.items():
+            trainer.callback_metrics.setdefault(name, torch.tensor(value))
         if trainer.ckpt_path is None:
             self._save(trainer)
         self.saved_round = self._round
@@ -73,6 +78,8 @@ class Saver(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._round, now = trainer.current_epoch + 1, time.monotonic()
+        if trainer.should_stop and self._round != trainer.max_epochs:
+            self.stopped_by = _reason_for_stopping(trainer)
         stop = trainer.should_stop or self._round >= self.stop_round or now >= self.stop_time
         due = now >= self._next_save or now - self._round_started > _LONG_ROUND_S
         number, any_stop, any_due = Ranks.of(trainer).maximum(self.signals.number, stop, due)
@@ -86,6 +93,15 @@ class Saver(Checkpoint):
     ) -> None:
         checkpoint.update(self.identity, round=self._round, format_version=FORMAT_VERSION)
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if "metrics" not in checkpoint:  # it is from before measures saved them
+            rows = [
+                row for row in self.folder.metrics.read() if row["round"] <= checkpoint["round"]
+            ]
+            self._older_metrics = {name: value for row in rows for name, value in row.items()}
+
     def _allow_interruption(self, trainer: Trainer) -> None:
         if trainer.world_size == 1:
             if self.signals.number:
@@ -98,10 +114,18 @@ class Saver(Checkpoint):
         # The checkpoint comes last, so that a finished one implies finished results.
         if trainer.is_global_zero:
             self.folder.write_encoders({k: m.encoder for k, m in scored_models(trainer).items()})
-            self.folder.write_summary(self.facts)
+            ending = {"stopped_by": self.stopped_by} if self.stopped_by else {}
+            self.folder.write_summary({**self.facts, **ending})
         module = trainer.lightning_module
         states = module.states if isinstance(module, Federation) else None
         with states.by_reference() if states else nullcontext():
             trainer.save_checkpoint(self.folder.checkpoint, weights_only=False)
         self.saved_round, now = self._round, time.monotonic()
         self._next_save = now + min(_WORK_PER_SAVE * (now - started), _LONGEST_GAP_S)
+
+
+def _reason_for_stopping(trainer: Trainer) -> str:
+    for stopper in trainer.early_stopping_callbacks:
+        if reason := stopper.stopping_reason_message:
+            return f"EarlyStopping: {reason.removesuffix(' Signaling Trainer to stop.')}"
+    return "A callback asked for it."

@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C as requests to stop between rounds."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -19,7 +20,9 @@ class StopSignals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        previous = {n: signal.signal(n, self._note) for n in (signal.SIGINT, signal.SIGTERM)}
+        is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        previous = {number: signal.signal(number, self._note) for number in numbers}
         try:
             with suppress(Interrupted):
                 yield

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-import wandb
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -142,8 +141,10 @@ class Snapshot:
 
     def log_histogram(self, name: str, values: Tensor) -> None:
         """To W&B and the report, as `metrics.csv` holds only numbers."""
+        import wandb
+
         self.distributions[name] = values
-        numbers = values.double().numpy(force=True)
+        numbers = values.cpu().double().numpy(force=True)
         # NumPy cannot cut a range that is only rounding into bins.
         margin = 1e-6 * max(np.abs(numbers).max(), 1)
         bins = np.histogram(numbers, 64, (numbers.min() - margin, numbers.max() + margin))

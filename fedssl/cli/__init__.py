@@ -3,35 +3,34 @@
 import sys
 from collections.abc import Sequence
 
-from fedssl.cli.commands import COMMANDS
+from fedssl.cli import commands
+from fedssl.cli.help import SHORT
 from fedssl.cli.train import train
-from fedssl.errors import UsageError
+from fedssl.errors import UsageError, shortage
 from fedssl.text import printable
 from fedssl.version import __version__
-
-_COMMANDS = {"train": train} | {command.name(): command.main for command in COMMANDS}
-_USAGE = "\n".join(
-    [
-        "usage: fedssl COMMAND [flags]; `fedssl COMMAND --help` lists the flags\n",
-        "  train     Train an encoder across simulated clients.",
-        *(f"  {command.name():<10}{command.purpose()}" for command in COMMANDS),
-    ]
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a mistake of the user's."""
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if command in ("-h", "--help", "--version"):
-        print(__version__ if command == "--version" else _USAGE)
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(__version__ if name == "--version" else SHORT)
         return 0
     try:
-        if command not in _COMMANDS:
-            raise UsageError(f"unknown command {command!r}: use one of {', '.join(_COMMANDS)}")
-        return _COMMANDS[command](arguments)
+        if name == "--help-all":
+            return train([name, *arguments])
+        if name not in (known := ["train", *commands.PURPOSES]):
+            raise UsageError(f"unknown command {name!r}: use one of {', '.join(known)}")
+        return train(arguments) if name == "train" else commands.command(name).main(arguments)
     except UsageError as error:
         print("error:", *printable(error).split(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to go on.", file=sys.stderr)
         return 130
+    except Exception as error:
+        if (line := shortage(error)) is None:
+            raise
+        print("error:", printable(line), file=sys.stderr)
+        return 1

@@ -1,7 +1,34 @@
-"""`--help`, for the classes that the other flags have chosen."""
+"""`--help`, which needs no torch, and `--help-all`."""
 
-from fedssl.config.flags import Config
-from fedssl.config.roles import ROLES
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from fedssl.cli.commands import PURPOSES
+
+if TYPE_CHECKING:
+    from fedssl.run.config import Config
+
+ROLES = ("method", "partition", "algorithm", "server")
+
+SHORT = """\
+usage: python train.py [--config FILE] [flags], or fedssl COMMAND [flags]
+
+With no flags, it trains a small demo. The common flags:
+  --config FILE           A YAML file of flags, such as configs/cifar10/quick.yaml.
+  --data.source NAME      cifar10, an image folder, a CSV manifest or Parquet files.
+  --method CLASS          SimCLR, BYOL, DINO and others, or your module.Class.
+  --encoder NAME          resnet18, small_cnn, timm/NAME, or a run to start from.
+  --partition CLASS       IID, LabelSkew and others; Natural makes a client of each site.
+  --partition.clients N   How many clients; --clients_per_round N of them train in a round.
+  --rounds N              With --local_epochs N, --batch_size N, --lr RATE and --seed N.
+  --devices N             GPUs or CPU processes; see --accelerator and --precision.
+  --out FOLDER            Where the run goes; --resume FOLDER goes on with one.
+
+--help-all lists every flag, and --method BYOL --help those of one class.
+
+The commands, each with its own --help:
+  train     Train an encoder across simulated clients.
+""" + "\n".join(f"  {name:<10}{purpose}" for name, purpose in PURPOSES.items())
 
 _INTRODUCTION = """\
 usage: fedssl train [--config FILE]... [flags]
@@ -14,12 +41,19 @@ configs/demo.yaml lies beneath them all. Choose a class to see its flags: --meth
                         --callbacks.NAME VALUE sets its argument."""
 
 
-def help_text(config: Config) -> str:
-    parts = [_INTRODUCTION]
-    for name, sections in config.sections.items():
+def help_text(config: "Config") -> str:
+    return f"{_INTRODUCTION}\n\n{flags_of(config.sections, config)}"
+
+
+def flags_of(groups: Iterable[str], config: "Config") -> str:
+    from fedssl.run import roles
+
+    parts = []
+    for name in groups:
         heading = f"{name}:"
-        if name in ROLES:
-            choices = ", ".join([*ROLES[name].built_in, "module.Class"])
+        if name in roles.ROLES:
+            choices = ", ".join([*roles.ROLES[name].built_in, "module.Class"])
             heading = f"{name}, for {config[name]}:\n  --{name} CLASS\n{' ' * 24}{choices}"
+        sections = config.sections[name]
         parts.append("\n".join([heading, *(part.help().rstrip() for part in sections)]))
     return "\n\n".join(parts)

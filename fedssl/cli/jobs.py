@@ -11,11 +11,10 @@ from pathlib import Path
 
 import torch
 
-from fedssl.cli.experiment import absolute_paths, make_parts
-from fedssl.cli.train import configure
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
-from fedssl.run.resume import may_change
+from fedssl.run.building import configure, make_parts
+from fedssl.run.settings import absolute_paths
 from fedssl.storage import RunFolder, RunRecord
 
 LOG = "train.log"
@@ -78,7 +77,7 @@ def _check_same_run(folder: Path, flags: Sequence[str]) -> None:
     make_parts(config)  # a user's class may fill in its parents' arguments
     paths = absolute_paths(config)
     for flag, value in (config.values() | paths).items():
-        is_free = may_change(flag) and flag not in ("rounds", "data.source", *paths)
+        is_free = config.may_change(flag) and flag not in ("rounds", "data.source", *paths)
         is_settled_later = value is None and flag in ("data.image_size", "clients_per_round")
         if not is_free and not is_settled_later and stored.get(flag, value) != value:
             raise UsageError(

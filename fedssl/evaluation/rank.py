@@ -3,11 +3,6 @@
 import torch
 from torch import Tensor
 
-COLLAPSE = (
-    "the representation has collapsed to very few dimensions. If it does not recover, try a lower "
-    "--lr or --server.lr, a --server.warmup, or a lower --method.temperature"
-)
-
 
 def effective_rank(embeddings: Tensor) -> float:
     """exp of the entropy of the normalised singular values of the uncentred N x D embeddings."""

@@ -85,3 +85,6 @@ class RemoteStates(ClientStates):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.rounds, self.checkpointed = dict(saved["rounds"]), dict(saved["rounds"])
+
+
+Ledger = RemoteStates  # as released

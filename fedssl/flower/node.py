@@ -10,8 +10,6 @@ from flwr.app import Context
 from flwr.app import Message as Envelope
 from flwr.clientapp import ClientApp
 
-from fedssl.cli.experiment import make_parts
-from fedssl.config.flags import Config
 from fedssl.data import Assignment, ImageData, ImageSet, Partition
 from fedssl.data.sources import Source, open_source
 from fedssl.errors import UsageError
@@ -21,6 +19,8 @@ from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
 from fedssl.options.layers import Layer
 from fedssl.ranks import Ranks
+from fedssl.run.building import make_parts
+from fedssl.run.config import Config
 from fedssl.schedules import Progress
 from fedssl.seeding import seeded
 from fedssl.text import printable

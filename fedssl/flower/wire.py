@@ -63,3 +63,6 @@ class VisitRequest:
 
     def payload(self, weights: Weights, extras: Weights) -> Payload:
         return Payload(asdict(self), weights, extras)
+
+
+Parcel, Order = Payload, VisitRequest  # as released

@@ -11,11 +11,10 @@ from safetensors.torch import load_file, save
 from torch import nn
 
 from fedssl.errors import UsageError, check_format
-from fedssl.files import replacing
+from fedssl.files import ENCODER_FILE, replacing
 from fedssl.models import timm_models
 from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
 
-ENCODER_FILE = "encoder.safetensors"
 FORMAT_VERSION = 1
 
 

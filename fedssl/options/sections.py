@@ -4,13 +4,13 @@ import argparse
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
-from unittest import mock
+from contextlib import suppress
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedssl.errors import UsageError
+from fedssl.options.declaring import refuse_stand_in
 from fedssl.options.layers import NO_VALUE
 
 
@@ -19,23 +19,25 @@ class Section:
 
     def __init__(self, cls: type, prefix: str = "", skip: frozenset[str] = frozenset()) -> None:
         self.cls, self.prefix = cls, prefix
-        self._parser = ArgumentParser(exit_on_error=False, add_help=False, usage=argparse.SUPPRESS)
+        self._parser = _Parser()
         self.flags = self._parser.add_class_arguments(
             cls, prefix or None, as_group=False, skip=set(skip), fail_untyped=False
         )
-        self.declared = set(inspect.signature(cls).parameters)
-        self._actions = {action.dest: action for action in self._parser._actions}
-        self.required = {flag for flag in self.flags if self._actions[flag].required}
-        for flag in self.required:
-            self._actions[flag].required = False  # flags are read one by one
+        self.required = self._parser.without_default
         defaults = self._parser.get_defaults()
         self.defaults = {flag: defaults.get(flag) for flag in self.flags}
+
+    def marks(self, flag: str) -> tuple[Any, ...]:
+        """What `Annotated` says of the argument, here and in the classes above."""
+        marked = (hint for hint in self._hints(flag) if get_origin(hint) is Annotated)
+        return tuple(mark for hint in marked for mark in get_args(hint)[1:])
 
     def argument(self, flag: str) -> str:
         return flag.removeprefix(f"{self.prefix}.")
 
     def convert(self, flag: str, text: str) -> Any:
         """The value of the declared type that the text spells."""
+        refuse_stand_in(flag, text)
         if text == NO_VALUE:
             if isinstance(self.defaults[flag], bool):
                 return True
@@ -56,8 +58,13 @@ class Section:
     def help(self) -> str:
         return self._parser.format_help().partition("options:\n")[2]
 
+    def _hints(self, flag: str) -> Iterator[Any]:
+        name = self.argument(flag)
+        return (hints[name] for hints in map(_annotations, self.cls.__mro__) if name in hints)
+
     def _wanted(self, flag: str) -> str:
-        hint = getattr(self._actions[flag], "_typehint", "")
+        hint = next(self._hints(flag), type(self.defaults[flag]))
+        hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
         return f"a value of type {hint.__name__ if isinstance(hint, type) else hint}".replace(
             "typing.", ""
         )
@@ -68,21 +75,32 @@ def section(cls: type, prefix: str = "", skip: frozenset[str] = frozenset()) -> 
     return Section(cls, prefix, skip)
 
 
-@contextmanager
-def arguments_passed_up(cls: type) -> Iterator[dict[str, Any]]:
-    """While open, notes the keywords that a user's class gives to our constructors above it."""
-    passed: dict[str, Any] = {}
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("fedssl.")]
-    with ExitStack() as stack:
-        if ours and ours[0] is not cls:
-            original = ours[0].__init__  # type: ignore[misc]
+class _Parser(ArgumentParser):
+    """Requires nothing, as flags are read one by one."""
 
-            def noting(self: object, *args: Any, **kwargs: Any) -> None:
-                passed.update(kwargs)
-                original(self, *args, **kwargs)
+    def __init__(self, **options: Any) -> None:
+        self.without_default: set[str] = set()
+        quiet: dict[str, Any] = {
+            "exit_on_error": False,
+            "add_help": False,
+            "usage": argparse.SUPPRESS,
+        }
+        super().__init__(**quiet | options)
 
-            stack.enter_context(mock.patch.object(ours[0], "__init__", noting))
-        yield passed
+    def add_argument(self, *names: str, **options: Any) -> Any:
+        if options.pop("required", False):
+            self.without_default.add(names[0].removeprefix("--"))
+        return super().add_argument(*names, **options)
+
+
+@functools.cache
+def _annotations(cls: type) -> dict[str, Any]:
+    if not inspect.isfunction(constructor := vars(cls).get("__init__")):
+        return {}
+    try:
+        return get_type_hints(constructor, include_extras=True)
+    except NameError:  # a type that is imported only for checking
+        return constructor.__annotations__
 
 
 def _spellings(text: str) -> Iterator[str]:

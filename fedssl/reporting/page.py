@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import jinja2
 from matplotlib.figure import Figure
 
-from fedssl.evaluation.rank import COLLAPSE
 from fedssl.files import replacing
 from fedssl.reporting import curves, pictures
 from fedssl.reporting.comparison import is_share
 from fedssl.reporting.drawing import as_file, styled
+from fedssl.reporting.symptoms import COLLAPSE
 from fedssl.storage import RunRecord
 from fedssl.storage.exhibits import Exhibits
 from fedssl.text import printable

@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -14,12 +16,15 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation.precision import precision_plugin
 from fedssl.federation.trainers import OneProcessGroup, leave_signals_alone
-from fedssl.storage import AtomicCheckpointIO
+from fedssl.options.declaring import Changeable
+from fedssl.run.options import seconds_in
+from fedssl.storage.checkpoints import AtomicCheckpointIO
 
 _MAX_DEVICES = 256
+_MAX_TIMEOUT_S = 365 * 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,28 +32,46 @@ class Hardware:
     """The hardware. A resumed run does not inherit it.
 
     Args:
-        accelerator: Where to train. auto takes CUDA GPUs if there are any.
+        accelerator: Where to train. auto takes CUDA GPUs if there are any, then Apple's mps.
         devices: Processes on each machine: a count, auto for all GPUs, or GPU numbers such as
             [0,2]. By default 1, or what torchrun or srun started.
         num_nodes: Machines. By default 1, or what torchrun or srun started.
+        rank_timeout: How long a process waits for the others, as for a slow client, before the
+            run ends.
     """
 
-    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = "auto"
-    devices: int | list[int] | Literal["auto"] | None = None
-    num_nodes: int | None = None
+    accelerator: Changeable[Literal["auto", "cpu", "cuda", "gpu", "mps"]] = "auto"
+    devices: Changeable[int | list[int] | Literal["auto"] | None] = None
+    num_nodes: Changeable[int | None] = None
+    rank_timeout: Changeable[str] = "6h"
 
     def __post_init__(self) -> None:
         if isinstance(self.devices, int) and self.devices != -1:  # Lightning's other word for auto
             check_range("devices", self.devices, at_least=1, at_most=_MAX_DEVICES)
         check_range("num_nodes", self.num_nodes, at_least=1)
+        check_choice("accelerator", self.accelerator, ["auto", "cpu", "cuda", "gpu", "mps"])
+        timeout = seconds_in(self.rank_timeout, "rank_timeout")
+        check_range("rank_timeout in seconds", timeout, at_least=1, at_most=_MAX_TIMEOUT_S)
         if self.device_type == "cuda" and not torch.cuda.is_available():
             raise UsageError(f"--accelerator {self.accelerator} finds no CUDA GPU: use cpu or auto")
+        if self.device_type == "mps" and not MPSAccelerator.is_available():
+            raise UsageError("--accelerator mps finds no Apple GPU: use cpu or auto")
+        if self.device_type == "mps" and self._wants_several():
+            raise UsageError("--accelerator mps is one device: use cpu for several processes")
 
     @property
     def device_type(self) -> str:
-        if self.accelerator == "auto":
-            return "cuda" if torch.cuda.is_available() else "cpu"
-        return "cpu" if self.accelerator == "cpu" else "cuda"
+        if self.accelerator not in ("auto", "gpu"):
+            return self.accelerator
+        if torch.cuda.is_available():
+            return "cuda"
+        if MPSAccelerator.is_available() and not self._wants_several():
+            return "mps"
+        return "cpu" if self.accelerator == "auto" else "cuda"
+
+    def _wants_several(self) -> bool:
+        count = self.devices if isinstance(self.devices, int) else 1
+        return max(count, self.num_nodes or 1, _launcher()[2]) > 1
 
     def flags(self) -> list[str]:
         """The flags that ask for this hardware again."""
@@ -78,11 +101,13 @@ class Hardware:
         environment, per_node, processes = _launcher()
         devices = "auto" if self.devices == -1 else self.devices or per_node
         nodes = self.num_nodes or processes // per_node
+        is_alone = (devices, nodes, processes) == (1, 1, 1) or self.device_type == "mps"
+        timeout = timedelta(seconds=seconds_in(self.rank_timeout, "rank_timeout"))
         trainer = Trainer(
             accelerator=self.device_type,
             devices=devices,
             num_nodes=nodes,
-            strategy="auto" if (devices, nodes, processes) == (1, 1, 1) else OneProcessGroup(),
+            strategy="auto" if is_alone else OneProcessGroup(timeout=timeout),
             plugins=[
                 precision_plugin(precision, self.device_type),
                 AtomicCheckpointIO(),

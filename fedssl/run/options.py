@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from fedssl.errors import UsageError, check_range
+from fedssl.options.declaring import Changeable
 
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*(d|h|m|s)(?:ays?|ours?|rs?|ins?|inutes?|ecs?|econds?)?\s*"
@@ -24,13 +25,13 @@ class RunOptions:
         report: Whether to write report.html, and the sample images that it shows.
     """
 
-    rounds: int = 100
+    rounds: Changeable[int] = 100
     centralized: bool = False
-    eval_every: int = 50
+    eval_every: Changeable[int] = 50
     out: str | None = None
     resume: str | None = None
-    stop_after: str | None = None
-    report: bool = True
+    stop_after: Changeable[str | None] = None
+    report: Changeable[bool] = True
 
     def __post_init__(self) -> None:
         check_range("rounds", self.rounds, at_least=1)
@@ -47,13 +48,17 @@ class RunOptions:
     def stop_seconds(self) -> float:
         if self.stop_after is None or self.stop_round < math.inf:
             return math.inf
-        text = self.stop_after.strip().lower()
-        if re.fullmatch(r"(\d+:)?\d+:\d\d:\d\d", text):
-            fields = zip(reversed(text.split(":")), reversed(_SECONDS.values()), strict=False)
-            return sum(int(count) * seconds for count, seconds in fields)
-        if re.fullmatch(f"({_PART})+", text):
-            return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_PART, text))
-        raise UsageError(
-            f"--stop_after {self.stop_after} is neither a round nor a duration: "
-            "write 200, 90m, 1h30m or 01:30:00"
-        )
+        return seconds_in(self.stop_after, "stop_after", "a round, such as 200, or ")
+
+
+def seconds_in(duration: str, flag: str, alternative: str = "") -> float:
+    text = duration.strip().lower()
+    if re.fullmatch(r"(\d+:)?\d+:\d\d:\d\d", text):
+        fields = zip(reversed(text.split(":")), reversed(_SECONDS.values()), strict=False)
+        return sum(int(count) * seconds for count, seconds in fields)
+    if re.fullmatch(f"({_PART})+", text):
+        return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_PART, text))
+    raise UsageError(
+        f"--{flag} cannot be {duration}: write {alternative}a duration, "
+        "such as 90m, 1h30m or 01:30:00"
+    )

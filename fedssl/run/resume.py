@@ -4,33 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedssl.errors import UsageError
-
-# The data may move: its checksum says whether it is the same.
-_MAY_CHANGE = {
-    *("accelerator", "devices", "num_nodes", "parallel", "precision", "compile"),
-    *("callbacks", "eval_every", "stop_after", "rounds", "report"),
-    *(
-        "data.source",
-        "data.root",
-        "data.download",
-        "data.public_source",
-        "data.cache",
-        "data.proxy",
-    ),
-}
-
-
-def may_change(flag: str) -> bool:
-    return flag in _MAY_CHANGE or flag.startswith("wandb.")
+from fedssl.run.config import Config
 
 
 def check_resumable(
-    checkpoint: Mapping[str, Any], now: Mapping[str, Any], stop_round: float, needs_horizon: bool
+    checkpoint: Mapping[str, Any],
+    now: Mapping[str, Any],
+    stop_round: float,
+    needs_horizon: bool,
+    config: Config,
 ) -> None:
     """Refuse whatever would make the rest of the run differ from an uninterrupted one."""
-    before, after = checkpoint["config"], now["config"]
+    before, after = config.formerly() | checkpoint["config"], now["config"]
     for flag, value in after.items():
-        if not may_change(flag) and before.get(flag, value) != value:
+        if before.get(flag, value) != value and not config.may_change(flag):
             raise UsageError(
                 f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "
                 "or start a new run with --config on this one's config.yaml"
@@ -38,7 +25,8 @@ def check_resumable(
     if checkpoint["data_fingerprint"] != now["data_fingerprint"]:
         raise UsageError(
             f"the images in {after['data.source']} are not the ones that this run began with: "
-            "point --data.source at the original data"
+            "point --data.source at the original data, or see docs/upgrading.md if an earlier "
+            "release began it"
         )
     if checkpoint["assignment"] != now["assignment"]:
         raise UsageError(

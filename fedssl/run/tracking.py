@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import wandb
-
-from fedssl.errors import UsageError
+from fedssl.errors import UsageError, check_choice
+from fedssl.options.declaring import Changeable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,15 +23,20 @@ class Tracking:
         group: A group of related runs.
     """
 
-    mode: Literal["online", "offline", "disabled"] | None = None
-    project: str | None = None
-    entity: str | None = None
-    name: str | None = None
-    group: str | None = None
+    mode: Changeable[Literal["online", "offline", "disabled"] | None] = None
+    project: Changeable[str | None] = None
+    entity: Changeable[str | None] = None
+    name: Changeable[str | None] = None
+    group: Changeable[str | None] = None
+
+    def __post_init__(self) -> None:
+        check_choice("wandb.mode", self.mode, ["online", "offline", "disabled"])
 
     @contextmanager
     def started(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
         """The W&B run, with rounds as its axis. It never prompts."""
+        import wandb
+
         mode = self.choose_mode()
         with _one_line_errors():
             run = wandb.init(
@@ -67,6 +71,8 @@ class Tracking:
         mode = self.mode or os.environ.get("WANDB_MODE", "").lower()
         if mode not in ("", "online"):
             return mode
+        import wandb
+
         with _one_line_errors():
             if wandb.login(prompt=False, verify=False):
                 return "online"
@@ -77,6 +83,8 @@ class Tracking:
 
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
+    import wandb
+
     try:
         yield
     except (wandb.Error, ValueError) as error:

@@ -1,8 +1,7 @@
-"""The run folder and its files."""
+"""The run folder and its files. All but the checkpoint can be read without torch."""
 
-from fedssl.storage.checkpoints import AtomicCheckpointIO
 from fedssl.storage.folder import FORMAT_VERSION, RunFolder
 from fedssl.storage.metrics import MetricsTable
 from fedssl.storage.record import RunRecord
 
-__all__ = ["FORMAT_VERSION", "AtomicCheckpointIO", "MetricsTable", "RunFolder", "RunRecord"]
+__all__ = ["FORMAT_VERSION", "MetricsTable", "RunFolder", "RunRecord"]

@@ -1,6 +1,7 @@
 """Checkpoints that a crash cannot tear, and whose loading runs no code."""
 
 import pickle
+import zipfile
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fedssl.errors import UsageError
 from fedssl.files import replacing
+
+_DAMAGE = (
+    *(OSError, RuntimeError, EOFError, LookupError, ValueError),
+    *(pickle.UnpicklingError, zipfile.BadZipFile),
+)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -32,8 +38,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self, path: str | PathLike[str], map_location: Any = None, weights_only: Any = True
     ) -> dict[str, Any]:
         try:
+            # torch writes a checksum for each record, but never looks at it.
+            with zipfile.ZipFile(path) as archive:
+                if record := archive.testzip():
+                    raise zipfile.BadZipFile(record)
             return torch.load(path, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
+        except _DAMAGE:
             raise UsageError(
                 f"{path} is damaged, or holds more than tensors and plain values: restore it "
                 "from a copy, or start again with --config on the run's config.yaml"

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from filelock import FileLock, Timeout
-from torch import nn
 
 from fedssl.errors import UsageError, check_format
-from fedssl.files import replacing
-from fedssl.models.export import ENCODER_FILE, save_encoder
-from fedssl.storage.checkpoints import AtomicCheckpointIO
+from fedssl.files import ENCODER_FILE, replacing
 from fedssl.storage.metrics import MetricsTable
 from fedssl.version import __version__
+
+if TYPE_CHECKING:
+    from torch import nn
 
 FORMAT_VERSION = 1
 
@@ -66,6 +66,8 @@ class RunFolder:
 
     def read_checkpoint(self) -> dict[str, Any] | None:
         """None if the run was killed before its first checkpoint."""
+        from fedssl.storage.checkpoints import AtomicCheckpointIO
+
         if not self.checkpoint.exists():
             if self.metrics.path.exists() and len(self.metrics.read()) > 1:
                 raise UsageError(f"{self.checkpoint} is missing: restore it, or start a new run")
@@ -79,8 +81,10 @@ class RunFolder:
         with replacing(self.config) as file:
             yaml.safe_dump(options, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
-    def write_encoders(self, encoders: Mapping[str, nn.Module]) -> None:
+    def write_encoders(self, encoders: Mapping[str, "nn.Module"]) -> None:
         """The first is the run's encoder. If there are several, each also goes in `encoders/`."""
+        from fedssl.models.export import save_encoder
+
         save_encoder(next(iter(encoders.values())), self.encoder)
         for name, encoder in encoders.items() if len(encoders) > 1 else ():
             (self.path / "encoders").mkdir(exist_ok=True)

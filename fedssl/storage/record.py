@@ -42,7 +42,7 @@ class RunRecord:
 
     @property
     def is_finished(self) -> bool:
-        return self.summary["round"] >= self.config["rounds"]
+        return self.summary["round"] >= self.config["rounds"] or "stopped_by" in self.summary
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """The rounds at which it was measured, and its values."""

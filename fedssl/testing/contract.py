@@ -34,7 +34,7 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
 
     @functools.cache
     def uninterrupted(root: Path, case: str) -> Path:
-        train(flags(root, case, "alone"))
+        train(flags(root, case, "alone"), measured=True)  # the others show that it changes nothing
         return root / case / "alone"
 
     @functools.cache

@@ -4,14 +4,15 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
-from fedssl.cli import main
 from fedssl.federation import Weights, nest
+from fedssl.options.layers import read_arguments
+from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder
 
 # Gentle steps and no Adam, which would magnify a difference in rounding.
@@ -37,11 +38,15 @@ def write_recipe(folder: Path) -> str:
     return f"--config={folder / 'tiny.yaml'}"
 
 
-def train(flags: Sequence[str]) -> None:
-    """With SiLU for ReLU: one input that rounds across zero changes a gradient by far more."""
-    with mock.patch.object(torch.nn.ReLU, "forward", staticmethod(F.silu)):
-        status = main(["train", *flags])
+def train(flags: Sequence[str], measured: bool = False) -> None:
+    with register_module_module_registration_hook(_smooth):
+        status = make_run(configure(read_arguments(flags)), None if measured else []).train()
     assert status == 0, f"train {' '.join(flags)} exited with {status}"
+
+
+def _smooth(parent: nn.Module, name: str, layer: nn.Module) -> Any:
+    """SiLU for ReLU, where one input that rounds across zero changes a gradient by far more."""
+    return nn.SiLU() if isinstance(layer, nn.ReLU) else layer
 
 
 def final_state(run: Path) -> tuple[Weights, Weights]:

@@ -1,13 +1,29 @@
-"""Every command but `train`, one a file."""
+"""Every command but `train`, one a file. Each loads only when it is asked for."""
 
-from fedssl.cli.commands.audit import Audit
-from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.compare import Compare
-from fedssl.cli.commands.embed import Embed
-from fedssl.cli.commands.evaluate import Evaluate
-from fedssl.cli.commands.export import Export
-from fedssl.cli.commands.inspect import Inspect
-from fedssl.cli.commands.report import Report
-from fedssl.cli.commands.sweep import Sweep
+from importlib import import_module
+from typing import Any
 
-COMMANDS: list[type[Command]] = [Inspect, Audit, Sweep, Report, Compare, Evaluate, Embed, Export]
+PURPOSES = {
+    "inspect": "Show what was understood of the data, before any training.",
+    "audit": "Find copies of an image across clients and splits.",
+    "sweep": "Run a grid or random sweep on this machine.",
+    "report": "Write a run's report.html again.",
+    "compare": "Put runs in a table and a plot, with intervals over seeds.",
+    "evaluate": "Probe a finished encoder, on its own data or another set.",
+    "embed": "Write an encoder's features of a set of images.",
+    "export": "Write an encoder as ONNX, and for torchvision or timm.",
+}
+
+
+def command(name: str) -> Any:
+    return getattr(import_module(f"{__name__}.{name}"), name.title())
+
+
+def __getattr__(name: str) -> Any:
+    if name == "COMMANDS":
+        return list(map(command, PURPOSES))
+    if name == "Command":
+        return import_module(f"{__name__}.base").Command
+    if name.istitle() and name.lower() in PURPOSES:
+        return command(name.lower())
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

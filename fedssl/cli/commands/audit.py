@@ -18,8 +18,6 @@ from fedssl.cli.commands.inputs import (
     placed,
     say_what_is_scored,
 )
-from fedssl.cli.train import configure
-from fedssl.config.flags import Config
 from fedssl.data import UNLABELLED, ImageData, ImageSet
 from fedssl.errors import UsageError, check_range
 from fedssl.evaluation import duplicates, embed, fit_probe
@@ -29,6 +27,8 @@ from fedssl.models import Encoder, load_encoder
 from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
+from fedssl.run.building import configure
+from fedssl.run.config import Config
 from fedssl.text import for_spreadsheet
 
 _MAX_IMAGES = 500_000

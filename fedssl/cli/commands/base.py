@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, ClassVar
 
-from fedssl.config.flags import Config
 from fedssl.errors import UsageError
 from fedssl.files import replacing
 from fedssl.options.layers import Layer, read_arguments, split_paths, without
@@ -46,7 +45,7 @@ class Command:
         given = {f: own.convert(f, layers[-1].pop(f)) for f in own.flags if f in layers[-1]}
         for flag in [*layers[-1], *["config"] * (len(layers) > 1 and not cls.shares)]:
             if not flag.startswith(cls.shares):
-                known = [f for f in Config([]).values() if f.startswith(cls.shares)]
+                known = _flags_of_train(cls.shares) if cls.shares else []
                 close = difflib.get_close_matches(flag, [*own.flags, *known], n=1)
                 remedy = f"did you mean --{close[0]}?" if close else "--help lists its flags"
                 raise UsageError(f"fedssl {cls.name()} has no option --{flag}; {remedy}")
@@ -57,6 +56,12 @@ class Command:
         command = cls(**given)
         command.shared_flags = without(own.flags, flags)
         return command.run(paths, layers) or 0
+
+
+def _flags_of_train(starts: tuple[str, ...]) -> list[str]:
+    from fedssl.run.config import Config
+
+    return [flag for flag in Config([]).values() if flag.startswith(starts)]
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from fedssl.cli.describe import describe_data
-from fedssl.config.flags import Config
 from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder
 from fedssl.options.layers import Layer, read_file
+from fedssl.run.config import Config
+from fedssl.run.describe import describe_data
 from fedssl.seeding import check_seed
 from fedssl.storage import RunFolder, RunRecord
 
@@ -26,7 +26,9 @@ def config_for(run: str, encoder: Encoder, layers: list[Layer], groups: tuple[st
     if "." in stored.get("partition", ""):
         groups = tuple(group for group in groups if group != "partition")
     base = {f: v for f, v in stored.items() if f.startswith(groups) and f not in _FOR_TRAINING}
-    return Config([base | {"data.download": "false"}, *layers])
+    config = Config([base | {"data.download": "false"}, *layers])
+    config.given = config.formerly() | config.given
+    return config
 
 
 def say_what_is_scored(run: str | None, config: Config, data: ImageData) -> None:

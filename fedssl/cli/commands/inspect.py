@@ -9,8 +9,6 @@ import numpy as np
 from fedssl.callbacks.report_samples import data_exhibits
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import partitioned
-from fedssl.cli.describe import describe_data
-from fedssl.cli.train import configure
 from fedssl.data import Assignment, ImageData
 from fedssl.data.sources.parquet import find_parquet
 from fedssl.evaluation.fairness import label_skew
@@ -18,6 +16,8 @@ from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.tables import render
+from fedssl.run.building import configure
+from fedssl.run.describe import describe_data
 
 _MOST_ROWS = 20
 

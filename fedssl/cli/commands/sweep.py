@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.experiment import make_parts
 from fedssl.cli.jobs import run_all
 from fedssl.cli.sweeps import SweepFile
-from fedssl.cli.train import configure
 from fedssl.errors import UsageError, check_range
 from fedssl.options.layers import Layer, find_config, read_arguments
 from fedssl.reporting.comparison import Comparison, group_by_options
 from fedssl.reporting.tables import render
+from fedssl.run.building import configure, make_parts
 from fedssl.seeding import check_seed
 from fedssl.storage import RunRecord
 

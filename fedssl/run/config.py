@@ -1,23 +1,33 @@
 """Layers of text become one typed configuration, which makes the objects of a run."""
 
+import dataclasses
 import difflib
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fedssl.callbacks import KNN, EffectiveRank, LinearProbe
-from fedssl.config.roles import CALLBACK, ROLES
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy
 from fedssl.models.export import is_exported
+from fedssl.options.declaring import (
+    MAY_CHANGE,
+    Configurable,
+    Formerly,
+    is_stand_in,
+    plain,
+    refuse_stand_in,
+    stand_in,
+)
 from fedssl.options.layers import Layer, read_entries
-from fedssl.options.sections import Section, arguments_passed_up, section
+from fedssl.options.sections import Section, section
 from fedssl.run.hardware import Hardware
 from fedssl.run.options import RunOptions
+from fedssl.run.roles import CALLBACK, ROLES
 from fedssl.run.tracking import Tracking
 
 # A method takes these so that it can train alone, but their flags have no `method.` before them.
@@ -42,6 +52,8 @@ _CANCELS = {
     "privacy.epsilon": "privacy.noise_multiplier",
     "privacy.noise_multiplier": "privacy.epsilon",
 }
+# The key under which a run from Python names the objects that no flag describes.
+_OBJECTS = "python_objects"
 
 
 class Config:
@@ -51,12 +63,30 @@ class Config:
         self.classes: dict[str, Any] = {flag: role.default for flag, role in ROLES.items()}
         self._texts: Layer = {}
         self._callbacks: list[Layer] = []
+        self._python_callbacks: list[dict[str, Any]] = []
+        self._objects: list[str] = []
         for layer in layers:
             self._apply(dict(layer))
         self.sections = _sections(self.classes)
         self.given = _convert(self._texts, [s for group in self.sections.values() for s in group])
         if issubclass(self.classes["partition"], Natural):
             self.given["data.sites"] = True
+
+    @classmethod
+    def describing(cls, objects: Mapping[str, Any], callbacks: Sequence[Any]) -> "Config":
+        """The options that would make these objects, each given under its group's name."""
+        config = cls([])
+        config.classes |= {name: type(objects[name]) for name in ROLES.keys() & objects.keys()}
+        config.sections = _sections(config.classes)
+        for name, made in objects.items():
+            config.given |= _changed(config.sections[name], made)
+            if type(made) is not config.sections[name][0].cls:
+                config.note_object(type(made).__name__)
+        config._python_callbacks = list(map(_entry_for, callbacks))
+        return config
+
+    def note_object(self, description: str) -> None:
+        self._objects.append(description)
 
     def __getitem__(self, flag: str) -> Any:
         return self.values()[flag]
@@ -70,14 +100,21 @@ class Config:
     def make(self, name: str, **more: Any) -> Any:
         """The object that a group of flags describes."""
         sections = self.sections[name]
-        with arguments_passed_up(sections[0].cls) as passed:
-            made = _instantiate(sections, self.given, more)
+        made = _instantiate(sections, self.given, more)
         # A subclass may fill in its parents' arguments, and the stored config must say so.
-        for part in sections:
-            for flag in part.flags:
-                if part.argument(flag) in passed and part.argument(flag) not in part.declared:
-                    self.given.setdefault(flag, passed[part.argument(flag)])
+        for flag, value in _changed(sections, made).items():
+            if not is_stand_in(value):
+                self.given.setdefault(flag, value)
         return made
+
+    def may_change(self, flag: str) -> bool:
+        """Whether a resumed run may give it another value."""
+        return flag == "callbacks" or MAY_CHANGE in self._marks().get(flag, ())
+
+    def formerly(self) -> dict[str, Any]:
+        """What the runs of earlier releases did, for options that those runs do not name."""
+        marked = ((flag, mark) for flag, marks in self._marks().items() for mark in marks)
+        return {flag: mark.value for flag, mark in marked if isinstance(mark, Formerly)}
 
     def arguments(self, name: str) -> dict[str, Any]:
         """What `make` would give the group's class."""
@@ -100,11 +137,13 @@ class Config:
             for part in sections:
                 chosen = {flag: self.given.get(flag, part.defaults[flag]) for flag in part.flags}
                 values |= _plain(chosen, self._texts)
-        values["callbacks"] = [
+        values["callbacks"] = self._python_callbacks + [
             {"class_path": CALLBACK.name_of(part.cls)}
             | {part.argument(flag): value for flag, value in _plain(given, texts).items()}
             for part, given, texts in self._callback_settings()
         ]
+        if self._objects:
+            values[_OBJECTS] = stand_in(", ".join(self._objects))
         return {flag: value for flag, value in values.items() if flag not in ("out", "resume")}
 
     def nested(self) -> dict[str, Any]:
@@ -119,7 +158,12 @@ class Config:
                 tree.setdefault(group, {})[name or "class_path"] = value
         return tree
 
+    def _marks(self) -> dict[str, tuple[Any, ...]]:
+        parts = [part for group in self.sections.values() for part in group]
+        return {flag: part.marks(flag) for part in parts for flag in part.flags}
+
     def _apply(self, layer: Layer) -> None:
+        refuse_stand_in("", layer.get(_OBJECTS, ""))
         for flag in ROLES.keys() & layer.keys():
             self._switch(flag, ROLES[flag].find(layer.pop(flag)))
         for flag in _CANCELS.keys() & layer.keys():
@@ -137,7 +181,9 @@ class Config:
         """The old class's own settings go. The keyword-only ones of the shared base stay."""
         old, self.classes[flag] = self.classes[flag], cls
         if cls is not old:
-            shared = inspect.getfullargspec(inspect.unwrap(ROLES[flag].base.__init__)).kwonlyargs
+            shared = inspect.getfullargspec(
+                inspect.unwrap(vars(ROLES[flag].base)["__init__"])
+            ).kwonlyargs
             for own in section(old, flag, frozenset(shared)).flags:
                 self._texts.pop(own, None)
 
@@ -178,6 +224,29 @@ def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
         "rank": [section(EffectiveRank, "rank", frozenset(["every"]))],
         "wandb": [section(Tracking, "wandb")],
     }
+
+
+def _changed(sections: list[Section], made: Any) -> dict[str, Any]:
+    """The flags for which the object was made with another value than the default."""
+    if dataclasses.is_dataclass(made):
+        arguments = {f.name: plain(getattr(made, f.name)) for f in dataclasses.fields(made)}
+    else:
+        arguments = getattr(made, "made_with", {})
+    return {
+        flag: arguments[name]
+        for part in sections
+        for flag in part.flags
+        if (name := part.argument(flag)) in arguments
+        and arguments[name] != plain(part.defaults[flag])
+    }
+
+
+def _entry_for(callback: object) -> dict[str, Any]:
+    """Lightning's own callbacks do not remember their arguments."""
+    cls: type = type(callback)
+    if not isinstance(callback, Configurable):
+        return {"class_path": stand_in(cls.__name__)}
+    return {"class_path": CALLBACK.name_of(cls)} | _changed([section(cls)], callback)
 
 
 def _convert(texts: Layer, sections: list[Section]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import lightning.pytorch.callbacks
 
 from fedssl import baselines, callbacks, data, federation, methods
 from fedssl.errors import UsageError
+from fedssl.options.declaring import refuse_stand_in
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Role:
 
     def find(self, name: str) -> type:
         """A built-in class, in any letter case, or `module.Class`."""
+        refuse_stand_in(self.flag, name)
         if "." in name:
             return self._import(name)
         for known, cls in self.built_in.items():

@@ -1,1 +1,0 @@
-"""From flags and files to objects, for the command line, Flower and the contract test."""

@@ -1,0 +1,95 @@
+"""From flags and files to a `Run`."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from fedssl.data import IID, ImageData
+from fedssl.errors import UsageError
+from fedssl.federation import Federation, Pooled
+from fedssl.models.export import load_encoder
+from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
+from fedssl.run.config import Config
+from fedssl.run.hardware import Hardware
+from fedssl.run.place import Place
+from fedssl.run.run import Run
+from fedssl.seeding import check_seed, seeded
+from fedssl.storage import RunFolder
+
+_NOT_INHERITED = {"stop_after", *(field.name for field in dataclasses.fields(Hardware))}
+
+
+def configure(layers: list[Layer]) -> Config:
+    """The user's files and flags, over the resumed run's options or else the demo's recipe."""
+    merged = {flag: text for layer in layers for flag, text in layer.items()}
+    resume = merged.get("resume", "null")
+    if resume in ("null", "None", NO_VALUE):
+        is_demo = merged.get("data.source", "demo") == "demo"
+        return Config([read_file(shipped_config("configs/demo.yaml")) if is_demo else {}, *layers])
+    if not (path := RunFolder(resume).config).is_file():
+        raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
+    stored = {flag: text for flag, text in read_file(path).items() if flag not in _NOT_INHERITED}
+    config = Config([stored, *layers])
+    config.given = config.formerly() | config.given
+    return config
+
+
+def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
+    """The cheap parts come first, so that a mistake in them does not wait for the data."""
+    started = time.monotonic()
+    Place(config)
+    check_seed("seed", config["seed"])
+    with seeded(config["seed"], "constructors"):
+        parts, callbacks = make_parts(config), config.make_callbacks()
+        if parts["privacy"] and config["centralized"]:
+            raise UsageError("--privacy protects clients, and --centralized has none: drop one")
+        for name in ("probe", "knn", "rank"):
+            config.make(name)
+        take_size_of_start(config)
+        data, pooled = config.make("data"), None
+        if config["centralized"]:
+            pooled = Pooled.matching(_federation_to_match(config, data, parts))
+        else:
+            model = config.make("federation", data=data, **parts)
+    if pooled:
+        with seeded(config["seed"], "constructors"):
+            model = config.make("method")
+    run = Run(model, pooled, measures=measures, callbacks=callbacks, config=config)
+    run.started = started
+    return run
+
+
+def make_parts(config: Config) -> dict[str, Any]:
+    """The arguments of a `Federation` that are objects, but for the data."""
+    parts = {n: config.make(n) for n in ("method", "partition", "algorithm", "server", "views")}
+    return parts | {"privacy": config.make("privacy") if config.is_changed("privacy") else None}
+
+
+def take_size_of_start(config: Config) -> None:
+    if config.start and not config["data.image_size"]:
+        config.given["data.image_size"] = load_encoder(config.start).image_size
+
+
+def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any]) -> Federation:
+    """Pooled training only borrows the size of a round, so no setting of the clients stops it."""
+    partition, seed = parts["partition"], config["seed"]
+    most = max(min(partition.clients, len(data.train) // 2), 1)
+    try:
+        clients = len(partition(data.train, seed).members)
+    except UsageError as refusal:
+        partition.clients = clients = most
+        try:
+            partition(data.train, seed)
+        except UsageError:
+            partition = IID(clients=most)
+        data.notes.append(
+            f"A round is sized for {most} {type(partition).__name__} clients, as a federation "
+            f"would refuse these settings ({refusal})."
+        )
+    cohort = min(config["clients_per_round"] or 10, clients)
+    more = {"partition": partition, "algorithm": None, "clients_per_round": cohort, "data": data}
+    config.given["clients_per_round"] = cohort
+    return config.make("federation", **parts | more)

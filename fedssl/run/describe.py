@@ -1,0 +1,113 @@
+"""What a run says about itself, before it trains and after."""
+
+from collections.abc import Iterator
+
+from fedssl.callbacks.classifiers import can_classify
+from fedssl.callbacks.progress import headline
+from fedssl.data import UNLABELLED, ImageData
+from fedssl.federation import Federation, Pooled
+from fedssl.federation.privacy import Private
+from fedssl.methods import Method
+from fedssl.run.config import Config
+from fedssl.run.place import Place
+from fedssl.storage import RunFolder
+from fedssl.text import listed, printable
+
+
+def start(
+    model: Federation | Method, experiment: Federation | Pooled, config: Config, place: Place
+) -> Iterator[str]:
+    method = model.method if isinstance(model, Federation) else model
+    yield (
+        f"{config['method']} with {method.architecture} on {place.hardware.device_type} "
+        f"({config['precision']}); {_who(experiment, config)}"
+    )
+    data = experiment.data
+    yield from describe_data(data, config["data.source"])
+    if data.keep < 1:
+        kept = sum(map(len, experiment.assignment.members))
+        yield f"The clients keep {kept} training images, chosen by {data.keep_by}."
+    if isinstance(experiment, Pooled) and experiment.images_per_epoch:
+        yield (
+            "Centralized: the client and server settings (server, algorithm, user "
+            "verification) are dropped; they only fix how many images a round sees."
+        )
+    yield from _labels(experiment, config)
+    if isinstance(experiment, Federation):
+        yield from _privacy(experiment, place.options.rounds)
+    if model.global_step and not place.folder.checkpoint.exists():
+        yield "Warning: this model was trained before, so round 0 is not its untrained state."
+
+
+def lost_rows(folder: RunFolder, done: int | None) -> Iterator[str]:
+    if done is not None:
+        lost = sorted(set(range(done + 1)) - {row["round"] for row in folder.metrics.read()})
+        if lost:
+            yield (
+                f"Warning: {folder.metrics.path} lacks {len(lost)} of its rows, from round "
+                f"{lost[0]} to {lost[-1]}. Training is not affected, but the curves have a gap."
+            )
+
+
+def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) -> Iterator[str]:
+    """Each headline metric's first and last value."""
+    table = folder.metrics
+    yield f"\n{done} of {rounds} rounds done in {seconds:.0f} s."
+    if table.first["round"]:
+        yield f"  The first values are from round {table.first['round']} or later."
+    first = headline(table.first)
+    for label, latest in headline(table.latest).items():
+        yield f"  {label:<8}{first[label]:>7} -> {latest}"
+    if (evaluated := table.latest_round.get("rank/effective", done)) != done:
+        yield f"  The last evaluation was at round {evaluated}."
+
+
+def describe_data(data: ImageData, source: str) -> Iterator[str]:
+    names = listed(data.classes) or "no labels"
+    public = f"{len(data.public)} public, " if len(data.public) else ""
+    yield (
+        f"{printable(source)}: {len(data.train)} training, {public}{len(data.val)} validation "
+        f"and {len(data.test)} test images of {data.image_size} pixels; "
+        f"{len(data.classes)} classes ({names})"
+    )
+    yield from map(printable, data.notes)
+
+
+def _who(experiment: Federation | Pooled, config: Config) -> str:
+    if isinstance(experiment, Pooled):
+        return f"pooled, {experiment.images_per_epoch or 'all'} images a round"
+    algorithm = "" if config["algorithm"] == "Average" else f"{config['algorithm']}, "
+    return (
+        f"{experiment.clients_per_round} of {len(experiment.clients)} "
+        f"{config['partition']} clients a round, {algorithm}{config['server']}"
+    )
+
+
+def _labels(experiment: Federation | Pooled, config: Config) -> Iterator[str]:
+    data = experiment.data
+    if data.label_fraction:
+        visible = int((experiment.visible_labels != UNLABELLED).sum())
+        pool = "all labels, hidden ones too" if config["probe.hidden_labels"] else "those alone"
+        cap = f", {config['probe.labels']} at most" if config["probe.labels"] else ""
+        yield (
+            f"Training sees {visible} labels, and adds the label losses. "
+            f"The probe and kNN use {pool}{cap}."
+        )
+    if not len(data.val) + len(data.test):
+        yield "No held-out images are here, so the probe and kNN score nothing."
+    elif not can_classify(data):
+        yield "The probe and kNN are off, as they need labels of two classes or more."
+    elif not data.test.has_labels:
+        yield "The test images have no labels, so only validation images are scored."
+
+
+def _privacy(federation: Federation, rounds: int) -> Iterator[str]:
+    private = federation.algorithm
+    if isinstance(private, Private):
+        yield (
+            f"Privacy for each client: noise multiplier {private.noise_multiplier(rounds):.3g}, "
+            f"so epsilon {private.epsilon(rounds, rounds):.3g} at delta {private.privacy.delta:g} "
+            f"after {rounds} rounds. It covers the weights, not the logged metrics."
+        )
+        if private.privacy.seed is not None:
+            yield "--privacy.seed is stored with the run, which voids the guarantee."

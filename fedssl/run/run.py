@@ -1,0 +1,264 @@
+"""A run, from Python, the command line or Flower."""
+
+import io
+import re
+import shlex
+import signal
+import sys
+import time
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from PIL import Image
+
+from fedssl.callbacks import Measure
+from fedssl.callbacks.final import MeasureOnEarlyStop
+from fedssl.callbacks.guard import FiniteWeights
+from fedssl.callbacks.monitors import KnownMonitors, check_monitors
+from fedssl.callbacks.pooled_rounds import PooledRounds
+from fedssl.callbacks.progress import RoundBar
+from fedssl.callbacks.recorder import Recorder, RoundLogger
+from fedssl.callbacks.report_samples import ReportSamples
+from fedssl.callbacks.saver import Saver
+from fedssl.callbacks.signals import StopSignals
+from fedssl.errors import Diverged, UsageError, shortage
+from fedssl.federation import Federation, Pooled
+from fedssl.federation.privacy import Private
+from fedssl.methods import Method
+from fedssl.quiet import quiet_lightning
+from fedssl.run import describe
+from fedssl.run.config import Config
+from fedssl.run.place import Place
+from fedssl.run.resume import check_resumable
+from fedssl.run.settings import config_of, settle, usual_measures
+from fedssl.run.tracking import Tracking
+from fedssl.storage import RunRecord
+
+_FOR_WANDB = ("holdings", "views", "spectrum", "map", "neighbours")
+_PEER_FAULTS = {
+    "Connection (closed|reset) by peer|Broken pipe|remote process exited": (
+        "another process of this run died"
+    ),
+    "Timed out waiting|timed out after": "a process waited too long: raise --rank_timeout",
+}
+
+
+class Run:
+    """Trains, and keeps a run folder that can be resumed and that every command opens.
+
+    `Run(federation, rounds=20, out="runs/mine").fit()`, or `Run(method, Pooled(data), ...)`.
+
+    Args:
+        model: A federation, or a method to train on `pooled`.
+        pooled: The data of a method that trains without federation.
+        measures: What is measured at each evaluation; by default what `train.py` measures.
+        callbacks: More Lightning callbacks.
+        wandb: The settings of Weights & Biases.
+        config: The flags that made these objects, if flags did. It takes the place of `options`.
+        options: The flags of the run and its hardware: rounds, out, resume, stop_after,
+            eval_every, report, accelerator, devices, num_nodes and rank_timeout, and precision
+            for pooled data. `resume=True` goes on with the run in `out`, if there is one.
+    """
+
+    def __init__(
+        self,
+        model: Federation | Method,
+        pooled: Pooled | None = None,
+        *,
+        measures: Sequence[Callback] | None = None,
+        callbacks: Sequence[Callback] = (),
+        wandb: Tracking | None = None,
+        config: Config | None = None,
+        **options: Any,
+    ) -> None:
+        experiment = model if isinstance(model, Federation) else pooled
+        if experiment is None or (pooled and not isinstance(model, Method)):
+            raise UsageError("give Run a Federation alone, or a method and its Pooled(data)")
+        self.model, self.pooled, self.experiment = model, pooled, experiment
+        self.is_from_flags = config is not None
+        self.config = config or config_of(model, pooled, measures, callbacks, wandb, options)
+        self.place = Place(self.config)
+        self.folder, self.options = self.place.folder, self.place.options
+        self.started = time.monotonic()
+        self.failure: Exception | None = None
+        if measures is None:
+            measures = usual_measures(self.config)
+            measures += [ReportSamples(self.folder.exhibits)] * self.options.report
+        self.callbacks = [
+            *(FiniteWeights(), *([PooledRounds()] if pooled else [])),
+            *(*measures, *callbacks, KnownMonitors(), MeasureOnEarlyStop()),
+        ]
+        for callback in self.callbacks:
+            if isinstance(callback, Measure):
+                callback.every = callback.every or self.options.eval_every
+        if isinstance(model, Federation):
+            model.client_folder = self.folder.clients
+            if isinstance(model.algorithm, Private):
+                model.algorithm.update_noise(self.options.rounds)  # refuses a hopeless budget
+        settle(self.config, experiment, self.place.hardware.device_type)
+
+    def fit(self) -> dict[str, Any]:
+        """Train, and return what `summary.json` holds. Ranks after the first get nothing.
+
+        An error, Ctrl-C or SIGTERM is raised once the folder is in order.
+        """
+        status = self.train()
+        if self.failure:
+            raise self.failure
+        if status:
+            raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
+        return RunRecord(self.folder.path).summary if self.place.is_first else {}
+
+    def train(self) -> int:
+        """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
+        options, folder, is_first = self.options, self.folder, self.place.is_first
+        identity = self._identity()
+        with ExitStack() as stack:
+            stack.enter_context(quiet_lightning())
+            if is_first:
+                stack.enter_context(folder.claimed())
+                self.place.check_unused()  # another process may have come while the data loaded
+            done, identity["wandb_id"] = self._find_start(identity)
+            if done == options.rounds:
+                self._say(f"All {done} rounds of {folder.path} are done. Raise --rounds to go on.")
+                return 0
+            logger, callbacks = RoundLogger(str(folder.path)), list(self.callbacks)
+            if is_first:
+                logger.experiment = stack.enter_context(
+                    self.place.tracking.started(
+                        folder.path, identity["config"], identity["wandb_id"]
+                    )
+                )
+                identity["wandb_id"] = logger.experiment.id
+                folder.metrics.cut_back(-1 if done is None else done)
+                self._say(*describe.start(self.model, self.experiment, self.config, self.place))
+                self._say(*describe.lost_rows(folder, done))
+                folder.write_config(self.config.nested())
+                callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
+                callbacks.append(Recorder(logger, folder.metrics))
+            stop_time = self.started + options.stop_seconds
+            facts = {"seeds": self._seeds(), "data_fingerprint": identity["data_fingerprint"]}
+            saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
+            status = self._fit(callbacks, saver, logger, resuming=done is not None)
+            if is_first:
+                # After a signal there may be only seconds left, and after a shortage no room.
+                is_calm = status <= 1 and not shortage(self.failure)
+                if options.report and is_calm and saver.saved_round is not None:
+                    self._report(logger)
+                logger.experiment.finish(exit_code=status)
+        saved = done if saver.saved_round is None else saver.saved_round
+        if is_first and status == 0:
+            seconds = time.monotonic() - self.started
+            self._say(*describe.results(folder, saved, options.rounds, seconds))
+        self._say(f"Run folder: {folder.path}")
+        if options.report and folder.report.exists():
+            self._say(f"Report: {folder.report}")
+        self._say(*self._what_next(saved, saver.stopped_by, status))
+        # A launcher kills all ranks when one fails, so only the first, which ends last, may.
+        return status if is_first else 0
+
+    def how_to_resume(self) -> str:
+        if not self.is_from_flags:
+            return f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
+        program = "python train.py" if Path(sys.argv[0]).name == "train.py" else "fedssl train"
+        flags = ["--resume", str(self.folder.path), *self.place.hardware.flags()]
+        return f"{program} {shlex.join(flags)}"
+
+    def _identity(self) -> dict[str, Any]:
+        """What a resumed run must have in common with this one."""
+        return {
+            "config": self.config.values(),
+            "data_fingerprint": self.experiment.data.fingerprint(),
+            "assignment": zlib.crc32(np.concatenate(self.experiment.assignment.members).tobytes()),
+        }
+
+    def _seeds(self) -> dict[str, Any]:
+        values = self.config.values()
+        seed, partition = values["seed"], values.get("partition.seed")
+        partition = seed if partition is None else partition
+        return {"run": seed, "partition": partition, "data": values["data.seed"]}
+
+    def _find_start(self, identity: dict[str, Any]) -> tuple[int | None, str | None]:
+        """The round and the W&B run to go on from, if any."""
+        checkpoint = self.folder.read_checkpoint() if self.options.resume else None
+        if checkpoint is None:
+            return None, None
+        needs_horizon = isinstance(self.model, Federation) and self.model.algorithm.needs_horizon
+        check_resumable(checkpoint, identity, self.options.stop_round, needs_horizon, self.config)
+        return checkpoint["round"], checkpoint["wandb_id"]
+
+    def _fit(
+        self, callbacks: list[Callback], saver: Saver, logger: RoundLogger, resuming: bool
+    ) -> int:
+        trainer = self.place.hardware.make_trainer(
+            self.config["precision"] if self.pooled else "32-true",
+            max_epochs=self.options.rounds,
+            callbacks=[*callbacks, saver],
+            logger=logger,
+            log_every_n_steps=1,
+            default_root_dir=self.folder.path,
+            enable_model_summary=False,
+            enable_progress_bar=_has_bar(callbacks),
+        )
+        checkpoint = self.folder.checkpoint if resuming else None
+        try:
+            with saver.signals.handled():
+                trainer.fit(self.model, datamodule=self.pooled, ckpt_path=checkpoint)
+        except Exception as error:
+            if (line := _in_one_line(error, trainer)) is None:
+                raise
+            # The other ranks hear of a divergence, but a shortage is known only where it struck.
+            if self.place.is_first or shortage(error):
+                print(f"error: {line}", file=sys.stderr, flush=True)
+            self.failure = error
+            return 1
+        return 128 + saver.signals.number if saver.signals.number else 0
+
+    def _report(self, logger: RoundLogger) -> None:
+        from fedssl.reporting.drawing import as_file, styled
+        from fedssl.reporting.page import write_report
+
+        figures = write_report(RunRecord(self.folder.path))
+        if logger.is_row_open and not logger.experiment.disabled:
+            import wandb
+
+            with styled():
+                files = {n: as_file(figures[n], "png") for n in _FOR_WANDB if n in figures}
+            images = {f"report/{n}": Image.open(io.BytesIO(file)) for n, file in files.items()}
+            logger.experiment.log({name: wandb.Image(image) for name, image in images.items()})
+
+    def _what_next(self, saved: int | None, stopped_by: str | None, status: int) -> list[str]:
+        state = "No round was saved." if saved is None else f"Round {saved} is saved."
+        if stopped_by and not status:
+            return [f"Stopped early at round {saved}. {stopped_by}"]
+        if isinstance(self.failure, Diverged):
+            return [state]
+        is_unfinished = status or saved != self.options.rounds
+        return [f"{state} To go on: {self.how_to_resume()}"] if is_unfinished else []
+
+    def _say(self, *lines: str) -> None:
+        if self.place.is_first and lines:
+            print(*lines, sep="\n", flush=True)
+
+
+def _in_one_line(error: Exception, trainer: Trainer) -> str | None:
+    """None for an error that needs its traceback."""
+    if isinstance(error, Diverged):
+        return str(error)
+    if "Early stopping conditioned on metric" in str(error):
+        check_monitors(trainer)
+    if isinstance(error, RuntimeError) and trainer.world_size > 1:
+        for sign, line in _PEER_FAULTS.items():
+            if re.search(sign, str(error)):
+                return line
+    return shortage(error)
+
+
+def _has_bar(callbacks: list[Callback]) -> bool:
+    return any(isinstance(callback, ProgressBar) for callback in callbacks)

@@ -1,0 +1,100 @@
+"""From a run's objects to the options that its folder stores."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from fedssl import callbacks
+from fedssl.data.sources import BUILT_IN
+from fedssl.errors import UsageError
+from fedssl.federation import Federation, Pooled
+from fedssl.federation.precision import resolve_precision
+from fedssl.federation.privacy import Private
+from fedssl.methods import Method
+from fedssl.options.declaring import is_stand_in, plain
+from fedssl.run.config import Config
+from fedssl.run.tracking import Tracking
+
+_WITH_FLAGS = {
+    callbacks.LinearProbe: "probe",
+    callbacks.KNN: "knn",
+    callbacks.EffectiveRank: "rank",
+}
+
+
+def config_of(
+    model: Federation | Method,
+    pooled: Pooled | None,
+    measures: Sequence[Callback] | None,
+    more: Sequence[Callback],
+    wandb: Tracking | None,
+    options: dict[str, Any],
+) -> Config:
+    """The flags that would make the same run. A stand-in names whatever no flag can."""
+    objects = _parts(model, pooled) | {"wandb": wandb}
+    objects |= {_WITH_FLAGS[type(m)]: m for m in measures or () if type(m) in _WITH_FLAGS}
+    config = Config.describing({k: made for k, made in objects.items() if made is not None}, more)
+    known = [flag for group in ("run", "hardware") for flag in config.sections[group][0].flags]
+    known = [*(flag for flag in known if flag != "centralized"), *["precision"] * bool(pooled)]
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(name, known, n=1)
+        remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+        raise UsageError(f"Run has no option {name}; {remedy}")
+    given = {name: plain(value) for name, value in options.items()}
+    if given.get("resume") is True and not given.get("out"):
+        raise UsageError("resume=True needs out: the folder of the run")
+    if isinstance(given.get("resume"), bool):
+        given["resume"] = given["out"] if given["resume"] else None
+    if given.get("stop_after") is not None:
+        given["stop_after"] = str(given["stop_after"])
+    config.given |= given
+    if pooled:
+        made = pooled.made_with
+        config.given |= {
+            "centralized": True,
+            **{k: made[k] for k in ("batch_size", "seed", "compile")},
+        }
+        config.note_object(f"Pooled(images_per_epoch={made['images_per_epoch']})")
+    return config
+
+
+def usual_measures(config: Config) -> list[Callback]:
+    labels = {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}
+    return [
+        *(config.make("probe"), config.make("knn", **labels), callbacks.HeadAccuracy()),
+        *(config.make("rank"), callbacks.TemperatureDynamics()),
+        *(callbacks.MutualInformation(), callbacks.Geometry(), callbacks.Spectrum()),
+    ]
+
+
+def settle(config: Config, experiment: Federation | Pooled, device_type: str) -> None:
+    """Fix the automatic options, so that the stored config repeats the run anywhere."""
+    config.given |= absolute_paths(config)
+    config.given["data.image_size"] = experiment.data.image_size
+    config.given["precision"] = resolve_precision(config["precision"], device_type)
+    if isinstance(experiment, Federation):
+        config.given["clients_per_round"] = experiment.clients_per_round
+
+
+def absolute_paths(config: Config) -> dict[str, str]:
+    """Of the flags that name a file or folder to read."""
+    values, sources = config.values(), ("data.source", "data.public_source", "data.proxy")
+    flags = [
+        f for f in sources if values[f] not in (None, *BUILT_IN) and not is_stand_in(values[f])
+    ]
+    flags += ["encoder"] * bool(config.start)
+    return {flag: str(Path(values[flag]).expanduser().resolve()) for flag in flags}
+
+
+def _parts(model: Federation | Method, pooled: Pooled | None) -> dict[str, Any]:
+    if not isinstance(model, Federation):
+        assert pooled is not None
+        return {"method": model, "data": pooled.data, "views": pooled.views}
+    names = ("method", "data", "views", "partition", "algorithm", "server", "privacy")
+    parts = {name: getattr(model, name) for name in names} | {"federation": model}
+    if isinstance(model.algorithm, Private):
+        parts["algorithm"] = model.algorithm.inner
+    return parts
