@@ -12,7 +12,7 @@ MODULES = {
     "callbacks.exhibitor": ["callbacks.report_samples"],
     "cli.classes": ["run.roles"],
     "cli.config": ["run.config"],
-    "cli.experiment": ["run.building"],
+    "cli.experiment": ["cli.former", "run.building", "run.settings"],
     "evaluation.intervals": ["intervals"],
     "federation.keeping": ["federation.subsets"],
     "federation.report": ["federation.round_metrics"],
@@ -20,10 +20,8 @@ MODULES = {
     "federation.steps": ["federation.loss_runners"],
     "runs": ["storage", "storage.checkpoints"],
     **{f"cli.{name}": [f"options.{name}"] for name in ("layers", "sections")},
-    **{
-        f"cli.{name}": [f"run.{name}"]
-        for name in ("describe", "hardware", "options", "resume", "run", "tracking")
-    },
+    **{f"cli.{name}": [f"run.{name}"] for name in ("hardware", "options", "tracking")},
+    **{f"cli.{name}": ["cli.former", f"run.{name}"] for name in ("describe", "resume", "run")},
     **{
         f"runs.{name}": [f"storage.{name}"]
         for name in ("checkpoints", "exhibits", "folder", "metrics", "record")

@@ -9,11 +9,11 @@ from torch import nn
 
 import fedssl
 from fedssl import BYOL, Crops, ImageData, MoCo, Pooled, SimCLR
-from fedssl.config.roles import ROLES
 from fedssl.methods import Context
 from fedssl.methods.optimizers import make_optimizer
 from fedssl.methods.terms import Term
 from fedssl.metrics import Tally
+from fedssl.run.roles import ROLES
 from fedssl.schedules import Progress
 
 ALL = ROLES["method"].built_in

@@ -12,9 +12,10 @@ def check_resumable(
     now: Mapping[str, Any],
     stop_round: float,
     needs_horizon: bool,
-    config: Config,
+    config: Config | None = None,
 ) -> None:
     """Refuse whatever would make the rest of the run differ from an uninterrupted one."""
+    config = config or Config([])
     before, after = config.formerly() | checkpoint["config"], now["config"]
     for flag, value in after.items():
         if before.get(flag, value) != value and not config.may_change(flag):

@@ -1,0 +1,42 @@
+"""What `fedssl.cli` offered before there was a `fedssl.Run`, in terms of it."""
+
+from fedssl.run import describe as describing
+from fedssl.run.building import make_run
+from fedssl.run.config import Config
+from fedssl.run.options import RunOptions
+from fedssl.run.place import Place
+from fedssl.storage import RunFolder
+
+
+class Experiment:
+    def __init__(
+        self, config: Config, options: RunOptions, device_type: str, folder: RunFolder
+    ) -> None:
+        config.given["out"] = str(folder.path)
+        self.config, self.options, self.folder = config, options, folder
+        self.device_type, self.run = device_type, make_run(config)
+        self.module, self.pooled, self.callbacks = (
+            self.run.model,
+            self.run.pooled,
+            self.run.callbacks,
+        )
+        self.federation, self.data = self.run.experiment, self.run.experiment.data
+
+
+class Run(Place):
+    def __init__(self, config: Config, started: float) -> None:
+        super().__init__(config)
+        self.config, self.started = config, started
+
+    def train(self, experiment: Experiment) -> int:
+        experiment.run.started = self.started
+        return experiment.run.train()
+
+
+def describe(experiment: Experiment) -> str:
+    run = experiment.run
+    return "\n".join(describing.start(run.model, run.experiment, run.config, run.place))
+
+
+def may_change(flag: str) -> bool:
+    return Config([]).may_change(flag)
