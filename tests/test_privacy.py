@@ -163,6 +163,64 @@ def test_what_would_void_the_guarantee_is_refused_by_name(tiny, refused, flags, 
     assert not Path("runs").exists()
 
 
+class Halving(fedssl.Average):
+    """Written with no knowledge of `needs_single_updates`."""
+
+    def aggregate(self, round, uploads):
+        return {name: change / 2 for name, change in uploads.mean().items()}
+
+
+class HalvingTheSum(Halving):
+    needs_single_updates = False
+
+
+class Reading:
+    def aggregate(self, round, uploads):
+        return next(iter(uploads)).delta
+
+
+class ReadingChild(Reading, HalvingTheSum):
+    pass
+
+
+@pytest.mark.parametrize("cls", [Halving, ReadingChild, fedssl.Scaffold, fedssl.baselines.Alone])
+def test_an_algorithm_with_server_hooks_is_refused_unless_it_says_that_sums_do(data, cls):
+    with pytest.raises(fedssl.UsageError, match=f"{cls.__name__}.*needs_single_updates"):
+        federation(data, algorithm=cls(), privacy=Privacy(noise_multiplier=1))
+
+
+@pytest.mark.parametrize("dropout", [0, 1])
+def test_an_algorithm_that_needs_only_the_sum_gets_it_with_the_noise(data, dropout):
+    privacy = Privacy(noise_multiplier=1, seed=0)
+    halved = change(data, privacy, algorithm=HalvingTheSum(), dropout=dropout)
+    torch.testing.assert_close(halved, change(data, privacy, dropout=dropout) / 2)
+
+
+def ask(algorithm, round, clients):
+    return round.exchange(clients, lambda _: fedssl.Message(round.weights), algorithm.visit)
+
+
+@pytest.mark.parametrize(
+    ("run_round", "words"),
+    [
+        (lambda self, r: next(iter(ask(self, r, r.cohort))).delta, "hides single"),
+        (lambda self, r: ask(self, r, r.cohort).mean(lambda update: update), "hides single"),
+        (lambda self, r: ask(self, r, r.cohort).collect(), "hides single"),
+        (lambda self, r: ask(self, r, r.cohort).mean() | ask(self, r, r.cohort).mean(), "once"),
+        (lambda self, r: ask(self, r, r.clients[:1]).mean(), "once"),
+        (lambda self, r: {}, "once"),
+    ],
+)
+def test_an_algorithm_that_wrongly_says_so_never_moves_the_weights(data, run_round, words):
+    cls = type("Wrong", (fedssl.Average,), {"needs_single_updates": False, "run_round": run_round})
+    privacy = Privacy(noise_multiplier=1)
+    module = federation(data, algorithm=cls(), privacy=privacy, clients_per_round=4)
+    before = state(module)
+    with pytest.raises(fedssl.UsageError, match=words):
+        trainer(1).fit(module)
+    assert identical(state(module), before)
+
+
 def test_a_side_payload_is_refused(data):
     class Telling(fedssl.Average):
         def upload(self, site):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from fedssl.cli import main
 from fedssl.federation import Client
-from fedssl.federation.uploads import share_out
+from fedssl.federation.round import share_out
 from fedssl.ranks import Ranks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]

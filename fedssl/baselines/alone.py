@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedssl.errors import check_range
-from fedssl.federation import Average, Client, Federation, Message, Round, Uploads, Weights
+from fedssl.federation import Average, Client, FederationView, Message, Round, Uploads, Weights
 from fedssl.methods import Method
 
 
@@ -28,6 +28,6 @@ class Alone(Average):
         uploads.collect()
         return {}
 
-    def scored_models(self, federation: Federation) -> dict[str, Method]:
+    def scored_models(self, federation: FederationView) -> dict[str, Method]:
         clients = federation.clients[: self.scored]
         return {f"client{client.id}": federation.client_model(client) for client in clients}

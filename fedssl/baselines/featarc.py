@@ -12,7 +12,7 @@ from fedssl.evaluation import embed
 from fedssl.federation import (
     Average,
     Client,
-    Federation,
+    FederationView,
     Message,
     Round,
     RunningMean,
@@ -111,7 +111,7 @@ class FeatARC(Average):
                 round.state[name].copy_(round.state[name] + change)
         return means[0].result()
 
-    def scored_models(self, federation: Federation) -> dict[str, Method]:
+    def scored_models(self, federation: FederationView) -> dict[str, Method]:
         state = federation.server_state
         return {
             f"cluster{c}": federation.model_with(unnest(c, state)) for c in range(self.clusters)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedssl.data import DataSpec
 from fedssl.errors import UsageError, check_range
-from fedssl.federation import Average, Client, Federation, Message, Round, Site, Update, Weights
+from fedssl.federation import Average, Client, FederationView, Message, Round, Site, Update, Weights
 from fedssl.losses.spectral import into_ball
 from fedssl.methods import SpectralCL
 from fedssl.methods.memory import check_memory
@@ -109,7 +109,7 @@ class FedSC(Average):
         model.others.copy_(extras["others"])
         model.alpha.copy_(extras["alpha"])
 
-    def check(self, federation: Federation) -> None:
+    def check(self, federation: FederationView) -> None:
         super().check(federation)
         gib = len(federation.clients) * federation.method.get_buffer("others").nbytes / 2**30
         if gib > _MAX_SERVER_GIB:

@@ -1,14 +1,13 @@
 """The round, the clients' Trainers, what they exchange, and the server's step."""
 
-from fedssl.federation.algorithms import Average, FedProx, Scaffold
+from fedssl.federation.algorithms import Average, FederationView, FedProx, Scaffold
 from fedssl.federation.federation import Federation
 from fedssl.federation.messages import Client, Message, Update, nest, unnest
 from fedssl.federation.pooled import Pooled
 from fedssl.federation.privacy import Privacy
-from fedssl.federation.round import Round
+from fedssl.federation.round import Round, Uploads
 from fedssl.federation.servers import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Server
 from fedssl.federation.site import Site
-from fedssl.federation.uploads import Uploads
 from fedssl.federation.weights import RunningMean, Weights, difference, norm, trained_parameters
 
 __all__ = [
@@ -21,6 +20,7 @@ __all__ = [
     "FedProx",
     "FedYogi",
     "Federation",
+    "FederationView",
     "Message",
     "Pooled",
     "Privacy",

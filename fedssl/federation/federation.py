@@ -1,29 +1,27 @@
-"""A federation is a LightningModule whose epoch is one round."""
+"""A federation is a LightningModule whose epoch is one round. round.py has that round."""
 
 import copy
-import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedssl.data import IID, BatchPlan, ImageData, Partition, Views
+from fedssl.devices import all_to_device
 from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation.algorithms import Average
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.loss_runners import Compile, check_compile, choose_step
-from fedssl.federation.messages import Client, Message
+from fedssl.federation.messages import Client
 from fedssl.federation.precision import PrecisionName, precision_plugin
 from fedssl.federation.privacy import Privacy, Private
-from fedssl.federation.round import Round
+from fedssl.federation.round import Round, Rounds
 from fedssl.federation.servers import FedAdam, Server
-from fedssl.federation.simulator import Simulator, Visit
-from fedssl.federation.site import Task, TrainingData
+from fedssl.federation.simulator import Simulator
+from fedssl.federation.site import TrainingData
 from fedssl.federation.subsets import keep_subsets
 from fedssl.federation.weights import (
     Weights,
@@ -33,16 +31,14 @@ from fedssl.federation.weights import (
     weights_of,
 )
 from fedssl.methods import Method
-from fedssl.metrics import publish
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
-from fedssl.schedules import Progress
-from fedssl.seeding import check_seed, seeded, stream
+from fedssl.seeding import check_seed
 
 Parallel = Literal["clients", "batch"]
 
 
-class Federation(Configurable, LightningModule):
+class Federation(Configurable, Rounds):
     """Trains a method across simulated clients: `Trainer(max_epochs=rounds).fit(federation)`.
 
     Args:
@@ -118,47 +114,8 @@ class Federation(Configurable, LightningModule):
             each.initialise(data.spec(len(self.clients)), seed)
         self.algorithm.check(self)
 
-    def training_step(self, batch: int, batch_idx: int) -> None:
-        started = time.perf_counter()
-        progress = Progress(self.current_epoch, self.trainer.max_epochs or 0)
-        self.method.start_round(progress)
-        round = Round(self, progress)
-        with seeded(self.seed, "server", progress.done):
-            delta = self.algorithm.run_round(round)
-        self.step_server(delta, progress)
-        round.log("server/lr", self.server.rate(progress))
-        round.log("time/round_s", time.perf_counter() - started)
-        publish(self.trainer, progress.done + 1, round.report.metrics())
-
-    def sample(self, progress: Progress) -> list[Client]:
-        """The round's cohort: uniform, without replacement."""
-        rng = stream(self.seed, "cohort", progress.done)
-        ids = rng.choice(len(self.clients), self.clients_per_round, replace=False)
-        return [self.clients[client] for client in sorted(ids)]
-
-    def dispatch(
-        self, clients: Sequence[Client], messages: Mapping[int, Message], task: Task, at: Progress
-    ) -> tuple[Sequence[Client], Visit]:
-        """The clients that will reply, and how to get each reply. Here, by playing the client."""
-        return clients, lambda client: self.sites.visit(client, messages[client.id], task, at)
-
-    def step_server(self, delta: Weights, progress: Progress) -> None:
-        """The optimiser moves what is trained; all else just takes the mean.
-
-        Server momentum could turn a running variance negative.
-        """
-        trained = {name: p for name, p in self.method.named_parameters() if p.requires_grad}
-        for name, change in delta.items():
-            if name in trained:
-                trained[name].grad = -change
-            else:
-                self.weights[name].copy_(self.weights[name] + change)
-        optimizer = self.optimizers()
-        assert not isinstance(optimizer, list)
-        for group in optimizer.param_groups:
-            group["lr"] = self.server.rate(progress)
-        optimizer.step()  # it skips what has no gradient, so an empty round moves nothing
-        self.method.zero_grad()
+    def run_algorithm(self, round: Round) -> Weights:
+        return self.algorithm.run_round(round)
 
     # For measuring. These see more than any real party could.
 
@@ -223,6 +180,7 @@ class Federation(Configurable, LightningModule):
             self.states,
             self.algorithm.keeps_weights,
             self.sharing_batches,
+            self.algorithm.update_steps(self.method),
         )
 
     def train_dataloader(self) -> range:
@@ -247,8 +205,7 @@ class Federation(Configurable, LightningModule):
                 trainer.precision.load_state_dict(saved)
         if self.states:
             self.states.load_state_dict(checkpoint["client_states"])
-        device = self.ranks.device
-        self.server_state = {k: t.to(device) for k, t in checkpoint["server_state"].items()}
+        self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
 
     def _make_client_trainer(self, method: Method, rounds: int) -> ClientTrainer:
         ranks = self.sharing_batches

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from fedssl.devices import all_to_device
 from fedssl.federation.weights import Weights
 from fedssl.metrics import Scalar
 
@@ -25,7 +26,7 @@ class Message:
     extras: Weights = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Message":
-        return Message(_on(device, self.weights), _on(device, self.extras))
+        return Message(all_to_device(self.weights, device), all_to_device(self.extras, device))
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Update:
     extras: Weights = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Update":
-        return replace(self, delta=_on(device, self.delta), extras=_on(device, self.extras))
+        delta, extras = all_to_device(self.delta, device), all_to_device(self.extras, device)
+        return replace(self, delta=delta, extras=extras)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,3 @@ def unnest(name: object, tensors: Weights) -> Weights:
 
 def size_in_bytes(*sets: Weights) -> int:
     return sum(tensor.nbytes for tensors in sets for tensor in tensors.values())
-
-
-def _on(device: torch.device, tensors: Weights) -> Weights:
-    return {name: tensor.to(device) for name, tensor in tensors.items()}

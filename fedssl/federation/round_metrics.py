@@ -1,14 +1,18 @@
 """What a round's clients logged and sent, kept on the device until they are done."""
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Collection
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from fedssl.devices import read
 from fedssl.errors import Diverged
-from fedssl.federation.messages import Client, Update, Work, size_in_bytes
-from fedssl.federation.weights import norm
+from fedssl.federation.drift import drift_metrics
+from fedssl.federation.messages import Client, Message, Update, Work, size_in_bytes
+from fedssl.federation.weights import Weights, norm
 from fedssl.metrics import Scalar, Tally
 from fedssl.ranks import Ranks
 
@@ -18,51 +22,70 @@ _TOTALS = ("comm/bytes_down", "comm/bytes_up", "train/clients", "train/images")
 class RoundMetrics:
     """Totals, and means by the clients' sizes, over all ranks."""
 
-    def __init__(self, round: int, ranks: Ranks) -> None:
-        self.round, self.ranks = round, ranks
+    def __init__(
+        self, round: int, weights: Weights, trained: Collection[str], ranks: Ranks
+    ) -> None:
+        self.round, self.ranks, self._weights, self._trained = round, ranks, weights, trained
         self.totals = Counter(dict.fromkeys(_TOTALS, 0))
         self.means = Tally()
+        self._have_weights: set[int] = set()
         self._start_over()
 
+    def length(self, delta: Weights) -> Tensor:
+        """Over what is trained. BatchNorm's statistics move on a far larger scale."""
+        return norm({name: change for name, change in delta.items() if name in self._trained})
+
+    def add_message(self, client: Client, message: Message) -> None:
+        """A client that takes part twice in a round needs the global weights only once."""
+        is_global = message.weights is self._weights
+        weights = {} if is_global and client.id in self._have_weights else message.weights
+        self._have_weights |= {client.id} if is_global else set()
+        self.totals["comm/bytes_down"] += size_in_bytes(weights, message.extras)
+
     def add(self, client: Client, update: Update, work: Work) -> None:
-        length = norm(update.delta)
-        self._lengths[client.id] = length + norm(update.extras) + update.weight
+        length = self.length(update.delta)
+        rest = {name: change for name, change in update.delta.items() if name not in self._trained}
+        sizes = length, norm(rest), norm(update.extras), update.weight
+        self._sizes += [(client.id, size) for size in sizes]
         self._totals["comm/bytes_up"] += size_in_bytes(update.delta, update.extras)
         if work.images:
             self._totals.update({"train/clients": 1, "train/images": work.images})
-            self._means.add(work.logged, len(client.rows))
-            self._means.add({"update/norm": length} if update.delta else {}, 1)
+            self._logged += [(name, len(client.rows), v) for name, v in work.logged.items()]
+            self._logged += [("update/norm", 1, length)] if update.delta else []
 
     def settle(self) -> list[int]:
         """Take in what every rank added since the last call, and return the clients' ids.
 
         Raises `Diverged`, on every rank, if an update is not finite.
         """
-        lengths = [length.to(self.ranks.device) for length in self._lengths.values()]
-        values = dict(
-            zip(self._lengths, torch.stack(lengths).tolist() if lengths else [], strict=True)
-        )
-        means = {
-            name: (float(m), self._means.weights[name]) for name, m in self._means.means().items()
-        }
-        visited: dict[int, float] = {}
-        for their_values, their_means, totals in self.ranks.gather((values, means, self._totals)):
-            visited |= their_values
+        values = iter(read([entry[-1] for entry in itertools.chain(self._sizes, self._logged)]))
+        sizes = [(client, next(values)) for client, _ in self._sizes]
+        logged = [(name, weight, next(values)) for name, weight, _ in self._logged]
+        everyones = []
+        for their_sizes, their_logged, totals in self.ranks.gather((sizes, logged, self._totals)):
+            everyones += their_sizes
             self.totals.update(totals)
-            for name, (mean, weight) in their_means.items():
-                self.means.add({name: mean}, weight)
+            for name, weight, value in their_logged:
+                self.means.add({name: value}, weight)
         self._start_over()
-        if broken := [client for client, value in visited.items() if not math.isfinite(value)]:
+        if broken := [client for client, size in everyones if not math.isfinite(size)]:
             raise Diverged(
                 f"round {self.round}: client {min(broken)} sent a non-finite update, which was "
                 "not applied; try a lower --lr or --server.lr, or --precision 32"
             )
-        return list(visited)
+        return list(dict(everyones))
+
+    def add_drift(self, mine: list[tuple[float, Tensor]], weighted_sum: Weights) -> None:
+        """From the weight and `length` of each update that this rank added to the sum."""
+        sum_length, *values = read([self.length(weighted_sum), *itertools.chain(*mine)])
+        weights, lengths = np.concatenate(self.ranks.gather(values)).reshape(-1, 2).T
+        if weights.any() and any(name in self._trained for name in weighted_sum):
+            self.means.add(drift_metrics(weights, lengths, sum_length / weights.sum()), 1)
 
     def metrics(self) -> dict[str, Scalar]:
         return {**self.totals, **self.means.means()}
 
     def _start_over(self) -> None:
-        self._lengths: dict[int, Tensor] = {}
+        self._sizes: list[tuple[int, Scalar]] = []
+        self._logged: list[tuple[str, int, Scalar]] = []
         self._totals: Counter[str] = Counter()
-        self._means = Tally()

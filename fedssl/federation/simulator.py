@@ -8,6 +8,7 @@ from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.messages import Client, Message, Update, Work, nest, unnest
 from fedssl.federation.site import Site, Task, TrainingData
+from fedssl.federation.update_steps import UpdateStep
 from fedssl.federation.weights import Weights, split_weights, weights_of
 from fedssl.methods import Method
 from fedssl.ranks import Ranks
@@ -30,8 +31,9 @@ class Simulator:
         states: ClientStates | None,
         keeps_weights: bool,
         sharing_batches: Ranks,
+        steps: Sequence[UpdateStep],
     ) -> None:
-        self.trainers, self.data, self.states = trainers, data, states
+        self.trainers, self.data, self.states, self.steps = trainers, data, states, steps
         self.keeps_weights, self.sharing_batches = keeps_weights, sharing_batches
         self._defaults = [split_weights(method) for method in methods]
 
@@ -49,6 +51,8 @@ class Simulator:
             site.model.get_buffer(name)[client.rows] = kept[name]
         with seeded(self.data.seed, "client", progress.done, client.id):
             update = task(site)
+            for step in self.steps:
+                update = step.at_client(update, site)
         self._keep(site)
         return update, Work(site.images_seen, site.logged.means())
 

@@ -57,6 +57,18 @@ def copy_into(target: Weights, source: Weights) -> None:
         torch._foreach_copy_([target[name] for name in source], list(source.values()))
 
 
+def add_into(target: Weights, changes: Weights) -> None:
+    """Flags included, which torch cannot add to in place."""
+    if changes:
+        sums = torch._foreach_add([target[name] for name in changes], list(changes.values()))
+        copy_into(target, dict(zip(changes, sums, strict=True)))
+
+
+def divide(weights: Weights, divisor: float) -> None:
+    """In place; counters stay as they are."""
+    torch._foreach_div_([t for t in weights.values() if t.is_floating_point()], divisor)
+
+
 def difference(after: Weights, before: Weights) -> Weights:
     """`after - before`, in float32; counters and flags become int64."""
     if not before:
@@ -84,17 +96,23 @@ class RunningMean:
     def add(self, weights: Weights, weight: float) -> None:
         sums, terms = ([source[name] for name in self.floats] for source in (self.sums, weights))
         torch._foreach_add_(sums, terms, alpha=weight)
-        for name in self.counters:
-            self.sums[name] = self.sums[name].maximum(weights[name])
+        if self.counters:
+            sums, terms = ([of[name] for name in self.counters] for of in (self.sums, weights))
+            torch._foreach_maximum_(sums, terms)
         self.total_weight += weight
 
     def result(self, ranks: Ranks | None = None) -> Weights:
         """The mean of what all ranks added; zeros if nothing was. It uses up the sums."""
-        ranks, sums = ranks or Ranks(), [self.sums[name] for name in self.floats]
-        total = sums[0].new_full((), self.total_weight)
-        ranks.sum_([*sums, total])
-        self.total_weight = float(total) if ranks.size > 1 else self.total_weight
-        torch._foreach_div_(sums, total.masked_fill(total == 0, 1))
+        divide(self.total(ranks or Ranks()), self.total_weight or 1)
+        return self.sums
+
+    def total(self, ranks: Ranks) -> Weights:
+        """The weighted sum of what all ranks added. `total_weight` then covers them all, too."""
+        if ranks.size > 1:
+            sums = [self.sums[name] for name in self.floats]
+            weight = sums[0].new_full((), self.total_weight)
+            ranks.sum_([*sums, weight])
+            self.total_weight = float(weight)
         if self.counters and ranks.size > 1:
             everyones = ranks.gather({name: self.sums[name].cpu() for name in self.counters})
             for name in self.counters:

@@ -53,7 +53,7 @@ class Coordinator(Federation):
 
     def _request(self, client: Client, task: Task, at: Progress) -> VisitRequest:
         name = getattr(task, "__name__", repr(task))
-        if getattr(self.algorithm, name, None) != task:
+        if self.algorithm.task_named(name) != task:
             raise UsageError(self._refusal(f"its task {name} is no method of its class"))
         return VisitRequest(
             flags=self.flags,

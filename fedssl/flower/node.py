@@ -61,10 +61,12 @@ class Node:
     def visit(self, payload: Payload) -> Payload:
         request = VisitRequest(**payload.facts)
         federation = self._federation(request)
+        task = federation.algorithm.task_named(request.task)
+        assert task is not None
         update, work = federation.sites.visit(
             federation.clients[request.client],
             Message(payload.weights, payload.extras).to(federation.device),
-            getattr(federation.algorithm, request.task),
+            task,
             Progress(request.done, request.rounds),
         )
         logged = {name: float(value) for name, value in work.logged.items()}

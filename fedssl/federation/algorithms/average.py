@@ -1,22 +1,36 @@
 """Federated averaging, and the hooks through which every other algorithm departs from it."""
 
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
+from fedssl.data import ImageData
 from fedssl.errors import UsageError, check_choice
 from fedssl.federation.messages import Client, Message, Update
-from fedssl.federation.round import Round
-from fedssl.federation.servers import FedAvg
-from fedssl.federation.site import Site
-from fedssl.federation.uploads import Uploads
+from fedssl.federation.round import Round, Uploads
+from fedssl.federation.servers import FedAvg, Server
+from fedssl.federation.site import Site, Task
+from fedssl.federation.update_steps import UpdateStep, WeightedMean
 from fedssl.federation.weights import Weights
 from fedssl.methods import Method
 from fedssl.options.declaring import Configurable
 
-if TYPE_CHECKING:
-    from fedssl.federation.federation import Federation
-
 Weighting = Literal["images", "equal"]
+
+_SERVER_HOOKS = {"run_round", "send", "aggregate", "client_methods", "scored_models"}
+
+
+class FederationView(Protocol):
+    """What an algorithm may ask of its `Federation` outside a round."""
+
+    method: Method
+    data: ImageData
+    server: Server
+    server_state: Weights
+    clients: list[Client]
+
+    def model_with(self, weights: Weights, client: int = 0) -> Method: ...
+
+    def client_model(self, client: Client) -> Method: ...
 
 
 class Average(Configurable):
@@ -38,6 +52,16 @@ class Average(Configurable):
     needs_method: ClassVar[type[Method]] = Method
     needs_plain_server: ClassVar[bool] = False
     needs_public_images: ClassVar[bool] = False
+    # Whether the server must learn more of its clients than one mean a round; privacy refuses that.
+    needs_single_updates: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A class that overrides a server's hook needs single updates, unless it says otherwise."""
+        super().__init_subclass__(**kwargs)
+        deciding = _SERVER_HOOKS | {"needs_single_updates"}
+        nearest = next(vars(c) for c in cls.__mro__ if deciding & vars(c).keys())
+        if "needs_single_updates" not in nearest:
+            cls.needs_single_updates = True
 
     def __init__(self, *, weighting: Weighting | None = None) -> None:
         check_choice("algorithm.weighting", weighting, get_args(Weighting))
@@ -78,15 +102,23 @@ class Average(Configurable):
 
     # Around the simulation.
 
+    def update_steps(self, method: Method) -> list[UpdateStep]:
+        """What each update goes through between `upload` and the result of `uploads.mean`."""
+        return [WeightedMean()]
+
+    def task_named(self, name: str) -> Task | None:
+        """For a site on another machine, which is told its task by name."""
+        return getattr(self, name, None)
+
     def client_methods(self, method: Method) -> list[Method]:
         """The kinds of model, not yet built, that clients take in turn. `method` is the first."""
         return [method]
 
-    def scored_models(self, federation: "Federation") -> dict[str, Method]:
+    def scored_models(self, federation: FederationView) -> dict[str, Method]:
         """The models to save, by name. Each metric is the mean over them."""
         return {"global": federation.method}
 
-    def check(self, federation: "Federation") -> None:
+    def check(self, federation: FederationView) -> None:
         """Refuse, before training, what this algorithm cannot work with."""
         name, server = f"--algorithm {type(self).__name__}", federation.server
         if not isinstance(federation.method, self.needs_method):

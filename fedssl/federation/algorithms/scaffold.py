@@ -1,20 +1,15 @@
 """SCAFFOLD (arXiv 1910.06378), with the controls of its second option."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 
 from fedssl.errors import UsageError
-from fedssl.federation.algorithms.average import Average
+from fedssl.federation.algorithms.average import Average, FederationView
 from fedssl.federation.messages import Client, Message, Update, nest, unnest
-from fedssl.federation.round import Round
+from fedssl.federation.round import Round, Uploads
 from fedssl.federation.site import Site
-from fedssl.federation.uploads import Uploads
 from fedssl.federation.weights import Weights, add_to_gradients, trained_parameters
-
-if TYPE_CHECKING:
-    from fedssl.federation.federation import Federation
 
 
 class Scaffold(Average):
@@ -22,6 +17,7 @@ class Scaffold(Average):
 
     default_weighting = "equal"
     keeps_state = True
+    needs_single_updates = True
 
     def send(self, round: Round, client: Client) -> Message:
         if not round.state:
@@ -53,7 +49,7 @@ class Scaffold(Average):
             round.state[name] = round.state[name] + share * change
         return {name: change for name, change in mean.items() if name in round.weights}
 
-    def check(self, federation: "Federation") -> None:
+    def check(self, federation: FederationView) -> None:
         super().check(federation)
         if federation.method.optimizer_name != "sgd" or federation.method.momentum:
             raise UsageError(

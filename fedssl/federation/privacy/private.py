@@ -1,30 +1,21 @@
 """DP-FedAvg (arXiv 1710.06963), with the adaptive clip of arXiv 1905.03871."""
 
-import math
 import secrets
-from typing import TYPE_CHECKING
-
-import numpy as np
-import torch
 
 from fedssl.errors import UsageError
-from fedssl.federation.algorithms import Average
-from fedssl.federation.messages import Message, Update
+from fedssl.federation.algorithms import Average, FederationView
 from fedssl.federation.privacy.accounting import epsilon_spent, noise_for
 from fedssl.federation.privacy.settings import Privacy
 from fedssl.federation.round import Round
-from fedssl.federation.site import Site
-from fedssl.federation.weights import Weights, norm, split_weights, trained_parameters
+from fedssl.federation.site import Task
+from fedssl.federation.update_steps import Clipping, Noise, UpdateStep, WeightedMean
+from fedssl.federation.weights import Weights, split_weights, trained_parameters
+from fedssl.methods import Method
 from fedssl.seeding import stream
-
-if TYPE_CHECKING:
-    from fedssl.federation.federation import Federation
-
-_SERVER_HOOKS = ("run_round", "send", "aggregate", "client_methods", "scored_models")
 
 
 class Private(Average):
-    """Runs an algorithm's clients, and releases only a noised sum of their clipped updates."""
+    """Runs an algorithm on a secret cohort, and shows it only a noised sum of clipped updates."""
 
     def __init__(self, inner: Average, privacy: Privacy, cohort: int, clients: int) -> None:
         super().__init__(weighting="equal")
@@ -33,43 +24,34 @@ class Private(Average):
         self.needs_horizon = inner.needs_horizon or privacy.epsilon is not None
         self.count_noise = cohort / 20 if privacy.count_noise is None else privacy.count_noise
 
+    def update_steps(self, method: Method) -> list[UpdateStep]:
+        privacy, names = self.privacy, list(trained_parameters(method))
+        adapting = privacy.quantile if privacy.adaptive else None, privacy.clip_lr, self.count_noise
+        clipping = Clipping(names, type(self.inner).__name__, privacy.clip, *adapting)
+        own = [s for s in self.inner.update_steps(method) if not isinstance(s, WeightedMean)]
+        return [*own, clipping, Noise(self.update_noise, self.cohort), WeightedMean(equal=True)]
+
     def run_round(self, round: Round) -> Weights:
-        privacy, rounds = self.privacy, round.progress.total
-        rng = self._secret_stream(round)
-        joins = rng.random(len(round.clients)) < self.rate
-        cohort = [client for client, joined in zip(round.clients, joins, strict=True) if joined]
-        clip = round.state.setdefault("clip", torch.tensor(privacy.clip, dtype=torch.float64))
-        message, parameters = (
-            Message(round.weights, {"clip": clip}),
-            trained_parameters(round.method),
-        )
-        uploads = round.exchange(cohort, lambda _: message, self.visit)
-        mean = uploads.mean(like=parameters)
+        # Each round has a new secret, so there is none to store. torch's seeds are too short.
+        seed = self.privacy.seed
+        secret = round.ranks.gather(secrets.randbits(128))[0] if seed is None else seed
+        round.secret = stream(secret, "privacy", round.progress.done)
+        joined = (round.secret.random(len(round.clients)) < self.rate).nonzero()[0].tolist()
+        round.cohort = [round.clients[client] for client in joined]
+        delta = self.inner.run_round(round)
+        if round.asked != [joined]:
+            raise UsageError(self._refusal("it does not ask the round's cohort exactly once"))
+        round.log("privacy/epsilon", self.epsilon(round.progress.done + 1, round.progress.total))
+        return delta
 
-        # Every rank draws the same noise and adds it after the all-reduce, so it counts once.
-        # It comes even in an empty round, and the divisor is fixed: neither may tell who came.
-        scale, released = self.update_noise(rounds) * float(clip), {}
-        for name, parameter in parameters.items():
-            noise = torch.as_tensor(rng.standard_normal(parameter.shape, dtype=np.float32))
-            total = mean.get(name, 0.0) * uploads.weight + scale * noise.to(parameter.device)
-            released[name] = torch.empty_like(parameter).copy_(total / self.cohort)
-        if privacy.adaptive:
-            votes = sum(float(extras["is_whole"]) - 0.5 for extras in uploads.extras.values())
-            whole = 0.5 + (votes + rng.normal(0, self.count_noise)) / self.cohort
-            round.state["clip"] = clip * math.exp(-privacy.clip_lr * (whole - privacy.quantile))
-        round.log("privacy/clip", float(clip))
-        round.log("privacy/epsilon", self.epsilon(round.progress.done + 1, rounds))
-        return released
+    def task_named(self, name: str) -> Task | None:
+        return self.inner.task_named(name)
 
-    def visit(self, site: Site) -> Update:
-        update, clip = self.inner.visit(site), float(site.received.extras["clip"])
-        if update.extras:
-            raise UsageError(self._refusal(f"its clients send {min(update.extras)}"))
-        delta = {name: update.delta[name] for name in trained_parameters(site.model)}
-        length = norm(delta)
-        clipped = {name: change * (clip / length.clamp(min=clip)) for name, change in delta.items()}
-        extras = {"is_whole": length <= clip} if self.privacy.adaptive else {}
-        return Update(site.client.id, clipped, 1, extras)
+    def client_methods(self, method: Method) -> list[Method]:
+        return self.inner.client_methods(method)
+
+    def scored_models(self, federation: FederationView) -> dict[str, Method]:
+        return self.inner.scored_models(federation)
 
     def noise_multiplier(self, rounds: int) -> float:
         privacy = self.privacy
@@ -93,11 +75,10 @@ class Private(Average):
             )
         return (noise**-2 - (2 * self.count_noise) ** -2) ** -0.5
 
-    def check(self, federation: "Federation") -> None:
+    def check(self, federation: FederationView) -> None:
         self.inner.check(federation)
-        for hook in _SERVER_HOOKS:
-            if getattr(type(self.inner), hook) is not getattr(Average, hook):
-                raise UsageError(self._refusal(f"it has its own {hook}"))
+        if self.inner.needs_single_updates:
+            raise UsageError(self._refusal("its server needs_single_updates, not only their sum"))
         method = federation.method
         if buffers := split_weights(method)[0].keys() & dict(method.named_buffers()).keys():
             raise UsageError(
@@ -107,14 +88,6 @@ class Private(Average):
                 "that has BatchNorm of its own"
             )
 
-    def _secret_stream(self, round: Round) -> np.random.Generator:
-        """Each round has a new secret, so there is none to store. torch's seeds are too short."""
-        seed = self.privacy.seed
-        secret = round.ranks.gather(secrets.randbits(128))[0] if seed is None else seed
-        return stream(secret, "privacy", round.progress.done)
-
     def _refusal(self, reason: str) -> str:
-        return (
-            f"--privacy cannot cover --algorithm {type(self.inner).__name__}, as {reason}, outside "
-            "the clipped sum: use Average or FedProx"
-        )
+        name = type(self.inner).__name__
+        return f"--privacy cannot cover --algorithm {name}, as {reason}: use Average or FedProx"

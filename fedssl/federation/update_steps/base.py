@@ -1,0 +1,64 @@
+"""A step has a half that each client runs on its update, and one for the server, on the sum."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedssl.federation.messages import Update
+from fedssl.federation.round_metrics import RoundMetrics
+from fedssl.federation.site import Site
+from fedssl.federation.weights import Weights
+from fedssl.metrics import Scalar
+from fedssl.ranks import Ranks
+from fedssl.schedules import Progress
+
+
+@dataclass(frozen=True)
+class Total:
+    """The sum of the deltas, each times its weight; that of the weights; each client's extras."""
+
+    delta: Weights
+    weight: float
+    extras: dict[int, Weights]
+
+
+@dataclass(eq=False)
+class ServerSide:
+    """What a step sees of the round.
+
+    Attributes:
+        progress: How many rounds are done, of how many.
+        state: Tensors that last on the server: empty at first, and checkpointed.
+        ranks: The processes of the run.
+        secret: For draws that nobody may learn. `Private` gives all ranks the same.
+    """
+
+    progress: Progress
+    state: Weights
+    ranks: Ranks
+    report: RoundMetrics
+    secret: np.random.Generator = field(default_factory=np.random.default_rng)
+
+    def log(self, name: str, value: Scalar) -> None:
+        self.report.means.add({name: value}, 1)
+
+
+class UpdateStep:
+    """Clients run the steps in order, and the server in reverse. A step holds only its settings."""
+
+    # The flag that asks for this step, if the server's algorithm may then see nothing but the sum.
+    hides_updates: str | None = None
+
+    def send(self, round: ServerSide) -> Weights:
+        """What the client's half needs. It arrives in `site.received.extras`."""
+        return {}
+
+    def at_client(self, update: Update, site: Site) -> Update:
+        return update
+
+    def sent(self, like: Weights) -> Weights:
+        """The names and shapes of a delta after `at_client`, from those before."""
+        return like
+
+    def at_server(self, total: Total, round: ServerSide) -> Total:
+        return total

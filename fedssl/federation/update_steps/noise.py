@@ -1,0 +1,38 @@
+"""Gaussian noise on the sum of clipped updates (arXiv 1710.06963)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fedssl.devices import to_device
+from fedssl.federation.update_steps.base import ServerSide, Total, UpdateStep
+from fedssl.federation.weights import divide
+
+
+@dataclass
+class Noise(UpdateStep):
+    """Turns the `WeightedMean` of clipped updates into a noised sum over a fixed divisor.
+
+    The noise comes even in an empty round: neither it nor the divisor may tell who came.
+
+    Attributes:
+        multiplier: The standard deviation in clips, given the run's number of rounds.
+        cohort: The divisor: how many clients a round expects.
+    """
+
+    multiplier: Callable[[int], float]
+    cohort: int
+    hides_updates = "--privacy"
+
+    def at_server(self, total: Total, round: ServerSide) -> Total:
+        # Every rank draws the same noise and adds it after the all-reduce, so it counts once.
+        scale = self.multiplier(round.progress.total) * float(round.state["clip"])
+        sums = list(total.delta.values())
+        draws = [round.secret.standard_normal(t.shape, dtype=np.float32) for t in sums]
+        torch._foreach_mul_(sums, total.weight)
+        noise = [to_device(draw, sums[0].device) for draw in draws]
+        torch._foreach_add_(sums, torch._foreach_mul(noise, scale))
+        divide(total.delta, self.cohort)
+        return replace(total, weight=self.cohort)

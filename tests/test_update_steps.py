@@ -1,0 +1,64 @@
+import ast
+import graphlib
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from helpers import ROOT, SMALL, fitted, state
+
+import fedssl
+from fedssl.federation.update_steps import UpdateStep
+
+
+def test_the_federation_has_no_import_circle_even_for_types():
+    imports = {}
+    for path in ROOT.glob("fedssl/federation/**/*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imports[name] = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        imports[name] |= {a.name for n in nodes if isinstance(n, ast.Import) for a in n.names}
+        assert not any(node.level for node in nodes if isinstance(node, ast.ImportFrom))
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("fedssl.federation.round") < order.index("fedssl.federation.federation")
+
+
+@dataclass
+class Affine(UpdateStep):
+    """Undone on a mean only if the server runs the steps in reverse."""
+
+    factor: float
+    shift: float
+
+    def send(self, round):
+        return {f"factor{self.factor}": torch.tensor(self.factor)}
+
+    def at_client(self, update, site):
+        factor = site.received.extras[f"factor{self.factor}"]
+        return replace(update, delta={k: factor * t + self.shift for k, t in update.delta.items()})
+
+    def at_server(self, total, round):
+        delta = {k: (t - self.shift) / self.factor for k, t in total.delta.items()}
+        return replace(total, delta=delta)
+
+
+def test_steps_compose_and_the_server_undoes_them_in_reverse(data):
+    class Stepped(fedssl.Average):
+        def update_steps(self, method):
+            return [Affine(2.0, 0.1), Affine(-3.0, 0.5), *super().update_steps(method)]
+
+    plain, stepped = (
+        state(fitted(data, rounds=1, algorithm=cls(), server=fedssl.FedAvg()))
+        for cls in (fedssl.Average, Stepped)
+    )
+    torch.testing.assert_close(stepped, plain)
+
+
+def test_an_updates_length_leaves_out_batchnorms_statistics(data):
+    method, alone = fedssl.SimCLR(**SMALL, norm="batch"), fedssl.IID(clients=1)
+    options = {"partition": alone, "clients_per_round": 1, "server": fedssl.FedAvg()}
+    before = state(fitted(data, method, rounds=1, dropout=1, **options).method)
+    module = fitted(data, method, rounds=1, **options)
+    moved = torch.cat([(p.detach() - before[k]).flatten() for k, p in method.named_parameters()])
+    assert module.trainer.callback_metrics["update/norm"] == pytest.approx(
+        moved.norm().item(), 1e-4
+    )
