@@ -1,6 +1,5 @@
 """What a round's clients logged and sent, kept on the device until they are done."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Collection
@@ -58,7 +57,7 @@ class RoundMetrics:
 
         Raises `Diverged`, on every rank, if an update is not finite.
         """
-        values = iter(read([entry[-1] for entry in itertools.chain(self._sizes, self._logged)]))
+        values = iter(read([v for _, v in self._sizes] + [v for _, _, v in self._logged]))
         sizes = [(client, next(values)) for client, _ in self._sizes]
         logged = [(name, weight, next(values)) for name, weight, _ in self._logged]
         everyones = []
@@ -77,7 +76,7 @@ class RoundMetrics:
 
     def add_drift(self, mine: list[tuple[float, Tensor]], weighted_sum: Weights) -> None:
         """From the weight and `length` of each update that this rank added to the sum."""
-        sum_length, *values = read([self.length(weighted_sum), *itertools.chain(*mine)])
+        sum_length, *values = read([self.length(weighted_sum), *(v for pair in mine for v in pair)])
         weights, lengths = np.concatenate(self.ranks.gather(values)).reshape(-1, 2).T
         if weights.any() and any(name in self._trained for name in weighted_sum):
             self.means.add(drift_metrics(weights, lengths, sum_length / weights.sum()), 1)
