@@ -238,3 +238,8 @@ def test_pooled_training_can_match_a_federations_images(data, budget):
     assert sum(len(step[2]) for step in pooled) == sum(len(step[2]) for step in federated)
     assert all(len(step[2].indices.unique()) == len(step[2]) for step in pooled)
     assert not torch.equal(pooled[0][2].indices, pooled[len(pooled) // 2][2].indices)
+
+
+def test_the_trainers_gradient_clip_is_refused_with_the_way_that_works(data):
+    with pytest.raises(fedssl.UsageError, match="--gradient_clip"):
+        trainer(1, gradient_clip_val=1.0).fit(federation(data))

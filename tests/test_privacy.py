@@ -151,6 +151,7 @@ def test_a_later_layer_may_swap_the_budget_for_a_noise(train):
         ("--norm=batch", "BatchNorm"),
         ("--method=BYOL", "BYOL"),
         ("--algorithm=Scaffold", "Scaffold"),
+        ("--method=DINO", "--method.target_state"),
         ("--centralized", "--centralized"),
         ("--privacy.epsilon=1", "exactly one"),
         ("--privacy.adaptive", "--privacy.count_noise"),

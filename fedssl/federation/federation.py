@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -141,6 +142,15 @@ class Federation(Configurable, Rounds):
         return whole
 
     # Lightning's side.
+
+    def configure_callbacks(self) -> list[Callback]:
+        """It runs before Lightning's own refusal, whose advice could not be followed here."""
+        if self.trainer.gradient_clip_val:
+            raise UsageError(
+                "a Federation's Trainer cannot clip its clients' gradients: give the method "
+                "gradient_clip (--gradient_clip)"
+            )
+        return []
 
     def setup(self, stage: str) -> None:
         if self.trainer.precision != "32-true":

@@ -24,7 +24,7 @@ class Server(Configurable):
     def __init__(
         self, lr: float = 1.0, *, schedule: Schedule = "constant", warmup: int = 0
     ) -> None:
-        check_range("server.lr", lr, at_least=0)
+        check_range("server.lr", lr, at_least=0, at_most=1e30)
         check_choice("server.schedule", schedule, get_args(Schedule))
         check_range("server.warmup", warmup, at_least=0)
         self.lr, self.schedule, self.warmup = lr, schedule, warmup

@@ -11,6 +11,7 @@ from fedssl.federation.site import Task
 from fedssl.federation.update_steps import Clipping, Noise, UpdateStep, WeightedMean
 from fedssl.federation.weights import Weights, split_weights, trained_parameters
 from fedssl.methods import Method
+from fedssl.methods.momentum import MomentumMethod
 from fedssl.seeding import stream
 
 
@@ -80,6 +81,11 @@ class Private(Average):
         if self.inner.needs_single_updates:
             raise UsageError(self._refusal("its server needs_single_updates, not only their sum"))
         method = federation.method
+        if isinstance(method, MomentumMethod) and method.target_state == "shared":
+            raise UsageError(
+                f"--privacy cannot cover {type(method).__name__}'s shared target, which no "
+                "gradient trains: use --method.target_state local or reset"
+            )
         if buffers := split_weights(method)[0].keys() & dict(method.named_buffers()).keys():
             raise UsageError(
                 f"--privacy cannot cover BatchNorm statistics or other shared buffers, such as "
