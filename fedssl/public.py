@@ -3,6 +3,7 @@
 from fedssl import baselines, callbacks, losses
 from fedssl.data import (
     IID,
+    Assignment,
     Batch,
     ClassDirichlet,
     CovariateShift,
@@ -64,6 +65,7 @@ __all__ = [
     "DINO",
     "IID",
     "MAE",
+    "Assignment",
     "Average",
     "BarlowTwins",
     "Batch",

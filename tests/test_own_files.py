@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -32,7 +33,10 @@ def quarters(path):
 def sideways(name):
     exif = Image.Exif()
     exif[0x0112] = 6
-    Image.fromarray(np.rot90(UPRIGHT)).convert("RGB").save(name, exif=exif.tobytes())
+    image = Image.fromarray(np.rot90(UPRIGHT)).convert("RGB")
+    # The encoder is not registered with Pillow, so that it cannot stand in for the decoder.
+    writer = pillow_heif.from_pillow(image) if name.endswith(".heic") else image
+    writer.save(name, exif=exif.tobytes())
 
 
 WRITERS = {
@@ -59,8 +63,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_image_looks_as_in_a_viewer(name):
-    with decoding():
-        WRITERS[name](name)
+    WRITERS[name](name)
     assert np.abs(quarters(name) - [[40, 100], [160, 220]]).max() <= 3
 
 

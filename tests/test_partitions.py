@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms import v2
 
+import fedssl
 from fedssl import (
     IID,
     ClassDirichlet,
@@ -152,3 +153,39 @@ def test_steps_are_exact_in_number_and_full(size, batch_size, count):
     steps = plan.draw(np.arange(size), np.random.default_rng(0))
     assert [len(set(rows)) for rows in steps] == [min(size, batch_size)] * count
     assert plan.images_seen(size) == sum(map(len, steps))
+
+
+class Given(fedssl.Partition):
+    def __init__(self, members):
+        super().__init__(clients=2)
+        self.members = members
+
+    def assign(self, labels, rng):
+        return self.members
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "members",
+    [
+        [[0, 1], [2, 3]],
+        (range(2), torch.tensor([2, 3])),
+        {0: {0, 1}, 1: {3, 2}},
+        np.arange(4, dtype=np.uint8).reshape(2, 2),
+        fedssl.Assignment([[0, 1], [2, 3]]),
+    ],
+)
+def test_a_partition_may_return_plain_lists(members, data):
+    found = Given(members)(data.train).members
+    assert [(rows.tolist(), rows.dtype) for rows in found] == [([0, 1], int), ([2, 3], int)]
+
+
+def test_overlapping_clients_get_a_notice(data):
+    with pytest.warns(UserWarning, match="Given gives 2 images to several clients"):
+        Given([[0, 1, 2], [1, 2, 3]])(data.train)
+
+
+@pytest.mark.parametrize("members", [None, [0, 1], [[0.0, 1.0]], [[True]], [[0, 65]], [[-1, 0]]])
+def test_what_is_no_list_of_rows_is_refused(members, data):
+    with pytest.raises(fedssl.UsageError, match=r"Given\.assign"):
+        Given(members)(data.train)

@@ -1,25 +1,29 @@
-"""From an image file to the pixels that a viewer would show."""
+"""From an image file to pixels: those that a viewer would show, or the bands that were chosen."""
 
 import functools
 import io
 import itertools
+import logging
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from unittest import mock
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
-from pillow_heif import register_heif_opener
 
-from fedssl.data.sources import parquet
+from fedssl.data import rasters
+from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
+from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Embedded, Indexed, Item
 from fedssl.errors import UsageError
 
-MAX_MEGAPIXELS = 250
 # By content, whatever the name. Pillow knows more, and hands some to other programs.
-_FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "DIB", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF"]
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
+_FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "DIB", "GIF", "PPM", "JPEG2000", "AVIF"]
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_AS_SHOWN = Levels()
 
 Content = str | bytes | Image.Image | np.ndarray
 
@@ -31,9 +35,14 @@ class Corrupt(UsageError):
 @contextmanager
 def decoding() -> Iterator[None]:
     """Our limit on pixels replaces Pillow's, which a phone's camera can pass."""
-    register_heif_opener()
-    with mock.patch.object(Image, "MAX_IMAGE_PIXELS", None), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")  # about tags that are not needed
+    with ExitStack() as stack, warnings.catch_warnings():
+        stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = None
+        # About tags that are not needed, and files that the other library reads.
+        warnings.filterwarnings("ignore", module=r"PIL\.|pydicom\.")
+        for logger in map(logging.getLogger, ("PIL.TiffImagePlugin", "tifffile")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         yield
 
 
@@ -41,6 +50,8 @@ def in_reading_order(items: Sequence[Item], rows: Sequence[int]) -> Iterator[tup
     """Those rows with their content. A Parquet file is gone through once."""
     embedded = sorted((item, row) for row in rows if isinstance(item := items[row], Embedded))
     for _, group in itertools.groupby(embedded, key=lambda pair: pair[0].file):
+        from fedssl.data.sources import parquet  # pyarrow is slow to import
+
         inside, places = zip(*group, strict=True)
         yield from zip(places, parquet.contents(inside), strict=True)
     for row in rows:
@@ -50,31 +61,56 @@ def in_reading_order(items: Sequence[Item], rows: Sequence[int]) -> Iterator[tup
             yield row, item
 
 
-def decode(item: Item, content: Content, size: int) -> np.ndarray:
-    """3 x size x size uint8: scaled to cover the square, and cropped about the centre."""
-    with opened(item, content) as image:
-        image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at 1/8
-        shown = _as_shown(image)
-        if shown.size != (size, size):
-            shown = ImageOps.fit(shown, (size, size), Image.Resampling.BICUBIC)
-        return np.ascontiguousarray(np.asarray(shown).transpose(2, 0, 1))
+def decode(
+    item: Item,
+    content: Content,
+    size: int,
+    levels: Levels = _AS_SHOWN,
+    notice: Callable[[Raster], object] = id,
+) -> np.ndarray:
+    """C x size x size uint8: scaled to cover the square, and cropped about the centre.
+
+    `notice` is shown any image that is more than an 8-bit picture.
+    """
+    with opened(item, content, levels) as image:
+        if isinstance(image, Raster):
+            notice(image)
+        else:
+            image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at 1/8
+            if levels.scales_8_bits or not levels.is_picture:
+                image = rasters.from_pillow(image)
+        parts = [image] if isinstance(image, Image.Image) else _parts(image, levels)
+        if levels.is_picture:
+            shown = _as_shown(parts[0])
+            parts = [shown.convert("L") if levels.channels == 1 else shown]
+        if parts[0].size != (size, size):
+            parts = [ImageOps.fit(part, (size, size), Image.Resampling.BICUBIC) for part in parts]
+        return np.ascontiguousarray(np.dstack(parts).transpose(2, 0, 1))
 
 
 @contextmanager
-def opened(item: Item, content: Content) -> Iterator[Image.Image]:
-    """Only its header is read so far. What goes wrong within is blamed on the image."""
+def opened(
+    item: Item, content: Content, levels: Levels = _AS_SHOWN
+) -> Iterator[Image.Image | Raster]:
+    """Of a picture only the header is read so far. What goes wrong is blamed on the image."""
     try:
-        if isinstance(content, Image.Image | np.ndarray):
-            yield content.copy() if isinstance(content, Image.Image) else Image.fromarray(content)
-            return
-        file = content if isinstance(content, str) else io.BytesIO(content)
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_MEGAPIXELS * 10**6:
-                raise ValueError(
-                    f"{image.width} x {image.height} pixels, over the limit of "
-                    f"{MAX_MEGAPIXELS} million"
-                )
-            yield image
+        if isinstance(content, np.ndarray):
+            yield _from_array(content, levels)
+        elif isinstance(content, Image.Image):
+            yield _with_depth(content.copy())
+        else:
+            with (
+                io.BytesIO(content)
+                if isinstance(content, bytes)
+                else Path(content).open("rb") as file
+            ):
+                yield _from_file(file, levels)
+    except RangeNeeded:
+        raise
+    except TooFewBands as error:
+        raise UsageError(
+            f"{item} has too few bands for --data.channels: set it to {error}, or remove the image"
+        ) from error
     # Each format's decoder has errors of its own.
     except Exception as error:
         reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
@@ -83,15 +119,64 @@ def opened(item: Item, content: Content) -> Iterator[Image.Image]:
         ) from error
 
 
+def _from_array(values: np.ndarray, levels: Levels) -> Image.Image | Raster:
+    raster = rasters.from_array(values)
+    if raster.bands == 3 and not raster.is_deep:
+        return Image.fromarray(raster.values)
+    return replace(raster, alpha="A") if levels.legacy and raster.bands in (2, 4) else raster
+
+
+def _from_file(file: BinaryIO, levels: Levels) -> Image.Image | Raster:
+    start, formats = file.read(132), _FORMATS
+    if start[128:] == b"DICM" and not levels.legacy:
+        return rasters.from_dicom(file)
+    if start[4:8] == b"ftyp":
+        _register_heif()
+        formats = [*formats, "HEIF"]
+    is_tiff = start.startswith(_TIFF_STARTS) and not levels.legacy
+    try:
+        image = Image.open(file, formats=formats)
+    except (Image.UnidentifiedImageError, ValueError):
+        if not is_tiff:
+            raise
+        return rasters.from_tiff(file, levels.bands_needed)
+    rasters.check_size(*image.size)
+    if is_tiff and not rasters.is_plain_tiff(image):
+        return rasters.from_tiff(file, levels.bands_needed)
+    # A PNG's header gives the bits of a value, and then a type that is 0 for plain grey.
+    if image.format == "PNG" and start[24] == 16 and start[25] and not levels.legacy:
+        return rasters.from_deep_png(image, file)
+    return _with_depth(image)
+
+
+def _with_depth(image: Image.Image) -> Image.Image | Raster:
+    return rasters.from_pillow(image) if rasters.has_deep_mode(image) else image
+
+
+@functools.cache
+def _register_heif() -> None:
+    from pi_heif import register_heif_opener
+
+    register_heif_opener()
+
+
+def _parts(raster: Raster, levels: Levels) -> list[Image.Image]:
+    """One picture, or one grey image for each band."""
+    planes = [Image.fromarray(levels.of(raster, band)) for band in levels.bands_of(raster)]
+    if not levels.is_picture:
+        return planes
+    mode = "L" if len(planes) == 1 else "RGB"
+    if raster.alpha:
+        opacity = Levels(range=(0, raster.white or 1))
+        planes.append(Image.fromarray(opacity.of(replace(raster, is_negative=False), -1)))
+    picture = Image.merge(mode + raster.alpha, planes)
+    picture.info["icc_profile"] = raster.profile
+    return [picture]
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
-    image.load()
-    with suppress(SyntaxError, ValueError, TypeError):  # a viewer ignores a damaged tag
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):
-        levels = _to_8_bits(np.asarray(image))
-        image = Image.fromarray(255 - levels if is_negative else levels)
+    rasters.turn_upright(image)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("1", "L", "LA", "La") else "RGBA")
@@ -103,16 +188,6 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if alpha is None:
         return image
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-
-
-def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Pillow would clip them to white. Those with no natural range are stretched over their own."""
-    values = np.nan_to_num(values, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    white = 1 if values.dtype.kind == "f" else 65_535
-    if low >= 0 and high <= white:
-        low, high = 0, white
-    return np.rint((values.astype(np.float32) - low) * (255 / ((high - low) or 1))).astype(np.uint8)
 
 
 @functools.lru_cache(maxsize=32)

@@ -17,7 +17,7 @@ class ImageSet:
     """One split.
 
     Attributes:
-        pixels: N x 3 x S x S uint8. Over 256 MiB they stay on disk, and indexing gives tensors.
+        pixels: N x C x S x S uint8. Over 256 MiB they stay on disk, and indexing gives tensors.
         labels: N of them, which may be `UNLABELLED`.
         sites: Where the data has sites, the number of each image's, or -1.
         names: Where each image came from.
@@ -50,3 +50,4 @@ class DataSpec:
     clients: int = 1
     images: int = 0
     labelled: bool = False
+    channels: int = 3

@@ -8,37 +8,41 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import torch
+from PIL import Image
 from tqdm import tqdm
 
 from fedssl.data.cache import Cache, key_of
 from fedssl.data.decoding import Content, Corrupt, decode, decoding, in_reading_order, opened
+from fedssl.data.levels import Levels, RangeNeeded
 from fedssl.data.pixels import Pixels
+from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Embedded, Indexed, Item
 from fedssl.errors import UsageError
+from fedssl.text import listed
 
 Caching = bool | Literal["auto"]
 
 # Part of the cache's name. Raise it when the same file comes to decode to other pixels.
-_DECODER_VERSION = 1
+_DECODER_VERSION = 2
 _WORTH_CACHING_BYTES = 2**24
 _RESIDENT_BYTES = 2**28
 _BLOCK_BYTES, _BLOCK_IMAGES = 2**24, 1024
 _MOST_THREADS = 16
 _LARGEST_AUTOMATIC_SIZE = 64
+_GLANCED_AT, _MOST_REMARKS = 15, 5
+_NORMALISED = 20  # standard deviations
 
 
-def typical_size(items: Sequence[Item]) -> int:
+def typical_size(items: Sequence[Item], levels: Levels | None = None) -> int:
     """The median shorter side of the first few, up to 64."""
-    sides = []
     with decoding():
-        for row, content in in_reading_order(items, range(min(len(items), 15))):
-            with suppress(Corrupt), opened(items[row], content) as image:
-                sides.append(min(image.size))
+        sides = [min(image.size) for _, image in _readable(items[:_GLANCED_AT], levels or Levels())]
     return int(np.clip(np.median(sides or [0]), 8, _LARGEST_AUTOMATIC_SIZE))
 
 
@@ -46,16 +50,62 @@ class Loader:
     """Turns items into pixels of one size.
 
     Attributes:
+        levels: With the range, once images that need one have been loaded.
         skipped: The items that could not be decoded, if those are skipped.
     """
 
-    def __init__(self, size: int, root: Path, cache: Caching, skip_corrupt: bool) -> None:
+    def __init__(
+        self,
+        size: int,
+        root: Path,
+        cache: Caching,
+        skip_corrupt: bool,
+        levels: Levels | None = None,
+    ) -> None:
         self.size, self.root, self.cache, self.skip_corrupt = size, root, cache, skip_corrupt
+        self.levels = levels or Levels(awaits_range=True)
         self.skipped: list[Item] = []
+        self._image_bytes = self.levels.count * size**2
+        self._remarks: dict[str, Item] = {}
+        self._found_range = False
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"{item}, for one, {remark}." for remark, item in self._remarks.items()]
+        if self._found_range and self.levels.range not in (None, (0, 1)):
+            low, high = self.levels.range or ()
+            notes.append(
+                f"Raw values from {low:g} to {high:g} span black to white: --data.range sets that."
+            )
+        if skipped := [str(item) for item in self.skipped]:
+            notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
+        return notes
 
     def load(self, items: Sequence[Item], source: object) -> tuple[Pixels, np.ndarray]:
         """The pixels, and the rows of the items that they show. `source` names their cache."""
-        decoded_bytes = len(items) * 3 * self.size**2
+        skipped_before = len(self.skipped)
+        try:
+            return self._load(items, source)
+        except RangeNeeded:
+            del self.skipped[skipped_before:]
+            self._find_range(items)
+            return self._load(items, source)
+
+    def _find_range(self, items: Sequence[Item]) -> None:
+        # A source may list its images class by class.
+        mixed = [items[row] for row in np.random.default_rng(0).permutation(len(items))]
+        with decoding():
+            rasters = (r for _, r in _readable(mixed, self.levels) if isinstance(r, Raster))
+            self.levels, self._found_range = self.levels.fitted_to(rasters), True
+        low, high = self.levels.range or (0, 1)
+        if isinstance(items[0], Indexed) and -_NORMALISED < low < 0 and high < _NORMALISED:
+            raise UsageError(
+                f"the data set's values run from {low:.3g} to {high:.3g}: remove any Normalize "
+                "from its transform, as the encoder scales its own input, or give their range"
+            )
+
+    def _load(self, items: Sequence[Item], source: object) -> tuple[Pixels, np.ndarray]:
+        decoded_bytes = len(items) * self._image_bytes
         is_large = decoded_bytes > _RESIDENT_BYTES
         lasts = bool(items) and not isinstance(items[0], Indexed) and self.cache is not False
         if lasts and self.cache == "auto" and decoded_bytes < _WORTH_CACHING_BYTES:
@@ -65,14 +115,14 @@ class Loader:
         try:
             with ExitStack() as stack:
                 folder = self._folder(source) if lasts else self._temporary_folder(stack)
-                return self._through(Cache(folder, self.size), items, is_large)
+                return self._through(Cache(folder, self.size, self.levels.count), items, is_large)
         except OSError as error:
             raise UsageError(
                 f"cannot keep decoded images in {self.root} ({error}): change --data.root"
             ) from error
 
     def _into_memory(self, items: Sequence[Item]) -> tuple[Pixels, np.ndarray]:
-        pixels = np.empty((len(items), 3, self.size, self.size), dtype=np.uint8)
+        pixels = np.empty((len(items), self.levels.count, self.size, self.size), dtype=np.uint8)
         is_good = np.zeros(len(items), dtype=bool)
         for rows, images in self._blocks(items, range(len(items))):
             pixels[rows], is_good[rows] = images, True
@@ -82,6 +132,9 @@ class Loader:
         self, cache: Cache, items: Sequence[Item], is_large: bool
     ) -> tuple[Pixels, np.ndarray]:
         keys = np.fromiter(map(key_of, items), "S16", len(items))
+        with decoding():  # the cache holds pixels, and nothing of what was left out
+            for item, image in _readable(items[:_GLANCED_AT], self.levels):
+                self._notice(item, image)
         with cache.locked():
             missing = np.flatnonzero(cache.find(keys) < 0)
             needed, free = len(missing) * cache.row_bytes, shutil.disk_usage(cache.folder).free
@@ -105,14 +158,16 @@ class Loader:
     ) -> Iterator[tuple[list[int], list[np.ndarray]]]:
         def attempt(row: int, content: Content) -> np.ndarray | None:
             try:
-                return decode(items[row], content, self.size)
+                return decode(
+                    items[row], content, self.size, self.levels, partial(self._notice, items[row])
+                )
             except Corrupt:
                 if not self.skip_corrupt:
                     raise
             return None
 
         waiting = in_reading_order(items, rows)
-        count = int(np.clip(_BLOCK_BYTES // (3 * self.size**2), _MOST_THREADS, _BLOCK_IMAGES))
+        count = int(np.clip(_BLOCK_BYTES // self._image_bytes, _MOST_THREADS, _BLOCK_IMAGES))
         threads = min(torch.get_num_threads(), _MOST_THREADS)
         # In a log file, a line now and then.
         every = 0.1 if os.isatty(2) else 30
@@ -134,8 +189,13 @@ class Loader:
                 if good:
                     yield list(good), list(good.values())
 
+    def _notice(self, item: Item, image: Image.Image | Raster) -> None:
+        if isinstance(image, Raster) and len(self._remarks) < _MOST_REMARKS:
+            for remark in self.levels.remarks_on(image):
+                self._remarks.setdefault(remark, item)
+
     def _folder(self, source: object) -> Path:
-        digest = hashlib.blake2b(ascii(source).encode(), digest_size=8).hexdigest()
+        digest = hashlib.blake2b(ascii((source, self.levels)).encode(), digest_size=8).hexdigest()
         return self.root / "decoded" / f"{digest}-{self.size}px-v{_DECODER_VERSION}"
 
     def _temporary_folder(self, stack: ExitStack) -> Path:
@@ -143,6 +203,16 @@ class Loader:
         self.root.mkdir(parents=True, exist_ok=True)
         folder = tempfile.TemporaryDirectory(dir=self.root, ignore_cleanup_errors=True)
         return Path(stack.enter_context(folder))
+
+
+def _readable(items: Sequence[Item], levels: Levels) -> Iterator[tuple[Item, Image.Image | Raster]]:
+    """A block at a time, so that the first to come are the first items, from whichever files."""
+    for start in range(0, len(items), 256):
+        for row, content in in_reading_order(items, range(start, min(start + 256, len(items)))):
+            with suppress(Corrupt), opened(items[row], content, levels) as image:
+                if isinstance(image, Raster):
+                    levels.bands_of(image)  # here its error gets the item's name
+                yield items[row], image
 
 
 def _file_bytes(items: Sequence[Item]) -> int:

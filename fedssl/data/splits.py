@@ -1,10 +1,11 @@
 """From a source to decoded training, validation and test images."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 import numpy as np
 import torch
@@ -13,12 +14,13 @@ from torch.utils.data import Dataset
 
 from fedssl.data.holding_out import Splitter, without_tiny_sites
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, DataSpec, ImageSet
+from fedssl.data.levels import Channels, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.listing import name_of, with_classes
 from fedssl.errors import UsageError, check_choice, check_range
-from fedssl.options.declaring import Changeable, Configurable
+from fedssl.options.declaring import Changeable, Configurable, Formerly
 from fedssl.seeding import check_seed, stream
 from fedssl.text import listed
 
@@ -60,6 +62,12 @@ class ImageData(Configurable):
         classes: The classes, in order. Images of any other have no label; [] leaves none.
         skip_corrupt: Whether to leave out images that cannot be decoded, in place of stopping.
         cache: Whether to keep decoded files for later runs. auto does from 16 MiB.
+        channels: How many bands to read: 1 is grey and 3 is colour. A list such as 4,3,2 chooses
+            bands, counting from 1.
+        range: LOW,HIGH: the raw values that become black and white. By default, files of over
+            8 bits share one range that is found from the training images.
+        encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
+        legacy: Whether to read and split as release 0.1 did. Its runs resume with this.
     """
 
     def __init__(
@@ -82,6 +90,10 @@ class ImageData(Configurable):
         classes: list[str] | None = None,
         skip_corrupt: bool = False,
         cache: Changeable[Caching] = "auto",
+        channels: Channels = 3,
+        range: RangeLike = None,
+        encoding: Changeable[str | None] = None,
+        legacy: Annotated[bool, Formerly(True)] = False,
     ) -> None:
         check_range("data.limit", limit, at_least=2)
         check_range("data.image_size", image_size, at_least=8, at_most=1024)
@@ -99,9 +111,9 @@ class ImageData(Configurable):
         self.label_fraction, self.labels_by = label_fraction, labels_by
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
-        found = (
-            source if isinstance(source, Source) else open_source(source, store, download, sites)
-        )
+        levels = Levels.parse(channels, range, legacy)
+        read = partial(open_source, root=store, download=download, encoding=encoding, legacy=legacy)
+        found = source if isinstance(source, Source) else read(source, by_site=sites)
         found = with_classes(found, classes)
         title = source if isinstance(source, str | Path) else "the data set"
         if not found.splits["train"]:
@@ -112,7 +124,7 @@ class ImageData(Configurable):
         has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
         held = {"test": _TEST_FRACTION, "val": val_fraction}
         held |= {"public": 0 if public_source else public_fraction}
-        splitter = Splitter(held, limit, seed, bool(has_labels))
+        splitter = Splitter(held, limit, seed, bool(has_labels), legacy)
         if sites:
             _check_sites(found, title)
             splits = splitter.split_sites(found.splits, found.sites)
@@ -127,31 +139,38 @@ class ImageData(Configurable):
             if found.sites:
                 self.notes.append("The client column is used only by --partition Natural.")
         if public_source is not None:
-            public = open_source(public_source, store, download, flag="public_source").splits
+            public = read(public_source, flag="public_source")
+            self.notes += public.notes
             whole = replace(splitter, shares={})
-            splits["public"] = whole.split({"public": public["train"]})["public"]
+            splits["public"] = whole.split({"public": public.splits["train"]})["public"]
         if label_fraction and (len(self.classes) < 2 or not has_labels):
             raise UsageError(
                 f"--data.label_fraction needs two classes or more, which {title} lacks: drop it"
             )
 
-        self.image_size = image_size or found.image_size or typical_size(splits["train"].items)
-        loader = Loader(self.image_size, store, cache, skip_corrupt)
+        size = image_size or found.image_size or typical_size(splits["train"].items, levels)
+        loader = Loader(size, store, cache, skip_corrupt, levels)
         self.train, self.val, self.test = (
             load_images(splits[name], loader, title, sites) for name in ("train", "val", "test")
         )
         self.public = load_images(splits["public"], loader, public_source or title)
         self.public.labels.fill_(UNLABELLED)
-        if skipped := [str(item) for item in loader.skipped]:
-            self.notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
+        self.image_size, self.range = size, loader.levels.range
+        if self.range:  # whatever later uses this run's encoder must scale its images alike
+            self.made_with["range"] = [float(end) for end in self.range]
+        self.notes += [*loader.notes, *self._untrained_classes()]
         if len(self.train) < 2:
             raise UsageError(
                 f"{title} leaves under 2 training images: add more, or lower --data.val_fraction"
             )
 
+    @property
+    def channels(self) -> int:
+        return self.train.pixels.shape[1]
+
     def spec(self, clients: int = 1) -> DataSpec:
         classes, labelled = len(self.classes), self.label_fraction > 0
-        return DataSpec(self.image_size, classes, clients, len(self.train), labelled)
+        return DataSpec(self.image_size, classes, clients, len(self.train), labelled, self.channels)
 
     def visible_labels(self, members: Sequence[np.ndarray], seed: int) -> Tensor:
         """The training labels that these clients may see. The choice is blind to their values."""
@@ -180,6 +199,12 @@ class ImageData(Configurable):
             for part in (checksums(split.pixels), split.labels.numpy(), split.sites):
                 checksum = checksum if part is None else zlib.crc32(part.tobytes(), checksum)
         return checksum
+
+    def _untrained_classes(self) -> Iterator[str]:
+        scored = np.concatenate([self.val.labels, self.test.labels])
+        if others := np.setdiff1d(scored, [UNLABELLED, *self.train.labels.unique()]).tolist():
+            names = listed([self.classes[label] for label in others], 10)
+            yield f"These classes are only in the test or validation set, not in training: {names}."
 
 
 def load_images(listing: Listing, loader: Loader, source: object, sites: bool = False) -> ImageSet:

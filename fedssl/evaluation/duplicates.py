@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 
-import imagehash
 import numpy as np
 import torch
 from PIL import Image
@@ -16,6 +15,8 @@ _BLOCK = 2048
 
 def perceptual_hashes(pixels: Pixels, side: int = 8) -> Tensor:
     """pHash of side^2 bits as unit rows, whose cosine is 1 - 2 x the share of bits that differ."""
+    import imagehash
+
     bits = [
         imagehash.phash(Image.fromarray(i.transpose(1, 2, 0)), side).hash for i in _each(pixels)
     ]

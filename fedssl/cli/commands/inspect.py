@@ -10,7 +10,6 @@ from fedssl.callbacks.report_samples import data_exhibits
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import partitioned
 from fedssl.data import Assignment, ImageData
-from fedssl.data.sources.parquet import find_parquet
 from fedssl.evaluation.fairness import label_skew
 from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
@@ -42,7 +41,7 @@ class Inspect(Command):
         print(*describe_data(data, config["data.source"]), sep="\n")
         print(f"\n{render(_classes(data))}\n")
         print(*_clients(data, assignment, config["partition"]), sep="\n")
-        if data.classes and not assignment.is_natural and _is_folder(config["data.source"]):
+        if data.classes and not assignment.is_natural and _classes_are_folders(data):
             print("If the top folders are sites and no classes, add --partition Natural.")
         exhibits = data_exhibits(data, assignment, assignment.apply(data.train.pixels), views)
         with styled():
@@ -79,9 +78,9 @@ def _clients(data: ImageData, assignment: Assignment, partition: str) -> Iterato
         yield f"\n{render(_cut([['Site', 'Training', 'Labelled', 'Classes'], *rows]))}\n"
 
 
-def _is_folder(source: str) -> bool:
-    path = Path(source).expanduser()
-    return path.is_dir() and not find_parquet(path)
+def _classes_are_folders(data: ImageData) -> bool:
+    first = int(data.train.labels.argmax())
+    return data.classes[data.train.labels[first]] in Path(data.train.names[first]).parent.parts
 
 
 def _cut(table: list[list[str]]) -> list[list[str]]:

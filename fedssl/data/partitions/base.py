@@ -1,8 +1,11 @@
 """What a partition is, and the plainest one."""
 
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.pixels import Pixels, turned
@@ -29,7 +32,7 @@ class Assignment:
 
 
 class Partition(Configurable):
-    """Gives each training image to exactly one client. Subclasses override `assign`.
+    """Shares the training images among the clients. Subclasses override `assign`.
 
     Args:
         clients: The number of clients.
@@ -48,9 +51,15 @@ class Partition(Configurable):
                 f"images, as each client needs 2: use at most {len(images) // 2}"
             )
         rng = stream(seed if self.seed is None else self.seed, "partition")
-        return self.assign(images.labels.numpy(), rng)
+        given = self.assign(images.labels.numpy(), rng)
+        assignment = given if isinstance(given, Assignment) else Assignment(given)  # type: ignore[arg-type]
+        members = _checked(assignment.members, len(images), type(self).__name__)
+        return replace(assignment, members=members)
 
-    def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
+    def assign(
+        self, labels: np.ndarray, rng: np.random.Generator
+    ) -> Assignment | Iterable[ArrayLike]:
+        """Each client's rows of the training set, as plain lists or in an `Assignment`."""
         raise NotImplementedError(f"{type(self).__name__} must override assign")
 
     def rows_by_class(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
@@ -67,3 +76,23 @@ class IID(Partition):
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
         return Assignment(np.array_split(rng.permutation(len(labels)), self.clients))
+
+
+def _checked(given: Iterable[ArrayLike], images: int, name: str) -> list[np.ndarray]:
+    """As arrays of row numbers. Much federated code keeps them as sets, in a dictionary."""
+    lists = given.values() if isinstance(given, Mapping) else given
+    lists = lists if isinstance(lists, Iterable) else []
+    members = [np.asarray(sorted(rows) if isinstance(rows, set) else rows) for rows in lists]
+    if not members or any(r.ndim != 1 or (r.size and r.dtype.kind not in "iu") for r in members):
+        raise UsageError(f"{name}.assign must return a list of row numbers for each client")
+    members = [rows.astype(np.int64, copy=False) for rows in members]
+    every = np.concatenate(members)
+    if len(strays := every[(every < 0) | (every >= images)]):
+        raise UsageError(f"{name}.assign gave row {strays[0]}: use rows from 0 to {images - 1}")
+    if shared := int((np.bincount(every) > 1).sum()):
+        warnings.warn(
+            f"{name} gives {shared} images to several clients, or twice to one. They count more "
+            "than once in training, and privacy for one client does not cover them",
+            stacklevel=3,
+        )
+    return members

@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from fedssl.data.sources import manifest
+from fedssl.data.sources import folders, manifest
 from fedssl.data.sources.datasets import read_datasets
 from fedssl.data.sources.demo import make_demo
-from fedssl.data.sources.folders import read_folders
-from fedssl.data.sources.listing import Listing, Source
+from fedssl.data.sources.listing import Hints, Listing, Source, split_named_in
 from fedssl.data.sources.named import NAMED, read_named
-from fedssl.data.sources.parquet import find_parquet, read_parquet
 from fedssl.data.sources.tiny_imagenet import is_tiny_imagenet, read_tiny_imagenet
+from fedssl.data.sources.walking import TABLE_SUFFIXES, walk
 from fedssl.errors import UsageError
 
 __all__ = ["BUILT_IN", "Listing", "Source", "open_source"]
@@ -19,7 +18,13 @@ BUILT_IN = ("demo", *NAMED)
 
 
 def open_source(
-    source: Any, root: Path, download: bool, by_site: bool = False, flag: str = "source"
+    source: Any,
+    root: Path,
+    download: bool,
+    by_site: bool = False,
+    flag: str = "source",
+    encoding: str | None = None,
+    legacy: bool = False,
 ) -> Source:
     """The built-in set of that name, the data at that path, or torch data sets."""
     if not isinstance(source, str | Path):
@@ -29,7 +34,7 @@ def open_source(
         return make_demo()
     if name in NAMED:
         return read_named(name, root, download)
-    path = Path(name).expanduser()
+    path, hints = Path(name).expanduser(), Hints(by_site, encoding, legacy)
     if not name or not path.exists():
         raise UsageError(
             f"--data.{flag} {name} does not exist: give {', '.join(BUILT_IN)}, "
@@ -37,13 +42,29 @@ def open_source(
         )
     if is_tiny_imagenet(path):
         return read_tiny_imagenet(path)
-    if files := find_parquet(path):
-        return read_parquet(files)
     if path.is_dir():
-        return read_folders(path, by_site)
-    if path.suffix.lower() not in manifest.SUFFIXES:
+        return _read_folder(path, hints)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        from fedssl.data.sources import parquet  # pyarrow is slow to import
+
+        found = parquet.read_parquet({"train": [path]}, hints)
+    elif path.suffix.lower() in manifest.SUFFIXES:
+        found = manifest.read_manifest(path, encoding)
+    else:
         raise UsageError(
             f"--data.{flag} {name} is no folder, .csv or .parquet file: unpack an archive, "
             "or save a spreadsheet as CSV"
         )
-    return manifest.read_manifest(path)
+    if split_named_in(path.name) in ("val", "test") and list(found.splits) == ["train"]:
+        found.notes.append(f"{path} is the only file, so its images count as training images.")
+    return found
+
+
+def _read_folder(path: Path, hints: Hints) -> Source:
+    tree = walk(path, dicom=not hints.legacy)
+    if tree.tables:
+        from fedssl.data.sources import parquet
+
+        if source := parquet.read_tree(tree, hints):
+            return source
+    return folders.read_tree(tree, hints)

@@ -1,16 +1,21 @@
-"""Any torch `Dataset`."""
+"""Any torch `Dataset`, and those of Hugging Face's `datasets`."""
 
+import bisect
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
-from fedssl.data.sources.columns import as_label, as_name, as_split, find_columns
-from fedssl.data.sources.listing import Entry, Indexed, Source, tabulate
+from fedssl.data.sources.columns import as_split, find_columns
+from fedssl.data.sources.listing import Indexed, Source
+from fedssl.data.sources.table import Table
 from fedssl.errors import UsageError
+
+_ROLES = ("image", "label", "client")
 
 
 def read_datasets(datasets: Dataset | Mapping[str, Dataset]) -> Source:
@@ -19,53 +24,86 @@ def read_datasets(datasets: Dataset | Mapping[str, Dataset]) -> Source:
     An example is an image, a tuple (image, label, client) of which the last two are optional,
     or a dictionary with such keys.
     """
-    entries = []
-    names: list[Any] = []
+    table = Table()
     for name, dataset in (datasets if isinstance(datasets, Mapping) else {"": datasets}).items():
-        split = as_split(name, "the dictionary of data sets")
-        examples: Any = dataset
-        if isinstance(dataset, IterableDataset):
-            examples = list(dataset)
-        images, names = _Images(examples), names or list(getattr(dataset, "classes", []))
-        for row in range(len(examples)):
-            _, label, site = _fields(examples[row])
-            entries.append(Entry(Indexed(images, row), split, as_label(label), as_name(site)))
-    found = {entry.label for entry in entries} - {None}
-    is_numbered = found <= set(map(str, range(len(names))))
-    return tabulate(entries, list(map(str, names)) if is_numbered else None)
+        _add(table, dataset, as_split(name, "the dictionary of data sets"))
+    return table.source("The data set")
+
+
+def _add(table: Table, dataset: Any, split: str) -> None:
+    is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
+    images = _Images(list(dataset) if is_stream else dataset, _features(dataset))
+    numberings: dict[int, int] = {}
+    for row in range(len(images.examples)):
+        header, values = images.fields(row)
+        table.use_columns(header, columns := find_columns(header, images.kinds))
+        origin, place = _origin(dataset, row), f"example {row} of the data set"
+        names = {
+            r: getattr(_features(origin).get(header[c]), "names", []) for r, c in columns.items()
+        }
+        if id(origin) not in numberings:
+            classes = getattr(origin, "classes", None)
+            numberings[id(origin)] = table.numbering(
+                names.get("label", []) if classes is None else classes
+            )
+        cells = {role: _plain(values[at], role) for role, at in columns.items() if role != "image"}
+        for role in cells.keys() - {"label"}:
+            cells[role] = dict(enumerate(names[role])).get(cells[role], cells[role])
+        image = _stored(values[columns["image"]])
+        item = os.fspath(image) if isinstance(image, str | os.PathLike) else Indexed(images, row)
+        table.add(item, cells, place, split, numberings[id(origin)])
 
 
 class _Images:
-    def __init__(self, examples: Any) -> None:
-        self.examples = examples
+    def __init__(self, examples: Any, features: Mapping[str, Any]) -> None:
+        self.examples, self.features = examples, features
+        self.kinds = {name: type(feature).__name__ for name, feature in features.items()}
 
-    def __getitem__(self, row: int) -> Image.Image | np.ndarray:
-        image = _fields(self.examples[row])[0]
-        if isinstance(image, Image.Image):
+    def fields(self, row: int) -> tuple[list[str], list[Any]]:
+        """An example's keys and values."""
+        example = self.examples[row]
+        if not isinstance(example, Mapping):
+            values = list(example[:3]) if isinstance(example, tuple | list) else [example]
+            return list(_ROLES[: len(values)]), values
+        if "image" not in find_columns(header := list(map(str, example)), self.kinds):
+            raise UsageError(f"the data set's examples have {header}: call one image")
+        return header, list(example.values())
+
+    def __getitem__(self, row: int) -> Image.Image | np.ndarray | bytes:
+        header, values = self.fields(row)
+        at = find_columns(header, self.kinds)["image"]
+        if isinstance(image := _stored(values[at]), Image.Image | bytes):
             return image
-        pixels = np.asarray(image.detach().cpu() if isinstance(image, torch.Tensor) else image)
-        if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
-            pixels = pixels.transpose(1, 2, 0)
-        if pixels.dtype.kind == "f" and pixels.min() >= -1e-3 and pixels.max() <= 1 + 1e-3:
-            pixels = np.rint(255 * pixels.astype(np.float32).clip(0, 1)).astype(np.uint8)
-        if pixels.dtype not in (np.uint8, np.uint16) or pixels.ndim not in (2, 3):
-            raise UsageError(
-                f"example {row} of the data set is no image of uint8, or of floats in 0..1: "
-                "remove any Normalize from its transform, as the encoder scales its own input"
-            )
-        return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+        if isinstance(image, torch.Tensor):
+            image = image.detach().cpu()
+            return (image.float() if image.dtype == torch.bfloat16 else image).numpy()
+        is_typed = isinstance(image, list) and hasattr(self.features.get(header[at]), "shape")
+        return np.asarray(image, self.features[header[at]].dtype if is_typed else None)
 
 
-def _fields(example: Any) -> tuple[Any, Any, Any]:
-    if isinstance(example, Mapping):
-        columns, values = find_columns(list(example)), list(example.values())
-        if "image" not in columns:
-            raise UsageError(f"the data set's examples have {list(example)}: call one image")
-        example = [
-            values[columns[r]] if r in columns else None for r in ("image", "label", "client")
-        ]
-    image, *rest = example if isinstance(example, tuple | list) else [example]
-    if any(np.ndim(value) and np.size(np.asarray(value)) > 1 for value in rest[:2]):
-        raise UsageError("the data set gives an image several labels: give it one, or none")
-    label, site, *_ = [*(v.item() if hasattr(v, "item") else v for v in rest[:2]), None, None]
-    return image, label, site
+def _stored(image: Any) -> Any:
+    """The bytes or path of an image that Hugging Face has not decoded."""
+    return image.get("bytes") or image.get("path") if isinstance(image, Mapping) else image
+
+
+def _features(dataset: Any) -> Mapping[str, Any]:
+    features = getattr(_origin(dataset, 0), "features", None)
+    return features if isinstance(features, Mapping) else {}
+
+
+def _origin(dataset: Any, row: int) -> Any:
+    """The data set that a row comes from, which knows the names of its classes."""
+    if hasattr(dataset, "classes"):
+        return dataset
+    if isinstance(dataset, Subset) and len(dataset):
+        return _origin(dataset.dataset, int(dataset.indices[row]) % len(dataset.dataset))  # type: ignore[arg-type]
+    if isinstance(dataset, ConcatDataset) and len(dataset):
+        part = bisect.bisect_right(dataset.cumulative_sizes, row)
+        return _origin(dataset.datasets[part], row - [0, *dataset.cumulative_sizes][part])
+    return dataset
+
+
+def _plain(value: Any, role: str) -> Any:
+    if np.ndim(value) and np.size(np.asarray(value)) != 1:
+        raise UsageError(f"the data set gives an image several {role}s: give it one, or none")
+    return np.asarray(value).item() if np.ndim(value) or hasattr(value, "item") else value

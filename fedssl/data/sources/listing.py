@@ -12,25 +12,39 @@ import numpy as np
 from fedssl.data.images import UNLABELLED
 from fedssl.text import listed
 
-_SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+# A name of an earlier group counts before one of a later group, as in train_dev.
+_SPLIT_NAMES = (
+    dict.fromkeys(["train", "training"], "train")
+    | dict.fromkeys(["val", "valid", "validation"], "val")
+    | dict.fromkeys(["test", "testing"], "test"),
+    {"dev": "val", "eval": "test", "evaluation": "test"},
+)
 
 
 def split_named_in(name: str) -> str | None:
-    """`train` for `train-00001` or `seg_train`. Of several such words, the last counts."""
-    words = reversed(re.findall("[a-z]+", name.lower()))
-    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
+    """`train`, `val`, `test` or `unlabelled`, for a name such as `train-00001` or `seg_train`.
+
+    Of several such words, the last counts.
+    """
+    if re.search("unlabell?ed", name := name.lower()):
+        return "unlabelled"
+    if re.fullmatch("labell?ed", name):
+        return "train"
+    words = re.findall("[a-z]+", name)[::-1]
+    return next((known[word] for known in _SPLIT_NAMES for word in words if word in known), None)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user said about how to read a source, as the arguments of `ImageData`."""
+
+    sites: bool = False
+    encoding: str | None = None
+    legacy: bool = False
 
 
 class Embedded(NamedTuple):
-    """An image file that lies inside a Parquet file."""
+    """An image file that lies inside a Parquet or Arrow file."""
 
     file: str
     column: str

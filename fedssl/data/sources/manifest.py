@@ -1,38 +1,79 @@
-"""A CSV file that lists images, as a spreadsheet or a script saves it."""
+"""A CSV or JSON Lines file that lists images, as a spreadsheet or a script saves it."""
 
 import csv
-import functools
 import io
 import itertools
-import os
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from charset_normalizer import from_path
-
-from fedssl.data.sources.columns import as_label, as_name, as_split, find_columns
-from fedssl.data.sources.listing import Entry, Source, name_key, tabulate
+from fedssl.data.sources.columns import find_columns
+from fedssl.data.sources.listing import Source
+from fedssl.data.sources.table import Table
 from fedssl.errors import UsageError
-from fedssl.text import listed
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 
 _MAX_MIB = 512
 _LINES_ABOVE_HEADER = 50
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_SAVE_AS_UTF_8 = "save it in UTF-8 or set --data.encoding"
+_HUGGING_FACE_CELL = r"""\{'bytes': None, 'path': ['"](.*)['"]\}"""  # from Dataset.to_csv
+
+Rows = Iterator[tuple[str, dict[str, str]]]
 
 
-def read_manifest(path: Path) -> Source:
+def read_manifest(path: Path, encoding: str | None = None) -> Source:
     """Relative paths start from the manifest's folder."""
+    add_manifest(table := Table(), path, encoding)
+    # Sorting a sheet must not change which images are held out.
+    table.entries.sort(key=lambda entry: str(entry.item))
+    return table.source(path)
+
+
+def add_manifest(table: Table, path: Path, encoding: str | None) -> None:
+    text = _read_text(path, encoding, table.notes)
+    rows = _json_rows if path.suffix.lower() == ".jsonl" else _csv_rows
+    for place, cells in rows(text, path, table):
+        if not cells.get("image"):
+            raise UsageError(f"{place} has no path: fill it in, or remove the line")
+        if stored := re.fullmatch(_HUGGING_FACE_CELL, cells["image"]):
+            cells["image"] = stored[1].replace("\\\\", "/")
+        if (file := table.locate(cells["image"], path.parent)) is None:
+            raise UsageError(
+                f"{place} names {cells['image']!r}, which is no file: give paths from "
+                f"{path.parent.resolve()} or absolute ones, and {_SAVE_AS_UTF_8}"
+            )
+        table.add(file, cells, place)
+
+
+def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
+    from ftfy import guess_bytes
+
     if path.stat().st_size > _MAX_MIB * 2**20:
         raise UsageError(f"{path} is over the limit of {_MAX_MIB} MiB: list fewer images")
-    text = str(from_path(path, cp_isolation=_ENCODINGS, threshold=1.0).best() or "")
+    try:
+        content = path.read_bytes()
+        text, found = (content.decode(encoding), encoding) if encoding else guess_bytes(content)
+    except LookupError as error:
+        raise UsageError(
+            f"--data.encoding {encoding} is no text encoding: give one such as shift_jis or cp1251"
+        ) from error
+    except (UnicodeError, OSError) as error:
+        raise UsageError(f"cannot read {path} ({error}): {_SAVE_AS_UTF_8}") from error
+    if not encoding and not found.startswith("utf"):
+        notes.append(
+            f"{path} is not Unicode, and is read as {found.removeprefix('sloppy-')}. If its names "
+            "look wrong, set --data.encoding."
+        )
+    return text.removeprefix("\ufeff")
+
+
+def _csv_rows(text: str, path: Path, table: Table) -> Rows:
     skipped, delimiter, header = _find_header(text, path)
-    columns, listing = find_columns(header), functools.cache(_names_in)
+    table.use_columns(header, columns := find_columns(header))
     lines = itertools.islice(io.StringIO(text, newline=""), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    entries: dict[str, Entry] = {}
-    labels = set()
     try:
         for row in reader:
             cells = {role: row[at].strip() if at < len(row) else "" for role, at in columns.items()}
@@ -43,26 +84,27 @@ def read_manifest(path: Path) -> Source:
                 raise UsageError(
                     f"{place} has more cells than the header: quote any that holds {delimiter!r}"
                 )
-            file = _locate(cells["image"], path.parent, place, listing)
-            split = as_split(cells.get("split"), place)
-            entry = Entry(file, split, as_label(cells.get("label")), as_name(cells.get("client")))
-            labels.add(cells.get("label", ""))
-            if entries.setdefault(file, entry) != entry:
-                raise UsageError(f"{place} lists {file} again, with other values: keep one line")
+            yield place, cells
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV ({error}): check its quotes") from error
-    # Sorting a sheet must not change which images are held out.
-    source = tabulate([entries[file] for file in sorted(entries)])
-    if blanks := sorted(label for label in labels if label and as_label(label) is None):
-        source.notes.append(
-            f"The labels {listed(blanks)} count as none: rename any that is a class."
-        )
-    if unused := [name for at, name in enumerate(header) if name and at not in columns.values()]:
-        source.notes.append(
-            f"{path} has columns that are not used: {', '.join(map(repr, unused))}. "
-            "Those used are path, label, client and split."
-        )
-    return source
+
+
+def _json_rows(text: str, path: Path, table: Table) -> Rows:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        if not line.strip():
+            continue
+        place = f"line {number} of {path}"
+        try:
+            header, values = zip(*json.loads(line).items(), strict=True)
+        except (ValueError, AttributeError) as error:
+            raise UsageError(f'{place} is no JSON object: write {{"path": ...}}') from error
+        table.use_columns(header, columns := find_columns(header))
+        cells = {role: values[at] for role, at in columns.items() if values[at] is not None}
+        if isinstance(cells.get("image"), dict):  # as Dataset.to_json writes an image
+            cells["image"] = cells["image"].get("path") or ""
+        if nested := [role for role, cell in cells.items() if isinstance(cell, list | dict)]:
+            raise UsageError(f"{place} has a list as its {nested[0]}: give it a single value")
+        yield place, {role: str(cell) for role, cell in cells.items()}
 
 
 def _find_header(text: str, path: Path) -> tuple[int, str, list[str]]:
@@ -78,31 +120,6 @@ def _find_header(text: str, path: Path) -> tuple[int, str, list[str]]:
     if not candidates:
         raise UsageError(
             f"{path} has no header with a path column: start it with a line such as "
-            "path,label,client,split, and save it as CSV in UTF-8"
+            f"path,label,client,split, and {_SAVE_AS_UTF_8}"
         )
     return max(candidates, key=lambda candidate: candidate[0])[1]
-
-
-def _locate(cell: str, folder: Path, place: str, listing: Callable[[Path], dict[str, str]]) -> str:
-    """Windows and Macs ignore letter case, so a manifest from either may have it wrong."""
-    if not cell:
-        raise UsageError(f"{place} has no path: fill it in, or remove the line")
-    file = folder / os.path.expanduser(cell.replace("\\", "/"))  # noqa: PTH111
-    if not os.path.isfile(file):  # noqa: PTH113 - Path raises on a name that is too long
-        found = Path()
-        for part in file.parts:
-            names = listing(found)
-            found /= names.get(part) or names.get(name_key(part).lower(), part)
-        if not os.path.isfile(found):  # noqa: PTH113
-            raise UsageError(
-                f"{place} names {cell!r}, which is no file: give paths from {folder.resolve()}, "
-                "or absolute ones, and save it as UTF-8"
-            )
-        file = found
-    return str(file)
-
-
-def _names_in(folder: Path) -> dict[str, str]:
-    """Each name under itself, and under its caseless form."""
-    names = [path.name for path in folder.glob("*")]
-    return {name_key(name).lower(): name for name in names} | {name: name for name in names}

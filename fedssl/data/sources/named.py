@@ -1,13 +1,15 @@
 """The public sets that go by name, fetched and checked through torchvision."""
 
+import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from torchvision import datasets
 
 from fedssl.data.sources.listing import Listing, Source
@@ -43,7 +45,8 @@ NAMED: dict[str, Callable[[Path, bool], Source]] = {
 
 def read_named(name: str, root: Path, download: bool) -> Source:
     try:
-        with _socket_timeout(30):
+        # Ranks and a sweep's jobs wait here for the first, and then find the files in place.
+        with _download_lock(root, name) if download else nullcontext(), _socket_timeout(30):
             return NAMED[name](root, download)
     except (OSError, RuntimeError, HTTPException) as error:
         if download:
@@ -55,6 +58,12 @@ def read_named(name: str, root: Path, download: bool) -> Source:
             f"{name} is missing or damaged in {root}: add --data.download true, "
             "or point --data.root at a copy"
         ) from error
+
+
+def _download_lock(root: Path, name: str) -> AbstractContextManager:
+    """Nobody downloads into a read-only root, such as a cluster's shared copy."""
+    root.mkdir(parents=True, exist_ok=True)
+    return FileLock(root / f"{name}.lock") if os.access(root, os.W_OK) else nullcontext()
 
 
 @contextmanager

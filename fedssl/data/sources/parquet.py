@@ -1,106 +1,246 @@
-"""Parquet files in the layout of Hugging Face image data sets."""
+"""Parquet and Arrow files, as Hugging Face's `datasets` writes them."""
 
 import json
-from collections import defaultdict
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedssl.data.sources.columns import as_label, as_name, as_split, find_columns
-from fedssl.data.sources.listing import Embedded, Entry, Item, Source, split_named_in, tabulate
+from fedssl.data.sources.columns import find_columns
+from fedssl.data.sources.listing import Embedded, Hints, Item, Source, split_named_in
+from fedssl.data.sources.table import Table
+from fedssl.data.sources.walking import Tree, walk
 from fedssl.errors import UsageError
+from fedssl.text import listed
 
-_PATTERN = "[!.]*.[pP][aA][rR][qQ][uU][eE][tT]"
+_BATCH = 64
+
+
+def read_tree(tree: Tree, hints: Hints) -> Source | None:
+    """None if the folder has no tables of images. A file's name, or its folder's, is its split."""
+    if not (files := _choose(tree, hints)):
+        return None
+    table, splits = Table(), {file: split_named_in(str(file)) for file in files}
+    sets = {file: _set_of(file) for file in files}
+    for file, split in splits.items():
+        # As in client=north/, which is how pandas and Spark store a column of few values.
+        constants = dict(unquote(part).split("=", 1) for part in file.parent.parts if "=" in part)
+        if hints.sites and sets[file]:
+            constants.setdefault("client", Path(sets[file]).parts[0])
+        add_file(table, tree.root / file, hints, split or "train", constants)
+        tree.unread[file.suffix.lower()] -= 1
+    unnamed = [str(file) for file, split in splits.items() if not split]
+    if unnamed and len({re.sub(r"\d+", "", str(f)) for f in files}) > 1:
+        table.notes.append(
+            f"The names of {listed(unnamed, 10)} give no split, so they are trained on: if they "
+            "are held out, put val or test in their names."
+        )
+    if len(joined := sorted(set(sets.values()) - {""})) > 1 and not hints.sites:
+        table.notes.append(
+            f"The folders {listed(joined, 10)} are read as one set. If they are configurations, "
+            "give one of them; if sites, add --partition Natural."
+        )
+    named = {entry.item for entry in table.entries if isinstance(entry.item, str)}
+    if loose := [f for names in tree.images if (f := str(tree.root.joinpath(*names))) not in named]:
+        table.notes.append(f"{len(loose)} image files in no table are left out: {listed(loose)}.")
+    table.notes += tree.notices()
+    return table.source(tree.root)
 
 
 def find_parquet(path: Path) -> dict[str, list[Path]]:
-    """The files of each split, told by file or folder name. A file that names none is `train`."""
+    """The tables of images under a folder, by the split that their names give."""
     if path.is_file():
         return {"train": [path]} if path.suffix.lower() == ".parquet" else {}
-    files = defaultdict(list)
-    for pattern in (_PATTERN, f"[!.]*/{_PATTERN}"):
-        for file in sorted(path.glob(pattern)):
-            # One called metadata describes a folder of image files.
-            if file.stem != "metadata" and _has_images(file):
-                files[split_named_in(str(file.relative_to(path))) or "train"].append(file)
+    files: dict[str, list[Path]] = {}
+    for file in _choose(walk(path), Hints()):
+        files.setdefault(split_named_in(str(file)) or "train", []).append(path / file)
     return files
 
 
-def read_parquet(files: dict[str, list[Path]]) -> Source:
-    """Reads all but the images' bytes."""
-    entries: list[Entry] = []
-    names: list[str] = []
+def read_parquet(files: dict[str, list[Path]], hints: Hints | None = None) -> Source:
+    """The files of each split. Reads all but the images' bytes."""
+    table = Table()
     for split, paths in files.items():
         for path in paths:
-            file_entries, file_names = _read_file(path, split)
-            entries += file_entries
-            names = names or file_names
-    found = {entry.label for entry in entries} - {None}
-    return tabulate(entries, names if found <= set(map(str, range(len(names)))) else None)
+            add_file(table, path, hints or Hints(), split)
+    return table.source(listed([str(path) for paths in files.values() for path in paths]))
 
 
-def contents(items: Sequence[Embedded]) -> Iterator[bytes]:
-    """The bytes of items of one file, in order of their rows, with few in memory at a time."""
-    path, column, rows = items[0].file, items[0].column, np.array([item.row for item in items])
+def add_file(
+    table: Table,
+    path: Path,
+    hints: Hints,
+    split: str = "train",
+    constants: dict[str, str] | None = None,
+) -> None:
+    """`constants` stand for columns that the file lacks."""
     with _opened(path) as file:
-        start = 0
-        for group in range(file.num_row_groups):
-            end = start + file.metadata.row_group(group).num_rows
+        header, columns = file.schema.names, file.columns(hints)
+        if "image" not in columns:
+            raise UsageError(f"{path} has columns {header}: name its images img or image")
+        table.use_columns(header, columns)
+        names = {role: header[at] for role, at in columns.items()}
+        items = _items(file, names.pop("image"), table)
+        if nested := [n for n in names.values() if pa.types.is_nested(file.schema.field(n).type)]:
+            raise UsageError(f"{path} has lists in {nested[0]}: give each image a single value")
+        cells = {role: file.read(name).to_pylist() for role, name in names.items()}
+    classes = {role: file.features.get(name, {}).get("names", []) for role, name in names.items()}
+    numbering = table.numbering(classes.pop("label", []))
+    for role, known in classes.items():
+        if known and not hints.legacy:
+            name_of = dict(enumerate(known))
+            cells[role] = [name_of.get(cell, cell) for cell in cells[role]]
+    given = list((constants or {}).items())
+    shared = {role: given[at][1] for role, at in find_columns([key for key, _ in given]).items()}
+    for row, item in enumerate(items):
+        own = shared | {role: column[row] for role, column in cells.items()}
+        table.add(item, own, Embedded(str(path), "", row), split, numbering)
+
+
+def contents(items: Sequence[Embedded]) -> Iterator[bytes | np.ndarray]:
+    """What items of one file hold, in order of their rows, with few in memory at a time."""
+    column, rows = items[0].column, np.array([item.row for item in items])
+    with _opened(Path(items[0].file)) as file:
+        for start, batch in file.batches(column, rows):
+            for row in rows[slice(*rows.searchsorted([start, start + len(batch)]))]:
+                cell = batch[int(row - start)].as_py()
+                content = cell.get("bytes") if isinstance(cell, dict) else cell
+                if isinstance(content, list) and file.is_array(column):
+                    yield np.array(content, file.features[column].get("dtype"))
+                else:
+                    yield content if isinstance(content, bytes) else b""
+
+
+class _File:
+    """An Arrow file. It is mapped, so what is not used is not read."""
+
+    def __init__(self, path: Path, content: Any) -> None:
+        self.path, self.content = path, content
+        described = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
+        features = described.get("info", {}).get("features") or {}
+        self.features = {name: own for name, own in features.items() if isinstance(own, dict)}
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.content.schema
+
+    def __len__(self) -> int:
+        return len(self.content)
+
+    def columns(self, hints: Hints) -> dict[str, int]:
+        kinds = {name: own.get("_type", "") for name, own in self.features.items()}
+        return find_columns(self.schema.names, None if hints.legacy else kinds)
+
+    def is_array(self, column: str) -> bool:
+        return "shape" in self.features.get(column, {})
+
+    def read(self, column: str, part: str | None = None) -> pa.ChunkedArray:
+        whole = self.content[column]
+        return whole.flatten()[whole.type.get_field_index(part)] if part else whole
+
+    def batches(self, column: str, rows: np.ndarray) -> Iterator[tuple[int, pa.Array]]:
+        """Runs of the column that cover those rows, each with the row at which it starts."""
+        yield 0, self.content[column]
+
+    def lacks_bytes(self, column: str) -> np.ndarray:
+        return self.read(column, "bytes").is_null().to_numpy()
+
+
+class _ParquetFile(_File):
+    @property
+    def schema(self) -> pa.Schema:
+        return self.content.schema_arrow
+
+    def __len__(self) -> int:
+        return self.content.metadata.num_rows
+
+    def read(self, column: str, part: str | None = None) -> pa.ChunkedArray:
+        whole = self.content.read([f"{column}.{part}" if part else column])
+        return (whole.flatten() if part else whole)[0]
+
+    def batches(self, column: str, rows: np.ndarray) -> Iterator[tuple[int, pa.Array]]:
+        for number, (start, end) in enumerate(self._groups()):
             if np.diff(rows.searchsorted([start, end])):
-                for batch in file.iter_batches(64, [group], [column], use_threads=False):
-                    for row in rows[slice(*rows.searchsorted([start, start + len(batch)]))]:
-                        cell = batch[0][row - start].as_py()
-                        content = cell.get("bytes") if isinstance(cell, dict) else cell
-                        yield content if isinstance(content, bytes) else b""
+                batches = self.content.iter_batches(_BATCH, [number], [column], use_threads=False)
+                for batch in batches:
+                    yield start, batch[0]
                     start += len(batch)
-            start = end
+
+    def lacks_bytes(self, column: str) -> np.ndarray:
+        """The file's statistics spare reading the row groups that have no gap."""
+        lacks = np.ones(len(self), dtype=bool)
+        at = [leaf.path for leaf in self.content.schema].index(f"{column}.bytes")
+        for number, (start, end) in enumerate(self._groups()):
+            counts = self.content.metadata.row_group(number).column(at).statistics
+            lacks[start:end] = not (counts and counts.null_count == 0)
+        for start, batch in self.batches(column, np.flatnonzero(lacks)):
+            lacks[start : start + len(batch)] = batch.field("bytes").is_null()
+        return lacks
+
+    def _groups(self) -> Iterator[tuple[int, int]]:
+        end = 0
+        for number in range(self.content.num_row_groups):
+            start, end = end, end + self.content.metadata.row_group(number).num_rows
+            yield start, end
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path) -> Iterator[_File]:
     try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield file
-    except (OSError, pa.ArrowException) as error:
+        if path.suffix.lower() == ".arrow":
+            with pa.memory_map(str(path)) as mapped:
+                yield _File(path, pa.ipc.open_stream(mapped).read_all())
+        else:
+            with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+                yield _ParquetFile(path, file)
+    except (OSError, pa.ArrowException, json.JSONDecodeError) as error:
         raise UsageError(f"cannot read {path} ({error}): replace it with a whole copy") from error
 
 
-def _has_images(path: Path) -> bool:
-    with _opened(path) as file:
-        return "image" in find_columns(file.schema_arrow.names)
+def _choose(tree: Tree, hints: Hints) -> list[Path]:
+    """Tables deep in a folder count if nothing else does, or if each site has its own."""
+
+    def with_images(files: list[Path]) -> list[Path]:
+        found = []
+        for file in files:
+            with _opened(tree.root / file) as opened:
+                found += [file] * ("image" in opened.columns(hints))
+        return [file for file in found if file.suffix.lower() == ".parquet"] or found
+
+    files = [Path(*names) for names in sorted(tree.tables, key=len)]
+    near = with_images([file for file in files if len(file.parts) <= 2])
+    return with_images(files) if not tree.images and (hints.sites or not near) else near
 
 
-def _read_file(path: Path, split: str) -> tuple[list[Entry], list[str]]:
-    """Its entries, and the class names where it has them."""
-    with _opened(path) as file:
-        schema, count = file.schema_arrow, file.metadata.num_rows
-        columns = {role: schema.field(at) for role, at in find_columns(schema.names).items()}
-        if "image" not in columns:
-            raise UsageError(f"{path} has columns {schema.names}: name its images img or image")
-        items = _items(file, path, columns.pop("image"))
-        if nested := [field.name for field in columns.values() if pa.types.is_nested(field.type)]:
-            raise UsageError(f"{path} has lists in {nested[0]}: give each image a single value")
-        cells = {role: file.read([field.name])[0].to_pylist() for role, field in columns.items()}
-    labels, sites, splits = (cells.get(r, [None] * count) for r in ("label", "client", "split"))
-    entries = [
-        Entry(item, as_split(own, item, split), as_label(label), as_name(site))
-        for item, own, label, site in zip(items, splits, labels, sites, strict=True)
+def _set_of(file: Path) -> str:
+    """Its folder, but for the parts that are splits, columns or the Hub's own `data`."""
+    parts = file.parent.parts
+    return "/".join(p for p in parts if not (split_named_in(p) or "=" in p or p == "data"))
+
+
+def _items(file: _File, column: str, table: Table) -> list[Item]:
+    def located(name: str | None) -> str:
+        folder = file.path.parent
+        return table.locate(name or "", folder) or str(folder / (name or ""))
+
+    kind = file.schema.field(column).type
+    if pa.types.is_dictionary(kind) or "string" in str(kind).partition("<")[0]:
+        return list(map(located, file.read(column).to_pylist()))
+    if pa.types.is_nested(kind) and not pa.types.is_struct(kind) and not file.is_array(column):
+        raise UsageError(f"{file.path} has lists in {column}: give each row a single image")
+    parts = [field.name for field in kind] if pa.types.is_struct(kind) else []
+    names = file.read(column, "path").to_pylist() if "path" in parts else [None] * len(file)
+    is_apart = np.full(len(file), True)
+    if "bytes" in parts and any(names):
+        is_apart = file.lacks_bytes(column)
+    where = str(file.path)
+    return [
+        located(name) if name and is_apart[row] else Embedded(where, column, row, name)
+        for row, name in enumerate(names)
     ]
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features", {})
-    label = features.get(columns["label"].name, {}) if "label" in columns else {}
-    return entries, label.get("names", [])
-
-
-def _items(file: pq.ParquetFile, path: Path, field: pa.Field) -> list[Item]:
-    if pa.types.is_string(field.type) or pa.types.is_large_string(field.type):
-        return [str(path.parent / (name or "")) for name in file.read([field.name])[0].to_pylist()]
-    names = [None] * file.metadata.num_rows
-    if pa.types.is_struct(field.type) and field.type.get_field_index("path") >= 0:
-        names = file.read([f"{field.name}.path"]).flatten()[0].to_pylist()
-    where = str(path)
-    return [Embedded(where, field.name, row, name) for row, name in enumerate(names)]

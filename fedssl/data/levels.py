@@ -1,0 +1,182 @@
+"""Which of an image's bands are read, and how their raw values become 256 levels."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedssl.data.rasters import Raster
+from fedssl.errors import UsageError, check_range
+
+Range = tuple[float, float]
+Channels = int | list[int] | str
+RangeLike = list[float] | str | None
+
+MAX_CHANNELS = 512
+
+_PERCENTILES = (0.1, 99.9)
+_SAMPLED_IMAGES, _SAMPLED_VALUES, _MOST_BYTES_READ = 256, 2**14, 2**30
+
+
+class RangeNeeded(Exception):
+    """An image has values over 8 bits, and the data set's range is not yet known."""
+
+
+class TooFewBands(ValueError):
+    """An image lacks a band that was asked for."""
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The options of `ImageData` that decide an image's pixels.
+
+    Attributes:
+        channels: How many bands are read, or which, counting from 1.
+        range: The raw values of black and white. Without one, each image's type gives them.
+        awaits_range: Whether to raise `RangeNeeded` in place of going by the type.
+    """
+
+    channels: int | tuple[int, ...] = 3
+    range: Range | None = None
+    legacy: bool = False
+    awaits_range: bool = False
+
+    @classmethod
+    def parse(cls, channels: Channels, range: RangeLike, legacy: bool = False) -> "Levels":
+        bands, ends = _numbers(channels), _numbers(range)
+        if not bands or not all(band.is_integer() for band in bands):
+            raise UsageError(
+                f"--data.channels must be a count, or bands such as 4,3,2, not {channels}"
+            )
+        for number in (len(bands), *map(int, bands)):
+            check_range("data.channels", number, at_least=1, at_most=MAX_CHANNELS)
+        if range is not None and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf):
+            raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
+        is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
+        chosen = int(bands[0]) if is_count else tuple(map(int, bands))
+        return cls(chosen, (ends[0], ends[1]) if ends else None, legacy, not (ends or legacy))
+
+    @property
+    def count(self) -> int:
+        return self.channels if isinstance(self.channels, int) else len(self.channels)
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether images are read as grey or colour pictures, and not as bands."""
+        return self.channels in (1, 3)
+
+    @property
+    def bands_needed(self) -> int:
+        if isinstance(self.channels, int):
+            return 1 if self.is_picture else self.channels
+        return max(self.channels)
+
+    @property
+    def scales_8_bits(self) -> bool:
+        """A range that is meant for deeper files leaves the 8-bit ones among them alone."""
+        return self.range is not None and self.range[0] >= 0 and 1 < self.range[1] <= 255
+
+    def bands_of(self, raster: Raster) -> Sequence[int]:
+        """The positions of those that are read. A picture has one or three, beside its alpha."""
+        colours = raster.bands - bool(raster.alpha)
+        if raster.bands < self.bands_needed or (self.channels, colours) == (3, 2):
+            raise TooFewBands(raster.bands)
+        if isinstance(self.channels, tuple):
+            return [band - 1 for band in self.channels]
+        if self.is_picture and colours in (1, 3):
+            return range(colours)
+        return range(self.channels)
+
+    def remarks_on(self, raster: Raster) -> Iterator[str]:
+        """Whatever of the image is left out, and how to read it."""
+        read, every = len(self.bands_of(raster)), f"--data.channels {raster.bands}"
+        if isinstance(self.channels, int) and raster.bands - bool(raster.alpha) > read:
+            yield (
+                f"has {raster.bands} bands, and is read up to band {read}: {every} reads all, "
+                "and a list such as 4,3,2 reads those"
+            )
+        if raster.alpha and self.is_picture:
+            yield f"has a band that is marked as alpha: {every} reads it as data"
+        if raster.pages > 1:
+            yield (
+                f"has {raster.pages} pages, and the first is read: if they are bands, list them in "
+                "--data.channels, as in 1,2,3"
+            )
+        if self.legacy and raster.is_deep and not self.range:
+            yield "is scaled on its own, by --data.legacy: a new run scales all images alike"
+
+    def of(self, raster: Raster, band: int) -> np.ndarray:
+        """H x W uint8. A gap in the data is black."""
+        values = raster.values[..., band]
+        if raster.is_deep and self.awaits_range:
+            raise RangeNeeded
+        if not raster.is_deep and not self.scales_8_bits:
+            return 255 - values if raster.is_negative else values
+        has_data = raster.has_data(values) | self.legacy
+        values = np.nan_to_num(values, posinf=0, neginf=0)
+        low, high = self.range or _own_range(raster)
+        if (low, high) == (0, 65_535) and values.dtype == np.uint16 and raster.bands > 1:
+            levels = (values >> 8).astype(np.uint8)  # as Pillow narrows colour
+        else:
+            exact = np.float32 if (high - low) * 2**10 > abs(low) else np.float64
+            with np.errstate(over="ignore"):
+                scaled = (values.astype(exact) - low) * (255 / ((high - low) or 1))
+            levels = np.rint(scaled.clip(0, 255)).astype(np.uint8)
+        return (255 - levels if raster.is_negative else levels) * has_data
+
+    def fitted_to(self, rasters: Iterable[Raster]) -> "Levels":
+        """With one range for all: that of their type if they use it, or else their percentiles."""
+        samples: dict[int | None, list[np.ndarray]] = defaultdict(list)
+        rng, bytes_read = np.random.default_rng(0), 0
+        for count, raster in enumerate((r for r in rasters if r.is_deep), start=1):
+            bands = list(self.bands_of(raster))
+            area, most = math.prod(raster.size), max(_SAMPLED_VALUES // len(bands), 1)
+            places = np.arange(area) if area <= most else rng.integers(area, size=most)
+            values = raster.values[*np.divmod(places, raster.size[0])][:, bands]
+            if (values := values[raster.has_data(values)]).size:
+                samples[raster.white].append(values.astype(np.float64))
+            bytes_read += raster.values.nbytes
+            if count == _SAMPLED_IMAGES or (bytes_read > _MOST_BYTES_READ and count >= 16):
+                break
+        found = None
+        if not all(_fills(white, *_ends(values)) for white, values in samples.items()):
+            low, high = _ends([part for values in samples.values() for part in values])
+            found = (low, high) if low < high else (min(low, 0), max(high, 0) or 1)
+        elif len(samples) == 1:
+            found = (0, next(iter(samples)) or 1)
+        return replace(self, range=found, awaits_range=False)
+
+
+def _ends(samples: list[np.ndarray]) -> Range:
+    values = np.concatenate(samples)
+    low, high = np.percentile(values, _PERCENTILES, method="nearest")
+    if low == high:  # a few spots on a plain ground
+        low, high = values.min(), values.max()
+    return float(f"{low:.7g}"), float(f"{high:.7g}")
+
+
+def _fills(white: int | None, low: float, high: float) -> bool:
+    """Over 8 bits they must reach a quarter of the way, or too few levels would be left."""
+    return white is not None and 0 <= low <= high <= white and (white <= 255 or 4 * high > white)
+
+
+def _own_range(raster: Raster) -> Range:
+    values = np.nan_to_num(raster.values, posinf=0, neginf=0)
+    values = values[raster.has_data(values)]
+    low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
+    white = raster.white or 65_535
+    return (0, white) if low >= 0 and high <= white else (low, high)
+
+
+def _numbers(given: object) -> list[float]:
+    """Those of a list or of text such as 4,3,2; none if anything else is in it."""
+    cells = (
+        given if isinstance(given, list | tuple) else re.split(r"\s*,\s*|\s+", str(given).strip())
+    )
+    try:
+        return [float(cell) for cell in cells]
+    except (ValueError, TypeError):
+        return []

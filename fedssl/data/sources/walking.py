@@ -1,0 +1,141 @@
+"""The files under a folder, by kind, with a notice of whatever is passed over."""
+
+import importlib.util
+import os
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedssl.data.sources.listing import split_named_in
+from fedssl.errors import UsageError
+from fedssl.text import listed
+
+TABLE_SUFFIXES = (".parquet", ".arrow")
+
+_IMAGES = {
+    *(".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2", ".jpe"),
+    *(".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+}
+# Images of kinds that cannot be decoded. Unlike notes and thumbnails, they would be missed.
+_UNREAD = {
+    *(".arw", ".cr2", ".cr3", ".czi", ".dng", ".exr", ".jxl", ".lif", ".nd2", ".nef", ".npy"),
+    *(".mrxs", ".ndpi", ".nii", ".orf", ".pdf", ".psd", ".raf", ".rw2", ".scn", ".svg", ".svs"),
+}
+# What to do about each kind of file that is left out.
+REMEDIES = {
+    **dict.fromkeys(_UNREAD, "convert them to PNG, JPEG or TIFF"),
+    **dict.fromkeys([".csv", ".jsonl"], "to use a manifest, give its own path"),
+    **dict.fromkeys([".zip", ".tar"], "unpack any that holds images"),
+    **dict.fromkeys(TABLE_SUFFIXES, "give their own folder, and name their images img or image"),
+    ".dcm": 'pip install pydicom, or ".[dicom]", and do not set --data.legacy',
+}
+_METADATA = {"metadata.csv", "metadata.jsonl", "metadata.parquet"}
+_SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
+
+Names = tuple[str, ...]
+
+
+@dataclass
+class Tree:
+    """Files as their paths below the root, in order.
+
+    Attributes:
+        metadata: The files that describe images, as in a Hugging Face image folder.
+        unread: A count of the files that are left out, by suffix, with the tables until they
+            are read.
+    """
+
+    root: Path
+    images: list[Names] = field(default_factory=list)
+    tables: list[Names] = field(default_factory=list)
+    metadata: list[Names] = field(default_factory=list)
+    unread: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def notices(self) -> list[str]:
+        kinds = sorted((+self.unread).items())
+        return self.notes + [
+            f"{n} {kind} files are left out: {REMEDIES[kind]}." for kind, n in kinds
+        ]
+
+
+def walk(root: Path, dicom: bool = True) -> Tree:
+    """Links are followed. A folder that several lead to is read once for each split."""
+
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"cannot list {error.filename} ({error.strerror}): check --data.source")
+
+    tree, dicom = Tree(root), dicom and importlib.util.find_spec("pydicom") is not None
+    visited: set[tuple[Path, str | None]] = set()
+    first_seen: dict[Path, Names] = {}
+    twice: dict[Names, Names] = {}
+    skipped: list[Names] = []
+    bare: list[Names] = []
+    lists = {"image": tree.images, "metadata": tree.metadata}
+    lists |= dict.fromkeys(TABLE_SUFFIXES, tree.tables) | ({".dcm": tree.images} if dicom else {})
+    for parent, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        here, above = Path(parent).resolve(), Path(parent).relative_to(root).parts
+        visited.add((here, _split_of(above)))
+        if first_seen.setdefault(here, above) != above:
+            twice[above] = first_seen[here]
+        inside, subfolders[:] = sorted(filter(_is_visible, subfolders)), []
+        for name in inside:
+            target, path = (here / name).resolve(), (*above, name)
+            if here.is_relative_to(target) or (target, _split_of(path)) in visited:
+                skipped.append(path)
+            else:
+                subfolders.append(name)
+        kinds = {name: _kind_of(parent, name) for name in filter(_is_visible, names)}
+        for name, kind in kinds.items():
+            if kind in lists:
+                lists[kind].append((*above, name))
+            if kind == "broken link":
+                bare.append((*above, name))
+            elif kind in REMEDIES and not (kind == ".dcm" and dicom):
+                tree.unread[kind] += 1
+        if above and not inside and not any(kind in lists for kind in kinds.values()):
+            bare.append(above)
+    for found in lists.values():
+        found.sort()
+    again = [f"{_shown(a)} and {_shown(b)}" for a, b in twice.items() if a[:-1] not in twice]
+    remarks = {
+        "These are one folder, whose images are read twice": again,
+        "These folders are skipped, as links lead to them twice": list(map(_shown, skipped)),
+        "These folders or links hold no images": list(map(_shown, bare)),
+    }
+    tree.notes += [f"{remark}: {listed(found, 10)}." for remark, found in remarks.items() if found]
+    return tree
+
+
+def _kind_of(folder: str, name: str) -> str:
+    suffix = name[name.rfind(".") :].lower() if "." in name else ""
+    if suffix in _IMAGES:
+        return "image"
+    if name in _METADATA:
+        return "metadata"
+    if re.match(r"cache-.*\.arrow$", name):  # what Dataset.map leaves beside its input
+        return "cache"
+    if suffix in REMEDIES:
+        return suffix
+    file = Path(folder, name)
+    if file.is_symlink() and not file.exists():
+        return "broken link"
+    # A scanner's export has names such as IM0001 and 1.2.840.3, beside an index of them.
+    if re.fullmatch(r"(\.\d+|\.dicom|\.ima)?", suffix) and name != "DICOMDIR" and file.is_file():
+        with suppress(OSError), file.open("rb") as content:
+            return ".dcm" if content.read(132)[128:] == b"DICM" else suffix
+    return suffix
+
+
+def _split_of(folder: Names) -> str | None:
+    return next(filter(None, map(split_named_in, reversed(folder))), None)
+
+
+def _shown(names: Names) -> str:
+    return "/".join(names)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
