@@ -21,7 +21,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = str(path)
+        if error.errno:  # a failed write does not say to which file
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -1,8 +1,12 @@
 import functools
 import os
+import socket
+import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
+import forking
 import pytest
 import torch
 from helpers import TINY_FLAGS, write_classes
@@ -35,6 +39,30 @@ def isolated(tmp_path, monkeypatch):
     for name in set(sys.modules) - known:
         if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]  # another test may write its own module of that name
+
+
+@pytest.fixture(scope="session")
+def warm_python(tmp_path_factory):
+    """The path of a `python` that need not import torch anew."""
+    folder = tmp_path_factory.mktemp("python")
+    with socket.socket(socket.AF_UNIX) as listener:
+        with chdir(folder):
+            listener.bind("socket")
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, forking.__file__, "serve", folder],
+            env=os.environ | {"LISTENER": str(listener.fileno()), "HOME": str(folder)},
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+        )
+    with server:
+        yield str(forking.write_python(folder))
+
+
+@pytest.fixture
+def forks(warm_python, monkeypatch):
+    """Whatever starts `sys.executable` gets a fork."""
+    monkeypatch.setattr(sys, "executable", warm_python)
 
 
 @pytest.fixture(scope="session")
@@ -92,3 +120,9 @@ def real_data():
     if not folder:
         pytest.skip("set FEDSSL_TEST_DATA to a folder with cifar10/ and cifar100/ as Parquet")
     return Path(folder)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"warm_python", "real_data"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)

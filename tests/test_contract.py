@@ -7,7 +7,7 @@ from helpers import ROOT
 import fedssl
 from fedssl.testing import contract_test
 
-pytestmark = pytest.mark.xdist_group("contract")
+pytestmark = [pytest.mark.xdist_group("contract"), pytest.mark.usefixtures("forks")]
 
 # So that four rounds reach each mechanism.
 EARLY = {

@@ -14,17 +14,19 @@ import torch
 from helpers import ROOT, identical, rows, saved_weights, summary
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.accelerators import MPSAccelerator
 
 from fedssl.cli import main
 from fedssl.federation import Client
 from fedssl.federation.round import share_out
 from fedssl.ranks import Ranks
+from fedssl.run.hardware import Hardware
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TORCHRUN = ["-m", "torch.distributed.run"]
 GENTLE = ["--server=FedAvgM", "--lr=0.003", "--rounds=4", "--clients_per_round=3"]
 
 SIGNALLED = """
-import os, smooth
+import os, time, smooth
 
 class Signalled(smooth.SimCLR):
     def loss(self, batch):
@@ -32,7 +34,10 @@ class Signalled(smooth.SimCLR):
         if self.progress.done == 1 and os.environ.get("LOCAL_RANK", "0") == rank:
             if number == "nan":
                 return super().loss(batch) * float("nan")
-            os.kill(os.getpid(), int(number))
+            if number == "slow":
+                time.sleep(4)
+            else:
+                os.kill(os.getpid(), int(number))
         return super().loss(batch)
 """
 
@@ -77,7 +82,7 @@ def assert_same_to_rounding(run, alone):
 
 
 @pytest.fixture(scope="module", params=[2, 3])
-def results(request, image_folder, tmp_path_factory):
+def results(request, warm_python, image_folder, tmp_path_factory):
     """Three ranks split a batch unevenly, which two never do, as it has two views an image."""
     out = tmp_path_factory.mktemp("ranks")
     flags = [
@@ -86,7 +91,7 @@ def results(request, image_folder, tmp_path_factory):
         f"--master-port={free_port()}",
     ]
     ((status, _, errors),) = launch(
-        ([*TORCHRUN, *flags, ranks_worker.__file__, image_folder, out], {})
+        ([warm_python, *TORCHRUN, *flags, ranks_worker.__file__, image_folder, out], {})
     )
     assert status == 0, errors
     return [torch.load(out / f"{rank}.pt") for rank in range(request.param)]
@@ -130,7 +135,7 @@ def test_shares_of_a_batch_cover_it_once(count, size):
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
 
-def test_lightnings_launch_resumes_across_rank_counts_with_one_writer(train, tiny):
+def test_lightnings_launch_resumes_across_rank_counts_with_one_writer(train, tiny, forks):
     flags = ["--method=smooth.BYOL", *GENTLE]
     train(*flags, "--stop_after=1")
     ((status, out, errors),) = launch(
@@ -144,7 +149,7 @@ def test_lightnings_launch_resumes_across_rank_counts_with_one_writer(train, tin
     assert_same_to_rounding("run", train(*flags, out="alone"))
 
 
-def test_two_torchrun_nodes(train, tiny):
+def test_two_torchrun_nodes(train, tiny, forks):
     flags, port = ["--method=smooth.BYOL", "--parallel=batch", *GENTLE], free_port()
     meeting = [
         "--nnodes=2",
@@ -153,7 +158,18 @@ def test_two_torchrun_nodes(train, tiny):
         f"--master-port={port}",
     ]
     nodes = [
-        ([*TORCHRUN, *meeting, f"--node-rank={n}", ROOT / "train.py", *tiny, *flags], {})
+        (
+            [
+                sys.executable,
+                *TORCHRUN,
+                *meeting,
+                f"--node-rank={n}",
+                ROOT / "train.py",
+                *tiny,
+                *flags,
+            ],
+            {},
+        )
         for n in (0, 1)
     ]
     first, second = launch(*nodes)
@@ -162,7 +178,7 @@ def test_two_torchrun_nodes(train, tiny):
     assert_same_to_rounding(run, train(*flags, out="alone"))
 
 
-def test_centralized_on_two_slurm_tasks(train, tiny):
+def test_centralized_on_two_slurm_tasks(train, tiny, forks):
     flags = ["--centralized", "--method=smooth.SimCLR", *GENTLE]
     job = {
         "SLURM_NTASKS": "2",
@@ -183,7 +199,7 @@ def test_centralized_on_two_slurm_tasks(train, tiny):
     assert_same_to_rounding("run", train(*flags, out="alone"))
 
 
-def test_a_batch_norm_encoder_on_cpu_ranks_says_that_it_does_not_sync(tiny):
+def test_a_batch_norm_encoder_on_cpu_ranks_says_that_it_does_not_sync(tiny, forks):
     ((status, out, _),) = launch(script(*tiny, "--devices=2", "--parallel=batch", "--norm=batch"))
     assert (status, out.count("BatchNorm needs GPUs")) == (0, 1)
 
@@ -191,7 +207,7 @@ def test_a_batch_norm_encoder_on_cpu_ranks_says_that_it_does_not_sync(tiny):
 @pytest.mark.parametrize(
     ("rank", "event"), [(0, "15"), (1, "15"), (0, "9"), (1, "9"), (1, "nan")], ids=str
 )
-def test_a_signalled_dead_or_diverged_rank_ends_the_run(train, tiny, rank, event):
+def test_a_signalled_dead_or_diverged_rank_ends_the_run(train, tiny, forks, rank, event):
     Path("signalled.py").write_text(SIGNALLED)
     flags = [*tiny, *GENTLE, "--method=signalled.Signalled", "--devices=2", "--out=run"]
     ((status, out, errors),) = launch(script(*flags, SIGNAL=f"{rank} {event}"))
@@ -205,9 +221,26 @@ def test_a_signalled_dead_or_diverged_rank_ends_the_run(train, tiny, rank, event
     assert_same_to_rounding("run", train(*GENTLE, "--method=smooth.SimCLR", out="alone"))
 
 
+def test_a_rank_waits_for_a_slow_client_only_as_long_as_the_flag_says(tiny, forks):
+    Path("signalled.py").write_text(SIGNALLED)
+    flags = [*tiny, *GENTLE, "--method=signalled.Signalled", "--devices=2", "--rank_timeout=3s"]
+    ((status, _, errors),) = launch(script(*flags, SIGNAL="1 slow"))
+    assert (status, errors) == (1, "error: a process waited too long: raise --rank_timeout\n")
+
+
+def test_apples_gpu_is_picked_for_one_process_alone(tiny, refused, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(MPSAccelerator, "is_available", lambda: False)
+    assert "no Apple GPU" in refused(*tiny, "--accelerator=mps")
+    monkeypatch.setattr(MPSAccelerator, "is_available", lambda: True)
+    assert (Hardware().device_type, Hardware(devices=2).device_type) == ("mps", "cpu")
+    assert "one device" in refused(*tiny, "--accelerator=mps", "--devices=2")
+
+
 def test_impossible_hardware_is_refused(tiny, refused, monkeypatch):
     assert "--devices" in refused(*tiny, "--devices=0")
     assert "--devices" in refused(*tiny, "--devices=[0,1]")
+    assert "--rank_timeout" in refused(*tiny, "--rank_timeout=30")
     assert "needs a launcher" in refused(*tiny, "--num_nodes=2")
     torchrun = {"TORCHELASTIC_RUN_ID": "a", "RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0"}
     for name, value in (torchrun | {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}).items():

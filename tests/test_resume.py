@@ -91,7 +91,7 @@ def test_a_duration_stops_the_run_and_is_not_inherited(train, capsys):
     ],
 )
 def test_a_signal_loses_nothing(
-    train, tiny, monkeypatch, number, work_per_save, flags, saved_round
+    train, tiny, forks, monkeypatch, number, work_per_save, flags, saved_round
 ):
     Path("signalled.py").write_text(SIGNALLED)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -69,8 +69,13 @@ def kill(process):
 
 
 @pytest.fixture
-def shell(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+def shell(monkeypatch, warm_python):
+    """Flower starts a program for each message, and here each is a fork."""
+    Path("bin").mkdir()
+    for program in Path(sys.executable).parent.glob("fl[ow]*r*"):
+        Path("bin", program.name).write_text(f'#!/bin/sh\nexec "{warm_python}" "{program}" "$@"\n')
+        Path("bin", program.name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
     monkeypatch.setenv("FLWR_DISABLE_UPDATE_CHECK", "1")
     monkeypatch.delenv("FLWR_HOME", raising=False)

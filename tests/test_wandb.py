@@ -54,7 +54,7 @@ def agent_arguments(values):
     return create_sweep_command_args({"args": {k: {"value": v} for k, v in values.items()}})["args"]
 
 
-def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny):
+def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny, forks):
     flags = [flag for flag in tiny if "wandb" not in flag]
     assert "W&B is offline" in run_script(*flags, "--rounds=3", "--stop_after=1", "--out=run")
     run_script("--resume=run")
@@ -72,13 +72,13 @@ def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny)
     )
 
 
-def test_individual_temperatures_reach_wandb_as_a_histogram(tiny):
+def test_individual_temperatures_reach_wandb_as_a_histogram(tiny, forks):
     run_script(*tiny, "--wandb.mode=offline", "--method=ISogCLR", "--out=run")
     last = read_back(next(Path("run/wandb").glob("offline-run-*/*.wandb"))).history[-1]
     assert (last["round"], sum(last["temperature/histogram.values"])) == (2, 65)
 
 
-def test_a_run_as_a_sweep_agent_starts_it(tiny):
+def test_a_run_as_a_sweep_agent_starts_it(tiny, forks):
     values = {
         "method": "KernelInfoNCE",
         "method.gamma": 0.5,
