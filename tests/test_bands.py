@@ -8,11 +8,16 @@ import pydicom
 import pytest
 import tifffile
 import torch
+from helpers import summary
 from PIL import Image, ImageOps
 
+import fedssl
 from fedssl import ImageData, UsageError
+from fedssl.cli import main
 from fedssl.data.decoding import decode, decoding
 from fedssl.data.levels import Levels
+from fedssl.models import Encoder
+from fedssl.models.export import encoder_from, save_encoder
 
 SIDE = 40
 RAMP = np.linspace(0, 1, SIDE**2).reshape(SIDE, SIDE)
@@ -221,3 +226,59 @@ def test_too_few_bands_are_refused_by_name(bands, channels):
 )
 def test_a_bad_option_is_one_line(flag, refused):
     assert flag.partition("=")[0] in refused(flag)
+
+
+@pytest.fixture
+def scenes():
+    """Five bands of 12 bits. Only the last tells the classes apart."""
+    rng = np.random.default_rng(0)
+    for number in range(60):
+        values = rng.integers(0, 2000, (16, 16, 5), dtype=np.uint16)
+        values[..., 4] += 2000 * (number % 2)
+        (folder := Path("scenes", str(number % 2))).mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(folder / f"{number}.tif", values, **CONTIGUOUS)
+    return "--data.source=scenes"
+
+
+@pytest.mark.slow
+def test_bands_train_resume_and_are_read_alike_afterwards(scenes, train, refused_command):
+    run = train(scenes, "--data.channels=5", "--stop_after=1", "--views.turn=1")
+    assert main(["train", "--resume", str(run)]) == 0
+    assert summary(run)["probe/accuracy"] == 1
+    encoder = fedssl.load_encoder(run)
+    assert encoder.reading == {"channels": 5, "range": pytest.approx([2, 3980], abs=10)}
+    for source in ("scenes", "scenes/0"):  # alone, the dim class would get another range
+        assert main(["embed", str(run), f"--data.source={source}", f"--out={source}.npz"]) == 0
+    np.testing.assert_allclose(
+        np.load("scenes/0.npz")["features"], np.load("scenes.npz")["features"][:30], atol=1e-5
+    )
+    assert "takes 5 bands" in refused_command("embed", run, "--data.channels=3")
+
+
+@pytest.mark.parametrize("architecture", ["tiny_cnn", "tiny_vit", "timm/test_resnet"])
+@pytest.mark.parametrize("channels", [1, 2, 5])
+def test_a_widened_encoder_sees_grey_as_it_did(architecture, channels):
+    save_encoder(narrow := Encoder(architecture, image_size=16).eval(), "encoder.safetensors")
+    wide, grey = encoder_from("encoder.safetensors", 16, channels).eval(), torch.rand(2, 1, 16, 16)
+    expected = narrow(grey.expand(-1, 3, -1, -1))
+    torch.testing.assert_close(wide(grey.expand(-1, channels, -1, -1)), expected, atol=1e-4, rtol=0)
+
+
+def test_turns_and_flips_give_the_eight_symmetries_and_bands_keep_their_ratios():
+    image = torch.randint(50, 100, (1, 5, 8, 8), dtype=torch.uint8)
+    still = {"crop_min": 1, "flip": 0, "jitter": 0, "grey": 1}
+    turns = [image.rot90(k, dims=(2, 3)) for k in range(4)]
+    for options, expected in [
+        ({"vertical_flip": 1}, [image.flip(2)]),
+        ({"turn": 1}, turns),
+        ({"turn": 1, "vertical_flip": 0.5}, turns + [turned.flip(2) for turned in turns]),
+    ]:
+        views = fedssl.Views(**still | options)(
+            image.expand(99, -1, -1, -1), np.random.default_rng(0)
+        )
+        assert torch.equal((255 * views).round().unique(dim=0), torch.cat(expected).unique(dim=0))
+
+
+def test_a_sideways_uncompressed_tiff_that_is_not_square_is_not_scrambled():
+    upright = scaled(np.pad(RAMP, [(0, 0), (8, 8)]), 255, "u1")
+    assert is_close(read(tiff(np.rot90(upright), extratags=[(274, "H", 1, 6)]))[0][0], GREY)

@@ -5,7 +5,9 @@ from torch import Tensor
 
 
 def grey(images: Tensor) -> Tensor:
-    """Luminance, N x 1 x H x W, by torchvision's weights."""
+    """Luminance, N x 1 x H x W, by torchvision's weights. Of other bands than RGB, their mean."""
+    if images.shape[1] != 3:
+        return images.mean(dim=1, keepdim=True)
     red, green, blue = images.split(1, dim=1)
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 

@@ -1,7 +1,8 @@
 """Decoded images, and what a method may know about them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -43,6 +44,7 @@ class DataSpec:
     Attributes:
         images: The size of the training set, which `Batch.indices` point into.
         labelled: Whether training sees any labels.
+        reading: The `channels` and `range` of `ImageData`, where they are not a plain picture's.
     """
 
     image_size: int = 32
@@ -51,3 +53,4 @@ class DataSpec:
     images: int = 0
     labelled: bool = False
     channels: int = 3
+    reading: Mapping[str, Any] = field(default_factory=dict, hash=False)

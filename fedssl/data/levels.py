@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +63,12 @@ class Levels:
     @property
     def count(self) -> int:
         return self.channels if isinstance(self.channels, int) else len(self.channels)
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options of `ImageData` that read other images alike."""
+        options = {"channels": self.channels, "range": self.range}
+        return {name: value for name, value in options.items() if value not in (3, None)}
 
     @property
     def is_picture(self) -> bool:

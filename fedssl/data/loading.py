@@ -24,7 +24,6 @@ from fedssl.data.pixels import Pixels
 from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Embedded, Indexed, Item
 from fedssl.errors import UsageError
-from fedssl.text import listed
 
 Caching = bool | Literal["auto"]
 
@@ -77,8 +76,6 @@ class Loader:
             notes.append(
                 f"Raw values from {low:g} to {high:g} span black to white: --data.range sets that."
             )
-        if skipped := [str(item) for item in self.skipped]:
-            notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
         return notes
 
     def load(self, items: Sequence[Item], source: object) -> tuple[Pixels, np.ndarray]:

@@ -70,6 +70,8 @@ class ImageData(Configurable):
         legacy: Whether to read and split as release 0.1 did. Its runs resume with this.
     """
 
+    levels = Levels()
+
     def __init__(
         self,
         source: Changeable[SourceLike] = "demo",
@@ -155,22 +157,26 @@ class ImageData(Configurable):
         )
         self.public = load_images(splits["public"], loader, public_source or title)
         self.public.labels.fill_(UNLABELLED)
-        self.image_size, self.range = size, loader.levels.range
-        if self.range:  # whatever later uses this run's encoder must scale its images alike
+        self.image_size, self.levels = size, loader.levels
+        if self.range:  # so that the run's stored options repeat it
             self.made_with["range"] = [float(end) for end in self.range]
         self.notes += [*loader.notes, *self._untrained_classes()]
+        if skipped := [str(item) for item in loader.skipped]:
+            self.notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
         if len(self.train) < 2:
             raise UsageError(
                 f"{title} leaves under 2 training images: add more, or lower --data.val_fraction"
             )
 
     @property
-    def channels(self) -> int:
-        return self.train.pixels.shape[1]
+    def range(self) -> tuple[float, float] | None:
+        """The raw values of black and white, as given or as found."""
+        return self.levels.range
 
     def spec(self, clients: int = 1) -> DataSpec:
         classes, labelled = len(self.classes), self.label_fraction > 0
-        return DataSpec(self.image_size, classes, clients, len(self.train), labelled, self.channels)
+        bands = self.levels.count, self.levels.reading
+        return DataSpec(self.image_size, classes, clients, len(self.train), labelled, *bands)
 
     def visible_labels(self, members: Sequence[np.ndarray], seed: int) -> Tensor:
         """The training labels that these clients may see. The choice is blind to their values."""

@@ -19,10 +19,14 @@ _BLUR_SIGMAS = (0.1, 2.0)
 class Views:
     """Random crop, flip, colour jitter, grey and blur, distributed as in torchvision.
 
+    Saturation, hue and grey apply only to images of three channels.
+
     Args:
         crop_min: The smallest share of the image's area that a crop keeps.
         crop_max: The largest share.
         flip: Chance of a left-right flip.
+        vertical_flip: Chance of a top-bottom flip.
+        turn: Chance of 0 to 3 quarter turns, for images that have no upright, as from above.
         jitter: Chance of colour jitter: the next four changes, in a random order.
         brightness: Its factor lies within this distance of 1.
         contrast: Its factor lies within this distance of 1.
@@ -35,6 +39,8 @@ class Views:
     crop_min: float = 0.2
     crop_max: float = 1.0
     flip: float = 0.5
+    vertical_flip: float = 0.0
+    turn: float = 0.0
     jitter: float = 0.8
     brightness: float = 0.4
     contrast: float = 0.4
@@ -47,7 +53,7 @@ class Views:
         check_range("views.crop_max", self.crop_max, above=0, at_most=1)
         check_range("views.crop_min", self.crop_min, above=0, at_most=self.crop_max)
         check_range("views.hue", self.hue, at_least=0, at_most=0.5)
-        for chance in ("flip", "jitter", "grey", "blur"):
+        for chance in ("flip", "vertical_flip", "turn", "jitter", "grey", "blur"):
             check_range(f"views.{chance}", getattr(self, chance), at_least=0, at_most=1)
         for strength in ("brightness", "contrast", "saturation"):
             check_range(f"views.{strength}", getattr(self, strength), at_least=0)
@@ -62,9 +68,11 @@ class Views:
         boxes = _beside(images, self.draw_boxes(count, side, rng))
         flips = _beside(images, rng.random(count) < self.flip)
         images = geometry.resized_crop(images, boxes, flips, size)
+        self._reorient(images, rng)
         self._jitter(images, rng)
-        rows = _beside(images, np.flatnonzero(rng.random(count) < self.grey))
-        images[rows] = colour.grey(images[rows])
+        if images.shape[1] == 3:
+            rows = _beside(images, np.flatnonzero(rng.random(count) < self.grey))
+            images[rows] = colour.grey(images[rows])
         rows = _beside(images, np.flatnonzero(rng.random(count) < self.blur))
         if len(rows):
             sigmas = _beside(images, rng.uniform(*_BLUR_SIGMAS, len(rows)))
@@ -83,13 +91,23 @@ class Views:
         corner = np.floor(rng.random((count, 2)) * (side - size + 1))
         return np.concatenate([corner, size], axis=1)
 
+    def _reorient(self, images: Tensor, rng: np.random.Generator) -> None:
+        if self.vertical_flip:
+            rows = _beside(images, np.flatnonzero(rng.random(len(images)) < self.vertical_flip))
+            images[rows] = images[rows].flip(2)
+        if self.turn:
+            turns = rng.integers(4, size=len(images)) * (rng.random(len(images)) < self.turn)
+            for quarters in (1, 2, 3):
+                rows = _beside(images, np.flatnonzero(turns == quarters))
+                images[rows] = images[rows].rot90(quarters, dims=(2, 3))
+
     def _jitter(self, images: Tensor, rng: np.random.Generator) -> None:
         changes = [
             (colour.brightness, max(1 - self.brightness, 0), 1 + self.brightness),
             (colour.contrast, max(1 - self.contrast, 0), 1 + self.contrast),
             (colour.saturation, max(1 - self.saturation, 0), 1 + self.saturation),
             (colour.hue, -self.hue, self.hue),
-        ]
+        ][: 4 if images.shape[1] == 3 else 2]
         chosen = np.flatnonzero(rng.random(len(images)) < self.jitter)
         orders = rng.random((len(chosen), len(changes))).argsort(axis=1)
         for turn in orders.T:

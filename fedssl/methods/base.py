@@ -206,9 +206,12 @@ class Method(Configurable, LightningModule):
         self.spec = spec
         name, size = self.architecture, spec.image_size
         if is_exported(name):
-            self.encoder = encoder_from(name, size)
+            self.encoder = encoder_from(name, size, spec.channels)
         else:
-            self.encoder = Encoder(name, self.norm, size, pretrained=self.pretrained)
+            self.encoder = Encoder(
+                name, self.norm, size, pretrained=self.pretrained, channels=spec.channels
+            )
+        self.encoder.reading = spec.reading
         if self.whole_patches:
             check_size(self.encoder.architecture, size)
         self.projector = self.make_projector(self.encoder.feature_dim)

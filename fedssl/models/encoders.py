@@ -1,9 +1,10 @@
 """Networks from images to features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Literal
+from statistics import fmean
+from typing import Any, Literal
 
 import torch
 import torchvision
@@ -89,8 +90,22 @@ def _nearest_multiple(value: int, of: int) -> int:
     return max((value + of // 2) // of, 1) * of
 
 
+def _redraw_first_layer(backbone: nn.Module, channels: int) -> None:
+    """For that many bands, with outputs as large as before."""
+    first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
+    spread = first.weight.detach().std() * (3 / channels) ** 0.5
+    first.weight = nn.Parameter(
+        spread * torch.randn(len(first.weight), channels, *first.kernel_size)
+    )
+    first.in_channels = channels
+
+
 class Encoder(nn.Module):
-    """Maps float RGB images in 0..1, N x 3 x H x W, to N x `feature_dim` features."""
+    """Maps float images in 0..1, N x `channels` x H x W, to N x `feature_dim` features.
+
+    Attributes:
+        reading: How its training images were read, as in `DataSpec`.
+    """
 
     mean: Tensor
     std: Tensor
@@ -103,17 +118,26 @@ class Encoder(nn.Module):
         mean: Sequence[float] = (0.5, 0.5, 0.5),
         std: Sequence[float] = (0.25, 0.25, 0.25),
         pretrained: bool = False,
+        channels: int = 3,
     ) -> None:
         super().__init__()
+        self.channels = channels
+        self.reading: Mapping[str, Any] = {}
         self.architecture, self.norm, self.image_size = architecture, norm, image_size
         check_architecture(architecture, pretrained)
         if architecture in ARCHITECTURES:
             self.backbone, self.feature_dim = ARCHITECTURES[architecture](norm, image_size)
+            if channels != 3:
+                _redraw_first_layer(self.backbone, channels)
         else:
-            self.backbone = model = timm_models.timm_model(architecture, image_size, pretrained)
-            self.feature_dim = timm_models.feature_dim(model, architecture, image_size)
+            self.backbone = model = timm_models.timm_model(
+                architecture, image_size, pretrained, channels
+            )
+            self.feature_dim = timm_models.feature_dim(model, architecture, image_size, channels)
             if pretrained:
                 mean, std = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
+        if len(mean) != channels:
+            mean, std = [fmean(mean)] * channels, [fmean(std)] * channels
         self.backbone.to(memory_format=torch.channels_last)
         # Constants, because statistics of the data would have to be pooled across clients.
         self.scaling = {"mean": list(mean), "std": list(std)}

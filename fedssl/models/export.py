@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
-from torch import nn
+from torch import Tensor, nn
 
 from fedssl.errors import UsageError, check_format
 from fedssl.files import ENCODER_FILE, replacing
@@ -25,6 +25,7 @@ def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:
     if type(encoder) is Encoder:
         metadata = {name: str(getattr(encoder, name)) for name in described}
         metadata |= {name: json.dumps(values) for name, values in encoder.scaling.items()}
+        metadata |= {"reading": json.dumps(encoder.reading)} if encoder.reading else {}
     weights = {name: tensor.contiguous().clone() for name, tensor in encoder.state_dict().items()}
     with replacing(Path(path)) as file:
         file.write(save(weights, {**metadata, "format_version": str(FORMAT_VERSION)}))
@@ -38,11 +39,14 @@ def is_exported(encoder: str) -> bool:
     )
 
 
-def encoder_from(path: str, image_size: int) -> Encoder:
-    """An exported encoder, to train on at this size."""
+def encoder_from(path: str, image_size: int, channels: int = 3) -> Encoder:
+    """An exported encoder, to train on at this size and with this many bands."""
     stored = load_encoder(path)
     mean, std = stored.scaling.values()
-    encoder = Encoder(stored.architecture, stored.norm, image_size, mean, std)
+    encoder = Encoder(stored.architecture, stored.norm, image_size, mean, std, channels=channels)
+    if channels != stored.channels:
+        first = next(layer for layer in stored.modules() if isinstance(layer, nn.Conv2d))
+        first.weight = nn.Parameter(_widened(first.weight.detach(), channels))
     try:
         encoder.load_state_dict(stored.state_dict())
     except RuntimeError as error:
@@ -53,10 +57,19 @@ def encoder_from(path: str, image_size: int) -> Encoder:
     return encoder
 
 
+def _widened(weight: Tensor, channels: int) -> Tensor:
+    """Band k takes a share of the filter k modulo their number, so grey looks as it did."""
+    result, known = weight.new_zeros(len(weight), channels, *weight.shape[2:]), weight.shape[1]
+    for band in range(known):
+        takers = result[:, band % channels :: known]
+        takers += weight[:, band, None] / takers.shape[1]
+    return result
+
+
 def load_encoder(path: str | PathLike[str]) -> Encoder:
     """The encoder in an exported file or a run folder, on the CPU and in eval mode.
 
-    It maps float RGB in 0..1, N x 3 x H x W, to N x D features.
+    It maps float images in 0..1, N x C x H x W, to N x D features.
     """
     path = Path(path).expanduser()
     path = path / ENCODER_FILE if path.is_dir() else path
@@ -80,6 +93,8 @@ def load_encoder(path: str | PathLike[str]) -> Encoder:
             int(metadata["image_size"]),
             json.loads(metadata["mean"]),
             json.loads(metadata["std"]),
+            channels=len(json.loads(metadata["mean"])),
         )
+    encoder.reading = json.loads(metadata.get("reading", "{}"))
     encoder.load_state_dict(load_file(path))
     return encoder.eval()

@@ -20,14 +20,19 @@ _TOLERANCE = 1e-3
 
 def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
     """What must be done to an image before the model sees it."""
-    side = encoder.image_size
+    side, count, reading = encoder.image_size, encoder.channels, encoder.reading
+    chosen = reading.get("channels", count)
+    colours = {"1": "convert it to grey", "3": "convert it to sRGB"}
+    bands = f"1 to {count}" if isinstance(chosen, int) else ", ".join(map(str, chosen))
+    scaling = "map raw values from {:.7g} to {:.7g} onto 0 to 255, clip and round; no-data is 0"
     steps = [
-        "turn it upright by its EXIF tag, and convert it to sRGB",
+        f"turn it upright by its EXIF tag, and {colours.get(str(chosen), f'take bands {bands}')}",
+        *([scaling.format(*reading["range"])] if "range" in reading else []),
         f"scale its shorter side to {side} (bicubic), and crop the centre to {side} x {side}",
-        "divide by 255, and stack as N x 3 x H x W float32",
+        f"divide by 255, and stack as N x {count} x H x W float32",
     ]
     if is_scaled_inside:
-        return {"image_size": side, "mean": [0, 0, 0], "std": [1, 1, 1], "steps": steps}
+        return {"image_size": side, "mean": [0] * count, "std": [1] * count, "steps": steps}
     return {
         "image_size": side,
         **encoder.scaling,
@@ -43,7 +48,7 @@ def write_onnx(encoder: Encoder, path: Path) -> float:
     except ImportError:
         raise UsageError('fedssl export needs its extra: pip install ".[onnx]"') from None
     side = encoder.image_size
-    images = torch.rand(5, 3, side, side, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(5, encoder.channels, side, side, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -80,19 +85,22 @@ def constructor(encoder: Encoder) -> list[str] | None:
     name = encoder.architecture
     if name.startswith(timm_models.PREFIX):
         name, size = timm_models.arguments(name, encoder.image_size)
+        size |= {"in_chans": encoder.channels} if encoder.channels != 3 else {}
         more = "".join(f", {key}={value}" for key, value in size.items())
         return ["import timm", f"model = timm.create_model({name!r}, num_classes=0{more})"]
     if not name.startswith("resnet"):
         return None
     norm = "norm_layer=lambda width: nn.GroupNorm(32, width)" if encoder.norm == "group" else ""
     small_stem = [
-        "model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)",
+        f"model.conv1 = nn.Conv2d({encoder.channels}, 64, 3, padding=1, bias=False)",
         "model.maxpool = nn.Identity()",
     ]
+    is_small = isinstance(encoder.backbone.maxpool, torch.nn.Identity)
+    wide_stem = f"model.conv1 = nn.Conv2d({encoder.channels}, 64, 7, 2, padding=3, bias=False)"
     return [
         *("import torchvision", "from torch import nn"),
         f"model = torchvision.models.{name}({norm})",
-        *small_stem * isinstance(encoder.backbone.maxpool, torch.nn.Identity),
+        *(small_stem if is_small else [wide_stem] * (encoder.channels != 3)),
         "model.fc = nn.Identity()",
     ]
 

@@ -33,12 +33,14 @@ def arguments(architecture: str, image_size: int) -> tuple[str, dict[str, int]]:
     return name, {"img_size": image_size} if settings and settings.fixed_input_size else {}
 
 
-def timm_model(architecture: str, image_size: int, pretrained: bool) -> Any:
+def timm_model(architecture: str, image_size: int, pretrained: bool, channels: int = 3) -> Any:
     """The model without its classifier."""
     check_timm_name(architecture)
     timm, (name, size) = import_timm(), arguments(architecture, image_size)
     if size and _is_resizable(name) and image_size % patch_size(architecture) == 0:
         size["dynamic_img_size"] = True
+    if channels != 3:  # timm widens a pretrained first layer
+        size["in_chans"] = channels
     try:
         return timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
     # The hub's client raises errors of several libraries.
@@ -84,11 +86,11 @@ def tokens(model: Any, images: Tensor, patches: Tensor) -> Tensor:
     return model.norm(model.blocks(model.norm_pre(seen)))
 
 
-def feature_dim(model: nn.Module, architecture: str, image_size: int) -> int:
+def feature_dim(model: nn.Module, architecture: str, image_size: int, channels: int = 3) -> int:
     """Found by trying an image, which also shows whether the model can take one of this size."""
     try:
         with torch.no_grad():
-            return model.eval()(torch.zeros(1, 3, image_size, image_size)).shape[1]
+            return model.eval()(torch.zeros(1, channels, image_size, image_size)).shape[1]
     except (AssertionError, RuntimeError, ValueError) as error:
         raise UsageError(
             f"--encoder {architecture} cannot take {image_size} pixels ({error}): "

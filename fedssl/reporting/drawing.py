@@ -52,7 +52,8 @@ def wrapped(text: str, width: int) -> str:
 
 
 def show_grid(axes: Axes, images: np.ndarray) -> None:
-    """Rows x columns x 3 x S x S uint8 images, with white between them."""
+    """Rows x columns x C x S x S uint8 images, with white between them. Three bands show."""
+    images = images[:, :, :3] if images.shape[2] >= 3 else images[:, :, [0, -1, 0]]
     gap = max(images.shape[-1] // 16, 1)
     framed = np.pad(images, [(0, 0)] * 3 + [(gap, gap)] * 2, constant_values=255)
     rows, columns, _, side, _ = framed.shape

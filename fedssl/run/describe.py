@@ -64,10 +64,11 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
 
 def describe_data(data: ImageData, source: str) -> Iterator[str]:
     names = listed(data.classes) or "no labels"
+    bands = {1: " in one band", 3: ""}.get(data.levels.count, f" in {data.levels.count} bands")
     public = f"{len(data.public)} public, " if len(data.public) else ""
     yield (
         f"{printable(source)}: {len(data.train)} training, {public}{len(data.val)} validation "
-        f"and {len(data.test)} test images of {data.image_size} pixels; "
+        f"and {len(data.test)} test images of {data.image_size} pixels{bands}; "
         f"{len(data.classes)} classes ({names})"
     )
     yield from map(printable, data.notes)

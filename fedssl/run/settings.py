@@ -74,6 +74,8 @@ def settle(config: Config, experiment: Federation | Pooled, device_type: str) ->
     """Fix the automatic options, so that the stored config repeats the run anywhere."""
     config.given |= absolute_paths(config)
     config.given["data.image_size"] = experiment.data.image_size
+    if experiment.data.range:
+        config.given["data.range"] = list(map(float, experiment.data.range))
     config.given["precision"] = resolve_precision(config["precision"], device_type)
     if isinstance(experiment, Federation):
         config.given["clients_per_round"] = experiment.clients_per_round

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import (
+    as_trained,
     config_for,
     labelled_features,
     partitioned,
@@ -72,7 +73,7 @@ class Audit(Command):
         if encoder:
             config = config_for(paths[0], encoder, layers, ("data.", "probe.", "partition", "seed"))
         else:
-            size = {"data.image_size": str(embedder.image_size)} if embedder else {}
+            size = as_trained(embedder) if embedder else {}
             config = configure([{"data.val_fraction": "0", **size}, *layers])
         data, assignment = partitioned(config)
         if len(data.train) > _MAX_IMAGES:

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import config_for, placed
+from fedssl.data.levels import Levels
 from fedssl.data.loading import Loader
 from fedssl.data.sources import open_source
 from fedssl.data.splits import load_images
@@ -33,6 +32,7 @@ class Embed(Command):
     shares = (
         *("data.source", "data.root", "data.download", "data.image_size", "data.limit"),
         *("data.sites", "data.skip_corrupt", "data.cache", "accelerator"),
+        *("data.channels", "data.range", "data.encoding", "data.legacy"),
     )
 
     out: str | None = None
@@ -49,9 +49,17 @@ class Embed(Command):
         name, root = options["data.source"], Path(options["data.root"]).expanduser()
         if out.resolve() == Path(name).expanduser().resolve():
             raise UsageError(f"--out {out} is the source itself: choose another file")
-        source = open_source(name, root, options["data.download"], options["data.sites"])
+        source = open_source(
+            name,
+            root,
+            options["data.download"],
+            options["data.sites"],
+            encoding=options["data.encoding"],
+            legacy=options["data.legacy"],
+        )
+        levels = Levels.parse(*(options[f"data.{key}"] for key in ("channels", "range", "legacy")))
         size = options["data.image_size"] or encoder.image_size
-        loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"])
+        loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
         features = []
         columns: dict[str, list[str]] = {"names": [], "splits": [], "labels": []}
         for split, listing in source.splits.items():
@@ -65,7 +73,7 @@ class Embed(Command):
             raise UsageError(f"--data.source {name} holds no image that can be read: add some")
         with output(out) as file:
             _WRITERS[out.suffix.lower()](file, whole := np.concatenate(features), columns)
-        for note in [*source.notes, *(f"Skipped {item}" for item in loader.skipped)]:
+        for note in [*source.notes, *loader.notes, *(f"Skipped {item}" for item in loader.skipped)]:
             print(printable(note))
         print(f"{len(whole)} images, {whole.shape[1]} features each: {out}")
 
@@ -75,6 +83,9 @@ def _npz(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) ->
 
 
 def _parquet(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
     texts = {name[:-1]: list(map(_encodable, cells)) for name, cells in columns.items()}
     pq.write_table(pa.table({**texts, "features": vectors}), file)

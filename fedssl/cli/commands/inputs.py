@@ -1,8 +1,10 @@
 """The data that a command works on, and a finished encoder's features of it."""
 
+import json
 from pathlib import Path
 
 from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
+from fedssl.data.levels import Levels
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
@@ -22,13 +24,19 @@ def config_for(run: str, encoder: Encoder, layers: list[Layer], groups: tuple[st
     if not (stored := _stored_if_on(run, named[-1] if named else None)):
         if not named:
             raise UsageError(f"{run} does not say what it was trained on: give --data.source")
-        return Config([{"data.image_size": str(encoder.image_size)}, *layers])
+        return Config([as_trained(encoder), *layers])
     if "." in stored.get("partition", ""):
         groups = tuple(group for group in groups if group != "partition")
     base = {f: v for f, v in stored.items() if f.startswith(groups) and f not in _FOR_TRAINING}
     config = Config([base | {"data.download": "false"}, *layers])
     config.given = config.formerly() | config.given
     return config
+
+
+def as_trained(encoder: Encoder) -> Layer:
+    """The flags that read any images as this encoder's training images were."""
+    options = {"image_size": encoder.image_size, "channels": encoder.channels, **encoder.reading}
+    return {f"data.{name}": json.dumps(value) for name, value in options.items()}
 
 
 def say_what_is_scored(run: str | None, config: Config, data: ImageData) -> None:
@@ -58,6 +66,10 @@ def _stored_if_on(run: str, source: str | None) -> Layer:
 
 
 def placed(encoder: Encoder, config: Config) -> Encoder:
+    if Levels.parse(config["data.channels"], None).count != encoder.channels:
+        raise UsageError(
+            f"the encoder takes {encoder.channels} bands: give that many as --data.channels"
+        )
     return encoder.to(config.make("hardware").device_type)
 
 
