@@ -21,6 +21,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import LambdaCallback
 from oracles import assert_same_loss, projections
 from scipy.spatial.distance import pdist
 from scipy.stats import spearmanr
@@ -30,11 +31,22 @@ from fedssl import BYOL, Average, FedAvg, ImageData, SimCLR, Supervised
 from fedssl import baselines as b
 from fedssl.baselines.cbafed import pseudo_labels
 from fedssl.baselines.hetero_ssfl import cka
+from fedssl.config.flags import Config
 from fedssl.evaluation import embed
 from fedssl.federation import unnest
 from fedssl.losses.clustering import balanced_kmeans, sinkhorn
+from fedssl.options.layers import read_arguments
+from fedssl.seeding import stream
 
 EQUAL = Average(weighting="equal")
+FEDERATED = sorted({path.stem for path in ROOT.glob("configs/baselines/*")} - {"pooled"})
+# So that two rounds reach each mechanism, and train on every image once.
+QUICK = {
+    "cbafed": "--data.label_fraction=1 --algorithm.warmup=0 --algorithm.labelled_fits=1",
+    "fedca": "--algorithm.pretrain_steps=1",
+    "orchestra": "--algorithm.server_steps=1",
+    "semifed": "--algorithm.every=1",
+}
 
 
 @pytest.fixture(scope="module")
@@ -489,11 +501,53 @@ def test_other_unsupported_combinations_are_refused(flags, words, tiny, refused)
     assert words in refused(*tiny, *flags.split())
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/baselines/*")), ids=lambda p: p.stem)
-@pytest.mark.parametrize(
-    "hardship", ["--dropout=0.7", "--precision=bf16", "--partition.clients=26"]
-)
-def test_baselines_bear_dropout_half_precision_and_clients_of_two_images(path, hardship, train):
-    quick = {"fedca": "pretrain_steps", "orchestra": "server_steps", "semifed": "every"}
-    flags = [f"--algorithm.{quick[path.stem]}=1"] if path.stem in quick else []
-    assert summary(train(f"--config={path}", hardship, "--rounds=3", *flags))["round"] == 3
+@pytest.fixture
+def shipped(tiny):
+    """Fits a baseline's config for two rounds. Gives it, its first weights and its metrics."""
+
+    def fit(name, *flags):
+        flags = [*tiny, f"--config={ROOT}/configs/baselines/{name}.yaml", "--lr=0.003", *flags]
+        config = Config(read_arguments([*flags, *QUICK.get(name, "").split()]))
+        parts = {n: config.make(n) for n in ("data", "method", "partition", "algorithm", "server")}
+        module, rounds = config.make("federation", **parts), []
+        first = state(module.method)
+        note = LambdaCallback(on_train_epoch_end=lambda t, _: rounds.append({**t.callback_metrics}))
+        trainer(2, callbacks=[note]).fit(module)
+        return module, first, rounds
+
+    return fit
+
+
+def change_to_the_encoders(module, first):
+    models = module.algorithm.scored_models(module).values()
+    name = "encoder.backbone.0.weight"
+    changes = [model.get_parameter(name).detach() for model in models]
+    return torch.stack([w - first[name] for w in changes if w.shape == first[name].shape]).flatten()
+
+
+@pytest.mark.parametrize("name", FEDERATED)
+def test_under_dropout_just_the_clients_that_stay_train(name, shipped):
+    module, _, rounds = shipped(name, "--dropout=0.5", "--clients_per_round=4")
+    for done, metrics in enumerate(rounds):
+        stay = [c for c in module.clients if stream(0, "dropout", done, c.id).random() >= 0.5]
+        assert 0 < len(stay) < 4
+        assert metrics["train/clients"] == len(stay)
+        assert metrics["train/images"] == sum(len(client.rows) for client in stay)
+
+
+@pytest.mark.parametrize("name", FEDERATED)
+def test_half_precision_moves_the_weights_as_full_precision_does(name, shipped):
+    flags = ["--local_steps=1", "--batch_size=16"]
+    half, full = (
+        change_to_the_encoders(*shipped(name, f"--precision={precision}", *flags)[:2])
+        for precision in ("bf16", "32")
+    )
+    assert 0 < (half - full).norm() < 0.4 * full.norm()
+
+
+@pytest.mark.parametrize("name", FEDERATED)
+def test_clients_of_two_images_train_on_both(name, shipped):
+    module, first, rounds = shipped(name, "--data.limit=8", "--data.public_source=demo")
+    assert [len(client.rows) for client in module.clients] == [2] * 4
+    assert [metrics["train/images"] for metrics in rounds] == [4, 4]
+    assert 0 < change_to_the_encoders(module, first).norm() < torch.inf
