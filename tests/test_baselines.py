@@ -31,11 +31,11 @@ from fedssl import BYOL, Average, FedAvg, ImageData, SimCLR, Supervised
 from fedssl import baselines as b
 from fedssl.baselines.cbafed import pseudo_labels
 from fedssl.baselines.hetero_ssfl import cka
-from fedssl.config.flags import Config
 from fedssl.evaluation import embed
 from fedssl.federation import unnest
 from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.options.layers import read_arguments
+from fedssl.run.config import Config
 from fedssl.seeding import stream
 
 EQUAL = Average(weighting="equal")

@@ -1,7 +1,7 @@
 """When to measure and what to log. They serve a federation and pooled training alike."""
 
 from fedssl.callbacks.classifiers import KNN, HeadAccuracy, LinearProbe
-from fedssl.callbacks.diagnostics import Geometry, MutualInformation, Spectrum
+from fedssl.callbacks.diagnostics import Geometry, MutualInformation, Spectrum, TargetProgress
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.rank import EffectiveRank
 from fedssl.callbacks.snapshot import Snapshot
@@ -17,5 +17,6 @@ __all__ = [
     "MutualInformation",
     "Snapshot",
     "Spectrum",
+    "TargetProgress",
     "TemperatureDynamics",
 ]

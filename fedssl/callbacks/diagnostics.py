@@ -1,6 +1,7 @@
 """Why a run learns or does not, from a few fixed batches and without labels."""
 
 import math
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -9,8 +10,10 @@ from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.evaluation import geometry
 from fedssl.evaluation.information import identity_bound, info_nce_bound
+from fedssl.federation import Pooled
 from fedssl.losses.infonce import cosine_logits
 from fedssl.methods import SimCLR
+from fedssl.methods.momentum import MomentumMethod
 from fedssl.metrics import Tally
 from fedssl.models import UserVerification
 
@@ -77,6 +80,25 @@ class Spectrum(Measure):
             for k in _EIGENVALUES
             if k <= len(values)
         }
+
+
+class TargetProgress(Measure):
+    """Logs `target/first_share`: the weight that a target still gives its first copy, after the
+    steps that the mean client is expected to have taken."""
+
+    def measure(self, snapshot: Snapshot) -> dict[str, float]:
+        method, run = snapshot.method, snapshot.experiment
+        if not isinstance(method, MomentumMethod):
+            return {}
+        if isinstance(run, Pooled):
+            steps = float(len(run.draw(0)))
+        elif method.target_state == "reset":
+            return {}
+        else:
+            steps = fmean(len(run.plan.step_sizes(len(client.rows))) for client in run.clients)
+            if "target" in method.client_local:
+                steps *= run.clients_per_round / len(run.clients)
+        return {"target/first_share": method.target_momentum ** (steps * snapshot.round)}
 
 
 def _paired_projections(snapshot: Snapshot) -> tuple[Tensor, Tensor]:

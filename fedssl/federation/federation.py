@@ -15,8 +15,9 @@ from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation.algorithms import Average
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
+from fedssl.federation.cohort import check_cohort, means_to_send
 from fedssl.federation.loss_runners import Compile, check_compile, choose_step
-from fedssl.federation.messages import Client
+from fedssl.federation.messages import Client, Message
 from fedssl.federation.precision import PrecisionName, precision_plugin
 from fedssl.federation.privacy import Privacy, Private
 from fedssl.federation.round import Round, Rounds
@@ -114,8 +115,15 @@ class Federation(Configurable, Rounds):
         for each in self.methods:
             each.initialise(data.spec(len(self.clients)), seed)
         self.algorithm.check(self)
+        if self.method.meets_cohort:
+            steps = self.algorithm.update_steps(self.method)
+            check_cohort(self.clients_per_round, self.algorithm.keeps_weights, steps)
 
     def run_algorithm(self, round: Round) -> Weights:
+        if self.method.meets_cohort:
+            message, task = Message(round.weights), self.algorithm.introduce
+            replies = round.exchange(round.cohort, lambda _: message, task).collect()
+            round.for_method = means_to_send(round.cohort, replies)
         return self.algorithm.run_round(round)
 
     # For measuring. These see more than any real party could.

@@ -107,6 +107,7 @@ class Round(ServerSide):
         views: The run's augmentations.
         rng: For the algorithm's draws.
         asked: The ids of the clients in each exchange so far.
+        for_method: What joins each later message to a client, by its id.
     """
 
     def __init__(self, federation: Rounds, progress: Progress) -> None:
@@ -118,6 +119,7 @@ class Round(ServerSide):
         self.public, self.views = federation.sites.data.public, federation.sites.data.views
         self.rng = stream(federation.seed, "server", progress.done)
         self.asked: list[list[int]] = []
+        self.for_method: dict[int, Weights] = {}
         self._federation = federation
 
     def exchange(
@@ -128,7 +130,8 @@ class Round(ServerSide):
         for_steps = {k: t for step in federation.sites.steps for k, t in step.send(self).items()}
         for client in clients:
             message = send(client)
-            messages[client.id] = replace(message, extras=message.extras | for_steps)
+            extras = message.extras | for_steps | self.for_method.get(client.id, {})
+            messages[client.id] = replace(message, extras=extras)
             self.report.add_message(client, messages[client.id])
         self.asked.append(list(messages))
         willing = [client for client in clients if not self._drops_out(client)]

@@ -6,6 +6,7 @@ from fedssl.data import MappedPixels
 from fedssl.errors import UsageError
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
+from fedssl.federation.cohort import take_means
 from fedssl.federation.messages import Client, Message, Update, Work, nest, unnest
 from fedssl.federation.site import Site, Task, TrainingData
 from fedssl.federation.update_steps import UpdateStep
@@ -41,6 +42,7 @@ class Simulator:
         self, client: Client, message: Message, task: Task, progress: Progress
     ) -> tuple[Update, Work]:
         kind = client.id % len(self.trainers)
+        message = take_means(self.trainers[kind].model, message)
         site = Site(client, message, progress, self.trainers[kind], self.data)
         shared, local = self._defaults[kind]
         kept, site.state = self.kept_by(client)

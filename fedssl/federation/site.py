@@ -1,6 +1,7 @@
 """A client's side of one exchange."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -86,6 +87,10 @@ class Site:
         """`model`, typed as the algorithm's `needs_method`."""
         assert isinstance(self.model, cls)
         return self.model
+
+    def precision(self) -> AbstractContextManager[None]:
+        """Within it, networks run in the precision that they have in training."""
+        return self._trainer.precision.forward_context()
 
     def load(self, weights: Weights) -> None:
         """Copy these tensors, which may be only some, into the model."""

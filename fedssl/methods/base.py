@@ -1,7 +1,7 @@
 """What all methods share: an encoder, a projector, an optimiser and the optional loss terms."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -100,12 +100,12 @@ class Method(Configurable, LightningModule):
         optimizer: OptimizerName = "sgd",
         momentum: float = 0.0,
         weight_decay: float = 0.0,
-        gradient_clip: float | None = None,
+        gradient_clip: Annotated[float | None, Formerly(None)] = None,
         schedule: Schedule = "constant",
         warmup: int = 0,
         user_verification: float = 0.0,
         user_temperature: float = 1.0,
-        user_vectors: UserVectors = "learned",
+        user_vectors: Annotated[UserVectors, Formerly("learned")] = "learned",
         user_images: int = 32,
         label_weight: float = 1.0,
         label_contrast: float = 1.0,
@@ -257,11 +257,6 @@ class Method(Configurable, LightningModule):
     def meets_cohort(self) -> bool:
         """Whether it needs the mean embeddings of the round's clients before it trains."""
         return isinstance(getattr(self, "verifier", None), CohortVerification)
-
-    def receive(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take what was sent for the method itself, before each visit."""
-        if self.meets_cohort:
-            self.verifier.meet(tensors.get("means"))
 
     def online(self) -> nn.Module:
         """The encoder and projector as one network."""

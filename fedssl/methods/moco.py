@@ -1,6 +1,6 @@
 """MoCo (arXiv 1911.05722), with the kernels of arXiv 2303.15103 as an option."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from fedssl.losses.kernels import kernel_logits
 from fedssl.losses.numerics import unit
 from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
+from fedssl.options.declaring import Formerly
 
 
 class MoCo(MomentumMethod):
@@ -37,7 +38,7 @@ class MoCo(MomentumMethod):
         gamma: float | None = None,
         mixture_weight: float = 1.0,
         gaussian_temperature: float = 0.3,
-        fresh_queue: bool = False,
+        fresh_queue: Annotated[bool, Formerly(False)] = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -1,7 +1,7 @@
 """What methods with a slowly moving target network share."""
 
 import copy
-from typing import Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from fedssl.data import Batch, DataSpec
 from fedssl.errors import check_choice, check_range
 from fedssl.methods.base import Method
+from fedssl.options.declaring import Formerly
 
 TargetState = Literal["local", "reset", "shared"]
 
@@ -29,7 +30,10 @@ class MomentumMethod(Method):
     target_outputs: Tensor
 
     def __init__(
-        self, target_momentum: float = 0.99, target_state: TargetState | None = None, **kwargs: Any
+        self,
+        target_momentum: float = 0.99,
+        target_state: Annotated[TargetState | None, Formerly(None)] = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_range("method.target_momentum", target_momentum, at_least=0, at_most=1)

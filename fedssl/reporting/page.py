@@ -10,7 +10,7 @@ from fedssl.files import replacing
 from fedssl.reporting import curves, pictures
 from fedssl.reporting.comparison import is_share
 from fedssl.reporting.drawing import as_file, styled
-from fedssl.reporting.symptoms import COLLAPSE
+from fedssl.reporting.symptoms import symptoms
 from fedssl.storage import RunRecord
 from fedssl.storage.exhibits import Exhibits
 from fedssl.text import printable
@@ -96,9 +96,9 @@ def _headline(run: RunRecord) -> list[tuple[str, str, str]]:
 
 
 def _warnings(run: RunRecord) -> list[str]:
-    warnings = [f"Warning: {COLLAPSE}."] if run.summary.get("rank/collapsed") else []
+    warnings = symptoms(run.rows)
     rounds, accuracy = run.curve("probe/accuracy")
-    if len(rounds) > 1 and accuracy[-1] <= run.curve("probe/accuracy_high")[1][0]:
+    if len(rounds) > 1 and accuracy[0] <= accuracy[-1] <= run.curve("probe/accuracy_high")[1][0]:
         warnings.append("The probe has not risen beyond its interval at round 0.")
     if len(rounds) and rounds[-1] < run.summary["round"]:
         warnings.append(f"The last evaluation was at round {rounds[-1]}.")

@@ -46,6 +46,7 @@ _PLAIN_METHOD_FLAGS = frozenset(
     ]
 )
 _PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder"])
+_RENAMED = {"method.gradient_clip": "gradient_clip"}
 # A layer that sets the first cancels an earlier layer's second, which would hide or contradict it.
 _CANCELS = {
     "local_epochs": "local_steps",
@@ -54,6 +55,11 @@ _CANCELS = {
 }
 # The key under which a run from Python names the objects that no flag describes.
 _OBJECTS = "python_objects"
+
+
+def renamed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With today's flags for those of earlier releases."""
+    return {_RENAMED.get(flag, flag): value for flag, value in options.items()}
 
 
 class Config:
@@ -169,9 +175,7 @@ class Config:
         for flag in _CANCELS.keys() & layer.keys():
             if layer[flag] not in ("null", "None"):
                 self._texts.pop(_CANCELS[flag], None)
-        if "method.gradient_clip" in layer:  # its name while only one method had it
-            layer.setdefault("gradient_clip", layer.pop("method.gradient_clip"))
-        for flag, text in layer.items():
+        for flag, text in renamed(layer).items():
             if flag.startswith("callbacks"):
                 self._edit_callbacks(flag.partition("#")[0], text)
             else:

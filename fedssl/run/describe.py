@@ -8,6 +8,7 @@ from fedssl.data import UNLABELLED, ImageData
 from fedssl.federation import Federation, Pooled
 from fedssl.federation.privacy import Private
 from fedssl.methods import Method
+from fedssl.reporting.symptoms import symptoms
 from fedssl.run.config import Config
 from fedssl.run.place import Place
 from fedssl.storage import RunFolder
@@ -50,7 +51,7 @@ def lost_rows(folder: RunFolder, done: int | None) -> Iterator[str]:
 
 
 def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) -> Iterator[str]:
-    """Each headline metric's first and last value."""
+    """Each headline metric's first and last value, and what went wrong."""
     table = folder.metrics
     yield f"\n{done} of {rounds} rounds done in {seconds:.0f} s."
     if table.first["round"]:
@@ -60,6 +61,7 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
         yield f"  {label:<8}{first[label]:>7} -> {latest}"
     if (evaluated := table.latest_round.get("rank/effective", done)) != done:
         yield f"  The last evaluation was at round {evaluated}."
+    yield from symptoms(table.read())
 
 
 def describe_data(data: ImageData, source: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.run.config import Config
+from fedssl.run.config import Config, renamed
 
 
 def check_resumable(
@@ -16,7 +16,7 @@ def check_resumable(
 ) -> None:
     """Refuse whatever would make the rest of the run differ from an uninterrupted one."""
     config = config or Config([])
-    before, after = config.formerly() | checkpoint["config"], now["config"]
+    before, after = config.formerly() | renamed(checkpoint["config"]), now["config"]
     for flag, value in after.items():
         if before.get(flag, value) != value and not config.may_change(flag):
             raise UsageError(

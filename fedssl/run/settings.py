@@ -65,7 +65,7 @@ def usual_measures(config: Config) -> list[Callback]:
     labels = {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}
     return [
         *(config.make("probe"), config.make("knn", **labels), callbacks.HeadAccuracy()),
-        *(config.make("rank"), callbacks.TemperatureDynamics()),
+        *(config.make("rank"), callbacks.TemperatureDynamics(), callbacks.TargetProgress()),
         *(callbacks.MutualInformation(), callbacks.Geometry(), callbacks.Spectrum()),
     ]
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Protocol, get_args
 
 from fedssl.data import ImageData
 from fedssl.errors import UsageError, check_choice
+from fedssl.federation.cohort import mean_embedding
 from fedssl.federation.messages import Client, Message, Update
 from fedssl.federation.round import Round, Uploads
 from fedssl.federation.servers import FedAvg, Server
@@ -82,6 +83,10 @@ class Average(Configurable):
         return uploads.mean()
 
     # On a client.
+
+    def introduce(self, site: Site) -> Update:
+        """The task before all others, if the method verifies against the cohort."""
+        return Update(site.client.id, extras={"mean": mean_embedding(site)})
 
     def visit(self, site: Site) -> Update:
         self.download(site)
