@@ -13,10 +13,12 @@ pytestmark = [pytest.mark.xdist_group("contract"), pytest.mark.usefixtures("fork
 EARLY = {
     "cbafed": "--data.label_fraction=0.5 --algorithm.warmup=0.25 --algorithm.threshold=0 "
     "--algorithm.labelled_fits=6 --rounds=6",
+    "cohort": "--dropout=0.2",
     "fedca": "--algorithm.pretrain_steps=2",
     "fedmoco": "--method.queue_size=64 --algorithm.eta=0.5",
     "fedu": "--algorithm.threshold=0",
     "ldawa": "--algorithm.warmup=1",
+    "mae": "--method.user_verification=1",
     "orchestra": "--algorithm.server_steps=5 --algorithm.local_clusters=2 --method.clusters=4",
     "private": "--privacy.seed=1 --privacy.clip=0.01 --privacy.adaptive --privacy.count_noise=2",
     "semifed": "--algorithm.every=2 --algorithm.confidence=0 --algorithm.most=3",

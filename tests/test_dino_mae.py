@@ -1,8 +1,10 @@
 """DINO against lightly's loss, and MAE against a loop over its patches."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import SMALL, batch_of, built, trainer
+from helpers import SMALL, TINY_FLAGS, batch_of, built, trainer, write_classes
 from lightly.loss import DINOLoss
 from lightning.pytorch.callbacks import LambdaCallback
 from oracles import assert_same_loss
@@ -10,6 +12,8 @@ from oracles import assert_same_loss
 import fedssl
 from fedssl import DINO, MAE
 from fedssl.models import Encoder, fitting_size, vit
+from fedssl.options.layers import read_arguments
+from fedssl.run.building import configure, make_run
 
 TIMM_VIT = "timm/test_vit"
 
@@ -77,6 +81,15 @@ def test_a_size_is_rounded_to_whole_patches():
     pytest.importorskip("timm")
     sizes = {"timm/vit_small_patch14_dinov2": (64, 70), TIMM_VIT: (28, 32), "resnet18": (27, 27)}
     assert all(fitting_size(name, size) == right for name, (size, right) in sizes.items())
+
+
+def test_the_automatic_size_is_one_that_the_vit_sees_whole():
+    pytest.importorskip("timm")
+    write_classes(Path("odd"), classes=2, per_class=15, size=28)
+    flags = [*TINY_FLAGS, "--data.source=odd", f"--encoder={TIMM_VIT}"]
+    config = configure(read_arguments(flags))
+    make_run(config, measures=[])
+    assert config["data.image_size"] == 32
 
 
 def test_mae_lowers_its_loss(data):

@@ -72,6 +72,7 @@ def simulate(*flags):
     [
         "--method.user_verification=1 --data.label_fraction=0.5 --norm=batch --server=FedAdam",
         "--method=ISogCLR --algorithm=Scaffold --dropout=0.3",
+        "--method.user_verification=1 --method.user_vectors=cohort --clients_per_round=3",
         "--method=BYOL --algorithm=FedEMA --data.keep=0.7 --data.keep_by=random",
         "--method=SharedSpectral --algorithm=FedSC",
         "--method=MetadataMoCo --algorithm=FedMoCo --method.queue_size=40",

@@ -67,6 +67,8 @@ class ImageData(Configurable):
         range: LOW,HIGH: the raw values that become black and white. By default, files of over
             8 bits share one range that is found from the training images.
         encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
+        size_multiple: The automatic image size is rounded to a multiple of this. The command line
+            sets it to the patch of a ViT.
         legacy: Whether to read and split as release 0.1 did. Its runs resume with this.
     """
 
@@ -95,10 +97,12 @@ class ImageData(Configurable):
         channels: Channels = 3,
         range: RangeLike = None,
         encoding: Changeable[str | None] = None,
+        size_multiple: Changeable[int] = 1,
         legacy: Annotated[bool, Formerly(True)] = False,
     ) -> None:
         check_range("data.limit", limit, at_least=2)
         check_range("data.image_size", image_size, at_least=8, at_most=1024)
+        check_range("data.size_multiple", size_multiple, at_least=1, at_most=1024)
         check_range("data.val_fraction", val_fraction, at_least=0, below=1)
         check_seed("data.seed", seed)
         check_range("data.label_fraction", label_fraction, at_least=0, at_most=1)
@@ -151,6 +155,7 @@ class ImageData(Configurable):
             )
 
         size = image_size or found.image_size or typical_size(splits["train"].items, levels)
+        size = image_size or max(int(size / size_multiple + 0.5), 1) * size_multiple
         loader = Loader(size, store, cache, skip_corrupt, levels)
         self.train, self.val, self.test = (
             load_images(splits[name], loader, title, sites) for name in ("train", "val", "test")

@@ -64,7 +64,7 @@ def check_architecture(architecture: str, pretrained: bool = False, flag: str = 
         raise UsageError(f"--pretrained has no weights for {architecture}: use --encoder timm/NAME")
 
 
-def patch_size(architecture: str, image_size: int) -> int:
+def patch_size(architecture: str, image_size: int = 32) -> int:
     """The side of the squares into which it cuts an image, leaving out any rest; 1 for most."""
     if architecture.startswith(timm_models.PREFIX):
         return timm_models.patch_size(architecture)

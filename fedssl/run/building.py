@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from fedssl.data import IID, ImageData
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
+from fedssl.models.encoders import patch_size
 from fedssl.models.export import load_encoder
 from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
 from fedssl.run.config import Config
@@ -49,6 +50,8 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
         for name in ("probe", "knn", "rank"):
             config.make(name)
         take_size_of_start(config)
+        if not config["data.image_size"]:
+            config.given.setdefault("data.size_multiple", patch_size(parts["method"].architecture))
         data, pooled = config.make("data"), None
         if config["centralized"]:
             pooled = Pooled.matching(_federation_to_match(config, data, parts))
