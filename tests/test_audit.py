@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import write_classes
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageEnhance, ImageOps
 
 from fedssl.cli import main
-from fedssl.evaluation import duplicates
+from fedssl.evaluation import cropped_copies, duplicates
 
 
 @pytest.mark.parametrize("with_owners", [False, True])
@@ -31,6 +31,7 @@ def pairs(kind):
     return {(Path(r["image"]).stem, Path(r["training_image"]).stem, r["exact"]) for r in found}
 
 
+@pytest.mark.slow
 def test_planted_copies_are_found_and_nothing_else(train, capsys):
     rng = np.random.default_rng(0)
     for split, count in [("train", 20), ("test", 4)]:
@@ -40,11 +41,15 @@ def test_planted_copies_are_found_and_nothing_else(train, capsys):
             )
             blobs = Image.fromarray(rng.integers(0, 200, (8, 8, 3), dtype=np.uint8))
             blobs.resize((32, 32), Image.Resampling.BICUBIC).save(folder / f"{split}{number}.png")
-    original = [Image.open(f"images/train/class0/train{2 * k}.png") for k in range(4)]
+    original = [Image.open(f"images/train/class0/train{2 * k}.png") for k in range(7)]
     original[0].save("images/test/class0/exact.png")
     original[1].save("images/test/class0/recompressed.jpg", quality=70)
     original[2].resize((24, 24)).save("images/test/class0/resized.png")
     ImageEnhance.Brightness(original[3]).enhance(1.2).save("images/test/class0/brighter.png")
+    original[4].crop((5, 1, 31, 28)).save("images/test/class0/cropped.png")
+    ImageOps.mirror(original[5]).save("images/test/class0/mirrored.png")
+    ImageOps.mirror(original[6]).save("images/test/class0/wider.png")
+    original[6].crop((1, 4, 27, 30)).save("images/train/class0/train12.png")
     run = train("--data.source=images", "--data.val_fraction=0")
     capsys.readouterr()
     assert main(["audit", str(run)]) == 0
@@ -53,9 +58,12 @@ def test_planted_copies_are_found_and_nothing_else(train, capsys):
         ("recompressed", "train2", "False"),
         ("resized", "train4", "False"),
         ("brighter", "train6", "False"),
+        ("cropped", "train8", "False"),
+        ("mirrored", "train10", "False"),
+        ("wider", "train12", "False"),
     }
     out = capsys.readouterr().out
-    assert "4 of 12 test images (33.33%) have a copy in training; 1 are exact" in out
+    assert "7 of 15 test images (46.67%) have a copy in training; 1 are exact" in out
     assert "Probe accuracy on the rest" in out
     assert Path("runs/audit/pairs-test.png").exists()
     assert main(["audit", "--data.source=images", f"--embedder={run}", "--threshold=1"]) == 0
@@ -70,3 +78,15 @@ def test_only_copies_at_another_client_count_across_clients():
     shutil.copy("sites/0/train/class0/2.png", "sites/1/train/class0/other_site.png")
     assert main(["audit", "--data.source=sites", "--partition=Natural"]) == 0
     assert pairs("clients") == {("2", "other_site", "True"), ("other_site", "2", "True")}
+
+
+def test_a_crop_and_its_whole_find_each_other_among_many_cells(monkeypatch):
+    monkeypatch.setattr(cropped_copies, "_CELL", 4)
+    images = F.interpolate(torch.rand(80, 5, 8, 8), size=32, mode="bicubic").clamp(0, 1)
+    for part, whole in [(1, 0), (2, 4)]:  # of two clients, and of one
+        images[part] = F.interpolate(images[None, whole, :, 3:29, :27], size=32, mode="bilinear")
+    images[1], images[6:8] = images[1].flip(2), 0.5
+    small = cropped_copies.thumbnails((255 * images).byte())
+    scores, rows = cropped_copies.nearest_crops(small, small, torch.arange(80) % 2)
+    assert (scores > cropped_copies.THRESHOLD).nonzero()[:, 0].tolist() == [0, 1]
+    assert rows[:2].tolist() == [1, 0]

@@ -17,9 +17,7 @@ def perceptual_hashes(pixels: Pixels, side: int = 8) -> Tensor:
     """pHash of side^2 bits as unit rows, whose cosine is 1 - 2 x the share of bits that differ."""
     import imagehash
 
-    bits = [
-        imagehash.phash(Image.fromarray(i.transpose(1, 2, 0)), side).hash for i in _each(pixels)
-    ]
+    bits = [imagehash.phash(_as_picture(image), side).hash for image in _each(pixels)]
     return (2 * torch.from_numpy(np.array(bits)).float().reshape(-1, side**2) - 1) / side
 
 
@@ -60,6 +58,11 @@ def exact_copies(queries: np.ndarray, bank: np.ndarray, owners: Tensor | None = 
         own = None if owners is None else int(owners[row])
         found.append(next((r for owner, r in holders.get(digest, {}).items() if owner != own), -1))
     return torch.tensor(found, dtype=torch.int64)
+
+
+def _as_picture(image: np.ndarray) -> Image.Image:
+    is_colour = len(image) == 3
+    return Image.fromarray(image.transpose(1, 2, 0) if is_colour else image.mean(0, np.float32))
 
 
 def _each(pixels: Pixels) -> Iterator[np.ndarray]:

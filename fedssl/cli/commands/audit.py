@@ -21,7 +21,7 @@ from fedssl.cli.commands.inputs import (
 )
 from fedssl.data import UNLABELLED, ImageData, ImageSet
 from fedssl.errors import UsageError, check_range
-from fedssl.evaluation import duplicates, embed, fit_probe
+from fedssl.evaluation import cropped_copies, duplicates, embed, fit_probe
 from fedssl.intervals import wilson_interval
 from fedssl.losses.numerics import unit
 from fedssl.models import Encoder, load_encoder
@@ -53,7 +53,9 @@ class Audit(Command):
 
     Args:
         threshold: The least cosine of a pair. By default 0.8 for hashes, which is a tenth of the
-            bits apart, and 0.97 for features; look at the pairs, and tune it.
+            bits apart, 0.85 for the detail of aligned crops, and 0.97 for features; look at the
+            pairs, and tune it.
+        crops: Whether to look for cropped and mirrored copies too, which takes most of the time.
         embedder: A run or encoder file whose features replace the hash. It should not be the
             run under test.
         out: The folder for the pictures and the list of pairs.
@@ -65,6 +67,7 @@ class Audit(Command):
     threshold: float | None = None
     embedder: str | None = None
     out: str = "runs/audit"
+    crops: bool = True
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         check_range("threshold", self.threshold, above=0, at_most=1)
@@ -106,9 +109,17 @@ class Audit(Command):
             codes = {name: duplicates.perceptual_hashes(own.pixels) for name, own in sets.items()}
         digests = {name: duplicates.digests(own.pixels) for name, own in sets.items()}
         threshold, found = self.threshold or (0.97 if embedder else 0.8), {}
+        uses_crops = self.crops and not embedder
+        small = {k: cropped_copies.thumbnails(own.pixels) for k, own in sets.items() if uses_crops}
         for name, images in sets.items():
             apart = owners if name == "clients" else None
             cosines, matches = duplicates.nearest(codes[name], codes["clients"], apart)
+            if uses_crops:
+                detail, wholes = cropped_copies.nearest_crops(small[name], small["clients"], apart)
+                is_crop = (detail >= (self.threshold or cropped_copies.THRESHOLD)) & (
+                    detail > cosines
+                )
+                cosines[is_crop], matches[is_crop] = detail[is_crop], wholes[is_crop]
             copies = duplicates.exact_copies(digests[name], digests["clients"], apart)
             is_exact = copies >= 0
             cosines[is_exact], matches[is_exact] = 1, copies[is_exact]
