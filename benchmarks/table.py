@@ -14,8 +14,8 @@ from fedssl.cli.jobs import run_all
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
 from fedssl.reporting.comparison import Comparison
-from fedssl.reporting.curves import compared
 from fedssl.reporting.drawing import styled
+from fedssl.reporting.group_plots import compared
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.storage import RunRecord

@@ -19,7 +19,8 @@ else:
     def __getattr__(name: str) -> object:
         if find_spec(f"fedssl.{name}"):
             return import_module(f"fedssl.{name}")
-        if name == "__all__" or not name.startswith("_"):
+        # jsonargparse looks here for each command's class, and those two must not load torch.
+        if name == "__all__" or not (name.startswith("_") or name in ("Compare", "Report")):
             public = import_module("fedssl.public")
             if hasattr(public, name):
                 return getattr(public, name)

@@ -1,11 +1,15 @@
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
 from helpers import summary, write_classes
+from matplotlib import font_manager
 from playwright.sync_api import sync_playwright
 
 from fedssl.cli import main
+from fedssl.reporting import fonts
+from fedssl.reporting.drawing import as_file, panels, styled
 
 NAMES = ["<img src=x onerror=alert(1)>", "$\\frac{a$ & b", "猫 100%"]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -44,3 +48,25 @@ def test_a_run_without_labels_or_exhibits_still_has_a_report(train, image_folder
     page = (run / "report.html").read_text("utf-8")
     assert "rank/effective" in page
     assert "Sample views" not in page
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_letters_that_the_usual_font_lacks_get_another_or_one_notice(
+    installed, monkeypatch, capsys
+):
+    # matplotlib brings STIX, which has this letter. DejaVu Sans has not.
+    letter, stix = "\u1d81", font_manager.findfont("STIXGeneral")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [stix] * installed)
+    monkeypatch.setattr(fonts, "_noticed", set())
+    fonts._families_for.cache_clear()
+    with styled(), warnings.catch_warnings(record=True, action="always") as missed:
+        figure, (axes,) = panels(1)
+        axes.set_yticks([0], [letter])
+        as_file(figure, "svg")
+        assert not capsys.readouterr().err
+        missed.clear()
+        as_file(figure, "png")
+        pdf = as_file(figure, "pdf")
+    fonts._families_for.cache_clear()
+    assert (b"STIXGeneral" in pdf, not missed) == (installed, installed)
+    assert capsys.readouterr().err.count("No installed font has") == (not installed)

@@ -37,7 +37,8 @@ def resume(*flags, run="run"):
 def assert_same_run(run, whole):
     assert identical(saved_weights(run), saved_weights(whole))
     assert rows(run, timed=False) == rows(whole, timed=False)
-    assert summary(run) | {"time/round_s": 0} == summary(whole) | {"time/round_s": 0}
+    untimed = {"time/round_s": 0, "total/seconds": 0}
+    assert summary(run) | untimed == summary(whole) | untimed
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 import shlex
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +11,12 @@ from helpers import ROOT, identical, saved_weights, summary
 from scipy import stats
 
 from benchmarks import table
-from fedssl.cli import main
+from fedssl.cli import jobs, main
 from fedssl.cli.sweeps import SweepFile
+from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
+from fedssl.storage import RunRecord
 
 
 def write_sweep(method, **parameters):
@@ -48,9 +52,30 @@ def test_random_draws_follow_their_law_whatever_the_count(spec, law):
     assert sweep.trials(3, 0) == trials[:3] != sweep.trials(3, 1)
 
 
-def test_a_sweep_skips_what_is_done_and_resumes_what_is_not(
-    tiny, train, image_folder, capsys, refused_command
-):
+@pytest.fixture
+def sweep(tiny, capsys, monkeypatch):
+    """Trains in this process. Returns the names of the folders that it started a run in."""
+
+    def run(*flags, **parameters):
+        started = []
+
+        def at_once(command, **streams):
+            started.append(Path(command[-1].partition("=")[2]).name)
+            return SimpleNamespace(wait=lambda: 0, returncode=main(command[3:]))
+
+        write_sweep("grid", **{name: {"values": values} for name, values in parameters.items()})
+        with monkeypatch.context() as patched:
+            patched.setattr(jobs, "subprocess", SimpleNamespace(Popen=at_once))
+            in_turn = nullcontext(SimpleNamespace(map=map))
+            patched.setattr(jobs, "ThreadPoolExecutor", lambda count: in_turn)
+            capsys.readouterr()
+            assert main(["sweep", "sweep.yaml", "--out=s", *tiny, "--rounds=1", *flags]) == 0
+        return started
+
+    return run
+
+
+def test_a_sweep_skips_what_is_done_and_resumes_what_is_not(tiny, train, capsys, forks):
     write_sweep("grid", lr={"values": [0.1, 0.2]})
     done, paused = train(out="s/000"), train("--lr=0.2", "--stop_after=1", out="s/001")
     written = (done / "last.ckpt").stat().st_mtime_ns
@@ -58,13 +83,51 @@ def test_a_sweep_skips_what_is_done_and_resumes_what_is_not(
     assert (done / "last.ckpt").stat().st_mtime_ns == written
     assert identical(saved_weights(paused), saved_weights(train("--lr=0.2")))
     assert "The best run by probe/val_accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_sweep_that_grows_or_is_reordered_trains_only_what_is_new(sweep, image_folder, capsys):
+    assert sweep(lr=[0.1, 0.2], seed=[0]) == ["000", "001"]
+    assert sweep(seed=[1, 0], lr=[0.2, "1e-1"]) == ["002", "003"]
+    settings = [
+        [RunRecord(run).config[f] for f in ("lr", "seed")] for run in sorted(Path("s").iterdir())
+    ]
+    assert settings == [[0.1, 0], [0.2, 0], [0.2, 1], [0.1, 1]]
+    assert sweep("--eval_every=7", lr=[0.2, 0.2]) == []
+    assert "3 runs in s have other settings" in capsys.readouterr().out
     shutil.copytree(image_folder, "copy")
-    other = refused_command("sweep", "sweep.yaml", "--out=s", *tiny, "--data.source=copy")
-    assert "holds a run with --data.source" in other
-    train("--data.limit=20", out="trial/000")
-    assert "--data.limit 20" in refused_command("sweep", "sweep.yaml", "--out=trial", *tiny)
-    write_sweep("grid", lr={"values": [0.3]})
-    assert "holds a run with --lr 0.1" in refused_command("sweep", "sweep.yaml", "--out=s", *tiny)
+    assert sweep("--data.source=copy", lr=[0.1]) == ["004"]
+
+
+@pytest.mark.slow
+def test_swept_options_tell_runs_apart_even_if_a_resume_may_change_or_settle_them(sweep):
+    assert sweep(clients_per_round=[3]) == ["000"]
+    assert sweep(clients_per_round=[None, 3]) == ["001"]
+    assert sweep(clients_per_round=[None, 3], precision=["auto"]) == []
+    assert sweep(clients_per_round=[3], precision=[32, "bf16"]) == ["002"]
+
+
+@pytest.mark.parametrize(("optimizer", "new"), [("sgd", []), ("lars", ["001"])])
+def test_a_folder_of_the_last_release_counts_unless_it_behaved_otherwise(
+    optimizer, new, sweep, train
+):
+    config = train("--rounds=1", f"--optimizer={optimizer}", out="s/000") / "config.yaml"
+    stored = yaml.safe_load(config.read_text())
+    del stored["method"]["user_vectors"], stored["method"]["lars_trust"], stored["data"]["legacy"]
+    stored["method"]["whole_patches"] = False  # as after a resume
+    config.write_text(yaml.safe_dump(stored))
+    assert sweep(optimizer=[optimizer]) == new
+
+
+def test_a_run_that_a_callback_stopped_is_finished(sweep, train):
+    stop = ["--callbacks=EarlyStopping", "--callbacks.monitor=train/lr", "--callbacks.patience=1"]
+    assert summary(train("--rounds=5", *stop, out="s/000"))["round"] < 5
+    assert sweep("--rounds=5", *stop, seed=[0]) == []
+
+
+def test_runs_in_given_folders_are_refused_if_those_hold_others(tiny, train):
+    with pytest.raises(UsageError, match=r"holds a run with --data\.limit 20, not None"):
+        jobs.run_all({train("--data.limit=20"): tiny})
 
 
 @pytest.mark.parametrize(
@@ -94,7 +157,7 @@ def test_every_cell_of_every_table_is_a_valid_run(path):
             assert figures.keys() <= sections[section].keys()
 
 
-def test_a_table_keeps_published_figures_in_a_column_of_their_own(tiny, train):
+def test_a_table_keeps_published_figures_in_a_column_of_their_own(tiny, train, forks):
     described = {"seeds": 1, "budgets": {"tiny": shlex.join(tiny)}, "published": {"": {"B": 85.0}}}
     Path("mine.yaml").write_text(yaml.safe_dump(described | {"rows": {"A": "", "B": "--lr 0.2"}}))
     train(out="runs/tables/mine-tiny/a/seed0")

@@ -11,23 +11,29 @@ from pathlib import Path
 
 import torch
 
+from fedssl.cli.trials import Trial
 from fedssl.errors import UsageError
-from fedssl.options.layers import read_arguments
-from fedssl.run.building import configure, make_parts
-from fedssl.run.settings import absolute_paths
 from fedssl.storage import RunFolder, RunRecord
+from fedssl.text import listed, printable
 
 LOG = "train.log"
 
 
 def run_all(runs: Mapping[Path, Sequence[str]], jobs: int = 1) -> list[Path]:
-    """Train in each folder with its flags, `jobs` at a time. Returns the folders that failed.
+    """Train in each folder with its flags, `jobs` at a time. Returns the folders that failed."""
+    trials = {folder: Trial(flags) for folder, flags in runs.items()}
+    for folder in filter(lambda folder: RunFolder(folder).summary.exists(), trials):
+        for flag, stored, value in trials[folder].differences(folder):
+            raise UsageError(
+                f"{folder} holds a run with --{flag} {stored}, not {value}: choose another --out"
+            )
+    return run_trials(trials, jobs)
 
-    SIGTERM and Ctrl-C are passed on, so that each run saves, and then raise `KeyboardInterrupt`.
-    """
-    for folder, flags in runs.items():
-        _check_same_run(folder, flags)
-    waiting = {folder: flags for folder, flags in runs.items() if not is_finished(folder)}
+
+def run_trials(runs: Mapping[Path, Trial], jobs: int) -> list[Path]:
+    """SIGTERM and Ctrl-C are passed on, so that each run saves, and raise `KeyboardInterrupt`."""
+    _say_what_differs(runs)
+    waiting = {folder: trial for folder, trial in runs.items() if not is_finished(folder)}
     print(f"{len(runs) - len(waiting)} of {len(runs)} runs are already done.", flush=True)
     threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // jobs, 1))}
     started: list[subprocess.Popen] = []
@@ -35,11 +41,14 @@ def run_all(runs: Mapping[Path, Sequence[str]], jobs: int = 1) -> list[Path]:
 
     def train(folder: Path) -> bool:
         place = "resume" if RunFolder(folder).config.exists() else "out"
-        command = [sys.executable, "-m", "fedssl", "train", *waiting[folder], f"--{place}={folder}"]
+        flags = [*waiting[folder].flags, f"--{place}={folder}"]
+        command = [sys.executable, "-m", "fedssl", "train", *flags]
         with starting:
             if stopping.is_set():
                 return False
             folder.mkdir(parents=True, exist_ok=True)
+            if place == "out":
+                waiting[folder].claim(folder)
             with (folder / LOG).open("ab") as log:
                 process = subprocess.Popen(
                     command, env=os.environ | threads, stdout=log, stderr=log
@@ -69,21 +78,17 @@ def run_all(runs: Mapping[Path, Sequence[str]], jobs: int = 1) -> list[Path]:
     return [folder for folder, success in zip(waiting, succeeded, strict=True) if not success]
 
 
-def _check_same_run(folder: Path, flags: Sequence[str]) -> None:
-    """A finished run of other settings must not pass for this one."""
-    if not RunFolder(folder).summary.exists():
-        return
-    stored, config = RunRecord(folder).config, configure(read_arguments(flags))
-    make_parts(config)  # a user's class may fill in its parents' arguments
-    paths = absolute_paths(config)
-    for flag, value in (config.values() | paths).items():
-        is_free = config.may_change(flag) and flag not in ("rounds", "data.source", *paths)
-        is_settled_later = value is None and flag in ("data.image_size", "clients_per_round")
-        if not is_free and not is_settled_later and stored.get(flag, value) != value:
-            raise UsageError(
-                f"{folder} holds a run with --{flag} {stored[flag]}, not {value}: "
-                "choose another --out"
-            )
+def _say_what_differs(runs: Mapping[Path, Trial]) -> None:
+    """The runs say some of this too, but only in their logs."""
+    for line in dict.fromkeys(line for trial in runs.values() for line in trial.config.dropped()):
+        print(printable(line))
+    changes = {folder: trial.changed_code(folder) for folder, trial in runs.items()}
+    if stale := [str(folder) for folder, files in changes.items() if files]:
+        files = sorted({file for files in changes.values() for file in files})
+        print(
+            f"Warning: {listed(files)} changed since {len(stale)} of these runs were trained "
+            f"({listed(stale)}). To train them again, move them away or choose another --out."
+        )
 
 
 def is_finished(folder: Path) -> bool:

@@ -2,61 +2,43 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 from scipy import stats
 
 from fedssl.errors import UsageError
 from fedssl.intervals import Interval, mean_interval, paired_p_value
+from fedssl.reporting.columns import Column, by_seed, is_share
+from fedssl.reporting.confounds import confounds
+from fedssl.reporting.grouping import Groups, Names, group_by_options
 from fedssl.storage import RunRecord
 
-Groups = Mapping[str, Sequence[RunRecord]]
+__all__ = ["Comparison", "Groups", "group_by_options", "is_share"]
 
-_SEEDS = ("seed", "partition.seed", "data.seed", "privacy.seed")
-_WITHOUT_EFFECT = (
-    *("accelerator", "devices", "num_nodes", "parallel", "compile", "eval_every", "stop_after"),
-    *("report", "data.root", "data.download", "data.cache"),
-)
-_IMAGES_TOLERANCE = 0.02
-
-
-def group_by_options(runs: Sequence[RunRecord]) -> Groups:
-    """Each group is named by the options in which it differs from another."""
-    options = [_options(run) for run in runs]
-    values: dict[str, set[str]] = defaultdict(set)
-    for own in options:
-        for flag, value in own.items():
-            values[flag].add(value)
-    groups: dict[str, list[RunRecord]] = defaultdict(list)
-    for run, own in zip(runs, options, strict=True):
-        differing = [f"{flag}={value}" for flag, value in own.items() if len(values[flag]) > 1]
-        groups[", ".join(differing) or "all runs"].append(run)
-    return groups
-
-
-def _options(run: RunRecord) -> dict[str, str]:
-    return {
-        flag: f"{value:.6g}" if isinstance(value, float) else str(value)
-        for flag, value in run.config.items()
-        if flag not in (*_SEEDS, *_WITHOUT_EFFECT) and not flag.startswith("wandb.")
-    }
+Also = Sequence[str | Column]
 
 
 class Comparison:
     """Each group against the first, on the last measured value of a metric."""
 
-    def __init__(self, groups: Groups, metric: str, rank_by: str | None = None) -> None:
-        self.groups, self.metric, self.rank_by = dict(groups), metric, rank_by
-        self.runs = [run for runs in groups.values() for run in runs]
-        for flag, name in [("rank_by", rank_by), ("metric", metric)]:
-            if name and (lacking := [run for run in self.runs if not _has(run, name)]):
-                usable = [n for n in ("probe/accuracy", "rank/effective") if _has(lacking[0], n)]
+    def __init__(
+        self,
+        groups: Groups,
+        metric: str | Column,
+        rank_by: str | None = None,
+        names: Names | None = None,
+    ) -> None:
+        self.column = Column.usual(metric, last=True) if isinstance(metric, str) else metric
+        self.groups, self.metric, self.rank_by = dict(groups), self.column.metric, rank_by
+        self.runs, self.names = [run for runs in groups.values() for run in runs], names or Names()
+        for flag, name in [("rank_by", rank_by), ("metric", self.metric)]:
+            if name and (lacking := [run for run in self.runs if name not in run.results]):
+                usable = [
+                    n for n in ("probe/accuracy", "rank/effective") if n in lacking[0].results
+                ]
                 raise UsageError(
                     f"{lacking[0].folder.path} has no {name}: set --{flag} to a column of its "
-                    f"metrics.csv, such as {(usable or ['train/loss'])[0]}"
+                    f"metrics.csv, such as {(usable or ['train/loss'])[0]}, or run fedssl evaluate"
                 )
         if rank_by:
             order = sorted(groups, key=lambda name: -self.mean(name, rank_by))
@@ -64,108 +46,99 @@ class Comparison:
 
     def mean(self, group: str, metric: str) -> float:
         """NaN where no run has it. A round's bytes are its mean, and its seconds the median."""
-        runs = [run for run in self.groups[group] if _has(run, metric)]
-        over_rounds: Any = {"comm": np.mean, "time": np.median}.get(metric.partition("/")[0])
-        values = [
-            over_rounds(r.curve(metric)[1]) if over_rounds else r.summary[metric] for r in runs
-        ]
-        return statistics.fmean(values) if values else math.nan
+        return Column.usual(metric).mean(self.groups[group])
 
-    def table(self, also: Sequence[str] = ()) -> list[list[str]]:
-        """For reading: accuracies in percent, and a spread beside its mean."""
-        more = list(dict.fromkeys([*filter(None, [self.rank_by]), *also]))
-        rows = [
-            ["Group", "Runs", "Round 0", self.metric, "95% interval", "Against first", "p", *more]
-        ]
-        for name in self.groups:
-            f = self.figures(name)
-            shown = {key: _shown(self.metric, value) for key, value in f.items()}
-            spread = shown["sd"] and f" ± {shown['sd']}"
-            gap = shown["gap"] and _shown(self.metric, f["gap"], "+")
-            gap_range = shown["gap_low"] and f" ({shown['gap_low']} to {shown['gap_high']})"
-            rows.append(
-                [
-                    *(name, str(f["runs"]), shown["round_0"], shown["mean"] + spread),
-                    *(shown["low"] and f"{shown['low']} to {shown['high']}", gap + gap_range),
-                    "" if math.isnan(f["p"]) else f"{f['p']:.2g}",
-                    *(_shown(metric, self.mean(name, metric)) for metric in more),
-                ]
-            )
-        used = [index for index in range(len(rows[0])) if any(row[index] for row in rows[1:])]
-        return [[row[index] for index in used] for row in rows]
+    def table(self, also: Also = ()) -> list[list[str]]:
+        """For reading: accuracies in percent, and a spread beside each mean."""
+        main, groups = self.column, list(self.groups.values())
+        figures = list(map(self.figures, self.groups))
 
-    def numbers(self, also: Sequence[str] = ()) -> list[list[str]]:
+        def span(low: float, high: float) -> str:
+            return "" if math.isnan(low) else f"{main.shown(low)} to {main.shown(high)}"
+
+        def gap(f: dict[str, float]) -> str:
+            within = span(f["gap_low"], f["gap_high"])
+            return main.shown(f["gap"], "+") + (within and f" ({within})")
+
+        columns = [
+            ["Group", *self.groups],
+            ["Runs", *(str(len(runs)) for runs in groups)],
+            ["Untrained" if self._is_evaluated(main) else "Round 0", *main.cells(groups, True)],
+            [main.heading(self.names), *main.cells(groups)],
+            ["95% interval", *(span(f["low"], f["high"]) for f in figures)],
+            ["Against first", *map(gap, figures)],
+            ["p", *("" if math.isnan(f["p"]) else f"{f['p']:.2g}" for f in figures)],
+        ]
+        for column in self._more(also):
+            if self._is_evaluated(column):
+                columns.append(["Untrained", *column.cells(groups, at_start=True)])
+            columns.append([column.heading(self.names), *column.cells(groups)])
+        return [list(row) for row in zip(*(c for c in columns if any(c[1:])), strict=True)]
+
+    def numbers(self, also: Also = ()) -> list[list[str]]:
         """For a spreadsheet: one unscaled number a cell."""
-        more = list(dict.fromkeys([*filter(None, [self.rank_by]), *also]))
-        rows = {n: self.figures(n) | {m: self.mean(n, m) for m in more} for n in self.groups}
-        return [
-            ["group", "metric", *next(iter(rows.values()))],
-            *(
-                [name, self.metric, *("" if math.isnan(v) else f"{v:.7g}" for v in row.values())]
-                for name, row in rows.items()
-            ),
-        ]
+        more, rows = self._more(also), []
+        for name, runs in self.groups.items():
+            row: dict[str, str | float] = {"group": name, "metric": self.metric}
+            row |= self.figures(name) | {column.metric: column.mean(runs) for column in more}
+            row["statistic"] = self.column.statistic
+            for column in more:
+                values = [v for v in by_seed(runs, column.of).values() if not math.isnan(v)]
+                starts = by_seed(runs, column.at_start).values()
+                row |= {
+                    f"{column.metric} sd": _deviation(values),
+                    f"{column.metric} seeds": len(values),
+                    f"{column.metric} round_0": statistics.fmean(starts),
+                    f"{column.metric} statistic": column.statistic,
+                }
+            rows.append(row)
+        return [list(rows[0]), *(list(map(_plainly, row.values())) for row in rows)]
 
     def figures(self, group: str) -> dict[str, float]:
         """NaN stands for what these runs cannot tell."""
         runs, first, unknown = self.groups[group], next(iter(self.groups)), (math.nan, math.nan)
         own, theirs = self._by_seed(group), self._by_seed(first)
         values = list(own.values())
-        starts = [run.rows[0].get(self.metric, math.nan) for run in runs if run.rows]
         low, high = mean_interval(values) if len(values) > 1 else self._wilson(runs[0])
         gaps = [own[seed] - theirs[seed] for seed in own if seed in theirs and group != first]
-        is_paired = len(gaps) > 1
-        gap = statistics.fmean(gaps) if is_paired else np.mean(values) - np.mean([*theirs.values()])
+        is_paired, mean = len(gaps) > 1, statistics.fmean(values)
+        gap = statistics.fmean(gaps) if is_paired else mean - statistics.fmean(theirs.values())
         gap_low, gap_high = mean_interval(gaps) if is_paired else unknown
         return {
             "runs": len(runs),
-            "round_0": statistics.fmean(starts) if starts else math.nan,
-            "mean": statistics.fmean(values),
-            "sd": statistics.stdev(values) if len(values) > 1 else math.nan,
+            "round_0": statistics.fmean(by_seed(runs, self.column.at_start).values()),
+            "mean": mean,
+            "sd": _deviation(values),
             "low": low,
             "high": high,
-            "gap": math.nan if group == first else float(gap),
+            "gap": math.nan if group == first else gap,
             "gap_low": gap_low,
             "gap_high": gap_high,
             "p": paired_p_value(gaps) if is_paired else math.nan,
         }
 
-    def notes(self) -> Iterator[str]:
-        yield from (f"Warning: {warning}." for warning in self._warnings())
+    def notes(self, also: Also = (), with_tests: bool = True) -> Iterator[str]:
+        metrics = [self.metric, *(column.metric for column in self._more(also))]
+        yield from (f"Warning: {warning}." for warning in confounds(self.groups, metrics))
         seeds = [set(self._by_seed(name)) for name in self.groups]
         if any(len(own) == 1 for own in seeds):
             yield (
                 "With one seed, seed variance is unknown: such a group's interval, if any, covers "
                 "only the choice of test images."
             )
-        if any(len(own) > 1 and len(own & seeds[0]) < 2 for own in seeds[1:]):
+        if with_tests and any(len(own) > 1 and len(own & seeds[0]) < 2 for own in seeds[1:]):
             yield "A paired test needs two seeds in common with the first group."
-        if sum(len(own & seeds[0]) > 1 for own in seeds[1:]) > 1:
+        if with_tests and sum(len(own & seeds[0]) > 1 for own in seeds[1:]) > 1:
             yield "The p-values are not corrected for making several comparisons."
         if self.rank_by:
             yield self._choice(self.rank_by)
 
-    def _warnings(self) -> Iterator[str]:
-        images = [run.curve("train/images")[1].sum() for run in self.runs]
-        if max(images) > (1 + _IMAGES_TOLERANCE) * min(images):
-            yield (
-                f"the runs saw different numbers of images, from {min(images):,.0f} to "
-                f"{max(images):,.0f}"
-            )
-        if len({run.summary.get("data_fingerprint") for run in self.runs}) > 1:
-            yield "the runs used different splits or different images"
-        if len({run.summary.get("probe/labels") for run in self.runs}) > 1:
-            yield "the probes were fitted on different numbers of labels"
-        for name, runs in self.groups.items():
-            if len(self._by_seed(name)) < len(runs):
-                yield f"some runs of {name} share their seeds, and count as one"
-        for run in self.runs:
-            rounds = run.curve(self.metric)[0]
-            if len(rounds) and rounds[-1] < run.config["rounds"]:
-                yield (
-                    f"{run.folder.path} was last measured at round {rounds[-1]} of "
-                    f"{run.config['rounds']}"
-                )
+    def _more(self, also: Also) -> list[Column]:
+        named = (Column.usual(c) if isinstance(c, str) else c for c in (self.rank_by, *also) if c)
+        return list({column.metric: column for column in named}.values())
+
+    def _is_evaluated(self, column: Column) -> bool:
+        return any(column.metric in run.evaluated for run in self.runs)
 
     def _choice(self, rank_by: str) -> str:
         means = [[self.mean(name, m) for name in self.groups] for m in (rank_by, self.metric)]
@@ -173,36 +146,21 @@ class Comparison:
         if rank_by == self.metric or min(len(set(column)) for column in means) < 2:
             return text
         return (
-            f"{text} Its {self.metric} is {_shown(self.metric, max(means[1]) - means[1][0])} below "
+            f"{text} Its {self.metric} is {self.column.shown(max(means[1]) - means[1][0])} below "
             f"the highest; Spearman's correlation is {stats.spearmanr(*means).statistic:.2f}."
         )
 
     def _by_seed(self, group: str) -> dict[str, float]:
-        repeats = defaultdict(list)
-        for run in self.groups[group]:
-            # Privacy's secret noise makes each run a draw of its own.
-            is_secret = "privacy/epsilon" in run.summary and run.config["privacy.seed"] is None
-            seeds = str([run.summary["seeds"], run.config.get("privacy.seed")])
-            key = f"{seeds}{run.folder.path}" if is_secret and seeds in repeats else seeds
-            repeats[key].append(run.summary[self.metric])
-        return {seeds: statistics.fmean(values) for seeds, values in repeats.items()}
+        return by_seed(self.groups[group], self.column.of)
 
     def _wilson(self, run: RunRecord) -> Interval:
-        low, high = (run.summary.get(f"{self.metric}_{end}", math.nan) for end in ("low", "high"))
+        low, high = (run.results.get(f"{self.metric}_{end}", math.nan) for end in ("low", "high"))
         return low, high
 
 
-def _has(run: RunRecord, metric: str) -> bool:
-    return isinstance(run.summary.get(metric), int | float)
+def _deviation(values: Sequence[float]) -> float:
+    return statistics.stdev(values) if len(values) > 1 else math.nan
 
 
-def is_share(metric: str) -> bool:
-    return "accuracy" in metric or metric.startswith("probe_clients/")
-
-
-def _shown(metric: str, value: float, sign: str = "") -> str:
-    if math.isnan(value):
-        return ""
-    if is_share(metric):
-        return f"{100 * value:{sign}.1f}"
-    return f"{value:{sign},.0f}" if abs(value) >= 1000 else f"{value:{sign}.3g}"
+def _plainly(value: str | float) -> str:
+    return value if isinstance(value, str) else "" if math.isnan(value) else f"{value:.7g}"

@@ -6,12 +6,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from fedssl.reporting.comparison import Comparison, is_share
-from fedssl.reporting.drawing import label, panels, wrapped
+from fedssl.reporting.columns import is_share
+from fedssl.reporting.drawing import panels
+from fedssl.reporting.group_plots import compared as compared
 from fedssl.storage import RunRecord
 
 _MOST_POINTS = 500
-_MOST_CURVES = 20
 
 LEARNING = {
     "Accuracy": ["probe/accuracy", "probe/val_accuracy", "knn/accuracy", "head/accuracy"],
@@ -67,43 +67,18 @@ def spectra(run: RunRecord) -> Figure | None:
             rounds, values = run.curve(metric)
             shown = np.log10(values.clip(min=1e-7 * largest))
             axes.plot(rounds, shown, color=colour, label=str(int(metric[-3:])))
-        _finish(axes, title, False)
+        _finish(axes, "Eigenvalue", False)
+        axes.set_title(title)
         # By hand, because a logarithmic axis writes its ticks as mathematics.
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{10**power:.2g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.legend(fontsize=6, title="k-th", loc="upper left", bbox_to_anchor=(1, 1))
-    all_axes[0].set_ylabel("eigenvalue")
     return figure
 
 
-def compared(comparison: Comparison) -> Figure:
-    """Each group's mean curve within its runs' range, and every run's last value."""
-    metric, groups = comparison.metric, list(comparison.groups.items())[:_MOST_CURVES]
-    names = [wrapped(name, 44) for name, _ in groups]
-    lines = max(name.count("\n") + 1 for name in names)
-    figure, (left, right) = panels(2, height=max(3.4, 0.8 + (0.1 + 0.15 * lines) * len(groups)))
-    palette = colormaps["tab10" if len(groups) <= 10 else "tab20"]
-    for place, (_, runs) in enumerate(groups):
-        each = [dict(zip(*run.curve(metric), strict=True)) for run in runs]
-        rounds = sorted(set.intersection(*map(set, each)))
-        values = np.array([[curve[round] for round in rounds] for curve in each])
-        colour = palette(place)
-        left.plot(rounds, values.mean(axis=0), color=colour)
-        left.fill_between(rounds, values.min(0), values.max(0), color=colour, alpha=0.2, lw=0)
-        lasts = [run.summary[metric] for run in runs]
-        right.plot(lasts, [place] * len(runs), "o", color=colour, alpha=0.7)
-    _finish(left, f"{label(metric, 40)}: mean and range of seeds", is_share(metric))
-    right.set_yticks(range(len(groups)), names, fontsize=8)
-    right.set(title="Each run's last value", ylim=(len(groups) - 0.5, -0.5))
-    right.xaxis.set_major_locator(MaxNLocator(4))
-    if is_share(metric):
-        right.xaxis.set_major_formatter(PercentFormatter(1))
-    return figure
-
-
-def _finish(axes: Axes, title: str, in_percent: bool) -> None:
-    axes.set(title=title, xlabel="round")
+def _finish(axes: Axes, quantity: str, in_percent: bool) -> None:
+    axes.set(ylabel=quantity, xlabel="Round")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
     if in_percent:

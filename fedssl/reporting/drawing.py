@@ -11,12 +11,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedssl.reporting.fonts import add_fallbacks
 from fedssl.text import printable
 
 _STYLE = {
     "text.parse_math": False,  # a class may be called $5 to $10
     "text.usetex": False,
     "svg.fonttype": "none",  # the browser has fonts for every script
+    "pdf.fonttype": 42,  # TrueType, as publishers refuse Type 3
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -29,7 +31,7 @@ _STYLE = {
 def styled() -> Iterator[None]:
     """Figures are made and saved within this."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # as_file says so, once
         yield
 
 
@@ -64,6 +66,8 @@ def show_grid(axes: Axes, images: np.ndarray) -> None:
 
 def as_file(figure: Figure, format: str) -> bytes:
     content = io.BytesIO()
+    if format != "svg":
+        add_fallbacks(figure)
     # The layout alone can clip the labels beside an image, whose aspect is fixed.
-    figure.savefig(content, format=format, dpi=110, bbox_inches="tight")
+    figure.savefig(content, format=format, dpi=max(figure.dpi, 110), bbox_inches="tight")
     return content.getvalue()

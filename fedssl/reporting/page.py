@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from fedssl.files import replacing
 from fedssl.reporting import curves, pictures
-from fedssl.reporting.comparison import is_share
+from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.symptoms import symptoms
 from fedssl.storage import RunRecord

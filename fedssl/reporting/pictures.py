@@ -38,6 +38,7 @@ def holdings(exhibits: Exhibits) -> Figure | None:
             axes.set(xticks=[], xlabel=f"the first {len(values)} clients, sorted by largest share")
         else:
             axes.set_xticks(order, map(label, exhibits.clients), rotation=40, ha="right")
+            axes.set_xlabel("client")
         # Images without a label are often most, and would wash out the classes.
         darkest = values[:, : -1 if rows[-1] == "no label" else None].max(initial=0) or None
         image = axes.imshow(

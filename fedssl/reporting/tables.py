@@ -2,7 +2,9 @@
 
 import csv
 import io
+import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,18 +13,59 @@ from fedssl.text import for_spreadsheet, printable
 Format = Literal["text", "markdown", "latex", "csv"]
 Cells = Sequence[Sequence[str]]
 
+# pdflatex reads no Greek.
+_GREEK = {
+    unicodedata.lookup(f"GREEK {case} LETTER {name.replace('lambda', 'lamda')}"): rf"$\{name}$"
+    for case, names in {
+        "SMALL": "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho "
+        "sigma tau upsilon phi chi psi omega",
+        "CAPITAL": "Gamma Delta Theta Xi Pi Sigma Phi Psi Omega",
+    }.items()
+    for name in names.split()
+}
+_SIGNS = {"±": "pm", "≤": "leq", "≥": "geq", "∞": "infty", "≈": "approx", "↑": "uparrow"}
 _LATEX = str.maketrans(
     {special: "\\" + special for special in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
     | {"[": "{[}", "]": "{]}", "*": "{*}"}  # after a row's end, either would be its argument
+    | {sign: rf"$\{name}$" for sign, name in _SIGNS.items()}
+    | _GREEK
 )
+
+
+class Best(str):
+    """The best cell of its column. LaTeX sets it in bold."""
+
+
+class Heading(str):
+    """A column's heading.
+
+    Attributes:
+        above: What it shares with its neighbours, as a heading over them all.
+        meaning: What the column holds, where the user has given it another name.
+    """
+
+    above: str
+    meaning: str
+
+    def __new__(cls, text: str, above: str, meaning: str) -> "Heading":
+        heading = super().__new__(cls, text)
+        heading.above, heading.meaning = above, meaning
+        return heading
 
 
 def render(table: Cells, format: Format = "text") -> str:
     """The first row is the header."""
-    writers = {"text": _text, "markdown": _markdown, "latex": _latex, "csv": _csv}
-    return writers[format]([[printable(cell) for cell in row] for row in table])
+    if format == "latex":
+        return _latex(table)
+    header, *body = ([printable(cell) for cell in row] for row in table)
+    above = [printable(getattr(cell, "above", "")) for cell in table[0]]
+    if format == "text":
+        firsts = ["" if this == last else this for last, this in itertools.pairwise(["", *above])]
+        return _text([*[firsts] * any(above), header, *body])
+    header = [": ".join(filter(None, pair)) for pair in zip(above, header, strict=True)]
+    return {"markdown": _markdown, "csv": _csv}[format]([header, *body])
 
 
 def _text(table: Cells) -> str:
@@ -37,9 +80,31 @@ def _markdown(table: Cells) -> str:
 
 
 def _latex(table: Cells) -> str:
-    header, *body = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in table)
-    opening = rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}"
-    return "\n".join([opening, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"])
+    header, *body = (" & ".join(map(_in_latex, row)) + r" \\" for row in table)
+    renamed = {c: c.meaning for c in table[0] if isinstance(c, Heading) and c != c.meaning}
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}} % needs \usepackage{{booktabs}}",
+            *(printable(f"% {name} is {meaning}") for name, meaning in renamed.items()),
+            *(r"\toprule", *_spanning(table[0]), header, r"\midrule"),
+            *(*body, r"\bottomrule", r"\end{tabular}"),
+        ]
+    )
+
+
+def _spanning(header: Sequence[str]) -> list[str]:
+    cells, rules, first = [], [], 1
+    for above, columns in itertools.groupby(getattr(cell, "above", "") for cell in header):
+        count = len(list(columns))
+        cells.append(rf"\multicolumn{{{count}}}{{c}}{{{_in_latex(above)}}}")
+        rules += [rf"\cmidrule(lr){{{first}-{first + count - 1}}}"] * bool(above)
+        first += count
+    return [" & ".join(cells) + r" \\", " ".join(rules)] if rules else []
+
+
+def _in_latex(cell: str) -> str:
+    text = re.sub(r"(?<![^ (])-(?=\d)", "$-$", printable(cell).translate(_LATEX))
+    return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
 
 
 def _csv(table: Cells) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import inspect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,6 +27,7 @@ from fedssl.options.sections import Section, section
 from fedssl.run.hardware import Hardware
 from fedssl.run.options import RunOptions
 from fedssl.run.roles import CALLBACK, ROLES
+from fedssl.run.switching import lost_in_switch
 from fedssl.run.tracking import Tracking
 
 # A method takes these so that it can train alone, but their flags have no `method.` before them.
@@ -71,6 +71,7 @@ class Config:
         self._callbacks: list[Layer] = []
         self._python_callbacks: list[dict[str, Any]] = []
         self._objects: list[str] = []
+        self._dropped: dict[str, tuple[str, str]] = {}
         for layer in layers:
             self._apply(dict(layer))
         self.sections = _sections(self.classes)
@@ -115,12 +116,33 @@ class Config:
 
     def may_change(self, flag: str) -> bool:
         """Whether a resumed run may give it another value."""
-        return flag == "callbacks" or MAY_CHANGE in self._marks().get(flag, ())
+        return flag in self.changeable()
+
+    def changeable(self) -> set[str]:
+        return {"callbacks", *(f for f, marks in self._marks().items() if MAY_CHANGE in marks)}
 
     def formerly(self) -> dict[str, Any]:
         """What the runs of earlier releases did, for options that those runs do not name."""
         marked = ((flag, mark) for flag, marks in self._marks().items() for mark in marks)
         return {flag: mark.value for flag, mark in marked if isinstance(mark, Formerly)}
+
+    def if_absent(self) -> dict[str, Any]:
+        """What a stored run did about each option that it does not name."""
+        parts = [part for group in self.sections.values() for part in group]
+        return {f: plain(v) for part in parts for f, v in part.defaults.items()} | self.formerly()
+
+    def dropped(self) -> list[str]:
+        """A line for each setting that a switch of class took away, and that was not set again."""
+        lines, values = [], self.values()
+        for flag, (text, old) in self._dropped.items():
+            if flag not in self._texts and str(values.get(flag)) != text:
+                role = flag.partition(".")[0]
+                now = f"uses {values[flag]}" if flag in values else "has no such option"
+                lines.append(f"Dropped --{flag} {text}, which was for {old}: {values[role]} {now}.")
+        return lines
+
+    def chosen_classes(self) -> list[type]:
+        return [*self.classes.values(), *(part.cls for part, _, _ in self._callback_settings())]
 
     def arguments(self, name: str) -> dict[str, Any]:
         """What `make` would give the group's class."""
@@ -182,14 +204,10 @@ class Config:
                 self._texts[flag] = text
 
     def _switch(self, flag: str, cls: type) -> None:
-        """The old class's own settings go. The keyword-only ones of the shared base stay."""
         old, self.classes[flag] = self.classes[flag], cls
-        if cls is not old:
-            shared = inspect.getfullargspec(
-                inspect.unwrap(vars(ROLES[flag].base)["__init__"])
-            ).kwonlyargs
-            for own in section(old, flag, frozenset(shared)).flags:
-                self._texts.pop(own, None)
+        for lost in lost_in_switch(ROLES[flag], old, cls):
+            if lost in self._texts:
+                self._dropped[lost] = self._texts.pop(lost), old.__name__
 
     def _edit_callbacks(self, flag: str, text: str) -> None:
         if flag in ("callbacks", "callbacks+"):

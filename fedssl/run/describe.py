@@ -23,6 +23,8 @@ def start(
         f"{config['method']} with {method.architecture} on {place.hardware.device_type} "
         f"({config['precision']}); {_who(experiment, config)}"
     )
+    if not place.options.resume:
+        yield from map(printable, config.dropped())
     data = experiment.data
     yield from describe_data(data, config["data.source"])
     if data.keep < 1:

@@ -38,7 +38,8 @@ from fedssl.run.place import Place
 from fedssl.run.resume import check_resumable
 from fedssl.run.settings import config_of, settle, usual_measures
 from fedssl.run.tracking import Tracking
-from fedssl.storage import RunRecord
+from fedssl.storage import RunRecord, code
+from fedssl.text import listed
 
 _FOR_WANDB = ("holdings", "views", "spectrum", "map", "neighbours")
 _PEER_FAULTS = {
@@ -144,6 +145,8 @@ class Run:
                 callbacks.append(Recorder(logger, folder.metrics))
             stop_time = self.started + options.stop_seconds
             facts = {"seeds": self._seeds(), "data_fingerprint": identity["data_fingerprint"]}
+            if is_first:
+                facts |= self._provenance(done)
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
             status = self._fit(callbacks, saver, logger, resuming=done is not None)
             if is_first:
@@ -177,6 +180,18 @@ class Run:
             "data_fingerprint": self.experiment.data.fingerprint(),
             "assignment": zlib.crc32(np.concatenate(self.experiment.assignment.members).tobytes()),
         }
+
+    def _provenance(self, done: int | None) -> dict[str, Any]:
+        """What `compare` needs to hold this run against those of other code and releases."""
+        classes = [*self.config.chosen_classes(), *map(type, [self.model, *self.callbacks])]
+        sources, folder = code.sources_of(classes), self.folder
+        before = RunRecord(folder.path).summary if done and folder.summary.exists() else {}
+        if files := code.changed(before.get("code", {}), code.hashes(sources)):
+            self._say(f"Warning: {listed(files)} changed since this run's round {done}.")
+        free = self.config.changeable() - {"image_budget"}
+        values = {flag: value for flag, value in self.config.values().items() if flag not in free}
+        absent = {f: v for f, v in self.config.if_absent().items() if values.get(f, v) != v}
+        return code.keep_code(folder, sources, before, done or 0) | {"if_absent": absent}
 
     def _seeds(self) -> dict[str, Any]:
         values = self.config.values()

@@ -36,6 +36,7 @@ class RunFolder:
         self.clients = self.path / "clients"
         self.encoder = self.path / ENCODER_FILE
         self.exhibits = self.path / "exhibits.safetensors"
+        self.evaluations = self.path / "evaluations.json"
         self.sites = self.path / "sites.json"
         self.report = self.path / "report.html"
         self.metrics = MetricsTable(self.path / "metrics.csv")
@@ -96,6 +97,7 @@ class RunFolder:
         versions = {name: metadata.version(name) for name in ("torch", "lightning", "numpy")}
         summary = {
             **dict(sorted(metrics.items())),
+            **self.metrics.totals,
             **facts,
             "versions": {"fedssl": __version__, "python": platform.python_version(), **versions},
             "format_version": FORMAT_VERSION,

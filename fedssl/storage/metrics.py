@@ -11,6 +11,22 @@ from fedssl.text import for_spreadsheet
 
 Row = dict[str, float]
 
+# What a run costs, and the metrics whose sum over the rounds that is.
+COSTS = {
+    "images": ("train/images",),
+    "bytes": ("comm/bytes_up", "comm/bytes_down"),
+    "bytes_up": ("comm/bytes_up",),
+    "bytes_down": ("comm/bytes_down",),
+    "seconds": ("time/round_s",),
+}
+
+
+def add_costs(totals: Row, row: Mapping[str, float]) -> Row:
+    return {
+        f"total/{cost}": totals.get(f"total/{cost}", 0) + sum(row.get(m, 0) for m in metrics)
+        for cost, metrics in COSTS.items()
+    }
+
 
 class MetricsTable:
     """Appends each row as it comes. Only the latest values stay in memory."""
@@ -21,6 +37,7 @@ class MetricsTable:
         self.first: Row = {}
         self.latest: Row = {}
         self.latest_round: dict[str, int] = {}
+        self.totals: Row = {}
 
     def read(self) -> list[Row]:
         if not self.path.exists():
@@ -59,6 +76,7 @@ class MetricsTable:
         self.columns = ["round", *sorted({*self.columns, *row} - {"round"})]
         self.first = {**row, **self.first}
         self.latest.update(row)
+        self.totals = add_costs(self.totals, row)
         self.latest_round.update(dict.fromkeys(row, int(row["round"])))
 
     def _rewrite(self, rows: list[Row]) -> None:

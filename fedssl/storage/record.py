@@ -1,6 +1,8 @@
 """A run as its folder tells it. Reading one imports none of the classes that it names."""
 
+import itertools
 import json
+import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ import numpy as np
 import yaml
 
 from fedssl.errors import UsageError, check_format
+from fedssl.storage.evaluations import Evaluated, read_evaluations
 from fedssl.storage.folder import FORMAT_VERSION, RunFolder
-from fedssl.storage.metrics import Row
+from fedssl.storage.metrics import Row, add_costs
 
 
 class RunRecord:
@@ -28,8 +31,8 @@ class RunRecord:
         try:
             self.summary: dict[str, Any] = json.loads(folder.summary.read_bytes())
             version = self.summary.get("format_version")
-            self.config = _flatten(yaml.safe_load(folder.config.read_bytes()))
-        except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
+            self.config = read_options(folder.config)
+        except (OSError, ValueError, AttributeError) as error:
             raise UsageError(
                 f"{path} has a damaged summary.json or config.yaml ({error}): restore it"
             ) from error
@@ -40,6 +43,28 @@ class RunRecord:
         """Up to the summary's round, which a killed run's table may pass."""
         return [row for row in self.folder.metrics.read() if row["round"] <= self.summary["round"]]
 
+    @cached_property
+    def costs(self) -> list[Row]:
+        """For each of `rows`, the totals up to its round."""
+        return list(itertools.accumulate([{}, *self.rows], add_costs))[1:]
+
+    @cached_property
+    def evaluated(self) -> dict[str, Evaluated]:
+        """What `fedssl evaluate` stored, unless the run has trained since or measures it itself."""
+        return {
+            metric: Evaluated(value, each.untrained.get(metric, math.nan), each.settings)
+            for each in read_evaluations(self.folder.evaluations).values()
+            for metric, value in each.trained.items()
+            if each.round == self.summary["round"] and metric not in self.summary
+        }
+
+    @cached_property
+    def results(self) -> dict[str, float]:
+        """Every number that is known of it: last values, totals and evaluations."""
+        numbers = {name: v for name, v in self.summary.items() if isinstance(v, int | float)}
+        totals = self.costs[-1] if "total/images" not in numbers and self.costs else {}
+        return totals | {name: each.trained for name, each in self.evaluated.items()} | numbers
+
     @property
     def is_finished(self) -> bool:
         return self.summary["round"] >= self.config["rounds"] or "stopped_by" in self.summary
@@ -48,6 +73,14 @@ class RunRecord:
         """The rounds at which it was measured, and its values."""
         rows = [row for row in self.rows if metric in row]
         return np.array([row["round"] for row in rows]), np.array([row[metric] for row in rows])
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """A run's `config.yaml`, with each option under its flag's name."""
+    try:
+        return _flatten(yaml.safe_load(path.read_bytes()))
+    except (OSError, AttributeError, yaml.YAMLError) as error:
+        raise UsageError(f"{path} is missing or damaged ({error}): restore it") from error
 
 
 def _flatten(tree: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ PURPOSES = {
     "sweep": "Run a grid or random sweep on this machine.",
     "report": "Write a run's report.html again.",
     "compare": "Put runs in a table and a plot, with intervals over seeds.",
-    "evaluate": "Probe a finished encoder, on its own data or another set.",
+    "evaluate": "Probe or fine-tune finished encoders, on any labelled set.",
     "embed": "Write an encoder's features of a set of images.",
     "export": "Write an encoder as ONNX, and for torchvision or timm.",
 }

@@ -1,18 +1,27 @@
 """`fedssl compare`."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from fedssl.cli.commands.base import Command, output
+from fedssl.cli.finding import runs_under
 from fedssl.errors import UsageError, check_choice
-from fedssl.options.layers import Layer
-from fedssl.reporting.comparison import Comparison, group_by_options
-from fedssl.reporting.curves import compared
+from fedssl.options.layers import Layer, read_file
+from fedssl.reporting.columns import Axis, Column, Cost, is_share
+from fedssl.reporting.comparison import Comparison
 from fedssl.reporting.drawing import as_file, styled
+from fedssl.reporting.group_plots import MOST_GROUPS, compared, curve_rows, for_paper
+from fedssl.reporting.grouping import Grouping, Groups, Names
+from fedssl.reporting.pivot import Blocks, brief_table, row_names
 from fedssl.reporting.tables import Format, render
 from fedssl.storage import RunRecord
-from fedssl.text import printable
+from fedssl.text import listed, printable
+
+_FORMATS: dict[str, Format] = {".tex": "latex", ".md": "markdown", ".csv": "csv", ".txt": "text"}
 
 
 @dataclass
@@ -23,8 +32,18 @@ class Compare(Command):
         metric: What is compared, at its last measured value.
         also: More metrics to show, as a list.
         rank_by: Sorts the groups by this metric, highest first. rank/effective needs no labels.
+        group_by: The options that make a group; by default all that differ. NAME=RUN makes one too.
+        ignore: Options that do not tell groups apart. A * stands for any letters.
+        columns: Options whose values become the table's columns and the figure's panels.
+        brief: Whether to give a paper's table and figure, without the tests. --columns does too.
+        names: Your words for metrics, flags, values and groups: a YAML map, or a file with one.
+        lower_is_better: Metrics of your own of which the lowest is the best.
+        x: The figure's x axis, and what --target counts.
+        target: A score, such as 0.6 or 60%%. Adds a column of what it cost to reach it.
         format: Of the table. With any but text, the notes go to standard error.
+        out: A file for the table too: .tex, .md, .csv or .txt.
         plot: Where the picture goes, as .png, .svg or .pdf; null for none.
+        curves: A CSV file for every point of the curves.
     """
 
     paths = "RUN..."
@@ -34,33 +53,156 @@ class Compare(Command):
     rank_by: str | None = None
     format: Format = "text"
     plot: str | None = "compare.png"
+    group_by: list[str] | None = None
+    ignore: list[str] | None = None
+    columns: list[str] | None = None
+    brief: bool = False
+    names: str | dict | None = None
+    lower_is_better: list[str] | None = None
+    x: Axis = "rounds"
+    target: str | None = None
+    out: str | None = None
+    curves: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        plot = Path(self.plot).expanduser() if self.plot else None
+        plot, out, curves = (f and Path(f).expanduser() for f in (self.plot, self.out, self.curves))
         check_choice("plot", plot.suffix.lower() if plot else None, [".png", ".svg", ".pdf"])
-        folders = {folder.resolve(): folder for path in paths for folder in _runs_under(path)}
-        if not folders:
-            raise UsageError(f"{paths[0]} is a file: give the folders of runs")
-        groups = group_by_options(list(map(RunRecord, folders.values())))
-        comparison, also = Comparison(groups, self.metric, self.rank_by), self.also or ()
-        for metric in also:
-            if not any(metric in run.summary for run in comparison.runs):
-                raise UsageError(f"no run has {metric}: set --also to columns of metrics.csv")
-        table = comparison.numbers(also) if self.format == "csv" else comparison.table(also)
-        print(render(table, self.format))
+        check_choice("out", out.suffix.lower() if out else None, _FORMATS)
+        blocks, notes = self._blocks(_named_runs(paths))
+        target = self._target()
+        also = self._also(blocks, target)
+        is_brief = self.brief or bool(self.columns)
+        print(render(_table(blocks, also, self.format, is_brief), self.format))
+        said = {above: list(block.notes(also, not is_brief)) for above, block in blocks.items()}
+        for above, own in said.items():
+            notes += [n if all(n in s for s in said.values()) else f"{above}: {n}" for n in own]
+        notes += self._about_figures(blocks, target)
         aside = sys.stdout if self.format == "text" else sys.stderr
-        print("", *map(printable, comparison.notes()), sep="\n", file=aside)
+        print("", *map(printable, dict.fromkeys(notes)), sep="\n", file=aside)
+        files = {}
+        if out:
+            format = _FORMATS[out.suffix.lower()]
+            files["Table", out] = f"{render(_table(blocks, also, format, is_brief), format)}\n"
+        if curves:
+            files["Curves", curves] = f"{render(curve_rows(blocks), 'csv')}\n"
+        for (what, path), text in files.items():
+            with output(path) as file:
+                file.write(text.encode())
+            print(f"{what}: {path}", file=aside)
         if plot:
             with styled(), output(plot) as file:
-                file.write(as_file(compared(comparison), plot.suffix[1:].lower()))
+                shown = self.x, target
+                figure = for_paper(blocks, *shown) if is_brief else compared(blocks[""], *shown)
+                file.write(as_file(figure, plot.suffix[1:].lower()))
             print(f"Plot: {plot}", file=aside)
 
+    def _blocks(self, named: dict[RunRecord, str]) -> tuple[Blocks, list[str]]:
+        """And a note of each difference that the groups' names do not show."""
+        names = _read_names(self.names)
+        grouping = Grouping(list(named), self.ignore or (), names)
+        across = grouping.flags(self.columns or (), "columns")
+        parts = grouping.by(across, named) if across else {"": list(named)}
+        # An option that only follows the columns does not tell rows apart.
+        differing = list(dict.fromkeys(f for rs in parts.values() for f in grouping.differing(rs)))
+        down = grouping.flags(self.group_by, "group_by") if self.group_by else differing
+        main, blocks = Column.usual(self.metric, self.lower_is_better or (), last=True), {}
+        for above, runs in parts.items():
+            groups: dict[str, list[RunRecord]] = {}
+            for run in runs:
+                (name,) = [named[run]] if named[run] else grouping.by(down, [run])
+                groups.setdefault(name, []).append(run)
+            blocks[above] = Comparison(groups, main, self.rank_by, names)
+        grouping.by(down, [run for run in named if not named[run]])  # refuses one name for two
+        shown = [] if any(named.values()) else down
+        notes = [n for block in blocks.values() for n in _unshown(block.groups, grouping, shown)]
+        return blocks, notes
 
-def _runs_under(path: str) -> list[Path]:
-    """A folder of runs, such as a sweep's, stands for all of them."""
-    folder = Path(path).expanduser()
-    if folder.is_file():  # as a shell's * may bring
-        return []
-    if found := sorted(folder.rglob("summary.json")):
-        return [summary.parent for summary in found]
-    raise UsageError(f"{path} holds no run: give folders that have a summary.json")
+    def _target(self) -> float | None:
+        if self.target is None:
+            return None
+        try:
+            score = float(self.target.removesuffix("%"))
+        except ValueError:
+            score = float("nan")
+        if self.target.endswith("%") or (is_share(self.metric) and score > 1):
+            score = round(score / 100, 12)
+        if not abs(score) < float("inf"):
+            raise UsageError(f"--target cannot be {self.target!r}: give a score, as 0.6 or 60%")
+        return score
+
+    def _also(self, blocks: Blocks, target: float | None) -> list[Column]:
+        runs = [run for block in blocks.values() for run in block.runs]
+        for metric in self.also or ():
+            if not any(metric in run.results for run in runs):
+                raise UsageError(
+                    f"no run has {metric}: set --also to columns of metrics.csv, or to what "
+                    "fedssl evaluate has stored"
+                )
+        also = [Column.usual(metric, self.lower_is_better or ()) for metric in self.also or ()]
+        if (target is not None or self.curves) and not all(
+            len(run.curve(self.metric)[0]) for run in runs
+        ):
+            raise UsageError(
+                f"--target and --curves need a curve, and {self.metric} has none: set --metric to "
+                "a column of metrics.csv"
+            )
+        main = next(iter(blocks.values())).column
+        return also if target is None else [*also, Cost.to_reach(target, main, self.x)]
+
+    def _about_figures(self, blocks: Blocks, target: float | None) -> Iterator[str]:
+        if target is not None:
+            yield "A cost is that at the first evaluation to reach the target."
+        if self.x != "rounds":
+            for block in blocks.values():
+                for name, runs in block.groups.items():
+                    if not any(run.results.get(f"total/{self.x}") for run in runs):
+                        yield f"Warning: {name} logged no {self.x}, so all of it is at 0."
+        if self.plot and len(row_names(blocks)) > MOST_GROUPS:
+            yield f"The figure shows the first {MOST_GROUPS} groups."
+
+
+def _named_runs(arguments: list[str]) -> dict[RunRecord, str]:
+    """Each run once, with the name that NAME=PATH gave it, if any."""
+    found: dict[Path, tuple[Path, str]] = {}
+    for argument in arguments:
+        # A name may hold an equals sign too, and so may a path.
+        cuts = [place for place, letter in enumerate(argument) if letter == "="]
+        splits = [("", argument), *((argument[:cut], argument[cut + 1 :]) for cut in cuts)]
+        real = (pair for pair in splits if pair[1] and Path(pair[1]).expanduser().exists())
+        name, path = next(real, splits[0])
+        for folder in runs_under(path):
+            if name or folder.resolve() not in found:
+                found[folder.resolve()] = folder, name
+    if not found:
+        raise UsageError(f"{arguments[0]} is a file: give the folders of runs")
+    return {RunRecord(folder): name for folder, name in found.values()}
+
+
+def _read_names(given: str | dict | None) -> Names:
+    words = given or {}
+    if isinstance(words, str):
+        read_file(path := Path(words).expanduser())  # refuses what is too large or no YAML map
+        words = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    if not isinstance(words, dict) or any(isinstance(v, dict | list) for v in words.values()):
+        raise UsageError("--names takes one name for each key, as in '{Average: FedAvg}'")
+    return Names({str(key): "" if word is None else str(word) for key, word in words.items()})
+
+
+def _unshown(groups: Groups, grouping: Grouping, shown: list[str]) -> Iterator[str]:
+    within = {name: grouping.differing(runs) for name, runs in groups.items()}
+    for name, flags in within.items():
+        if flags:
+            yield f"Warning: {name} pools runs that differ in {listed(flags, 8)}."
+    between = grouping.differing(run for runs in groups.values() for run in runs)
+    told = {*shown, *(flag for flags in within.values() for flag in flags)}
+    if more := [flag for flag in between if flag not in told]:
+        yield f"The groups {'also ' * bool(shown)}differ in {listed(more, 8)}."
+
+
+def _table(blocks: Blocks, also: list[Column], format: Format, is_brief: bool) -> list[list[str]]:
+    if format != "csv":
+        return brief_table(blocks, also) if is_brief else blocks[""].table(also)
+    tables = {above: block.numbers(also) for above, block in blocks.items()}
+    rows = [[above, *row] for above, table in tables.items() for row in table[1:]]
+    rows.insert(0, ["column", *next(iter(tables.values()))[0]])
+    return rows if any(blocks) else [row[1:] for row in rows]

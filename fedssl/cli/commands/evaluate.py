@@ -1,93 +1,181 @@
 """`fedssl evaluate`."""
 
 import json
-import statistics
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
-import torch
 
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import config_for, labelled_features, placed, say_what_is_scored
+from fedssl.cli.commands.inputs import (
+    config_for,
+    is_own_source,
+    labelled_features,
+    placed,
+    say_what_is_scored,
+)
+from fedssl.cli.finding import runs_under
+from fedssl.cli.protocols import Figures, Personalised, Probing, Protocol, Tuned
+from fedssl.data import ImageData
 from fedssl.errors import UsageError, check_range
-from fedssl.evaluation import effective_rank, knn_scores, top_k_accuracy
-from fedssl.evaluation.risk import Labelled, probe_error, risk_decomposition
-from fedssl.intervals import wilson_interval
-from fedssl.models import load_encoder
+from fedssl.evaluation.finetuning import FineTuning
+from fedssl.evaluation.risk import probe_error
+from fedssl.files import ENCODER_FILE
+from fedssl.models import Encoder, load_encoder
 from fedssl.options.layers import Layer
-from fedssl.seeding import stream
+from fedssl.run.config import Config
+from fedssl.run.finished import clients_of, untrained_like
+from fedssl.storage import RunFolder, RunRecord
+from fedssl.storage.evaluations import Evaluation, read_evaluations, store_evaluation
+from fedssl.text import listed, printable
 
-_DRAWS = 5
+_SMALLEST_CROP = 0.6
 
 
 @dataclass
 class Evaluate(Command):
-    """Probe a finished encoder, on its own data or another set, and split its error in four.
+    """Score finished encoders beside untrained ones, on their own data or another set.
 
     Args:
         shots: Labels a class for the probes with few labels. Each is the mean of five draws.
         supervised: A Supervised run of the same architecture on all labels. Its training error
             is the approximation term, which is otherwise taken as 0.
         out: A JSON file for the figures.
+        finetune: Also train the whole encoder on the labels, for this many epochs.
+        finetune_lr: The highest rate of that training.
+        personalised: Also score each client's own encoder and head, on its own mix of images.
+        clients: The most clients that are scored so.
+        prefix: Goes before the names of the stored metrics. By default another set's name.
     """
 
-    shares = ("data.", "probe.labels", "probe.l2", "knn.", "accelerator")
+    paths = "RUN..."
+    shares = ("data.", "probe.labels", "probe.l2", "knn.", "views.flip", "accelerator")
 
     shots: tuple[int, ...] = (1, 10, 100)
     supervised: str | None = None
     out: str | None = None
+    finetune: int = 0
+    finetune_lr: float = 1e-3
+    personalised: bool = False
+    clients: int = 100
+    prefix: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         for shots in self.shots:
             check_range("shots", shots, at_least=1)
-        encoder = load_encoder(paths[0])
-        reference = load_encoder(self.supervised) if self.supervised else None
-        config = config_for(paths[0], encoder, layers, ("data.", "probe.", "knn."))
-        probe, k, data = config.make("probe"), config.make("knn").k, config.make("data")
-        if not can_classify(data) or not data.test.has_labels:
+        check_range("finetune", self.finetune, at_least=0, at_most=10_000)
+        check_range("finetune_lr", self.finetune_lr, above=0, at_most=1)
+        check_range("clients", self.clients, at_least=1)
+        sources = list(dict.fromkeys(source for path in paths for source in _encoders_in(path)))
+        # A mistake shows before the first evaluation, not after many.
+        configs = {source: self._config(source, layers) for source in sources}
+        self._data: dict[str, ImageData] = {}
+        self._untrained: dict[str, Figures] = {}
+        self._stored: dict[str, None] = {}
+        results = {}
+        for source, config in configs.items():
+            if len(sources) > 1:
+                print(f"{printable(source)}:")
+            results[source] = self._evaluate(source, config)
+        if self.out:
+            with output(Path(self.out).expanduser()) as file:
+                is_one = sources == paths[:1]
+                file.write(json.dumps(results[paths[0]] if is_one else results, indent=2).encode())
+                file.write(b"\n")
+        if headline := [metric for metric in self._stored if metric.endswith("/accuracy")]:
+            print(f"Stored for fedssl compare --metric: {listed(headline, 8)} and more.")
+
+    def _config(self, source: str, layers: list[Layer]) -> Config:
+        groups = ("data.", "probe.", "knn.", "views.flip")
+        config = config_for(source, load_encoder(source), layers, groups)
+        if self.personalised and not (_record(source) and is_own_source(source, config)):
+            raise UsageError(
+                f"--personalised needs the clients of a run, on its own data: give the folder of "
+                f"{source}, and no --data.source"
+            )
+        return config
+
+    def _evaluate(self, source: str, config: Config) -> Figures:
+        encoder, run = placed(load_encoder(source), config), _record(source)
+        seed = run.config["seed"] if run else 0
+        other = "" if is_own_source(source, config) else Path(config["data.source"]).resolve().stem
+        prefix = f"{self.prefix or other}/".lstrip("/")
+        figures: Figures = {}
+        for protocol in self._protocols(source, config, run):
+            name, settings = prefix + protocol.name, protocol.settings()
+            done = run.summary["round"] if run else 0
+            found = read_evaluations(run.folder.evaluations).get(name) if run else None
+            if not found or (found.round, found.settings) != (done, settings):
+                both = protocol.of(encoder), self._of_untrained(protocol, encoder, seed, config)
+                found = Evaluation(done, settings, *(_renamed(f, "", prefix) for f in both))
+                self._keep(run, name, found)
+            trained, untrained = (_renamed(f, prefix, "") for f in (found.trained, found.untrained))
+            print(*protocol.lines(trained, untrained), sep="\n", flush=True)
+            figures |= trained | _renamed(untrained, "", "untrained/")
+        return figures
+
+    def _protocols(self, source: str, config: Config, run: RunRecord | None) -> Iterator[Protocol]:
+        probe, data = config.make("probe"), self._load(config)
+        say_what_is_scored(source, config, data)
+        shared, least_error, tuning = (data, probe.labels, probe.l2), None, None
+        if self.supervised:
+            reference = placed(load_encoder(self.supervised), config)
+            fitted = labelled_features(reference, data.train, probe.labels)
+            least_error = probe_error(fitted, fitted, len(data.classes), probe.l2)
+        clients = clients_of(run, data) if run and self.personalised else None
+        yield Probing(*shared, config.make("knn").k, self.shots, least_error)
+        if self.finetune:
+            views = replace(config.make("views"), crop_min=_SMALLEST_CROP, jitter=0.0, grey=0.0)
+            seed = run.config["seed"] if run else 0
+            tuning = FineTuning(self.finetune, self.finetune_lr, views, seed)
+            yield Tuned(*shared, tuning)
+        if clients:
+            yield Personalised(*shared, *clients, self.clients, tuning)
+
+    def _load(self, config: Config) -> ImageData:
+        """Runs on the same data load it once."""
+        if (key := str(config.arguments("data"))) not in self._data:
+            self._data = {key: config.make("data")}
+        if not can_classify(data := self._data[key]) or not data.test.has_labels:
             raise UsageError(
                 f"--data.source {config['data.source']} needs labelled training and test images "
                 "of two classes or more: give one that has them"
             )
-        say_what_is_scored(paths[0], config, data)
-        classes, l2 = len(data.classes), probe.l2
-        train = labelled_features(placed(encoder, config), data.train, probe.labels)
-        test = labelled_features(encoder, data.test)
-        least_error = 0.0
-        if reference:
-            fitted = labelled_features(placed(reference, config), data.train, probe.labels)
-            least_error = probe_error(fitted, fitted, classes, l2)
-        risk = risk_decomposition(train, test, classes, l2, least_error)
-        accuracy = 1 - sum(risk.values())
-        low, high = wilson_interval(accuracy, len(test[1]))
-        knn = top_k_accuracy(knn_scores(test[0], *train, classes, k), test[1])
-        figures = {"probe/accuracy": accuracy, "probe/accuracy_low": low}
-        figures |= {"probe/accuracy_high": high, "probe/labels": len(train[1]), "knn/accuracy": knn}
-        figures |= {"rank/effective": effective_rank(train[0])}
-        print(f"With {len(train[1])} labels, on {len(test[1])} test images")
-        print(f"  probe {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}), kNN {knn:.1%}")
-        for shots in (s for s in self.shots if s <= train[1].bincount().max()):
-            draws = [
-                1 - probe_error(_few(train, shots, d), test, classes, l2) for d in range(_DRAWS)
-            ]
-            figures[f"shots/{shots}"] = mean = statistics.fmean(draws)
-            print(f"  with up to {shots} a class: {mean:.1%} ± {100 * statistics.stdev(draws):.1f}")
-        print(f"The error of {1 - accuracy:.1%} is the sum of:")
-        for term, value in risk.items():
-            figures[f"risk/{term}"] = value
-            print(f"  {term.replace('_', ' '):<24}{value:6.1%}")
-        if not reference:
-            print("Without --supervised, the approximation error counts as usability.")
-        if self.out:
-            with output(Path(self.out).expanduser()) as file:
-                file.write(json.dumps(figures, indent=2).encode() + b"\n")
+        return data
+
+    def _of_untrained(
+        self, protocol: Protocol, encoder: Encoder, seed: int, config: Config
+    ) -> Figures:
+        """Runs of the same seed and architecture share it."""
+        key = str([protocol.identity(), encoder, encoder.image_size, encoder.scaling, seed])
+        if key not in self._untrained:
+            untrained = placed(untrained_like(encoder, seed), config)
+            self._untrained[key] = protocol.of_untrained(untrained)
+        return self._untrained[key]
+
+    def _keep(self, run: RunRecord | None, name: str, evaluation: Evaluation) -> None:
+        if run is None:
+            return
+        try:
+            store_evaluation(run.folder.evaluations, name, evaluation)
+        except OSError as error:
+            print(f"Cannot write {run.folder.evaluations} ({error.strerror}), so it is not stored.")
+        else:
+            self._stored |= dict.fromkeys(m for m in evaluation.trained if m not in run.summary)
 
 
-def _few(train: Labelled, shots: int, draw: int) -> Labelled:
-    features, labels = train
-    rng, classes = stream(draw, "shots"), labels.cpu().numpy()
-    parts = [rng.permutation(np.flatnonzero(classes == c))[:shots] for c in np.unique(classes)]
-    rows = torch.from_numpy(np.concatenate(parts))
-    return features[rows], labels[rows]
+def _encoders_in(path: str) -> list[str]:
+    folder = Path(path).expanduser()
+    is_one = not folder.is_dir() or (folder / ENCODER_FILE).exists()
+    return [path] if is_one else list(map(str, runs_under(path)))
+
+
+def _record(source: str) -> RunRecord | None:
+    """The run, if this is a run's folder or its own encoder."""
+    path = Path(source).expanduser()
+    folder = RunFolder(path.parent if path.name == ENCODER_FILE else path)
+    return RunRecord(folder.path) if folder.summary.is_file() else None
+
+
+def _renamed(figures: Figures, old: str, new: str) -> Figures:
+    return {new + name.removeprefix(old): value for name, value in figures.items()}

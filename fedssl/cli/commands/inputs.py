@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from torch import nn
+
 from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
 from fedssl.data.levels import Levels
 from fedssl.errors import UsageError
@@ -44,12 +46,16 @@ def say_what_is_scored(run: str | None, config: Config, data: ImageData) -> None
     if run is None:
         return
     folder = _folder_of(run)
-    if not _stored_if_on(run, config["data.source"]) or folder.sites.exists():
+    if not is_own_source(run, config) or folder.sites.exists():
         print("This may not be the run's own split, so its encoder may have seen test images.")
     elif RunRecord(folder.path).summary["data_fingerprint"] != data.fingerprint():
         print(
             "Warning: the images or splits have changed, so test images may have been trained on."
         )
+
+
+def is_own_source(run: str, config: Config) -> bool:
+    return bool(_stored_if_on(run, config["data.source"]))
 
 
 def _folder_of(run: str) -> RunFolder:
@@ -73,7 +79,7 @@ def placed(encoder: Encoder, config: Config) -> Encoder:
     return encoder.to(config.make("hardware").device_type)
 
 
-def labelled_features(encoder: Encoder, images: ImageSet, limit: int | None = None) -> Labelled:
+def labelled_features(encoder: nn.Module, images: ImageSet, limit: int | None = None) -> Labelled:
     rows = (images.labels != UNLABELLED).nonzero()[:limit, 0]
     features = embed(encoder, images.pixels, rows)
     return features, images.labels[rows].to(features.device)

@@ -1,24 +1,38 @@
 """`fedssl report`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from fedssl.cli.commands.base import Command
+from fedssl.cli.commands.base import Command, output
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
+from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.page import write_report
 from fedssl.storage import RunRecord
 
 
 @dataclass
 class Report(Command):
-    """Write report.html again, from the run folder alone."""
+    """Write report.html again, from the run folder alone.
+
+    Args:
+        figures: Also write each figure as a file of this format, in the run's figures/.
+    """
 
     paths = "RUN..."
+
+    figures: Literal["pdf", "png", "svg"] | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         for run in map(RunRecord, paths):
             try:
-                write_report(run)
+                figures = write_report(run)
             except OSError as error:
                 raise UsageError(f"cannot write {run.folder.report} ({error.strerror})") from error
             print(f"Report: {run.folder.report}")
+            if self.figures:
+                folder = run.folder.path / "figures"
+                for name, figure in figures.items():
+                    with styled(), output(folder / f"{name}.{self.figures}") as file:
+                        file.write(as_file(figure, self.figures))
+                print(f"Figures: {folder}")

@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.jobs import run_all
+from fedssl.cli.jobs import run_trials
 from fedssl.cli.sweeps import SweepFile
+from fedssl.cli.trials import Trial, place, runs_in
 from fedssl.errors import UsageError, check_range
-from fedssl.options.layers import Layer, find_config, read_arguments
+from fedssl.options.layers import Layer, find_config
 from fedssl.reporting.comparison import Comparison, group_by_options
 from fedssl.reporting.tables import render
-from fedssl.run.building import configure, make_parts
 from fedssl.seeding import check_seed
 from fedssl.storage import RunRecord
+from fedssl.text import listed
 
 
 @dataclass
 class Sweep(Command):
-    """Run a W&B grid or random sweep file with no server. Run it again to go on.
+    """Run a W&B grid or random sweep file here. Run again, it trains only what is new.
 
     Args:
         out: The folder of the runs. By default runs/sweep-NAME.
@@ -41,19 +42,19 @@ class Sweep(Command):
         sweep = SweepFile(find_config(paths[0]))
         root = Path(self.out or f"runs/sweep-{sweep.path.stem}").expanduser()
         common = [*sweep.fixed, *self.shared_flags]
-        runs = {
-            root / f"{number:03}": [*common, *(f"--{k}={v}" for k, v in trial.items())]
-            for number, trial in enumerate(sweep.trials(self.count, self.draws))
-        }
-        for flags in runs.values():  # a mistake shows before the first run, not hours later
-            config = configure(read_arguments(flags))
-            config.make("run")
-            make_parts(config)
-            if config.given.keys() & {"out", "resume"}:
-                raise UsageError(
-                    f"{sweep.path} sets out or resume: give fedssl sweep --out instead"
-                )
-        failed = run_all(runs, self.jobs)
+        # A mistake shows before the first run, not hours later.
+        trials = [
+            Trial([*common, *(f"--{flag}={value}" for flag, value in values.items())])
+            for values in sweep.trials(self.count, self.draws)
+        ]
+        if any(trial.config.given.keys() & {"out", "resume"} for trial in trials):
+            raise UsageError(f"{sweep.path} sets out or resume: give fedssl sweep --out instead")
+        runs = place(trials, root, sweep.parameters)
+        if len(runs) < len(trials):
+            print(f"{len(trials) - len(runs)} runs repeat another's settings, and are left out.")
+        if others := [folder.name for folder in runs_in(root) if folder not in runs]:
+            print(f"{len(others)} runs in {root} have other settings, and stay: {listed(others)}")
+        failed = run_trials(runs, self.jobs)
         records = [RunRecord(folder) for folder in runs if folder not in failed]
         scored = [run for run in records if run.summary.get(sweep.metric) is not None]
         if scored:

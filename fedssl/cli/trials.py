@@ -1,0 +1,102 @@
+"""A run is known by its settings, so a sweep finds again whatever it has already trained."""
+
+import functools
+import itertools
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedssl.data import ImageData
+from fedssl.federation.precision import resolve_precision
+from fedssl.options.effect import OLD_READING, with_effect
+from fedssl.options.layers import read_arguments
+from fedssl.run.building import configure, make_parts
+from fedssl.run.settings import absolute_paths
+from fedssl.storage import RunFolder, RunRecord, code
+from fedssl.storage.record import read_options
+
+# A run stores what these came to. This file in its folder says which were left to the data.
+_SETTLED_LATER = ("data.image_size", "data.range", "clients_per_round")
+_LEFT_OPEN = ".left_open.json"
+
+
+class Trial:
+    """The run that some flags ask for. Making one checks them."""
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self.flags, self.config = list(flags), configure(read_arguments(flags))
+        config = self.config
+        config.make("run")
+        make_parts(config)  # a user's class may fill in its parents' arguments
+        paths = absolute_paths(config)
+        self.values = config.values() | paths
+        if self.values["precision"] != "auto":
+            self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
+        self.free = config.changeable() - {"rounds", "image_budget", "data.source", *paths}
+        self.left_open = [flag for flag in _SETTLED_LATER if self.values[flag] is None]
+        self._if_absent = config.if_absent()
+
+    def differences(self, folder: Path) -> Iterator[tuple[str, Any, Any]]:
+        """Each flag in which the folder's run differs, with its value there and here."""
+        stored = self._if_absent | _stored(folder, (folder / "config.yaml").stat().st_mtime_ns)
+        record = folder / _LEFT_OPEN
+        was_open = json.loads(record.read_bytes()) if record.exists() else _SETTLED_LATER
+        theirs = with_effect(stored)
+        for flag, value in with_effect(self.values).items():
+            if flag in self.free or flag == OLD_READING or theirs.get(flag, value) == value:
+                continue
+            if flag == "precision" and value == "auto":
+                value = resolve_precision(value, self.config.make("hardware").device_type)
+            if theirs[flag] != value and not (flag in self.left_open and flag in was_open):
+                yield flag, theirs[flag], value
+        was, now = stored.get(OLD_READING), self.values.get(OLD_READING)
+        if was != now and RunFolder(folder).summary.exists():
+            fingerprint = _fingerprint(json.dumps(self.config.arguments("data")))
+            if fingerprint != RunRecord(folder).summary["data_fingerprint"]:
+                yield OLD_READING, was, now
+
+    def changed_code(self, folder: Path) -> list[str]:
+        """The user's files that are not as they were for the folder's run."""
+        if not RunFolder(folder).summary.exists():
+            return []
+        now = code.hashes(code.sources_of(self.config.chosen_classes()))
+        return code.changed(RunRecord(folder).summary.get("code", {}), now)
+
+    def claim(self, folder: Path) -> None:
+        """Before a new run starts there."""
+        (folder / _LEFT_OPEN).write_text(json.dumps(self.left_open))
+
+
+def place(trials: Sequence[Trial], root: Path, swept: Collection[str]) -> dict[Path, Trial]:
+    """Each trial's folder: the one that holds its run, or else the next free number.
+
+    Trials with the same settings are one. An option that may change on resume, such as the
+    precision, tells runs apart only if it is swept.
+    """
+    varied = {f for t in trials for f, v in t.values.items() if trials[0].values.get(f, v) != v}
+    unclaimed = held = runs_in(root)
+    numbered = (root / f"{number:03}" for number in itertools.count())
+    free = (folder for folder in numbered if folder not in held)
+    distinct = {json.dumps(trial.values, sort_keys=True): trial for trial in trials}
+    found = {}
+    # One that leaves an option open also fits an old run that set it, so it chooses last.
+    for key, trial in sorted(distinct.items(), key=lambda pair: len(pair[1].left_open)):
+        trial.free -= {*varied, *swept}
+        if same := next((f for f in unclaimed if not any(trial.differences(f))), None):
+            found[key], unclaimed = same, [folder for folder in unclaimed if folder != same]
+    return {found.get(key) or next(free): trial for key, trial in distinct.items()}
+
+
+def runs_in(root: Path) -> list[Path]:
+    return sorted(config.parent for config in root.glob("*/config.yaml"))
+
+
+@functools.lru_cache(maxsize=10_000)
+def _stored(folder: Path, written: int) -> dict[str, Any]:
+    return read_options(folder / "config.yaml")
+
+
+@functools.lru_cache(maxsize=16)
+def _fingerprint(arguments: str) -> object:
+    return ImageData(**json.loads(arguments)).fingerprint()

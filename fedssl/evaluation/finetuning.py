@@ -1,0 +1,62 @@
+"""Training a whole encoder on labels, from a probe that is already fitted (arXiv 2202.10054)."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedssl.data import Batches, BatchPlan, Crops, Pixels, Views
+from fedssl.errors import UsageError
+from fedssl.evaluation.probe import Probe
+from fedssl.seeding import seeded, stream
+
+_BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class FineTuning:
+    """AdamW on every weight, at a rate that rises for a tenth of the steps and then falls to 0."""
+
+    epochs: int
+    lr: float
+    views: Views
+    seed: int = 0
+
+    def fit(
+        self, encoder: nn.Module, probe: Probe, pixels: Pixels, rows: np.ndarray, labels: Tensor
+    ) -> nn.Module:
+        """A new model from images to logits. `labels` has one for each of `pixels`."""
+        model = nn.Sequential(copy.deepcopy(encoder), _Head(probe)).requires_grad_().train()
+        rng, device = stream(self.seed, "fine-tuning"), probe.weight.device
+        steps = BatchPlan(_BATCH_SIZE, self.epochs).draw(rows, rng)
+        optimizer = torch.optim.AdamW(model.parameters(), self.lr)
+        rates = np.interp((np.arange(len(steps)) + 0.5) / len(steps), [0, 0.1, 1], [0, 1, 0])
+        batches = Batches(pixels, steps, self.views, rng, labels=labels, crops=[Crops(count=1)])
+        with seeded(self.seed, "fine-tuning"):
+            for batch, rate in zip(batches, rates, strict=True):
+                optimizer.param_groups[0]["lr"] = self.lr * rate
+                loss = F.cross_entropy(model(batch.views[0].to(device)), batch.labels.to(device))
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        if not all(weight.isfinite().all() for weight in model.parameters()):
+            raise UsageError(f"fine-tuning diverged: lower --finetune_lr from {self.lr}")
+        return model.eval()
+
+
+class _Head(nn.Module):
+    """The probe, with weights that can be trained."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__()
+        self.mean, self.std = probe.mean, probe.std
+        self.weight, self.bias = (
+            nn.Parameter(probe.weight.clone()),
+            nn.Parameter(probe.bias.clone()),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return Probe(self.mean, self.std, self.weight, self.bias)(features)

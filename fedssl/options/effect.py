@@ -1,0 +1,28 @@
+"""Which options make one run's result differ from another's. It needs no class of the run."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Values = Mapping[str, Any]
+
+# Whether it changed anything shows only in the data's fingerprint.
+OLD_READING = "data.legacy"
+
+_MATTERS_IF: dict[str, Callable[[Values], object]] = {
+    "method.lars_trust": lambda values: values.get("optimizer") == "lars",
+    "method.whole_patches": lambda values: False,
+    "method.user_vectors": lambda values: values.get("method.user_verification"),
+    "data.size_multiple": lambda values: False,  # data.image_size shows what it did
+    # These follow from the others.
+    "rounds": lambda values: not values.get("image_budget"),
+    "clients_per_round": lambda values: not values.get("participation"),
+}
+_USUAL_TRUST = 0.001
+
+
+def with_effect(values: Values) -> dict[str, Any]:
+    """Without the options that do nothing here, and with one spelling for those that have two."""
+    kept = {flag: v for flag, v in values.items() if _MATTERS_IF.get(flag, bool)(values)}
+    if kept.get("method.lars_trust", 0) is None and values.get("weight_decay"):
+        kept["method.lars_trust"] = _USUAL_TRUST
+    return kept

@@ -1,0 +1,85 @@
+"""The user's own modules: a run keeps a copy and a hash of each, and never runs the copy."""
+
+import ast
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedssl.storage.folder import RunFolder
+
+Sources = dict[str, bytes]
+
+
+def sources_of(classes: Iterable[type]) -> Sources:
+    """The files that define these classes and their ancestors, and the files beside them that
+    those import, each under its path from the folder that it is imported from."""
+    modules = {sys.modules.get(base.__module__) for cls in classes for base in inspect.getmro(cls)}
+    waiting = []
+    for module in modules:
+        file = Path(getattr(module, "__file__", None) or "")
+        if module and file.suffix == ".py" and file.is_file() and not _is_installed(file):
+            depth = module.__name__.count(".") + (file.name == "__init__.py")
+            waiting.append((file.absolute().parents[depth], file.absolute()))
+    sources: Sources = {}
+    while waiting:
+        root, file = waiting.pop()
+        name = file.relative_to(root).as_posix()
+        if name not in sources and not name.startswith("fedssl/"):
+            sources[name] = file.read_bytes()
+            waiting += [(root, other) for other in _imported(sources[name], file, root)]
+    return dict(sorted(sources.items()))
+
+
+def hashes(sources: Sources) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in sources.items()}
+
+
+def changed(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """The files that both have, with other contents."""
+    return [name for name in before if after.get(name, before[name]) != before[name]]
+
+
+def keep_code(
+    folder: RunFolder, sources: Sources, summary: Mapping[str, Any], done: int
+) -> dict[str, Any]:
+    """Copy the files into the run, given its summary so far. Returns the facts for the next.
+
+    Code that changed while the run was paused goes beside the first copy, not over it.
+    """
+    changes = list(summary.get("code_changed_after", []))
+    if done and changed(summary.get("code", {}), hashes(sources)):
+        changes = sorted({*changes, done})
+    copies = folder.path / (f"code-after-round-{changes[-1]}" if changes else "code")
+    for name, content in sources.items():
+        (copies / name).parent.mkdir(parents=True, exist_ok=True)
+        (copies / name).write_bytes(content)
+    return {"code": hashes(sources)} | ({"code_changed_after": changes} if changes else {})
+
+
+def _is_installed(file: Path) -> bool:
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return in_packages or file.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _imported(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # a file that is named in an import that never runs
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            start, names = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.relative_to(root).parts):
+            start = file.parents[node.level - 1] if node.level else root
+            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+        else:
+            continue
+        for name in names:
+            path = start
+            for part in name.split("."):
+                path = path / part
+                yield from filter(Path.is_file, [path.with_suffix(".py"), path / "__init__.py"])

@@ -1,0 +1,42 @@
+"""`evaluations.json`: what `fedssl evaluate` found, for `fedssl compare` to show."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedssl.errors import UsageError
+from fedssl.files import replacing
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One kind of evaluation, of a run's encoder after `round` rounds and of an untrained one."""
+
+    round: int
+    settings: dict[str, Any]
+    trained: dict[str, float]
+    untrained: dict[str, float]
+
+
+class Evaluated(NamedTuple):
+    """One metric of an `Evaluation`."""
+
+    trained: float
+    untrained: float
+    settings: dict[str, Any]
+
+
+def read_evaluations(path: Path) -> dict[str, Evaluation]:
+    try:
+        stored = json.loads(path.read_bytes()) if path.exists() else {}
+        return {name: Evaluation(**fields) for name, fields in stored.items()}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged ({error}): delete it, and evaluate again") from error
+
+
+def store_evaluation(path: Path, name: str, evaluation: Evaluation) -> None:
+    evaluations = read_evaluations(path) | {name: evaluation}
+    with replacing(path) as file:
+        text = json.dumps({name: asdict(each) for name, each in evaluations.items()}, indent=2)
+        file.write(text.encode() + b"\n")
