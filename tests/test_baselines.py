@@ -35,6 +35,7 @@ from fedssl.evaluation import embed
 from fedssl.federation import unnest
 from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.options.layers import read_arguments
+from fedssl.run.building import make_parts
 from fedssl.run.config import Config
 from fedssl.seeding import stream
 
@@ -479,11 +480,26 @@ def test_public_images_are_held_out_or_named_and_have_no_labels(public, data, im
     assert not named.public.has_labels
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/baselines/*")), ids=lambda p: p.stem)
-def test_with_privacy_a_baseline_is_refused_by_name(path, tiny, refused):
-    message = refused(*tiny, f"--config={path}", "--privacy.noise_multiplier=1")
-    name = {"pooled": "centralized", "fedu": "byol", "fedema": "byol"}.get(path.stem, path.stem)
-    assert name.replace("_", "") in message.lower()
+@pytest.mark.parametrize("name", sorted({*FEDERATED} - {"fedu", "fedema"}))
+def test_privacy_refuses_a_baseline_whose_server_needs_more_than_a_sum(name, shipped):
+    (cls,) = [cls for cls in b.__all__ if cls.lower() == name.replace("_", "")]
+    with pytest.raises(fedssl.UsageError, match=f"^--privacy cannot cover --algorithm {cls}, as"):
+        shipped(name, "--privacy.noise_multiplier=1", "--method.head_norm=group")
+
+
+@pytest.mark.parametrize("name", ["fedu", "fedema"])
+def test_privacy_bounds_a_baseline_that_changes_only_the_clients(name, shipped):
+    flags = "--privacy.noise_multiplier=0", "--privacy.clip=1e-3", "--clients_per_round=4"
+    with pytest.raises(fedssl.UsageError, match="BatchNorm statistics"):
+        shipped(name, *flags)
+    module, first, _ = shipped(name, *flags, "--method.head_norm=group", "--lr=1")
+    moved = fedssl.federation.norm(fedssl.federation.difference(state(module.method), first))
+    assert 1e-4 < moved <= 2 * 1e-3
+    assert module.trainer.callback_metrics["update/norm"] == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_privacy_refuses_pooled_training(tiny, refused):
+    assert "--centralized has none" in refused(*tiny, "--centralized", "--privacy.epsilon=1")
     assert not Path("runs").exists()
 
 
@@ -493,7 +509,11 @@ def test_with_privacy_a_baseline_is_refused_by_name(path, tiny, refused):
         ("--algorithm=FedU", "--method BYOL"),
         ("--algorithm=FedCA --method=DictionaryCL", "--data.public_fraction"),
         ("--algorithm=FeatARC --method=AlignedSimCLR", "--server FedAvg"),
-        ("--algorithm=FedSC --method=SharedSpectral --method.projection_dim=17000", "GiB"),
+        (
+            "--algorithm=FedSC --method=SharedSpectral --method.projection_dim=6500 "
+            "--partition.clients=26",
+            "GiB",
+        ),
         ("--algorithm=HeteroSSFL --algorithm.encoders=[vgg]", "--algorithm.encoders"),
     ],
 )
@@ -508,7 +528,7 @@ def shipped(tiny):
     def fit(name, *flags):
         flags = [*tiny, f"--config={ROOT}/configs/baselines/{name}.yaml", "--lr=0.003", *flags]
         config = Config(read_arguments([*flags, *QUICK.get(name, "").split()]))
-        parts = {n: config.make(n) for n in ("data", "method", "partition", "algorithm", "server")}
+        parts = make_parts(config) | {"data": config.make("data")}
         module, rounds = config.make("federation", **parts), []
         first = state(module.method)
         note = LambdaCallback(on_train_epoch_end=lambda t, _: rounds.append({**t.callback_metrics}))

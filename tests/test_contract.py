@@ -9,7 +9,8 @@ from fedssl.testing import contract_test
 
 pytestmark = [pytest.mark.xdist_group("contract"), pytest.mark.usefixtures("forks")]
 
-# So that four rounds reach each mechanism.
+CHEAP = "--encoder=tiny_cnn", "--rounds=3"
+# So that so few rounds reach each mechanism.
 EARLY = {
     "cbafed": "--data.label_fraction=0.5 --algorithm.warmup=0.25 --algorithm.threshold=0 "
     "--algorithm.labelled_fits=6 --rounds=6",
@@ -17,18 +18,19 @@ EARLY = {
     "fedca": "--algorithm.pretrain_steps=2",
     "fedmoco": "--method.queue_size=64 --algorithm.eta=0.5",
     "fedu": "--algorithm.threshold=0",
+    "hetero_ssfl": "--algorithm.encoders=[small_cnn]",
     "ldawa": "--algorithm.warmup=1",
-    "mae": "--method.user_verification=1",
+    "mae": "--encoder=tiny_vit --method.user_verification=1",
     "orchestra": "--algorithm.server_steps=5 --algorithm.local_clusters=2 --method.clusters=4",
     "private": "--privacy.seed=1 --privacy.clip=0.01 --privacy.adaptive --privacy.count_noise=2",
-    "semifed": "--algorithm.every=2 --algorithm.confidence=0 --algorithm.most=3",
+    "semifed": "--algorithm.every=2 --algorithm.confidence=0 --algorithm.most=3 --rounds=4",
     "simclr": "--data.label_fraction=0.5 --method.user_verification=1 --dropout=0.4",
     "simsiam": "--lr=0.003",  # the tiny recipe's own, which its config would replace
 }
 FILES = [*sorted(ROOT.glob("configs/methods/*")), *sorted(ROOT.glob("configs/baselines/*"))]
 
 test_shipped = contract_test(
-    {path.stem: [f"--config={path}", *EARLY.get(path.stem, "").split()] for path in FILES}
+    {path.stem: [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split()] for path in FILES}
 )
 
 
@@ -42,7 +44,7 @@ class Leaky(fedssl.SimCLR):
         return super().objective(z1, z2) * torch.tensor(float(self.steps)).sqrt()
 
 
-LEAKY = contract_test({"leaky": ["--method=test_contract.Leaky"]})
+LEAKY = contract_test({"leaky": ["--method=test_contract.Leaky", *CHEAP]})
 
 
 @pytest.mark.parametrize("promise", ["resume", "clients"])

@@ -155,6 +155,7 @@ def test_a_federation_logs_its_clients_temperatures(train):
     )
 
 
+@pytest.mark.slow
 def test_the_block_model_example_finds_the_spectral_clusters(capsys, tmp_path):
     run_example("block_model")
     lines = capsys.readouterr().out.splitlines()

@@ -33,6 +33,7 @@ def test_a_run_that_recovered_or_has_not_begun_has_no_symptom():
             {"target/first_share": 0.82},
             "82% of its first weights remain; try --method.target_state",
         ),
+        ({"train/skipped_share": 0.25}, "25% of the steps overflowed"),
         ({"probe/accuracy": 0.39}, "ended at 39.0%, under round 0's 40.0%"),
     ],
 )

@@ -79,6 +79,7 @@ def test_boxes_are_distributed_as_torchvisions(scale):
     assert_same_distribution(views.draw_boxes(4000, 32, np.random.default_rng(0)), theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strength", [0.4, 0.9])
 def test_whole_views_are_distributed_as_torchvisions(strength):
     ramp = torch.linspace(0, 1, 16)

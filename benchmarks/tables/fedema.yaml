@@ -12,8 +12,9 @@ settings:
       --partition KClasses --partition.clients 5 --partition.classes 20
 rows:
   FedBYOL: --method BYOL
-  FedSimCLR: --method SimCLR
-  FedMoCo v2: --method MoCo --method.projection_dim 128
+  FedSimCLR: --method SimCLR --method.temperature 0.07
+  # The authors sum the two directions of MoCo, where ours takes their mean.
+  FedMoCo v2: --method MoCo --method.hidden_dim 512 --method.projection_dim 128
   FedU: --config configs/baselines/fedu.yaml
   FedEMA: --config configs/baselines/fedema.yaml
   Alone: --method BYOL --config configs/baselines/alone.yaml

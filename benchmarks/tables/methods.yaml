@@ -16,6 +16,8 @@ rows:
   MoCo with kernels: --config configs/methods/moco_kernel.yaml
   BarlowTwins: --config configs/methods/barlow_twins.yaml
   VICReg: --config configs/methods/vicreg.yaml
+  DINO: --config configs/methods/dino.yaml
+  MAE: --config configs/methods/mae.yaml
   FedProx: --config configs/methods/fedprox.yaml
   Scaffold: --config configs/methods/scaffold.yaml
   Private at epsilon 8: --config configs/methods/private.yaml

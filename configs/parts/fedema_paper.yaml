@@ -16,3 +16,10 @@ data:
 method:
   hidden_dim: 4096
   projection_dim: 2048
+  head_norm: batch
+views:
+  crop_min: 0.08
+  brightness: 0.8
+  contrast: 0.8
+  saturation: 0.8
+  hue: 0.2

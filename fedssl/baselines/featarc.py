@@ -95,7 +95,7 @@ class FeatARC(Average):
         return Update(site.client.id, delta, self.weigh(site.client), extras)
 
     def closest(self, site: Site, models: list[Weights]) -> int:
-        images = site.images[site.rng.permutation(len(site.client.rows))[: self.images]]
+        images = site.some_images(self.images)
         own, cosines = embed(site.model.encoder, images), []
         for weights in models:
             site.load(weights)

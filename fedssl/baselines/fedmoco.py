@@ -96,7 +96,7 @@ class FedMoCo(Average):
     def visit(self, site: Site) -> Update:
         if not self.adaptive:
             return super().visit(site)
-        sample = site.images[site.rng.permutation(len(site.client.rows))[:_SAMPLE]]
+        sample = site.some_images(_SAMPLE)
         before = embed(site.model.encoder, sample)
         update = super().visit(site)
         r = representational_similarity(before, embed(site.model.encoder, sample))

@@ -86,7 +86,7 @@ class FedSC(Average):
             state |= {"R": zeros(len(asked), width, width), "weights": zeros(len(asked))}
         for update in round.exchange(asked, lambda _: Message(round.weights), self.report):
             state["R"][update.client] = update.extras["R"]
-            state["weights"][update.client] = update.weight
+            state["weights"][update.client].fill_(update.weight)
         return super().run_round(round)
 
     @torch.no_grad()
@@ -99,10 +99,10 @@ class FedSC(Average):
 
     def send(self, round: Round, client: Client) -> Message:
         weights = round.state["weights"].clone()
-        weights[client.id] = 0
+        weights[client.id].zero_()
         others = torch.tensordot(weights, round.state["R"], dims=1) / weights.sum().clamp(min=1)
-        alpha = interpolate("linear", round.progress, *self.alphas) if weights.any() else 1.0
-        return Message(round.weights, {"others": others, "alpha": others.new_tensor(alpha)})
+        alpha = others.new_full((), interpolate("linear", round.progress, *self.alphas))
+        return Message(round.weights, {"others": others, "alpha": alpha.where(weights.any(), 1)})
 
     def download(self, site: Site) -> None:
         model, extras = site.model_as(SharedSpectral), site.received.extras

@@ -107,7 +107,7 @@ class Orchestra(Average):
 
     def cluster(self, site: Site) -> Update:
         target = site.model_as(ClusterPrediction).target
-        sample = site.images[site.rng.permutation(len(site.client.rows))[: self.images]]
+        sample = site.some_images(self.images)
         # A copy, as its BatchNorm must see the batch as in training without keeping any of it.
         points = unit(copy.deepcopy(target).train()(site.views(sample, site.rng)))
         return Update(

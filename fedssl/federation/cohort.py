@@ -39,7 +39,7 @@ def check_cohort(size: int, keeps_weights: bool, steps: Sequence[UpdateStep]) ->
 def mean_embedding(site: Site) -> Tensor:
     """Of one view each of some of the client's images."""
     method = site.model
-    sample = site.images[site.rng.permutation(len(site.client.rows))[: method.user_images]]
+    sample = site.some_images(method.user_images)
     with evaluating(method), site.precision():
         return method.verifier.mean(method.encoder(site.views(sample, site.rng)))
 

@@ -96,6 +96,10 @@ class Site:
         """Copy these tensors, which may be only some, into the model."""
         copy_into(weights_of(self.model), weights)
 
+    def some_images(self, count: int) -> Tensor:
+        """Up to so many of `images`, drawn at random."""
+        return subset(self._data.pixels, self.rng.permutation(self.client.rows)[:count])[:]
+
     def change(self) -> Weights:
         """The model's weights minus those received."""
         return difference(weights_of(self.model), self.received.weights)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedssl.devices import to_device
 from fedssl.losses.numerics import unit
 
 _SHARPNESS = 25
@@ -23,7 +24,8 @@ def balanced_kmeans(points: Tensor, clusters: int, passes: int = 5) -> Tensor:
     """Unit centroids of unit points. One that is left empty starts again at a random point."""
 
     def random_points() -> Tensor:
-        return points[torch.randperm(max(clusters, len(points)))[:clusters] % len(points)]
+        rows = torch.randperm(max(clusters, len(points)))[:clusters] % len(points)
+        return points[to_device(rows, points.device)]
 
     centroids = random_points()
     for _ in range(passes):

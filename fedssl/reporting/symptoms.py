@@ -15,7 +15,7 @@ Rows = Sequence[Mapping[str, float]]
 
 def symptoms(rows: Rows) -> list[str]:
     """A line for each, from the rows of `metrics.csv`."""
-    checks = _collapse, _blind_verification, _stale_target, _lost_accuracy
+    checks = _collapse, _blind_verification, _stale_target, _skipped_steps, _lost_accuracy
     return [f"Warning: {text}." for check in checks for text in check(rows)]
 
 
@@ -50,6 +50,12 @@ def _stale_target(rows: Rows) -> Iterator[str]:
                 "first weights remain; try --method.target_state reset or a lower "
                 "--method.target_momentum"
             )
+
+
+def _skipped_steps(rows: Rows) -> Iterator[str]:
+    shares = [row["train/skipped_share"] for row in rows if "train/skipped_share" in row]
+    if shares and fmean(shares) > 0.1:
+        yield f"{fmean(shares):.0%} of the steps overflowed; try --precision bf16 or 32"
 
 
 def _lost_accuracy(rows: Rows) -> Iterator[str]:
