@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tifffile
 import torch
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
@@ -192,3 +193,19 @@ def test_a_site_with_splits_of_its_own_changes_no_other(sites):
     shutil.copytree("own", "sites/site1/train")
     write_classes(Path("sites/site1/test"), classes=3, per_class=2, seed=9)
     torch.testing.assert_close(saved_weights(deploy(sites)), saved_weights(simulate()))
+
+
+def test_sites_agree_on_one_range_for_their_bands():
+    for name, high in [("dim", 1000), ("bright", 3000)]:
+        (folder := Path("sites", name)).mkdir()
+        for number in range(8):
+            values = torch.arange(16 * 16 * 5).view(16, 16, 5).roll(number) % 2 * high
+            tifffile.imwrite(folder / f"{number}.tif", values.short().numpy())
+    deployed = deploy(Grid("dim", "bright"), "--data.channels=5", "--rounds=1")
+    assert fedssl.load_encoder(deployed).reading == {"channels": 5, "range": [0, 3000]}
+    for name in ("site1", "site2", "site10"):
+        shutil.rmtree(Path("sites", name))
+    simulated = simulate("--data.channels=5", "--rounds=1")
+    torch.testing.assert_close(
+        saved_weights(deployed), saved_weights(simulated), rtol=1e-4, atol=1e-5
+    )

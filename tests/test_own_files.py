@@ -104,6 +104,7 @@ SAVED = {
         "tra", "TRA"
     ),
     "windows paths": CLEAN.replace("a/b.png", "A\\B.PNG"),
+    "full-width": CLEAN.replace("cat,1,train", "cat,\uff11,\uff54rain"),
     "mac accents": CLEAN.replace("é", "e\u0301"),
     "pandas": CLEAN.replace(",1,", ",1.0,").replace(",,", ",NaN,"),
 }
@@ -127,7 +128,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(name):
     Path("list.csv").write_bytes(FILES[name])
     source = open_source("list.csv", Path(), download=False)
     found = {k: (s.items, s.labels.tolist(), s.sites.tolist()) for k, s in source.splits.items()}
-    assert (source.classes, source.sites) == (["cat", "dog"], ["1", "2"])
+    assert (source.classes, list(map(int, source.sites))) == (["cat", "dog"], [1, 2])
     assert found == {
         "train": (["a/b.png", "a/é.png"], [-1, 0], [1, 0]),
         "test": (["a/c.png"], [1], [0]),

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from torchvision.datasets import ImageFolder
 
 from fedssl import ImageData, UsageError
 from fedssl.data.holding_out import hold_out, stratified_order
-from fedssl.data.sources import Listing, open_source
+from fedssl.data.sources import Listing, named, open_source
 
 
 class Row(NamedTuple):
@@ -313,3 +315,24 @@ def test_another_encoding_gets_a_notice_and_can_be_named(encoding, labels):
 def test_a_wrong_encoding_is_one_line(name, refused):
     manifest_in("cp1251", "кот,пёс")
     assert "--data.encoding" in refused("--data.source=list.csv", f"--data.encoding={name}")
+
+
+@pytest.mark.parametrize("source", ["csv", "one parquet", "dictionaries"])
+def test_a_gap_in_the_client_column_is_no_site(source):
+    with pytest.raises(UsageError, match="gives no client"):
+        ImageData(SOURCES[source](rows_of("NA/train:a,b NaN/train:a,b")), sites=True)
+
+
+def test_processes_that_share_a_root_download_once(monkeypatch):
+    downloads = []
+
+    def fetch(root, download):
+        if not (root / "archive").exists():
+            downloads.append(download)
+            time.sleep(0.05)
+            (root / "archive").touch()
+
+    monkeypatch.setitem(named.NAMED, "cifar10", fetch)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: named.read_named("cifar10", Path("root"), True), range(3)))
+    assert downloads == [True]

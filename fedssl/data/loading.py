@@ -71,10 +71,11 @@ class Loader:
     @property
     def notes(self) -> list[str]:
         notes = [f"{item}, for one, {remark}." for remark, item in self._remarks.items()]
-        if self._found_range and self.levels.range not in (None, (0, 1)):
+        if self._found_range and self.levels.range not in (None, (0, 1), (0, 255)):
             low, high = self.levels.range or ()
             notes.append(
-                f"Raw values from {low:g} to {high:g} span black to white: --data.range sets that."
+                f"Raw values from {low:g} to {high:g} span black to white. That comes from all "
+                "clients' images, outside any privacy budget: --data.range sets it."
             )
         return notes
 

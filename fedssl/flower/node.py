@@ -31,6 +31,7 @@ _FLAGS = {
     "source": "data.source",
     "root": "data.root",
     "proxy": "data.proxy",
+    "encoding": "data.encoding",
     "accelerator": "accelerator",
 }
 
@@ -56,7 +57,9 @@ class Node:
         data = self._data(self._config(payload.facts["flags"]))
         for note in data.notes:
             print(printable(note))
-        return Payload({"images": len(data.train), "checksum": data.fingerprint()})
+        return Payload(
+            {"images": len(data.train), "checksum": data.fingerprint(), "range": data.range}
+        )
 
     def visit(self, payload: Payload) -> Payload:
         request = VisitRequest(**payload.facts)
@@ -101,12 +104,13 @@ class Node:
     def _config(self, flags: Layer) -> Config:
         return Config([flags, self.own])
 
-    def _source(self) -> Source:
-        return open_source(self.own["data.source"], self.root, download=False)
+    def _source(self, legacy: bool = False) -> Source:
+        name, encoding = self.own["data.source"], self.own.get("data.encoding")
+        return open_source(name, self.root, download=False, encoding=encoding, legacy=legacy)
 
     def _data(self, config: Config) -> ImageData:
         """Split as a simulation splits a site of this name."""
-        source = self._source()
+        source = self._source(config["data.legacy"])
         splits = {k: replace(s, sites=np.zeros(len(s), int)) for k, s in source.splits.items()}
         return config.make("data", source=replace(source, splits=splits, sites=[self.name]))
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fedssl.data import UNLABELLED, ImageData, ImageSet
+from fedssl.data.levels import Levels
 from fedssl.data.sources.listing import in_order
 from fedssl.errors import UsageError, check_format
 from fedssl.files import replacing
@@ -37,9 +38,17 @@ class Roster:
 
     @classmethod
     def call(
-        cls, link: Link, sites: int, classes: list[str] | None, flags: Callable[[list[str]], Layer]
+        cls,
+        link: Link,
+        sites: int,
+        classes: list[str] | None,
+        flags: Callable[[list[str]], Layer],
+        set_range: Callable[[list[float]], object] = id,
     ) -> "Roster":
-        """Ask twice, as a site's splits depend on the classes of all."""
+        """Ask twice, as a site's splits depend on the classes of all.
+
+        If the sites find ranges for their raw values, all are asked again with one that spans them.
+        """
         hellos = [reply.facts for reply in link.greet(with_classes=classes is None)]
         given = [hello["name"] for hello in hellos]
         if len(names := in_order(given)) < len(given):
@@ -49,6 +58,11 @@ class Roster:
         if classes is None:
             classes = in_order(name for hello in hellos for name in hello["classes"])
         replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags(classes)})))
+        found = [reply.facts.get("range") for reply in replies.values()]
+        if ranges := list(filter(None, found)):
+            set_range(agreed := [min(r[0] for r in ranges), max(r[1] for r in ranges)])
+            if found != [agreed] * len(found):
+                replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags(classes)})))
         names = [name for name in names if name in replies]
         if len(names) < sites:
             raise UsageError(f"only {len(names)} of {sites} sites could start: see their logs")
@@ -73,8 +87,16 @@ class Roster:
 class RemoteData(ImageData):
     """As much of the sites' data as the server knows: how many images each has."""
 
-    def __init__(self, roster: Roster, image_size: int, label_fraction: float, keep: float) -> None:
+    def __init__(
+        self,
+        roster: Roster,
+        image_size: int,
+        label_fraction: float,
+        keep: float,
+        levels: Levels | None = None,
+    ) -> None:
         self.roster, self.image_size = roster, image_size
+        self.levels = levels or Levels()
         self.classes, self.site_names = roster.classes, roster.names
         self.label_fraction, self.labels_by = label_fraction, "image"
         self.keep, self.keep_by, self.proxy = keep, "random", None  # which gives the same sizes

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
 from fedssl.data import Natural
+from fedssl.data.levels import Levels
 from fedssl.errors import UsageError, check_range
 from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.link import Link
@@ -25,7 +26,7 @@ from fedssl.seeding import check_seed, seeded
 # The starts of the flags that a site is not sent: they are the server's, or its own to choose.
 _NOT_SENT = (
     *("accelerator", "devices", "num_nodes", "rank_timeout", "callbacks", "wandb.", "privacy.seed"),
-    *("data.source", "data.root", "data.download", "data.proxy"),
+    *("data.source", "data.root", "data.download", "data.proxy", "data.encoding"),
 )
 
 app = ServerApp()
@@ -57,9 +58,13 @@ def serve(arguments: list[str], link: Link, sites: int) -> int:
         print(f"Waiting for {sites} sites.", flush=True)
         link.wait_for(sites)
         flags = partial(_flags_for_sites, config)
-        roster = roster or Roster.call(link, sites, config["data.classes"], flags)
+        set_range = partial(config.given.__setitem__, "data.range")
+        roster = roster or Roster.call(link, sites, config["data.classes"], flags, set_range)
+        levels = Levels.parse(config["data.channels"], config["data.range"])
         sizes = (config[f"data.{name}"] for name in ("image_size", "label_fraction", "keep"))
-        parts |= config.arguments("federation") | {"data": RemoteData(roster, *sizes)}
+        parts |= config.arguments("federation") | {
+            "data": RemoteData(roster, *sizes, levels=levels)
+        }
         federation = Coordinator(link, roster, flags(roster.classes), **parts)
     run = _Deployment(federation, measures=[], callbacks=callbacks, config=config)
     config.given["precision"] = precision  # each site settles auto for its own device

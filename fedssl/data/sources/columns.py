@@ -46,6 +46,12 @@ def as_label(cell: object) -> str | None:
     return None if name.lower() in _NO_LABEL else name
 
 
+def as_site(cell: object) -> str | None:
+    """Only what a program writes for a gap counts as one: NA may be North America."""
+    name = as_name(cell) or ""
+    return None if name.lower() in ("", "#n/a", "n/a", "nan", "null") else name
+
+
 def as_split(cell: object, place: object, default: str = "train") -> str:
     if split := split_named_in(str(cell)):
         return split

@@ -26,7 +26,7 @@ def split_named_in(name: str) -> str | None:
 
     Of several such words, the last counts.
     """
-    if re.search("unlabell?ed", name := name.lower()):
+    if re.search("unlabell?ed", name := unicodedata.normalize("NFKC", name).lower()):
         return "unlabelled"
     if re.fullmatch("labell?ed", name):
         return "train"
@@ -161,7 +161,8 @@ def name_key(name: str) -> str:
     """
     composed = unicodedata.normalize("NFC", name.strip())
     if len(composed) == 1:
-        return composed
+        is_wide = unicodedata.east_asian_width(composed) == "F"
+        return unicodedata.normalize("NFKC", composed) if is_wide else composed
     return unicodedata.normalize("NFKC", composed).casefold().rstrip(".\0")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedssl.data.images import UNLABELLED
-from fedssl.data.sources.columns import as_label, as_name, as_split
+from fedssl.data.sources.columns import as_label, as_name, as_site, as_split
 from fedssl.data.sources.listing import (
     Entry,
     Item,
@@ -57,7 +57,7 @@ class Table:
     ) -> None:
         """`split` is that of a row which names none itself."""
         split = as_split(cells.get("split"), place, split)
-        label, site = as_label(cells.get("label")), as_name(cells.get("client"))
+        label, site = as_label(cells.get("label")), as_site(cells.get("client"))
         if label is None and (blank := as_name(cells.get("label"))):
             self._blanks.add(blank)
         if split == "unlabelled":
