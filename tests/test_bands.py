@@ -282,3 +282,11 @@ def test_turns_and_flips_give_the_eight_symmetries_and_bands_keep_their_ratios()
 def test_a_sideways_uncompressed_tiff_that_is_not_square_is_not_scrambled():
     upright = scaled(np.pad(RAMP, [(0, 0), (8, 8)]), 255, "u1")
     assert is_close(read(tiff(np.rot90(upright), extratags=[(274, "H", 1, 6)]))[0][0], GREY)
+
+
+def test_stretching_keeps_the_sides_that_cropping_loses():
+    wide = png(np.pad(np.zeros((SIDE, 60), np.uint8), [(0, 0), (30, 30)], constant_values=255))
+    assert read(wide)[0].max() == 0
+    pixels, data = read(wide, fit="stretch")
+    assert (pixels[0, 0, :, 0] > 127).tolist() == [True] * 10 + [False] * 20 + [True] * 10
+    assert data.spec().reading == {"fit": "stretch"}

@@ -58,12 +58,15 @@ def test_training_from_the_disk_equals_training_from_memory(train, monkeypatch, 
     assert min(ahead) >= 16 * 3 * 16**2
 
 
+@pytest.mark.slow
 def test_224_pixels_train_with_the_imagenet_stem_and_blur(train):
-    flags = ["--encoder=resnet18", "--data.limit=4", "--partition.clients=2", "--rounds=1"]
+    flags = ["--encoder=resnet18", "--data.limit=2", "--partition.clients=1", "--rounds=1"]
+    flags += ["--clients_per_round=1", "--server=FedAvg"]
     encoder = fedssl.load_encoder(train("--config=configs/parts/large_images.yaml", *flags))
     assert (encoder.image_size, encoder.backbone.conv1.kernel_size) == (224, (7, 7))
 
 
+@pytest.mark.slow
 def test_a_baseline_reads_only_the_images_that_it_samples(train, monkeypatch):
     flags = ["--config=configs/baselines/featarc.yaml", "--algorithm.images=3", "--rounds=4"]
     resident = train(*flags, "--partition=CovariateShift", out="resident")

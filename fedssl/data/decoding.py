@@ -68,7 +68,7 @@ def decode(
     levels: Levels = _AS_SHOWN,
     notice: Callable[[Raster], object] = id,
 ) -> np.ndarray:
-    """C x size x size uint8: scaled to cover the square, and cropped about the centre.
+    """C x size x size uint8: scaled to cover the square and cropped, or else stretched to it.
 
     `notice` is shown any image that is more than an 8-bit picture.
     """
@@ -84,7 +84,8 @@ def decode(
             shown = _as_shown(parts[0])
             parts = [shown.convert("L") if levels.channels == 1 else shown]
         if parts[0].size != (size, size):
-            parts = [ImageOps.fit(part, (size, size), Image.Resampling.BICUBIC) for part in parts]
+            fit = ImageOps.fit if levels.fit == "crop" else Image.Image.resize
+            parts = [fit(part, (size, size), Image.Resampling.BICUBIC) for part in parts]
         return np.ascontiguousarray(np.dstack(parts).transpose(2, 0, 1))
 
 

@@ -44,7 +44,7 @@ class DataSpec:
     Attributes:
         images: The size of the training set, which `Batch.indices` point into.
         labelled: Whether training sees any labels.
-        reading: The `channels` and `range` of `ImageData`, where they are not a plain picture's.
+        reading: The `channels`, `range` and `fit` of `ImageData`, where not the defaults.
     """
 
     image_size: int = 32

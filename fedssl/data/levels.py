@@ -5,15 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from fedssl.data.rasters import Raster
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError, check_choice, check_range
 
 Range = tuple[float, float]
 Channels = int | list[int] | str
+Fit = Literal["crop", "stretch"]
 RangeLike = list[float] | str | None
 
 MAX_CHANNELS = 512
@@ -44,9 +45,13 @@ class Levels:
     range: Range | None = None
     legacy: bool = False
     awaits_range: bool = False
+    fit: Fit = "crop"
 
     @classmethod
-    def parse(cls, channels: Channels, range: RangeLike, legacy: bool = False) -> "Levels":
+    def parse(
+        cls, channels: Channels, range: RangeLike, legacy: bool = False, fit: Fit = "crop"
+    ) -> "Levels":
+        check_choice("data.fit", fit, get_args(Fit))
         bands, ends = _numbers(channels), _numbers(range)
         if not bands or not all(band.is_integer() for band in bands):
             raise UsageError(
@@ -58,7 +63,7 @@ class Levels:
             raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
         is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
         chosen = int(bands[0]) if is_count else tuple(map(int, bands))
-        return cls(chosen, (ends[0], ends[1]) if ends else None, legacy, not (ends or legacy))
+        return cls(chosen, (ends[0], ends[1]) if ends else None, legacy, not (ends or legacy), fit)
 
     @property
     def count(self) -> int:
@@ -67,8 +72,8 @@ class Levels:
     @property
     def reading(self) -> dict[str, Any]:
         """The options of `ImageData` that read other images alike."""
-        options = {"channels": self.channels, "range": self.range}
-        return {name: value for name, value in options.items() if value not in (3, None)}
+        options = {"channels": self.channels, "range": self.range, "fit": self.fit}
+        return {name: value for name, value in options.items() if value not in (3, None, "crop")}
 
     @property
     def is_picture(self) -> bool:

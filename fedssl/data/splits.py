@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from fedssl.data.holding_out import Splitter, without_tiny_sites
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, DataSpec, ImageSet
-from fedssl.data.levels import Channels, Levels, RangeLike
+from fedssl.data.levels import Channels, Fit, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
@@ -43,8 +43,8 @@ class ImageData(Configurable):
         source: demo, cifar10, cifar100, tiny_imagenet, stl10, or the path of an image folder, a
             CSV manifest or Parquet files. From Python, also a torch Dataset, or one a split.
         limit: The most images to keep in each split; with sites, of each site.
-        image_size: Side in pixels; images are scaled and centre-cropped to it. By default their
-            own shorter side, up to 64; for stl10, 96.
+        image_size: Side in pixels; images are scaled to a square of it. By default their own
+            shorter side, up to 64; for stl10, 96.
         val_fraction: Share of the training set held out for tuning, unless the source has a
             validation split of its own.
         seed: Fixes the held-out splits and which images the limit keeps.
@@ -66,6 +66,8 @@ class ImageData(Configurable):
             bands, counting from 1.
         range: LOW,HIGH: the raw values that become black and white. By default, files of over
             8 bits share one range that is found from the training images.
+        fit: How an image becomes square: crop keeps its centre, and stretch keeps all of it, so
+            that random crops reach its edges.
         encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
         size_multiple: The automatic image size is rounded to a multiple of this. The command line
             sets it to the patch of a ViT.
@@ -96,6 +98,7 @@ class ImageData(Configurable):
         cache: Changeable[Caching] = "auto",
         channels: Channels = 3,
         range: RangeLike = None,
+        fit: Fit = "crop",
         encoding: Changeable[str | None] = None,
         size_multiple: Changeable[int] = 1,
         legacy: Annotated[bool, Formerly(True)] = False,
@@ -117,7 +120,7 @@ class ImageData(Configurable):
         self.label_fraction, self.labels_by = label_fraction, labels_by
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
-        levels = Levels.parse(channels, range, legacy)
+        levels = Levels.parse(channels, range, legacy, fit)
         read = partial(open_source, root=store, download=download, encoding=encoding, legacy=legacy)
         found = source if isinstance(source, Source) else read(source, by_site=sites)
         found = with_classes(found, classes)

@@ -28,7 +28,9 @@ def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
     steps = [
         f"turn it upright by its EXIF tag, and {colours.get(str(chosen), f'take bands {bands}')}",
         *([scaling.format(*reading["range"])] if "range" in reading else []),
-        f"scale its shorter side to {side} (bicubic), and crop the centre to {side} x {side}",
+        f"stretch it to {side} x {side} (bicubic)"
+        if reading.get("fit") == "stretch"
+        else f"scale its shorter side to {side} (bicubic), and crop the centre to {side} x {side}",
         f"divide by 255, and stack as N x {count} x H x W float32",
     ]
     if is_scaled_inside:

@@ -32,7 +32,7 @@ class Embed(Command):
     shares = (
         *("data.source", "data.root", "data.download", "data.image_size", "data.limit"),
         *("data.sites", "data.skip_corrupt", "data.cache", "accelerator"),
-        *("data.channels", "data.range", "data.encoding", "data.legacy"),
+        *("data.channels", "data.range", "data.fit", "data.encoding", "data.legacy"),
     )
 
     out: str | None = None
@@ -57,7 +57,9 @@ class Embed(Command):
             encoding=options["data.encoding"],
             legacy=options["data.legacy"],
         )
-        levels = Levels.parse(*(options[f"data.{key}"] for key in ("channels", "range", "legacy")))
+        levels = Levels.parse(
+            *(options[f"data.{key}"] for key in ("channels", "range", "legacy", "fit"))
+        )
         size = options["data.image_size"] or encoder.image_size
         loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
         features = []
