@@ -45,6 +45,7 @@ def test_an_interrupted_cache_keeps_its_whole_images(decoded, file, cut, lost):
     assert len(decoded) == lost
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partition", ["IID", "CovariateShift"])
 def test_training_from_the_disk_equals_training_from_memory(train, monkeypatch, partition):
     resident, ahead = train(f"--partition={partition}", out="resident"), []

@@ -86,7 +86,7 @@ def decode(
         if parts[0].size != (size, size):
             fit = ImageOps.fit if levels.fit == "crop" else Image.Image.resize
             parts = [fit(part, (size, size), Image.Resampling.BICUBIC) for part in parts]
-        return np.ascontiguousarray(np.dstack(parts).transpose(2, 0, 1))
+        return np.ascontiguousarray(np.dstack([np.asarray(p) for p in parts]).transpose(2, 0, 1))
 
 
 @contextmanager

@@ -91,10 +91,10 @@ def from_pillow(image: Image.Image) -> Raster:
     profile = image.info.get("icc_profile")
     turn_upright(image)
     if has_deep_mode(image):
-        return Raster(np.atleast_3d(image), is_negative=is_negative, profile=profile)
+        return Raster(np.atleast_3d(np.asarray(image)), is_negative=is_negative, profile=profile)
     alpha: Alpha = "A" if image.has_transparency_data else ""
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
-    return Raster(np.atleast_3d(image.convert(mode + alpha)), alpha, profile=profile)
+    return Raster(np.atleast_3d(np.asarray(image.convert(mode + alpha))), alpha, profile=profile)
 
 
 def from_deep_png(image: Image.Image, file: BinaryIO) -> Raster:

@@ -61,9 +61,9 @@ def serve(arguments: list[str], link: Link, sites: int) -> int:
         set_range = partial(config.given.__setitem__, "data.range")
         roster = roster or Roster.call(link, sites, config["data.classes"], flags, set_range)
         levels = Levels.parse(config["data.channels"], config["data.range"], fit=config["data.fit"])
-        sizes = (config[f"data.{name}"] for name in ("image_size", "label_fraction", "keep"))
+        sizes = {name: config[f"data.{name}"] for name in ("image_size", "label_fraction", "keep")}
         parts |= config.arguments("federation") | {
-            "data": RemoteData(roster, *sizes, levels=levels)
+            "data": RemoteData(roster, levels=levels, **sizes)
         }
         federation = Coordinator(link, roster, flags(roster.classes), **parts)
     run = _Deployment(federation, measures=[], callbacks=callbacks, config=config)
