@@ -20,6 +20,10 @@ EARLY = {
     "fedu": "--algorithm.threshold=0",
     "hetero_ssfl": "--algorithm.encoders=[small_cnn]",
     "ldawa": "--algorithm.warmup=1",
+    "median": "--participation=0.75 --faulty=0.4 --fault=noisy --fault_scale=1 --stragglers=0.5 "
+    "--local_steps=3",
+    "trimmed_mean": "--participation=0.75 --faulty=0.4 --fault=nonfinite --drop_nonfinite "
+    "--method=BYOL --image_budget=130",
     "mae": "--encoder=tiny_vit --method.user_verification=1",
     "orchestra": "--algorithm.server_steps=5 --algorithm.local_clusters=2 --method.clusters=4",
     "private": "--privacy.seed=1 --privacy.clip=0.01 --privacy.adaptive --privacy.count_noise=2",

@@ -82,6 +82,9 @@ def simulate(*flags):
         "--method=Consistency --algorithm=SemiFed --algorithm.every=2 --data.label_fraction=0.5",
         "--privacy.noise_multiplier=0.01 --privacy.adaptive --privacy.seed=1",
         "--encoder=start.safetensors --method=BYOL",
+        "--algorithm=Median --participation=1 --faulty=0.3 --fault=noisy --fault_scale=0.5 "
+        "--stragglers=0.5 --local_steps=2 --image_budget=100",
+        "--method=BYOL --participation=1 --faulty=0.3 --fault=nonfinite --drop_nonfinite",
     ],
 )
 def test_a_deployment_equals_its_simulation(sites, flags):

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedssl.data import ImageData
 from fedssl.federation.precision import resolve_precision
-from fedssl.options.effect import OLD_READING, with_effect
+from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, OLD_READING, with_effect
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
 from fedssl.run.settings import absolute_paths
@@ -33,7 +33,7 @@ class Trial:
         self.values = config.values() | paths
         if self.values["precision"] != "auto":
             self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
-        self.free = config.changeable() - {"rounds", "image_budget", "data.source", *paths}
+        self.free = config.changeable() - {*CHANGEABLE_WITH_EFFECT, "data.source", *paths}
         self.left_open = [flag for flag in _SETTLED_LATER if self.values[flag] is None]
         self._if_absent = config.if_absent()
 

@@ -1,6 +1,13 @@
 """The round, the clients' Trainers, what they exchange, and the server's step."""
 
-from fedssl.federation.algorithms import Average, FederationView, FedProx, Scaffold
+from fedssl.federation.algorithms import (
+    Average,
+    FederationView,
+    FedProx,
+    Median,
+    Scaffold,
+    TrimmedMean,
+)
 from fedssl.federation.federation import Federation
 from fedssl.federation.messages import Client, Message, Update, nest, unnest
 from fedssl.federation.pooled import Pooled
@@ -21,6 +28,7 @@ __all__ = [
     "FedYogi",
     "Federation",
     "FederationView",
+    "Median",
     "Message",
     "Pooled",
     "Privacy",
@@ -29,6 +37,7 @@ __all__ = [
     "Scaffold",
     "Server",
     "Site",
+    "TrimmedMean",
     "Update",
     "Uploads",
     "Weights",

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, get_args
 
 from lightning.pytorch import Callback
@@ -24,7 +25,9 @@ from fedssl.federation.round import Round, Rounds
 from fedssl.federation.servers import FedAdam, Server
 from fedssl.federation.simulator import Simulator
 from fedssl.federation.site import TrainingData
+from fedssl.federation.stragglers import Stragglers
 from fedssl.federation.subsets import keep_subsets
+from fedssl.federation.update_steps.faults import Fault, Faults
 from fedssl.federation.weights import (
     Weights,
     copy_into,
@@ -52,7 +55,13 @@ class Federation(Configurable, Rounds):
         views: The augmentations; `Views()` by default.
         privacy: Differential privacy for each client; none by default.
         clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
+        participation: The share of the clients sampled each round. It replaces that number.
         dropout: The chance that a sampled client returns nothing.
+        stragglers: The chance that a sampled client stops after a random part of its steps.
+        faulty: The share of the clients that spoil each of their updates.
+        fault: How they do: by a factor, with Gaussian noise, or with NaN.
+        fault_scale: That factor, which may be negative; or the noise's length over the update's.
+        drop_nonfinite: Whether to leave out an update that is not finite, and not end the run.
         batch_size: Images in a step; each gives two views.
         local_epochs: Passes that a client makes over its images in a round.
         local_steps: Steps that a client takes in a round. When set, they replace the epochs.
@@ -74,7 +83,13 @@ class Federation(Configurable, Rounds):
         views: Views | None = None,
         privacy: Privacy | None = None,
         clients_per_round: int | None = None,
+        participation: float | None = None,
         dropout: float = 0.0,
+        stragglers: float = 0.0,
+        faulty: float = 0.0,
+        fault: Fault = "scaled",
+        fault_scale: float = 10.0,
+        drop_nonfinite: Changeable[bool] = False,
         batch_size: int = 128,
         local_epochs: int = 1,
         local_steps: int | None = None,
@@ -94,6 +109,9 @@ class Federation(Configurable, Rounds):
         check_range("clients_per_round", clients_per_round, at_least=1)
         self.assignment = keep_subsets(data, partition(data.train, seed), seed)
         self.clients = [Client(*member) for member in enumerate(self.assignment.members)]
+        check_range("participation", participation, above=0, at_most=1)
+        if participation:
+            clients_per_round = max(int(participation * len(self.clients) + 0.5), 1)
         if (clients_per_round or 0) > len(self.clients):
             raise UsageError(
                 f"--clients_per_round {clients_per_round}, from a flag or config, is more than the "
@@ -115,6 +133,16 @@ class Federation(Configurable, Rounds):
         for each in self.methods:
             each.initialise(data.spec(len(self.clients)), seed)
         self.algorithm.check(self)
+        self.stragglers, self.drops_nonfinite = Stragglers(stragglers, seed), drop_nonfinite
+        if stragglers and local_steps == 1:
+            raise UsageError("--stragglers take fewer steps than others: raise --local_steps")
+        trained = trained_parameters(self.method).keys()
+        self.faults = Faults.among(len(self.clients), faulty, fault, fault_scale, trained, seed)
+        hiding = [s.hides_updates for s in self.algorithm.update_steps(self.method)]
+        if drop_nonfinite and (flag := next(filter(None, hiding), None)):
+            raise UsageError(
+                f"{flag} hides the single updates that --drop_nonfinite reads: drop one"
+            )
         if self.method.meets_cohort:
             steps = self.algorithm.update_steps(self.method)
             check_cohort(self.clients_per_round, self.algorithm.keeps_weights, steps)
@@ -125,6 +153,12 @@ class Federation(Configurable, Rounds):
             replies = round.exchange(round.cohort, lambda _: message, task).collect()
             round.for_method = means_to_send(round.cohort, replies)
         return self.algorithm.run_round(round)
+
+    def images_per_round(self) -> float:
+        """On average, if no client drops out and each fits once."""
+        rows = (self.method.training_rows(c.rows, self.visible_labels) for c in self.clients)
+        seen = [self.stragglers.images_seen(self.plan.step_sizes(len(each))) for each in rows]
+        return fmean(seen) * self.clients_per_round
 
     # For measuring. These see more than any real party could.
 
@@ -194,11 +228,13 @@ class Federation(Configurable, Rounds):
         self.sites = Simulator(
             self.methods,
             self.client_trainers,
-            TrainingData(self.pixels, labels, public, self.views, self.plan, self.seed),
+            TrainingData(
+                self.pixels, labels, public, self.views, self.plan, self.seed, self.stragglers
+            ),
             self.states,
             self.algorithm.keeps_weights,
             self.sharing_batches,
-            self.algorithm.update_steps(self.method),
+            [*self.faults, *self.algorithm.update_steps(self.method)],
         )
 
     def train_dataloader(self) -> range:

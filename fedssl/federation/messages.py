@@ -1,12 +1,13 @@
 """All that crosses the wire: named tensors, down to a client and back up."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
-from fedssl.devices import all_to_device
-from fedssl.federation.weights import Weights
+from fedssl.devices import all_to_device, read
+from fedssl.federation.weights import Weights, norm
 from fedssl.metrics import Scalar
 
 
@@ -41,6 +42,10 @@ class Update:
     def to(self, device: torch.device) -> "Update":
         delta, extras = all_to_device(self.delta, device), all_to_device(self.extras, device)
         return replace(self, delta=delta, extras=extras)
+
+    def is_finite(self) -> bool:
+        """The host waits for the device to know."""
+        return all(map(math.isfinite, read([norm(self.delta), norm(self.extras), self.weight])))
 
 
 @dataclass(frozen=True)

@@ -59,14 +59,11 @@ class Pooled(Configurable, LightningDataModule):
     @classmethod
     def matching(cls, federation: Federation) -> "Pooled":
         """The same images, with an epoch as long as the federation's mean round."""
-        labels, method = federation.visible_labels, federation.method
-        sizes = [len(method.training_rows(client.rows, labels)) for client in federation.clients]
-        seen = np.mean([federation.plan.images_seen(size) for size in sizes])
         return cls(
             federation.data,
             views=federation.views,
             batch_size=federation.plan.batch_size,
-            images_per_epoch=max(round(seen * federation.clients_per_round), 2),
+            images_per_epoch=max(round(federation.images_per_round()), 2),
             assignment=federation.assignment,
             compile=federation.client_compile,
             seed=federation.seed,

@@ -7,6 +7,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -28,6 +29,10 @@ from fedssl.schedules import Progress
 from fedssl.seeding import seeded, stream
 
 
+class _NothingLeft(Exception):
+    """Every update of an exchange was dropped, so the round changes nothing."""
+
+
 class Rounds(LightningModule):
     """What a `Federation` does in each epoch, with the parts that it has put together."""
 
@@ -39,6 +44,7 @@ class Rounds(LightningModule):
     clients: list[Client]
     clients_per_round: int
     dropout: float
+    drops_nonfinite: bool
     sites: Simulator
     ranks: Ranks
     sharing_clients: Ranks
@@ -49,7 +55,8 @@ class Rounds(LightningModule):
         progress = Progress(self.current_epoch, self.trainer.max_epochs or 0)
         self.method.start_round(progress)
         round = Round(self, progress)
-        with seeded(self.seed, "server", progress.done):
+        delta: Weights = {}
+        with seeded(self.seed, "server", progress.done), suppress(_NothingLeft):
             delta = self.run_algorithm(round)
         self.step_server(delta, progress)
         round.log("server/lr", self.server.rate(progress))
@@ -158,6 +165,7 @@ class Uploads:
     def __init__(self, round: Round, cohort: Sequence[Client], reply_of: Visit) -> None:
         self._round, self._cohort, self._reply_of, self._used = round, cohort, reply_of, False
         self._sites, self._ranks = round._federation.sites, round._federation.sharing_clients
+        self._dropped_before = round.report.totals["train/dropped"]
         self._hidden_by = [step.hides_updates for step in self._sites.steps if step.hides_updates]
 
     def __len__(self) -> int:
@@ -209,7 +217,7 @@ class Uploads:
         self._take(singly=True)
         mine = self._visit(self._cohort[self._ranks.rank :: self._ranks.size])
         for _ in range(0, len(self._cohort), self._ranks.size):
-            updates = list(itertools.islice(mine, 1))
+            updates = list(filter(None, itertools.islice(mine, 1)))
             self._settle()
             yield from self._gather(updates)
 
@@ -217,22 +225,30 @@ class Uploads:
         """Use this rank's share of the updates. Returns the extras of all ranks."""
         plan, ranks = self._sites.data.plan, self._ranks
         shares = share_out(self._cohort, lambda c: plan.images_seen(len(c.rows)), ranks.size)
-        mine = [Update(u.client, extras=use(u).extras) for u in self._visit(shares[ranks.rank])]
+        updates = filter(None, self._visit(shares[ranks.rank]))
+        mine = [Update(update.client, extras=use(update).extras) for update in updates]
         self._settle()
         return {u.client: u.extras for u in sorted(self._gather(mine), key=lambda u: u.client)}
 
-    def _visit(self, queue: Sequence[Client]) -> Iterator[Update]:
+    def _visit(self, queue: Sequence[Client]) -> Iterator[Update | None]:
+        """None for one that is dropped. Its client keeps the state that it had before."""
+        report, may_drop = self._round.report, self._round._federation.drops_nonfinite
         for client, upcoming in itertools.zip_longest(queue, queue[1:]):
             if upcoming:
                 self._sites.prefetch(upcoming)
             update, work = self._reply_of(client)
-            self._round.report.add(client, update, work)
-            yield update
+            if may_drop and report.drop_if_broken(update, work):
+                yield None
+            else:
+                report.add(client, update, work)
+                yield update
 
     def _settle(self) -> None:
         visited = self._round.report.settle()
         if states := self._sites.states:
             states.adopt(self._round.report.round, visited)
+        if self._round.report.totals["train/dropped"] - self._dropped_before == len(self) > 0:
+            raise _NothingLeft
 
     def _gather(self, mine: list[Update]) -> list[Update]:
         if self._ranks.size == 1:

@@ -52,6 +52,14 @@ class RoundMetrics:
             self._logged += [(name, len(client.rows), v) for name, v in work.logged.items()]
             self._logged += [("update/norm", 1, length)] if update.delta else []
 
+    def drop_if_broken(self, update: Update, work: Work) -> bool:
+        """If it is not finite, count what it cost and nothing else."""
+        if is_broken := not update.is_finite():
+            sent = size_in_bytes(update.delta, update.extras)
+            self._totals.update({"comm/bytes_up": sent, "train/images": work.images})
+        self._totals["train/dropped"] += int(is_broken)
+        return is_broken
+
     def settle(self) -> list[int]:
         """Take in what every rank added since the last call, and return the clients' ids.
 
@@ -70,7 +78,7 @@ class RoundMetrics:
         if broken := [client for client, size in everyones if not math.isfinite(size)]:
             raise Diverged(
                 f"round {self.round}: client {min(broken)} sent a non-finite update, which was "
-                "not applied; try a lower --lr or --server.lr, or --precision 32"
+                "not applied; try a lower --lr or --server.lr, --precision 32 or --drop_nonfinite"
             )
         return list(dict(everyones))
 

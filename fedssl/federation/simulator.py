@@ -55,7 +55,8 @@ class Simulator:
             update = task(site)
             for step in self.steps:
                 update = step.at_client(update, site)
-        self._keep(site)
+        if not self.states or update.is_finite():  # a visit that diverged leaves no trace
+            self._keep(site)
         return update, Work(site.images_seen, site.logged.means())
 
     def prefetch(self, client: Client) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from fedssl.data import UNLABELLED, Batches, BatchPlan, Pixels, Views
 from fedssl.data.pixels import subset
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.messages import Client, Message, Update
+from fedssl.federation.stragglers import Stragglers
 from fedssl.federation.weights import Weights, copy_into, difference, split_weights, weights_of
 from fedssl.methods import Method
 from fedssl.metrics import Tally
@@ -32,6 +33,7 @@ class TrainingData:
     views: Views
     plan: BatchPlan
     seed: int
+    stragglers: Stragglers = field(default_factory=Stragglers)
 
 
 class Site:
@@ -134,6 +136,7 @@ class Site:
     def _draw(self, labels: Tensor, rng: np.random.Generator) -> Batches:
         data = self._data
         steps = data.plan.draw(self.model.training_rows(self.client.rows, labels), rng)
+        steps = steps[: data.stragglers.steps_taken(len(steps), self.progress.done, self.client.id)]
         return Batches(
             data.pixels, steps, data.views, rng, self.client.id, labels, self.model.crops
         )

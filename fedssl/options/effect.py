@@ -7,12 +7,16 @@ Values = Mapping[str, Any]
 
 # Whether it changed anything shows only in the data's fingerprint.
 OLD_READING = "data.legacy"
+# A resumed run may change these, and yet they are part of what its result means.
+CHANGEABLE_WITH_EFFECT = frozenset(["rounds", "image_budget", "drop_nonfinite"])
 
 _MATTERS_IF: dict[str, Callable[[Values], object]] = {
     "method.lars_trust": lambda values: values.get("optimizer") == "lars",
     "method.whole_patches": lambda values: False,
     "method.user_vectors": lambda values: values.get("method.user_verification"),
     "data.size_multiple": lambda values: False,  # data.image_size shows what it did
+    "fault": lambda values: values.get("faulty"),
+    "fault_scale": lambda values: values.get("faulty") and values.get("fault") != "nonfinite",
     # These follow from the others.
     "rounds": lambda values: not values.get("image_budget"),
     "clients_per_round": lambda values: not values.get("participation"),

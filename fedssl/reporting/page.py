@@ -98,7 +98,8 @@ def _headline(run: RunRecord) -> list[tuple[str, str, str]]:
 def _warnings(run: RunRecord) -> list[str]:
     warnings = symptoms(run.rows)
     rounds, accuracy = run.curve("probe/accuracy")
-    if len(rounds) > 1 and accuracy[0] <= accuracy[-1] <= run.curve("probe/accuracy_high")[1][0]:
+    highs = run.curve("probe/accuracy_high")[1]
+    if len(highs) > 1 and accuracy[0] <= accuracy[-1] <= highs[0]:
         warnings.append("The probe has not risen beyond its interval at round 0.")
     if len(rounds) and rounds[-1] < run.summary["round"]:
         warnings.append(f"The last evaluation was at round {rounds[-1]}.")

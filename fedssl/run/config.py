@@ -50,6 +50,8 @@ _RENAMED = {"method.gradient_clip": "gradient_clip"}
 # A layer that sets the first cancels an earlier layer's second, which would hide or contradict it.
 _CANCELS = {
     "local_epochs": "local_steps",
+    "rounds": "image_budget",
+    "clients_per_round": "participation",
     "privacy.epsilon": "privacy.noise_multiplier",
     "privacy.noise_multiplier": "privacy.epsilon",
 }

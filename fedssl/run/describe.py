@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.callbacks.progress import headline
 from fedssl.data import UNLABELLED, ImageData
-from fedssl.federation import Federation, Pooled
+from fedssl.federation import Federation, Median, Pooled
 from fedssl.federation.privacy import Private
 from fedssl.methods import Method
 from fedssl.reporting.symptoms import symptoms
@@ -35,8 +35,11 @@ def start(
             "Centralized: the client and server settings (server, algorithm, user "
             "verification) are dropped; they only fix how many images a round sees."
         )
+    if budget := place.options.image_budget:
+        yield f"The budget of {budget:,} images comes to {place.options.rounds} rounds."
     yield from _labels(experiment, config)
     if isinstance(experiment, Federation):
+        yield from _faults(experiment)
         yield from _privacy(experiment, place.options.rounds)
     if model.global_step and not place.folder.checkpoint.exists():
         yield "Warning: this model was trained before, so round 0 is not its untrained state."
@@ -61,6 +64,8 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
     first = headline(table.first)
     for label, latest in headline(table.latest).items():
         yield f"  {label:<8}{first[label]:>7} -> {latest}"
+    if dropped := sum(row.get("train/dropped", 0) for row in table.read()):
+        yield f"  Updates that were dropped as not finite: {dropped:.0f}"
     if (evaluated := table.latest_round.get("rank/effective", done)) != done:
         yield f"  The last evaluation was at round {evaluated}."
     yield from symptoms(table.read())
@@ -104,6 +109,19 @@ def _labels(experiment: Federation | Pooled, config: Config) -> Iterator[str]:
         yield "The probe and kNN are off, as they need labels of two classes or more."
     elif not data.test.has_labels:
         yield "The test images have no labels, so only validation images are scored."
+
+
+def _faults(federation: Federation) -> Iterator[str]:
+    for faults in federation.faults:
+        ids = listed([str(client) for client in sorted(faults.clients)], 10)
+        share = f"{len(faults.clients)} of {len(federation.clients)}"
+        yield f"Faulty clients, with {faults.fault} updates: {share} ({ids})"
+    algorithm, cohort = federation.algorithm, federation.clients_per_round
+    if isinstance(algorithm, Median) and not algorithm.cut(cohort):
+        yield (
+            f"Warning: of a round's {cohort} updates, {type(algorithm).__name__} leaves out none, "
+            "so it is the plain mean."
+        )
 
 
 def _privacy(federation: Federation, rounds: int) -> Iterator[str]:

@@ -17,6 +17,7 @@ class RunOptions:
 
     Args:
         rounds: Rounds to train. It is also the horizon of every schedule.
+        image_budget: Images to train on in all. It sets the rounds, to the nearest whole one.
         centralized: Train on pooled data instead, seeing as many images in each round.
         eval_every: Rounds between evaluations. Round 0 and the last are always evaluated.
         out: The run folder. By default a new one under runs/.
@@ -26,6 +27,7 @@ class RunOptions:
     """
 
     rounds: Changeable[int] = 100
+    image_budget: Changeable[int | None] = None
     centralized: bool = False
     eval_every: Changeable[int] = 50
     out: str | None = None
@@ -35,6 +37,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         check_range("rounds", self.rounds, at_least=1)
+        check_range("image_budget", self.image_budget, at_least=1, at_most=10**15)
         check_range("eval_every", self.eval_every, at_least=1)
         if min(self.stop_round, self.stop_seconds) == 0:
             raise UsageError("--stop_after must be above 0")

@@ -31,8 +31,10 @@ from fedssl.errors import Diverged, UsageError, shortage
 from fedssl.federation import Federation, Pooled
 from fedssl.federation.privacy import Private
 from fedssl.methods import Method
+from fedssl.options.effect import CHANGEABLE_WITH_EFFECT
 from fedssl.quiet import quiet_lightning
 from fedssl.run import describe
+from fedssl.run.budget import rounds_for
 from fedssl.run.config import Config
 from fedssl.run.place import Place
 from fedssl.run.resume import check_resumable
@@ -84,6 +86,8 @@ class Run:
         self.model, self.pooled, self.experiment = model, pooled, experiment
         self.is_from_flags = config is not None
         self.config = config or config_of(model, pooled, measures, callbacks, wandb, options)
+        if budget := self.config.make("run").image_budget:
+            self.config.given["rounds"] = rounds_for(budget, experiment)
         self.place = Place(self.config)
         self.folder, self.options = self.place.folder, self.place.options
         self.started = time.monotonic()
@@ -188,7 +192,7 @@ class Run:
         before = RunRecord(folder.path).summary if done and folder.summary.exists() else {}
         if files := code.changed(before.get("code", {}), code.hashes(sources)):
             self._say(f"Warning: {listed(files)} changed since this run's round {done}.")
-        free = self.config.changeable() - {"image_budget"}
+        free = self.config.changeable() - CHANGEABLE_WITH_EFFECT
         values = {flag: value for flag, value in self.config.values().items() if flag not in free}
         absent = {f: v for f, v in self.config.if_absent().items() if values.get(f, v) != v}
         return code.keep_code(folder, sources, before, done or 0) | {"if_absent": absent}

@@ -2,6 +2,7 @@
 
 from fedssl.federation.algorithms.average import Average, FederationView
 from fedssl.federation.algorithms.fedprox import FedProx
+from fedssl.federation.algorithms.robust import Median, TrimmedMean
 from fedssl.federation.algorithms.scaffold import Scaffold
 
-__all__ = ["Average", "FedProx", "FederationView", "Scaffold"]
+__all__ = ["Average", "FedProx", "FederationView", "Median", "Scaffold", "TrimmedMean"]
