@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,19 @@ from fedssl.cli import main
 from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
 from fedssl.run.options import RunOptions
+from fedssl.run.roles import ROLES
 
 
 def configure(*flags):
     return Config(read_arguments(flags))
+
+
+def dotted(tree):
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{k}".removesuffix(".class_path"), v) for k, v in value.items())
+        elif name != "config":
+            yield name, value
 
 
 def write(name, text):
@@ -204,12 +214,33 @@ def test_durations(text, seconds):
     )
 
 
-def test_help_shows_the_chosen_class_and_every_flag_has_words(capsys):
+def test_help_with_a_class_shows_its_flags(capsys):
     assert main(["train", "--method", "KernelInfoNCE", "--help"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "--method.gamma GAMMA The exponent" in text
     assert "--method.user_verification" in text
     assert "--method.mu" not in text
+
+
+def test_help_is_one_screen_of_real_flags_and_help_all_has_every_flag(capsys):
+    assert main(["train", "--help"]) == 0
+    short = capsys.readouterr().out
+    assert main(["train", "--help-all"]) == 0
+    everything = set(re.findall(r"^  --([\w.]+)", capsys.readouterr().out, re.MULTILINE))
+    assert len(short.splitlines()) <= 30
+    assert set(re.findall(r"--([\w.]*\w)", short)) - {"help"} < everything
+    assert everything == {*Config([]).values(), "out", "resume", "config"}
+
+
+@pytest.mark.parametrize(
+    ("role", "name"), [(flag, name) for flag, role in ROLES.items() for name in role.built_in]
+)
+def test_every_flag_of_every_built_in_class_has_words(role, name):
+    config = Config([{role: name}])
+    for part in (part for group in config.sections.values() for part in group):
+        described = "\n".join(filter(None, (vars(cls).get("__doc__") for cls in part.cls.__mro__)))
+        for flag in part.flags:
+            assert re.search(rf"^ +{part.argument(flag)}: \S", described, re.MULTILINE), flag
 
 
 @pytest.mark.parametrize(
@@ -220,6 +251,10 @@ def test_help_shows_the_chosen_class_and_every_flag_has_words(capsys):
 def test_shipped_configs_are_found_from_any_folder_and_survive_being_stored(path):
     config = configure(f"--config={path.relative_to(ROOT)}")
     assert isinstance(config.make("method"), fedssl.Method)
+    # Plain YAML is the oracle for what the file itself says.
+    for flag, value in dotted(yaml.safe_load(path.read_text())):
+        found = config[flag]
+        assert found == (float(value) if isinstance(found, float) else value), flag
     assert (
         configure(write("stored.yaml", yaml.safe_dump(config.nested()))).values() == config.values()
     )

@@ -55,3 +55,39 @@ LEAKY = contract_test({"leaky": ["--method=test_contract.Leaky", *CHEAP]})
 def test_a_method_that_breaks_the_contract_fails_it(promise, tmp_path_factory):
     with pytest.raises(AssertionError, match="Tensor-likes are not"):
         LEAKY("leaky", promise, tmp_path_factory)
+
+
+class Anchored(fedssl.SimCLR):
+    def build(self, spec):
+        super().build(spec)
+        self.register_buffer("anchor", torch.zeros(8), persistent=False)
+
+    def objective(self, z1, z2):
+        self.unread = z1.detach()
+        return super().objective(z1, z2) + (z1 - self.anchor).square().mean()
+
+
+class Copies(fedssl.Average):
+    def train(self, site):
+        site.model.anchor.copy_(torch.ones(8) * site.client.id)
+        site.fit()
+
+
+class Replaces(fedssl.Average):
+    def train(self, site):
+        site.model.anchor = torch.ones(8) * site.client.id
+        site.fit()
+
+
+ANCHORED = contract_test(
+    {
+        name: ["--method=test_contract.Anchored", f"--algorithm=test_contract.{name}"]
+        for name in ("Copies", "Replaces")
+    }
+)
+
+
+def test_a_new_tensor_at_each_visit_fails_the_contract(tmp_path_factory):
+    ANCHORED("Copies", "graphs", tmp_path_factory)
+    with pytest.raises(AssertionError, match=r"reads \['anchor'\] from a new tensor"):
+        ANCHORED("Replaces", "graphs", tmp_path_factory)

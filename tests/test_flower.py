@@ -93,9 +93,21 @@ def test_a_deployment_equals_its_simulation(sites, flags):
     torch.testing.assert_close(
         saved_weights(deployed), saved_weights(simulated), rtol=1e-4, atol=1e-5
     )
-    for ours, theirs in zip(rows(deployed)[-3:], rows(simulated)[-3:], strict=True):
-        for name in ("round", "train/images", "train/loss", "comm/bytes_up", "comm/bytes_down"):
-            assert ours.get(name, 0) == pytest.approx(theirs.get(name, 0), rel=1e-4)
+    names = ("train/images", "train/loss", "comm/bytes_up", "comm/bytes_down")
+    ours, theirs = (
+        {n: [row[n] for row in rows(run) if n in row] for n in names}
+        for run in (deployed, simulated)
+    )
+    for name in names:
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+        assert max(ours[name]) > 0
+    # What really came back over the wire is the oracle for the counts.
+    replies = [Payload.unpack(reply.content) for reply in sites.replies]
+    visits = [reply for reply in replies if "logged" in reply.facts]
+    tensors = [t for reply in visits for t in [*reply.weights.values(), *reply.extras.values()]]
+    assert sum(ours["comm/bytes_up"]) == pytest.approx(sum(t.nbytes for t in tensors), rel=1e-6)
+    assert sum(ours["train/images"]) == sum(reply.facts["images"] for reply in visits)
+    assert max(t.abs().max() for reply in visits for t in reply.weights.values()) > 1e-3
 
 
 def test_a_resumed_server_takes_the_sites_back_to_its_checkpoint(sites):

@@ -6,14 +6,22 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, summary
 
-LAYERS = [
-    {"losses", "models", "options"},
-    {"data", "evaluation", "methods", "storage"},
+# From the ground up. A part imports only from the floors below its own.
+FLOORS = [
+    {"version", "moved", "errors", "text", "quiet", "files", "devices", "ranks", "intervals"},
+    {"seeding", "schedules", "metrics", "options", "checksums"},
+    {"losses"},
+    {"models", "data"},
+    {"evaluation", "storage"},
+    {"methods"},
     {"federation", "reporting"},
     {"baselines", "callbacks"},
-    {"cli", "flower", "testing", "run"},
+    {"run"},
+    {"flower", "testing", "checking", "public"},
+    {"cli"},
 ]
 
 
@@ -32,6 +40,7 @@ def build(source, target):
     return next(Path(target).iterdir())
 
 
+@pytest.mark.slow
 def test_a_wheel_from_the_sdist_trains_with_shipped_configs_outside_the_checkout(tiny):
     with tarfile.open(build(ROOT, "sdist")) as archive:
         archive.extractall("source", filter="data")
@@ -47,11 +56,56 @@ def test_a_wheel_from_the_sdist_trains_with_shipped_configs_outside_the_checkout
     assert summary("run")["round"] == 2
 
 
-def test_imports_point_one_way():
-    level = {package: index for index, layer in enumerate(LAYERS) for package in layer}
-    for path in ROOT.glob("fedssl/*/**/*.py"):
-        own = level[path.relative_to(ROOT).parts[1]]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("fedssl"):
-                for name in [*node.module.split(".")[1:2]] or [a.name for a in node.names]:
-                    assert level.get(name, 0) <= own, f"{path} imports {name}"
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [f"{start}{alias.name}".split(".") for alias in node.names]
+            yield from (name[1] for name in names if name[0] == "fedssl" and name[1:])
+
+
+def test_imports_point_down():
+    floor = {part: number for number, parts in enumerate(FLOORS) for part in parts}
+    upward = [
+        f"{path.relative_to(ROOT)} imports {part}"
+        for path in ROOT.glob("fedssl/**/*.py")
+        if not (own := path.relative_to(ROOT).parts[1].removesuffix(".py")).startswith("__")
+        for part in imported_parts(path)
+        if part != own and floor[part] >= floor[own]
+    ]
+    assert upward == []
+
+
+def test_the_package_patches_nothing():
+    for path in ROOT.glob("fedssl/**/*.py"):
+        assert "unittest" not in path.read_text("utf-8"), path
+
+
+def modules_loaded_by(*arguments):
+    program = (
+        "import sys; from fedssl.cli import main; assert main(sys.argv[1:]) == 0; "
+        "print(*sys.modules, file=sys.stderr)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return set(done.stderr.split())
+
+
+@pytest.mark.slow
+def test_help_compare_and_report_start_without_torch(train):
+    train("--report=true")
+    assert not {"torch", "numpy", "jsonargparse"} & modules_loaded_by("train", "--help")
+    for command in ("compare", "report"):
+        assert "torch" not in modules_loaded_by(command, "run")
+
+
+@pytest.mark.slow
+def test_a_plain_training_loads_no_library_that_it_does_not_use(tiny):
+    unused = {"opacus", "imagehash", "pillow_heif", "pi_heif", "lightly", "timm", "sklearn", "flwr"}
+    assert not (unused | {"pandas", "pyarrow", "onnx"}) & modules_loaded_by("train", *tiny)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import ROOT, identical, rows, saved_weights, summary
 
+import fedssl
 from fedssl.callbacks import saver
 from fedssl.cli import main
 
@@ -27,6 +28,13 @@ class Signalled(fedssl.SimCLR):
         if self.progress.done == 2 and "SIGNAL" in os.environ:
             os.kill(os.getpid(), int(os.environ.pop("SIGNAL")))
         return super().loss(batch)
+"""
+CRAMPED = """
+import resource, sys
+from fedssl.cli import main
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+sys.exit(main(["train", *sys.argv[1:]]))
 """
 
 
@@ -192,3 +200,87 @@ def test_bad_checkpoints_are_refused_and_run_no_code(train, refused):
     assert "upgrade fedssl" in refused("--resume=run")
     path.unlink()
     assert "last.ckpt is missing" in refused("--resume=run")
+
+
+def test_a_checkpoint_with_a_hole_in_it_is_refused(train, refused):
+    path = train("--stop_after=1") / "last.ckpt"
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 4096] = bytes(4096)
+    path.write_bytes(content)
+    torch.load(path)  # which sees nothing wrong
+    assert "last.ckpt is damaged" in refused("--resume=run")
+
+
+@pytest.mark.parametrize(
+    ("lines", "lost"), [(0, "3 of its rows, from round 0"), (2, "2 of its rows, from round 1")]
+)
+def test_lost_rows_of_the_metrics_get_a_notice(train, capsys, lines, lost):
+    table = train("--rounds=4", "--stop_after=2") / "metrics.csv"
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:lines]))
+    if not lines:
+        table.unlink()
+    capsys.readouterr()
+    resume()
+    printed = capsys.readouterr().out
+    assert f"lacks {lost} to 2" in printed
+    assert ("first values are from round 3" in printed) == (not lines)
+
+
+@pytest.mark.parametrize("checkpoint_has_metrics", [True, False])
+def test_early_stopping_between_evaluations_resumes_as_it_would_have_gone_on(
+    train, capsys, checkpoint_has_metrics
+):
+    flags = ["--rounds=20", "--eval_every=50", "--callbacks+=EarlyStopping"]
+    flags += ["--callbacks.monitor=probe/val_accuracy", "--callbacks.mode=max"]
+    whole, run = train(*flags, out="whole"), train(*flags, "--stop_after=2")
+    if not checkpoint_has_metrics:
+        checkpoint = torch.load(run / "last.ckpt")
+        del checkpoint["metrics"]
+        torch.save(checkpoint, run / "last.ckpt")
+    capsys.readouterr()
+    resume()
+    printed = capsys.readouterr().out
+    assert "Stopped early at round 4. EarlyStopping: Monitored metric probe/val_accuracy" in printed
+    assert "--resume" not in printed
+    assert_same_run(run, whole)
+
+
+def test_a_full_disk_gets_one_line_and_the_run_goes_on_once_there_is_room(train, forks):
+    run = train("--rounds=3", "--stop_after=1", "--report=true")
+    Path("cramped.py").write_text(CRAMPED)
+    command = [sys.executable, "cramped.py", "--resume=run"]
+    stopped = subprocess.run(command, capture_output=True, text=True)
+    (line,) = stopped.stderr.splitlines()
+    assert (stopped.returncode, "cannot write run/" in line, "make room" in line) == (1, True, True)
+    assert "Round 1 is saved. To go on" in stopped.stdout
+    resume()
+    assert_same_run(run, train("--rounds=3", "--report=true", out="whole"))
+
+
+class Greedy(fedssl.SimCLR):
+    error = None
+
+    def loss(self, batch):
+        if self.error and self.progress.done == 2:
+            self.error()
+        return super().loss(batch)
+
+
+def on_cuda():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+@pytest.mark.parametrize("error", [on_cuda, lambda: torch.empty(2**60, dtype=torch.uint8)])
+def test_running_out_of_memory_gets_one_line_and_keeps_the_last_round(
+    train, monkeypatch, capsys, error
+):
+    monkeypatch.setattr(saver, "_WORK_PER_SAVE", 0)
+    monkeypatch.setattr(Greedy, "error", staticmethod(error))
+    run = train("--method=test_resume.Greedy", "--rounds=4", status=1)
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert "out of memory: lower --batch_size" in line
+    assert "Round 2 is saved" in printed.out
+    monkeypatch.setattr(Greedy, "error", None)
+    resume()
+    assert_same_run(run, train("--rounds=4", out="whole"))

@@ -1,6 +1,7 @@
 """Whole runs from the command line, and what they leave in the run folder."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -123,6 +124,41 @@ def test_centralized_runs_start_alike_and_see_as_many_images(train, cls, capsys)
     assert pooled[2]["train/loss"] == pooled[2]["train/objective"]
     assert federated[2]["train/loss"] > federated[2]["train/objective"]
     assert pooled[2]["time/round_s"] > 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--partition.clients=100",
+        "--clients_per_round=50",
+        "--partition=Shards --partition.clients=1000",
+        "--partition=CovariateShift --partition.clients=1000",
+        "--algorithm=FedU",
+    ],
+)
+def test_no_setting_of_the_clients_stops_a_centralized_run(train, flags):
+    run = train("--centralized", "--stop_after=1", *flags.split())
+    assert main(["train", "--resume=run"]) == 0
+    assert summary(run)["round"] == 2
+
+
+@pytest.mark.parametrize(
+    ("monitor", "meant", "rounds_trained"),
+    [("probe/val_acc", "probe/val_accuracy", 0), ("train/los", "train/loss", 1)],
+)
+def test_a_misspelt_monitor_gets_one_line(tiny, capsys, monitor, meant, rounds_trained):
+    flags = ["--callbacks+=EarlyStopping", f"--callbacks.monitor={monitor}"]
+    assert main(["train", *tiny, *flags]) == 2
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert f"did you mean {meant}?" in line
+    assert printed.out.count("round 1/2") == rounds_trained
+
+
+def test_the_top_level_callbacks_are_all_of_the_packages():
+    offered = runpy.run_path(ROOT / "callbacks/__init__.py")
+    assert len(fedssl.callbacks.__all__) >= 10
+    assert set(fedssl.callbacks.__all__) <= offered.keys()
 
 
 def test_the_demo_recipe_applies_to_the_demo_alone(train):

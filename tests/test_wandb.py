@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 import yaml
 from helpers import ROOT, rows, wandb_items, wandb_records
 
+from fedssl.cli import main
 from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
@@ -70,6 +72,25 @@ def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny,
         second.config.items()
         >= Config(read_arguments(["--config=run/config.yaml"])).values().items()
     )
+
+
+def test_online_no_row_is_lost_where_the_server_is_ahead_of_a_resumed_run(train, monkeypatch):
+    """As W&B behaves: a resumed run reports step 0, and drops what names a step behind its own."""
+    history = []
+
+    def log(row, step=None, commit=True):
+        if step is None or step >= len(history):
+            history.append(row["round"])
+
+    @contextmanager
+    def started(*arguments):
+        yield SimpleNamespace(id="a", step=0, offline=False, log=log, finish=lambda exit_code: None)
+
+    monkeypatch.setattr(Tracking, "started", started)
+    train("--rounds=3", "--stop_after=1")
+    history.append(2)  # from a process that was killed before it could save
+    assert main(["train", "--resume=run"]) == 0
+    assert history == [0, 1, 2, 2, 3]
 
 
 def test_individual_temperatures_reach_wandb_as_a_histogram(tiny, forks):

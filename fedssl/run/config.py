@@ -77,7 +77,8 @@ class Config:
         for layer in layers:
             self._apply(dict(layer))
         self.sections = _sections(self.classes)
-        self.given = _convert(self._texts, [s for group in self.sections.values() for s in group])
+        self.given: dict[str, Any] = {}
+        self.give(self._texts)
         if issubclass(self.classes["partition"], Natural):
             self.given["data.sites"] = True
 
@@ -93,6 +94,10 @@ class Config:
                 config.note_object(type(made).__name__)
         config._python_callbacks = list(map(_entry_for, callbacks))
         return config
+
+    def give(self, layer: Layer) -> None:
+        """Give values to flags of the classes that are chosen."""
+        self.given |= _convert(layer, [part for group in self.sections.values() for part in group])
 
     def note_object(self, description: str) -> None:
         self._objects.append(description)

@@ -131,6 +131,7 @@ class Run:
                 self.place.check_unused()  # another process may have come while the data loaded
             done, identity["wandb_id"] = self._find_start(identity)
             if done == options.rounds:
+                self._load_weights()
                 self._say(f"All {done} rounds of {folder.path} are done. Raise --rounds to go on.")
                 return 0
             logger, callbacks = RoundLogger(str(folder.path)), list(self.callbacks)
@@ -211,6 +212,14 @@ class Run:
         needs_horizon = isinstance(self.model, Federation) and self.model.algorithm.needs_horizon
         check_resumable(checkpoint, identity, self.options.stop_round, needs_horizon, self.config)
         return checkpoint["round"], checkpoint["wandb_id"]
+
+    def _load_weights(self) -> None:
+        """A script that is run again goes on to use its model, which must be the trained one."""
+        if isinstance(self.model, Method):
+            self.model.initialise(self.experiment.data.spec(), self.experiment.seed)
+        checkpoint = self.folder.read_checkpoint()
+        assert checkpoint is not None
+        self.model.load_state_dict(checkpoint["state_dict"])
 
     def _fit(
         self, callbacks: list[Callback], saver: Saver, logger: RoundLogger, resuming: bool

@@ -14,7 +14,7 @@ from fedssl.federation import Federation, Pooled
 from fedssl.federation.precision import resolve_precision
 from fedssl.federation.privacy import Private
 from fedssl.methods import Method
-from fedssl.options.declaring import is_stand_in, plain
+from fedssl.options.declaring import is_stand_in
 from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
 
@@ -43,14 +43,11 @@ def config_of(
         close = difflib.get_close_matches(name, known, n=1)
         remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
         raise UsageError(f"Run has no option {name}; {remedy}")
-    given = {name: plain(value) for name, value in options.items()}
-    if given.get("resume") is True and not given.get("out"):
+    if options.get("resume") is True and not options.get("out"):
         raise UsageError("resume=True needs out: the folder of the run")
-    if isinstance(given.get("resume"), bool):
-        given["resume"] = given["out"] if given["resume"] else None
-    if given.get("stop_after") is not None:
-        given["stop_after"] = str(given["stop_after"])
-    config.given |= given
+    if isinstance(options.get("resume"), bool):
+        options = options | {"resume": options["out"] if options["resume"] else None}
+    config.give({name: str(value) for name, value in options.items()})
     if pooled:
         made = pooled.made_with
         config.given |= {

@@ -15,6 +15,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from fedssl.storage import RunFolder
 from fedssl.testing import tiny_runs
+from fedssl.testing.fixed_tensors import ReplacedTensors
 from fedssl.testing.tiny_runs import final_state, train, write_recipe
 
 _MODES = ("clients", "batch")
@@ -25,7 +26,8 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
     """A parametrised pytest test: `test_mine = contract_test({"mine": ["--method=my.Mine"]})`.
 
     Each case is flags for `train.py`, which lie over a tiny recipe of four rounds. It must resume
-    bit for bit, and agree to rounding with two CPU ranks in both `--parallel` modes.
+    bit for bit, agree to rounding with two CPU ranks in both `--parallel` modes, and keep the
+    tensors that its loss reads in one place, as CUDA graphs need.
     """
     name = f"contract-{secrets.token_hex(4)}"
 
@@ -34,7 +36,7 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
 
     @functools.cache
     def uninterrupted(root: Path, case: str) -> Path:
-        train(flags(root, case, "alone"), measured=True)  # the others show that it changes nothing
+        train(flags(root, case, "alone"), measures=None)  # which must change nothing
         return root / case / "alone"
 
     @functools.cache
@@ -45,11 +47,18 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
         ]
         return _on_two_ranks(runs, root)
 
-    @pytest.mark.parametrize("promise", ["resume", *_MODES])
+    @pytest.mark.parametrize("promise", ["resume", "graphs", *_MODES])
     @pytest.mark.parametrize("case", cases)
     def test(case: str, promise: str, tmp_path_factory: pytest.TempPathFactory) -> None:
         root = tmp_path_factory.getbasetemp() / name
         root.mkdir(exist_ok=True)
+        if promise == "graphs":
+            train(flags(root, case, promise), [replaced := ReplacedTensors()])
+            assert not replaced.names, (
+                f"the loss reads {sorted(replaced.names)} from a new tensor each time, which "
+                "records a new CUDA graph: register a buffer, and copy_ into it"
+            )
+            return
         expected, run = uninterrupted(root, case), root / case / promise
         if promise == "resume":
             train([*flags(root, case, promise), "--stop_after=2"])

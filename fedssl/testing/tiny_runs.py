@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Callback
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -38,9 +39,10 @@ def write_recipe(folder: Path) -> str:
     return f"--config={folder / 'tiny.yaml'}"
 
 
-def train(flags: Sequence[str], measured: bool = False) -> None:
+def train(flags: Sequence[str], measures: Sequence[Callback] | None = ()) -> None:
+    """None gives the usual measures."""
     with register_module_module_registration_hook(_smooth):
-        status = make_run(configure(read_arguments(flags)), None if measured else []).train()
+        status = make_run(configure(read_arguments(flags)), measures).train()
     assert status == 0, f"train {' '.join(flags)} exited with {status}"
 
 
