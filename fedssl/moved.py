@@ -18,6 +18,7 @@ MODULES = {
     "federation.report": ["federation.round_metrics"],
     "federation.sites": ["federation.simulator"],
     "federation.steps": ["federation.loss_runners"],
+    "federation.uploads": ["federation.round"],
     "runs": ["storage", "storage.checkpoints"],
     **{f"cli.{name}": [f"options.{name}"] for name in ("layers", "sections")},
     **{f"cli.{name}": [f"run.{name}"] for name in ("hardware", "options", "tracking")},

@@ -45,8 +45,9 @@ def resume(*flags, run="run"):
 def assert_same_run(run, whole):
     assert identical(saved_weights(run), saved_weights(whole))
     assert rows(run, timed=False) == rows(whole, timed=False)
-    untimed = {"time/round_s": 0, "total/seconds": 0}
-    assert summary(run) | untimed == summary(whole) | untimed
+    # The code differs where a subclass caused the interruption.
+    aside = {"time/round_s": 0, "total/seconds": 0, "code": 0}
+    assert summary(run) | aside == summary(whole) | aside
 
 
 @pytest.mark.parametrize(

@@ -143,3 +143,6 @@ class Site:
 
 
 Task = Callable[[Site], Update]
+
+
+Supplies = TrainingData  # its name in release 0.1
