@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, summary
 
 from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
@@ -15,13 +15,26 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_python_examples_run(monkeypatch):
     monkeypatch.setattr("lightning.pytorch.accelerators.MPSAccelerator.is_available", lambda: False)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
     scope = {}
     exec("\n".join(blocks(ROOT / "docs/python.md", "python")), scope)
-    assert scope["features"].shape == (500, 512)
-    assert scope["federation"].trainer.callback_metrics["mine/gap"] > 0
+    assert scope["features"].shape == (500, 256)
+    assert summary("runs/mine")["round"] == 3
+    assert scope["summary"]["mine/gap"] > 0
+
+
+@pytest.mark.slow
+def test_the_readme_shows_the_python_way_in_ten_lines(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    (example,) = blocks(ROOT / "README.md", "python")
+    assert len(example.splitlines()) <= 10
+    exec(example, scope := {})
+    assert scope["summary"] == summary("runs/mine")
+    assert len(scope["features"]) == len(scope["data"].test)
 
 
 def test_the_example_config_is_valid():
