@@ -1,10 +1,17 @@
 """What `fedssl.cli` offered before there was a `fedssl.Run`, in terms of it."""
 
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from fedssl.callbacks.report_samples import ReportSamples
+from fedssl.federation import Federation
 from fedssl.run import describe as describing
 from fedssl.run.building import make_run
 from fedssl.run.config import Config
 from fedssl.run.options import RunOptions
 from fedssl.run.place import Place
+from fedssl.run.settings import usual_measures
 from fedssl.storage import RunFolder
 
 
@@ -21,6 +28,15 @@ class Experiment:
             self.run.callbacks,
         )
         self.federation, self.data = self.run.experiment, self.run.experiment.data
+        self.identity, self.seeds = self.run.identity, self.run.seeds
+
+    def make_federation(self, parts: dict[str, Any]) -> Federation:
+        data = self.config.make("data")
+        return self.config.make("federation", data=data, client_folder=self.folder.clients, **parts)
+
+    def make_measures(self) -> list[Callback]:
+        samples = [ReportSamples(self.folder.exhibits)] * self.options.report
+        return [*usual_measures(self.config), *samples]
 
 
 class Run(Place):

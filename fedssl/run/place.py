@@ -1,5 +1,9 @@
 """Where a run happens. Checking it needs no data, so a mistake here shows at once."""
 
+import shlex
+import sys
+from pathlib import Path
+
 from fedssl.errors import UsageError
 from fedssl.quiet import quiet_lightning
 from fedssl.run.config import Config
@@ -29,3 +33,8 @@ class Place:
     def check_unused(self) -> None:
         if not self.options.resume:
             self.folder.check_unused()
+
+    def how_to_resume(self) -> str:
+        program = "python train.py" if Path(sys.argv[0]).name == "train.py" else "fedssl train"
+        flags = ["--resume", str(self.folder.path), *self.hardware.flags()]
+        return f"{program} {shlex.join(flags)}"

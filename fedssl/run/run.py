@@ -2,14 +2,12 @@
 
 import io
 import re
-import shlex
 import signal
 import sys
 import time
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -123,7 +121,7 @@ class Run:
     def train(self) -> int:
         """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
         options, folder, is_first = self.options, self.folder, self.place.is_first
-        identity = self._identity()
+        identity = self.identity()
         with ExitStack() as stack:
             stack.enter_context(quiet_lightning())
             if is_first:
@@ -149,7 +147,7 @@ class Run:
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
                 callbacks.append(Recorder(logger, folder.metrics))
             stop_time = self.started + options.stop_seconds
-            facts = {"seeds": self._seeds(), "data_fingerprint": identity["data_fingerprint"]}
+            facts = {"seeds": self.seeds(), "data_fingerprint": identity["data_fingerprint"]}
             if is_first:
                 facts |= self._provenance(done)
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
@@ -174,11 +172,9 @@ class Run:
     def how_to_resume(self) -> str:
         if not self.is_from_flags:
             return f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
-        program = "python train.py" if Path(sys.argv[0]).name == "train.py" else "fedssl train"
-        flags = ["--resume", str(self.folder.path), *self.place.hardware.flags()]
-        return f"{program} {shlex.join(flags)}"
+        return self.place.how_to_resume()
 
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one."""
         return {
             "config": self.config.values(),
@@ -198,7 +194,7 @@ class Run:
         absent = {f: v for f, v in self.config.if_absent().items() if values.get(f, v) != v}
         return code.keep_code(folder, sources, before, done or 0) | {"if_absent": absent}
 
-    def _seeds(self) -> dict[str, Any]:
+    def seeds(self) -> dict[str, Any]:
         values = self.config.values()
         seed, partition = values["seed"], values.get("partition.seed")
         partition = seed if partition is None else partition
