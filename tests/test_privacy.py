@@ -24,7 +24,7 @@ import fedssl
 from fedssl import FedAvg, Privacy, SimCLR
 from fedssl.cli import main
 from fedssl.federation.privacy import classical_gaussian_sigma, exact_gaussian_sigma
-from fedssl.federation.privacy.accounting import epsilon_spent
+from fedssl.federation.privacy.accounting import epsilon_spent, least_epsilon
 
 
 def change(data, privacy, method=None, rounds=1, **options):
@@ -55,6 +55,14 @@ def renyi_epsilon(rate, noise, rounds, delta=1e-5):
 )
 def test_epsilon_equals_known_values(rate, noise, rounds, accountant, expected):
     assert epsilon_spent(noise, rate, rounds, 1e-5, accountant) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_least_epsilon_is_that_of_endless_noise():
+    assert least_epsilon(1e-5, "rdp") == pytest.approx(epsilon_spent(1e6, 1, 1, 1e-5), rel=1e-6)
+
+
+def test_prv_gives_way_to_rdp_where_its_grid_would_fill_the_memory():
+    assert epsilon_spent(1e-3, 1, 3, 1e-5, "prv") == epsilon_spent(1e-3, 1, 3, 1e-5, "rdp")
 
 
 def test_the_gaussian_mechanisms_equal_known_values():
@@ -155,6 +163,9 @@ def test_a_later_layer_may_swap_the_budget_for_a_noise(train):
         ("--centralized", "--centralized"),
         ("--privacy.epsilon=1", "exactly one"),
         ("--privacy.adaptive", "--privacy.count_noise"),
+        ("--privacy.noise_multiplier=1e-300", "--privacy.noise_multiplier 1e-300"),
+        ("--privacy.accountant=prv --privacy.delta=1e-16", "--privacy.delta"),
+        ("--privacy.noise_multiplier=None --privacy.epsilon=0.001", "less than 0.00837"),
         ("--privacy.clip=0", "--privacy.clip"),
         ("--privacy.noise_multiplier=None --privacy.clip=2", "exactly one"),
     ],

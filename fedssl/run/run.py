@@ -103,7 +103,7 @@ class Run:
         if isinstance(model, Federation):
             model.client_folder = self.folder.clients
             if isinstance(model.algorithm, Private):
-                model.algorithm.update_noise(self.options.rounds)  # refuses a hopeless budget
+                model.algorithm.check_budget(self.options.rounds)
         settle(self.config, experiment, self.place.hardware.device_type)
 
     def fit(self) -> dict[str, Any]:

@@ -16,6 +16,15 @@ Accountant = Literal["rdp", "prv"]
 
 # Opacus's own orders end at 63, which would put a floor of about 0.1 under epsilon.
 _ORDERS = [*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 257), 512]
+# The prv accountant's grid grows with epsilon. Up here a tighter bound would tell nobody more.
+_MOST_FOR_PRV = 1000
+
+
+def least_epsilon(delta: float, accountant: Accountant) -> float:
+    """What the accountant reports however large the noise."""
+    if accountant == "prv":
+        return 0.01 - 2 * delta  # the error that it allows itself
+    return min(math.log(1 - 1 / order) - math.log(delta * order) / (order - 1) for order in _ORDERS)
 
 
 def epsilon_spent(
@@ -29,12 +38,19 @@ def epsilon_spent(
         return math.inf
     # They warn when the best order is the first or the last, which only loosens the bound.
     with warnings.catch_warnings(action="ignore"):
-        if accountant == "prv":
-            prv = PRVAccountant()
-            prv.history = [(noise, rate, rounds)]
-            return float(prv.get_epsilon(delta))
         total = rounds * _rdp_of_one_round(noise, rate)
-        return max(float(get_privacy_spent(orders=_ORDERS, rdp=total, delta=delta)[0]), 0.0)
+        renyi = max(float(get_privacy_spent(orders=_ORDERS, rdp=total, delta=delta)[0]), 0.0)
+        if accountant == "rdp" or renyi > _MOST_FOR_PRV:
+            return renyi
+        prv = PRVAccountant()
+        prv.history = [(noise, rate, rounds)]
+        try:
+            return float(prv.get_epsilon(delta))
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(
+                f"--privacy.accountant prv cannot count at --privacy.delta {delta:g} ({error}): "
+                "raise that, or use rdp"
+            ) from error
 
 
 @functools.cache

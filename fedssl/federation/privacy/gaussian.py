@@ -2,9 +2,6 @@
 
 import math
 
-from scipy.optimize import brentq
-from scipy.special import log_ndtr, ndtr
-
 
 def classical_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 1.0) -> float:
     """sensitivity x sqrt(2 ln(1.25 / delta)) / epsilon, which is proved only up to epsilon 1."""
@@ -18,6 +15,9 @@ def classical_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 
 
 def exact_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 1.0) -> float:
     """The least noise that suffices, for any epsilon (Balle and Wang, arXiv 1805.06530)."""
+    from scipy.optimize import brentq
+    from scipy.special import log_ndtr, ndtr
+
     _check(epsilon, delta, sensitivity)
 
     def excess(log_sigma: float) -> float:

@@ -76,6 +76,11 @@ class Private(Average):
             )
         return (noise**-2 - (2 * self.count_noise) ** -2) ** -0.5
 
+    def check_budget(self, rounds: int) -> None:
+        """Refuse, before training, a budget that cannot be met or counted."""
+        self.update_noise(rounds)
+        self.epsilon(rounds, rounds)
+
     def check(self, federation: FederationView) -> None:
         self.inner.check(federation)
         if self.inner.needs_single_updates:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from fedssl.errors import UsageError, check_choice, check_range
-from fedssl.federation.privacy.accounting import Accountant
+from fedssl.federation.privacy.accounting import Accountant, least_epsilon
 from fedssl.seeding import check_seed
 
 
@@ -44,11 +44,21 @@ class Privacy:
                 "exactly one, or drop the other --privacy flags"
             )
         check_range("privacy.noise_multiplier", self.noise_multiplier, at_least=0, at_most=1e6)
+        if 0 < (self.noise_multiplier or 0) < 1e-6:
+            raise UsageError(
+                f"--privacy.noise_multiplier {self.noise_multiplier} is too small to account for: "
+                "give at least 1e-6, or 0 for no noise"
+            )
         check_range("privacy.epsilon", self.epsilon, above=0, at_most=1e4)
-        check_range("privacy.clip", self.clip, above=0)
+        check_range("privacy.clip", self.clip, at_least=1e-30, at_most=1e30)
         check_range("privacy.delta", self.delta, above=0, below=1)
         check_choice("privacy.accountant", self.accountant, get_args(Accountant))
+        if self.epsilon and self.epsilon <= (least := least_epsilon(self.delta, self.accountant)):
+            raise UsageError(
+                f"no noise reaches --privacy.epsilon {self.epsilon}, as the accountant never "
+                f"reports less than {least:.3g}: raise it or --privacy.delta"
+            )
         check_range("privacy.quantile", self.quantile, at_least=0, at_most=1)
-        check_range("privacy.clip_lr", self.clip_lr, at_least=0)
+        check_range("privacy.clip_lr", self.clip_lr, at_least=0, at_most=100)
         check_range("privacy.count_noise", self.count_noise, at_least=0)
         check_seed("privacy.seed", self.seed)
