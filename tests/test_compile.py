@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from collections import Counter
 
@@ -100,12 +101,41 @@ class Anneals(SimCLR):
         return self.scale * super().objective(z1, z2)
 
 
-@pytest.mark.parametrize("cls", [Logs, Anneals])
-def test_a_method_that_cannot_be_captured_runs_eagerly_with_one_notice(data, cls, graphs, capsys):
+@pytest.mark.parametrize(("cls", "reason"), [(Logs, "data-dependent"), (Anneals, "scale")])
+def test_a_method_that_cannot_be_captured_runs_eagerly_with_one_notice(
+    data, cls, reason, graphs, capsys
+):
     assert_compiling_changes_nothing(data, lambda: cls(**SMALL, lr=0.01), local_steps=2)
     (notice,) = capsys.readouterr().out.splitlines()
     assert notice.startswith(f"{cls.__name__} runs without compiling")
+    assert reason in notice
     assert len(graphs) <= 1
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("call", [1, 2, 3])
+def test_a_failure_in_either_pass_gives_its_own_reason_and_changes_nothing(
+    data, monkeypatch, capsys, backward, call
+):
+    calls = itertools.count(1)
+
+    def fail_in_time(*_):
+        if next(calls) == call:
+            raise torch.OutOfMemoryError("no room for the graph\nand much more")
+
+    def compile(loss, **options):
+        def compiled(batch):
+            value = loss(batch)
+            value.register_hook(fail_in_time) if backward else fail_in_time()
+            return value
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", compile)
+    options = {"lr": 0.01, "norm": "batch"}  # whose statistics a failed step has already moved
+    assert_compiling_changes_nothing(data, lambda: SimCLR(**SMALL, **options), local_steps=1)
+    expected = "SimCLR runs without compiling: OutOfMemoryError: no room for the graph\n"
+    assert capsys.readouterr().out == expected
 
 
 @pytest.mark.parametrize(("accumulate", "expected_graphs"), [(1, 1), (2, 0)])

@@ -1,12 +1,14 @@
 """Ways to run a method's loss that it need not know about: compiled, or shared among ranks."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Literal
 
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from fedssl.data import Batch
@@ -19,7 +21,9 @@ Compile = bool | Literal["auto"]
 
 _MAX_COMPILED_SIZES = 3
 # Steps after which compiling one batch size has paid for itself; docs/speed.md has the basis.
-_STEPS_TO_REPAY = {"cpu": math.inf, "cuda": 10_000}
+_STEPS_TO_REPAY = {"cuda": 10_000}
+# A CUDA graph is warmed up on the first call, recorded on the second and replayed on the third.
+_REHEARSALS = 3
 
 
 def check_compile(compile: object) -> None:
@@ -35,7 +39,7 @@ def choose_step(
         if compile is True:
             _notice(ranks, "A batch that is shared among ranks is not compiled.")
         return SharedBatch(model, ranks)
-    needed = _STEPS_TO_REPAY[ranks.device.type] if compile == "auto" else 0
+    needed = _STEPS_TO_REPAY.get(ranks.device.type, math.inf) if compile == "auto" else 0
     common = steps_by_size.most_common(_MAX_COMPILED_SIZES)
     sizes = {size for size, steps in common if steps >= needed}
     return Compiled(model, sizes, ranks.device) if compile and sizes else None
@@ -44,12 +48,12 @@ def choose_step(
 class Compiled:
     """The loss under `torch.compile`, and on a GPU as CUDA graphs, for a few batch sizes.
 
-    Other sizes run eagerly. So does everything once the method turns out not to fit in one
-    graph, or to need a new one because a Python value changed: no value ever freezes.
+    Other sizes run eagerly. So does everything once compiling fails, or the method turns out to
+    need a new graph because a Python value changed: no value ever freezes.
     """
 
     def __init__(self, model: Method, sizes: set[int], device: torch.device) -> None:
-        self.model, self.sizes = model, sizes
+        self.model, self.sizes, self.device = model, sizes, device
         self._done: set[int] = set()
         mode = "reduce-overhead" if device.type == "cuda" else None
         self._loss = torch.compile(model.loss, fullgraph=True, dynamic=False, mode=mode)
@@ -57,23 +61,51 @@ class Compiled:
     def __call__(self, batch: Batch) -> Tensor:
         # A replay overwrites the memory of the last step's gradients, so they cannot accumulate.
         if len(batch) in self.sizes and self.model.trainer.accumulate_grad_batches == 1:
-            self.model.zero_grad()
-            torch.compiler.cudagraph_mark_step_begin()
-            is_first = len(batch) not in self._done
             try:
-                with torch.compiler.set_stance("default" if is_first else "fail_on_recompile"):
-                    loss = self._loss(batch)
+                if len(batch) not in self._done:
+                    self._rehearse(batch)
+                return self._step(batch)
             # A fault of the method's own comes up again below, with a plain traceback.
             except Exception as error:
-                self.sizes = set()
-                reason = "it reads a Python value that changes"
-                if is_first:
-                    reason = str(error).strip().partition("\n")[0] or type(error).__name__
-                _notice(Ranks(), f"{type(self.model).__name__} runs without compiling: {reason}")
-            else:
-                self._done.add(len(batch))
-                return loss
+                self.sizes, name = set(), type(self.model).__name__
+                _notice(Ranks(), f"{name} runs without compiling: {_reason(error)}")
         return self.model.loss(batch)
+
+    def _step(self, batch: Batch) -> Tensor:
+        self.model.zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
+        is_first = len(batch) not in self._done
+        self._done.add(len(batch))
+        with torch.compiler.set_stance("default" if is_first else "fail_on_recompile"):
+            return self._loss(batch)
+
+    def _rehearse(self, batch: Batch) -> None:
+        """Steps that leave no trace. Lightning runs the real backward pass out of our reach, and
+        that pass is compiled and recorded only as it runs."""
+        tensors = [t.detach() for t in (*self.model.parameters(), *self.model.buffers())]
+        saved = [tensor.clone() for tensor in tensors]
+        attributes = dict(vars(self.model))
+        try:
+            with isolate_rng(include_cuda=self.device.type == "cuda"):
+                for _ in range(_REHEARSALS):
+                    vars(self.model).update(attributes, _tracked={})
+                    loss = self._step(batch)
+                    with torch.autocast(self.device.type, enabled=False):
+                        loss.backward()
+        finally:
+            vars(self.model).update(attributes, _tracked={})
+            self.model.zero_grad()
+            torch._foreach_copy_(tensors, saved)
+
+
+def _reason(error: Exception) -> str:
+    cause = getattr(error, "inner_exception", error)
+    first_line = str(cause).strip().partition("\n")[0]
+    if "fail_on_recompile" not in first_line:
+        return f"{type(cause).__name__}: {first_line}"
+    # torch gives a guard for each batch size that it has compiled.
+    guards = re.findall(r"- \d+/\d+: (?!.*size mismatch)([^#\n]*)", str(cause))
+    return f"it reads a value that changes: {guards[0].strip() if guards else 'a shape'}"
 
 
 class SharedBatch:
