@@ -30,6 +30,8 @@ def seed_globals(seed: int, purpose: str, *keys: int) -> None:
     torch.default_generator.manual_seed(value)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(value)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(value)
 
 
 @contextmanager

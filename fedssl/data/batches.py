@@ -10,6 +10,7 @@ from torch import Tensor
 from fedssl.data.images import UNLABELLED
 from fedssl.data.pixels import Pixels
 from fedssl.data.views import Crops, Views
+from fedssl.devices import to_device
 from fedssl.errors import check_range
 
 # Views are made for several steps in one pass, because each operation has a fixed host cost.
@@ -118,14 +119,14 @@ class Batches:
     def _one_pass(self, crops: Crops, steps: list[np.ndarray]) -> list[tuple[Tensor, Tensor]]:
         """Each step's rows, and its V x N views of this kind."""
         repeated = np.concatenate([np.tile(rows, crops.count) for rows in steps])
-        indices = torch.as_tensor(repeated).to(self.pixels.device, non_blocking=True)
-        views = crops.of(self._select(indices), self.views, self.rng)
+        indices = to_device(repeated, self.pixels.device)
+        views = crops.of(self._select(indices, repeated), self.views, self.rng)
         sizes = [crops.count * len(rows) for rows in steps]
         return [
             (rows.chunk(crops.count)[0], made.unflatten(0, (crops.count, -1)))
             for rows, made in zip(indices.split(sizes), views.split(sizes), strict=True)
         ]
 
-    def _select(self, rows: Tensor) -> Tensor:
+    def _select(self, rows: Tensor, on_host: np.ndarray) -> Tensor:
         pixels = self.pixels
-        return pixels.index_select(0, rows) if isinstance(pixels, Tensor) else pixels[rows]
+        return pixels.index_select(0, rows) if isinstance(pixels, Tensor) else pixels[on_host]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedssl.data.geometry import rotate
+from fedssl.devices import to_device
 
 _CHUNK_BYTES = 2**22
 _PREFETCH_BYTES = 2**30
@@ -46,7 +47,7 @@ class MappedPixels:
 
     def __getitem__(self, index: Tensor | np.ndarray | slice) -> Tensor:
         chosen = index.cpu().numpy() if isinstance(index, Tensor) else index
-        images = torch.from_numpy(self.stored.take(self.rows[chosen], axis=0)).to(self.device)
+        images = to_device(self.stored.take(self.rows[chosen], axis=0), self.device)
         return images if self.angles is None else _turned(images, self.angles[chosen])
 
     def to(self, device: torch.device) -> "Pixels":
@@ -73,7 +74,7 @@ Pixels = Tensor | MappedPixels
 def subset(pixels: Pixels, rows: np.ndarray) -> Pixels:
     """Those images. Mapped ones stay on the disk."""
     if not isinstance(pixels, MappedPixels):
-        return pixels[rows]
+        return pixels[to_device(rows, pixels.device)]
     angles = None if pixels.angles is None else pixels.angles[rows]
     return replace(pixels, rows=pixels.rows[rows], checksums=pixels.checksums[rows], angles=angles)
 
@@ -86,7 +87,7 @@ def turned(pixels: Pixels, angles: np.ndarray) -> Pixels:
 
 
 def _turned(pixels: Tensor, angles: np.ndarray) -> Tensor:
-    degrees, result = torch.from_numpy(angles).float().to(pixels.device), torch.empty_like(pixels)
+    degrees, result = to_device(angles.astype(np.float32), pixels.device), torch.empty_like(pixels)
     step = max(_CHUNK_BYTES // pixels.shape[1:].numel(), 1)
     for start in range(0, len(pixels), step):
         rows = slice(start, start + step)

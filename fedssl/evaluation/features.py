@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedssl.data.pixels import Pixels
+from fedssl.devices import to_device
 
 _CHUNK_PIXELS = 256 * 32 * 32
 
@@ -30,6 +31,10 @@ def embed(encoder: nn.Module, pixels: Pixels, rows: Tensor | np.ndarray | None =
     device = next(encoder.parameters()).device
     # Small chunks stay in a CPU's cache; a GPU needs large ones to be busy.
     chunk = max(_CHUNK_PIXELS // pixels.shape[-1] ** 2, 1) * (8 if device.type == "cuda" else 1)
-    parts = (torch.arange(len(pixels)) if rows is None else torch.as_tensor(rows)).split(chunk)
+    chosen = torch.arange(len(pixels)) if rows is None else torch.as_tensor(rows)
+    if isinstance(pixels, Tensor):
+        chosen = to_device(chosen, pixels.device)
     with evaluating(encoder):
-        return torch.cat([encoder(pixels[part].to(device) / 255) for part in parts])
+        return torch.cat(
+            [encoder(to_device(pixels[part], device) / 255) for part in chosen.split(chunk)]
+        )

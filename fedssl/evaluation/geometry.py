@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fedssl.devices import host_float64
 from fedssl.losses.numerics import unit
 
 
@@ -13,17 +14,18 @@ def alignment(z1: Tensor, z2: Tensor) -> float:
 
 def uniformity(z: Tensor) -> float:
     """log mean exp(-2 d^2) over pairs on the unit sphere: 0 when collapsed, near -4 when even."""
-    return torch.pdist(unit(z)).square().mul(-2).exp().mean().log().item()
+    return torch.pdist(unit(z).cpu()).square().mul(-2).exp().mean().log().item()
 
 
 def covariance_spectrum(rows: Tensor) -> Tensor:
     """The eigenvalues of the rows' covariance, largest first."""
-    centred = rows.double() - rows.double().mean(dim=0)
+    rows = host_float64(rows)
+    centred = rows - rows.mean(dim=0)
     gram = centred.T @ centred if len(rows) >= rows.shape[1] else centred @ centred.T
     return torch.linalg.eigvalsh(gram / len(rows)).flip(0).clamp(min=0)
 
 
 def cross_spectrum(z1: Tensor, z2: Tensor) -> Tensor:
     """The eigenvalues of (Z1^T Z2 + Z2^T Z1) / 2N, which rise one by one in stepwise learning."""
-    cross = z1.double().T @ z2.double() / len(z1)
+    cross = host_float64(z1).T @ host_float64(z2) / len(z1)
     return torch.linalg.eigvalsh((cross + cross.T) / 2).flip(0)

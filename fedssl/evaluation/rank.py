@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from fedssl.devices import host_float64
+
 
 def effective_rank(embeddings: Tensor) -> float:
     """exp of the entropy of the normalised singular values of the uncentred N x D embeddings."""
-    rows = embeddings.double()
+    rows = host_float64(embeddings)
     gram = rows.T @ rows if len(rows) >= rows.shape[1] else rows @ rows.T
     singular_values = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
     if singular_values.sum() == 0:

@@ -1,5 +1,7 @@
 """Lightning parts, changed where the stock ones assume a single long fit."""
 
+from collections.abc import Callable
+
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CUDAAccelerator
@@ -36,6 +38,13 @@ class Resident(SingleDeviceStrategy):
     def __init__(self, device: torch.device, sharing_batches: Ranks) -> None:
         super().__init__(device)
         self.sharing_batches = sharing_batches
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        device, self._root_device = self.root_device, torch.device("cpu")
+        try:
+            function()
+        finally:
+            self._root_device = device
 
     def model_to_device(self) -> None:
         pass

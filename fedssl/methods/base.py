@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
+from fedssl.devices import to_device
 from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.methods.context import Context
 from fedssl.methods.memory import check_memory
@@ -314,9 +315,8 @@ class Method(Configurable, LightningModule):
         if self.context.tally is not None:
             self.context.tally.add(metrics, len(batch))
         else:
-            self.log_dict(
-                metrics, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch)
-            )
+            here = {name: to_device(value, self.device) for name, value in metrics.items()}
+            self.log_dict(here, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch))
         return loss
 
     def _take_other_data(self, spec: DataSpec) -> None:
