@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.callbacks.snapshot import experiment_of
 from fedssl.federation import Pooled
+from fedssl.federation.precision import ScaledHalf
 from fedssl.metrics import publish
 
 
@@ -20,4 +21,7 @@ class PooledRounds(Callback):
         assert isinstance(pooled, Pooled)
         seconds = time.perf_counter() - self._started
         metrics = {"time/round_s": seconds, "train/images": pooled.images_per_epoch}
+        if isinstance(half := trainer.precision_plugin, ScaledHalf):
+            metrics["train/skipped_share"] = half.skipped / trainer.num_training_batches
+            half.skipped = 0
         publish(trainer, trainer.current_epoch + 1, metrics)

@@ -1,5 +1,6 @@
 """What each client keeps between its visits, on disk so that memory ignores their number."""
 
+import mmap
 import os
 import secrets
 import shutil
@@ -10,13 +11,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
+from fedssl.checksums import UNSEALED, is_intact, seal
+from fedssl.devices import all_to_device, start_host_copies, wait_for
 from fedssl.errors import UsageError
+from fedssl.federation.messages import size_in_bytes
 from fedssl.federation.weights import Weights
 from fedssl.ranks import Ranks
+
+_MOST_UNWRITTEN_BYTES = 2**29
 
 
 class ClientStates:
@@ -37,6 +42,7 @@ class ClientStates:
         self.rounds: dict[int, int] = {}
         self.checkpointed: dict[int, int] = {}
         self._superseded: set[tuple[int, int]] = set()
+        self._unwritten: dict[Path, Weights] = {}
 
     def load(self, client: int) -> Weights | None:
         """None before the client's first visit."""
@@ -44,14 +50,27 @@ class ClientStates:
             return None
         # Copied, because the tensors map a file that a second visit in this round replaces.
         mapped = load_file(self._path(client, self.rounds[client]))
-        return {name: tensor.to(self.ranks.device, copy=True) for name, tensor in mapped.items()}
+        return all_to_device(start_host_copies(mapped), self.ranks.device)
 
     def save(self, client: int, round: int, state: Weights) -> None:
-        dense = {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
-        save_file(dense, self._path(client, round))
+        """The file is there after `flush`. Until then a GPU need not finish this client."""
+        self._unwritten[self._path(client, round)] = start_host_copies(state)
+        held = size_in_bytes(*self._unwritten.values())
+        if self.ranks.device.type != "cuda" or held > _MOST_UNWRITTEN_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            wait_for(self.ranks.device)
+        while self._unwritten:
+            path, state = self._unwritten.popitem()
+            save_file(state, path, UNSEALED)
+            with path.open("rb+") as file, mmap.mmap(file.fileno(), 0) as content:
+                seal(content)
 
     def adopt(self, round: int, clients: Iterable[int]) -> None:
         """Go on from what these clients saved. Every rank calls this."""
+        self.flush()
         self.ranks.gather(None)  # all must have saved
         for client in clients:
             if self.rounds.get(client, round) != round:
@@ -98,16 +117,14 @@ class ClientStates:
         if "states" in saved:
             for client, state in saved["states"].items() if self.ranks.rank == 0 else ():
                 self.save(client, self.rounds[client], state)
+            self.flush()
             return
         self.checkpointed = dict(self.rounds)
         for path in (self._path(*version) for version in self.rounds.items()):
-            try:
-                with safe_open(path, "pt"):
-                    pass
-            except (OSError, SafetensorError) as error:
+            if not _is_whole(path):
                 raise UsageError(
                     f"{path} is missing or damaged: restore the run's folder of client states"
-                ) from error
+                )
 
     def _tidy(self) -> None:
         """Delete the old files that no checkpoint names."""
@@ -137,3 +154,11 @@ class ClientStates:
                 f"some machine cannot see {self.folder}, where clients keep their state: "
                 "put --out on a file system that all share"
             )
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt"):
+            return is_intact(path.read_bytes())
+    except (OSError, SafetensorError):
+        return False

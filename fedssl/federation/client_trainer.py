@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.accelerators import CPUAccelerator, MPSAccelerator
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from fedssl.data import Batches
+from fedssl.federation.precision import ScaledHalf
 from fedssl.federation.trainers import CacheKeepingCUDA, Resident, leave_signals_alone, rewind
 from fedssl.methods import Method
 from fedssl.metrics import Scalar, Tally
@@ -17,25 +19,27 @@ from fedssl.quiet import quiet_lightning
 from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 
+_ACCELERATORS = {"cpu": CPUAccelerator, "cuda": CacheKeepingCUDA, "mps": MPSAccelerator}
+
 
 class ClientTrainer:
     """Holds the one working copy of the method, on which every client trains in turn.
 
-    The Trainer serves all fits too. Making one costs more host time than a GPU needs for a client,
-    and a new fp16 scaler would spend a short fit finding its scale.
+    The Trainer serves all fits too. Making one costs more host time than a GPU needs for a client.
     """
 
     def __init__(
         self, method: Method, device: torch.device, precision: Precision, sharing_batches: Ranks
     ) -> None:
         self.model = copy.deepcopy(method).to(device)
-        self.precision, self._before_step = precision, _BeforeStep()
-        on_gpu = device.type == "cuda"
+        self.precision = precision
+        self.half = precision if isinstance(precision, ScaledHalf) else None
+        self._before_step, strategy = _BeforeStep(), Resident(device, sharing_batches)
         with quiet_lightning():
             trainer = Trainer(
-                accelerator=CacheKeepingCUDA() if on_gpu else CPUAccelerator(),
-                devices=[device.index] if on_gpu else 1,
-                strategy=Resident(device, sharing_batches),
+                accelerator=_ACCELERATORS[device.type](),
+                devices=[device.index] if device.type == "cuda" else 1,
+                strategy=strategy,
                 plugins=[precision, LightningEnvironment()],
                 callbacks=[self._before_step],
                 max_epochs=1,
@@ -46,7 +50,15 @@ class ClientTrainer:
                 enable_model_summary=False,
                 enable_progress_bar=False,
             )
+        # Lightning puts the number of batches on the device and reads it back: six waits a fit.
+        loop = trainer.fit_loop
+        loop.setup_data = partial(strategy.on_host, loop.setup_data)  # type: ignore[method-assign]
         self.trainer = leave_signals_alone(trainer)
+
+    @property
+    def skipped(self) -> int:
+        """The steps that overflowed in fp16, over all fits."""
+        return self.half.skipped if self.half else 0
 
     def fit(
         self, batches: Batches, progress: Progress, before_step: Callable[[], object] | None

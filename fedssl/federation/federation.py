@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedssl.data import IID, BatchPlan, ImageData, Partition, Views
-from fedssl.devices import all_to_device
+from fedssl.devices import all_to_device, to_device
 from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation.algorithms import Average
 from fedssl.federation.client_states import ClientStates
@@ -180,7 +180,7 @@ class Federation(Configurable, Rounds):
         whole = self.method.get_buffer(name).clone()
         for client in self.clients:
             if kept := self.sites.kept_by(client)[0]:
-                whole[client.rows] = kept[name]
+                whole[to_device(client.rows, whole.device)] = kept[name]
         return whole
 
     # Lightning's side.
@@ -199,6 +199,8 @@ class Federation(Configurable, Rounds):
             raise UsageError("give precision to the Federation, and leave its Trainer at 32 bits")
         if (self.trainer.max_epochs or 0) < 1:
             raise UsageError("give the Federation's Trainer max_epochs: the number of rounds")
+        if isinstance(self.algorithm, Private):
+            self.algorithm.check_budget(self.trainer.max_epochs or 0)
         self.prepare(Ranks.of(self.trainer), self.trainer.max_epochs or 0)
 
     def on_fit_start(self) -> None:
@@ -213,7 +215,8 @@ class Federation(Configurable, Rounds):
         self.sharing_batches = ranks if self.parallel == "batch" else alone
         self.client_trainers = [self._make_client_trainer(m, rounds) for m in self.methods]
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
-        keeps = self.algorithm.keeps_state or self.algorithm.keeps_weights
+        algorithm, has_loss_scale = self.algorithm, self.client_trainers[0].half is not None
+        keeps = algorithm.keeps_state or algorithm.keeps_weights or has_loss_scale
         self.states = self.make_states() if keeps or split_weights(self.method)[1] else None
         self.server_state: Weights = {}
 
@@ -247,18 +250,12 @@ class Federation(Configurable, Rounds):
         return self.method(images)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["client_precision"] = [t.precision.state_dict() for t in self.client_trainers]
         checkpoint["client_states"] = self.states.state_dict() if self.states else None
         checkpoint["server_state"] = self.server_state
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for trainer, saved in zip(
-            self.client_trainers, checkpoint["client_precision"], strict=True
-        ):
-            if saved:
-                trainer.precision.load_state_dict(saved)
-        if self.states:
-            self.states.load_state_dict(checkpoint["client_states"])
+        if self.states:  # the run had none if only its new precision needs them
+            self.states.load_state_dict(checkpoint["client_states"] or {"rounds": {}})
         self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
 
     def _make_client_trainer(self, method: Method, rounds: int) -> ClientTrainer:

@@ -16,7 +16,7 @@ from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 from fedssl.seeding import seeded
 
-_ALGORITHM = "algorithm"
+_ALGORITHM, _LOSS_SCALE = "algorithm", "loss_scale"
 
 Visit = Callable[[Client], tuple[Update, Work]]
 
@@ -45,18 +45,20 @@ class Simulator:
         message = take_means(self.trainers[kind].model, message)
         site = Site(client, message, progress, self.trainers[kind], self.data)
         shared, local = self._defaults[kind]
-        kept, site.state = self.kept_by(client)
+        kept, site.state, loss_scale = self._load(client)
+        if half := self.trainers[kind].half:
+            half.load_client_state(loss_scale)
         site.is_new = not kept
         start = (message.weights or shared) | local
         site.load(start | {k: t for k, t in kept.items() if k not in site.model.per_image})
         for name in kept.keys() & site.model.per_image:
-            site.model.get_buffer(name)[client.rows] = kept[name]
+            site.model.get_buffer(name)[site.rows] = kept[name]
         with seeded(self.data.seed, "client", progress.done, client.id):
             update = task(site)
             for step in self.steps:
                 update = step.at_client(update, site)
         if not self.states or update.is_finite():  # a visit that diverged leaves no trace
-            self._keep(site)
+            self._keep(site, half.client_state() if half else {})
         return update, Work(site.images_seen, site.logged.means())
 
     def prefetch(self, client: Client) -> None:
@@ -65,20 +67,24 @@ class Simulator:
 
     def kept_by(self, client: Client) -> tuple[Weights, Weights]:
         """The client's tensors of the model, and those of the algorithm."""
-        stored = (self.states.load(client.id) if self.states else None) or {}
-        state = unnest(_ALGORITHM, stored)
-        return {k: t for k, t in stored.items() if not k.startswith(f"{_ALGORITHM}/")}, state
+        return self._load(client)[:2]
 
-    def _keep(self, site: Site) -> None:
+    def _load(self, client: Client) -> tuple[Weights, Weights, Weights]:
+        stored = (self.states.load(client.id) if self.states else None) or {}
+        others = f"{_ALGORITHM}/", f"{_LOSS_SCALE}/"
+        own = {name: tensor for name, tensor in stored.items() if not name.startswith(others)}
+        return own, unnest(_ALGORITHM, stored), unnest(_LOSS_SCALE, stored)
+
+    def _keep(self, site: Site, loss_scale: Weights) -> None:
         if not self.states:
             if site.state:
                 raise UsageError("an --algorithm that uses site.state must set keeps_state = True")
             return
         model, tensors = site.model, {}
-        if site.steps or not site.is_new:
+        if site.images_seen or not site.is_new:
             tensors = weights_of(model) if self.keeps_weights else split_weights(model)[1]
-            tensors |= {name: tensors[name][site.client.rows] for name in model.per_image}
+            tensors |= {name: tensors[name][site.rows] for name in model.per_image}
         self.sharing_batches.gather(None)  # no rank may still be reading the file
         if self.sharing_batches.rank == 0:
-            stored = tensors | nest(_ALGORITHM, site.state)
+            stored = tensors | nest(_ALGORITHM, site.state) | nest(_LOSS_SCALE, loss_scale)
             self.states.save(site.client.id, site.progress.done + 1, stored)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fedssl.data import UNLABELLED, Batches, BatchPlan, Pixels, Views
 from fedssl.data.pixels import subset
+from fedssl.devices import to_device
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.messages import Client, Message, Update
 from fedssl.federation.stragglers import Stragglers
@@ -35,6 +37,13 @@ class TrainingData:
     seed: int
     stragglers: Stragglers = field(default_factory=Stragglers)
 
+    @cached_property
+    def labels_on_host(self) -> Tensor:
+        return self.labels.cpu()
+
+
+Supplies = TrainingData  # its former name
+
 
 class Site:
     """All that an algorithm's client-side hooks can reach. None of it is another client's.
@@ -50,7 +59,7 @@ class Site:
         views: The run's augmentations.
         progress: How many rounds are done, of how many.
         rng: For the algorithm's draws. Training has its own, so drawing does not change it.
-        steps: The training steps taken so far in this exchange.
+        steps: The training steps taken so far in this exchange. One that fp16 skipped is none.
     """
 
     def __init__(
@@ -78,7 +87,12 @@ class Site:
     @property
     def labels(self) -> Tensor:
         """The labels of those images that training may see; `UNLABELLED` elsewhere."""
-        return self._data.labels[self.client.rows]
+        return self._data.labels[self.rows]
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """`client.rows` on the device, where indexing with them makes nothing wait."""
+        return to_device(self.client.rows, self._data.labels.device)
 
     @property
     def weights(self) -> Weights:
@@ -122,20 +136,24 @@ class Site:
         visible = self._data.labels
         if labels is not None:
             visible = torch.full_like(visible, UNLABELLED)
-            visible[self.client.rows] = labels
+            visible[self.rows] = labels
         batches = self._draw(visible, self._training_rng)
         if not batches:
             return
-        if self.is_new and not self.steps:
+        if self.is_new and not self.images_seen:
             self.model.on_first_visit()
-        images = sum(map(len, batches.steps))
+        images, earlier = sum(map(len, batches.steps)), self._trainer.skipped
         self.logged.add(self._trainer.fit(batches, self.progress, before_step), images)
-        self.steps += len(batches)
+        skipped = self._trainer.skipped - earlier
+        if self._trainer.half:
+            self.logged.add({"train/skipped_share": skipped / len(batches)}, len(batches))
+        self.steps += len(batches) - skipped
         self.images_seen += images
 
     def _draw(self, labels: Tensor, rng: np.random.Generator) -> Batches:
         data = self._data
-        steps = data.plan.draw(self.model.training_rows(self.client.rows, labels), rng)
+        readable = data.labels_on_host if labels is data.labels else labels
+        steps = data.plan.draw(self.model.training_rows(self.client.rows, readable), rng)
         steps = steps[: data.stragglers.steps_taken(len(steps), self.progress.done, self.client.id)]
         return Batches(
             data.pixels, steps, data.views, rng, self.client.id, labels, self.model.crops

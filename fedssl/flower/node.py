@@ -72,6 +72,8 @@ class Node:
             task,
             Progress(request.done, request.rounds),
         )
+        if federation.states:
+            federation.states.flush()
         logged = {name: float(value) for name, value in work.logged.items()}
         facts = {"weight": float(update.weight), "images": work.images, "logged": logged}
         return Payload(facts, update.delta, update.extras)

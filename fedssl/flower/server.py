@@ -105,7 +105,6 @@ def _check_deployable(config: Config) -> None:
         (config["centralized"], "centralized", "it pools the images"),
         (config.classes["partition"] is not Natural, "partition", "each site is one client"),
         (config["data.labels_by"] == "client", "data.labels_by", "it needs all sites' labels"),
-        (config["precision"].startswith("16"), "precision", "a site does not keep its loss scale"),
         (config["devices"] not in (None, 1), "devices", "the server is one process"),
         (measures, f"callbacks {', '.join(measures)}", "the server has no images to measure on"),
     ]

@@ -1,0 +1,78 @@
+"""fp16's loss scale belongs to one client, and the steps that it skips are known."""
+
+import pytest
+import torch
+from helpers import SMALL, federation, fitted, identical, rows, state, trainer, watched
+
+import fedssl
+
+
+class Steep(fedssl.SimCLR):
+    """Client 0's gradients are `steepness` times larger, as unusual images can make them."""
+
+    steepness = 1.0
+
+    def loss(self, batch):
+        return super().loss(batch) * (self.steepness if batch.client == 0 else 1)
+
+
+def updates(data, precision, steepness, **options):
+    """Each client's, in two rounds that start from the same global weights."""
+    method, algorithm = Steep(**SMALL, lr=1e-9), fedssl.Average()
+    method.steepness, visits = steepness, watched(algorithm)
+    options |= {"server": fedssl.FedAvg(lr=0), "clients_per_round": 4, "algorithm": algorithm}
+    fitted(data, method, precision=precision, local_steps=3, **options)
+    return {(visit.round, visit.client): visit.update.delta for visit in visits}
+
+
+@pytest.mark.parametrize("privacy", [None, fedssl.Privacy(noise_multiplier=0)], ids=bool)
+@pytest.mark.parametrize("precision", ["32", "bf16", "16"])
+def test_no_clients_update_depends_on_anothers_data(data, precision, privacy):
+    calm, steep = (updates(data, precision, s, privacy=privacy) for s in (1, 1e6))
+    assert len(calm) == 8
+    for (round, client), delta in calm.items():
+        assert any(change.any() for change in delta.values())
+        assert identical(delta, steep[round, client]) == (client != 0)
+
+
+class Slope(fedssl.Method):
+    """A gradient of 200 through fp16, which holds it under a scale of 256 but not of 512."""
+
+    def build(self, spec):
+        self.encoder, self.w = torch.nn.Identity(), torch.nn.Parameter(torch.zeros(()))
+
+    def loss(self, batch):
+        return 200 * self.w.half().float()
+
+
+ONE_CLIENT = {"partition": fedssl.IID(clients=1), "clients_per_round": 1, "local_steps": 5}
+
+
+def test_skipped_steps_are_logged_and_a_client_keeps_the_scale_that_it_found(data):
+    options = ONE_CLIENT | {"precision": "16", "server": fedssl.FedAvg()}
+    for rounds, share, taken in [(1, 2 / 5, 3), (2, 0, 8)]:
+        module = fitted(data, Slope(lr=0.001), rounds, **options)
+        assert module.trainer.callback_metrics["train/skipped_share"] == pytest.approx(share)
+        assert module.method.w.item() == pytest.approx(-0.2 * taken)
+
+
+def test_scaffold_reads_the_gradient_off_the_steps_that_were_taken(data):
+    options = ONE_CLIENT | {"precision": "16", "algorithm": fedssl.Scaffold()}
+    assert fitted(data, Slope(lr=0.001), 1, **options).server_state["w"] == pytest.approx(200)
+
+
+def test_pooled_training_logs_its_skipped_steps(train):
+    run = train("--centralized", "--precision=16", "--method.temperature=1e-4", "--local_steps=1")
+    assert rows(run)[1]["train/skipped_share"] == 1
+
+
+@pytest.mark.parametrize(("first", "then"), [("32", "16"), ("16", "32")])
+def test_a_checkpoint_goes_on_in_another_precision(data, first, then):
+    options = {"server": fedssl.FedAvg(), "local_steps": 1}
+    begun = fitted(data, fedssl.SimCLR(**SMALL, lr=0.01), rounds=1, precision=first, **options)
+    begun.trainer.save_checkpoint("first.ckpt")
+    resumed = federation(data, fedssl.SimCLR(**SMALL, lr=0.01), precision=then, **options)
+    trainer(2).fit(resumed, ckpt_path="first.ckpt")
+    whole = fitted(data, fedssl.SimCLR(**SMALL, lr=0.01), precision="32", **options)
+    assert not identical(state(resumed), state(begun))
+    torch.testing.assert_close(state(resumed), state(whole), atol=2e-3, rtol=0)
