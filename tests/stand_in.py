@@ -185,6 +185,8 @@ def install():
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) goes through a copy
     torch.__future__.set_swap_module_params_on_conversion(True)  # moving changes a tensor's class
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        sys.modules[module]._foreach_supported_types.append(DeviceTensor)
     torch.backends.cudnn.enabled = False
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(False)
@@ -225,6 +227,7 @@ def _answer_for_cuda():
     cuda._lazy_init = cuda.set_device = cuda.empty_cache = always(None)
     cuda.manual_seed = cuda.manual_seed_all = cuda.set_rng_state_all = always(None)
     cuda.synchronize = lambda *_: DEVICE.waits.update([_here("synchronize")])
+    torch.Tensor.pin_memory = torch.Tensor.clone
     torch._C._cuda_clearCublasWorkspaces = always(None)
 
 

@@ -20,7 +20,8 @@ FLOORS = [
     {"federation", "reporting"},
     {"baselines", "callbacks"},
     {"run"},
-    {"flower", "testing", "checking", "public"},
+    {"flower", "testing", "public"},
+    {"checking"},
     {"cli"},
 ]
 

@@ -1,22 +1,15 @@
 """What every method and algorithm promises: exact resume, and one result on any number of ranks."""
 
 import functools
-import json
-import os
 import secrets
-import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import pytest
 import torch
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from fedssl.storage import RunFolder
-from fedssl.testing import tiny_runs
 from fedssl.testing.fixed_tensors import ReplacedTensors
-from fedssl.testing.tiny_runs import final_state, train, write_recipe
+from fedssl.testing.tiny_runs import final_state, on_two_ranks, train, write_recipe
 
 _MODES = ("clients", "batch")
 _COUNTED = ("train/images", "comm/bytes_up", "comm/bytes_down")
@@ -29,6 +22,8 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
     bit for bit, agree to rounding with two CPU ranks in both `--parallel` modes, and keep the
     tensors that its loss reads in one place, as CUDA graphs need.
     """
+    import pytest  # `fedssl check` uses this package without it
+
     name = f"contract-{secrets.token_hex(4)}"
 
     def flags(root: Path, case: str, run: str) -> list[str]:
@@ -45,7 +40,7 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
         runs = [
             [*flags(root, case, mode), f"--parallel={mode}"] for case in cases for mode in _MODES
         ]
-        return _on_two_ranks(runs, root)
+        return on_two_ranks(runs, root)
 
     @pytest.mark.parametrize("promise", ["resume", "graphs", *_MODES])
     @pytest.mark.parametrize("case", cases)
@@ -81,21 +76,3 @@ def _counts(run: Path) -> list[list[float | None]]:
     return [
         [row.get(name) for name in ("round", *_COUNTED)] for row in RunFolder(run).metrics.read()
     ]
-
-
-def _on_two_ranks(runs: list[list[str]], root: Path) -> str:
-    """Returns what they wrote to standard error."""
-    (root / "runs.json").write_text(json.dumps(runs))
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
-    variables = {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    return subprocess.run(
-        [*torchrun, tiny_runs.__file__, root / "runs.json"],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=120 + 30 * len(runs),
-    ).stderr

@@ -1,11 +1,14 @@
 """Runs of a second each. As a script under torchrun, it makes a list of them on several ranks."""
 
 import json
+import os
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import Callback
 from safetensors.torch import load_file
 from torch import nn
@@ -42,8 +45,7 @@ def write_recipe(folder: Path) -> str:
 def train(flags: Sequence[str], measures: Sequence[Callback] | None = ()) -> None:
     """None gives the usual measures."""
     with register_module_module_registration_hook(_smooth):
-        status = make_run(configure(read_arguments(flags)), measures).train()
-    assert status == 0, f"train {' '.join(flags)} exited with {status}"
+        make_run(configure(read_arguments(flags)), measures).fit()
 
 
 def _smooth(parent: nn.Module, name: str, layer: nn.Module) -> Any:
@@ -60,6 +62,25 @@ def final_state(run: Path) -> tuple[Weights, Weights]:
     for path in folder.clients.glob("*.safetensors"):
         state |= nest(path.stem, load_file(path))
     return checkpoint["state_dict"], state
+
+
+def on_two_ranks(runs: list[list[str]], root: Path) -> str:
+    """Returns what they wrote to standard error."""
+    (root / "runs.json").write_text(json.dumps(runs))
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    variables = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "NVIDIA_TF32_OVERRIDE": "0",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    return subprocess.run(
+        [*torchrun, __file__, root / "runs.json"],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=120 + 30 * len(runs),
+    ).stderr
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ PURPOSES = {
     "evaluate": "Probe or fine-tune finished encoders, on any labelled set.",
     "embed": "Write an encoder's features of a set of images.",
     "export": "Write an encoder as ONNX, and for torchvision or timm.",
+    "check": "Try this machine, and say which flags to use on it.",
 }
 
 

@@ -1,0 +1,65 @@
+"""The time of a round, and that of its training steps alone."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from fedssl.data import IID, Batches, ImageData
+from fedssl.federation import Federation
+from fedssl.federation.precision import PrecisionName, precision_plugin
+from fedssl.methods import SimCLR
+from fedssl.quiet import quiet_lightning
+from fedssl.run.hardware import Hardware
+
+_CLIENTS, _STEPS, _ROUNDS = 2, 4, 4
+
+
+def time_round(hardware: Hardware, precision: PrecisionName) -> dict[str, float]:
+    """The seconds of the quickest round, and of as many steps on a ready batch."""
+    encoder, size = ("small_cnn", 32) if hardware.device_type == "cpu" else ("resnet18", 128)
+    federation = Federation(
+        SimCLR(encoder=encoder, hidden_dim=256, lr=0.01),
+        ImageData("demo", limit=2 * _CLIENTS * size),
+        partition=IID(clients=_CLIENTS),
+        batch_size=size,
+        local_steps=_STEPS,
+        precision=precision,
+        compile=False,
+    )
+    ends: list[float] = []
+
+    def note_time(*_: object) -> None:
+        next(federation.parameters()).sum().item()  # waits for the device
+        ends.append(time.perf_counter())
+
+    with quiet_lightning():
+        hardware.make_trainer(
+            "32",
+            max_epochs=_ROUNDS,
+            callbacks=[LambdaCallback(on_train_epoch_end=note_time)],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(federation)
+    _take_bare_steps(federation, precision, note_time)
+    rounds, bare = np.diff(np.reshape(ends, (2, _ROUNDS))).min(axis=1).tolist()
+    return {"round_s": rounds, "bare_steps_s": bare}
+
+
+def _take_bare_steps(federation: Federation, precision: str, after: Callable[[], None]) -> None:
+    device, rows = federation.pixels.device, np.arange(federation.plan.batch_size)
+    method, plugin = federation.method.to(device), precision_plugin(precision, device.type)
+    (batch,) = Batches(federation.pixels, [rows], federation.views, np.random.default_rng(0))
+    optimizer = torch.optim.SGD(method.parameters(), method.lr)
+    for _ in range(_ROUNDS):
+        for _ in range(_CLIENTS * _STEPS):
+            optimizer.zero_grad()
+            with plugin.forward_context():
+                loss = method.loss(batch)
+            loss.backward()
+            optimizer.step()
+        after()
