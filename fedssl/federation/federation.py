@@ -238,6 +238,7 @@ class Federation(Configurable, Rounds):
             self.algorithm.keeps_weights,
             self.sharing_batches,
             [*self.faults, *self.algorithm.update_steps(self.method)],
+            self.drops_nonfinite,
         )
 
     def train_dataloader(self) -> range:

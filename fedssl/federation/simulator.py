@@ -33,9 +33,11 @@ class Simulator:
         keeps_weights: bool,
         sharing_batches: Ranks,
         steps: Sequence[UpdateStep],
+        drops_nonfinite: bool = False,
     ) -> None:
         self.trainers, self.data, self.states, self.steps = trainers, data, states, steps
         self.keeps_weights, self.sharing_batches = keeps_weights, sharing_batches
+        self.drops_nonfinite = drops_nonfinite
         self._defaults = [split_weights(method) for method in methods]
 
     def visit(
@@ -57,7 +59,8 @@ class Simulator:
             update = task(site)
             for step in self.steps:
                 update = step.at_client(update, site)
-        if not self.states or update.is_finite():  # a visit that diverged leaves no trace
+        # A dropped visit leaves no trace. Where none may be dropped, the device need not be asked.
+        if not (self.states and self.drops_nonfinite) or update.is_finite():
             self._keep(site, half.client_state() if half else {})
         return update, Work(site.images_seen, site.logged.means())
 
