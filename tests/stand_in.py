@@ -118,7 +118,8 @@ class Device(TorchDispatchMode):
         if not lands_here:
             return result
         is_double = getattr(result, "dtype", None) == torch.float64
-        if is_double and all(tensor.dtype != torch.float64 for tensor in here):
+        is_new = is_double and all(tensor.dtype != torch.float64 for tensor in here)
+        if is_new and "grad_scaler.py" not in _here(name):  # which has its own way for MPS
             self.float64[_here(name)] += 1
         return _wrap(result)
 
@@ -226,6 +227,7 @@ def _answer_for_cuda():
     cuda.get_rng_state_all, cuda.is_current_stream_capturing = always([]), always(False)
     cuda._lazy_init = cuda.set_device = cuda.empty_cache = always(None)
     cuda.manual_seed = cuda.manual_seed_all = cuda.set_rng_state_all = always(None)
+    cuda.get_rng_state, cuda.set_rng_state = always(torch.zeros(16).byte()), always(None)
     cuda.synchronize = lambda *_: DEVICE.waits.update([_here("synchronize")])
     torch.Tensor.pin_memory = torch.Tensor.clone
     torch._C._cuda_clearCublasWorkspaces = always(None)

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from lightning.pytorch import Callback
 from test_contract import EARLY, FILES
 
 from fedssl.cli import main
+from fedssl.data import loading
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_run
 from fedssl.testing.tiny_runs import final_state, write_recipe
@@ -24,8 +26,8 @@ from fedssl.testing.tiny_runs import final_state, write_recipe
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stand-in")]
 
 DEVICE = stand_in.DEVICE
-# They use float64 on a CPU alone, so they match it only to rounding.
-ROUNDED = {"kernel_infonce", "moco_kernel", "ldawa"}
+# They use float64 or fused attention on a CPU alone, so they match it only to rounding.
+ROUNDED = {"kernel_infonce", "moco_kernel", "ldawa", "mae"}
 
 
 class Counts(Callback):
@@ -69,7 +71,7 @@ def fit(*flags, measured=False):
     run = make_run(config, None if measured else [])
     run.callbacks.append(counts)
     run.fit()
-    return counts
+    return SimpleNamespace(in_steps=counts.in_steps, waits=counts.waits, launches=counts.launches)
 
 
 def in_worker(folder, environment, memory, function, *args, **kwargs):
@@ -206,11 +208,15 @@ def test_the_probe_waits_once_for_each_objective(on_device):
     assert done.waits.total() == done.result + 1 < 100
 
 
-def test_images_too_many_for_the_device_stay_on_the_disk(fit_there, image_folder):
-    flags = [f"--data.source={image_folder}", "--data.cache=true", "--precision=32"]
-    flags += ["--partition=JointShift"]
-    counts = fit_there(*flags, "--out=there", memory=1000)
-    whole = fit_there(*flags, "--out=whole")
+def fit_from_the_disk(*flags):
+    with mock.patch.object(loading, "_RESIDENT_BYTES", 0):
+        return fit(*flags, "--accelerator=cuda")
+
+
+def test_images_too_many_for_the_device_stay_on_the_disk(on_device, image_folder):
+    flags = [f"--data.source={image_folder}", "--partition=JointShift", "--precision=32"]
+    counts = on_device(fit_from_the_disk, *flags, "--out=there", memory=1000).result
+    whole = on_device(fit_from_the_disk, *flags, "--out=whole").result
     fit(*flags, "--out=here")
     assert_same_state("there", "here")
     assert_same_state("whole", "here")

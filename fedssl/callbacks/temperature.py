@@ -51,7 +51,7 @@ def _shared_temperature(method: Method) -> dict[str, float]:
 
 def _distribution(snapshot: Snapshot, temperatures: Tensor) -> dict[str, float]:
     snapshot.log_histogram("temperature/histogram", temperatures)
-    values, labels = temperatures.double().cpu().numpy(), snapshot.data.train.labels.numpy()
+    values, labels = temperatures.cpu().double().numpy(), snapshot.data.train.labels.numpy()
     return {
         "temperature/mean": values.mean(),
         **{f"temperature/p{p:02}": float(np.percentile(values, p)) for p in _PERCENTILES},
