@@ -58,6 +58,7 @@ from fedssl.methods import (
     VICReg,
 )
 from fedssl.models import load_encoder
+from fedssl.models.adapters import Adapter, Frozen, Full, LastBlocks, LoRA
 from fedssl.run.run import Run
 from fedssl.run.tracking import Tracking
 from fedssl.version import __version__
@@ -67,6 +68,7 @@ __all__ = [
     "DINO",
     "IID",
     "MAE",
+    "Adapter",
     "Assignment",
     "Average",
     "BarlowTwins",
@@ -83,12 +85,16 @@ __all__ = [
     "FedProx",
     "FedYogi",
     "Federation",
+    "Frozen",
+    "Full",
     "ISogCLR",
     "ImageData",
     "JointShift",
     "KClasses",
     "KernelInfoNCE",
     "LabelSkew",
+    "LastBlocks",
+    "LoRA",
     "Median",
     "Message",
     "Method",

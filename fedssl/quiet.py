@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 # Once, at import: changing the filters around each fit would make every warning show again.
 warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+# BatchNorm whose statistics are frozen.
+warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
 
 
 @contextmanager

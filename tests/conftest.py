@@ -14,6 +14,8 @@ from hypothesis import settings
 
 from fedssl.cli import main
 
+_HUB_CACHE = os.environ.get("HF_HUB_CACHE", str(Path.home() / ".cache/huggingface/hub"))
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -122,7 +124,14 @@ def real_data():
     return Path(folder)
 
 
+@pytest.fixture
+def hub(monkeypatch):
+    if not os.environ.get("FEDSSL_TEST_HUB"):
+        pytest.skip("set FEDSSL_TEST_HUB=1 to download pretrained encoders")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", _HUB_CACHE)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"warm_python", "real_data"} & set(item.fixturenames):
+        if {"warm_python", "real_data", "hub"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

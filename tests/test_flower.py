@@ -86,6 +86,7 @@ def simulate(*flags):
         "--algorithm=Median --participation=1 --faulty=0.3 --fault=noisy --fault_scale=0.5 "
         "--stragglers=0.5 --local_steps=2 --image_budget=100",
         "--method=BYOL --participation=1 --faulty=0.3 --fault=nonfinite --drop_nonfinite",
+        "--encoder=start.safetensors --method=BYOL --adapter=LoRA",
     ],
 )
 def test_a_deployment_equals_its_simulation(sites, flags):
@@ -109,6 +110,22 @@ def test_a_deployment_equals_its_simulation(sites, flags):
     assert sum(ours["comm/bytes_up"]) == pytest.approx(sum(t.nbytes for t in tensors), rel=1e-6)
     assert sum(ours["train/images"]) == sum(reply.facts["images"] for reply in visits)
     assert max(t.abs().max() for reply in visits for t in reply.weights.values()) > 1e-3
+
+
+def test_frozen_tensors_reach_each_site_once_and_again_if_it_lost_them(sites):
+    send, carried = sites.send_and_receive, []
+
+    def noting(envelopes, timeout):
+        payloads = [Payload.unpack(envelope.content) for envelope in envelopes]
+        carried.extend((p.facts["done"], p.facts["client"]) for p in payloads if p.frozen)
+        assert not any(p.frozen.keys() & p.weights.keys() for p in payloads)
+        if payloads[0].facts.get("done") == 1:
+            next(Path.home().glob(".cache/fedssl/sites/*-1/frozen.safetensors")).unlink()
+        return send(envelopes, timeout)
+
+    sites.send_and_receive = noting
+    deploy(sites, "--adapter=LastBlocks", "--clients_per_round=3", "--data.classes=[]")
+    assert carried == [(0, 0), (0, 1), (0, 2), (2, 1)]
 
 
 def test_a_resumed_server_takes_the_sites_back_to_its_checkpoint(sites):

@@ -37,6 +37,7 @@ def test_an_exported_encoder_gives_the_same_features(name, norm, tmp_path):
     assert torch.equal(torch.get_rng_state(), random_state)
     with safe_open("encoder.safetensors", "pt") as file:
         assert file.metadata() == {
+            "crc32": file.metadata()["crc32"],
             "architecture": name,
             "norm": norm,
             "image_size": "16",

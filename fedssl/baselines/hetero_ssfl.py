@@ -67,7 +67,7 @@ class HeteroSSFL(Alone):
         methods = [method]
         for architecture in [sibling] if self.encoders is None else self.encoders:
             methods.append(other := copy.deepcopy(method))
-            other.architecture = architecture
+            other.architecture, other.weights_file = architecture, None
             other.pretrained = method.pretrained and architecture.startswith("timm/")
         return methods
 

@@ -63,8 +63,12 @@ def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
     members, rng = run.assignment.members[:_MAPPED_CLIENTS], stream(0, "exhibits")
     parts = [rng.permutation(rows)[: _MAPPED_IMAGES // len(members)] for rows in members]
     rows = np.concatenate(parts)
+    if run.assignment.angles is None:
+        features = snapshot.features_of("train", torch.from_numpy(rows))
+    else:
+        features = embed(snapshot.method.encoder, run.pixels, rows)
     return {
-        "map/features": unit(embed(snapshot.method.encoder, run.pixels, rows)).half().cpu().numpy(),
+        "map/features": unit(features).half().cpu().numpy(),
         "map/classes": run.data.train.labels.numpy()[rows],
         "map/clients": np.repeat(np.arange(len(parts)), list(map(len, parts))),
     }

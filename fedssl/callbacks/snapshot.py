@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,6 +23,10 @@ Split = Literal["train", "val", "test"]
 _SAMPLE_BATCHES = 16
 _SAMPLE_IMAGES = 2048
 _KEPT_VIEWS = 2
+
+# Each split's features, and which rows of them are filled. A frozen encoder's last for the run.
+_Known = tuple[dict[Split, Tensor], dict[Split, Tensor]]
+_OF_FROZEN: WeakKeyDictionary[object, _Known] = WeakKeyDictionary()
 
 
 class Sample(NamedTuple):
@@ -73,8 +78,10 @@ class Snapshot:
         self._trainer, self._ranks = trainer, Ranks.of(trainer)
         self.is_first_rank = trainer.is_global_zero
         self.distributions: dict[str, Tensor] = {}
-        self._features: dict[Split, Tensor] = {}
-        self._is_known: dict[Split, Tensor] = {}
+        known: _Known = {}, {}
+        if not method.adapter.trains and method is method_of(trainer):
+            known = _OF_FROZEN.setdefault(self.experiment, known)
+        self._features, self._is_known = known
 
     def features(self, split: Split, limit: int | None = None) -> Tensor:
         """Encoder features of the split's first images, upright and unaugmented."""

@@ -8,7 +8,7 @@ from fedssl.cli.commands import PURPOSES
 if TYPE_CHECKING:
     from fedssl.run.config import Config
 
-ROLES = ("method", "partition", "algorithm", "server")
+ROLES = ("method", "adapter", "partition", "algorithm", "server")
 
 SHORT = """\
 usage: python train.py [--config FILE] [flags], or fedssl COMMAND [flags]
@@ -18,6 +18,7 @@ With no flags, it trains a small demo. The common flags:
   --data.source NAME      cifar10, an image folder, a CSV manifest or Parquet files.
   --method CLASS          SimCLR, BYOL, DINO and others, or your module.Class.
   --encoder NAME          resnet18, small_cnn, timm/NAME, or a run to start from.
+  --adapter CLASS         What of it trains: Full, LoRA, LastBlocks or Frozen.
   --partition CLASS       IID, LabelSkew and others; Natural makes a client of each site.
   --partition.clients N   How many clients; --clients_per_round N of them train in a round.
   --rounds N              With --local_epochs N, --batch_size N, --lr RATE and --seed N.

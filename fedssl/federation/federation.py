@@ -18,11 +18,11 @@ from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.cohort import check_cohort, means_to_send
 from fedssl.federation.loss_runners import Compile, check_compile, choose_step
-from fedssl.federation.messages import Client, Message
+from fedssl.federation.messages import Client, Message, size_in_bytes
 from fedssl.federation.precision import PrecisionName, precision_plugin
 from fedssl.federation.privacy import Privacy, Private
 from fedssl.federation.round import Round, Rounds
-from fedssl.federation.servers import FedAdam, Server
+from fedssl.federation.servers import FedAdam, FedAvg, Server
 from fedssl.federation.simulator import Simulator
 from fedssl.federation.site import TrainingData
 from fedssl.federation.stragglers import Stragglers
@@ -36,6 +36,7 @@ from fedssl.federation.weights import (
     weights_of,
 )
 from fedssl.methods import Method
+from fedssl.models.freezing import frozen_tensors
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
 from fedssl.seeding import check_seed
@@ -51,7 +52,8 @@ class Federation(Configurable, Rounds):
         data: The images; the training split is shared among the clients.
         partition: Who holds which images; `IID()` by default.
         algorithm: What is exchanged and how it is combined; `Average()` by default.
-        server: The step on the combined update; `FedAdam()` by default.
+        server: The step on the combined update; `FedAdam()` by default, or `FedAvg()` for an
+            encoder that is trained already.
         views: The augmentations; `Views()` by default.
         privacy: Differential privacy for each client; none by default.
         clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
@@ -119,7 +121,8 @@ class Federation(Configurable, Rounds):
             )
         self.clients_per_round = clients_per_round or min(10, len(self.clients))
         self.plan, self.dropout = BatchPlan(batch_size, local_epochs, local_steps), dropout
-        self.algorithm, self.server = algorithm or Average(), server or FedAdam()
+        self.algorithm = algorithm or Average()
+        self.server = server or (FedAvg() if method.origin.is_trained else FedAdam())
         self.data, self.views, self.seed = data, views or Views(), seed
         self.client_precision, self.client_compile = precision, compile
         self.parallel, self.client_folder = parallel, client_folder
@@ -148,6 +151,10 @@ class Federation(Configurable, Rounds):
             check_cohort(self.clients_per_round, self.algorithm.keeps_weights, steps)
 
     def run_algorithm(self, round: Round) -> Weights:
+        if not round.progress.done and (frozen := frozen_tensors(self.method)):
+            round.log("comm/frozen_bytes", size_in_bytes(frozen) * len(self.clients))
+        if not self.method.adapter.trains:
+            return {}
         if self.method.meets_cohort:
             message, task = Message(round.weights), self.algorithm.introduce
             replies = round.exchange(round.cohort, lambda _: message, task).collect()

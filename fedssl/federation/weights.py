@@ -7,16 +7,19 @@ from torch import Tensor, nn
 
 from fedssl.errors import UsageError
 from fedssl.methods import Method
+from fedssl.models.freezing import frozen_ids
 from fedssl.ranks import Ranks
 
 Weights = dict[str, Tensor]
 
 
 def weights_of(model: nn.Module) -> Weights:
-    """The live parameters and saved buffers, with a tied tensor listed once."""
+    """The live parameters and saved buffers that are not frozen, with a tied one listed once."""
+    frozen = frozen_ids(model)
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        first_names.setdefault(id(tensor), (name, tensor.detach()))
+        if id(tensor) not in frozen:
+            first_names.setdefault(id(tensor), (name, tensor.detach()))
     return dict(first_names.values())
 
 

@@ -1,6 +1,7 @@
 """A federation whose clients are played by their own machines."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fedssl.errors import UsageError
@@ -11,8 +12,9 @@ from fedssl.federation.simulator import Visit
 from fedssl.federation.site import Task
 from fedssl.flower.link import Link
 from fedssl.flower.roster import Roster
-from fedssl.flower.wire import VISIT, VisitRequest
+from fedssl.flower.wire import VISIT, Payload, VisitRequest
 from fedssl.methods import Method
+from fedssl.models.freezing import frozen_tensors
 from fedssl.options.layers import Layer
 from fedssl.schedules import Progress
 from fedssl.text import listed
@@ -24,6 +26,20 @@ class Coordinator(Federation):
     def __init__(self, link: Link, roster: Roster, flags: Layer, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.link, self.roster, self.flags = link, roster, flags
+        self._have_frozen: set[str] = set()
+
+    def ask(self, kind: str, payloads: Mapping[str, Payload]) -> dict[str, Payload]:
+        """The frozen tensors go to a site once, and again if it has failed since."""
+        self.link.wait_for(1)  # or the rounds would run out with nobody there
+        self.link.greet()
+        frozen = frozen_tensors(self.method)
+        whole = {
+            name: payload if name in self._have_frozen else replace(payload, frozen=frozen)
+            for name, payload in payloads.items()
+        }
+        replies = self.link.ask(kind, whole)
+        self._have_frozen = (self._have_frozen - payloads.keys()) | replies.keys()
+        return replies
 
     def dispatch(
         self, clients: Sequence[Client], messages: Mapping[int, Message], task: Task, at: Progress
@@ -32,9 +48,7 @@ class Coordinator(Federation):
         for client in clients:
             request, message = self._request(client, task, at), messages[client.id]
             payloads[names[client.id]] = request.payload(message.weights, message.extras)
-        self.link.wait_for(1)  # or the rounds would run out with nobody there
-        self.link.greet()
-        replies = self.link.ask(VISIT, payloads)
+        replies = self.ask(VISIT, payloads)
         if absent := [name for name in payloads if name not in replies]:
             print(f"Round {at.done + 1} goes on without {listed(absent)}.", flush=True)
 

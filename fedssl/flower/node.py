@@ -13,10 +13,13 @@ from flwr.clientapp import ClientApp
 from fedssl.data import Assignment, ImageData, ImageSet, Partition
 from fedssl.data.sources import Source, open_source
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Message
+from fedssl.federation import Federation, Message, Weights
 from fedssl.federation.client_states import ClientStates
+from fedssl.federation.weights import copy_into
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
+from fedssl.models.freezing import frozen_tensors
+from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.options.layers import Layer
 from fedssl.ranks import Ranks
 from fedssl.run.building import make_parts
@@ -63,7 +66,7 @@ class Node:
 
     def visit(self, payload: Payload) -> Payload:
         request = VisitRequest(**payload.facts)
-        federation = self._federation(request)
+        federation = self._federation(request, payload.frozen)
         task = federation.algorithm.task_named(request.task)
         assert task is not None
         update, work = federation.sites.visit(
@@ -78,7 +81,7 @@ class Node:
         facts = {"weight": float(update.weight), "images": work.images, "logged": logged}
         return Payload(facts, update.delta, update.extras)
 
-    def _federation(self, request: VisitRequest) -> Federation:
+    def _federation(self, request: VisitRequest, frozen: Weights) -> Federation:
         config = self._config(request.flags)
         data = self._data(config)
         if data.fingerprint() != request.checksum:
@@ -96,6 +99,8 @@ class Node:
         for encoder in (m for m in federation.modules() if isinstance(m, Encoder)):
             for name, values in request.scaling.items():
                 encoder.get_buffer(name).copy_(torch.tensor(values).view(-1, 1, 1))
+        if own := frozen_tensors(federation.method):
+            copy_into(own, _kept(folder / "frozen.safetensors", frozen))
         device = torch.empty(0, device=config.make("hardware").device_type).device
         federation.to(device).prepare(Ranks(device=device), request.rounds)
         federation.open_sites()
@@ -128,6 +133,15 @@ class _OnlyHere(Partition):
         return Assignment(
             [np.arange(len(images) * (c == self.client)) for c in range(self.clients)]
         )
+
+
+def _kept(path: Path, tensors: Weights) -> Weights:
+    """These tensors, which are stored for later messages; or else those that were stored."""
+    if not tensors:
+        return load_sealed(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_sealed(tensors, path)
+    return tensors
 
 
 def _go_back(states: ClientStates, request: VisitRequest) -> None:

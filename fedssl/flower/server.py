@@ -16,6 +16,7 @@ from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.link import Link
 from fedssl.flower.roster import RemoteData, Roster
 from fedssl.models.export import load_encoder
+from fedssl.models.published import weights_file
 from fedssl.options.layers import Layer, read_arguments
 from fedssl.run.building import configure, make_parts, take_size_of_start
 from fedssl.run.config import Config
@@ -26,6 +27,7 @@ from fedssl.seeding import check_seed, seeded
 # The starts of the flags that a site is not sent: they are the server's, or its own to choose.
 _NOT_SENT = (
     *("accelerator", "devices", "num_nodes", "rank_timeout", "callbacks", "wandb.", "privacy.seed"),
+    "encoder_weights",
     *("data.source", "data.root", "data.download", "data.proxy", "data.encoding"),
 )
 
@@ -85,8 +87,8 @@ def _flags_for_sites(config: Config, classes: list[str]) -> Layer:
     values = config.values() | {"data.classes": classes}
     values |= {flag: False for flag in ("pretrained", "compile") if flag in values}
     if config.start:
-        start = load_encoder(config.start)
-        values |= {"encoder": start.architecture, "norm": start.norm}
+        values["encoder"] = config.origin.architecture
+        values |= {} if weights_file(config.start) else {"norm": load_encoder(config.start).norm}
     return {
         flag: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for flag, value in values.items()

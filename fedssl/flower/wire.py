@@ -15,14 +15,16 @@ HELLO, COUNT, VISIT = "query.hello", "query.count", "train"
 
 @dataclass(frozen=True)
 class Payload:
-    """Plain values, and the two sets of tensors of a `Message` or an `Update`."""
+    """Plain values, the tensors of a `Message` or an `Update`, and at first the frozen ones."""
 
     facts: dict[str, Any]
     weights: Weights = field(default_factory=dict)
     extras: Weights = field(default_factory=dict)
+    frozen: Weights = field(default_factory=dict)
 
     def pack(self) -> RecordDict:
         tensors = nest("weights", self.weights) | nest("extras", self.extras)
+        tensors |= nest("frozen", self.frozen)
         arrays = {name: Array(tensor.numpy(force=True)) for name, tensor in tensors.items()}
         facts = ConfigRecord({"json": json.dumps(self.facts)})
         return RecordDict({"facts": facts, "tensors": ArrayRecord(arrays)})
@@ -32,7 +34,7 @@ class Payload:
         arrays = content.array_records["tensors"]
         tensors = {name: torch.tensor(array.numpy()) for name, array in arrays.items()}
         facts = json.loads(str(content.config_records["facts"]["json"]))
-        return cls(facts, unnest("weights", tensors), unnest("extras", tensors))
+        return cls(facts, *(unnest(name, tensors) for name in ("weights", "extras", "frozen")))
 
 
 @dataclass(frozen=True)

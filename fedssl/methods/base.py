@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -17,12 +17,16 @@ from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
 from fedssl.devices import to_device
 from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.methods.context import Context
+from fedssl.methods.gentle import gentle_if_trained
 from fedssl.methods.memory import check_memory
 from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, make_optimizer
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
-from fedssl.models import CohortVerification, Encoder, EncoderNorm, HeadNorm, mlp
-from fedssl.models.encoders import check_architecture, check_size
-from fedssl.models.export import encoder_from, is_exported
+from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, mlp
+from fedssl.models.adapters import Adapter, Full
+from fedssl.models.encoders import check_size
+from fedssl.models.freezing import freeze, hold_statistics
+from fedssl.models.origin import Origin
+from fedssl.models.published import hub_name
 from fedssl.options.declaring import Configurable, Formerly
 from fedssl.schedules import Progress, Schedule, rate_factor
 from fedssl.seeding import seeded
@@ -46,9 +50,16 @@ class Method(Configurable, LightningModule):
 
     Args:
         encoder: The architecture: resnet18, resnet34, resnet50, medium_cnn, small_cnn, tiny_cnn,
-            cct, tiny_vit or timm/NAME. Or a run folder or encoder file to start from.
+            cct, tiny_vit or timm/NAME. Or what to start from: a run folder, a weights file, or a
+            hub's model such as timm/resnet18.a1_in1k. That makes the other defaults gentler.
         pretrained: Whether a timm encoder starts from its published weights, which it downloads.
+            It does by default if the name has the tag of some weights.
+        encoder_weights: A file with the weights of that timm encoder, in place of a download.
         norm: The normalisation layers of a ResNet or CNN. Other encoders keep their own.
+        adapter: Which part of the encoder trains; `Full()` by default.
+        frozen_statistics: Whether the encoder's BatchNorm keeps the statistics that it came with.
+        head_warmup: Rounds in which only the heads train, so that they do not mislead the encoder.
+        head_lr: The learning rate in those rounds. By default that of the others.
         lr: The client's learning rate.
         optimizer: The client's optimiser. Each visit starts a new one.
         momentum: Momentum of sgd and lars.
@@ -91,12 +102,18 @@ class Method(Configurable, LightningModule):
     verifier: Any
     label_head: nn.Module | None
 
+    @gentle_if_trained
     def __init__(
         self,
         *,
         encoder: str = "resnet18",
         pretrained: bool = False,
+        encoder_weights: str | None = None,
         norm: EncoderNorm = "group",
+        adapter: Adapter | None = None,
+        frozen_statistics: Annotated[bool, Formerly(False)] = False,
+        head_warmup: Annotated[int, Formerly(0)] = 0,
+        head_lr: Annotated[float | None, Formerly(None)] = None,
         lr: float = 0.1,
         optimizer: OptimizerName = "sgd",
         momentum: float = 0.0,
@@ -118,9 +135,12 @@ class Method(Configurable, LightningModule):
     ) -> None:
         super().__init__()
         self._refuse_unused_objective()
-        if not is_exported(encoder := str(encoder)):
-            check_architecture(encoder, pretrained)
+        self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
+        self.weights_file = encoder_weights and str(encoder_weights)
+        self.origin.check()
         check_choice("norm", norm, get_args(EncoderNorm))
+        check_range("method.head_warmup", head_warmup, at_least=0)
+        check_range("method.head_lr", head_lr, above=0, at_most=_MAX_RATE)
         check_range("lr", lr, at_least=0, at_most=_MAX_RATE)
         check_choice("optimizer", optimizer, get_args(OptimizerName))
         check_range("momentum", momentum, at_least=0, below=1)
@@ -138,8 +158,9 @@ class Method(Configurable, LightningModule):
         check_range("method.projection_dim", projection_dim, at_least=2, at_most=_MAX_WIDTH)
         check_choice("method.head_norm", head_norm, get_args(HeadNorm))
         check_range("method.lars_trust", lars_trust, above=0, at_most=1)
-        self.architecture, self.pretrained, self.norm = encoder, pretrained, norm
-        self.whole_patches = whole_patches
+        self.norm, self.head_lr = norm, head_lr
+        self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
+        self.head_warmup, self.whole_patches = head_warmup, whole_patches
         self.lr, self.schedule, self.warmup = lr, schedule, warmup
         self.gradient_clip, self.lars_trust = gradient_clip, lars_trust
         self.optimizer_name, self.momentum, self.weight_decay = optimizer, momentum, weight_decay
@@ -205,16 +226,11 @@ class Method(Configurable, LightningModule):
     def build(self, spec: DataSpec) -> None:
         """Make the networks. What depends on the data reaches the method here."""
         self.spec = spec
-        name, size = self.architecture, spec.image_size
-        if is_exported(name):
-            self.encoder = encoder_from(name, size, spec.channels)
-        else:
-            self.encoder = Encoder(
-                name, self.norm, size, pretrained=self.pretrained, channels=spec.channels
-            )
+        self.encoder = self.origin.encoder(self.norm, spec.image_size, spec.channels)
         self.encoder.reading = spec.reading
         if self.whole_patches:
-            check_size(self.encoder.architecture, size)
+            check_size(self.encoder.architecture, spec.image_size)
+        self._adapt()
         self.projector = self.make_projector(self.encoder.feature_dim)
         for term in self.terms:
             # Even without a head, so that a later one has the same place among the parameters.
@@ -248,11 +264,16 @@ class Method(Configurable, LightningModule):
         with seeded(seed, "weights"):
             if not hasattr(self, "encoder"):
                 self.build(spec)
+                self._adapt()  # a subclass may have put in an encoder of its own
             elif spec != self.spec:
                 self._take_other_data(spec)
 
     def use(self, context: Context) -> None:
         self.context = context
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.architecture, self.pretrained, self.weights_file)
 
     @property
     def meets_cohort(self) -> bool:
@@ -267,12 +288,18 @@ class Method(Configurable, LightningModule):
         return rows[(labels[rows] != UNLABELLED).cpu().numpy()] if self.labelled_only else rows
 
     def learning_rate(self, progress: Progress) -> float:
+        if self.head_lr and progress.done < self.head_warmup:
+            return self.head_lr
         return self.lr * rate_factor(self.schedule, progress, self.warmup)
 
     # Lightning's side.
 
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder(images)
+
+    def train(self, mode: bool = True) -> Self:
+        hold_statistics(super().train(mode))
+        return self
 
     def setup(self, stage: str) -> None:
         if not hasattr(self, "encoder"):
@@ -290,6 +317,8 @@ class Method(Configurable, LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         def factor(done: int) -> float:
+            if self.head_lr and self.lr and done < self.head_warmup:
+                return self.head_lr / self.lr
             return rate_factor(self.schedule, Progress(done, self.progress.total), self.warmup)
 
         round = self.context.progress
@@ -299,6 +328,8 @@ class Method(Configurable, LightningModule):
         return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self.head_warmup and self.progress.done < self.head_warmup:
+            self.encoder.zero_grad()
         super().configure_gradient_clipping(optimizer, *args, **kwargs)
         if self.gradient_clip is not None:
             nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip)
@@ -318,6 +349,13 @@ class Method(Configurable, LightningModule):
             here = {name: to_device(value, self.device) for name, value in metrics.items()}
             self.log_dict(here, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch))
         return loss
+
+    def _adapt(self) -> None:
+        is_whole = type(self.adapter) is Full and not self.frozen_statistics
+        if not is_whole and not vars(self.encoder).get("is_adapted"):
+            self.adapter.adapt(self.encoder)
+            freeze(self.encoder, self.frozen_statistics)
+            vars(self.encoder)["is_adapted"] = True
 
     def _take_other_data(self, spec: DataSpec) -> None:
         if any(len(self.get_buffer(name)) < spec.images for name in self.per_image):

@@ -1,6 +1,5 @@
 """What methods with a slowly moving target network share."""
 
-import copy
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from fedssl.data import Batch, DataSpec
 from fedssl.errors import check_choice, check_range
 from fedssl.methods.base import Method
+from fedssl.models.freezing import copy_beside
 from fedssl.options.declaring import Formerly
 
 TargetState = Literal["local", "reset", "shared"]
@@ -46,7 +46,7 @@ class MomentumMethod(Method):
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
-        self.target = copy.deepcopy(self.online()).requires_grad_(False)
+        self.target = copy_beside(self.online()).requires_grad_(False)
 
     def loss(self, batch: Batch) -> Tensor:
         with torch.no_grad():
@@ -66,6 +66,7 @@ class MomentumMethod(Method):
 
     @torch.no_grad()
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        target, online = (list(each.parameters()) for each in (self.target, self.online()))
+        pairs = zip(self.target.parameters(), self.online().parameters(), strict=True)
+        target, online = zip(*(pair for pair in pairs if pair[0] is not pair[1]), strict=True)
         torch._foreach_mul_(target, self.target_momentum)
         torch._foreach_add_(target, online, alpha=1.0 - self.target_momentum)

@@ -11,7 +11,8 @@ import torchvision
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError, check_choice
-from fedssl.models import cct, timm_models, vit
+from fedssl.models import cct, published, timm_models, vit
+from fedssl.models.freezing import still_frozen
 
 EncoderNorm = Literal["group", "batch"]
 
@@ -59,6 +60,11 @@ def check_architecture(architecture: str, pretrained: bool = False, flag: str = 
     if architecture.startswith(timm_models.PREFIX):
         timm_models.check_timm_name(architecture)
         return
+    if architecture.count("/") == 1 and flag == "encoder":
+        raise UsageError(
+            f"--encoder {architecture} is no run or file, and of the hub's models only timm/NAME "
+            f"and {', '.join(published.IN_TIMM)} can be read: give one of those"
+        )
     check_choice(flag, architecture, [*ARCHITECTURES, "timm/NAME"])
     if pretrained:
         raise UsageError(f"--pretrained has no weights for {architecture}: use --encoder timm/NAME")
@@ -119,6 +125,7 @@ class Encoder(nn.Module):
         std: Sequence[float] = (0.25, 0.25, 0.25),
         pretrained: bool = False,
         channels: int = 3,
+        weights: dict[str, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.channels = channels
@@ -131,7 +138,7 @@ class Encoder(nn.Module):
                 _redraw_first_layer(self.backbone, channels)
         else:
             self.backbone = model = timm_models.timm_model(
-                architecture, image_size, pretrained, channels
+                architecture, image_size, pretrained, channels, weights
             )
             self.feature_dim = timm_models.feature_dim(model, architecture, image_size, channels)
             if pretrained:
@@ -183,7 +190,8 @@ class Encoder(nn.Module):
 
 def sync_batch_norm(encoder: nn.Module) -> None:
     """timm's norm layers hold their activation too, which torch's conversion would drop."""
-    if getattr(encoder, "architecture", "").startswith(timm_models.PREFIX):
-        timm_models.import_timm().layers.convert_sync_batchnorm(encoder)
-    else:
-        nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+    with still_frozen(encoder):
+        if getattr(encoder, "architecture", "").startswith(timm_models.PREFIX):
+            timm_models.import_timm().layers.convert_sync_batchnorm(encoder)
+        else:
+            nn.SyncBatchNorm.convert_sync_batchnorm(encoder)

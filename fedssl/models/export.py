@@ -7,35 +7,38 @@ from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError, check_format
-from fedssl.files import ENCODER_FILE, replacing
-from fedssl.models import timm_models
+from fedssl.files import ENCODER_FILE
+from fedssl.models import published, timm_models
+from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
-
-FORMAT_VERSION = 1
+from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
 
 
 def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:
     """Write the weights, with the architecture and the input scaling as metadata."""
+    save_sealed(merged(encoder.state_dict()), Path(path), describe(encoder))
+
+
+def describe(encoder: nn.Module) -> dict[str, str]:
     described = ["architecture", "norm", "image_size"]
     metadata = {"architecture": "custom"}
     if type(encoder) is Encoder:
         metadata = {name: str(getattr(encoder, name)) for name in described}
         metadata |= {name: json.dumps(values) for name, values in encoder.scaling.items()}
         metadata |= {"reading": json.dumps(encoder.reading)} if encoder.reading else {}
-    weights = {name: tensor.contiguous().clone() for name, tensor in encoder.state_dict().items()}
-    with replacing(Path(path)) as file:
-        file.write(save(weights, {**metadata, "format_version": str(FORMAT_VERSION)}))
+    return metadata
 
 
 def is_exported(encoder: str) -> bool:
     """Whether `--encoder` names a file or a run folder, and no architecture."""
-    is_named = encoder in ARCHITECTURES or encoder.startswith(timm_models.PREFIX)
+    is_named = encoder in ARCHITECTURES | published.IN_TIMM or encoder.startswith(
+        timm_models.PREFIX
+    )
     return not is_named and (
-        encoder.endswith(".safetensors") or Path(encoder).expanduser().exists()
+        encoder.endswith(published.SUFFIXES) or Path(encoder).expanduser().exists()
     )
 
 
@@ -73,14 +76,26 @@ def load_encoder(path: str | PathLike[str]) -> Encoder:
     """
     path = Path(path).expanduser()
     path = path / ENCODER_FILE if path.is_dir() else path
+    metadata = read_metadata(path, ENCODER_FILE)
+    if "architecture" not in metadata or "classes" in metadata:
+        raise UsageError(f"{path} is no encoder of a run: give a run's {ENCODER_FILE}")
+    encoder = blank_encoder(path, metadata)
+    encoder.load_state_dict(load_sealed(path))
+    return encoder.eval()
+
+
+def read_metadata(path: Path, wanted: str) -> dict[str, str]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
     except (OSError, SafetensorError) as error:
-        raise UsageError(f"cannot read {path} ({error}): give a run's {ENCODER_FILE}") from error
+        raise UsageError(f"cannot read {path} ({error}): give a run's {wanted}") from error
     check_format(path, metadata.get("format_version"), FORMAT_VERSION)
-    if "architecture" not in metadata:
-        raise UsageError(f"{path} is no encoder of a run: give a run's {ENCODER_FILE}")
+    return metadata
+
+
+def blank_encoder(path: Path, metadata: dict[str, str]) -> Encoder:
+    """The one that `describe` described, without its weights."""
     if metadata["architecture"] == "custom":
         raise UsageError(
             f"{path} holds a method's own encoder: build that module, and give its "
@@ -96,5 +111,4 @@ def load_encoder(path: str | PathLike[str]) -> Encoder:
             channels=len(json.loads(metadata["mean"])),
         )
     encoder.reading = json.loads(metadata.get("reading", "{}"))
-    encoder.load_state_dict(load_file(path))
-    return encoder.eval()
+    return encoder

@@ -13,7 +13,7 @@ from fedssl.errors import UsageError
 from fedssl.files import replacing
 from fedssl.models import timm_models
 from fedssl.models.encoders import Encoder
-from fedssl.models.export import FORMAT_VERSION
+from fedssl.models.sealed import FORMAT_VERSION
 
 _TOLERANCE = 1e-3
 

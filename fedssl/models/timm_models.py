@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import textwrap
 from types import ModuleType
 from typing import Any
 
@@ -33,20 +34,48 @@ def arguments(architecture: str, image_size: int) -> tuple[str, dict[str, int]]:
     return name, {"img_size": image_size} if settings and settings.fixed_input_size else {}
 
 
-def timm_model(architecture: str, image_size: int, pretrained: bool, channels: int = 3) -> Any:
-    """The model without its classifier."""
+def timm_model(
+    architecture: str,
+    image_size: int,
+    pretrained: bool,
+    channels: int = 3,
+    weights: dict[str, Tensor] | None = None,
+) -> Any:
+    """The model without its classifier. `weights` take the place of those on the hub."""
     check_timm_name(architecture)
     timm, (name, size) = import_timm(), arguments(architecture, image_size)
     if size and _is_resizable(name) and image_size % patch_size(architecture) == 0:
         size["dynamic_img_size"] = True
     if channels != 3:  # timm widens a pretrained first layer
         size["in_chans"] = channels
+    overlay = {"state_dict": weights, "custom_load": False} if weights else None
     try:
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
+        model = timm.create_model(
+            name, pretrained=pretrained, pretrained_cfg_overlay=overlay, num_classes=0, **size
+        )
+        # timm lets tensors be missing whenever it drops a classifier.
+        if weights and (missing := dict(model.named_parameters()).keys() - weights.keys()):
+            raise ValueError(f"the file lacks {min(missing)}")
     # The hub's client raises errors of several libraries.
     except Exception as error:
-        remedy = "check the connection, or drop --pretrained" if pretrained else "choose another"
-        raise UsageError(f"--encoder {architecture} cannot be made ({error}): {remedy}") from error
+        remedy = "check the connection, or --pretrained" if pretrained else "choose another"
+        raise UsageError(
+            f"--encoder {architecture} cannot be made ({textwrap.shorten(str(error), 300)}): "
+            + ("check --encoder_weights" if weights else remedy)
+        ) from error
+    return model
+
+
+def trained_size(architecture: str) -> int:
+    """DINOv2 is listed at the size of a short last phase. Its authors use it at 224."""
+    settings = import_timm().get_pretrained_cfg(architecture.removeprefix(PREFIX))
+    return settings.input_size[-1] if settings and "dinov2" not in architecture else 224
+
+
+def shapes(architecture: str) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        model = import_timm().create_model(architecture.removeprefix(PREFIX), num_classes=0)
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def has_fixed_size(architecture: str) -> bool:

@@ -18,6 +18,7 @@ Layer = dict[str, str]
 NO_VALUE = "\0"  # a flag that stands alone; no real argument can hold this character
 
 _GROUPS = {
+    "adapter",
     "algorithm",
     "data",
     "knn",

@@ -11,7 +11,6 @@ from fedssl.data import IID, ImageData
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.models.encoders import patch_size
-from fedssl.models.export import load_encoder
 from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
@@ -29,13 +28,27 @@ def configure(layers: list[Layer]) -> Config:
     resume = merged.get("resume", "null")
     if resume in ("null", "None", NO_VALUE):
         is_demo = merged.get("data.source", "demo") == "demo"
-        return Config([read_file(shipped_config("configs/demo.yaml")) if is_demo else {}, *layers])
+        recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
+        config = Config([recipe, *layers])
+        if not config.origin.is_trained:
+            return config
+        recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
+        return Config([recipe | _gentle(merged, config), *layers])
     if not (path := RunFolder(resume).config).is_file():
         raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
     stored = {flag: text for flag, text in read_file(path).items() if flag not in _NOT_INHERITED}
     config = Config([stored, *layers])
     config.given = config.formerly() | config.given
     return config
+
+
+def _gentle(given: Layer, config: Config) -> Layer:
+    """For a trained encoder, what its method cannot choose itself."""
+    # Adam's first step moves every weight by its rate, however little the clients moved it.
+    layer = {} if any(flag.startswith("server") for flag in given) else {"server": "FedAvg"}
+    if config["rounds"] == 1 and "method.head_warmup" in config.values():
+        layer["method.head_warmup"] = "0"
+    return layer
 
 
 def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
@@ -51,7 +64,7 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
             config.make(name)
         take_size_of_start(config)
         if not config["data.image_size"]:
-            config.given.setdefault("data.size_multiple", patch_size(parts["method"].architecture))
+            config.given.setdefault("data.size_multiple", patch_size(config.origin.architecture))
         data, pooled = config.make("data"), None
         if config["centralized"]:
             pooled = Pooled.matching(_federation_to_match(config, data, parts))
@@ -72,8 +85,8 @@ def make_parts(config: Config) -> dict[str, Any]:
 
 
 def take_size_of_start(config: Config) -> None:
-    if config.start and not config["data.image_size"]:
-        config.given["data.image_size"] = load_encoder(config.start).image_size
+    if not config["data.image_size"] and (size := config.origin.image_size):
+        config.given["data.image_size"] = size
 
 
 def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any]) -> Federation:

@@ -12,7 +12,10 @@ from fedssl.callbacks import KNN, EffectiveRank, LinearProbe
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy
+from fedssl.models.adapters import Full
 from fedssl.models.export import is_exported
+from fedssl.models.origin import Origin
+from fedssl.models.published import hub_name, names_weights
 from fedssl.options.declaring import (
     MAY_CHANGE,
     Configurable,
@@ -35,6 +38,7 @@ _PLAIN_METHOD_FLAGS = frozenset(
     [
         "encoder",
         "pretrained",
+        "encoder_weights",
         "norm",
         "lr",
         "optimizer",
@@ -111,9 +115,22 @@ class Config:
         encoder = self.values().get("encoder")
         return encoder if encoder and is_exported(encoder) else None
 
+    @property
+    def origin(self) -> Origin:
+        """That of the encoder, before any method is made."""
+        values = self.values()
+        name = hub_name(values.get("encoder") or "resnet18")
+        pretrained = self.given.get("pretrained", values.get("pretrained") or names_weights(name))
+        return Origin(name, pretrained, values.get("encoder_weights"))
+
     def make(self, name: str, **more: Any) -> Any:
         """The object that a group of flags describes."""
         sections = self.sections[name]
+        # Only then, as a user's method need not take one.
+        if name == "method" and self.classes["adapter"] is not Full:
+            if "adapter" not in section(self.classes[name]).flags:
+                raise UsageError(_unknown("adapter", {}))
+            more["adapter"] = self.make("adapter")
         made = _instantiate(sections, self.given, more)
         # A subclass may fill in its parents' arguments, and the stored config must say so.
         for flag, value in _changed(sections, made).items():
@@ -131,12 +148,14 @@ class Config:
     def formerly(self) -> dict[str, Any]:
         """What the runs of earlier releases did, for options that those runs do not name."""
         marked = ((flag, mark) for flag, marks in self._marks().items() for mark in marks)
-        return {flag: mark.value for flag, mark in marked if isinstance(mark, Formerly)}
+        former = {flag: mark.value for flag, mark in marked if isinstance(mark, Formerly)}
+        return former | {"adapter": Full.__name__}
 
     def if_absent(self) -> dict[str, Any]:
         """What a stored run did about each option that it does not name."""
         parts = [part for group in self.sections.values() for part in group]
-        return {f: plain(v) for part in parts for f, v in part.defaults.items()} | self.formerly()
+        defaults = {f: plain(v) for part in parts for f, v in part.defaults.items()}
+        return defaults | self.formerly()
 
     def dropped(self) -> list[str]:
         """A line for each setting that a switch of class took away, and that was not set again."""
@@ -237,13 +256,14 @@ class Config:
 
 
 def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
-    own = section(classes["method"], "method", _PLAIN_METHOD_FLAGS)
-    plain = section(classes["method"], "", frozenset(map(own.argument, own.flags)))
+    own = section(classes["method"], "method", _PLAIN_METHOD_FLAGS | {"adapter"})
+    plain = section(classes["method"], "", frozenset(["adapter", *map(own.argument, own.flags)]))
     return {
         "run": [section(RunOptions)],
         "hardware": [section(Hardware)],
         "federation": [section(Federation, "", _PARTS)],
         "method": [plain, own],
+        "adapter": [section(classes["adapter"], "adapter")],
         "data": [section(ImageData, "data")],
         "views": [section(Views, "views")],
         **{role: [section(classes[role], role)] for role in ("partition", "algorithm", "server")},
@@ -287,9 +307,11 @@ def _convert(texts: Layer, sections: list[Section]) -> dict[str, Any]:
 
 
 def _unknown(flag: str, owners: dict[str, Section]) -> str:
-    if flag in _PLAIN_METHOD_FLAGS:
+    if flag in _PLAIN_METHOD_FLAGS or flag == "adapter":
         return f"--method does not take --{flag}: let its __init__ pass **kwargs on to super()"
     group, _, name = flag.rpartition(".")
+    if group == "adapter":
+        return f"this --adapter has no option --{flag}: LoRA has rank and blocks, LastBlocks blocks"
     known = [*owners, *ROLES, "config", "callbacks+"]
     close = [other for other in known if other.rpartition(".")[2] == name]
     close += difflib.get_close_matches(flag, known, n=1, cutoff=0.8)

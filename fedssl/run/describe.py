@@ -8,6 +8,7 @@ from fedssl.data import UNLABELLED, ImageData
 from fedssl.federation import Federation, Median, Pooled
 from fedssl.federation.privacy import Private
 from fedssl.methods import Method
+from fedssl.models.adapters import Full
 from fedssl.reporting.symptoms import symptoms
 from fedssl.run.config import Config
 from fedssl.run.place import Place
@@ -23,6 +24,8 @@ def start(
         f"{config['method']} with {method.architecture} on {place.hardware.device_type} "
         f"({config['precision']}); {_who(experiment, config)}"
     )
+    if method.origin.is_trained or not isinstance(method.adapter, Full):
+        yield _adapting(method, config)
     if not place.options.resume:
         yield from map(printable, config.dropped())
     data = experiment.data
@@ -81,6 +84,22 @@ def describe_data(data: ImageData, source: str) -> Iterator[str]:
         f"{len(data.classes)} classes ({names})"
     )
     yield from map(printable, data.notes)
+
+
+def _adapting(method: Method, config: Config) -> str:
+    part = "the encoder"
+    if hasattr(method, "encoder"):  # pooled training builds it later
+        sizes = [(w.numel(), w.numel() * w.requires_grad) for w in method.encoder.parameters()]
+        every, trained = map(sum, zip(*sizes, strict=True))
+        part = f"{trained:,} of the encoder's {every:,} values"
+    start = "trained" if method.origin.is_trained else "random"
+    if not method.adapter.trains:
+        return f"The encoder keeps its {start} weights, and only the classifier's head is fitted."
+    held = f", after {method.head_warmup} round(s) of the heads alone" * bool(method.head_warmup)
+    return (
+        f"From {start} weights, {config['adapter']} trains {part} with "
+        f"{method.optimizer_name} at {method.lr:g}{held}."
+    )
 
 
 def _who(experiment: Federation | Pooled, config: Config) -> str:

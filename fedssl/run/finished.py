@@ -11,6 +11,7 @@ from torch import Tensor
 from fedssl.data import Assignment, ImageData
 from fedssl.errors import UsageError
 from fedssl.models import Encoder, load_encoder
+from fedssl.models.adapters.lora import merged
 from fedssl.options.layers import read_file
 from fedssl.run.config import Config
 from fedssl.seeding import seeded
@@ -44,13 +45,16 @@ def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[i
     kinds = [load_encoder(path) for path in (folder.encoder, *folder.path.glob("encoders/*"))]
     # Where no model is shared, the run's encoder is a client's, and the checkpoint has the start.
     has_no_global = (folder.path / "encoders" / "client0.safetensors").exists()
-    start = _under("method.encoder.", checkpoint["state_dict"]) if has_no_global else {}
+    shared = _under("method.encoder.", checkpoint.get("state_dict", {}))
+    start = shared if has_no_global else {}
 
     def encoder_of(client: int) -> Encoder:
         path = folder.clients / f"client{client}-round{rounds.get(client)}.safetensors"
         if client in rounds and not path.is_file():
             raise UsageError(f"{path} is missing: restore the run's folder of client states")
         own = _under("encoder.", load_file(path) if client in rounds else {}) or start
+        if own and run.config.get("adapter", "Full") != "Full":  # it holds nothing frozen
+            own = merged(shared | own)
         for kind in kinds:
             weights = kind.state_dict()
             if all(name in weights and weights[name].shape == t.shape for name, t in own.items()):

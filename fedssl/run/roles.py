@@ -10,6 +10,7 @@ import lightning.pytorch.callbacks
 
 from fedssl import baselines, callbacks, data, federation, methods
 from fedssl.errors import UsageError
+from fedssl.models import adapters
 from fedssl.options.declaring import refuse_stand_in
 
 
@@ -70,6 +71,7 @@ ROLES = {
     role.flag: role
     for role in [
         Role("method", methods.Method, methods.SimCLR, (methods, baselines)),
+        Role("adapter", adapters.Adapter, adapters.Full, (adapters,)),
         Role("partition", data.Partition, data.IID, (data,)),
         Role("algorithm", federation.Average, federation.Average, (federation, baselines)),
         Role("server", federation.Server, federation.FedAdam, (federation,)),

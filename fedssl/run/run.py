@@ -81,6 +81,8 @@ class Run:
         experiment = model if isinstance(model, Federation) else pooled
         if experiment is None or (pooled and not isinstance(model, Method)):
             raise UsageError("give Run a Federation alone, or a method and its Pooled(data)")
+        if isinstance(model, Method) and not model.adapter.trains:
+            raise UsageError("--adapter Frozen leaves --centralized nothing to train: drop one")
         self.model, self.pooled, self.experiment = model, pooled, experiment
         self.is_from_flags = config is not None
         self.config = config or config_of(model, pooled, measures, callbacks, wandb, options)

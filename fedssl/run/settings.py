@@ -35,6 +35,7 @@ def config_of(
 ) -> Config:
     """The flags that would make the same run. A stand-in names whatever no flag can."""
     objects = _parts(model, pooled) | {"wandb": wandb}
+    objects["adapter"] = objects["method"].adapter
     objects |= {_WITH_FLAGS[type(m)]: m for m in measures or () if type(m) in _WITH_FLAGS}
     config = Config.describing({k: made for k, made in objects.items() if made is not None}, more)
     known = [flag for group in ("run", "hardware") for flag in config.sections[group][0].flags]
@@ -60,6 +61,8 @@ def config_of(
 
 def usual_measures(config: Config) -> list[Callback]:
     labels = {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}
+    if not config.classes["adapter"].trains:  # the others follow training
+        return [config.make("probe"), config.make("knn", **labels), config.make("rank")]
     return [
         *(config.make("probe"), config.make("knn", **labels), callbacks.HeadAccuracy()),
         *(config.make("rank"), callbacks.TemperatureDynamics(), callbacks.TargetProgress()),
@@ -85,6 +88,7 @@ def absolute_paths(config: Config) -> dict[str, str]:
         f for f in sources if values[f] not in (None, *BUILT_IN) and not is_stand_in(values[f])
     ]
     flags += ["encoder"] * bool(config.start)
+    flags += ["encoder_weights"] * bool(values.get("encoder_weights"))
     return {flag: str(Path(values[flag]).expanduser().resolve()) for flag in flags}
 
 

@@ -1,0 +1,43 @@
+"""The defaults of a method whose encoder is trained already. The usual ones would wreck it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from fedssl.models import published
+from fedssl.models.encoders import patch_size
+from fedssl.models.origin import Origin
+
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+_CNN_RATE, _VIT_RATE, _HEAD_RATE = 1e-4, 1e-5, 1e-3
+
+
+def gentle_if_trained(constructor: Constructor) -> Constructor:
+    """Fills in the arguments of `Method` that were not given, and notes them in `made_with`."""
+
+    @functools.wraps(constructor)
+    def construct(self: Any, **given: Any) -> None:
+        filled = _suited_to(given)
+        self.made_with |= filled
+        constructor(self, **given | filled)
+
+    return cast(Constructor, construct)
+
+
+def _suited_to(given: dict[str, Any]) -> dict[str, Any]:
+    name = published.hub_name(str(given.get("encoder", "resnet18")))
+    pretrained = given.get("pretrained", published.names_weights(name))
+    if not (origin := Origin(name, pretrained, given.get("encoder_weights"))).is_trained:
+        return {}
+    origin.check()
+    suited: dict[str, Any] = {"pretrained": pretrained, "frozen_statistics": True, "head_warmup": 1}
+    # A rate has a meaning only with its optimiser, so one who gives a rate keeps the usual sgd.
+    if "lr" not in given:
+        rate = _VIT_RATE if patch_size(origin.architecture) > 1 else _CNN_RATE
+        optimizer = given.get("optimizer", "sgd" if given.get("momentum") else "adamw")
+        if optimizer in ("adam", "adamw"):
+            suited |= {"optimizer": optimizer, "lr": rate, "head_lr": _HEAD_RATE}
+        elif optimizer == "sgd":
+            suited |= {"lr": 10 * rate, "head_lr": 0.1}
+    return {argument: value for argument, value in suited.items() if argument not in given}

@@ -1,0 +1,75 @@
+"""Where an encoder's architecture and first weights come from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedssl.errors import UsageError
+from fedssl.models import published, timm_models
+from fedssl.models.encoders import Encoder, EncoderNorm, check_architecture
+from fedssl.models.export import encoder_from, is_exported, load_encoder
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What `--encoder`, `--pretrained` and `--encoder_weights` say together."""
+
+    name: str
+    pretrained: bool = False
+    weights: str | None = None
+
+    def check(self) -> None:
+        if self.weights and not self._alias.startswith(timm_models.PREFIX):
+            raise UsageError(
+                f"--encoder_weights fills a model of timm, which {self.name} is not: use "
+                "--encoder timm/NAME, or give the file as --encoder"
+            )
+        if not is_exported(self.name):
+            check_architecture(self._alias, self.pretrained)
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.pretrained or self.weights or is_exported(self.name))
+
+    @property
+    def architecture(self) -> str:
+        if not is_exported(self.name):
+            return self._alias
+        file = published.weights_file(self.name)
+        return published.architecture_of(file) if file else load_encoder(self.name).architecture
+
+    @property
+    def image_size(self) -> int | None:
+        """The size that it was trained at, if it was."""
+        if self._is_ours:
+            return load_encoder(self.name).image_size
+        return timm_models.trained_size(self.architecture) if self.is_trained else None
+
+    def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
+        if self._is_ours:
+            return encoder_from(self.name, image_size, channels)
+        file = self._file()
+        return Encoder(
+            self.architecture,
+            norm,
+            image_size,
+            pretrained=self.is_trained,
+            channels=channels,
+            weights=published.read_weights(file) if file else None,
+        )
+
+    @property
+    def _alias(self) -> str:
+        return published.IN_TIMM.get(self.name, self.name)
+
+    @property
+    def _is_ours(self) -> bool:
+        return is_exported(self.name) and not published.weights_file(self.name)
+
+    def _file(self) -> Path | None:
+        """None where there are no weights, or timm fetches them."""
+        if self.weights:
+            return published.weights_file(self.weights) or Path(self.weights).expanduser()
+        if is_exported(self.name):
+            return published.weights_file(self.name)
+        is_converted = self.pretrained and self.name in published.IN_TIMM
+        return published.download(self.name) if is_converted else None

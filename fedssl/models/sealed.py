@@ -1,0 +1,29 @@
+"""Safetensors files that are written whole, and that tell when they are damaged."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors.torch import load, save
+from torch import Tensor
+
+from fedssl.checksums import UNSEALED, is_intact, seal
+from fedssl.errors import UsageError
+from fedssl.files import replacing
+
+FORMAT_VERSION = 1
+
+
+def save_sealed(
+    tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    own = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
+    described = {**UNSEALED, **(metadata or {}), "format_version": str(FORMAT_VERSION)}
+    seal(content := bytearray(save(own, described)))
+    with replacing(path) as file:
+        file.write(content)
+
+
+def load_sealed(path: Path) -> dict[str, Tensor]:
+    if not is_intact(content := path.read_bytes()):
+        raise UsageError(f"{path} is damaged, as its checksum shows: copy it again, or restore it")
+    return load(content)
