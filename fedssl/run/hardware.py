@@ -20,6 +20,7 @@ from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation.precision import precision_plugin
 from fedssl.federation.trainers import OneProcessGroup, leave_signals_alone
 from fedssl.options.declaring import Changeable
+from fedssl.run.allocator import keep_freed_memory
 from fedssl.run.options import seconds_in
 from fedssl.storage.checkpoints import AtomicCheckpointIO
 
@@ -98,6 +99,7 @@ class Hardware:
         return trainer.is_global_zero
 
     def make_trainer(self, precision: str, **options: Any) -> Trainer:
+        keep_freed_memory()
         environment, per_node, processes = _launcher()
         devices = "auto" if self.devices == -1 else self.devices or per_node
         nodes = self.num_nodes or processes // per_node
