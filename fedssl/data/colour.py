@@ -12,16 +12,24 @@ def grey(images: Tensor) -> Tensor:
     return (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
+def mix(images: Tensor, own: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
+    """These shares of each image, of its grey and of its mean grey: any of the next three."""
+    own, of_grey, of_mean = (shares.view(-1, 1, 1, 1) for shares in (own, of_grey, of_mean))
+    greys = grey(images)
+    mean = greys.mean(dim=(2, 3), keepdim=True)
+    return torch.addcmul(greys.mul_(of_grey).add_(mean.mul_(of_mean)), images, own).clamp_(0, 1)
+
+
 def brightness(images: Tensor, factors: Tensor) -> Tensor:
-    return (images * factors.view(-1, 1, 1, 1)).clamp_(0, 1)
+    return mix(images, factors, 0 * factors, 0 * factors)
 
 
 def contrast(images: Tensor, factors: Tensor) -> Tensor:
-    return _blend(grey(images).mean(dim=(2, 3), keepdim=True), images, factors)
+    return mix(images, factors, 0 * factors, 1 - factors)
 
 
 def saturation(images: Tensor, factors: Tensor) -> Tensor:
-    return _blend(grey(images), images, factors)
+    return mix(images, factors, 1 - factors, 0 * factors)
 
 
 def hue(images: Tensor, turns: Tensor) -> Tensor:
@@ -39,8 +47,3 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     away = (sixths - primaries).div_(6)
     away = away.sub_(away.round()).abs_().mul_(6)
     return torch.addcmul(largest, chroma, away.sub_(1).clamp_(0, 1), value=-1)
-
-
-def _blend(neutral: Tensor, images: Tensor, factors: Tensor) -> Tensor:
-    factors = factors.view(-1, 1, 1, 1)
-    return torch.addcmul(neutral * (1 - factors), images, factors).clamp_(0, 1)

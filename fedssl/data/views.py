@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedssl.data import colour, geometry
+from fedssl.devices import to_device
 from fedssl.errors import check_range
 
 _ASPECT_RATIO = 4 / 3
 _CROP_ATTEMPTS = 10
 _BLUR_SIGMAS = (0.1, 2.0)
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,20 +105,36 @@ class Views:
                 images[rows] = images[rows].rot90(quarters, dims=(2, 3))
 
     def _jitter(self, images: Tensor, rng: np.random.Generator) -> None:
-        changes = [
-            (colour.brightness, max(1 - self.brightness, 0), 1 + self.brightness),
-            (colour.contrast, max(1 - self.contrast, 0), 1 + self.contrast),
-            (colour.saturation, max(1 - self.saturation, 0), 1 + self.saturation),
-            (colour.hue, -self.hue, self.hue),
-        ][: 4 if images.shape[1] == 3 else 2]
+        """A GPU pays for each call, so every image's changes are lined up at its change of hue.
+        That is then made once for all, with up to three mixes before it and three after."""
         chosen = np.flatnonzero(rng.random(len(images)) < self.jitter)
-        orders = rng.random((len(chosen), len(changes))).argsort(axis=1)
-        for turn in orders.T:
-            for index, (change, low, high) in enumerate(changes):
-                if low < high and (turn == index).any():
-                    rows = _beside(images, chosen[turn == index])
-                    amounts = _beside(images, rng.uniform(low, high, len(rows)))
-                    images.index_copy_(0, rows, change(images.index_select(0, rows), amounts))
+        kinds, amounts = self._draw_jitter(len(chosen), images.shape[1] == 3, rng)
+        stages = np.arange(kinds.shape[1]) - (kinds == _HUE).argmax(axis=1, keepdims=True)
+        which, turn = np.nonzero(~np.isnan(amounts))
+        order = stages[which, turn].argsort(kind="stable")
+        which, turn = which[order], turn[order]
+        kind, amount = kinds[which, turn], amounts[which, turn]
+        greys = [(1 - amount) * (kind == each) for each in (_SATURATION, _CONTRAST)]
+        rows, shares = _beside(images, chosen[which]), _beside(images, np.stack([amount, *greys]))
+        _, starts = np.unique(stages[which, turn], return_index=True)
+        for start, end in pairwise([*starts, len(which)]):
+            some, (own, *others) = images.index_select(0, rows[start:end]), shares[:, start:end]
+            some = colour.hue(some, own) if kind[start] == _HUE else colour.mix(some, own, *others)
+            images.index_copy_(0, rows[start:end], some)
+
+    def _draw_jitter(
+        self, count: int, is_rgb: bool, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each image: its kinds of change in order, and their amounts or NaN for none."""
+        strengths = self.brightness, self.contrast, self.saturation
+        ranges = [(max(1 - s, 0), 1 + s) for s in strengths] + [(-self.hue, self.hue)]
+        kinds = rng.random((count, 4 if is_rgb else 2)).argsort(axis=1)
+        amounts = np.full(kinds.shape, np.nan, np.float32)
+        for turn, drawn in zip(kinds.T, amounts.T, strict=True):
+            for kind, (low, high) in enumerate(ranges):
+                if low < high:
+                    drawn[turn == kind] = rng.uniform(low, high, np.sum(turn == kind))
+        return kinds, amounts
 
 
 @dataclass(frozen=True)
@@ -141,4 +160,4 @@ class Crops:
 
 def _beside(images: Tensor, draws: np.ndarray) -> Tensor:
     dtype = images.dtype if draws.dtype.kind == "f" else None
-    return torch.as_tensor(draws, dtype=dtype).to(images.device, non_blocking=True)
+    return to_device(torch.as_tensor(draws, dtype=dtype), images.device)
