@@ -2,27 +2,33 @@
 
     device = stand_in.install()
     Trainer(accelerator="cuda", devices=1).fit(...)
-    device.waits, device.launches, device.float64
+    device.waits, device.launches, device.not_on_mps
 
 It refuses what CUDA refuses in mixing devices, and counts what would cost time on a GPU or fail on
 MPS. It knows nothing of real kernels, memory, streams, cuDNN, CUDA graphs or NCCL. It cannot be
 uninstalled, so it needs a process of its own: `python tests/stand_in.py FLAGS` is `train.py` on it.
 """
 
+import functools
 import sys
 from collections import Counter
+from importlib.resources import files
 from types import SimpleNamespace
 
 import safetensors.torch
 import torch
 import torch._dynamo  # it reads torch.cuda on import, and must find the truth
+import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 CUDA, CPU, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
 # The host must read a value, or learn the size of the result.
 READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
+READS |= {"unique_dim", "unique_consecutive", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd"}
 INDEXES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 COPIES = {"_to_copy", "copy_", "_foreach_copy_"}
+PRODUCTS = {"convolution", "convolution_backward", "mm", "addmm", "bmm"}
 
 
 class DeviceTensor(torch.Tensor):
@@ -84,18 +90,18 @@ class Device(TorchDispatchMode):
 
     Attributes:
         waits: Where the host would stop for the device: reads, and copies that block.
-        launches: The operators that ran on the device, views aside.
-        float64: Where the device was given a type that MPS lacks.
+        launches: The operators that ran on the device, views and allocations aside.
+        not_on_mps: Where the device was given float64, or an operator that MPS lacks.
         memory: The bytes that it claims to have.
     """
 
     def __init__(self):
         super().__init__()
-        self.waits, self.launches, self.float64 = Counter(), Counter(), Counter()
+        self.waits, self.launches, self.not_on_mps = Counter(), Counter(), Counter()
         self.memory, self.shown_to_autograd = 2**36, CUDA
 
     def reset(self):
-        for counter in (self.waits, self.launches, self.float64):
+        for counter in (self.waits, self.launches, self.not_on_mps):
             counter.clear()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -109,9 +115,16 @@ class Device(TorchDispatchMode):
         if not here and not lands_here:
             return op(*args, **kwargs)
         name = op._opname
+        if op.name().removeprefix("aten::") in _without_mps_kernel():
+            self.not_on_mps[_here(name)] += 1
         self._check(op, name, args, kwargs, here, there, lands_here)
-        result = op(*host_args, **host_kwargs | ({"device": CPU} if target else {}))
-        if not op.is_view:
+        if name in PRODUCTS and here[0].dtype in (torch.float16, torch.bfloat16):
+            # A GPU sums these in float32 too, and most CPUs are very slow at anything less.
+            wide = op(*tree_map_only(torch.Tensor, torch.Tensor.float, host_args), **host_kwargs)
+            result = tree_map_only(torch.Tensor, lambda t: t.to(here[0].dtype), wide)
+        else:
+            result = op(*host_args, **host_kwargs | ({"device": CPU} if target else {}))
+        if not op.is_view and "empty" not in name:
             self.launches[name] += 1
         if op._schema.is_mutable and isinstance(result, torch.Tensor):
             return _written(kwargs.get("out", args[0] if args else None), result)
@@ -120,7 +133,7 @@ class Device(TorchDispatchMode):
         is_double = getattr(result, "dtype", None) == torch.float64
         is_new = is_double and all(tensor.dtype != torch.float64 for tensor in here)
         if is_new and "grad_scaler.py" not in _here(name):  # which has its own way for MPS
-            self.float64[_here(name)] += 1
+            self.not_on_mps[_here(f"float64 from {name}")] += 1
         return _wrap(result)
 
     def _check(self, op, name, args, kwargs, here, there, lands_here):
@@ -133,6 +146,8 @@ class Device(TorchDispatchMode):
             return
         if name in READS:
             self.waits[_here(name)] += 1
+        if name in PRODUCTS and len({tensor.dtype for tensor in here}) > 1:
+            raise RuntimeError(f"{op} expected all tensors to have one dtype")
         if name in INDEXES and isinstance(args[0], DeviceTensor):
             indices = [index for index in args[1] if index is not None]
             if there or any(index.dtype == torch.bool for index in indices):
@@ -145,6 +160,20 @@ class Device(TorchDispatchMode):
 
 
 DEVICE, _CUDAS = Device(), (CUDA, torch.device("cuda"))
+
+
+@functools.cache
+def _without_mps_kernel():
+    """By torch's own table of operators, which has the kernels of every platform."""
+    table = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    rows = {r["func"].partition("(")[0]: r for r in yaml.load(table.read_text(), yaml.CSafeLoader)}
+
+    def lacks(row):
+        others = rows.get(row.get("structured_delegate"), {})
+        kernels = {k for r in (row, others) for ks in r.get("dispatch", ()) for k in ks.split(", ")}
+        return "CPU" in kernels and not any(k == "MPS" or "Composite" in k for k in kernels)
+
+    return {name for name, row in rows.items() if lacks(row)}
 
 
 def _unwrap(value, here, there):
@@ -238,6 +267,6 @@ if __name__ == "__main__":
 
     install()
     status = main(["train", "--accelerator=cuda", *sys.argv[1:]])
-    for title, counter in [("Waits", DEVICE.waits), ("float64", DEVICE.float64)]:
+    for title, counter in [("Waits", DEVICE.waits), ("Not on MPS", DEVICE.not_on_mps)]:
         print(f"{title}:", *(f"{n:8} {place}" for place, n in counter.most_common()), sep="\n")
     sys.exit(status)

@@ -81,13 +81,13 @@ def in_worker(folder, environment, memory, function, *args, **kwargs):
     DEVICE.memory = memory
     with chdir(folder):
         result = function(*args, **kwargs)
-    assert not DEVICE.float64, f"MPS has no float64: {DEVICE.float64}"
+    assert not DEVICE.not_on_mps, f"MPS cannot run {DEVICE.not_on_mps}"
     return SimpleNamespace(result=result, waits=DEVICE.waits, launches=DEVICE.launches)
 
 
 @pytest.fixture(scope="module")
 def on_device():
-    """Calls a function in the worker. It fails if the device was given a float64."""
+    """Calls a function in the worker. It fails on anything that MPS could not run."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, initializer=stand_in.install) as worker:
 
@@ -117,6 +117,7 @@ def misuse(how):
     {
         "mix": lambda: there + here,
         "double": there.double,
+        "kernel": lambda: torch.geqrf(there[None]),
         "item": lambda: there[0].item(),
         "mask": lambda: there[there > 0],
         "down": there.cpu,
@@ -129,6 +130,8 @@ def test_the_stand_in_notices_what_it_is_there_for(on_device):
         on_device(misuse, "mix")
     with pytest.raises(AssertionError, match="float64"):
         on_device(misuse, "double")
+    with pytest.raises(AssertionError, match=r"MPS cannot run.*geqrf"):
+        on_device(misuse, "kernel")
     for how in ("item", "mask", "down", "up"):
         assert on_device(misuse, how).waits.total() == 1
 
@@ -155,7 +158,7 @@ def test_waits_do_not_grow_with_steps_or_clients_and_launches_are_few(fit_there)
     step = (more_steps.launches.total() - one.launches.total()) / 2
     client = (more_clients.launches.total() - one.launches.total()) / 3
     assert step <= 100
-    assert client - 2 * step <= 320
+    assert client - 2 * step <= 170
 
 
 def test_the_states_of_a_whole_cohort_are_fetched_with_one_wait(fit_there):
@@ -179,8 +182,9 @@ def test_half_precision_stays_near_the_cpus_full(fit_there, precision, mode):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--method.user_verification=1 --data.label_fraction=0.3 --partition=JointShift "
-        "--report=true --views.blur=0.5 --callbacks+=callbacks.sparsity.Sparsity",
+        "--method=BYOL --method.head_norm=group --method.user_verification=1 --report=true "
+        "--data.label_fraction=0.3 --partition=JointShift --views.blur=0.5 --views.turn=1 "
+        "--callbacks+=callbacks.sparsity.Sparsity",
         "--method=ISogCLR --centralized",
     ],
 )
@@ -228,6 +232,8 @@ def test_images_too_many_for_the_device_stay_on_the_disk(on_device, image_folder
     "flags",
     [
         "--method=BYOL --algorithm=Scaffold --server=FedYogi",
+        "--method=SogCLR --faulty=0.25 --fault=nonfinite --drop_nonfinite=true --stragglers=0.5 "
+        "--optimizer=lars --momentum=0.9 --gradient_clip=1",
         "--privacy.noise_multiplier=0 --privacy.adaptive --privacy.seed=1",
         "--centralized --momentum=0.9",
     ],
@@ -250,7 +256,7 @@ def test_every_command_serves_a_run_from_the_device(on_device, tiny):
 
     assert launches("train", *tiny, "--accelerator=auto", "--rounds=1", "--out=run")
     assert "bf16" in Path("run/config.yaml").read_text()
-    assert launches("evaluate", "run", "--shots=[1]")
+    assert launches("evaluate", "run", "--shots=[1]", "--finetune=1", "--personalised=true")
     assert launches("embed", "run", tiny[0], "--out=there.npz")
     assert main(["embed", "run", tiny[0], "--out=here.npz", "--accelerator=cpu"]) == 0
     assert np.array_equal(*(np.load(f"{name}.npz")["features"] for name in ("there", "here")))

@@ -127,12 +127,17 @@ class Yogi(Optimizer):
         loss = closure() if closure else None
         for group in self.param_groups:
             beta1, beta2 = group["betas"]
-            for parameter in (p for p in group["params"] if p.grad is not None):
-                state = self.state[parameter]
-                if not state:
-                    state.update(m=torch.zeros_like(parameter), v=torch.zeros_like(parameter))
-                m, v, square = state["m"], state["v"], parameter.grad.square()
-                m.lerp_(parameter.grad, 1 - beta1)
-                v.addcmul_(square, (v - square).sign_(), value=beta2 - 1)
-                parameter.addcdiv_(m, v.sqrt().add_(group["eps"]), value=-group["lr"])
+            moved = [p for p in group["params"] if p.grad is not None]
+            if not moved:
+                continue
+            for new in (p for p in moved if not self.state[p]):
+                self.state[new].update(m=torch.zeros_like(new), v=torch.zeros_like(new))
+            m, v = ([self.state[p][moment] for p in moved] for moment in "mv")
+            gradients = [p.grad for p in moved]
+            squares = torch._foreach_mul(gradients, gradients)
+            torch._foreach_lerp_(m, gradients, 1 - beta1)
+            signs = torch._foreach_sign(torch._foreach_sub(v, squares))
+            torch._foreach_addcmul_(v, squares, signs, beta2 - 1)
+            roots = torch._foreach_add(torch._foreach_sqrt(v), group["eps"])
+            torch._foreach_addcdiv_(moved, m, roots, -group["lr"])
         return loss

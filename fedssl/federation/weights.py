@@ -67,6 +67,20 @@ def add_into(target: Weights, changes: Weights) -> None:
         copy_into(target, dict(zip(changes, sums, strict=True)))
 
 
+def zeros_like(weights: Weights) -> Weights:
+    zeros = {name: torch.empty_like(tensor) for name, tensor in weights.items()}
+    if zeros:
+        torch._foreach_zero_(list(zeros.values()))
+    return zeros
+
+
+def added(weights: Weights, others: Weights, scale: float = 1.0) -> Weights:
+    """`weights + scale x others`, under the names of `weights`."""
+    terms = [others[name] for name in weights]
+    terms = terms if scale == 1 else list(torch._foreach_mul(terms, scale))
+    return dict(zip(weights, torch._foreach_add(list(weights.values()), terms), strict=True))
+
+
 def divide(weights: Weights, divisor: float) -> None:
     """In place; counters stay as they are."""
     torch._foreach_div_([t for t in weights.values() if t.is_floating_point()], divisor)
@@ -91,7 +105,7 @@ class RunningMean:
     """A weighted mean that holds one sum, however many are added. Counters take the maximum."""
 
     def __init__(self, like: Weights) -> None:
-        self.sums = {name: torch.zeros_like(_widen(tensor)) for name, tensor in like.items()}
+        self.sums = zeros_like({name: _widen(tensor) for name, tensor in like.items()})
         self.floats = [name for name, tensor in like.items() if tensor.is_floating_point()]
         self.counters = [name for name, tensor in like.items() if not tensor.is_floating_point()]
         self.total_weight = 0.0

@@ -46,20 +46,25 @@ class LARS(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._move(weight, weight.grad, group)
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                self._move(weights, [weight.grad for weight in weights], group)
         return loss
 
     @torch.no_grad()
-    def _move(self, weight: Tensor, step: Tensor, group: dict[str, Any]) -> None:
+    def _move(self, weights: list[Tensor], steps: list[Tensor], group: dict[str, Any]) -> None:
         if group is self.param_groups[0]:
-            length, slope, decay = weight.norm(), step.norm(), group["weight_decay"]
-            rate = length / (slope + length * decay + 1e-8) * self.defaults["trust"]
-            step = (step.add(weight, alpha=decay) * rate).where((length > 0) & (slope > 0), step)
+            lengths, slopes = (torch.stack(torch._foreach_norm(each)) for each in (weights, steps))
+            decay = group["weight_decay"]
+            rates = lengths / (slopes + lengths * decay + 1e-8) * self.defaults["trust"]
+            # A tensor of zeros takes its gradient whole, and one without a gradient stays.
+            rates = (rates * (slopes > 0)).masked_fill(lengths == 0, 1)
+            decayed = torch._foreach_add(steps, weights, alpha=decay)
+            steps = [step.mul_(rate) for step, rate in zip(decayed, rates, strict=True)]
         if group["momentum"]:
-            state = self.state[weight]
-            if "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(weight)
-            step = state["momentum_buffer"].mul_(group["momentum"]).add_(step)
-        weight.add_(step, alpha=-group["lr"])
+            for new in (weight for weight in weights if not self.state[weight]):
+                self.state[new]["momentum_buffer"] = torch.zeros_like(new)
+            kept = [self.state[weight]["momentum_buffer"] for weight in weights]
+            torch._foreach_mul_(kept, group["momentum"])
+            torch._foreach_add_(kept, steps)
+            steps = kept
+        torch._foreach_add_(weights, steps, alpha=-group["lr"])

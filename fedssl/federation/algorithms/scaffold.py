@@ -9,7 +9,14 @@ from fedssl.federation.algorithms.average import Average, FederationView
 from fedssl.federation.messages import Client, Message, Update, nest, unnest
 from fedssl.federation.round import Round, Uploads
 from fedssl.federation.site import Site
-from fedssl.federation.weights import Weights, add_to_gradients, trained_parameters
+from fedssl.federation.weights import (
+    Weights,
+    add_to_gradients,
+    added,
+    difference,
+    trained_parameters,
+    zeros_like,
+)
 
 
 class Scaffold(Average):
@@ -21,21 +28,24 @@ class Scaffold(Average):
 
     def send(self, round: Round, client: Client) -> Message:
         if not round.state:
-            round.state |= _zeros_like(trained_parameters(round.method))
+            round.state |= zeros_like(trained_parameters(round.method))
         return Message(round.weights, round.state)
 
     def train(self, site: Site) -> None:
         control, parameters = site.received.extras, trained_parameters(site.model)
-        site.state = site.state or _zeros_like(control)
-        correction = [control[name] - site.state[name] for name in parameters]
+        site.state = site.state or zeros_like(control)
+        own = {name: site.state[name] for name in parameters}
+        correction = list(difference(control, own).values())
         site.fit(before_step=lambda: add_to_gradients(parameters.values(), correction))
 
     def upload(self, site: Site) -> Update:
         update, control = super().upload(site), site.received.extras
-        change = _zeros_like(control)
         if distance := site.steps * site.model.learning_rate(site.progress):
-            change = {name: -c - update.delta[name] / distance for name, c in control.items()}
-        site.state = {name: own + change[name] for name, own in site.state.items()}
+            gradients = torch._foreach_div([update.delta[name] for name in control], -distance)
+            change = difference(dict(zip(control, gradients, strict=True)), control)
+        else:
+            change = zeros_like(control)
+        site.state = added(site.state, change)
         return replace(update, extras=change)
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
@@ -45,8 +55,8 @@ class Scaffold(Average):
         mean = uploads.mean(with_control, like=round.weights | nest("control", round.state))
         # So c stays the mean of every client's c_k, whoever took part.
         share = uploads.weight / sum(map(self.weigh, round.clients))
-        for name, change in unnest("control", mean).items():
-            round.state[name] = round.state[name] + share * change
+        if changes := unnest("control", mean):
+            round.state |= added({name: round.state[name] for name in changes}, changes, share)
         return {name: change for name, change in mean.items() if name in round.weights}
 
     def check(self, federation: FederationView) -> None:
@@ -56,7 +66,3 @@ class Scaffold(Average):
                 f"--algorithm {type(self).__name__} reads the mean gradient off plain SGD steps: "
                 "use --optimizer sgd --momentum 0, with any --server"
             )
-
-
-def _zeros_like(tensors: Weights) -> Weights:
-    return {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
