@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import sys
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ class Result:
     peak_mib: float
 
 
-def measure(engine: str, workload: Workload, environments: Path) -> Result:
+def measure(engine: str, workload: Workload, environments: Path, clock: str) -> Result:
     peer = {"flower": "flower", "pfl_research": "pfl"}.get(engine)
     python = python_for(peer, environments) if peer else Path(sys.executable)
     command: list[str | Path] = [python, "-m", f"benchmarks.engines.{engine}", workload.to_json()]
@@ -35,15 +36,19 @@ def measure(engine: str, workload: Workload, environments: Path) -> Result:
         command[1:1] = ["-m", "torch.distributed.run", *launch]
     finished = run_watched(without_network(command) if peer else command)
     ends = json.loads(finished.output.rpartition(REPORT)[2].splitlines()[0])
-    assert len(ends) == workload.rounds
-    round_s = float(np.median(np.diff(ends[_WARM_UP_ROUNDS - 1 :])))
-    return Result(round_s, ends[0] - finished.started, finished.peak_mib)
+    assert len(ends[clock]) == workload.rounds
+    round_s = float(np.median(np.diff(ends[clock][_WARM_UP_ROUNDS - 1 :])))
+    return Result(round_s, ends["wall"][0] - finished.started, finished.peak_mib)
 
 
-def contenders(on_gpu: bool, peers: bool) -> dict[str, list[tuple[str, dict[str, Any]]]]:
+def contenders(
+    on_gpu: bool, peers: bool, clock: str
+) -> dict[str, list[tuple[str, dict[str, Any]]]]:
     """Each row of the table, with the settings of which its best is taken."""
     cores = len(os.sched_getaffinity(0))
-    loaders = [n for n in (0, 1, 2, 4, 8, 16) if n <= cores]
+    loaders = [
+        n for n in (0, 1, 2, 4, 8, 16) if n <= cores * (clock == "wall")
+    ]  # workers save no work
     rows: dict[str, list[tuple[str, dict[str, Any]]]] = {
         _GLUE: [("glue", {"views": "lightly", "workers": n}) for n in loaders],
         "Floor": [("floor", {"compile": on_gpu})],
@@ -54,6 +59,8 @@ def contenders(on_gpu: bool, peers: bool) -> dict[str, list[tuple[str, dict[str,
         for whose, views in [("lightly's", "lightly"), ("our", "batched")]:
             rows[f"pfl-research, {whose} views"] = [("pfl_research", {"views": views})]
             rows[f"Flower, {whose} views{_TWO}"] = [("flower", {"views": views, "processes": 2})]
+    if clock == "cpu":  # it cannot see Ray's workers
+        rows = {name: options for name, options in rows.items() if "Flower" not in name}
     if not on_gpu:
         for name in {"Floor", "fedssl", "pfl-research, our views"} & rows.keys():
             rows[name + _TWO] = [(e, settings | {"processes": 2}) for e, settings in rows[name]]
@@ -68,6 +75,9 @@ def main(
     passes: int = 3,
     peers: bool = False,
     environments: str = "build/peers",
+    bf16: bool = False,
+    clock: Literal["wall", "cpu"] = "wall",
+    only: str = "",
 ) -> None:
     """Print seconds per round, start-up time and peak memory, side by side.
 
@@ -79,14 +89,22 @@ def main(
         passes: How often all engines run in turn. The median counts.
         peers: Include Flower and pfl-research, which pip downloads on first use. Needs Linux.
         environments: Where their virtual environments go.
+        bf16: Whether they do on the CPU too. Only a processor that has it gains.
+        clock: cpu counts the work of the first process, for a machine that is busy with more.
+        only: A pattern for the rows to run beside the glue and the floors.
     """
     sizes: dict[str, Any] = PAPER if workload == "paper" else {}
-    base = Workload(source=source, device=device, rounds=rounds, **sizes)
-    rows = contenders(device == "cuda", peers)
+    on_gpu = device == "cuda"
+    base = Workload(source=source, device=device, rounds=rounds, bf16=bf16 or on_gpu, **sizes)
+    rows = {
+        name: options
+        for name, options in contenders(on_gpu, peers, clock).items()
+        if re.search(only, name) or name.startswith(("Glue", "Floor"))
+    }
     results: dict[str, list[Result]] = {name: [] for name in rows}
     for _ in range(passes):
         for name, options in rows.items():
-            tried = [measure(e, replace(base, **s), Path(environments)) for e, s in options]
+            tried = [measure(e, replace(base, **s), Path(environments), clock) for e, s in options]
             best = min(range(len(tried)), key=lambda index: tried[index].round_s)
             rows[name] = [options[best]]
             results[name].append(tried[best])

@@ -36,6 +36,7 @@ class Workload:
     batch_size: int = 125
     rounds: int = 8
     device: Literal["cpu", "cuda"] = "cpu"
+    bf16: bool = False
     # Each engine reads those that apply to it.
     views: Literal["lightly", "batched"] = "batched"
     workers: int = 0
@@ -52,7 +53,7 @@ class Workload:
 
     @property
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda")
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.bf16)
 
     def method(self) -> fedssl.SimCLR:
         widths: dict[str, Any] = {
@@ -102,16 +103,18 @@ class PeerModel(nn.Module):
 
 
 class Stopwatch:
-    """Notes when each round ends, and prints that for the benchmark to read."""
+    """Notes when each round ends, by the wall and by this process's CPU time with its loader
+    workers', and prints that for the benchmark to read."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.ends: list[float] = []
+        self.ends: dict[str, list[float]] = {"wall": [], "cpu": []}
 
     def round_ended(self) -> None:
         if self.workload.device == "cuda":
             torch.cuda.synchronize()
-        self.ends.append(time.time())
+        self.ends["wall"].append(time.time())
+        self.ends["cpu"].append(sum(os.times()[:4]))
 
     def report(self) -> None:
         if os.environ.get("RANK", "0") == "0":

@@ -7,9 +7,11 @@ import torch.distributed as dist
 import fedssl
 from benchmarks.workload import LR, Stopwatch, Workload, load
 from fedssl.data import Batches, BatchPlan
+from fedssl.run.allocator import keep_freed_memory
 
 
 def run(workload: Workload) -> None:
+    keep_freed_memory()
     watch, rng = Stopwatch(workload), np.random.default_rng(0)
     method = workload.method().to(workload.device)
     optimizer = torch.optim.SGD(method.parameters(), LR)

@@ -31,7 +31,7 @@ def run(workload: Workload) -> None:
                 max_epochs=1,
                 accelerator=workload.device,
                 devices=1,
-                precision="bf16-mixed" if workload.device == "cuda" else "32-true",
+                precision="bf16-mixed" if workload.bf16 else "32-true",
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,

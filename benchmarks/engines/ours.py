@@ -1,11 +1,10 @@
 """fedssl, on one process or several."""
 
-from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
 import fedssl
 from benchmarks.workload import Stopwatch, Workload, load
-from fedssl.federation.trainers import OneProcessGroup
+from fedssl.run.hardware import Hardware
 
 
 def run(workload: Workload) -> None:
@@ -17,13 +16,12 @@ def run(workload: Workload) -> None:
         server=fedssl.FedAvg(),
         clients_per_round=workload.clients,
         batch_size=workload.batch_size,
+        precision="bf16" if workload.bf16 else "32",
         compile=workload.compile,
     )
-    trainer = Trainer(
+    trainer = Hardware(accelerator=workload.device).make_trainer(
+        "32",
         max_epochs=workload.rounds,
-        accelerator=workload.device,
-        devices=workload.processes,
-        strategy=OneProcessGroup() if workload.processes > 1 else "auto",
         callbacks=[LambdaCallback(on_train_epoch_end=lambda *_: watch.round_ended())],
         logger=False,
         enable_checkpointing=False,

@@ -43,7 +43,7 @@ def run(workload: Workload) -> None:
         network,
         torch.optim.SGD,
         torch.optim.SGD(network.parameters(), 1.0),
-        amp_dtype=torch.bfloat16 if workload.device == "cuda" else None,
+        amp_dtype=torch.bfloat16 if workload.bf16 else None,
     )
     sampler = get_user_sampler("minimize_reuse", list(range(workload.clients)))
     clients = FederatedDataset(ClientViews, sampler)
