@@ -115,7 +115,7 @@ class Device(TorchDispatchMode):
         if not here and not lands_here:
             return op(*args, **kwargs)
         name = op._opname
-        if op.name().removeprefix("aten::") in _without_mps_kernel():
+        if _fails_on_mps(op, args):
             self.not_on_mps[_here(name)] += 1
         self._check(op, name, args, kwargs, here, there, lands_here)
         if name in PRODUCTS and here[0].dtype in (torch.float16, torch.bfloat16):
@@ -160,6 +160,13 @@ class Device(TorchDispatchMode):
 
 
 DEVICE, _CUDAS = Device(), (CUDA, torch.device("cuda"))
+
+
+def _fails_on_mps(op, args):
+    if op._opname == "_adaptive_avg_pool2d":  # it needs one size to divide the other
+        sizes = zip(args[0].shape[-2:], args[1], strict=True)
+        return any(max(pair) % min(pair) for pair in sizes)
+    return op.name().removeprefix("aten::") in _without_mps_kernel()
 
 
 @functools.cache

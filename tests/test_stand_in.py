@@ -19,6 +19,7 @@ from test_contract import EARLY, FILES
 
 from fedssl.cli import main
 from fedssl.data import loading
+from fedssl.models import Encoder
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_run
 from fedssl.testing.tiny_runs import final_state, write_recipe
@@ -117,7 +118,7 @@ def misuse(how):
     {
         "mix": lambda: there + here,
         "double": there.double,
-        "kernel": lambda: torch.geqrf(there[None]),
+        "kernel": there.mode,
         "item": lambda: there[0].item(),
         "mask": lambda: there[there > 0],
         "down": there.cpu,
@@ -130,7 +131,7 @@ def test_the_stand_in_notices_what_it_is_there_for(on_device):
         on_device(misuse, "mix")
     with pytest.raises(AssertionError, match="float64"):
         on_device(misuse, "double")
-    with pytest.raises(AssertionError, match=r"MPS cannot run.*geqrf"):
+    with pytest.raises(AssertionError, match=r"MPS cannot run.*mode"):
         on_device(misuse, "kernel")
     for how in ("item", "mask", "down", "up"):
         assert on_device(misuse, how).waits.total() == 1
@@ -195,6 +196,16 @@ def test_every_measure_gives_the_cpus_values(fit_there, flags):
     there, here = (rows(run, timed=False)[-1] for run in ("there", "here"))
     assert {"probe/accuracy", "knn/accuracy", "rank/effective"} <= here.keys()
     assert there == pytest.approx(here, rel=1e-4)
+
+
+def encode_an_odd_grid():
+    encoder, images = Encoder("tiny_cnn", image_size=40), torch.rand(2, 3, 40, 40)
+    here = encoder(images)
+    torch.testing.assert_close(encoder.cuda()(images.cuda()).cpu(), here)
+
+
+def test_a_small_cnn_pools_an_odd_grid_as_the_cpu_does(on_device):
+    on_device(encode_an_odd_grid)
 
 
 def count_objectives():

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
@@ -23,6 +24,16 @@ def _norm_layer(norm: EncoderNorm, groups: int) -> Callable[[int], nn.Module]:
     return partial(nn.GroupNorm, groups) if norm == "group" else nn.BatchNorm2d
 
 
+class _Quarters(nn.AdaptiveAvgPool2d):
+    """The means of four corners. MPS cannot pool an odd side adaptively."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        sides = maps.shape[2:]
+        if maps.device.type == "cpu" or 1 in sides or not any(side % 2 for side in sides):
+            return super().forward(maps)
+        return F.avg_pool2d(maps, [(side + 1) // 2 for side in sides], [s // 2 for s in sides])
+
+
 def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
     layers: list[nn.Module] = []
     for depth, (inputs, outputs) in enumerate(pairwise([3, *widths])):
@@ -32,7 +43,7 @@ def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: int) -> tup
         normalise = _norm_layer(norm, groups=outputs // 16)(outputs)
         layers += [convolution, normalise, nn.ReLU(inplace=True)]
     # A 2 x 2 grid keeps the layout, which so few layers are too shallow to encode in channels.
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten()), widths[-1] * 2 * 2
+    return nn.Sequential(*layers, _Quarters(2), nn.Flatten()), widths[-1] * 2 * 2
 
 
 def _resnet(name: str, norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
