@@ -100,3 +100,21 @@ def test_a_run_in_which_all_drop_out_still_saves_every_round(train):
     short, run = train("--dropout=1", "--rounds=1", out="short"), train("--dropout=1")
     assert identical(saved_weights(run), saved_weights(short))
     assert [row.get("train/clients") for row in rows(run)] == [None, 0, 0]
+
+
+def test_batch_norms_statistics_count_in_neither_the_updates_length_nor_its_drift(data):
+    module = federation(
+        data,
+        fedssl.SimCLR(**SMALL, norm="batch", lr=1e-3),
+        server=FedAvg(),
+        clients_per_round=1,
+        local_steps=2,
+    )
+    before = state(module.method)
+    trainer(1).fit(module)
+    squares = {k: (t - before[k]).square().sum() for k, t in state(module.method).items()}
+    trained = sum(squares[name] for name, _ in module.method.named_parameters())
+    assert sum(square for name, square in squares.items() if "running" in name) > 100 * trained
+    metrics = module.trainer.callback_metrics
+    assert metrics["update/norm"].item() == pytest.approx(trained.sqrt().item(), rel=1e-3)
+    assert metrics["drift/mean"] < 1e-2 * metrics["update/norm"]

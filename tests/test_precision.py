@@ -1,5 +1,7 @@
 """fp16's loss scale belongs to one client, and the steps that it skips are known."""
 
+import copy
+
 import pytest
 import torch
 from helpers import SMALL, federation, fitted, identical, rows, state, trainer, watched
@@ -33,6 +35,21 @@ def test_no_clients_update_depends_on_anothers_data(data, precision, privacy):
     for (round, client), delta in calm.items():
         assert any(change.any() for change in delta.values())
         assert identical(delta, steep[round, client]) == (client != 0)
+
+
+@pytest.mark.parametrize("name", ["BYOL", "MoCo", "ISogCLR", "DINO", "BarlowTwins"])
+def test_nothing_of_a_clients_images_stays_in_the_model_for_the_next(data, name):
+    def first_round(is_darkened):
+        algorithm, method = fedssl.Average(), getattr(fedssl, name)(**SMALL, norm="batch")
+        visits, options = watched(algorithm), {"partition": fedssl.IID(clients=2), "local_steps": 1}
+        module = federation(copy.deepcopy(data), method, algorithm=algorithm, **options)
+        if is_darkened:
+            module.data.train.pixels[module.clients[0].rows] //= 2
+        trainer(1).fit(module)
+        assert [visit.client for visit in visits] == [0, 1]
+        return [visit.update.delta for visit in visits]
+
+    assert list(map(identical, first_round(False), first_round(True))) == [False, True]
 
 
 class Slope(fedssl.Method):

@@ -200,7 +200,7 @@ def test_every_measure_gives_the_cpus_values(fit_there, flags):
 
 def encode_an_odd_grid():
     encoder, images = Encoder("tiny_cnn", image_size=40), torch.rand(2, 3, 40, 40)
-    here = encoder(images)
+    here = encoder(images).detach().clone()
     torch.testing.assert_close(encoder.cuda()(images.cuda()).cpu(), here)
 
 

@@ -85,6 +85,7 @@ class DINO(MomentumMethod):
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_end(outputs, batch, batch_idx)
         self.centre.lerp_(self.target_outputs.mean(dim=0), 1 - self.centre_momentum)
+        self.local_outputs = []  # with their graph, the method could not be copied
 
 
 class _Prototypes(nn.Module):

@@ -31,11 +31,11 @@ def epsilon_spent(
     noise: float, rate: float, rounds: int, delta: float, accountant: Accountant = "rdp"
 ) -> float:
     """The epsilon of that many rounds, each client joining each with chance `rate`."""
+    if noise == 0:
+        return math.inf
     from opacus.accountants import PRVAccountant
     from opacus.accountants.analysis.rdp import get_privacy_spent
 
-    if noise == 0:
-        return math.inf
     # They warn when the best order is the first or the last, which only loosens the bound.
     with warnings.catch_warnings(action="ignore"):
         total = rounds * _rdp_of_one_round(noise, rate)
