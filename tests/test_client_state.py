@@ -137,8 +137,7 @@ def test_states_stay_in_step_with_the_checkpoint_through_a_crash(train, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(saver.Saver, "on_train_epoch_end", crash_late)
-        with pytest.raises(MemoryError):
-            main(["train", "--resume=run"])
+        assert main(["train", "--resume=run"]) == 1
     assert main(["train", "--resume=run"]) == 0
     assert identical(saved_weights("run"), saved_weights(whole))
     torch.testing.assert_close(client_states("run"), client_states(whole), atol=0, rtol=0)

@@ -119,3 +119,7 @@ def test_mistakes_get_one_line(train, refused_command):
     assert "they held" in refused_command("evaluate", run, "--personalised", "--data.limit=30")
     assert "--finetune" in refused_command("evaluate", run, "--finetune=-1")
     assert "holds no run" in refused_command("evaluate", "other")
+    (run / "evaluations.json").write_text('{"format_version": 2}')
+    assert "upgrade fedssl" in refused_command("evaluate", run)
+    (run / "evaluations.json").write_text('{"format_version": 1, "probe": 3}')
+    assert "delete it" in refused_command("compare", run)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.data import ImageData
+from fedssl.errors import UsageError, check_format
 from fedssl.federation.precision import resolve_precision
+from fedssl.files import replacing
 from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, OLD_READING, with_effect
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
@@ -18,7 +20,7 @@ from fedssl.storage.record import read_options
 
 # A run stores what these came to. This file in its folder says which were left to the data.
 _SETTLED_LATER = ("data.image_size", "data.range", "clients_per_round")
-_LEFT_OPEN = ".left_open.json"
+_LEFT_OPEN, _VERSION = ".left_open.json", 1
 
 
 class Trial:
@@ -40,9 +42,7 @@ class Trial:
     def differences(self, folder: Path) -> Iterator[tuple[str, Any, Any]]:
         """Each flag in which the folder's run differs, with its value there and here."""
         stored = self._if_absent | _stored(folder, (folder / "config.yaml").stat().st_mtime_ns)
-        record = folder / _LEFT_OPEN
-        was_open = json.loads(record.read_bytes()) if record.exists() else _SETTLED_LATER
-        theirs = with_effect(stored)
+        theirs, was_open = with_effect(stored), _left_open(folder)
         for flag, value in with_effect(self.values).items():
             if flag in self.free or flag == OLD_READING or theirs.get(flag, value) == value:
                 continue
@@ -65,7 +65,8 @@ class Trial:
 
     def claim(self, folder: Path) -> None:
         """Before a new run starts there."""
-        (folder / _LEFT_OPEN).write_text(json.dumps(self.left_open))
+        with replacing(folder / _LEFT_OPEN) as file:
+            file.write(json.dumps({"format_version": _VERSION, "flags": self.left_open}).encode())
 
 
 def place(trials: Sequence[Trial], root: Path, swept: Collection[str]) -> dict[Path, Trial]:
@@ -90,6 +91,18 @@ def place(trials: Sequence[Trial], root: Path, swept: Collection[str]) -> dict[P
 
 def runs_in(root: Path) -> list[Path]:
     return sorted(config.parent for config in root.glob("*/config.yaml"))
+
+
+def _left_open(folder: Path) -> Collection[str]:
+    """A run that does not say may have left any of them open."""
+    if not (path := folder / _LEFT_OPEN).exists():
+        return _SETTLED_LATER
+    try:
+        record = json.loads(path.read_bytes())
+        check_format(path, record["format_version"], _VERSION)
+        return list(record["flags"])
+    except (UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({error}): delete it") from error
 
 
 @functools.lru_cache(maxsize=10_000)

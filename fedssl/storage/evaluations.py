@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedssl.errors import UsageError
+from fedssl.errors import UsageError, check_format
 from fedssl.files import replacing
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,19 @@ class Evaluated(NamedTuple):
 
 
 def read_evaluations(path: Path) -> dict[str, Evaluation]:
+    if not path.exists():
+        return {}
     try:
-        stored = json.loads(path.read_bytes()) if path.exists() else {}
+        stored = json.loads(path.read_bytes())
+        check_format(path, stored.pop("format_version", None), FORMAT_VERSION)
         return {name: Evaluation(**fields) for name, fields in stored.items()}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, UnicodeError, json.JSONDecodeError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error}): delete it, and evaluate again") from error
 
 
 def store_evaluation(path: Path, name: str, evaluation: Evaluation) -> None:
     evaluations = read_evaluations(path) | {name: evaluation}
+    stored = {name: asdict(each) for name, each in evaluations.items()}
     with replacing(path) as file:
-        text = json.dumps({name: asdict(each) for name, each in evaluations.items()}, indent=2)
+        text = json.dumps({"format_version": FORMAT_VERSION, **stored}, indent=2)
         file.write(text.encode() + b"\n")
