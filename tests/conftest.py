@@ -3,8 +3,9 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import forking
 import pytest
@@ -95,6 +96,22 @@ def train(tiny):
         return Path(out)
 
     return run
+
+
+@pytest.fixture
+def sweeps_in_process(monkeypatch):
+    """A sweep trains in this process. Holds the names of the folders that it has started."""
+    from fedssl.cli import jobs
+
+    started = []
+
+    def at_once(command, **streams):
+        started.append(Path(command[-1].partition("=")[2]).name)
+        return SimpleNamespace(wait=lambda: 0, returncode=main(command[3:]))
+
+    monkeypatch.setattr(jobs, "subprocess", SimpleNamespace(Popen=at_once))
+    monkeypatch.setattr(jobs, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
+    return started
 
 
 @pytest.fixture

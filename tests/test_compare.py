@@ -159,6 +159,20 @@ def test_groups_can_be_named_chosen_and_merged(compare, capsys):
     assert "The groups differ in lr." in named
 
 
+def test_a_pivot_tests_within_each_column_and_says_when_training_only_hurt(compare):
+    for seed, (low, high) in enumerate(zip(LOW, HIGH, strict=True)):
+        for alpha, start in [(0.1, 0.25), (10, 0.9)]:
+            write_curve(f"A{alpha}-", seed, [start, low], algorithm="A", alpha=alpha)
+            write_curve(f"B{alpha}-", seed, [start, high], algorithm="B", alpha=alpha)
+    said, test = compare("--columns=alpha").out, stats.ttest_rel(HIGH, LOW)
+    low, high = (100 * end for end in test.confidence_interval())
+    assert (
+        "alpha=0.1: algorithm=B against algorithm=A, in probe/accuracy (last, %): "
+        f"+3.0 ({low:.1f} to {high:.1f}), p = {test.pvalue:.2g}."
+    ) in said
+    assert re.findall("(.*): Warning: in probe/accuracy, every group", said) == ["alpha=10"]
+
+
 def test_a_pivot_in_latex_has_the_best_in_bold_and_a_spread_in_every_column(compare):
     write_grid()
     Path("names.yaml").write_text("A: Theirs\nB: Ours\nalpha: α\nprobe/accuracy: Probe", "utf-8")  # noqa: RUF001

@@ -1,8 +1,6 @@
 import shlex
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,24 +51,15 @@ def test_random_draws_follow_their_law_whatever_the_count(spec, law):
 
 
 @pytest.fixture
-def sweep(tiny, capsys, monkeypatch):
+def sweep(tiny, capsys, sweeps_in_process):
     """Trains in this process. Returns the names of the folders that it started a run in."""
 
     def run(*flags, **parameters):
-        started = []
-
-        def at_once(command, **streams):
-            started.append(Path(command[-1].partition("=")[2]).name)
-            return SimpleNamespace(wait=lambda: 0, returncode=main(command[3:]))
-
+        sweeps_in_process.clear()
         write_sweep("grid", **{name: {"values": values} for name, values in parameters.items()})
-        with monkeypatch.context() as patched:
-            patched.setattr(jobs, "subprocess", SimpleNamespace(Popen=at_once))
-            in_turn = nullcontext(SimpleNamespace(map=map))
-            patched.setattr(jobs, "ThreadPoolExecutor", lambda count: in_turn)
-            capsys.readouterr()
-            assert main(["sweep", "sweep.yaml", "--out=s", *tiny, "--rounds=1", *flags]) == 0
-        return started
+        capsys.readouterr()
+        assert main(["sweep", "sweep.yaml", "--out=s", *tiny, "--rounds=1", *flags]) == 0
+        return list(sweeps_in_process)
 
     return run
 

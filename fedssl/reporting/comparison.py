@@ -52,21 +52,13 @@ class Comparison:
         """For reading: accuracies in percent, and a spread beside each mean."""
         main, groups = self.column, list(self.groups.values())
         figures = list(map(self.figures, self.groups))
-
-        def span(low: float, high: float) -> str:
-            return "" if math.isnan(low) else f"{main.shown(low)} to {main.shown(high)}"
-
-        def gap(f: dict[str, float]) -> str:
-            within = span(f["gap_low"], f["gap_high"])
-            return main.shown(f["gap"], "+") + (within and f" ({within})")
-
         columns = [
             ["Group", *self.groups],
             ["Runs", *(str(len(runs)) for runs in groups)],
             ["Untrained" if self._is_evaluated(main) else "Round 0", *main.cells(groups, True)],
             [main.heading(self.names), *main.cells(groups)],
-            ["95% interval", *(span(f["low"], f["high"]) for f in figures)],
-            ["Against first", *map(gap, figures)],
+            ["95% interval", *(self._span(f["low"], f["high"]) for f in figures)],
+            ["Against first", *map(self._gap, figures)],
             ["p", *("" if math.isnan(f["p"]) else f"{f['p']:.2g}" for f in figures)],
         ]
         for column in self._more(also):
@@ -117,18 +109,29 @@ class Comparison:
             "p": paired_p_value(gaps) if is_paired else math.nan,
         }
 
-    def notes(self, also: Also = (), with_tests: bool = True) -> Iterator[str]:
-        metrics = [self.metric, *(column.metric for column in self._more(also))]
+    def tests(self) -> Iterator[str]:
+        """The paired tests in words, for a table that has no room for them."""
+        first, heading = next(iter(self.groups)), self.column.heading(self.names)
+        for name in self.groups:
+            if not math.isnan((figures := self.figures(name))["p"]):
+                gap, p = self._gap(figures), figures["p"]
+                yield f"{name} against {first}, in {heading}: {gap}, p = {p:.2g}."
+
+    def notes(self, also: Also = ()) -> Iterator[str]:
+        columns = [self.column, *self._more(also)]
+        metrics = [column.metric for column in columns]
         yield from (f"Warning: {warning}." for warning in confounds(self.groups, metrics))
+        for column in filter(self._has_only_fallen, columns):
+            yield f"Warning: in {column.metric}, every group is below its score without training."
         seeds = [set(self._by_seed(name)) for name in self.groups]
         if any(len(own) == 1 for own in seeds):
             yield (
                 "With one seed, seed variance is unknown: such a group's interval, if any, covers "
                 "only the choice of test images."
             )
-        if with_tests and any(len(own) > 1 and len(own & seeds[0]) < 2 for own in seeds[1:]):
+        if any(len(own) > 1 and len(own & seeds[0]) < 2 for own in seeds[1:]):
             yield "A paired test needs two seeds in common with the first group."
-        if with_tests and sum(len(own & seeds[0]) > 1 for own in seeds[1:]) > 1:
+        if sum(len(own & seeds[0]) > 1 for own in seeds[1:]) > 1:
             yield "The p-values are not corrected for making several comparisons."
         if self.rank_by:
             yield self._choice(self.rank_by)
@@ -136,6 +139,20 @@ class Comparison:
     def _more(self, also: Also) -> list[Column]:
         named = (Column.usual(c) if isinstance(c, str) else c for c in (self.rank_by, *also) if c)
         return list({column.metric: column for column in named}.values())
+
+    def _span(self, low: float, high: float) -> str:
+        return "" if math.isnan(low) else f"{self.column.shown(low)} to {self.column.shown(high)}"
+
+    def _gap(self, figures: dict[str, float]) -> str:
+        within = self._span(figures["gap_low"], figures["gap_high"])
+        return self.column.shown(figures["gap"], "+") + (within and f" ({within})")
+
+    def _has_only_fallen(self, column: Column) -> bool:
+        """The best of such groups is still set in bold."""
+        return is_share(column.metric) and all(
+            column.mean(runs) < statistics.fmean(by_seed(runs, column.at_start).values())
+            for runs in self.groups.values()
+        )
 
     def _is_evaluated(self, column: Column) -> bool:
         return any(column.metric in run.evaluated for run in self.runs)

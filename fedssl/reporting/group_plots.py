@@ -58,7 +58,9 @@ def for_paper(blocks: Blocks, x: Axis = "rounds", target: float | None = None) -
     size = min(_PANEL_WIDTH * columns, _PAGE_WIDTH), height * rows
     figure = Figure(size, dpi=300, layout="constrained")
     for place, (title, block) in enumerate(blocks.items()):
-        axes = figure.add_subplot(rows, columns, place + 1, sharey=next(iter(figure.axes), None))
+        first = next(iter(figure.axes), None)
+        shared = {"sharey": first, "sharex": None if has_curves else first}
+        axes = figure.add_subplot(rows, columns, place + 1, **shared)
         if has_curves:
             _curves(axes, block, styles, x, target)
         else:
@@ -123,7 +125,7 @@ def _last_values(axes: Axes, block: Comparison, styles: Styles, width: int) -> N
             axes.plot([start] * 2, [place - 0.5, place + 0.5], **_GUIDE)
     axes.set_yticks(range(len(styles)), [_whole(name, width) for name in styles], fontsize=8)
     axes.set(xlabel=_whole(column.heading(block.names), 40), ylim=(len(styles) - 0.5, -0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid(axis="x", alpha=0.25)
 
 

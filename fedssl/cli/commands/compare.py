@@ -35,7 +35,7 @@ class Compare(Command):
         group_by: The options that make a group; by default all that differ. NAME=RUN makes one too.
         ignore: Options that do not tell groups apart. A * stands for any letters.
         columns: Options whose values become the table's columns and the figure's panels.
-        brief: Whether to give a paper's table and figure, without the tests. --columns does too.
+        brief: Whether to give a paper's table and figure, with the tests as notes. --columns too.
         names: Your words for metrics, flags, values and groups: a YAML map, or a file with one.
         lower_is_better: Metrics of your own of which the lowest is the best.
         x: The figure's x axis, and what --target counts.
@@ -73,7 +73,9 @@ class Compare(Command):
         also = self._also(blocks, target)
         is_brief = self.brief or bool(self.columns)
         print(render(_table(blocks, also, self.format, is_brief), self.format))
-        said = {above: list(block.notes(also, not is_brief)) for above, block in blocks.items()}
+        said = {above: list(block.notes(also)) for above, block in blocks.items()}
+        for above, block in blocks.items() if is_brief else ():
+            notes += [f"{above}: {test}" if above else test for test in block.tests()]
         for above, own in said.items():
             notes += [n if all(n in s for s in said.values()) else f"{above}: {n}" for n in own]
         notes += self._about_figures(blocks, target)
