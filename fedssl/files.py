@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+CLASSIFIER_FILE = "classifier.safetensors"
 ENCODER_FILE = "encoder.safetensors"
 
 

@@ -59,6 +59,7 @@ from fedssl.methods import (
 )
 from fedssl.models import load_encoder
 from fedssl.models.adapters import Adapter, Frozen, Full, LastBlocks, LoRA
+from fedssl.models.classifier import load_classifier
 from fedssl.run.run import Run
 from fedssl.run.tracking import Tracking
 from fedssl.version import __version__
@@ -124,6 +125,7 @@ __all__ = [
     "__version__",
     "baselines",
     "callbacks",
+    "load_classifier",
     "load_encoder",
     "losses",
     "privacy",

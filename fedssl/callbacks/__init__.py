@@ -2,6 +2,7 @@
 
 from fedssl.callbacks.classifiers import KNN, HeadAccuracy, LinearProbe
 from fedssl.callbacks.diagnostics import Geometry, MutualInformation, Spectrum, TargetProgress
+from fedssl.callbacks.federated_classifier import FederatedClassifier
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.rank import EffectiveRank
 from fedssl.callbacks.snapshot import Snapshot
@@ -10,6 +11,7 @@ from fedssl.callbacks.temperature import TemperatureDynamics
 __all__ = [
     "KNN",
     "EffectiveRank",
+    "FederatedClassifier",
     "Geometry",
     "HeadAccuracy",
     "LinearProbe",

@@ -85,3 +85,8 @@ class Measure(Configurable, Callback):
 
 def measures_of(trainer: Trainer) -> list[Measure]:
     return [c for c in trainer.callbacks if isinstance(c, Measure)]  # type: ignore[attr-defined]
+
+
+def snapshot_at(trainer: Trainer, round: int) -> Snapshot | None:
+    """That of the run's first model, if this round has just been measured."""
+    return next((m._snapshots[0] for m in measures_of(trainer) if m._has_measured(round)), None)

@@ -9,7 +9,7 @@ from fedssl.callbacks.measure import Measure
 from fedssl.errors import UsageError
 
 # Whatever these groups will ever hold is there at round 0.
-_MEASURED = ("probe/", "knn/", "head/", "rank/")
+_MEASURED = ("probe/", "knn/", "head/", "classifier/", "rank/")
 
 
 class KnownMonitors(Callback):

@@ -15,6 +15,7 @@ from fedssl.callbacks.recorder import RoundLogger
 
 _LABELS = {
     "train/loss": "loss",
+    "classifier/accuracy": "classifier",
     "probe/accuracy": "probe",
     "head/accuracy": "head",
     "knn/accuracy": "kNN",
@@ -27,7 +28,7 @@ _SECONDS_PER_LOG_LINE = 30
 
 def headline(metrics: Mapping[str, Any]) -> dict[str, str]:
     """The few metrics worth a glance, as text under short labels."""
-    if "probe/accuracy" not in metrics and "probe/val_accuracy" in metrics:
+    if not metrics.keys() & {"probe/accuracy", "classifier/accuracy"}:
         metrics = {name.replace("/val_", "/"): value for name, value in metrics.items()}
     return {
         label: format(round(float(metrics[name]), 6), ".1%" if "accuracy" in name else ".4g")

@@ -32,7 +32,7 @@ class ReportSamples(Measure):
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         run = snapshot.experiment
         exhibits = data_exhibits(run.data, run.assignment, run.pixels, run.views)
-        exhibits.arrays.update(_map(snapshot) | _neighbours(snapshot))
+        exhibits.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))
         for name, values in snapshot.distributions.items():
             exhibits.arrays[name] = values.float().cpu().numpy()
         if snapshot.is_first_rank:
@@ -83,6 +83,24 @@ def _neighbours(snapshot: Snapshot) -> dict[str, np.ndarray]:
     nearest = (unit(queries) @ unit(bank).T).topk(min(_NEIGHBOURS, len(bank))).indices.cpu()
     rows = [data.test.pixels[:_COLUMNS], *(data.train.pixels[ranked] for ranked in nearest.T)]
     return {"neighbours": np.stack([_thumbnails(row / 255) for row in rows])}
+
+
+def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
+    """The test images about which the classifier is most confidently wrong."""
+    if snapshot.head is None:
+        return {}
+    rows, test = snapshot.labelled_rows("test"), snapshot.data.test
+    logits = snapshot.head(snapshot.features_of("test", rows).cpu())
+    confidence, guesses = logits.softmax(dim=1).max(dim=1)
+    order = confidence.argsort(descending=True, stable=True)
+    wrong = order[guesses[order] != test.labels[rows[order]]][:_COLUMNS]
+    if not len(wrong):
+        return {}
+    return {
+        "mistakes/images": _thumbnails(test.pixels[rows[wrong]] / 255),
+        "mistakes/classes": torch.stack([test.labels[rows[wrong]], guesses[wrong]]).numpy(),
+        "mistakes/confidence": confidence[wrong].numpy(),
+    }
 
 
 def _thumbnails(images: Tensor) -> np.ndarray:

@@ -13,6 +13,7 @@ from fedssl.callbacks.recorder import publish_media
 from fedssl.data import UNLABELLED, Batch, Batches, ImageSet
 from fedssl.errors import Diverged, UsageError
 from fedssl.evaluation import embed
+from fedssl.evaluation.summed_head import Head
 from fedssl.federation import Federation, Pooled
 from fedssl.methods import Method
 from fedssl.ranks import Ranks
@@ -70,6 +71,7 @@ class Snapshot:
         data: The `ImageData`.
         experiment: The `Federation`, or the `Pooled` data module.
         distributions: What measures have given to `log_histogram`, by name.
+        head: That of the classifier, once it is fitted.
     """
 
     def __init__(self, trainer: Trainer, round: int, method: Method) -> None:
@@ -78,10 +80,15 @@ class Snapshot:
         self._trainer, self._ranks = trainer, Ranks.of(trainer)
         self.is_first_rank = trainer.is_global_zero
         self.distributions: dict[str, Tensor] = {}
+        self.head: Head | None = None
         known: _Known = {}, {}
         if not method.adapter.trains and method is method_of(trainer):
             known = _OF_FROZEN.setdefault(self.experiment, known)
         self._features, self._is_known = known
+
+    def of(self, method: Method) -> "Snapshot":
+        """The same view of another model."""
+        return Snapshot(self._trainer, self.round, method)
 
     def features(self, split: Split, limit: int | None = None) -> Tensor:
         """Encoder features of the split's first images, upright and unaugmented."""
@@ -112,12 +119,17 @@ class Snapshot:
 
         Where training sees some labels, the rest of its labels count only with `hidden_labels`.
         """
+        rows = self.labelled_rows(split, limit, hidden_labels)
+        features = self.features_of(split, rows)
+        return features, self._images(split).labels[rows].to(features.device)
+
+    def labelled_rows(
+        self, split: Split, limit: int | None = None, hidden_labels: bool = False
+    ) -> Tensor:
         labels = self._images(split).labels
         if split == "train" and self.data.label_fraction and not hidden_labels:
             labels = self.experiment.visible_labels
-        rows = (labels != UNLABELLED).nonzero()[:limit, 0]
-        features = self.features_of(split, rows)
-        return features, labels[rows].to(features.device)
+        return (labels != UNLABELLED).nonzero()[:limit, 0]
 
     @cached_property
     def sample_batches(self) -> list[Sample]:

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from safetensors.torch import save
+from torch import nn
 
 from fedssl.errors import UsageError
 from fedssl.files import replacing
 from fedssl.models import timm_models
+from fedssl.models.classifier import Classifier
 from fedssl.models.encoders import Encoder
 from fedssl.models.sealed import FORMAT_VERSION
 
@@ -44,6 +46,17 @@ def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
 
 def write_onnx(encoder: Encoder, path: Path) -> float:
     """Returns the largest difference of onnxruntime's features from torch's, over their size."""
+    return _write_onnx(encoder, encoder, "features", {}, path)
+
+
+def write_classifier_onnx(classifier: Classifier, path: Path) -> float:
+    classes = {"classes": json.dumps(classifier.classes)}
+    return _write_onnx(classifier, classifier.encoder, "logits", classes, path)
+
+
+def _write_onnx(
+    model: nn.Module, encoder: Encoder, output: str, metadata: dict[str, str], path: Path
+) -> float:
     try:
         import onnxruntime
         import onnxscript  # noqa: F401 - torch's exporter needs it
@@ -54,27 +67,27 @@ def write_onnx(encoder: Encoder, path: Path) -> float:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            encoder,
+            model,
             (images[:2],),
             input_names=["images"],
-            output_names=["features"],
+            output_names=[output],
             dynamic_shapes=({0: "batch"},),
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props.update(_described(encoder, is_scaled_inside=True))
+    program.model.metadata_props.update(_described(encoder, is_scaled_inside=True) | metadata)
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     content = program.model_proto.SerializeToString()
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        expected = encoder(images)
+        expected = model(images)
     parts = [session.run(None, {"images": part.numpy()})[0] for part in images.split([1, 4])]
     error = (torch.cat(list(map(torch.from_numpy, parts))) - expected).abs().max()
     if not (error := float(error / expected.abs().max().clamp(min=1e-12))) <= _TOLERANCE:
         raise UsageError(
-            f"{encoder.architecture} as ONNX is {error:.1e} away from torch's features, so it was "
+            f"{encoder.architecture} as ONNX is {error:.1e} away from torch's {output}, so it was "
             "not written: use fedssl.load_encoder"
         )
     with replacing(path) as file:

@@ -20,6 +20,7 @@ NO_VALUE = "\0"  # a flag that stands alone; no real argument can hold this char
 _GROUPS = {
     "adapter",
     "algorithm",
+    "classifier",
     "data",
     "knn",
     "method",

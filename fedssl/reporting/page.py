@@ -8,15 +8,21 @@ from matplotlib.figure import Figure
 
 from fedssl.files import replacing
 from fedssl.reporting import curves, pictures
+from fedssl.reporting.best import about_best
 from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.symptoms import symptoms
 from fedssl.storage import RunRecord
 from fedssl.storage.exhibits import Exhibits
+from fedssl.storage.site_table import sites_in_words
 from fedssl.text import printable
 
 # Each figure's heading, and how to read it.
 _SECTIONS = {
+    "mistakes": (
+        "The most confident mistakes",
+        "The classifier's answer is above each test image, and its label below. Check the labels.",
+    ),
     "learning": ("Did it learn?", "Round 0 is untrained. The band is the probe's 95% interval."),
     "holdings": ("Who holds what", "Each column is a client."),
     "views": ("Sample views", "Both views should still show what matters in the image."),
@@ -39,6 +45,7 @@ _SECTIONS = {
     "neighbours": ("Nearest neighbours", "By the cosine of features, among training images."),
 }
 _HEADLINE = (
+    *("classifier/accuracy", "classifier/val_accuracy", "classifier/calibration_error"),
     *("probe/accuracy", "probe/val_accuracy", "probe_clients/worst_tenth", "knn/accuracy"),
     *("head/accuracy", "rank/effective", "train/loss", "privacy/epsilon"),
 )
@@ -49,6 +56,7 @@ def write_report(run: RunRecord) -> dict[str, Figure]:
     exhibits = Exhibits.read(run.folder.exhibits)
     with styled():
         drawn = {
+            "mistakes": pictures.mistakes(exhibits),
             "learning": curves.curves(run, curves.LEARNING),
             "holdings": pictures.holdings(exhibits),
             "views": pictures.views(exhibits),
@@ -65,6 +73,8 @@ def write_report(run: RunRecord) -> dict[str, Figure]:
             config={flag: printable(value) for flag, value in run.config.items()},
             round=run.summary["round"],
             warnings=_warnings(run),
+            sites=[list(map(printable, row)) for row in sites_in_words(run.folder.site_table)],
+            best=" ".join(about_best(run.folder.read_choice(), run.summary["round"])),
             headline=_headline(run),
             sections=_sections(figures),
             classes=list(map(printable, exhibits.classes)),

@@ -60,6 +60,24 @@ def neighbours(exhibits: Exhibits) -> Figure | None:
     return sheet(exhibits.arrays.get("neighbours"), ["test image", "nearest", *"2345"])
 
 
+def mistakes(exhibits: Exhibits) -> Figure | None:
+    if (images := exhibits.arrays.get("mistakes/images")) is None:
+        return None
+    figure = Figure((10, 2.1 * -(-len(images) // 6)), layout="constrained")
+    cases = zip(
+        *exhibits.arrays["mistakes/classes"], exhibits.arrays["mistakes/confidence"], strict=True
+    )
+    for place, (truth, guess, confidence) in enumerate(cases):
+        show_grid(
+            axes := figure.add_subplot(-(-len(images) // 6), 6, place + 1),
+            images[None, None, place],
+        )
+        said, labelled = (label(exhibits.classes[number], 20) for number in (guess, truth))
+        axes.set_title(f"{said} ({confidence:.0%})", fontsize=8)
+        axes.set_xlabel(f"is {labelled}", fontsize=8)
+    return figure
+
+
 def sheet(images: np.ndarray | None, rows: list[str]) -> Figure | None:
     """Rows x columns of images, with a name for each row."""
     if images is None:

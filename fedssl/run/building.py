@@ -60,7 +60,7 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
         parts, callbacks = make_parts(config), config.make_callbacks()
         if parts["privacy"] and config["centralized"]:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
-        for name in ("probe", "knn", "rank"):
+        for name in ("probe", "knn", "classifier", "rank"):
             config.make(name)
         take_size_of_start(config)
         if not config["data.image_size"]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from fedssl.callbacks import KNN, EffectiveRank, LinearProbe
+from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProbe
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy
@@ -50,6 +50,7 @@ _PLAIN_METHOD_FLAGS = frozenset(
     ]
 )
 _PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder"])
+_AS_THE_PROBE = frozenset(["every", "labels", "hidden_labels"])
 _RENAMED = {"method.gradient_clip": "gradient_clip"}
 # A layer that sets the first cancels an earlier layer's second, which would hide or contradict it.
 _CANCELS = {
@@ -269,7 +270,8 @@ def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
         **{role: [section(classes[role], role)] for role in ("partition", "algorithm", "server")},
         "privacy": [section(Privacy, "privacy")],
         "probe": [section(LinearProbe, "probe", frozenset(["every"]))],
-        "knn": [section(KNN, "knn", frozenset(["every", "labels", "hidden_labels"]))],
+        "knn": [section(KNN, "knn", _AS_THE_PROBE)],
+        "classifier": [section(FederatedClassifier, "classifier", _AS_THE_PROBE)],
         "rank": [section(EffectiveRank, "rank", frozenset(["every"]))],
         "wandb": [section(Tracking, "wandb")],
     }

@@ -9,10 +9,13 @@ from fedssl.federation import Federation, Median, Pooled
 from fedssl.federation.privacy import Private
 from fedssl.methods import Method
 from fedssl.models.adapters import Full
+from fedssl.reporting.best import about_best
 from fedssl.reporting.symptoms import symptoms
+from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.place import Place
 from fedssl.storage import RunFolder
+from fedssl.storage.site_table import sites_in_words
 from fedssl.text import listed, printable
 
 
@@ -66,11 +69,14 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
         yield f"  The first values are from round {table.first['round']} or later."
     first = headline(table.first)
     for label, latest in headline(table.latest).items():
-        yield f"  {label:<8}{first[label]:>7} -> {latest}"
+        yield f"  {label:<11}{first[label]:>7} -> {latest}"
     if dropped := sum(row.get("train/dropped", 0) for row in table.read()):
         yield f"  Updates that were dropped as not finite: {dropped:.0f}"
     if (evaluated := table.latest_round.get("rank/effective", done)) != done:
         yield f"  The last evaluation was at round {evaluated}."
+    if sites := sites_in_words(folder.site_table):
+        yield f"Test accuracy at each site, with 95% intervals:\n{render(sites)}"
+    yield from about_best(folder.read_choice(), done)
     yield from symptoms(table.read())
 
 
@@ -151,5 +157,7 @@ def _privacy(federation: Federation, rounds: int) -> Iterator[str]:
             f"so epsilon {private.epsilon(rounds, rounds):.3g} at delta {private.privacy.delta:g} "
             f"after {rounds} rounds. It covers the weights, not the logged metrics."
         )
+        if len(federation.data.classes) > 1:
+            yield "No classifier is made, as the sums over the labels would be outside that budget."
         if private.privacy.seed is not None:
             yield "--privacy.seed is stored with the run, which voids the guarantee."

@@ -23,6 +23,8 @@ class RunOptions:
         out: The run folder. By default a new one under runs/.
         resume: A run folder to go on with.
         stop_after: A round, or a duration such as 90m, 2h or 01:30:00, at which to save and stop.
+        keep_best: The metric whose best round is also kept, in best/. auto is the validation
+            accuracy, where there is one and no --privacy; null keeps none.
         report: Whether to write report.html, and the sample images that it shows.
     """
 
@@ -33,6 +35,7 @@ class RunOptions:
     out: str | None = None
     resume: str | None = None
     stop_after: Changeable[str | None] = None
+    keep_best: Changeable[str | None] = "auto"
     report: Changeable[bool] = True
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,9 +15,10 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from PIL import Image
 
-from fedssl.callbacks import Measure
+from fedssl.callbacks import FederatedClassifier, Measure
 from fedssl.callbacks.final import MeasureOnEarlyStop
 from fedssl.callbacks.guard import FiniteWeights
+from fedssl.callbacks.keeper import Keeper
 from fedssl.callbacks.monitors import KnownMonitors, check_monitors
 from fedssl.callbacks.pooled_rounds import PooledRounds
 from fedssl.callbacks.progress import RoundBar
@@ -25,6 +26,7 @@ from fedssl.callbacks.recorder import Recorder, RoundLogger
 from fedssl.callbacks.report_samples import ReportSamples
 from fedssl.callbacks.saver import Saver
 from fedssl.callbacks.signals import StopSignals
+from fedssl.callbacks.site_table import SiteTable
 from fedssl.errors import Diverged, UsageError, shortage
 from fedssl.federation import Federation, Pooled
 from fedssl.federation.privacy import Private
@@ -63,9 +65,11 @@ class Run:
         wandb: The settings of Weights & Biases.
         config: The flags that made these objects, if flags did. It takes the place of `options`.
         options: The flags of the run and its hardware: rounds, out, resume, stop_after,
-            eval_every, report, accelerator, devices, num_nodes and rank_timeout, and precision
-            for pooled data. `resume=True` goes on with the run in `out`, if there is one.
+            eval_every, keep_best, report, accelerator, devices, num_nodes and rank_timeout, and
+            precision for pooled data. `resume=True` goes on with the run in `out`, if there is one.
     """
+
+    site_table = SiteTable
 
     def __init__(
         self,
@@ -99,6 +103,7 @@ class Run:
             *(FiniteWeights(), *([PooledRounds()] if pooled else [])),
             *(*measures, *callbacks, KnownMonitors(), MeasureOnEarlyStop()),
         ]
+        self.callbacks += [*self._writers()]
         for callback in self.callbacks:
             if isinstance(callback, Measure):
                 callback.every = callback.every or self.options.eval_every
@@ -183,6 +188,17 @@ class Run:
             "data_fingerprint": self.experiment.data.fingerprint(),
             "assignment": zlib.crc32(np.concatenate(self.experiment.assignment.members).tobytes()),
         }
+
+    def _writers(self) -> Iterator[Callback]:
+        """Of the files that come from an evaluation."""
+        model, metric = self.model, self.options.keep_best
+        if isinstance(model, Federation):
+            # The choice of a round would tell of the validation images, outside the budget.
+            metric = None if model.privacy and metric == "auto" else metric
+            classifiers = [c for c in self.callbacks if isinstance(c, FederatedClassifier)]
+            if classifiers and self.site_table.suits(model, classifiers[0]):
+                yield self.site_table(model, classifiers[0], self.folder)
+        yield Keeper(self.folder, metric)
 
     def _provenance(self, done: int | None) -> dict[str, Any]:
         """What `compare` needs to hold this run against those of other code and releases."""

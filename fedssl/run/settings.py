@@ -21,6 +21,7 @@ from fedssl.run.tracking import Tracking
 _WITH_FLAGS = {
     callbacks.LinearProbe: "probe",
     callbacks.KNN: "knn",
+    callbacks.FederatedClassifier: "classifier",
     callbacks.EffectiveRank: "rank",
 }
 
@@ -61,10 +62,11 @@ def config_of(
 
 def usual_measures(config: Config) -> list[Callback]:
     labels = {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}
+    scores = [config.make("probe"), *(config.make(n, **labels) for n in ("knn", "classifier"))]
     if not config.classes["adapter"].trains:  # the others follow training
-        return [config.make("probe"), config.make("knn", **labels), config.make("rank")]
+        return [*scores, config.make("rank")]
     return [
-        *(config.make("probe"), config.make("knn", **labels), callbacks.HeadAccuracy()),
+        *(*scores, callbacks.HeadAccuracy()),
         *(config.make("rank"), callbacks.TemperatureDynamics(), callbacks.TargetProgress()),
         *(callbacks.MutualInformation(), callbacks.Geometry(), callbacks.Spectrum()),
     ]

@@ -15,7 +15,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from fedssl.errors import UsageError, check_format
-from fedssl.files import ENCODER_FILE, replacing
+from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
 from fedssl.storage.metrics import MetricsTable
 from fedssl.version import __version__
 
@@ -35,6 +35,10 @@ class RunFolder:
         self.checkpoint = self.path / "last.ckpt"
         self.clients = self.path / "clients"
         self.encoder = self.path / ENCODER_FILE
+        self.classifier = self.path / CLASSIFIER_FILE
+        self.best = self.path / "best"
+        self.choice = self.best / "choice.json"
+        self.site_table = self.path / "sites.csv"
         self.exhibits = self.path / "exhibits.safetensors"
         self.evaluations = self.path / "evaluations.json"
         self.sites = self.path / "sites.json"
@@ -77,6 +81,15 @@ class RunFolder:
         found = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
         check_format(self.checkpoint, found, FORMAT_VERSION)
         return checkpoint
+
+    def read_choice(self) -> dict[str, Any]:
+        """Which round is in `best/`, and why. Empty if none is."""
+        try:
+            choice = json.loads(self.choice.read_bytes()) if self.choice.exists() else {}
+        except ValueError as error:
+            raise UsageError(f"{self.choice} is damaged ({error}): delete it") from error
+        check_format(self.choice, choice.get("format_version", 1), FORMAT_VERSION)
+        return choice
 
     def write_config(self, options: Mapping[str, Any]) -> None:
         with replacing(self.config) as file:

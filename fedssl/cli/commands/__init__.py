@@ -10,8 +10,9 @@ PURPOSES = {
     "report": "Write a run's report.html again.",
     "compare": "Put runs in a table and a plot, with intervals over seeds.",
     "evaluate": "Probe or fine-tune finished encoders, on any labelled set.",
+    "predict": "Label images with a run's classifier.",
     "embed": "Write an encoder's features of a set of images.",
-    "export": "Write an encoder as ONNX, and for torchvision or timm.",
+    "export": "Write the encoder and classifier as ONNX, and for torchvision or timm.",
     "check": "Try this machine, and say which flags to use on it.",
 }
 

@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.cli.commands.base import Command, output
@@ -17,12 +20,17 @@ from fedssl.cli.commands.inputs import (
 from fedssl.cli.finding import runs_under
 from fedssl.cli.protocols import Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.data import ImageData
+from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError, check_range
+from fedssl.evaluation.confusion import as_table, by_class
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.risk import probe_error
-from fedssl.files import ENCODER_FILE
+from fedssl.evaluation.site_scores import own_head
+from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.models import Encoder, load_encoder
+from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.options.layers import Layer
+from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.finished import clients_of, untrained_like
 from fedssl.storage import RunFolder, RunRecord
@@ -72,11 +80,13 @@ class Evaluate(Command):
         self._data: dict[str, ImageData] = {}
         self._untrained: dict[str, Figures] = {}
         self._stored: dict[str, None] = {}
-        results = {}
+        results: dict[str, dict[str, Any]] = {}
         for source, config in configs.items():
             if len(sources) > 1:
                 print(f"{printable(source)}:")
-            results[source] = self._evaluate(source, config)
+            results[source] = dict(self._evaluate(source, config))
+            if len(sources) == 1:
+                results[source]["by_class"] = _by_class(source, config, self._load(config))
         if self.out:
             with output(Path(self.out).expanduser()) as file:
                 is_one = sources == paths[:1]
@@ -162,6 +172,29 @@ class Evaluate(Command):
             print(f"Cannot write {run.folder.evaluations} ({error.strerror}), so it is not stored.")
         else:
             self._stored |= dict.fromkeys(m for m in evaluation.trained if m not in run.summary)
+
+
+def _by_class(source: str, config: Config, data: ImageData) -> dict[str, Any]:
+    """Of the run's classifier if it knows these classes, and else of one that is fitted here."""
+    file, model = Path(source).expanduser() / CLASSIFIER_FILE, None
+    if file.is_file():
+        model, whose = load_classifier(file), "The run's classifier"
+        known = {name_key(name): place for place, name in enumerate(model.classes)}
+        places = [known.get(name_key(name), -1) for name in data.classes]
+    if model is None or -1 in places:
+        encoder, places = placed(load_encoder(source), config), [*range(len(data.classes))]
+        head = own_head(labelled_features(encoder, data.train, config["probe.labels"]), len(places))
+        assert head is not None
+        model, whose = (
+            Classifier(encoder, *head, data.classes),
+            "A classifier fitted on these labels",
+        )
+    logits, labels = labelled_features(model.to(config.make("hardware").device_type), data.test)
+    guesses, labels = logits.argmax(dim=1).cpu(), torch.tensor(places)[labels.cpu()]
+    scores = by_class(guesses, labels, model.classes)
+    print(f"{whose} is right on {(guesses == labels).double().mean():.1%} of the test images:")
+    print(render(list(as_table(scores))))
+    return scores
 
 
 def _encoders_in(path: str) -> list[str]:

@@ -1,9 +1,11 @@
 """The files under a folder, by kind, with a notice of whatever is passed over."""
 
 import importlib.util
+import itertools
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +35,8 @@ REMEDIES = {
 }
 _METADATA = {"metadata.csv", "metadata.jsonl", "metadata.parquet"}
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
+
+_MOST_SORTED = 20_000
 
 Names = tuple[str, ...]
 
@@ -107,6 +111,34 @@ def walk(root: Path, dicom: bool = True) -> Tree:
     }
     tree.notes += [f"{remark}: {listed(found, 10)}." for remark, found in remarks.items() if found]
     return tree
+
+
+def each_image(tree: Tree, folders: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The paths under an empty tree's root, in flat memory. It gets only what is left out.
+
+    A very large folder is sorted a part at a time.
+    """
+    folder = folders[-1] if folders else tree.root
+    try:
+        entries = os.scandir(folder)
+    except OSError as error:
+        tree.notes.append(f"Skipped {folder}, which cannot be listed ({error.strerror}).")
+        return
+    with entries:
+        while part := sorted(itertools.islice(entries, _MOST_SORTED), key=lambda e: e.name):
+            for entry in (entry for entry in part if _is_visible(entry.name)):
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                    above = (*(folders or [folder]), inner := Path(entry.path))
+                    if not any(map(inner.samefile, above[:-1])):  # a link may lead back
+                        yield from each_image(tree, above)
+                elif (kind := _kind_of(str(folder), entry.name)) in ("image", ".dcm"):
+                    yield entry.path
+                elif kind in _UNREAD:
+                    tree.unread[kind] += 1
+
+
+def is_image(file: Path) -> bool:
+    return _kind_of(str(file.parent), file.name) in ("image", ".dcm")
 
 
 def _kind_of(folder: str, name: str) -> str:

@@ -1,0 +1,59 @@
+"""The classifier that a run ships."""
+
+from typing import Any
+
+from fedssl.callbacks.measure import Measure
+from fedssl.callbacks.snapshot import Snapshot
+from fedssl.errors import check_range
+from fedssl.evaluation.summed_head import STEPS, Ask, Holding, asking, fit_head, score_head
+from fedssl.federation import Federation, Pooled
+from fedssl.options.declaring import Changeable
+
+
+class FederatedClassifier(Measure):
+    """Fits a head from sums over the labelled features, and logs `classifier/accuracy`.
+
+    Args:
+        enabled: Whether to fit it. Under --privacy it never is, as the budget does not cover it.
+        steps: With many labels, the exchanges that a logistic head gets to beat the ridge head.
+        alone: Whether each site also trains alone at the end, for sites.csv, which doubles the
+            time. By default it does where real sites start from a trained encoder.
+        labels: How many labelled training images fit it; by default all.
+        hidden_labels: Whether it also gets the labels that --data.label_fraction hides.
+    """
+
+    def __init__(
+        self,
+        enabled: Changeable[bool] = True,
+        steps: Changeable[int] = STEPS,
+        alone: Changeable[bool | None] = None,
+        labels: int | None = None,
+        hidden_labels: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_range("classifier.steps", steps, at_least=0, at_most=10_000)
+        check_range("probe.labels", labels, at_least=2)
+        self.enabled, self.steps, self.alone = enabled, steps, alone
+        self.labels, self.hidden_labels = labels, hidden_labels
+
+    def applies_to(self, run: Federation | Pooled) -> bool:
+        is_private = isinstance(run, Federation) and run.privacy
+        return self.enabled and not is_private and len(run.data.classes) > 1
+
+    def measure(self, snapshot: Snapshot) -> dict[str, float]:
+        if not self.applies_to(snapshot.experiment):
+            return {}
+        ask = self.sites(snapshot)
+        snapshot.head = fit_head(ask, self.steps)
+        scores = score_head(snapshot.head, ask) if snapshot.head else {}
+        return {f"classifier/{name}": value for name, value in scores.items()}
+
+    def sites(self, snapshot: Snapshot) -> Ask:
+        """A simulation adds up all sites' rows at once, which gives the same sums."""
+        splits = {
+            "train": snapshot.labelled("train", self.labels, self.hidden_labels),
+            "val": snapshot.labelled("val"),
+            "test": snapshot.labelled("test"),
+        }
+        return asking([Holding(splits, len(snapshot.data.classes))])

@@ -1,0 +1,90 @@
+"""Writes the classifier of each evaluation, and keeps the files of the best round."""
+
+import difflib
+import json
+import math
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from fedssl.callbacks.measure import snapshot_at
+from fedssl.callbacks.recorder import RoundLogger
+from fedssl.callbacks.snapshot import Snapshot, experiment_of, scored_models
+from fedssl.errors import UsageError
+from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
+from fedssl.models.classifier import Classifier, save_classifier
+from fedssl.models.export import save_encoder
+from fedssl.storage import FORMAT_VERSION, RunFolder
+
+_AUTOMATIC = ("classifier/val_accuracy", "probe/val_accuracy")
+_LOWER_IS_BETTER = ("loss", "error", "objective")
+
+
+class Keeper(Checkpoint):
+    """A `Checkpoint`, so that it runs after every measure.
+
+    Args:
+        folder: Where to write.
+        metric: What the best round is chosen by: a metric, auto or None.
+    """
+
+    def __init__(self, folder: RunFolder, metric: str | None) -> None:
+        self.folder, self.metric = folder, metric
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            self._keep(trainer, 0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._keep(trainer, trainer.current_epoch + 1)
+
+    def _keep(self, trainer: Trainer, round: int) -> None:
+        assert isinstance(trainer.logger, RoundLogger)
+        row: dict[str, Any] = {**trainer.logger.row, **trainer.logged_metrics}
+        names = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])
+        metric = next((name for name in names if name in row), None)
+        if metric is None:
+            self._check_known([*trainer.callback_metrics, *row], round)
+        if not trainer.is_global_zero:
+            return
+        classifier = _classifier_of(snapshot_at(trainer, round))
+        if classifier:
+            save_classifier(classifier, self.folder.classifier)
+        if metric and self._is_best(metric, value := float(row[metric])):
+            self.folder.best.mkdir(exist_ok=True)
+            encoder = next(iter(scored_models(trainer).values())).encoder
+            save_encoder(encoder, self.folder.best / ENCODER_FILE)
+            if classifier:
+                save_classifier(classifier, self.folder.best / CLASSIFIER_FILE)
+            else:
+                (self.folder.best / CLASSIFIER_FILE).unlink(missing_ok=True)
+            labelled = int((experiment_of(trainer).data.val.labels >= 0).sum())
+            images = int(row.get("classifier/val_images", labelled))
+            choice = {"round": round, "metric": metric, "value": value, "val_images": images}
+            with replacing(self.folder.choice) as file:
+                text = json.dumps(choice | {"format_version": FORMAT_VERSION}, indent=2)
+                file.write(text.encode() + b"\n")
+
+    def _is_best(self, metric: str, value: float) -> bool:
+        """Of equals, the later."""
+        best, sign = self.folder.read_choice(), -1 if metric.endswith(_LOWER_IS_BETTER) else 1
+        if not math.isfinite(value):
+            return False
+        return not best or best["metric"] != metric or sign * value >= sign * best["value"]
+
+    def _check_known(self, logged: list[str], round: int) -> None:
+        """Metrics of training itself first come in round 1."""
+        name = self.metric
+        if name and name != "auto" and name not in logged:
+            is_measured = name.startswith(("probe", "knn/", "classifier/", "rank/"))
+            if round == (0 if is_measured else 1):
+                close = difflib.get_close_matches(name, logged, n=1)
+                remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"
+                raise UsageError(f"--keep_best {name} is no metric of this run; {remedy}")
+
+
+def _classifier_of(snapshot: Snapshot | None) -> Classifier | None:
+    if snapshot is None or snapshot.head is None:
+        return None
+    return Classifier(snapshot.method.encoder, *snapshot.head, snapshot.data.classes)

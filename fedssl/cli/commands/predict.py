@@ -1,0 +1,101 @@
+"""`fedssl predict`."""
+
+import csv
+import io
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from fedssl.cli.commands.base import Command, output
+from fedssl.cli.commands.inputs import as_trained, placed
+from fedssl.data.levels import Levels
+from fedssl.data.sources import BUILT_IN, open_source
+from fedssl.data.sources.listing import Item, name_of
+from fedssl.data.sources.walking import Tree, each_image, is_image
+from fedssl.data.streaming import batches_of
+from fedssl.errors import UsageError
+from fedssl.evaluation import embed
+from fedssl.models.classifier import load_classifier
+from fedssl.options.layers import Layer
+from fedssl.run.config import Config
+from fedssl.text import for_spreadsheet, listed, printable
+
+
+@dataclass
+class Predict(Command):
+    """Label every image of --data.source with a run's classifier.
+
+    Args:
+        out: The CSV file, with the columns file, label and confidence.
+    """
+
+    shares = (
+        *("data.source", "data.root", "data.download", "data.encoding", "accelerator"),
+        *("data.channels", "data.range", "data.fit"),
+    )
+
+    out: str = "predictions.csv"
+
+    def run(self, paths: list[str], layers: list[Layer]) -> None:
+        classifier, out = load_classifier(paths[0]), Path(self.out).expanduser()
+        given = {
+            f: text for layer in layers for f, text in layer.items() if f.startswith(self.shares)
+        }
+        if "data.source" not in given:
+            raise UsageError("fedssl predict needs images: give --data.source")
+        options = Config([as_trained(classifier.encoder), given])
+        source = options["data.source"]
+        if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
+            raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
+        classifier.to(placed(classifier.encoder, options).mean.device)
+        levels = Levels.parse(
+            options["data.channels"], options["data.range"], fit=options["data.fit"]
+        )
+        items, total, notes = _images_of(options)
+        labels, every = Counter[str](), 0.1 if os.isatty(2) else 30
+        bar = tqdm(desc="Predicting", total=total, mininterval=every, unit=" images")
+
+        def skip(item: Item, reason: str) -> None:
+            bar.write(printable(f"Skipped: {reason}."), sys.stderr)
+            bar.update()
+
+        with bar, output(out) as file:
+            writer = csv.writer(text := io.TextIOWrapper(file, "utf-8", "replace", newline=""))
+            writer.writerow(["file", "label", "confidence"])
+            size, levels = classifier.encoder.image_size, replace(levels, awaits_range=False)
+            for read, pixels in batches_of(items, size, levels, skip):
+                confidence, guesses = embed(classifier, pixels).softmax(dim=1).max(dim=1)
+                names = [classifier.classes[guess] for guess in guesses.tolist()]
+                for item, name, share in zip(read, names, confidence.tolist(), strict=True):
+                    writer.writerow([*map(for_spreadsheet, (name_of(item), name)), f"{share:.6f}"])
+                labels.update(names)
+                bar.update(len(read))
+            text.detach()
+            if not labels:
+                raise UsageError(
+                    f"--data.source {source} holds no image that can be read: add some"
+                )
+        skipped = total - labels.total()
+        notes += [f"{skipped} files could not be read, and have no row."] * bool(skipped)
+        counts = listed([f"{name} {count}" for name, count in labels.most_common()], 10)
+        print(*map(printable, notes), f"{labels.total()} images ({counts}): {out}", sep="\n")
+
+
+def _images_of(options: Config) -> tuple[Iterable[Item], int, list[str]]:
+    """With their number, and what was left out. A folder is gone through twice, and never held."""
+    name = options["data.source"]
+    path = Path(name).expanduser()
+    if name not in BUILT_IN and path.is_file() and is_image(path):
+        return [str(path)], 1, []
+    tree = Tree(path)
+    if name not in BUILT_IN and path.is_dir() and (total := sum(1 for _ in each_image(tree))):
+        return each_image(Tree(path)), total, tree.notices()
+    root, encoding = Path(options["data.root"]).expanduser(), options["data.encoding"]
+    source = open_source(name, root, options["data.download"], encoding=encoding)
+    items = [item for listing in source.splits.values() for item in listing.items]
+    return items, len(items), source.notes

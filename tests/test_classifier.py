@@ -1,0 +1,255 @@
+import csv
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import identical, rows, saved_weights, state, summary, write_classes
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from torchmetrics.functional.classification import multiclass_calibration_error
+
+import fedssl
+from fedssl.cli import main
+from fedssl.data.sources import walking
+from fedssl.evaluation import fit_probe, summed_head
+from fedssl.evaluation.site_scores import score_on
+from fedssl.evaluation.summed_head import Head, Holding, asking, fit_head, score_head
+
+
+def blobs(count, classes=4, width=12, seed=0):
+    centres = torch.randn(classes, width, generator=torch.Generator().manual_seed(9))
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, (count,), generator=generator)
+    return centres[labels] + 1.5 * torch.randn(count, width, generator=generator) + 2, labels
+
+
+def dealt(splits, site_of, classes=4, sites=1):
+    def own(site):
+        return {k: (x[site_of(y) == site], y[site_of(y) == site]) for k, (x, y) in splits.items()}
+
+    return asking([Holding(own(site), classes) for site in range(sites)])
+
+
+def together(splits, classes=4):
+    return dealt(splits, torch.zeros_like, classes)
+
+
+def table(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@given(st.sampled_from([3, 9, 40, 400]), st.integers(0, 99))
+def test_sites_with_one_class_or_none_get_the_pooled_head(count, seed):
+    splits = {"train": blobs(count, seed=seed), "val": blobs(120, seed=100), "test": blobs(50)}
+    skewed = dealt(splits, lambda labels: labels, sites=6)
+    head = fit_head(together(splits))
+    torch.testing.assert_close(fit_head(skewed), head, rtol=1e-4, atol=1e-4)
+    assert score_head(head, skewed) == pytest.approx(score_head(head, together(splits)))
+
+
+def test_the_head_and_its_left_out_losses_are_those_of_ridge_regression():
+    features, labels = blobs(30)
+    inputs, targets = F.normalize(features.double()).numpy(), np.eye(4)[labels]
+    ask, answers = together({"train": (features, labels)}), {}
+    head = fit_head(lambda name, given: answers.setdefault(name, ask(name, given)))
+    penalties = summed_head._PENALTIES.numpy() * inputs.var(axis=0).sum()
+    for penalty, losses in zip(penalties, answers["left_out"]["losses"], strict=True):
+        fits = (
+            Ridge(penalty).fit(np.delete(inputs, k, 0), np.delete(targets, k, 0)) for k in range(30)
+        )
+        outputs = np.concatenate([fit.predict(inputs[[k]]) for k, fit in enumerate(fits)])
+        expected = F.cross_entropy(torch.from_numpy(outputs), labels, reduction="sum")
+        assert losses[0].item() == pytest.approx(expected.item(), rel=1e-5)
+    logits = head(features).numpy()
+    fits = [Ridge(penalty).fit(inputs, targets).predict(inputs) for penalty in penalties]
+    assert sum(np.allclose(logits / logits[0, 0], fit / fit[0, 0]) for fit in fits) == 1
+
+
+@pytest.mark.parametrize("count", [100, 3000])
+def test_it_is_as_accurate_as_the_probe_and_calibrated(count):
+    splits = {"train": blobs(count), "val": blobs(500, seed=1), "test": blobs(5000, seed=2)}
+    head, (features, labels) = fit_head(ask := together(splits)), splits["test"]
+    scores, probe = score_head(head, ask), fit_probe(*splits["train"], 4, 1e-3)
+    assert scores["accuracy"] > (probe(features).argmax(1) == labels).double().mean() - 0.01
+    error = multiclass_calibration_error(head(features).softmax(1), labels, 4, n_bins=10)
+    assert scores["calibration_error"] == pytest.approx(error.item(), abs=1e-5)
+    assert error < 0.05
+
+
+def test_the_logistic_head_takes_over_where_ridge_regression_masks_a_class():
+    def in_a_row(count):
+        labels = torch.arange(count) % 3
+        return torch.stack(
+            [labels + 0.2 * torch.randn(count) - 1, torch.ones(count) * 300], 1
+        ), labels
+
+    ask = together({name: in_a_row(600) for name in ("train", "val", "test")}, classes=3)
+    assert score_head(fit_head(ask), ask)["accuracy"] > 0.97
+    assert score_head(fit_head(ask, steps=0), ask)["accuracy"] < 0.95
+
+
+def test_a_class_without_labels_is_never_predicted():
+    features, labels = blobs(60)
+    assert fit_head(together({"train": (features[:0], labels[:0])})) is None
+    for known in (labels > 0, labels == 2):
+        head = fit_head(together({"train": (features[known], labels[known])}))
+        assert set(head(features).argmax(1).tolist()) == set(labels[known].tolist())
+
+
+def test_a_common_test_set_counts_in_a_sites_own_proportions():
+    always_first = Head(torch.zeros(2, 1), torch.tensor([1.0, 0.0]))
+    test = torch.ones(10, 1), torch.tensor([0] * 2 + [1] * 8)
+    assert score_on(test, always_first) == (0.2, 10)
+    assert score_on(test, always_first, np.array([0, 0, 0, 1, -1])).accuracy == pytest.approx(0.75)
+    assert score_on(test, always_first, np.array([0])) == (1, 2)
+
+
+def test_the_file_is_the_model_that_was_scored_in_every_command(train, data, image_folder, capsys):
+    run = train("--adapter=LoRA", "--norm=batch")
+    classifier = fedssl.load_classifier(run)
+    confidence, guesses = classifier(data.test.pixels / 255).softmax(1).max(1)
+    accuracy = (guesses == data.test.labels).double().mean()
+    assert summary(run)["classifier/accuracy"] == pytest.approx(accuracy.item())
+    assert classifier.classes == ["class0", "class1", "class2"]
+
+    assert main(["predict", "run", f"--data.source={image_folder}"]) == 0
+    predicted = {row["file"]: row for row in table("predictions.csv")}
+    assert len(predicted) == 90
+    for name, guess, share in zip(data.test.names, guesses, confidence.tolist(), strict=True):
+        assert predicted[name]["label"] == f"class{guess}"
+        assert float(predicted[name]["confidence"]) == pytest.approx(share, abs=1e-4)
+
+    assert main(["evaluate", "run", "--shots=1", "--out=scores.json"]) == 0
+    scores = json.loads(Path("scores.json").read_text())["by_class"]
+    counts = torch.bincount(3 * data.test.labels + guesses, minlength=9).view(3, 3)
+    assert scores["confusion"] == counts.tolist()
+    assert scores["recall"] == pytest.approx((counts.diag() / counts.sum(1)).tolist())
+    assert "The run's classifier is right" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_classifier_is_exported_as_onnx(train, data):
+    import onnxruntime
+
+    run, images = train("--encoder=tiny_cnn", "--adapter=Frozen"), data.test.pixels / 255
+    assert main(["export", "run/classifier.safetensors"]) == 0
+    session = onnxruntime.InferenceSession(run / "export/classifier.onnx")
+    (logits,) = session.run(["logits"], {"images": images.numpy()})
+    np.testing.assert_allclose(logits, fedssl.load_classifier(run)(images).detach(), atol=1e-3)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == data.classes
+
+
+def test_predicting_names_what_it_cannot_read_and_goes_on(train, capsys, refused_command):
+    train("--rounds=1", "--encoder=tiny_cnn", "--data.channels=1")
+    write_classes(Path("=new"), classes=1, per_class=3, size=40)
+    Path("=new/torn.jpg").write_bytes(b"torn")
+    Path("=new/class0/back").symlink_to("..")
+    assert main(["predict", "run", "--data.source", "=new", "--out=deep/out.csv"]) == 0
+    assert [row["file"] for row in table("deep/out.csv")] == [
+        f"'=new/class0/{number}.png" for number in range(3)
+    ]
+    assert "cannot decode =new/torn.jpg" in capsys.readouterr().err
+    Path("list.csv").write_text("path\n=new/class0/0.png\n=new/class0/1.png\n")
+    for source, count in {"list.csv": 2, "=new/class0/0.png": 1}.items():
+        assert main(["predict", "run", "--data.source", source]) == 0
+        assert len(table("predictions.csv")) == count
+    assert "give --data.source" in refused_command("predict", "run")
+    assert "no classifier" in refused_command("predict", "run/encoder.safetensors")
+    assert "not the source" in refused_command(
+        "predict", "run", "--data.source=list.csv", "--out=list.csv"
+    )
+
+
+def test_a_folder_is_listed_in_flat_memory(monkeypatch):
+    monkeypatch.setattr(walking, "_MOST_SORTED", 50)
+    for number in range(4000):
+        Path(f"{number}.png").touch()
+    tracemalloc.start()
+    count = sum(1 for _ in walking.each_image(walking.Tree(Path())))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 4000
+    assert peak < 4000 * 20
+
+
+def test_under_privacy_there_is_no_classifier_and_no_choice(train, refused_command):
+    run = train("--privacy.noise_multiplier=1", "--rounds=1")
+    assert not (run / "best").exists()
+    assert "without --privacy" in refused_command("predict", run, "--data.source=.")
+
+
+class Scripted(fedssl.callbacks.Measure):
+    def measure(self, snapshot):
+        return {"mine/score": [2, 5, 3, 4][snapshot.round], "mine/error": snapshot.round}
+
+
+def test_the_best_round_is_kept_across_a_resume(train, capsys):
+    flags = ["--callbacks+=test_classifier.Scripted", "--eval_every=1", "--rounds=3"]
+    run = train(*flags, "--keep_best=mine/score", "--stop_after=1")
+    first = state(fedssl.load_classifier(run))
+    assert main(["train", "--resume=run"]) == 0
+    assert identical(state(fedssl.load_classifier(run / "best")), first)
+    assert not identical(state(fedssl.load_classifier(run)), first)
+    assert "best/ holds round 1, where mine/score was 5" in capsys.readouterr().out
+    run = train(*flags, "--keep_best=mine/error", out="start")
+    assert json.loads((run / "best/choice.json").read_text())["round"] == 0
+
+
+def test_a_small_validation_set_and_an_unknown_metric_are_named(train, tiny, refused, capsys):
+    train("--rounds=1")
+    assert "too small to choose a round by: with 7 labels" in capsys.readouterr().out
+    assert "did you mean probe/val_accuracy" in refused(*tiny, "--keep_best=probe/val_acuracy")
+    assert not (train("--rounds=1", "--keep_best=null", out="none") / "best").exists()
+
+
+@pytest.fixture
+def sites():
+    for number in (1, 2):
+        write_classes(Path(f"sites/<b>{number}"), classes=3, per_class=20, seed=number)
+    write_classes(Path("flat"), classes=1, per_class=9)
+    Path("flat/class0").rename("sites/bare")
+    return ["--partition=Natural", "--encoder=tiny_cnn", "--clients_per_round=3", "--server=FedAvg"]
+
+
+def test_each_column_of_the_site_table_is_a_run_that_a_site_could_make(train, sites):
+    run = train(*sites, "--data.source=sites", "--classifier.alone=true", "--report=true")
+    first, _, bare = table(run / "sites.csv")
+    assert (first["site"], first["images"], first["test_images"]) == ("<b>1", "43", "12")
+    assert (bare["labels"], bare["alone"]) == ("0", "")
+    assert float(first["alone_low"]) < float(first["alone"]) < float(first["alone_high"])
+    page = (run / "report.html").read_text()
+    assert page.index("&lt;b&gt;1") < page.index('id="headline"') < page.index('id="mistakes"')
+
+    shutil.copytree("sites/<b>1", "one/<b>1")
+    own = train(*sites, "--data.source=one", "--clients_per_round=1", out="own")
+    scores = [row["classifier/accuracy"] for row in rows(own) if "classifier/accuracy" in row]
+    assert [float(first[kind]) for kind in ("untouched", "alone")] == pytest.approx(
+        scores, abs=1e-5
+    )
+    test = fedssl.ImageData("one", sites=True).test
+    right = fedssl.load_classifier(run)(test.pixels / 255).argmax(1) == test.labels
+    assert float(first["federated"]) == pytest.approx(right.double().mean().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--method=BYOL --adapter=LoRA",
+        "--method=ISogCLR --method.user_verification=1 --method.user_vectors=cohort",
+        "--method=SharedSpectral --algorithm=FedSC",
+    ],
+)
+def test_training_alone_changes_nothing_and_survives_a_resume(train, sites, flags):
+    flags = [*sites, "--data.source=sites", "--data.limit=16", *flags.split()]
+    whole = train(*flags, "--classifier.alone=true", "--rounds=2", out="whole")
+    train(*flags, "--classifier.alone=true", "--stop_after=1")
+    assert main(["train", "--resume=run"]) == 0
+    assert identical(saved_weights("run"), saved_weights(whole))
+    assert table("run/sites.csv") == table(whole / "sites.csv")
