@@ -15,7 +15,7 @@ import stand_in
 import torch
 from helpers import rows, summary
 from lightning.pytorch import Callback
-from test_contract import EARLY, FILES
+from test_contract import CHEAP, EARLY, FILES
 
 from fedssl.cli import main
 from fedssl.data import loading
@@ -139,7 +139,7 @@ def test_the_stand_in_notices_what_it_is_there_for(on_device):
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_every_config_gives_the_cpus_weights_and_waits_in_no_step(fit_there, path):
-    flags = [f"--config={path}", *EARLY.get(path.stem, "").split(), "--precision=32"]
+    flags = [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split(), "--precision=32"]
     flags += ["--rounds=2", "--clients_per_round=2"]
     counts = fit_there(*flags, "--out=there")
     fit(*flags, "--out=here")
@@ -187,6 +187,7 @@ def test_half_precision_stays_near_the_cpus_full(fit_there, precision, mode):
         "--data.label_fraction=0.3 --partition=JointShift --views.blur=0.5 --views.turn=1 "
         "--callbacks+=callbacks.sparsity.Sparsity",
         "--method=ISogCLR --centralized",
+        "--adapter=LoRA --adapter.rank=2 --norm=batch --encoder=tiny_cnn",
     ],
 )
 def test_every_measure_gives_the_cpus_values(fit_there, flags):
