@@ -70,3 +70,35 @@ def test_the_server_rate_follows_its_schedule(data):
         w += rate * -0.1 * (w + 4 * (w - 1)) / 2
     server = FedAvg(0.5, schedule="linear", warmup=2)
     assert solve(data, 4, server=server, local_steps=1) == pytest.approx(w)
+
+
+def test_muon_applies_its_quintic_to_the_singular_values_of_the_momentum():
+    rng = np.random.default_rng(0)
+    shapes = [(6, 2, 3, 3), (9, 4), (5,)]
+    weights = [torch.zeros(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    updates = [rng.normal(size=(4, *shape)) for shape in shapes]
+    optimizer = fedssl.FedMuon(lr=0.3).optimizer(weights)
+    for step in range(4):
+        for weight, own in zip(weights, updates, strict=True):
+            weight.grad = -torch.tensor(own[step])
+        optimizer.step()
+    for weight, own in zip(weights[:2], updates, strict=False):
+        m = expected = 0
+        for d in own.reshape(4, len(weight), -1):
+            m = 0.9 * m + 0.1 * d
+            u, s, vt = np.linalg.svd(0.9 * m + 0.1 * d, full_matrices=False)
+            s /= np.linalg.norm(s)
+            for _ in range(5):
+                s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+            assert ((s > 0.68) & (s < 1.21)).all()
+            expected += 0.3 * 0.2 * max(d.shape) ** 0.5 * (u * s) @ vt
+        np.testing.assert_allclose(weight.detach().flatten(1), expected, atol=1e-9)
+    adam = sum(reference_steps("FedAdam", updates[2], 0.3))
+    np.testing.assert_allclose(weights[2].detach(), adam, rtol=1e-9)
+
+
+def test_muon_leaves_a_layer_with_no_update_where_it_is():
+    weight = torch.ones(3, 3, requires_grad=True)
+    weight.grad = torch.zeros(3, 3)
+    fedssl.FedMuon().optimizer([weight]).step()
+    assert (weight == 1).all()

@@ -10,6 +10,7 @@ from fedssl.federation.algorithms import (
 )
 from fedssl.federation.federation import Federation
 from fedssl.federation.messages import Client, Message, Update, nest, unnest
+from fedssl.federation.muon import FedMuon
 from fedssl.federation.pooled import Pooled
 from fedssl.federation.privacy import Privacy
 from fedssl.federation.round import Round, Uploads
@@ -24,6 +25,7 @@ __all__ = [
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedMuon",
     "FedProx",
     "FedYogi",
     "Federation",

@@ -74,8 +74,12 @@ class Method(Configurable, LightningModule):
             the fresh mean embedding that each client of the cohort sends before it trains.
         user_images: How many of its images a client takes that mean over.
         label_weight: Where training sees labels, the weight of predicting them from each view.
+        label_norm: Whether the head that predicts them takes centred features of a fixed length,
+            which keeps its steps stable.
         label_contrast: Where training sees labels, the weight of the objective among images that
             share one.
+        label_share: Whether that weight is multiplied by the share of the batch that has a label,
+            so that a handful of images cannot outweigh the rest.
         hidden_dim: Width of the heads' hidden layers.
         projection_dim: Width of the projections. By default the method's own.
         head_norm: Normalisation in the projector. By default the method's own.
@@ -126,7 +130,9 @@ class Method(Configurable, LightningModule):
         user_vectors: Annotated[UserVectors, Formerly("learned")] = "learned",
         user_images: int = 32,
         label_weight: float = 1.0,
+        label_norm: Annotated[bool, Formerly(False)] = True,
         label_contrast: float = 1.0,
+        label_share: Annotated[bool, Formerly(False)] = True,
         hidden_dim: int = 2048,
         projection_dim: int | None = None,
         head_norm: HeadNorm | None = None,
@@ -167,7 +173,7 @@ class Method(Configurable, LightningModule):
         self.user_verification, self.user_temperature = user_verification, user_temperature
         self.user_vectors, self.user_images = user_vectors, user_images
         self.label_weight, self.label_contrast = label_weight, label_contrast
-        self.hidden_dim = hidden_dim
+        self.label_norm, self.label_share, self.hidden_dim = label_norm, label_share, hidden_dim
         self.projection_dim = projection_dim or self.default_projection_dim
         self.head_norm = head_norm or self.default_head_norm
         # Each is held as a weight, its gradient, the global copy and the round's sum.
@@ -201,7 +207,8 @@ class Method(Configurable, LightningModule):
             self.track("train/objective", loss)
             if self.spec.labelled and self.label_contrast > 0:
                 within = self.objective_within_labels(z1, z2, batch.labels)
-                loss = loss + self.label_contrast * within
+                share = (batch.labels != UNLABELLED).float().mean() if self.label_share else 1.0
+                loss = loss + self.label_contrast * share * within
         return loss
 
     def extra_terms(self, features: Tensor, batch: Batch) -> Tensor:

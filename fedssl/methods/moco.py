@@ -38,7 +38,7 @@ class MoCo(MomentumMethod):
         gamma: float | None = None,
         mixture_weight: float = 1.0,
         gaussian_temperature: float = 0.3,
-        fresh_queue: Annotated[bool, Formerly(False)] = False,
+        fresh_queue: Annotated[bool, Formerly(False)] = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fedssl import losses
 from fedssl.data import Batch
+from fedssl.losses.numerics import unit
 from fedssl.models import CohortVerification, UserVerification
 
 if TYPE_CHECKING:
@@ -52,6 +53,21 @@ class NameTheClient(Term):
         return method.user_verification * verdict.loss
 
 
+class NormalisedLinear(nn.Linear):
+    """Takes each row of features less its own mean, and at a fixed length.
+
+    Raw ReLU features are long and nearly parallel, so that a plain head overshoots at the rates
+    that suit the encoder. A batch's mean cannot be used: under label skew it is the class.
+    """
+
+    # The loss of two views then curves by at most 4² + 1, and SGD descends at any rate up to 0.11.
+    length = 4.0
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features.float()
+        return super().forward(self.length * unit(features - features.mean(dim=1, keepdim=True)))
+
+
 class PredictTheLabel(Term):
     """The cross-entropy of a linear head, on the images whose label training may see."""
 
@@ -62,7 +78,8 @@ class PredictTheLabel(Term):
         fits = head is not None and getattr(head, "out_features", spec.classes) == spec.classes
         if fits or not (method.label_weight > 0 and spec.labelled):
             return head
-        return nn.Linear(method.encoder.feature_dim, spec.classes)
+        kind = NormalisedLinear if method.label_norm else nn.Linear
+        return kind(method.encoder.feature_dim, spec.classes)
 
     def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
         labels = batch.labels.repeat(len(features) // len(batch))
