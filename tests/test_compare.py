@@ -106,6 +106,10 @@ def test_users_text_stays_text():
     assert "\x1b" not in render([["\x1b[2J"]])
 
 
+def test_wide_letters_keep_the_columns_in_line():
+    assert render([["abcde", "x"], ["飞机", "y"]]) == "abcde  x\n飞机   y"
+
+
 def test_mistakes_get_one_line(refused_command):
     write_run("a", 0, 0.5)
     assert "holds no run" in refused_command("compare", "nowhere")

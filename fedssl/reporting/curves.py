@@ -49,7 +49,7 @@ def curves(run: RunRecord, groups: dict[str, list[str]]) -> Figure | None:
             axes.plot(rounds, values, style, label=metric)
         if "probe/accuracy" in metrics:
             (rounds, low), (_, high) = (run.curve(f"probe/accuracy_{e}") for e in ("low", "high"))
-            axes.fill_between(rounds, low, high, alpha=0.2, linewidth=0)
+            axes.fill_between(rounds, low, high, alpha=0.2, linewidth=0, label="95% interval")
         _finish(axes, title, is_share(metrics[0]))
         axes.legend(fontsize=8)
     return figure

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedssl.reporting.drawing import label, panels, show_grid
 from fedssl.storage.exhibits import Exhibits
@@ -113,6 +113,7 @@ def histograms(exhibits: Exhibits) -> Figure | None:
         values = exhibits.arrays[name].astype(float)
         axes.hist(values, 25, range=(values.min() - 1e-3, values.max() + 1e-3))
         axes.set(xlabel=title, ylabel=counted)
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         if counted == "clients":
             axes.xaxis.set_major_formatter(PercentFormatter(1))
     return figure

@@ -69,8 +69,17 @@ def render(table: Cells, format: Format = "text") -> str:
 
 
 def _text(table: Cells) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(_padded, row, widths)).rstrip() for row in table)
+
+
+def _width(cell: str) -> int:
+    """In a terminal, where a Chinese letter takes two places."""
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in cell)
+
+
+def _padded(cell: str, width: int) -> str:
+    return cell + " " * (width - _width(cell))
 
 
 def _markdown(table: Cells) -> str:
