@@ -272,6 +272,9 @@ def test_every_command_serves_a_run_from_the_device(on_device, tiny):
     assert launches("embed", "run", tiny[0], "--out=there.npz")
     assert main(["embed", "run", tiny[0], "--out=here.npz", "--accelerator=cpu"]) == 0
     assert np.array_equal(*(np.load(f"{name}.npz")["features"] for name in ("there", "here")))
+    assert launches("predict", "run", tiny[0], "--out=there.csv")
+    assert main(["predict", "run", tiny[0], "--out=here.csv", "--accelerator=cpu"]) == 0
+    assert Path("there.csv").read_text() == Path("here.csv").read_text()
     assert launches("audit", "run", "--embedder=run", "--out=audit")
     assert launches("check", "--only=device,resume")
     for command in (["inspect", tiny[0]], ["report", "run"], ["compare", "run"], ["export", "run"]):

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.accelerators import CPUAccelerator, MPSAccelerator
+from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, MPSAccelerator
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -19,7 +19,11 @@ from fedssl.quiet import quiet_lightning
 from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 
-_ACCELERATORS = {"cpu": CPUAccelerator, "cuda": CacheKeepingCUDA, "mps": MPSAccelerator}
+_ACCELERATORS: dict[str, Callable[[], Accelerator]] = {
+    "cpu": CPUAccelerator,
+    "cuda": CacheKeepingCUDA,
+    "mps": MPSAccelerator,
+}
 
 
 class ClientTrainer:

@@ -24,6 +24,7 @@ from fedssl.federation.update_steps import ServerSide, Total
 from fedssl.federation.weights import RunningMean, Weights, add_into
 from fedssl.methods import Method
 from fedssl.metrics import publish
+from fedssl.quiet import quiet_lightning
 from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 from fedssl.seeding import seeded, stream
@@ -56,7 +57,7 @@ class Rounds(LightningModule):
         self.method.start_round(progress)
         round = Round(self, progress)
         delta: Weights = {}
-        with seeded(self.seed, "server", progress.done), suppress(_NothingLeft):
+        with seeded(self.seed, "server", progress.done), quiet_lightning(), suppress(_NothingLeft):
             delta = self.run_algorithm(round)
         self.step_server(delta, progress)
         round.log("server/lr", self.server.rate(progress))

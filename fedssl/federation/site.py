@@ -42,9 +42,6 @@ class TrainingData:
         return self.labels.cpu()
 
 
-Supplies = TrainingData  # its former name
-
-
 class Site:
     """All that an algorithm's client-side hooks can reach. None of it is another client's.
 
