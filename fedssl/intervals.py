@@ -8,6 +8,9 @@ from scipy import stats
 
 Interval = tuple[float, float]
 
+# With fewer validation images, an accuracy's interval can be over 20 points wide.
+FEWEST_TO_VALIDATE = 100
+
 
 def wilson_interval(share: float, count: int) -> Interval:
     """For an accuracy on that many test images. It says nothing of other seeds."""

@@ -1,5 +1,6 @@
 """Was it worth it? Each site's accuracy with and without the others, after the last round."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -38,6 +39,7 @@ class SiteTable(Checkpoint):
     ) -> None:
         self.federation, self.classifier, self.folder = federation, classifier, folder
         self.start = {name: t.clone() for name, t in weights_of(federation.method).items()}
+        self._first: Snapshot | None = None
         is_usual = federation.assignment.is_natural and federation.method.origin.is_trained
         self.trains_alone = is_usual if classifier.alone is None else classifier.alone
 
@@ -47,6 +49,9 @@ class SiteTable(Checkpoint):
         return (
             bool(is_wanted) and classifier.applies_to(federation) and not federation.other_methods
         )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first = snapshot_at(trainer, 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         at = Progress(trainer.current_epoch + 1, trainer.max_epochs or 0)
@@ -65,7 +70,10 @@ class SiteTable(Checkpoint):
     def rows(self, snapshot: Snapshot, at: Progress) -> Iterator[SiteRow]:
         run, data = self.federation, snapshot.data
         trains, classes = run.method.adapter.trains, len(data.classes)
-        untouched = snapshot.of(run.model_with(self.start)) if trains else snapshot
+        untouched = snapshot
+        if trains:  # round 0's snapshot has the features already, unless the run was resumed
+            untouched = copy.copy(self._first or snapshot.of(run.method))
+            untouched.method = run.model_with(self.start)
         usable = snapshot.labelled_rows(
             "train", self.classifier.labels, self.classifier.hidden_labels
         )

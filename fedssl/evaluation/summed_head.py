@@ -14,13 +14,13 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from fedssl.evaluation.risk import Labelled
+from fedssl.intervals import FEWEST_TO_VALIDATE
 
 Sums = dict[str, Tensor]
 # Puts the named question to every site, and adds up their answers.
 Ask = Callable[[str, Sums], Sums]
 
 STEPS = 30
-FEWEST_TO_VALIDATE = 100
 
 _PENALTIES = torch.logspace(-1.5, 1.5, 7, dtype=torch.float64)  # times the features' mean variance
 _LOG_SHARPNESSES = torch.linspace(0, 4.5, 10)

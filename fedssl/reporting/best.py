@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedssl.evaluation.summed_head import FEWEST_TO_VALIDATE
-from fedssl.intervals import wilson_interval
+from fedssl.intervals import FEWEST_TO_VALIDATE, wilson_interval
 
 
 def about_best(choice: Mapping[str, Any], last: int | None) -> Iterator[str]:

@@ -24,7 +24,7 @@ _USUAL: dict[str, Statistic] = {"comm": "mean", "time": "median", "total": "tota
 
 
 def is_share(metric: str) -> bool:
-    return bool(re.search("accuracy|(^|/)(probe_clients|shots|personalised)/", metric))
+    return bool(re.search("accuracy|(^|/)(probe_clients|shots|sites|personalised)/", metric))
 
 
 def spent(run: RunRecord, x: Axis, rounds: np.ndarray) -> np.ndarray:

@@ -14,7 +14,10 @@ from fedssl.storage import RunRecord
 _MOST_POINTS = 500
 
 LEARNING = {
-    "Accuracy": ["probe/accuracy", "probe/val_accuracy", "knn/accuracy", "head/accuracy"],
+    "Accuracy": [
+        *("probe/accuracy", "probe/val_accuracy", "knn/accuracy", "head/accuracy"),
+        "classifier/accuracy",
+    ],
     "Loss": ["train/loss", "train/objective"],
     "Effective rank": ["rank/effective", "rank/projection"],
 }

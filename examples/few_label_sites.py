@@ -1,0 +1,47 @@
+"""Deal a data set out into skewed site folders with very few labels, to try docs/adapt.md on."""
+
+from pathlib import Path
+
+import numpy as np
+from jsonargparse import auto_cli
+from torchvision.transforms.functional import to_pil_image
+
+import fedssl
+
+
+def main(
+    source: str,
+    out: str = "sites",
+    sites: int = 5,
+    labels: int = 10,
+    images: int | None = None,
+    seed: int = 0,
+) -> None:
+    """Each class is shared out by Dirichlet(0.5), and its test images in the same proportions.
+
+    Args:
+        source: As --data.source. A named set is downloaded.
+        out: The folder of the site folders.
+        sites: How many sites.
+        labels: How many training images of a class keep their label, over all sites.
+        images: The most training images, and the most test images.
+        seed: Fixes who gets what.
+    """
+    data = fedssl.ImageData(source, limit=images, val_fraction=0, download=True)
+    rng = np.random.default_rng(seed)
+    for label, name in enumerate(data.classes):
+        shares = rng.dirichlet([0.5] * sites)
+        for split, held in {"train": data.train, "test": data.test}.items():
+            rows = rng.permutation(np.flatnonzero(held.labels == label))
+            for place, site in enumerate(rng.choice(sites, len(rows), p=shares)):
+                is_labelled = split == "test" or place < labels
+                folder = Path(
+                    out, f"site{site + 1}", *([split, name] if is_labelled else ["unlabelled"])
+                )
+                folder.mkdir(parents=True, exist_ok=True)
+                to_pil_image(held.pixels[rows[[place]]][0]).save(folder / f"{rows[place]}.png")
+    print(f"{len(data.train)} training and {len(data.test)} test images under {out}")
+
+
+if __name__ == "__main__":
+    auto_cli(main)
