@@ -1,4 +1,4 @@
-"""The table of docs/adapt.md: `python -m benchmarks.adapt SOURCE...`. It goes on where it stopped."""
+"""The table of docs/adapt.md: `python -m benchmarks.adapt SOURCE...`."""
 
 import runpy
 import statistics
@@ -12,25 +12,33 @@ from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
 
 RECIPES = {
-    "Full": ["--config=configs/adapt.yaml"],
+    "LastBlocks": ["--config=configs/adapt.yaml"],
     "LoRA": ["--config=configs/adapt_lora.yaml", "--classifier.alone=false"],
 }
 
 
-def main(sources: list[str], out: str = "runs/adapt", seeds: tuple[int, ...] = (0, 1, 2)) -> None:
+def main(
+    sources: list[str],
+    out: str = "runs/adapt",
+    seeds: tuple[int, ...] = (0, 1, 2),
+    recipes: tuple[str, ...] = tuple(RECIPES),
+    flags: str = "",
+) -> None:
     """Each seed has its own sites, labels and training.
 
     Args:
         sources: Labelled sets, as --data.source.
         out: The folder of the site folders and the runs.
         seeds: The seeds.
+        recipes: Which to run.
+        flags: More flags of train. Give other ones another `out`.
     """
     columns: dict[str, list[dict[str, float]]] = {}
-    for recipe in RECIPES:
+    for recipe in recipes:
         for seed in seeds:
             for source in sources:
                 folder = Path(out, f"{Path(source).name}-{seed}")
-                run = _finished(source, folder, recipe, seed)
+                run = _finished(source, folder, recipe, [*flags.split(), f"--seed={seed}"], seed)
                 columns.setdefault(f"{Path(source).name}, {recipe}", []).append(_figures(run))
     table = [["", *columns]]
     for figure in next(iter(columns.values()))[0]:
@@ -39,7 +47,7 @@ def main(sources: list[str], out: str = "runs/adapt", seeds: tuple[int, ...] = (
     print(render(table, "markdown"))
 
 
-def _finished(source: str, folder: Path, recipe: str, seed: int) -> RunRecord:
+def _finished(source: str, folder: Path, recipe: str, more: list[str], seed: int) -> RunRecord:
     if not (sites := folder / "sites").exists():
         deal = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))[
             "main"
@@ -48,7 +56,7 @@ def _finished(source: str, folder: Path, recipe: str, seed: int) -> RunRecord:
         (folder / "dealt").rename(sites)
     run = RunFolder(folder / recipe)
     if not (run.summary.exists() and RunRecord(run.path).is_finished):
-        flags = [*RECIPES[recipe], f"--data.source={sites}", f"--seed={seed}", f"--out={run.path}"]
+        flags = [*RECIPES[recipe], *more, f"--data.source={sites}", f"--out={run.path}"]
         flags = [f"--resume={run.path}"] if run.config.exists() else flags
         config = configure(read_arguments([*flags, "--report=false", "--wandb.mode=disabled"]))
         make_run(config, measures=[config.make("classifier")]).fit()

@@ -60,4 +60,4 @@ def test_links_lead_somewhere(page):
         assert linked.exists()
         if anchor:
             headings = re.findall("^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [h.lower().replace(" ", "-") for h in headings]
+            assert anchor in [h.lower().replace(" ", "-").replace("?", "") for h in headings]
