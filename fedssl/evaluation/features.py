@@ -35,6 +35,8 @@ def embed(encoder: nn.Module, pixels: Pixels, rows: Tensor | np.ndarray | None =
     if isinstance(pixels, Tensor):
         chosen = to_device(chosen, pixels.device)
     with evaluating(encoder):
+        if not len(chosen):  # a ViT cannot take an empty batch
+            return encoder(torch.zeros(1, *pixels.shape[1:], device=device))[:0]
         return torch.cat(
             [encoder(to_device(pixels[part], device) / 255) for part in chosen.split(chunk)]
         )
