@@ -206,8 +206,9 @@ def _logistic(
         solution.grad = slopes / counts.sum() + penalty * solution
         return sums["loss"] / counts.sum() + (penalty * solution.square()).sum() / 2
 
-    search = {"max_iter": steps, "max_eval": steps, "history_size": 20}
-    torch.optim.LBFGS([solution], line_search_fn="strong_wolfe", **search).step(objective)
+    torch.optim.LBFGS(
+        [solution], max_iter=steps, max_eval=steps, history_size=20, line_search_fn="strong_wolfe"
+    ).step(objective)
     return head()
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -76,7 +77,7 @@ def read_weights(path: Path) -> Tensors:
     """Under timm's names. A file that would run code is refused."""
     try:
         is_pickle = path.suffix in SUFFIXES[1:]
-        stored = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
+        stored: Any = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
         stored = stored.get("state_dict", stored.get("model", stored))
         return _as_timm({name.removeprefix("module."): t.clone() for name, t in stored.items()})
     # A damaged pickle can raise nearly anything.

@@ -33,12 +33,11 @@ class Comparison:
         self.runs, self.names = [run for runs in groups.values() for run in runs], names or Names()
         for flag, name in [("rank_by", rank_by), ("metric", self.metric)]:
             if name and (lacking := [run for run in self.runs if name not in run.results]):
-                usable = [
-                    n for n in ("probe/accuracy", "rank/effective") if n in lacking[0].results
-                ]
+                usual = ("probe/accuracy", "rank/effective")
+                usable = next((n for n in usual if n in lacking[0].results), "train/loss")
                 raise UsageError(
                     f"{lacking[0].folder.path} has no {name}: set --{flag} to a column of its "
-                    f"metrics.csv, such as {(usable or ['train/loss'])[0]}, or run fedssl evaluate"
+                    f"metrics.csv, such as {usable}, or run fedssl evaluate"
                 )
         if rank_by:
             order = sorted(groups, key=lambda name: -self.mean(name, rank_by))

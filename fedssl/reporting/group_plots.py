@@ -118,7 +118,8 @@ def _aligned(runs: Sequence[RunRecord], metric: str, x: Axis) -> tuple[np.ndarra
 def _last_values(axes: Axes, block: Comparison, styles: Styles, width: int) -> None:
     column: Column = block.column
     for place, name in enumerate(styles):
-        runs, dots = block.groups.get(name, ()), styles[name] | {"linestyle": "", "alpha": 0.8}
+        runs = block.groups.get(name, ())
+        dots: dict[str, Any] = styles[name] | {"linestyle": "", "alpha": 0.8}
         axes.plot([column.of(run) / column.unit[1] for run in runs], [place] * len(runs), **dots)
         if runs and not _has_curves(block):
             start = np.mean([column.at_start(run) for run in runs]) / column.unit[1]

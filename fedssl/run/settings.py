@@ -35,8 +35,8 @@ def config_of(
     options: dict[str, Any],
 ) -> Config:
     """The flags that would make the same run. A stand-in names whatever no flag can."""
-    objects = _parts(model, pooled) | {"wandb": wandb}
-    objects["adapter"] = objects["method"].adapter
+    objects = _parts(model, pooled)
+    objects |= {"wandb": wandb, "adapter": objects["method"].adapter}
     objects |= {_WITH_FLAGS[type(m)]: m for m in measures or () if type(m) in _WITH_FLAGS}
     config = Config.describing({k: made for k, made in objects.items() if made is not None}, more)
     known = [flag for group in ("run", "hardware") for flag in config.sections[group][0].flags]
@@ -98,8 +98,8 @@ def _parts(model: Federation | Method, pooled: Pooled | None) -> dict[str, Any]:
     if not isinstance(model, Federation):
         assert pooled is not None
         return {"method": model, "data": pooled.data, "views": pooled.views}
-    names = ("method", "data", "views", "partition", "algorithm", "server", "privacy")
-    parts = {name: getattr(model, name) for name in names} | {"federation": model}
+    names = ("method", "data", "views", "partition", "algorithm", "server", "compression")
+    parts = {name: getattr(model, name) for name in (*names, "privacy")} | {"federation": model}
     if isinstance(model.algorithm, Private):
         parts["algorithm"] = model.algorithm.inner
     return parts
