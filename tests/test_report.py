@@ -2,14 +2,17 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import summary, write_classes
 from matplotlib import font_manager
 from playwright.sync_api import sync_playwright
 
 from fedssl.cli import main
+from fedssl.errors import UsageError
 from fedssl.reporting import fonts
 from fedssl.reporting.drawing import as_file, panels, styled
+from fedssl.storage.exhibits import Exhibits
 
 NAMES = ["<img src=x onerror=alert(1)>", "$\\frac{a$ & b", "猫 100%"]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -70,3 +73,11 @@ def test_letters_that_the_usual_font_lacks_get_another_or_one_notice(
     fonts._families_for.cache_clear()
     assert (b"STIXGeneral" in pdf, not missed) == (installed, installed)
     assert capsys.readouterr().err.count("No installed font has") == (not installed)
+
+
+def test_damaged_exhibits_are_named_instead_of_drawn(tmp_path):
+    Exhibits({"views": np.ones(64)}, ["a"]).write(path := tmp_path / "exhibits.safetensors")
+    assert Exhibits.read(path).arrays["views"].sum() == 64
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(UsageError, match=r"exhibits.safetensors is damaged"):
+        Exhibits.read(path)

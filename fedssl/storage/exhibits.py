@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
+from fedssl.checksums import UNSEALED, is_intact, seal
 from fedssl.errors import UsageError, check_format
 from fedssl.files import replacing
 
@@ -23,8 +24,10 @@ class Exhibits:
     def write(self, path: Path) -> None:
         names = json.dumps({"classes": self.classes, "clients": self.clients})
         arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
+        metadata = UNSEALED | {"names": names, "format_version": str(FORMAT_VERSION)}
+        seal(content := bytearray(save(arrays, metadata)))
         with replacing(path) as file:
-            file.write(save(arrays, {"names": names, "format_version": str(FORMAT_VERSION)}))
+            file.write(content)
 
     @classmethod
     def read(cls, path: Path) -> "Exhibits":
@@ -37,4 +40,6 @@ class Exhibits:
         except (OSError, SafetensorError) as error:
             raise UsageError(f"{path} is damaged ({error}): restore or remove it") from error
         check_format(path, metadata.get("format_version"), FORMAT_VERSION)
-        return cls(load_file(path), **json.loads(metadata["names"]))
+        if not is_intact(content := path.read_bytes()):
+            raise UsageError(f"{path} is damaged, as its checksum shows: restore or remove it")
+        return cls(load(content), **json.loads(metadata["names"]))
