@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -152,3 +153,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"warm_python", "real_data", "hub"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def sites(monkeypatch):
+    """A grid of three sites, of other sizes and classes. site2 has no labels."""
+    from flwr.supercore.task_identity import TaskIdentity
+    from grid import Grid
+
+    for name in ("_task_id", "_run_id", "_node_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    write_classes(Path("sites/site1"), classes=3, per_class=8, seed=1)
+    write_classes(Path("sites/site10"), classes=3, per_class=11, seed=2)
+    shutil.rmtree("sites/site10/class0")
+    write_classes(Path("flat"), classes=1, per_class=13, seed=3)
+    Path("flat/class0").rename("sites/site2")
+    return Grid("site10", "site1", "site2")

@@ -206,7 +206,8 @@ def test_fedsc_sends_the_mean_of_the_others_latest_matrices(data):
     assert [v.model.alpha.item() for v in visits[::2]] == pytest.approx([1, 0.6, 0.2])
     metrics, model = module.trainer.callback_metrics, sum(t.nbytes for t in module.weights.values())
     assert metrics["comm/bytes_up"] == 2 * (model + 8 * 8 * 4)
-    assert metrics["comm/bytes_down"] == 2 * (model + 8 * 8 * 4 + 4)
+    # The model comes once to measure the matrix, and once to train.
+    assert metrics["comm/bytes_down"] == 2 * (2 * model + 8 * 8 * 4 + 4)
     last = part(visits[-1].update.delta, "encoder")
     assert 0 < fedssl.federation.norm(last) <= 3 * 0.02 * 0.01
 

@@ -6,66 +6,16 @@ from pathlib import Path
 import pytest
 import tifffile
 import torch
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.supercore.task_identity import TaskIdentity
-from helpers import TINY_FLAGS, identical, rows, saved_weights, summary, write_classes
+from grid import FLAGS, Grid, deploy, facts, simulate
+from helpers import identical, rows, saved_weights, summary, write_classes
 
 import fedssl
-from fedssl.cli import main
-from fedssl.flower import node
 from fedssl.flower.link import Link
 from fedssl.flower.server import serve
 from fedssl.flower.wire import Payload
 from fedssl.models import Encoder, save_encoder
 
-FLAGS = [*TINY_FLAGS, "--data.image_size=16", "--rounds=3", "--server=FedAvg"]
-
-
-class Grid:
-    def __init__(self, *names):
-        self.nodes = {10 - k: {"source": f"sites/{name}"} for k, name in enumerate(names)}
-        self.replies, self.is_lost = [], lambda envelope: False
-
-    def get_node_ids(self):
-        return list(self.nodes)
-
-    def send_and_receive(self, envelopes, timeout):
-        for envelope in envelopes:
-            envelope.content = recorddict_from_proto(recorddict_to_proto(envelope.content))
-            settings = self.nodes[envelope.metadata.dst_node_id]
-            try:
-                reply = node.app(envelope, Context(0, 0, settings, RecordDict(), {}))
-            except RuntimeError as error:
-                reply = Message(Error(2, str(error)), reply_to=envelope)
-            if not self.is_lost(envelope):
-                self.replies.append(reply)
-                yield reply
-
-
-@pytest.fixture(autouse=True)
-def sites(monkeypatch):
-    """Of other sizes and classes. One has no labels, and site10 sorts after site2."""
-    for name in ("_task_id", "_run_id", "_node_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
-    write_classes(Path("sites/site1"), classes=3, per_class=8, seed=1)
-    write_classes(Path("sites/site10"), classes=3, per_class=11, seed=2)
-    shutil.rmtree("sites/site10/class0")
-    write_classes(Path("flat"), classes=1, per_class=13, seed=3)
-    Path("flat/class0").rename("sites/site2")
-    return Grid("site10", "site1", "site2")
-
-
-def deploy(grid, *flags, out="deployed"):
-    place = [] if any(flag.startswith("--resume") for flag in flags) else [*FLAGS, f"--out={out}"]
-    assert serve([*place, *flags], Link(grid, timeout=1), len(grid.nodes)) == 0
-    return Path(out)
-
-
-def simulate(*flags):
-    flags = [*FLAGS, "--data.source=sites", "--partition=Natural", "--out=simulated", *flags]
-    assert main(["train", *flags]) == 0
-    return Path("simulated")
+pytestmark = pytest.mark.usefixtures("sites")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +33,7 @@ def simulate(*flags):
         "--method=Consistency --algorithm=SemiFed --algorithm.every=2 --data.label_fraction=0.5",
         "--privacy.noise_multiplier=0.01 --privacy.adaptive --privacy.seed=1",
         "--encoder=start.safetensors --method=BYOL",
+        "--compression=TopK --norm=batch",
         "--algorithm=Median --participation=1 --faulty=0.3 --fault=noisy --fault_scale=0.5 "
         "--stragglers=0.5 --local_steps=2 --image_budget=100",
         "--method=BYOL --participation=1 --faulty=0.3 --fault=nonfinite --drop_nonfinite",
@@ -108,23 +59,28 @@ def test_a_deployment_equals_its_simulation(sites, flags):
     visits = [reply for reply in replies if "logged" in reply.facts]
     tensors = [t for reply in visits for t in [*reply.weights.values(), *reply.extras.values()]]
     assert sum(ours["comm/bytes_up"]) == pytest.approx(sum(t.nbytes for t in tensors), rel=1e-6)
+    sent = [
+        t
+        for payload in sites.sent("train")
+        for t in [*payload.weights.values(), *payload.extras.values()]
+    ]
+    if "--dropout" not in flags:  # which stands for a site that got its message and then failed
+        assert sum(ours["comm/bytes_down"]) == pytest.approx(sum(t.nbytes for t in sent), rel=1e-6)
     assert sum(ours["train/images"]) == sum(reply.facts["images"] for reply in visits)
-    assert max(t.abs().max() for reply in visits for t in reply.weights.values()) > 1e-3
+    assert any(t.float().abs().max() > 1e-3 for reply in visits for t in reply.weights.values())
 
 
 def test_frozen_tensors_reach_each_site_once_and_again_if_it_lost_them(sites):
-    send, carried = sites.send_and_receive, []
-
-    def noting(envelopes, timeout):
-        payloads = [Payload.unpack(envelope.content) for envelope in envelopes]
-        carried.extend((p.facts["done"], p.facts["client"]) for p in payloads if p.frozen)
-        assert not any(p.frozen.keys() & p.weights.keys() for p in payloads)
-        if payloads[0].facts.get("done") == 1:
+    def forgetting(envelope):
+        if (facts(envelope).get("done"), facts(envelope).get("client")) == (1, 1):
             next(Path.home().glob(".cache/fedssl/sites/*-1/frozen.safetensors")).unlink()
-        return send(envelopes, timeout)
+            sites.workers.clear()
+        return False
 
-    sites.send_and_receive = noting
+    sites.is_late = forgetting
     deploy(sites, "--adapter=LastBlocks", "--clients_per_round=3", "--data.classes=[]")
+    carried = [(p.facts["done"], p.facts["client"]) for p in sites.sent("train") if p.frozen]
+    assert not any(p.frozen.keys() & p.weights.keys() for p in sites.sent("train"))
     assert carried == [(0, 0), (0, 1), (0, 2), (2, 1)]
 
 
@@ -149,9 +105,8 @@ def test_a_site_that_is_lost_drops_out_and_comes_back_under_a_new_id(sites, caps
     grid = sites
 
     def restarts_in_round_two(envelope):
-        facts, old = Payload.unpack(envelope.content).facts, envelope.metadata.dst_node_id
-        if is_lost := facts.get("done") == 1 and facts["client"] == 0:
-            grid.nodes[99] = grid.nodes.pop(old)
+        if is_lost := facts(envelope).get("done") == 1 and facts(envelope)["client"] == 0:
+            grid.start("site1")
         return is_lost
 
     grid.is_lost = restarts_in_round_two
@@ -174,7 +129,7 @@ def test_only_what_the_guide_lists_leaves_a_site(sites):
     run = deploy(sites, "--method=BYOL", '--data.classes=["class1", "class2"]')
     payloads = [Payload.unpack(reply.content) for reply in sites.replies]
     assert {name for payload in payloads for name in payload.facts} == {
-        *("name", "version", "classes", "images", "checksum", "weight", "logged")
+        *("name", "version", "classes", "images", "checksum", "range", "weight", "logged")
     }
     assert not any(payload.facts.get("classes") or payload.extras for payload in payloads)
     sent = {f"method.{name}" for payload in payloads for name in payload.weights}

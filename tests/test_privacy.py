@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from helpers import (
     SMALL,
     federation,
@@ -18,13 +19,17 @@ from helpers import (
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import gammaln, logsumexp
-from scipy.stats import norm
+from scipy.stats import kstest, norm
 
 import fedssl
 from fedssl import FedAvg, Privacy, SimCLR
 from fedssl.cli import main
 from fedssl.federation.privacy import classical_gaussian_sigma, exact_gaussian_sigma
 from fedssl.federation.privacy.accounting import epsilon_spent, least_epsilon
+from fedssl.federation.privacy.private import _keyed
+from fedssl.federation.update_steps.noise import normal
+from fedssl.reporting.page import write_report
+from fedssl.storage import RunRecord
 
 
 def change(data, privacy, method=None, rounds=1, **options):
@@ -240,3 +245,23 @@ def test_a_side_payload_is_refused(data):
 
     with pytest.raises(fedssl.UsageError, match=r"Telling.*mean"):
         fitted(data, algorithm=Telling(), privacy=Privacy(noise_multiplier=1), clients_per_round=4)
+
+
+def test_the_report_shows_no_training_image_and_no_figure_of_one_client(train):
+    run = train("--privacy.noise_multiplier=1", "--report=true")
+    assert not (run / "exhibits.safetensors").exists()
+    assert not [name for row in rows(run) for name in row if name.startswith("probe_clients")]
+    assert write_report(RunRecord(run)).keys() == {
+        "learning",
+        "diagnostics",
+        "spectrum",
+        "temperatures",
+    }
+
+
+def test_the_noise_is_normal_and_comes_from_aes_in_counter_mode():
+    key, round = 0x0123456789ABCDEF_FEDCBA9876543210, 3
+    aes = Cipher(algorithms.AES(key.to_bytes(16, "little")), modes.ECB()).encryptor()
+    block = aes.update((round << 64).to_bytes(16, "little"))
+    assert _keyed(key, round).bit_generator.random_raw(2).tobytes() == block
+    assert kstest(normal(_keyed(key, round), (100_000,)), "norm").pvalue > 0.01

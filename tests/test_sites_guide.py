@@ -8,12 +8,16 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key, load_ssh_public_key
+from grid import deploy
 from helpers import ROOT, rows, run_example, saved_weights, summary, write_classes
 
 from fedssl.cli import main
@@ -22,7 +26,7 @@ from fedssl.cli import main
 pytestmark = pytest.mark.xdist_group("sites")
 
 BLOCKS = re.findall("```bash\n(.*?)```", (ROOT / "docs/sites.md").read_text("utf-8"), re.DOTALL)
-MAKE, SIMULATE, START, DEPLOY, SECURE_LINK, SECURE_NAME, SECURE_SITE = BLOCKS
+MAKE, SIMULATE, LOCAL, KIT, SERVER, SITE, RUN = BLOCKS
 
 
 class Shell:
@@ -82,7 +86,8 @@ def shell(monkeypatch, warm_python):
     shutil.copytree(ROOT / "examples", "examples")
     Path("configs").mkdir()
     Path("configs/sites.yaml").write_text(
-        f"config: {ROOT}/configs/sites.yaml\nrounds: 2\nserver: FedAvgM\nbatch_size: 16\n"
+        f"config: {ROOT}/configs/sites.yaml\nrounds: 2\nencoder: tiny_cnn\n"
+        "server: FedAvgM\nbatch_size: 16\n"
     )
     yield (shell := Shell())
     for process in shell.started:
@@ -96,13 +101,58 @@ def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(shell):
     shell.run(SIMULATE)
     assert summary("runs/sites")["train/clients"] == 5
     assert len(Path("site1.csv").read_text().splitlines()) == 1 + 60
-    shell.run(START + DEPLOY)
-    for site in ("site1", "site2"):
-        shutil.copytree(f"sites/{site}", f"two/{site}")
-    shell.run("fedssl train --config configs/sites.yaml --data.source two --out two.run")
-    deployed, simulated = saved_weights("runs/deployed"), saved_weights("two.run")
+    for site in ("site4", "site5"):
+        shutil.rmtree(f"sites/{site}")
+    # Flower starts a program for each message, and an evaluation takes a dozen.
+    short = " --rounds 1 --classifier.enabled false"
+    before = set(psutil.pids())
+    shell.run(LOCAL.strip() + short)
+    shell.run(LOCAL.replace("deploy --local", "train").replace("deployed", "same").strip() + short)
+    deployed, simulated = saved_weights("runs/deployed"), saved_weights("runs/same")
     torch.testing.assert_close(deployed, simulated, rtol=1e-4, atol=1e-5)
-    assert summary("runs/deployed")["train/loss"] == pytest.approx(summary("two.run")["train/loss"])
+    assert summary("runs/deployed")["train/loss"] == pytest.approx(
+        summary("runs/same")["train/loss"]
+    )
+    wait_until(lambda: not any(map(works_here, set(psutil.pids()) - before)))
+
+
+def works_here(pid):
+    with suppress(psutil.Error):
+        return Path(psutil.Process(pid).cwd()) == Path.cwd()
+    return False
+
+
+def test_a_kit_gives_each_site_its_own_key_and_the_server_a_config_that_trains(
+    sites, refused_command
+):
+    assert main(KIT.split()[1:]) == 0
+    keys = {name: Path("kit/sites", name, "site.key") for name in ("north", "south", "east")}
+    for name, key in keys.items():
+        assert key.stat().st_mode & 0o777 == 0o600
+        public = load_ssh_public_key(Path("kit/server/sites", f"{name}.pub").read_bytes())
+        assert load_ssh_private_key(key.read_bytes(), None).public_key() == public
+        assert {file.name for file in key.parent.iterdir()} == {
+            "site.key",
+            "site.toml",
+            "server.pem",
+            "start.sh",
+        }
+    certificate = x509.load_pem_x509_certificate(Path("kit/sites/east/server.pem").read_bytes())
+    assert x509.DNSName("fl.example.org") in certificate.extensions[0].value
+    assert rows(deploy(sites, "--config=kit/server/config.yaml", "--rounds=1"))[-1]["server/lr"]
+    assert "is not empty" in refused_command(*KIT.split()[1:])
+
+
+def test_names_in_a_kit_stay_text(refused_command):
+    names = ["../up", 'a"b $(touch x)', "Zürich"]
+    flags = ["deploy", "--kit=kit", f"--sites={','.join(names)}", "--data.image_size=16"]
+    assert "is no host" in refused_command(*flags, "--host=a;b")
+    assert main(flags) == 0
+    stored = [
+        tomllib.loads(file.read_text("utf-8")) for file in Path("kit/sites").glob("*/site.toml")
+    ]
+    assert {settings["name"] for settings in stored} == set(names)
+    assert not any("touch" in script.read_text() for script in Path("kit").rglob("*.sh"))
 
 
 _STALLING = """
@@ -122,15 +172,17 @@ def test_over_tls_a_killed_node_does_not_stop_the_run_and_the_server_resumes(she
     for site in (1, 2):
         write_classes(Path(f"sites/site{site}"), classes=2, per_class=10, seed=site)
     Path("examples/flower/mine.py").write_text(_STALLING)
-    shell.run(SECURE_LINK + SECURE_NAME + SECURE_SITE)
-    shell.run(SECURE_SITE.replace("site1", "site2").replace("9094", "9095"))
+    shell.run(SERVER + SITE)
+    shell.run(SITE.replace("site1", "site2").replace("9094", "9095"))
     second = shell.started[-1]
-    start = "flwr run examples/flower secure --stream --run-config 'sites={} flags=\"{}\"'"
-    flags = "--config configs/sites.yaml --method BYOL --algorithm mine.Stalling --out run"
-    shell.start(start.format(2, flags))
+    shell.start(
+        RUN.replace(
+            "--out", "--method BYOL --algorithm mine.Stalling --classifier.enabled false --out"
+        ).strip()
+    )
     wait_until(lambda: Path("stalled").exists() or shell.started[-1].poll() is not None)
     kill(second)
     assert shell.started[-1].wait(300) == 0  # Flower misses the node's heartbeat within a minute
-    shell.run(start.format(1, "--resume run --rounds 3"))
+    shell.run(re.sub("sites=.*", 'sites=1 flags="--resume run --rounds 3"\'', RUN))
     assert [row["train/clients"] for row in rows("run")[-3:]] == [2, 1, 1]
     assert summary("run")["round"] == 3

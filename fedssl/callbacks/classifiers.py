@@ -108,7 +108,7 @@ def _by_client(snapshot: Snapshot, correct: np.ndarray) -> dict[str, float]:
         right = np.bincount(sites[sites >= 0], correct[sites >= 0], minlength=len(members))
         accuracies = np.where(counts, right / counts.clip(min=1), accuracies)
     accuracies = accuracies[~np.isnan(accuracies)]
-    if len(accuracies) < 2:
+    if len(accuracies) < 2 or snapshot.is_private:
         return {}
     snapshot.log_histogram("probe_clients/histogram", torch.from_numpy(accuracies))
     return {

@@ -30,6 +30,8 @@ class ReportSamples(Measure):
         self.path = path
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
+        if snapshot.is_private:  # they all show training images, or a client's holdings
+            return {}
         run = snapshot.experiment
         exhibits = data_exhibits(run.data, run.assignment, run.pixels, run.views)
         exhibits.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))

@@ -70,6 +70,7 @@ class Snapshot:
         method: The model, in eval mode while a measure runs.
         data: The `ImageData`.
         experiment: The `Federation`, or the `Pooled` data module.
+        is_private: Whether no training image and no figure of one client may be shown.
         distributions: What measures have given to `log_histogram`, by name.
         head: That of the classifier, once it is fitted.
     """
@@ -79,6 +80,7 @@ class Snapshot:
         self.data = self.experiment.data
         self._trainer, self._ranks = trainer, Ranks.of(trainer)
         self.is_first_rank = trainer.is_global_zero
+        self.is_private = bool(getattr(self.experiment, "privacy", None))
         self.distributions: dict[str, Tensor] = {}
         self.head: Head | None = None
         known: _Known = {}, {}

@@ -8,7 +8,7 @@ from fedssl.cli.commands import PURPOSES
 if TYPE_CHECKING:
     from fedssl.run.config import Config
 
-ROLES = ("method", "adapter", "partition", "algorithm", "server")
+ROLES = ("method", "adapter", "partition", "algorithm", "server", "compression")
 
 SHORT = """\
 usage: python train.py [--config FILE] [flags], or fedssl COMMAND [flags]

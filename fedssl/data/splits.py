@@ -75,6 +75,7 @@ class ImageData(Configurable):
     """
 
     levels = Levels()
+    is_remote = False
 
     def __init__(
         self,

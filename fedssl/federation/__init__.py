@@ -8,6 +8,7 @@ from fedssl.federation.algorithms import (
     Scaffold,
     TrimmedMean,
 )
+from fedssl.federation.compression import Compression, Int8, TopK, Uncompressed
 from fedssl.federation.federation import Federation
 from fedssl.federation.messages import Client, Message, Update, nest, unnest
 from fedssl.federation.muon import FedMuon
@@ -21,6 +22,7 @@ from fedssl.federation.weights import RunningMean, Weights, difference, norm, tr
 __all__ = [
     "Average",
     "Client",
+    "Compression",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
@@ -30,6 +32,7 @@ __all__ = [
     "FedYogi",
     "Federation",
     "FederationView",
+    "Int8",
     "Median",
     "Message",
     "Pooled",
@@ -39,7 +42,9 @@ __all__ = [
     "Scaffold",
     "Server",
     "Site",
+    "TopK",
     "TrimmedMean",
+    "Uncompressed",
     "Update",
     "Uploads",
     "Weights",

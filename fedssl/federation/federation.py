@@ -17,17 +17,22 @@ from fedssl.federation.algorithms import Average
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.client_trainer import ClientTrainer
 from fedssl.federation.cohort import check_cohort, means_to_send
+from fedssl.federation.compression import Compression, Uncompressed
 from fedssl.federation.loss_runners import Compile, check_compile, choose_step
 from fedssl.federation.messages import Client, Message, size_in_bytes
 from fedssl.federation.precision import PrecisionName, precision_plugin
 from fedssl.federation.privacy import Privacy, Private
 from fedssl.federation.round import Round, Rounds
+from fedssl.federation.secure_settings import check_secure
 from fedssl.federation.servers import FedAdam, FedAvg, Server
 from fedssl.federation.simulator import Simulator
 from fedssl.federation.site import TrainingData
 from fedssl.federation.stragglers import Stragglers
 from fedssl.federation.subsets import keep_subsets
+from fedssl.federation.update_steps import UpdateStep
+from fedssl.federation.update_steps.compressing import Compressing
 from fedssl.federation.update_steps.faults import Fault, Faults
+from fedssl.federation.update_steps.secure_sum import SecureSum
 from fedssl.federation.weights import (
     Weights,
     copy_into,
@@ -56,6 +61,10 @@ class Federation(Configurable, Rounds):
             encoder that is trained already.
         views: The augmentations; `Views()` by default.
         privacy: Differential privacy for each client; none by default.
+        compression: How a client's update is made smaller; not at all by default.
+        secure_aggregation: Whether the server learns only the sum of the updates. A simulation
+            rounds them as a deployment does, but needs no masks.
+        secure_threshold: The share of the cohort that must reply for that sum to be opened.
         clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
         participation: The share of the clients sampled each round. It replaces that number.
         dropout: The chance that a sampled client returns nothing.
@@ -84,6 +93,9 @@ class Federation(Configurable, Rounds):
         server: Server | None = None,
         views: Views | None = None,
         privacy: Privacy | None = None,
+        compression: Compression | None = None,
+        secure_aggregation: bool = False,
+        secure_threshold: float = 0.6,
         clients_per_round: int | None = None,
         participation: float | None = None,
         dropout: float = 0.0,
@@ -141,14 +153,29 @@ class Federation(Configurable, Rounds):
             raise UsageError("--stragglers take fewer steps than others: raise --local_steps")
         trained = trained_parameters(self.method).keys()
         self.faults = Faults.among(len(self.clients), faulty, fault, fault_scale, trained, seed)
-        hiding = [s.hides_updates for s in self.algorithm.update_steps(self.method)]
+        self.compression = compression or Uncompressed()
+        self.secure_threshold = secure_threshold if secure_aggregation else None
+        steps = self.update_steps()
+        if isinstance(secure := steps[-1], SecureSum):
+            check_secure(secure, self.algorithm, self.compression, self.clients_per_round, dropout)
+        hiding = [step.hides_updates for step in steps]
         if drop_nonfinite and (flag := next(filter(None, hiding), None)):
             raise UsageError(
                 f"{flag} hides the single updates that --drop_nonfinite reads: drop one"
             )
         if self.method.meets_cohort:
-            steps = self.algorithm.update_steps(self.method)
             check_cohort(self.clients_per_round, self.algorithm.keeps_weights, steps)
+
+    def update_steps(self) -> list[UpdateStep]:
+        """All that an update goes through, in the order that a client applies it."""
+        steps = [*self.faults, *self.algorithm.update_steps(self.method)]
+        trained = trained_parameters(self.method)
+        if not isinstance(self.compression, Uncompressed):
+            steps.append(Compressing(self.compression, trained, is_clipped=bool(self.privacy)))
+        if self.secure_threshold is not None:
+            shared, weigh = split_weights(self.method)[0], self.algorithm.weigh
+            steps.append(SecureSum(shared, trained, self.clients, weigh, self.secure_threshold))
+        return steps
 
     def run_algorithm(self, round: Round) -> Weights:
         if not round.progress.done and (frozen := frozen_tensors(self.method)):
@@ -224,6 +251,7 @@ class Federation(Configurable, Rounds):
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
         algorithm, has_loss_scale = self.algorithm, self.client_trainers[0].half is not None
         keeps = algorithm.keeps_state or algorithm.keeps_weights or has_loss_scale
+        keeps = keeps or any(step.keeps_state for step in self.update_steps())
         self.states = self.make_states() if keeps or split_weights(self.method)[1] else None
         self.server_state: Weights = {}
 
@@ -244,7 +272,7 @@ class Federation(Configurable, Rounds):
             self.states,
             self.algorithm.keeps_weights,
             self.sharing_batches,
-            [*self.faults, *self.algorithm.update_steps(self.method)],
+            self.update_steps(),
             self.drops_nonfinite,
         )
 

@@ -20,7 +20,7 @@ from fedssl.federation.round_metrics import RoundMetrics
 from fedssl.federation.servers import Server
 from fedssl.federation.simulator import Simulator, Visit
 from fedssl.federation.site import Task
-from fedssl.federation.update_steps import ServerSide, Total
+from fedssl.federation.update_steps import Replies, ServerSide, Total
 from fedssl.federation.weights import RunningMean, Weights, add_into
 from fedssl.methods import Method
 from fedssl.metrics import publish
@@ -104,7 +104,7 @@ class Rounds(LightningModule):
 class Round(ServerSide):
     """All that an algorithm's server-side hooks can reach. Every rank runs them alike.
 
-    It has `progress`, `state`, `ranks` and `log` from `ServerSide`.
+    It has `progress`, `state`, `ranks`, `asked` and `log` from `ServerSide`.
 
     Attributes:
         method: The global model.
@@ -114,19 +114,18 @@ class Round(ServerSide):
         public: The public images, as uint8.
         views: The run's augmentations.
         rng: For the algorithm's draws.
-        asked: The ids of the clients in each exchange so far.
         for_method: What joins each later message to a client, by its id.
     """
 
     def __init__(self, federation: Rounds, progress: Progress) -> None:
         trained, sharing = federation.trained_names, federation.sharing_clients
-        report = RoundMetrics(progress.done + 1, federation.weights, trained, sharing)
+        is_blind = any(step.is_blinding for step in federation.sites.steps)
+        report = RoundMetrics(progress.done + 1, sharing, trained, is_blind)
         super().__init__(progress, federation.server_state, federation.ranks, report)
         self.method, self.weights = federation.method, federation.weights
         self.clients, self.cohort = federation.clients, federation.sample(progress)
         self.public, self.views = federation.sites.data.public, federation.sites.data.views
         self.rng = stream(federation.seed, "server", progress.done)
-        self.asked: list[list[int]] = []
         self.for_method: dict[int, Weights] = {}
         self._federation = federation
 
@@ -135,14 +134,16 @@ class Round(ServerSide):
     ) -> "Uploads":
         """Send each client its message, and have those that do not drop out run the task."""
         federation, messages = self._federation, {}
+        self.asked.append([client.id for client in clients])
         for_steps = {k: t for step in federation.sites.steps for k, t in step.send(self).items()}
         for client in clients:
             message = send(client)
             extras = message.extras | for_steps | self.for_method.get(client.id, {})
             messages[client.id] = replace(message, extras=extras)
-            self.report.add_message(client, messages[client.id])
-        self.asked.append(list(messages))
+            self.report.add_message(messages[client.id])
         willing = [client for client in clients if not self._drops_out(client)]
+        if any(len(willing) < step.fewest(len(clients)) for step in federation.sites.steps):
+            willing = []
         return Uploads(self, *federation.dispatch(willing, messages, task, self.progress))
 
     def _drops_out(self, client: Client) -> bool:
@@ -234,15 +235,23 @@ class Uploads:
     def _visit(self, queue: Sequence[Client]) -> Iterator[Update | None]:
         """None for one that is dropped. Its client keeps the state that it had before."""
         report, may_drop = self._round.report, self._round._federation.drops_nonfinite
-        for client, upcoming in itertools.zip_longest(queue, queue[1:]):
-            if upcoming:
-                self._sites.prefetch(upcoming)
-            update, work = self._reply_of(client)
+        replies = self._arrivals(queue)
+        for step in reversed(self._sites.steps):
+            replies = step.receive(replies)
+        for client, (update, work) in zip(queue, replies, strict=True):
             if may_drop and report.drop_if_broken(update, work):
                 yield None
             else:
                 report.add(client, update, work)
                 yield update
+
+    def _arrivals(self, queue: Sequence[Client]) -> Replies:
+        for client, upcoming in itertools.zip_longest(queue, queue[1:]):
+            if upcoming:
+                self._sites.prefetch(upcoming)
+            update, work = self._reply_of(client)
+            self._round.report.add_upload(update)
+            yield update, work
 
     def _settle(self) -> None:
         visited = self._round.report.settle()

@@ -19,44 +19,47 @@ _TOTALS = ("comm/bytes_down", "comm/bytes_up", "train/clients", "train/images")
 
 
 class RoundMetrics:
-    """Totals, and means by the clients' sizes, over all ranks."""
+    """Totals, and means by the clients' sizes, over all ranks.
+
+    Args:
+        trained: The names of the tensors that lengths are taken over.
+        is_blind: Whether each update that it is shown is just the mean of all.
+    """
 
     def __init__(
-        self, round: int, weights: Weights, trained: Collection[str], ranks: Ranks
+        self, round: int, ranks: Ranks, trained: Collection[str] = (), is_blind: bool = False
     ) -> None:
-        self.round, self.ranks, self._weights, self._trained = round, ranks, weights, trained
+        self.round, self.ranks, self._trained, self._is_blind = round, ranks, trained, is_blind
         self.totals = Counter(dict.fromkeys(_TOTALS, 0))
         self.means = Tally()
-        self._have_weights: set[int] = set()
         self._start_over()
 
     def length(self, delta: Weights) -> Tensor:
         """Over what is trained. BatchNorm's statistics move on a far larger scale."""
         return norm({name: change for name, change in delta.items() if name in self._trained})
 
-    def add_message(self, client: Client, message: Message) -> None:
-        """A client that takes part twice in a round needs the global weights only once."""
-        is_global = message.weights is self._weights
-        weights = {} if is_global and client.id in self._have_weights else message.weights
-        self._have_weights |= {client.id} if is_global else set()
-        self.totals["comm/bytes_down"] += size_in_bytes(weights, message.extras)
+    def add_message(self, message: Message) -> None:
+        self.totals["comm/bytes_down"] += size_in_bytes(message.weights, message.extras)
+
+    def add_upload(self, update: Update) -> None:
+        """As it travels, before any step has decoded it."""
+        self._totals["comm/bytes_up"] += size_in_bytes(update.delta, update.extras)
 
     def add(self, client: Client, update: Update, work: Work) -> None:
         length = self.length(update.delta)
         rest = {name: change for name, change in update.delta.items() if name not in self._trained}
         sizes = length, norm(rest), norm(update.extras), update.weight
         self._sizes += [(client.id, size) for size in sizes]
-        self._totals["comm/bytes_up"] += size_in_bytes(update.delta, update.extras)
         if work.images:
             self._totals.update({"train/clients": 1, "train/images": work.images})
             self._logged += [(name, len(client.rows), v) for name, v in work.logged.items()]
-            self._logged += [("update/norm", 1, length)] if update.delta else []
+            if update.delta and not self._is_blind:
+                self._logged.append(("update/norm", 1, length))
 
     def drop_if_broken(self, update: Update, work: Work) -> bool:
         """If it is not finite, count what it cost and nothing else."""
         if is_broken := not update.is_finite():
-            sent = size_in_bytes(update.delta, update.extras)
-            self._totals.update({"comm/bytes_up": sent, "train/images": work.images})
+            self._totals["train/images"] += work.images
         self._totals["train/dropped"] += int(is_broken)
         return is_broken
 
@@ -76,6 +79,11 @@ class RoundMetrics:
                 self.means.add({name: value}, weight)
         self._start_over()
         if broken := [client for client, size in everyones if not math.isfinite(size)]:
+            if self._is_blind:
+                raise Diverged(
+                    f"round {self.round}: a client's update was too large for "
+                    "--secure_aggregation or not finite, and was not applied; try a lower --lr"
+                )
             raise Diverged(
                 f"round {self.round}: client {min(broken)} sent a non-finite update, which was "
                 "not applied; try a lower --lr or --server.lr, --precision 32 or --drop_nonfinite"
@@ -84,6 +92,8 @@ class RoundMetrics:
 
     def add_drift(self, mine: list[tuple[float, Tensor]], weighted_sum: Weights) -> None:
         """From the weight and `length` of each update that this rank added to the sum."""
+        if self._is_blind:
+            return
         sum_length, *values = read([self.length(weighted_sum), *(v for pair in mine for v in pair)])
         weights, lengths = np.concatenate(self.ranks.gather(values)).reshape(-1, 2).T
         if weights.any() and any(name in self._trained for name in weighted_sum):

@@ -16,7 +16,7 @@ from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
 from fedssl.seeding import seeded
 
-_ALGORITHM, _LOSS_SCALE = "algorithm", "loss_scale"
+_BESIDE_THE_MODEL = _ALGORITHM, _STEPS, _LOSS_SCALE = "algorithm", "steps", "loss_scale"
 
 Visit = Callable[[Client], tuple[Update, Work]]
 
@@ -32,7 +32,7 @@ class Simulator:
         states: ClientStates | None,
         keeps_weights: bool,
         sharing_batches: Ranks,
-        steps: Sequence[UpdateStep],
+        steps: Sequence[UpdateStep] = (),
         drops_nonfinite: bool = False,
     ) -> None:
         self.trainers, self.data, self.states, self.steps = trainers, data, states, steps
@@ -47,7 +47,7 @@ class Simulator:
         message = take_means(self.trainers[kind].model, message)
         site = Site(client, message, progress, self.trainers[kind], self.data)
         shared, local = self._defaults[kind]
-        kept, site.state, loss_scale = self._load(client)
+        kept, site.state, site.carried, loss_scale = self._load(client)
         if half := self.trainers[kind].half:
             half.load_client_state(loss_scale)
         site.is_new = not kept
@@ -70,13 +70,14 @@ class Simulator:
 
     def kept_by(self, client: Client) -> tuple[Weights, Weights]:
         """The client's tensors of the model, and those of the algorithm."""
-        return self._load(client)[:2]
+        own, of_algorithm, *_ = self._load(client)
+        return own, of_algorithm
 
-    def _load(self, client: Client) -> tuple[Weights, Weights, Weights]:
+    def _load(self, client: Client) -> list[Weights]:
         stored = (self.states.load(client.id) if self.states else None) or {}
-        others = f"{_ALGORITHM}/", f"{_LOSS_SCALE}/"
+        others = tuple(f"{part}/" for part in _BESIDE_THE_MODEL)
         own = {name: tensor for name, tensor in stored.items() if not name.startswith(others)}
-        return own, unnest(_ALGORITHM, stored), unnest(_LOSS_SCALE, stored)
+        return [own, *(unnest(part, stored) for part in _BESIDE_THE_MODEL)]
 
     def _keep(self, site: Site, loss_scale: Weights) -> None:
         if not self.states:
@@ -90,4 +91,5 @@ class Simulator:
         self.sharing_batches.gather(None)  # no rank may still be reading the file
         if self.sharing_batches.rank == 0:
             stored = tensors | nest(_ALGORITHM, site.state) | nest(_LOSS_SCALE, loss_scale)
+            stored |= nest(_STEPS, site.carried)
             self.states.save(site.client.id, site.progress.done + 1, stored)

@@ -51,6 +51,7 @@ class Site:
         model: The method, with the client's local state. Its other weights are the client's own
             last ones if the algorithm has `keeps_weights`, and otherwise those received.
         state: The algorithm's tensors on this client, empty at first. Needs `keeps_state`.
+        carried: The same for the update steps, each under names of its own.
         is_new: Whether the client kept no model or local state from an earlier round.
         public: The public images, as uint8.
         views: The run's augmentations.
@@ -65,11 +66,12 @@ class Site:
         received: Message,
         progress: Progress,
         trainer: ClientTrainer,
-        data: TrainingData,
+        supplies: TrainingData,
     ) -> None:
-        self.client, self.received, self.progress = client, received, progress
+        self.client, self.received, self.progress, data = client, received, progress, supplies
         self.model, self.public, self.views = trainer.model, data.public, data.views
         self.state: Weights = {}
+        self.carried: Weights = {}
         self.is_new = True
         self.rng = stream(data.seed, "site", progress.done, client.id)
         self.steps, self.images_seen, self.logged = 0, 0, Tally()

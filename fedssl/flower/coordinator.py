@@ -1,9 +1,14 @@
 """A federation whose clients are played by their own machines."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
 from fedssl.federation import Client, Federation, Message, Update, Weights
 from fedssl.federation.client_states import ClientStates
@@ -11,51 +16,126 @@ from fedssl.federation.messages import Work
 from fedssl.federation.simulator import Visit
 from fedssl.federation.site import Task
 from fedssl.flower.link import Link
+from fedssl.flower.masked_exchange import MOST_SITES, Replies, ask_masked
+from fedssl.flower.records import COUNT, SUMS, VISIT, WORTH
 from fedssl.flower.roster import Roster
-from fedssl.flower.wire import VISIT, Payload, VisitRequest
+from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.methods import Method
 from fedssl.models.freezing import frozen_tensors
 from fedssl.options.layers import Layer
 from fedssl.schedules import Progress
-from fedssl.text import listed
+from fedssl.text import listed, printable
+
+# A masked reply has these figures among its tensors.
+_MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
 
 
 class Coordinator(Federation):
-    """A site that does not reply counts as one that dropped out. `flags` configure the sites."""
+    """A site that does not reply counts as one that dropped out.
 
-    def __init__(self, link: Link, roster: Roster, flags: Layer, **kwargs: Any) -> None:
+    Args:
+        flags: What configures the sites.
+        quorum: The share of the sites that must reply to a message, or else the run stops.
+        roster_file: Where to note the sites that join. With None, none may.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        roster: Roster,
+        flags: Layer,
+        quorum: float = 0.0,
+        roster_file: Path | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.link, self.roster, self.flags = link, roster, flags
+        self.quorum, self.roster_file = quorum, roster_file
         self._have_frozen: set[str] = set()
+        self._turned_away: set[int] = set()
 
-    def ask(self, kind: str, payloads: Mapping[str, Payload]) -> dict[str, Payload]:
-        """The frozen tensors go to a site once, and again if it has failed since."""
+    def on_train_epoch_start(self) -> None:
+        """Take in the sites that have come. A resumed run takes each in at the same round."""
         self.link.wait_for(1)  # or the rounds would run out with nobody there
         self.link.greet()
+        known = set(map(name_key, self.roster.names))
+        for node, name in self.link.online().items():
+            if name_key(name) not in known and node not in self._turned_away:
+                known.add(name_key(name))
+                self._consider(node, name)
+        for id in range(len(self.clients), self.roster.count_at(self.current_epoch)):
+            self.clients_per_round += self.clients_per_round == len(self.clients)
+            kept = math.ceil(self.data.keep * self.roster.images[id])
+            self.clients.append(Client(id, np.arange(kept)))
+
+    def ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> Replies:
+        """The frozen tensors go to a site once, and again if it has failed since."""
+        if kind not in (VISIT, SUMS, WORTH):
+            return self.link.ask(kind, payloads, enough)
         frozen = frozen_tensors(self.method)
         whole = {
             name: payload if name in self._have_frozen else replace(payload, frozen=frozen)
             for name, payload in payloads.items()
         }
-        replies = self.link.ask(kind, whole)
-        self._have_frozen = (self._have_frozen - payloads.keys()) | replies.keys()
+        replies = self.link.ask(kind, whole, enough)
+        self._have_frozen = (self._have_frozen - payloads.keys()) | set(replies)
         return replies
+
+    def gather(
+        self, kind: str, payloads: Mapping[str, Payload], what: str, fewest: int | None = None
+    ) -> Replies:
+        """The replies to one exchange. Under secure aggregation, only their sum has a meaning.
+
+        Args:
+            what: Names the exchange to the user.
+            fewest: How many sites a masked sum must hold; by default the threshold's share.
+        """
+        if not payloads:
+            return {}
+        quorum = math.ceil(self.quorum * len(payloads) - 1e-9)
+        if self.secure_threshold:
+            fewest = max(fewest or 0, self._fewest_of(len(payloads)))
+            replies = ask_masked(self.ask, kind, payloads, fewest, max(quorum, fewest))
+        else:
+            replies = self.ask(kind, payloads, max(quorum, 1))
+        absent = listed([name for name in payloads if name not in replies])
+        if len(replies) < quorum:
+            raise UsageError(
+                f"{what} is short of its quorum of {quorum}, without {absent}: bring them back or "
+                "lower quorum in the run config, and then resume"
+            )
+        if self.secure_threshold and not replies:
+            print(f"{what} stays masked, as fewer than {fewest} sites replied.", flush=True)
+        elif absent:
+            print(f"{what} goes on without {absent}.", flush=True)
+        return replies
+
+    def questions(
+        self, names: Collection[str], task: str, at: Progress, weights: Weights, given: Weights
+    ) -> dict[str, Payload]:
+        """One message about the classifier for each site of these names."""
+        sites = zip(self.roster.names, self.clients, strict=False)
+        return {
+            name: _of_round(at.done, self._request(client, task, at).payload(weights, given))
+            for name, client in sites
+            if name in names
+        }
 
     def dispatch(
         self, clients: Sequence[Client], messages: Mapping[int, Message], task: Task, at: Progress
     ) -> tuple[Sequence[Client], Visit]:
-        names, payloads = self.roster.names, {}
+        names, payloads, round = self.roster.names, {}, at.done + 1
         for client in clients:
-            request, message = self._request(client, task, at), messages[client.id]
-            payloads[names[client.id]] = request.payload(message.weights, message.extras)
-        replies = self.ask(VISIT, payloads)
-        if absent := [name for name in payloads if name not in replies]:
-            print(f"Round {at.done + 1} goes on without {listed(absent)}.", flush=True)
+            request, message = self._request(client, self._name_of(task), at), messages[client.id]
+            payload = request.payload(message.weights, message.extras)
+            payloads[names[client.id]] = _of_round(round, payload)
+        replies = self.gather(VISIT, payloads, f"Round {round}", self._fewest_of(len(messages)))
 
         def reply_of(client: Client) -> tuple[Update, Work]:
             reply = replies.pop(names[client.id])
-            update = Update(client.id, reply.weights, reply.facts["weight"], reply.extras)
-            return update.to(self.device), Work(reply.facts["images"], reply.facts["logged"])
+            facts = _MASKED | reply.facts
+            update = Update(client.id, reply.weights, facts["weight"], reply.extras)
+            return update.to(self.device), Work(facts["images"], facts["logged"])
 
         return [client for client in clients if names[client.id] in replies], reply_of
 
@@ -65,10 +145,43 @@ class Coordinator(Federation):
     def client_model(self, client: Client) -> Method:
         raise UsageError(self._refusal("the models that it saves stay at the sites"))
 
-    def _request(self, client: Client, task: Task, at: Progress) -> VisitRequest:
+    def _consider(self, node: int, name: str) -> None:
+        obstacle, site = self._against_joining(), printable(name)
+        if obstacle is None:
+            asked = {name: Payload({"flags": self.flags})}
+            if reply := self.link.ask(COUNT, asked, enough=0).get(name):
+                assert self.roster_file is not None
+                self.roster = self.roster.joined_by(name, reply.facts, self.current_epoch)
+                self.roster.write(self.roster_file)
+                print(f"Site {site} joins in round {self.current_epoch + 1}.", flush=True)
+                return
+        self._turned_away.add(node)
+        print(f"Site {site} cannot join, as {obstacle or 'it could not start'}.", flush=True)
+
+    def _against_joining(self) -> str | None:
+        obstacles = {
+            "join is false in the run config": self.roster_file is None,
+            "--privacy counts on a fixed number of clients": self.privacy,
+            "the --algorithm counts on a fixed set of clients": self.algorithm.needs_single_updates,
+            "each client has a learned vector; use --method.user_vectors cohort": (
+                getattr(self.method, "verifier", None) and not self.method.meets_cohort
+            ),
+            f"--secure_aggregation takes {MOST_SITES} sites at most": (
+                self.secure_threshold and len(self.roster.names) >= MOST_SITES
+            ),
+        }
+        return next((reason for reason, applies in obstacles.items() if applies), None)
+
+    def _fewest_of(self, asked: int) -> int:
+        return max(step.fewest(asked) for step in self.sites.steps)
+
+    def _name_of(self, task: Task) -> str:
         name = getattr(task, "__name__", repr(task))
         if self.algorithm.task_named(name) != task:
             raise UsageError(self._refusal(f"its task {name} is no method of its class"))
+        return name
+
+    def _request(self, client: Client, task: str, at: Progress) -> VisitRequest:
         return VisitRequest(
             flags=self.flags,
             scaling=getattr(self.method.encoder, "scaling", {}),
@@ -78,7 +191,7 @@ class Coordinator(Federation):
             checksum=self.roster.checksums[client.id],
             done=at.done,
             rounds=at.total,
-            task=name,
+            task=task,
             state=self.states.rounds.get(client.id) if self.states else None,
             checkpointed=self.states.checkpointed.get(client.id) if self.states else None,
         )
@@ -86,6 +199,11 @@ class Coordinator(Federation):
     def _refusal(self, reason: str) -> str:
         name = type(self.algorithm).__name__
         return f"Flower cannot carry --algorithm {name}, as {reason}: simulate it instead"
+
+
+def _of_round(round: int, payload: Payload) -> Payload:
+    """For the site's log."""
+    return replace(payload, facts=payload.facts | {"round": round})
 
 
 class RemoteStates(ClientStates):

@@ -1,7 +1,7 @@
 """The sites by name, over Flower's grid, whose node ids change when a node starts again."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from flwr.app import Message as Envelope
 from flwr.common.constant import ErrorCode
@@ -9,18 +9,33 @@ from flwr.serverapp import Grid
 
 from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
-from fedssl.flower.wire import HELLO, Payload
+from fedssl.flower.records import HELLO
+from fedssl.flower.spool import Spool
+from fedssl.flower.wire import Payload
 from fedssl.text import printable
 from fedssl.version import __version__
 
-_FAULTS_OF_THE_APP = (ErrorCode.LOAD_CLIENT_APP_EXCEPTION, ErrorCode.CLIENT_APP_RAISED_EXCEPTION)
+_CAUSES = {
+    ErrorCode.INVALID_FAB: (
+        "refused the app: its --trusted-entities accepts only signed apps, and no local one"
+    ),
+    ErrorCode.CLIENT_APP_CRASHED: "crashed, or ran out of memory: see the site's own log",
+    ErrorCode.NODE_UNAVAILABLE: "went offline",
+    ErrorCode.MESSAGE_UNAVAILABLE: "did not get its message in time",
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: "sent a reply that got lost",
+}
+_PULLED_AT_ONCE = 2  # and so held in memory
 
 
 class Link:
-    """Asks sites, and waits at most `timeout` seconds for their replies."""
+    """Asks sites, and waits at most `timeout` seconds for their replies.
 
-    def __init__(self, grid: Grid, timeout: float) -> None:
-        self.grid, self.timeout = grid, timeout
+    Args:
+        deadline: The seconds after which it stops waiting if enough sites have replied.
+    """
+
+    def __init__(self, grid: Grid, timeout: float, deadline: float | None = None) -> None:
+        self.grid, self.timeout, self.deadline = grid, timeout, deadline or timeout
         self._names: dict[int, str] = {}
         self._failing: set[int] = set()
 
@@ -37,40 +52,63 @@ class Link:
     def greet(self, with_classes: bool = False) -> list[Payload]:
         """Learn the names of the nodes that are new. Returns their replies."""
         new = [node for node in self.grid.get_node_ids() if node not in self._names]
-        replies = self._send(HELLO, dict.fromkeys(new, Payload({"with_classes": with_classes})))
-        for node, reply in replies.items():
-            name, version = reply.facts["name"], reply.facts["version"]
+        asked = dict.fromkeys(new, Payload({"with_classes": with_classes}))
+        hellos = []
+        for node, reply in self._send(HELLO, asked, enough=0 if self._names else len(new)):
+            hellos.append(hello := Payload.unpack(reply.content))
+            name, version = hello.facts["name"], hello.facts["version"]
             if version != __version__:
                 raise UsageError(
                     f"site {name} has fedssl {version}, and the server {__version__}: "
                     "install the same on both"
                 )
             self._names[node] = name
-        return list(replies.values())
+        return hellos
 
-    def ask(self, kind: str, payloads: Mapping[str, Payload]) -> dict[str, Payload]:
+    def online(self) -> dict[int, str]:
+        """The nodes that have been greeted and are still there, oldest first."""
+        there = set(self.grid.get_node_ids())
+        return {node: name for node, name in self._names.items() if node in there}
+
+    def ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> Spool:
         """The replies of the sites that gave one. Of two nodes with one name, the newer counts."""
-        online = set(self.grid.get_node_ids())
-        nodes = {name_key(name): node for node, name in self._names.items() if node in online}
+        nodes = {name_key(name): node for node, name in self.online().items()}
         sites = {nodes[name_key(site)]: site for site in payloads if name_key(site) in nodes}
-        replies = self._send(kind, {node: payloads[site] for node, site in sites.items()})
-        return {sites[node]: reply for node, reply in replies.items()}
-
-    def _send(self, kind: str, payloads: Mapping[int, Payload]) -> dict[int, Payload]:
-        if not payloads:
-            return {}
-        envelopes = [
-            Envelope(p.pack(), node, kind, ttl=self.timeout) for node, p in payloads.items()
-        ]
-        replies, fault = {}, f"none replied within the timeout of {self.timeout:g} s"
-        for reply in self.grid.send_and_receive(envelopes, timeout=self.timeout):
-            node = reply.metadata.src_node_id
-            if reply.has_content():
-                replies[node] = Payload.unpack(reply.content)
-            elif reply.error.code in _FAULTS_OF_THE_APP:
-                fault = printable(f"{self._names.get(node, node)} gave {reply.error.reason}")
-                print(f"Site {fault}", flush=True)
-        self._failing = (self._failing | payloads.keys()) - replies.keys()
-        if (online := set(self.grid.get_node_ids())) and online <= self._failing:
-            raise UsageError(f"every site failed: {fault}")
+        asked, replies = {node: payloads[site] for node, site in sites.items()}, Spool()
+        for node, reply in self._send(kind, asked, len(asked) if enough is None else enough):
+            replies.put(sites[node], reply.content)
         return replies
+
+    def _send(
+        self, kind: str, payloads: Mapping[int, Payload], enough: int
+    ) -> Iterator[tuple[int, Envelope]]:
+        waiting = {
+            sent: node
+            for node, payload in payloads.items()
+            for sent in self.grid.push_messages(
+                [Envelope(payload.pack(), node, kind, ttl=self.timeout)]
+            )
+        }
+        fault, replied = f"none replied within the timeout of {self.timeout:g} s", set()
+        started = time.monotonic()
+        while waiting:
+            for reply in self._pull(list(waiting)):
+                node = waiting.pop(reply.metadata.reply_to_message_id)
+                if reply.has_content():
+                    replied.add(node)
+                    yield node, reply
+                else:
+                    cause = _CAUSES.get(reply.error.code, f"gave {reply.error.reason}")
+                    fault = printable(f"{self._names.get(node, node)} {cause}")
+                    print(f"Site {fault}", flush=True)
+            waited = time.monotonic() - started
+            if waited > (self.deadline if len(replied) >= enough else self.timeout):
+                break
+            time.sleep(bool(waiting) * min(0.05 + waited / 50, 2))
+        self._failing = (self._failing | payloads.keys()) - replied
+        if payloads and (online := set(self.grid.get_node_ids())) and online <= self._failing:
+            raise UsageError(f"every site failed: {fault}")
+
+    def _pull(self, ids: list[str]) -> Iterator[Envelope]:
+        for start in range(0, len(ids), _PULLED_AT_ONCE):
+            yield from self.grid.pull_messages(ids[start : start + _PULLED_AT_ONCE])

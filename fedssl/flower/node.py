@@ -1,21 +1,25 @@
 """A site's half: its own images, and the client of a `Federation` that holds them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import torch
-from flwr.app import Context
-from flwr.app import Message as Envelope
-from flwr.clientapp import ClientApp
+from flwr.app import RecordDict
 
 from fedssl.data import Assignment, ImageData, ImageSet, Partition
 from fedssl.data.sources import Source, open_source
 from fedssl.errors import UsageError
+from fedssl.evaluation.summed_head import Head
 from fedssl.federation import Federation, Message, Weights
 from fedssl.federation.client_states import ClientStates
 from fedssl.federation.weights import copy_into
+from fedssl.flower import records
+from fedssl.flower.masking import Masker
+from fedssl.flower.sent_log import log_sent
+from fedssl.flower.site_app import site_app
+from fedssl.flower.site_scoring import SiteScoring
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
@@ -38,19 +42,50 @@ _FLAGS = {
     "accelerator": "accelerator",
 }
 
+# Whether the site's labels join the classifier's sums, and whether it has a row in sites.csv.
+_CHOICES = ("labels", "own_row")
+
 
 class Node:
-    """Flower starts a process for each message, so all that lasts is on the disk."""
+    """It may be made anew for each message, so all that must last is on the disk."""
 
     def __init__(self, settings: dict[str, str]) -> None:
-        if "source" not in settings or settings.keys() - {*_FLAGS, "name"}:
+        if "source" not in settings or settings.keys() - {*_FLAGS, *_CHOICES, "name"}:
             raise UsageError(
                 f"--node-config has {', '.join(settings) or 'nothing'}: give source, and "
-                f"optionally name, {', '.join(list(_FLAGS)[1:])}"
+                f"optionally name, {', '.join([*_FLAGS, *_CHOICES][1:])}"
             )
         self.own = {flag: settings[key] for key, flag in _FLAGS.items() if key in settings}
         self.name = settings.get("name") or Path(settings["source"]).expanduser().absolute().name
         self.root = Path(Config([self.own])["data.root"]).expanduser()
+        self.choices = {key: _as_bool(key, settings[key]) for key in _CHOICES if key in settings}
+        self._built: tuple[object, Federation] | None = None
+
+    def answer(self, kind: str, content: RecordDict) -> RecordDict:
+        """Every reply is made here: masked if the server sent the means, and logged."""
+        message = Payload.unpack(content)
+        facts, file = message.facts, quote(self.name, safe="", errors="surrogateescape")
+        round, sealed = facts.pop("round", None), facts.pop("sealed", None)
+        masker = Masker(self.root / "masks" / f"{file}-{facts.get('run', 0):x}.secrets")
+        answers = {
+            records.HELLO: lambda: self.hello(message),
+            records.COUNT: lambda: self.count(message),
+            records.VISIT: lambda: self.visit(message),
+            records.SUMS: lambda: self.sums(message),
+            records.WORTH: lambda: self.worth(message),
+            records.KEYS: lambda: Payload({"masking": masker.advertise()}),
+            records.SHARE: lambda: Payload(
+                {"masking": masker.share(facts["me"], facts["keys"], facts["threshold"])}
+            ),
+            records.UNMASK: lambda: Payload({"masking": masker.reveal(facts["survivors"])}),
+        }
+        reply = answers[kind]()
+        if sealed is not None:
+            sets = reply.weights, reply.extras
+            reply = Payload({}, *({name: t.cpu() for name, t in each.items()} for each in sets))
+            masker.mask(reply.tensors(), sealed)
+        log_sent(self.root / "sent" / f"{file}.jsonl", kind, round, reply)
+        return reply.pack()
 
     def hello(self, payload: Payload) -> Payload:
         classes = self._source().classes if payload.facts["with_classes"] else []
@@ -67,6 +102,8 @@ class Node:
     def visit(self, payload: Payload) -> Payload:
         request = VisitRequest(**payload.facts)
         federation = self._federation(request, payload.frozen)
+        if federation.states:
+            _go_back(federation.states, request)
         task = federation.algorithm.task_named(request.task)
         assert task is not None
         update, work = federation.sites.visit(
@@ -81,7 +118,36 @@ class Node:
         facts = {"weight": float(update.weight), "images": work.images, "logged": logged}
         return Payload(facts, update.delta, update.extras)
 
+    def sums(self, payload: Payload) -> Payload:
+        request = VisitRequest(**payload.facts)
+        scoring = self._scoring(request, payload.frozen)
+        return Payload({}, extras=scoring.sums(request.task, payload.weights, payload.extras))
+
+    def worth(self, payload: Payload) -> Payload:
+        request = VisitRequest(**payload.facts)
+        scoring = self._scoring(request, payload.frozen)
+        if not self.choices.get("own_row", not scoring.federation.secure_threshold):
+            return Payload({})
+        client = scoring.federation.clients[request.client]
+        alone = Progress(request.done, request.rounds) if request.task == "alone" else None
+        return Payload(scoring.row(client, payload.weights, Head(**payload.extras), alone))
+
+    def _scoring(self, request: VisitRequest, frozen: Weights) -> SiteScoring:
+        federation = self._federation(request, frozen)
+        return SiteScoring(federation, self._folder(request), self.choices.get("labels", True))
+
+    def _folder(self, request: VisitRequest) -> Path:
+        return self.root / "sites" / f"{request.run:x}-{request.client:d}"
+
     def _federation(self, request: VisitRequest, frozen: Weights) -> Federation:
+        """The one of the last message, if that will do."""
+        key = replace(request, done=0, task="", state=None, checkpointed=None)
+        if frozen or not self._built or self._built[0] != key:
+            self._built = None  # so that two are never in memory
+            self._built = key, self._build(request, frozen)
+        return self._built[1]
+
+    def _build(self, request: VisitRequest, frozen: Weights) -> Federation:
         config = self._config(request.flags)
         data = self._data(config)
         if data.fingerprint() != request.checksum:
@@ -91,7 +157,7 @@ class Node:
             )
         with seeded(config["seed"], "constructors"):
             parts = make_parts(config) | {"partition": _OnlyHere(request.client, request.clients)}
-            folder = self.root / "sites" / f"{request.run:x}-{request.client:d}"
+            folder = self._folder(request)
             federation: Federation = config.make(
                 "federation", data=data, client_folder=folder, **parts
             )
@@ -104,8 +170,6 @@ class Node:
         device = torch.empty(0, device=config.make("hardware").device_type).device
         federation.to(device).prepare(Ranks(device=device), request.rounds)
         federation.open_sites()
-        if federation.states:
-            _go_back(federation.states, request)
         return federation
 
     def _config(self, flags: Layer) -> Config:
@@ -135,6 +199,12 @@ class _OnlyHere(Partition):
         )
 
 
+def _as_bool(key: str, text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise UsageError(f"{key} in --node-config cannot be {text}: write true or false")
+    return text.lower() == "true"
+
+
 def _kept(path: Path, tensors: Weights) -> Weights:
     """These tensors, which are stored for later messages; or else those that were stored."""
     if not tensors:
@@ -150,20 +220,4 @@ def _go_back(states: ClientStates, request: VisitRequest) -> None:
     states.load_state_dict({"rounds": {request.client: request.state} if request.state else {}})
 
 
-def _handler(answer: Callable[[Node, Payload], Payload]) -> Callable[[Envelope, Context], Envelope]:
-    def handle(envelope: Envelope, context: Context) -> Envelope:
-        try:
-            node = Node({key: str(value) for key, value in context.node_config.items()})
-            reply = answer(node, Payload.unpack(envelope.content))
-        # Flower logs the cause here, and sends on only the last message, which names no file.
-        except Exception as error:
-            raise RuntimeError(f"{type(error).__name__}: see the site's own log") from error
-        return Envelope(reply.pack(), reply_to=envelope)
-
-    return handle
-
-
-app = ClientApp()
-app.query("hello")(_handler(Node.hello))
-app.query("count")(_handler(Node.count))
-app.train()(_handler(Node.visit))
+app = site_app(lambda settings, run, kind, content: Node(settings).answer(kind, content))

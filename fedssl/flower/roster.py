@@ -1,11 +1,12 @@
-"""Who takes part in a deployed run, fixed at its start and kept in its folder."""
+"""Who takes part in a deployed run, as kept in its folder."""
 
 import json
 import secrets
 import zlib
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from fedssl.data.sources.listing import in_order
 from fedssl.errors import UsageError, check_format
 from fedssl.files import replacing
 from fedssl.flower.link import Link
-from fedssl.flower.wire import COUNT, Payload
+from fedssl.flower.records import COUNT
+from fedssl.flower.wire import Payload
 from fedssl.options.layers import Layer
 from fedssl.storage import FORMAT_VERSION
 from fedssl.text import listed
@@ -24,10 +26,11 @@ from fedssl.text import listed
 
 @dataclass(frozen=True)
 class Roster:
-    """Client k is the site `names[k]`, in the order that a simulation gives their folders.
+    """Client k is the site `names[k]`, at first in the order that a simulation gives them.
 
     Attributes:
         run: Tells this run's states from another's at the sites.
+        joined: For each site that came later, and so stands last, the rounds done by then.
     """
 
     run: int
@@ -35,6 +38,23 @@ class Roster:
     images: list[int]
     checksums: list[int]
     classes: list[str]
+    joined: list[int] = field(default_factory=list)
+
+    def count_at(self, done: int) -> int:
+        """How many sites take part after so many rounds."""
+        return len(self.names) - sum(round > done for round in self.joined)
+
+    def founders(self) -> "Roster":
+        count = self.count_at(-1)
+        return Roster(
+            self.run, self.names[:count], self.images[:count], self.checksums[:count], self.classes
+        )
+
+    def joined_by(self, name: str, counted: Mapping[str, Any], done: int) -> "Roster":
+        images = [*self.images, counted["images"]]
+        checksums = [*self.checksums, counted["checksum"]]
+        joined = [*self.joined, max([done, *self.joined])]
+        return Roster(self.run, [*self.names, name], images, checksums, self.classes, joined)
 
     @classmethod
     def call(
@@ -87,6 +107,8 @@ class Roster:
 class RemoteData(ImageData):
     """As much of the sites' data as the server knows: how many images each has."""
 
+    is_remote = True
+
     def __init__(
         self,
         roster: Roster,
@@ -105,7 +127,8 @@ class RemoteData(ImageData):
         self.val = self.test = self.public = _blanks(np.arange(0))
 
     def fingerprint(self) -> int:
-        return zlib.crc32(json.dumps(asdict(self.roster)).encode())
+        founding = {key: value for key, value in asdict(self.roster).items() if key != "joined"}
+        return zlib.crc32(json.dumps(founding).encode())
 
 
 def _blanks(sites: np.ndarray) -> ImageSet:

@@ -14,7 +14,9 @@ from fedssl.data.levels import Levels
 from fedssl.errors import UsageError, check_range
 from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.link import Link
+from fedssl.flower.masked_exchange import MOST_SITES
 from fedssl.flower.roster import RemoteData, Roster
+from fedssl.flower.scoring import RemoteClassifier, RemoteSiteTable
 from fedssl.models.export import load_encoder
 from fedssl.models.published import weights_file
 from fedssl.options.layers import Layer, read_arguments
@@ -37,23 +39,23 @@ app = ServerApp()
 @app.main()
 def _main(grid: Grid, context: Context) -> None:
     settings = context.run_config
-    link = Link(grid, float(settings["timeout"]))
-    if status := serve(shlex.split(str(settings["flags"])), link, int(settings["sites"])):
+    link = Link(grid, float(settings["timeout"]), float(settings.get("deadline", 0)))
+    rules = float(settings.get("quorum", 0)), bool(settings.get("join", True))
+    if status := serve(shlex.split(str(settings["flags"])), link, int(settings["sites"]), *rules):
         raise RuntimeError(f"the run stopped with status {status}")
 
 
-def serve(arguments: list[str], link: Link, sites: int) -> int:
+def serve(
+    arguments: list[str], link: Link, sites: int, quorum: float = 0.0, join: bool = True
+) -> int:
     """Wait for that many sites, and train with all that have come. Returns as `train` does."""
     check_range("run-config sites", sites, at_least=1)
     check_range("run-config timeout", link.timeout, above=0)
-    beneath = {"data.source": "sites", "partition": "Natural"}
-    config = configure([beneath, *read_arguments(arguments)])
-    _check_deployable(config)
+    check_range("run-config deadline", link.deadline, above=0, at_most=link.timeout)
+    check_range("run-config quorum", quorum, at_least=0, at_most=1)
+    config = deployable(read_arguments(arguments))
     place, precision = Place(config), config["precision"]
     check_seed("seed", config["seed"])
-    take_size_of_start(config)
-    if not config["data.image_size"]:
-        raise UsageError("the sites must agree on a size: set --data.image_size")
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
         roster = Roster.read(place.folder.sites) if place.options.resume else None
@@ -65,10 +67,14 @@ def serve(arguments: list[str], link: Link, sites: int) -> int:
         levels = Levels.parse(config["data.channels"], config["data.range"], fit=config["data.fit"])
         sizes = {name: config[f"data.{name}"] for name in ("image_size", "label_fraction", "keep")}
         parts |= config.arguments("federation") | {
-            "data": RemoteData(roster, levels=levels, **sizes)
+            "data": RemoteData(roster.founders(), levels=levels, **sizes)
         }
-        federation = Coordinator(link, roster, flags(roster.classes), **parts)
-    run = _Deployment(federation, measures=[], callbacks=callbacks, config=config)
+        roster_file = place.folder.sites if join else None
+        federation = Coordinator(link, roster, flags(roster.classes), quorum, roster_file, **parts)
+    if config["secure_aggregation"] and len(roster.names) > MOST_SITES:
+        raise UsageError(f"--secure_aggregation takes {MOST_SITES} sites at most: start fewer")
+    classifier = RemoteClassifier(**config.arguments("classifier"))
+    run = _Deployment(federation, measures=[classifier], callbacks=callbacks, config=config)
     config.given["precision"] = precision  # each site settles auto for its own device
     if not place.options.resume:
         with run.folder.claimed():
@@ -77,7 +83,19 @@ def serve(arguments: list[str], link: Link, sites: int) -> int:
     return run.train()
 
 
+def deployable(layers: list[Layer]) -> Config:
+    """The options of a deployment, or a refusal of those that Flower cannot carry."""
+    config = configure([{"data.source": "sites", "partition": "Natural"}, *layers])
+    _check_deployable(config)
+    take_size_of_start(config)
+    if not config["data.image_size"]:
+        raise UsageError("the sites must agree on a size: set --data.image_size")
+    return config
+
+
 class _Deployment(Run):
+    site_table = RemoteSiteTable
+
     def how_to_resume(self) -> str:
         return f"flwr run again, with the flags --resume {shlex.quote(str(self.folder.path))}"
 

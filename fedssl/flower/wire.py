@@ -8,9 +8,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedssl.federation import Weights, nest, unnest
-
-# Flower's types of message: who a node is, how much it holds, and an algorithm's task.
-HELLO, COUNT, VISIT = "query.hello", "query.count", "train"
+from fedssl.flower.records import COUNT, HELLO, VISIT  # noqa: F401 - released here
 
 
 @dataclass(frozen=True)
@@ -22,9 +20,12 @@ class Payload:
     extras: Weights = field(default_factory=dict)
     frozen: Weights = field(default_factory=dict)
 
+    def tensors(self) -> Weights:
+        sets = {"weights": self.weights, "extras": self.extras, "frozen": self.frozen}
+        return {key: t for name, each in sets.items() for key, t in nest(name, each).items()}
+
     def pack(self) -> RecordDict:
-        tensors = nest("weights", self.weights) | nest("extras", self.extras)
-        tensors |= nest("frozen", self.frozen)
+        tensors = self.tensors()
         arrays = {name: Array(tensor.numpy(force=True)) for name, tensor in tensors.items()}
         facts = ConfigRecord({"json": json.dumps(self.facts)})
         return RecordDict({"facts": facts, "tensors": ArrayRecord(arrays)})
@@ -46,7 +47,7 @@ class VisitRequest:
         scaling: The mean and std of the encoder's input.
         run: Names the site's folder of states.
         checksum: What the site's images gave when the run began.
-        task: The name of the algorithm's method to run.
+        task: The name of the algorithm's method to run, or of a question about the classifier.
         state: The round whose state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
     """
@@ -65,6 +66,8 @@ class VisitRequest:
 
     def payload(self, weights: Weights, extras: Weights) -> Payload:
         return Payload(asdict(self), weights, extras)
+
+    parcel = payload  # as released
 
 
 Parcel, Order = Payload, VisitRequest  # as released

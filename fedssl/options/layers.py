@@ -21,6 +21,7 @@ _GROUPS = {
     "adapter",
     "algorithm",
     "classifier",
+    "compression",
     "data",
     "knn",
     "method",

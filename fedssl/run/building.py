@@ -80,7 +80,8 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
 
 def make_parts(config: Config) -> dict[str, Any]:
     """The arguments of a `Federation` that are objects, but for the data."""
-    parts = {n: config.make(n) for n in ("method", "partition", "algorithm", "server", "views")}
+    names = ("method", "partition", "algorithm", "server", "compression", "views")
+    parts = {name: config.make(name) for name in names}
     return parts | {"privacy": config.make("privacy") if config.is_changed("privacy") else None}
 
 

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProbe
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Privacy
+from fedssl.federation import Federation, Privacy, Uncompressed
 from fedssl.models.adapters import Full
 from fedssl.models.export import is_exported
 from fedssl.models.origin import Origin
@@ -150,7 +150,7 @@ class Config:
         """What the runs of earlier releases did, for options that those runs do not name."""
         marked = ((flag, mark) for flag, marks in self._marks().items() for mark in marks)
         former = {flag: mark.value for flag, mark in marked if isinstance(mark, Formerly)}
-        return former | {"adapter": Full.__name__}
+        return former | {"adapter": Full.__name__, "compression": Uncompressed.__name__}
 
     def if_absent(self) -> dict[str, Any]:
         """What a stored run did about each option that it does not name."""
@@ -268,6 +268,7 @@ def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
         "data": [section(ImageData, "data")],
         "views": [section(Views, "views")],
         **{role: [section(classes[role], role)] for role in ("partition", "algorithm", "server")},
+        "compression": [section(classes["compression"], "compression")],
         "privacy": [section(Privacy, "privacy")],
         "probe": [section(LinearProbe, "probe", frozenset(["every"]))],
         "knn": [section(KNN, "knn", _AS_THE_PROBE)],

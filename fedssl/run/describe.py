@@ -84,10 +84,14 @@ def describe_data(data: ImageData, source: str) -> Iterator[str]:
     names = listed(data.classes) or "no labels"
     bands = {1: " in one band", 3: ""}.get(data.levels.count, f" in {data.levels.count} bands")
     public = f"{len(data.public)} public, " if len(data.public) else ""
+    counts = (
+        f"The sites: {len(data.train)} training"
+        if data.is_remote
+        else f"{printable(source)}: {len(data.train)} training, {public}{len(data.val)} validation "
+        f"and {len(data.test)} test"
+    )
     yield (
-        f"{printable(source)}: {len(data.train)} training, {public}{len(data.val)} validation "
-        f"and {len(data.test)} test images of {data.image_size} pixels{bands}; "
-        f"{len(data.classes)} classes ({names})"
+        f"{counts} images of {data.image_size} pixels{bands}; {len(data.classes)} classes ({names})"
     )
     yield from map(printable, data.notes)
 
@@ -128,7 +132,9 @@ def _labels(experiment: Federation | Pooled, config: Config) -> Iterator[str]:
             f"Training sees {visible} labels, and adds the label losses. "
             f"The probe and kNN use {pool}{cap}."
         )
-    if not len(data.val) + len(data.test):
+    if data.is_remote:
+        yield "The held-out images stay at the sites too, so there is no probe or kNN."
+    elif not len(data.val) + len(data.test):
         yield "No held-out images are here, so the probe and kNN score nothing."
     elif not can_classify(data):
         yield "The probe and kNN are off, as they need labels of two classes or more."

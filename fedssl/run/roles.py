@@ -36,6 +36,8 @@ class Role:
         refuse_stand_in(self.flag, name)
         if "." in name:
             return self._import(name)
+        if self.default is federation.Uncompressed and name.lower() in ("none", "null"):
+            return self.default
         for known, cls in self.built_in.items():
             if known.lower() == name.lower().replace("_", "").replace("-", ""):
                 return cls
@@ -74,6 +76,7 @@ ROLES = {
         Role("adapter", adapters.Adapter, adapters.Full, (adapters,)),
         Role("partition", data.Partition, data.IID, (data,)),
         Role("algorithm", federation.Average, federation.Average, (federation, baselines)),
+        Role("compression", federation.Compression, federation.Uncompressed, (federation,)),
         Role("server", federation.Server, federation.FedAdam, (federation,)),
     ]
 }

@@ -13,6 +13,7 @@ PURPOSES = {
     "predict": "Label images with a run's classifier.",
     "embed": "Write an encoder's features of a set of images.",
     "export": "Write the encoder and classifier as ONNX, and for torchvision or timm.",
+    "deploy": "Run a deployment on this machine, or write the kits for real ones.",
     "check": "Try this machine, and say which flags to use on it.",
 }
 

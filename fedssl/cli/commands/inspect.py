@@ -10,13 +10,16 @@ from fedssl.callbacks.report_samples import data_exhibits
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import partitioned
 from fedssl.data import Assignment, ImageData
+from fedssl.errors import Diverged, UsageError
 from fedssl.evaluation.fairness import label_skew
 from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.tables import render
 from fedssl.run.building import configure
+from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
+from fedssl.run.traffic import bytes_a_client
 
 _MOST_ROWS = 20
 
@@ -27,12 +30,14 @@ class Inspect(Command):
 
     Args:
         out: The folder for the pictures.
+        traffic: Whether to predict the bytes of a round, which builds the model and tries it.
     """
 
     paths = ""
     shares = ("",)
 
     out: str = "runs/inspect"
+    traffic: bool = True
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         config = configure(layers)
@@ -51,6 +56,20 @@ class Inspect(Command):
                 with output(path) as file:
                     file.write(as_file(figure, "png"))
                 print(f"Picture: {path}")
+        if self.traffic and not config["centralized"]:
+            print(_traffic(config, data, len(assignment.members)))
+
+
+def _traffic(config: Config, data: ImageData, clients: int) -> str:
+    if config.values().get("pretrained"):
+        config.given["pretrained"] = False  # the shapes are the same, and need no download
+    try:
+        down, up = bytes_a_client(config, data, clients)
+    except (UsageError, Diverged) as refusal:
+        return f"The traffic is unknown, as training would stop: {refusal}"
+    return (
+        f"In a round, each of its clients receives {down / 1e6:.4g} MB and sends {up / 1e6:.4g} MB."
+    )
 
 
 def _classes(data: ImageData) -> list[list[str]]:

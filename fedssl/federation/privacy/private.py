@@ -2,6 +2,8 @@
 
 import secrets
 
+import numpy as np
+
 from fedssl.errors import UsageError
 from fedssl.federation.algorithms import Average, FederationView
 from fedssl.federation.privacy.accounting import epsilon_spent, noise_for
@@ -12,7 +14,6 @@ from fedssl.federation.update_steps import Clipping, Noise, UpdateStep, Weighted
 from fedssl.federation.weights import Weights, split_weights, trained_parameters
 from fedssl.methods import Method
 from fedssl.methods.momentum import MomentumMethod
-from fedssl.seeding import stream
 
 
 class Private(Average):
@@ -36,7 +37,7 @@ class Private(Average):
         # Each round has a new secret, so there is none to store. torch's seeds are too short.
         seed = self.privacy.seed
         secret = round.ranks.gather(secrets.randbits(128))[0] if seed is None else seed
-        round.secret = stream(secret, "privacy", round.progress.done)
+        round.secret = _keyed(secret, round.progress.done)
         joined = (round.secret.random(len(round.clients)) < self.rate).nonzero()[0].tolist()
         round.cohort = [round.clients[client] for client in joined]
         delta = self.inner.run_round(round)
@@ -102,3 +103,10 @@ class Private(Average):
     def _refusal(self, reason: str) -> str:
         name = type(self.inner).__name__
         return f"--privacy cannot cover --algorithm {name}, as {reason}: use Average or FedProx"
+
+
+def _keyed(key: int, round: int) -> np.random.Generator:
+    """AES in counter mode. NumPy's own generators can be predicted from their output."""
+    from randomgen import AESCounter
+
+    return np.random.Generator(AESCounter(key=key, counter=round << 64))

@@ -1,16 +1,19 @@
 """A step has a half that each client runs on its update, and one for the server, on the sum."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedssl.federation.messages import Update
+from fedssl.federation.messages import Update, Work
 from fedssl.federation.round_metrics import RoundMetrics
 from fedssl.federation.site import Site
 from fedssl.federation.weights import Weights
 from fedssl.metrics import Scalar
 from fedssl.ranks import Ranks
 from fedssl.schedules import Progress
+
+Replies = Iterator[tuple[Update, Work]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ServerSide:
         state: Tensors that last on the server: empty at first, and checkpointed.
         ranks: The processes of the run.
         secret: For draws that nobody may learn. `Private` gives all ranks the same.
+        asked: The ids of the clients in each exchange so far, the present one included.
     """
 
     progress: Progress
@@ -38,6 +42,7 @@ class ServerSide:
     ranks: Ranks
     report: RoundMetrics
     secret: np.random.Generator = field(default_factory=np.random.default_rng)
+    asked: list[list[int]] = field(default_factory=list)
 
     def log(self, name: str, value: Scalar) -> None:
         self.report.means.add({name: value}, 1)
@@ -48,6 +53,14 @@ class UpdateStep:
 
     # The flag that asks for this step, if the server's algorithm may then see nothing but the sum.
     hides_updates: str | None = None
+    # Whether not even the server's logs can describe a single update.
+    is_blinding = False
+    # Whether its client half keeps tensors in `site.carried`.
+    keeps_state = False
+
+    def fewest(self, asked: int) -> int:
+        """How many of so many clients must reply, or else the exchange counts as empty."""
+        return 0
 
     def send(self, round: ServerSide) -> Weights:
         """What the client's half needs. It arrives in `site.received.extras`."""
@@ -56,8 +69,12 @@ class UpdateStep:
     def at_client(self, update: Update, site: Site) -> Update:
         return update
 
+    def receive(self, replies: Replies) -> Replies:
+        """Turn what travelled into updates that can be added, one for each that came."""
+        return replies
+
     def sent(self, like: Weights) -> Weights:
-        """The names and shapes of a delta after `at_client`, from those before."""
+        """The names and shapes of a delta after `at_client` and `receive`, from those before."""
         return like
 
     def at_server(self, total: Total, round: ServerSide) -> Total:

@@ -11,6 +11,7 @@ from fedssl.errors import UsageError
 from fedssl.federation.messages import Update
 from fedssl.federation.site import Site
 from fedssl.federation.update_steps.base import ServerSide, Total, UpdateStep
+from fedssl.federation.update_steps.noise import normal
 from fedssl.federation.weights import Weights, norm
 
 
@@ -57,7 +58,7 @@ class Clipping(UpdateStep):
         round.log("privacy/clip", float(clip))
         if self.quantile is not None:
             votes = read([extras["is_whole"] for extras in total.extras.values()])
-            lead = sum(votes) - len(votes) / 2 + round.secret.normal(0, self.count_noise)
+            lead = sum(votes) - len(votes) / 2 + self.count_noise * float(normal(round.secret, ()))
             whole = 0.5 + lead / total.weight
             round.state["clip"] = clip * math.exp(-self.lr * (whole - self.quantile))
         return replace(total, extras={})

@@ -30,9 +30,18 @@ class Noise(UpdateStep):
         # Every rank draws the same noise and adds it after the all-reduce, so it counts once.
         scale = self.multiplier(round.progress.total) * float(round.state["clip"])
         sums = list(total.delta.values())
-        draws = [round.secret.standard_normal(t.shape, dtype=np.float32) for t in sums]
+        draws = [normal(round.secret, t.shape) for t in sums]
         torch._foreach_mul_(sums, total.weight)
         noise = [to_device(draw, sums[0].device) for draw in draws]
         torch._foreach_add_(sums, torch._foreach_mul(noise, scale))
         divide(total.delta, self.cohort)
         return replace(total, weight=self.cohort)
+
+
+def normal(secret: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Half the sum of four draws, as in Opacus's secure mode. One draw can take so few values
+    that its last bits give it away (arXiv 2107.10138)."""
+    total = secret.standard_normal(shape, dtype=np.float32)
+    for _ in range(3):
+        total += secret.standard_normal(shape, dtype=np.float32)
+    return total / np.float32(2)

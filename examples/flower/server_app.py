@@ -1,0 +1,5 @@
+"""Flower looks for the server's app in this folder."""
+
+from fedssl.flower.server import app
+
+__all__ = ["app"]

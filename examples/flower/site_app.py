@@ -1,0 +1,5 @@
+"""Flower looks for the sites' app in this folder, and imports it for every message."""
+
+from fedssl.flower.relay import app
+
+__all__ = ["app"]

@@ -1,0 +1,85 @@
+"""A site's half of the classifier and of `sites.csv`. Its features never leave it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedssl.data import UNLABELLED
+from fedssl.evaluation import embed
+from fedssl.evaluation.risk import Labelled
+from fedssl.evaluation.site_scores import Score, own_head, score_on
+from fedssl.evaluation.summed_head import Head, Holding, Sums
+from fedssl.federation import Client, Federation, Weights
+from fedssl.federation.solo import train_alone
+from fedssl.federation.weights import copy_into, weights_of
+from fedssl.methods import Method
+from fedssl.models.sealed import load_sealed, save_sealed
+from fedssl.schedules import Progress
+
+# It brings the encoder, whose features are kept for the questions that follow.
+FIRST_QUESTION = "moments"
+# Under secure aggregation, a sum travels as so many of these.
+SUM_UNIT = 2.0**-32
+
+_SPLITS = ("train", "val", "test")
+_LARGEST_SUM = 2**24  # so that those of 128 sites fit in 64 bits
+
+
+class SiteScoring:
+    """With `uses_labels` false, every sum is over no image."""
+
+    def __init__(self, federation: Federation, folder: Path, uses_labels: bool) -> None:
+        self.federation, self.uses_labels = federation, uses_labels
+        self.path, self.classes = folder / "features.safetensors", len(federation.data.classes)
+
+    def sums(self, question: str, encoder: Weights, given: Sums) -> Sums:
+        method = self.federation.method
+        if question == FIRST_QUESTION and (method.adapter.trains or not self.path.exists()):
+            copy_into(weights_of(method.encoder), encoder)
+            found = {split: self._features(method, split) for split in _SPLITS}
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            save_sealed({f"{s}/{k}": t for s in found for k, t in enumerate(found[s])}, self.path)
+        sums = Holding(self._latest(), self.classes).answer(question, given)
+        if self.federation.secure_threshold:
+            return {name: _as_integers(total) for name, total in sums.items()}
+        return sums
+
+    def row(
+        self, client: Client, start: Weights, head: Head, alone: Progress | None
+    ) -> dict[str, Any]:
+        """From the run's first weights, its last head, and how long to train alone if at all."""
+        method, latest = self.federation.method, self._latest()
+
+        def on_its_own(model: Method) -> Score | None:
+            train, test = (
+                self._features(model, split) if method.adapter.trains else latest[split]
+                for split in ("train", "test")
+            )
+            return score_on(test, own_head(train, self.classes))
+
+        copy_into(weights_of(method), start)
+        scores = {"untouched": on_its_own(method), "federated": score_on(latest["test"], head)}
+        if not method.adapter.trains:
+            scores["alone"] = scores["untouched"]
+        elif alone and scores["untouched"]:
+            scores["alone"] = on_its_own(train_alone(self.federation, client, start, alone))
+        known = {kind: score for kind, score in scores.items() if score}
+        return {"labels": len(latest["train"][1]), "scores": known}
+
+    def _features(self, model: Method, split: str) -> Labelled:
+        data = self.federation.data
+        images, is_limited = getattr(data, split), split == "train" and data.label_fraction
+        labels = self.federation.visible_labels if is_limited else images.labels
+        rows = ((labels != UNLABELLED) & self.uses_labels).nonzero()[:, 0]
+        return embed(model.encoder, images.pixels, rows).cpu(), labels[rows]
+
+    def _latest(self) -> dict[str, Labelled]:
+        stored = load_sealed(self.path)
+        return {split: (stored[f"{split}/0"], stored[f"{split}/1"]) for split in _SPLITS}
+
+
+def _as_integers(total: torch.Tensor) -> torch.Tensor:
+    """Only the loss of a hopeless head can reach the limit."""
+    within = total.double().nan_to_num(_LARGEST_SUM).clamp(-_LARGEST_SUM, _LARGEST_SUM)
+    return (within / SUM_UNIT).round().long()

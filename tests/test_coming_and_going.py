@@ -1,0 +1,159 @@
+"""Sites that join, lag, crash and refuse, and a server that is killed."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from flwr.app import Error, Message
+from grid import FLAGS, Grid, deploy, facts, simulate
+from helpers import identical, rows, saved_weights
+
+import fedssl
+from fedssl.callbacks import saver
+from fedssl.flower.link import Link
+from fedssl.flower.server import serve
+from fedssl.flower.wire import Payload
+
+pytestmark = pytest.mark.usefixtures("sites")
+
+EVERYONE = "--clients_per_round=null"
+
+
+def counts(run):
+    return [row["train/clients"] for row in rows(run) if "train/clients" in row]
+
+
+def starting_in_round_one(grid, name):
+    def start(envelope):
+        if envelope.metadata.message_type == "train" and len(grid.nodes) == 2:
+            grid.start(name)
+        return False
+
+    grid.is_lost = start
+    return grid
+
+
+def test_a_site_joins_a_running_federation_as_it_joins_a_resumed_one(capsys):
+    flags = [EVERYONE, "--method=BYOL"]
+    running = deploy(starting_in_round_one(Grid("site1", "site2"), "site10"), *flags, out="running")
+    assert counts(running) == [2, 3, 3]
+    assert "Site site10 joins in round 2." in capsys.readouterr().out
+    deploy(Grid("site1", "site2"), *flags, "--stop_after=1")
+    deploy(Grid("site10", "site2", "site1"), "--resume=deployed", "--stop_after=2")
+    resumed = deploy(Grid("site10", "site2", "site1"), "--resume=deployed")
+    assert identical(saved_weights(resumed), saved_weights(running))
+
+
+def test_a_site_that_joined_counts_as_in_a_simulation():
+    grid = starting_in_round_one(Grid("site1", "site2"), "site10")
+    run = deploy(grid, EVERYONE, "--rounds=2")
+    visits, before = grid.received("train")[-3:], grid.sent("train")[-1].weights
+    sizes = json.loads((run / "sites.json").read_text())["images"]
+    for name, start in before.items():
+        change = sum(n * visit.weights[name] for n, visit in zip(sizes, visits, strict=True))
+        torch.testing.assert_close(
+            saved_weights(run)[f"method.{name}"], start + change / sum(sizes)
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "join", "reason"),
+    [
+        ([], False, "join is false"),
+        (["--privacy.noise_multiplier=1"], True, "--privacy"),
+        (["--algorithm=Scaffold"], True, "the --algorithm"),
+        (["--method.user_verification=1"], True, "each client has a learned vector"),
+    ],
+)
+def test_a_site_that_cannot_join_is_told_why_once(capsys, flags, join, reason):
+    grid = starting_in_round_one(Grid("site1", "site2"), "site10")
+    assert counts(deploy(grid, *flags, join=join)) == [2, 2, 2]
+    assert capsys.readouterr().out.count(f"Site site10 cannot join, as {reason}") == 1
+
+
+def test_a_round_closes_at_its_deadline_once_it_has_its_quorum(sites, capsys):
+    sites.is_late = lambda e: (facts(e).get("done"), facts(e).get("client")) == (1, 0)
+    assert counts(deploy(sites, EVERYONE, deadline=0.01, quorum=0.6)) == [3, 2, 3]
+    assert "Round 2 goes on without site1." in capsys.readouterr().out
+
+
+def test_a_round_waits_past_its_deadline_for_its_quorum(sites):
+    polls = iter(range(3))
+    sites.is_late = lambda e: facts(e).get("client") == 0 and next(polls, None) is not None
+    assert counts(deploy(sites, EVERYONE, "--rounds=1", deadline=0.01, quorum=1)) == [3]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", ["--compression=TopK", "--secure_aggregation=true"])
+def test_killing_the_server_and_sites_at_random_loses_and_repeats_nothing(sites, monkeypatch, more):
+    flags, rng, kills = [EVERYONE, "--method=BYOL", "--rounds=4", more], random.Random(0), []
+    whole = deploy(sites, *flags, out="whole")
+    per_round = len(sites.messages) // 4
+    fuse = rng.randrange(per_round)
+    deploy(sites, *flags, "--stop_after=1")
+    # Some rounds are saved and some are not, so that sites must go back by more than one.
+    monkeypatch.setattr(saver, "_WORK_PER_SAVE", 0)
+
+    def strikes(envelope):
+        nonlocal fuse
+        if envelope.metadata.message_type == "query.hello" or len(kills) == 6:
+            return False
+        if (fuse := fuse - 1) < 0:
+            kills.append(["server", "site"][len(kills) % 2])
+            fuse = rng.randrange(per_round)
+            monkeypatch.setattr(saver, "_WORK_PER_SAVE", rng.choice([0, 1e9]))
+            if kills[-1] == "server":
+                raise Killed
+            return True
+        return False
+
+    sites.is_lost = strikes  # once the site has done the work, and saved its state
+    while True:
+        try:
+            resumed = deploy(sites, "--resume=deployed", quorum=1)
+            break
+        except (Killed, fedssl.UsageError) as error:
+            if not isinstance(error, Killed) and "short of its quorum" not in str(error):
+                raise
+            sites.start(rng.choice(["site1", "site2", "site10"]))
+    assert set(kills) == {"server", "site"}
+    assert identical(saved_weights(resumed), saved_weights(whole))
+    assert rows(resumed, timed=False) == rows(whole, timed=False)
+
+
+@pytest.mark.parametrize(("code", "cause"), [(7, "refused the app"), (8, "crashed")])
+def test_a_site_that_crashed_or_refused_the_app_is_not_called_a_timeout(sites, code, cause):
+    sites.pull_messages = lambda ids: [
+        Message(Error(code, ""), reply_to=sites.messages[int(id)]) for id in ids
+    ]
+    with pytest.raises(fedssl.UsageError, match=rf"every site failed: \d+ {cause}"):
+        serve(FLAGS, Link(sites, timeout=60), 3)
+
+
+def test_a_roster_of_the_first_release_resumes(sites):
+    run = deploy(sites, "--stop_after=1")
+    roster = json.loads((run / "sites.json").read_text())
+    del roster["joined"]
+    (run / "sites.json").write_text(json.dumps(roster))
+    resumed = deploy(sites, "--resume=deployed")
+    torch.testing.assert_close(saved_weights(resumed), saved_weights(simulate()))
+
+
+def test_a_sites_log_lists_all_that_left_it(sites):
+    deploy(grid := Grid("site1"), "--clients_per_round=1", "--rounds=2")
+    log = Path.home() / ".cache/fedssl/sent/site1.jsonl"
+    entries = list(map(json.loads, log.read_text().splitlines()))
+    assert [e["round"] for e in entries if e["message"] == "train"] == [1, 2]
+    for entry, envelope in zip(entries, grid.replies, strict=True):
+        arrays = envelope.content["tensors"]
+        assert entry["facts"] == Payload.unpack(envelope.content).facts
+        assert {t["name"]: tuple(t["shape"]) for t in entry["tensors"]} == {
+            name: tuple(array.shape) for name, array in arrays.items()
+        }
+        assert entry["bytes"] == sum(array.numpy().nbytes for array in arrays.values())

@@ -1,0 +1,84 @@
+"""A deployment's classifier, best round and table of sites, against those of its simulation."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from grid import deploy, facts, simulate
+from helpers import rows, summary, write_classes
+from safetensors.torch import load_file
+
+SCORED = ["--classifier.enabled=true", "--eval_every=1", "--clients_per_round=3", "--rounds=2"]
+
+
+def table(run):
+    with (run / "sites.csv").open(newline="") as file:
+        return {row.pop("site"): row for row in csv.DictReader(file)}
+
+
+def scores(run):
+    return [{k: v for k, v in row.items() if k.startswith("classifier/")} for row in rows(run)]
+
+
+def assert_same_classifier(deployed, simulated):
+    assert scores(deployed)[0]["classifier/images"] > 0
+    for ours, theirs in zip(scores(deployed), scores(simulated), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-3)
+    for file in ("classifier.safetensors", "best/classifier.safetensors"):
+        ours, theirs = load_file(deployed / file), load_file(simulated / file)
+        torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
+    chosen = [next((run / "best").glob("*.json")).read_text() for run in (deployed, simulated)]
+    assert json.loads(chosen[0]) == json.loads(chosen[1])
+
+
+@pytest.mark.parametrize("flags", ["--classifier.alone=true", "--adapter=Frozen"])
+def test_the_classifier_and_the_table_are_those_of_a_simulation(sites, flags):
+    deployed, simulated = deploy(sites, *SCORED, flags), simulate(*SCORED, flags)
+    assert_same_classifier(deployed, simulated)
+    for site in ("site1", "site10"):
+        assert table(deployed)[site] == table(simulated)[site]
+        assert table(deployed)[site]["alone"]
+
+
+@pytest.mark.slow
+def test_under_secure_aggregation_the_sums_are_masked_and_a_row_needs_consent(sites):
+    sites.nodes[10]["own_row"] = True
+    flags = [*SCORED, "--rounds=1", "--secure_aggregation=true"]
+    deployed = deploy(sites, *flags)
+    assert_same_classifier(deployed, simulate(*flags))
+    assert list(table(deployed)) == ["site10"]
+    for reply in sites.received("query.sums"):
+        assert all(
+            t.double().abs().median() > 2**56 for t in reply.extras.values() if t.numel() > 9
+        )
+
+
+def test_a_site_may_decline_its_row_or_keep_its_labels_out(sites):
+    whole = deploy(sites, *SCORED, "--rounds=1", out="whole")
+    sites.nodes[10]["own_row"] = False
+    declined = deploy(sites, *SCORED, "--rounds=1", out="declined")
+    assert list(table(declined)) == ["site1", "site2"]
+    assert scores(declined) == scores(whole)
+    sites.nodes[10]["labels"] = False
+    without = deploy(sites, *SCORED, "--rounds=1")
+    assert summary(without)["classifier/images"] == int(table(whole)["site1"]["test_images"])
+
+
+def test_early_stopping_follows_the_sites_scores(sites):
+    stop = "{class_path: EarlyStopping, monitor: classifier/val_accuracy, mode: max, patience: 1}"
+    flags = [*SCORED, "--rounds=9", f"--callbacks+={stop}"]
+    deployed, simulated = deploy(sites, *flags), simulate(*flags)
+    assert summary(deployed)["round"] == summary(simulated)["round"] < 9
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_if_a_site_leaves_midway_the_fit_starts_again_unless_that_would_expose_it(sites, is_secure):
+    write_classes(Path("sites/site3"), classes=3, per_class=6, seed=5)
+    sites.start("site3")
+    sites.is_lost = lambda e: facts(e).get("task") == "left_out" and sites.site_of(e) == "site3"
+    run = deploy(sites, *SCORED, "--rounds=1", f"--secure_aggregation={is_secure}")
+    questions = [payload.facts["task"] for payload in sites.sent("query.sums")]
+    assert questions.count("moments") == 2 * (4 if is_secure else 4 + 3)
+    assert ("classifier/accuracy" in summary(run)) != is_secure

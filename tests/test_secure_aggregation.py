@@ -1,0 +1,168 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
+from grid import deploy, facts, simulate
+from helpers import SMALL, fitted, identical, rows, saved_weights, state, write_classes
+
+import fedssl
+from fedssl.errors import Diverged
+from fedssl.flower.masking import Masker, add_mask
+
+SECURE = ["--secure_aggregation=true", "--clients_per_round=3", "--rounds=1"]
+
+
+@pytest.fixture
+def five_sites(sites):
+    for number in (3, 4):
+        write_classes(Path(f"sites/site{number}"), classes=2, per_class=7, seed=number)
+        sites.start(f"site{number}")
+    return sites
+
+
+def mask_of(seed):
+    tensors = {"mask": torch.zeros(10_000, dtype=torch.int32)}
+    add_mask(tensors, seed, 1)
+    return tensors["mask"].numpy()
+
+
+def correlation(first, second):
+    return abs(np.corrcoef(first, second)[0, 1])
+
+
+def test_seeds_that_flower_folds_to_one_give_unrelated_masks():
+    seeds = bytes(range(32)), bytes(range(4, 32)) + bytes(range(4))
+    assert np.array_equal(*(pseudo_rand_gen(seed, 2**32, [(100,)]) for seed in seeds))
+    assert correlation(*map(mask_of, seeds)) < 0.04
+
+
+def test_a_mask_is_chacha20s_stream():
+    """The first test vector of RFC 8439, appendix A.1."""
+    assert mask_of(bytes(32)).tobytes()[:16].hex() == "76b8e0ada0f13d90405d6ae55386bd28"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"norm": "batch"},
+        {"privacy": fedssl.Privacy(noise_multiplier=0.01, adaptive=True, count_noise=1, seed=1)},
+    ],
+)
+def test_the_sum_equals_the_plain_one_within_its_rounding(data, options):
+    options = dict(options, server=fedssl.FedAvg(), clients_per_round=4, rounds=1)
+    norm = options.pop("norm", "group")
+    plain, secure = (
+        fitted(data, fedssl.SimCLR(**SMALL, norm=norm), secure_aggregation=choice, **options)
+        for choice in (False, True)
+    )
+    # Four clients each lose under 16 / 2**31, and float32 rounds.
+    for name, tensor in state(plain).items():
+        # A sum cannot give the largest count of batches, so a counter takes their mean.
+        atol = 6e-8 if tensor.is_floating_point() else 1
+        torch.testing.assert_close(state(secure)[name], tensor, rtol=2e-7, atol=atol)
+    torch.testing.assert_close(secure.server_state, plain.server_state)
+    ours, theirs = (each.trainer.callback_metrics for each in (secure, plain))
+    for name in ("train/loss", "train/images", "train/clients", "train/lr"):
+        assert ours[name] == pytest.approx(float(theirs[name]), rel=1e-5)
+    assert ours["update/norm"] == pytest.approx(float(theirs["update/norm"]), rel=0.05)  # by size
+    assert "drift/mean" not in ours
+
+
+def test_what_reaches_the_server_is_unrelated_to_any_update_and_sums_to_the_simulations(sites):
+    deploy(sites, "--clients_per_round=3", "--rounds=1", out="plain")
+    deployed = deploy(sites, *SECURE)
+    replies = sites.received("train")
+    flat = [torch.cat([r.weights[name].flatten() for name in sorted(r.weights)]) for r in replies]
+    for masked in flat[3:]:
+        assert masked.double().std() == pytest.approx(2**32 / 12**0.5, rel=0.01)  # uniform
+        assert max(correlation(masked, update) for update in flat[:3]) < 5 / len(masked) ** 0.5
+    for reply in replies[3:]:
+        assert reply.facts == {}
+        assert reply.extras["figures"].abs().min() > 2**40
+    simulated = simulate(*SECURE)
+    torch.testing.assert_close(saved_weights(deployed), saved_weights(simulated))
+    for name in ("train/loss", "train/images", "comm/bytes_up", "comm/bytes_down"):
+        assert rows(deployed)[-1][name] == pytest.approx(rows(simulated)[-1][name])
+    assert not list(Path.home().rglob("*.secrets"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["query.keys", "query.share", "train", "query.unmask"])
+def test_the_sum_opens_when_two_of_five_sites_are_lost_at_any_stage(five_sites, stage):
+    grid, flags = five_sites, ["--clients_per_round=5", "--rounds=1"]
+
+    def losing(kind):
+        return lambda e: e.metadata.message_type == kind and grid.site_of(e) in ("site1", "site3")
+
+    grid.is_lost = losing(None if stage == "query.unmask" else "train")
+    plain = deploy(grid, *flags, out="plain")
+    grid.is_lost = losing(stage)
+    secure = deploy(grid, *flags, "--secure_aggregation=true")
+    assert rows(secure)[-1]["train/clients"] == (5 if stage == "query.unmask" else 3)
+    torch.testing.assert_close(saved_weights(secure), saved_weights(plain), rtol=2e-7, atol=1e-7)
+
+
+def test_under_the_threshold_nothing_is_opened_and_the_weights_stay(sites, capsys):
+    sites.is_lost = lambda e: e.metadata.message_type == "train" and facts(e)["client"] == 0
+    run = deploy(sites, *SECURE)
+    assert "Round 1 stays masked, as fewer than 3 sites replied." in capsys.readouterr().out
+    assert not sites.sent("query.unmask")
+    assert identical(saved_weights(run), saved_weights(simulate("--dropout=1", "--rounds=1")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--privacy.noise_multiplier=0.01 --privacy.seed=1 --privacy.adaptive",
+        "--adapter=LoRA --method=ISogCLR",
+    ],
+)
+def test_it_composes(sites, flags):
+    flags = [*flags.split(), "--clients_per_round=3", "--rounds=2"]
+    secure, plain = deploy(sites, *flags, "--secure_aggregation=true"), simulate(*flags)
+    torch.testing.assert_close(saved_weights(secure), saved_weights(plain), rtol=1e-4, atol=1e-5)
+
+
+def test_a_site_reveals_once_and_only_for_enough_survivors():
+    def ready():
+        maskers = {name: Masker(Path(name)) for name in "abcd"}
+        keys = {name: masker.advertise() for name, masker in maskers.items()}
+        sealed = {name: masker.share(name, keys, 3) for name, masker in maskers.items()}
+        maskers["a"].mask({}, {name: letters["a"] for name, letters in sealed.items()})
+        assert Path("a").stat().st_mode & 0o777 == 0o600
+        assert json.loads(Path("a").read_text())["stage"] == "reveal"
+        return maskers["a"]
+
+    with pytest.raises(fedssl.UsageError):
+        ready().reveal(["a", "b"])
+    masker = ready()
+    assert masker.reveal(["a", "b", "c"]).keys() == set("abcd")
+    with pytest.raises(fedssl.UsageError):
+        masker.reveal(["a", "b", "d"])
+
+
+@pytest.mark.parametrize("fault", [{"fault": "nonfinite"}, {"fault_scale": 1e6}])
+def test_an_update_that_would_wrap_around_is_not_applied(data, fault):
+    with pytest.raises(Diverged, match="too large for --secure_aggregation or not finite"):
+        fitted(data, secure_aggregation=True, clients_per_round=4, faulty=0.25, **fault)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--clients_per_round=2", "3 clients or more"),
+        ("--algorithm=Median", "--algorithm Median"),
+        ("--algorithm=Scaffold", "--algorithm Scaffold"),
+        ("--compression=Int8", "--compression Int8"),
+        ("--secure_threshold=0.5", "--secure_threshold"),
+        ("--drop_nonfinite", "--drop_nonfinite"),
+        ("--method.user_verification=1 --method.user_vectors=cohort", "user_vectors cohort"),
+        ("--privacy.noise_multiplier=1", "would tell who was sampled"),
+    ],
+)
+def test_what_it_cannot_hide_is_refused_by_name(refused, tiny, flags, named):
+    assert named in refused(*tiny, *SECURE, *flags.split())
