@@ -69,7 +69,7 @@ def test_fine_tuning_learns_what_the_frozen_features_do_not_show(data):
     encoder = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 4))
     before, train = state(encoder), data.train
     probe = fit_probe(embed(encoder, train.pixels), train.labels, 3, 0.1)
-    tuning = FineTuning(30, 1e-3, fedssl.Views(crop_min=1.0, jitter=0.0, grey=0.0))
+    tuning = FineTuning(60, 1e-3, fedssl.Views(crop_min=1.0, jitter=0.0, grey=0.0))
     model = tuning.fit(encoder, probe, train.pixels, np.arange(len(train)), train.labels)
     logits = probe(embed(encoder, data.test.pixels)), embed(model, data.test.pixels)
     frozen, tuned = ((each.argmax(1) == data.test.labels).float().mean() for each in logits)

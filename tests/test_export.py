@@ -106,6 +106,7 @@ def test_evaluate_knows_the_runs_sites_and_notices_changed_images(train, capsys)
     for site in (1, 2):
         write_classes(Path(f"sites/{site}"), classes=3, per_class=10, seed=site)
     run = train("--data.source=sites", "--partition=Natural")
+    capsys.readouterr()
     assert main(["evaluate", str(run), "--data.source=sites", "--shots=2", "--out=f.json"]) == 0
     figures = json.loads(Path("f.json").read_text())
     assert figures["probe/accuracy"] == pytest.approx(summary(run)["probe/accuracy"])

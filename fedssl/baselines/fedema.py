@@ -45,7 +45,8 @@ class FedEMA(Average):
             return
         own = {name: p.detach() for name, p in trained_parameters(site.model).items()}
         online = {name: t for name, t in own.items() if name.startswith(("encoder.", "projector."))}
-        distance = norm(difference(received, online))
+        # The site's own tensors come first, so that the sum runs in the order of their layout.
+        distance = norm(difference(online, {name: received[name] for name in online}))
         if self.scale is None and distance > 0:
             site.state.setdefault("scale", self.first_share / distance)
         share = (site.state.get("scale", self.scale or 0.0) * distance).clamp(max=1)
