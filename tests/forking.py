@@ -88,6 +88,7 @@ def supervise(line):
 def become(arguments, folder, environment):
     import atexit
     import runpy
+    import tempfile
     import traceback
 
     import numpy as np
@@ -96,6 +97,7 @@ def become(arguments, folder, environment):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # or it would ignore the new TMPDIR
     signal.signal(signal.SIGINT, signal.default_int_handler)
     np.random.seed()
     torch.seed()

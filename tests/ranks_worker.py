@@ -50,7 +50,7 @@ def secret_noise(data, mode, ranks):
 
 
 def fit(data, name, mode, ranks):
-    cls = getattr(fedssl, name, fedssl.SimCLR)
+    cls = next((method for method in METHODS if method.__name__ == name), fedssl.SimCLR)
     settings = SMALL | {"user_verification": 1, "lr": 0.003}
     options = {"clients_per_round": 3, "server": fedssl.FedAvgM()}
     if name == "Mixture":

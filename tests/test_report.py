@@ -35,7 +35,7 @@ def test_the_report_shows_everything_in_a_browser_and_loads_nothing(train):
             page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
         page.goto(url := report.resolve().as_uri())
         widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
-        assert len(widths) == 9
+        assert len(widths) == 10
         assert min(widths) > 200
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         page.click("#classes summary")

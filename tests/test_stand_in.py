@@ -146,7 +146,8 @@ def test_every_config_gives_the_cpus_weights_and_waits_in_no_step(fit_there, pat
     assert_same_state("there", "here", atol=1e-5 * (path.stem in ROUNDED))
     assert not counts.in_steps
     if path.parent.name == "methods":
-        assert counts.waits.total() <= 4
+        # To drop an update, the host must look at each of that case's three.
+        assert counts.waits.total() <= 4 + 2 * 3 * ("--drop_nonfinite" in flags)
 
 
 def test_waits_do_not_grow_with_steps_or_clients_and_launches_are_few(fit_there):
