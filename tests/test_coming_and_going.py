@@ -13,6 +13,7 @@ from helpers import identical, rows, saved_weights
 import fedssl
 from fedssl.callbacks import saver
 from fedssl.flower.link import Link
+from fedssl.flower.node import Node
 from fedssl.flower.server import serve
 from fedssl.flower.wire import Payload
 
@@ -71,6 +72,42 @@ def test_a_site_that_cannot_join_is_told_why_once(capsys, flags, join, reason):
     grid = starting_in_round_one(Grid("site1", "site2"), "site10")
     assert counts(deploy(grid, *flags, join=join)) == [2, 2, 2]
     assert capsys.readouterr().out.count(f"Site site10 cannot join, as {reason}") == 1
+
+
+def test_a_site_that_takes_longer_than_the_deadline_to_start_joins_later():
+    grid, polls = starting_in_round_one(Grid("site1", "site2"), "site10"), iter([True])
+    grid.is_late = lambda e: (
+        (e.metadata.message_type, grid.site_of(e)) == ("query.count", "site10")
+        and next(polls, False)
+    )
+    assert counts(deploy(grid, EVERYONE, deadline=1e-9, quorum=1)) == [2, 2, 3]
+
+
+def test_a_newcomer_of_another_version_is_left_out_and_a_founder_is_refused(monkeypatch, capsys):
+    def hello(node, payload, usual=Node.hello):
+        facts = usual(node, payload).facts
+        return Payload(facts | ({"version": "0.1.0"} if node.name == "site10" else {}))
+
+    monkeypatch.setattr(Node, "hello", hello)
+    grid = starting_in_round_one(Grid("site1", "site2"), "site10")
+    assert counts(deploy(grid, EVERYONE)) == [2, 2, 2]
+    assert capsys.readouterr().out.count("Site site10 has fedssl 0.1.0") == 1
+    with pytest.raises(fedssl.UsageError, match="site10 has fedssl"):
+        deploy(grid, out="anew")
+
+
+def test_a_server_that_is_killed_while_it_evaluates_round_0_evaluates_it_on_resume(sites):
+    def kill(envelope):
+        if envelope.metadata.message_type == "query.sums":
+            raise Killed
+
+    flags = [EVERYONE, "--classifier.enabled=true", "--rounds=1"]
+    whole = deploy(sites, *flags, out="whole")
+    sites.is_lost = kill
+    with pytest.raises(Killed):
+        deploy(sites, *flags)
+    sites.is_lost = lambda envelope: False
+    assert rows(deploy(sites, "--resume=deployed", quorum=1), False) == rows(whole, False)
 
 
 def test_a_round_closes_at_its_deadline_once_it_has_its_quorum(sites, capsys):

@@ -66,6 +66,22 @@ def test_a_site_may_decline_its_row_or_keep_its_labels_out(sites):
     assert summary(without)["classifier/images"] == int(table(whole)["site1"]["test_images"])
 
 
+def test_the_last_round_is_kept_if_no_site_sends_its_row(sites, capsys):
+    sites.is_lost = lambda envelope: envelope.metadata.message_type == "query.worth"
+    run = deploy(sites, *SCORED, "--rounds=1")
+    assert (summary(run)["round"], table(run)) == (1, {})
+    assert "sites.csv has no rows" in capsys.readouterr().out
+
+
+def test_a_site_that_missed_the_last_evaluation_has_no_row_and_that_round_is_not_best(sites):
+    sites.is_lost = lambda e: (
+        (facts(e).get("task"), facts(e).get("done"), sites.site_of(e)) == ("moments", 1, "site10")
+    )
+    run = deploy(sites, *SCORED, "--rounds=1", "--lr=0", "--keep_best=classifier/val_accuracy")
+    assert list(table(run)) == ["site1", "site2"]
+    assert json.loads((run / "best/choice.json").read_text())["round"] == 0
+
+
 def test_early_stopping_follows_the_sites_scores(sites):
     stop = "{class_path: EarlyStopping, monitor: classifier/val_accuracy, mode: max, patience: 1}"
     flags = [*SCORED, "--rounds=9", f"--callbacks+={stop}"]

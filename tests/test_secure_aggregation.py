@@ -113,6 +113,15 @@ def test_under_the_threshold_nothing_is_opened_and_the_weights_stay(sites, capsy
     assert identical(saved_weights(run), saved_weights(simulate("--dropout=1", "--rounds=1")))
 
 
+@pytest.mark.parametrize(
+    ("quorum", "cause"), [(0, "3 rounds in a row stayed masked"), (0.5, "fewer than 3 sites")]
+)
+def test_a_site_that_stays_lost_stops_the_run_before_its_rounds_run_out(sites, quorum, cause):
+    sites.is_lost = lambda e: facts(e).get("me") == "site1"
+    with pytest.raises(fedssl.UsageError, match=cause):
+        deploy(sites, *SECURE, "--rounds=9", quorum=quorum)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",

@@ -74,6 +74,13 @@ def test_a_folder_for_sockets_that_others_can_enter_is_refused(sockets):
         relay.socket_path({"source": "images"}, 1)
 
 
+def test_a_folder_too_deep_for_a_socket_is_refused(monkeypatch):
+    (folder := Path("deep" * 30).absolute()).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with pytest.raises(fedssl.UsageError, match="set TMPDIR"):
+        relay.socket_path({"source": "images"}, 1)
+
+
 @pytest.mark.slow
 def test_the_sites_app_imports_no_torch():
     program = "import sys, site_app; sys.exit('torch' in sys.modules)"

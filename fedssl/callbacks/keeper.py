@@ -51,7 +51,11 @@ class Keeper(Checkpoint):
         classifier = _classifier_of(snapshot_at(trainer, round))
         if classifier:
             save_classifier(classifier, self.folder.classifier)
-        if metric and self._is_best(metric, value := float(row[metric])):
+        if not metric:
+            return
+        labelled = int((experiment_of(trainer).data.val.labels >= 0).sum())
+        value, images = float(row[metric]), int(row.get("classifier/val_images", labelled))
+        if self._is_best(metric, value, images):
             self.folder.best.mkdir(exist_ok=True)
             encoder = next(iter(scored_models(trainer).values())).encoder
             save_encoder(encoder, self.folder.best / ENCODER_FILE)
@@ -59,19 +63,21 @@ class Keeper(Checkpoint):
                 save_classifier(classifier, self.folder.best / CLASSIFIER_FILE)
             else:
                 (self.folder.best / CLASSIFIER_FILE).unlink(missing_ok=True)
-            labelled = int((experiment_of(trainer).data.val.labels >= 0).sum())
-            images = int(row.get("classifier/val_images", labelled))
             choice = {"round": round, "metric": metric, "value": value, "val_images": images}
             with replacing(self.folder.choice) as file:
                 text = json.dumps(choice | {"format_version": FORMAT_VERSION}, indent=2)
                 file.write(text.encode() + b"\n")
 
-    def _is_best(self, metric: str, value: float) -> bool:
-        """Of equals, the later."""
+    def _is_best(self, metric: str, value: float, images: int) -> bool:
+        """Of equals, the later. A score that more sites took part in replaces any of fewer."""
         best, sign = self.folder.read_choice(), -1 if metric.endswith(_LOWER_IS_BETTER) else 1
         if not math.isfinite(value):
             return False
-        return not best or best["metric"] != metric or sign * value >= sign * best["value"]
+        if not best or best["metric"] != metric:
+            return True
+        if metric.startswith("classifier/") and images != best["val_images"]:
+            return images > best["val_images"]
+        return sign * value >= sign * best["value"]
 
     def _check_known(self, logged: list[str], round: int) -> None:
         """Metrics of training itself first come in round 1."""

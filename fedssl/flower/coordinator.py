@@ -28,6 +28,7 @@ from fedssl.text import listed, printable
 
 # A masked reply has these figures among its tensors.
 _MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
+_MOST_MASKED_ROUNDS = 3  # in a row
 
 
 class Coordinator(Federation):
@@ -53,10 +54,12 @@ class Coordinator(Federation):
         self.quorum, self.roster_file = quorum, roster_file
         self._have_frozen: set[str] = set()
         self._turned_away: set[int] = set()
+        self._masked_rounds = 0
 
     def on_train_epoch_start(self) -> None:
         """Take in the sites that have come. A resumed run takes each in at the same round."""
-        self.link.wait_for(1)  # or the rounds would run out with nobody there
+        # Or the rounds would run out with too few there.
+        self.link.wait_for(max(self._fewest_of(self.clients_per_round), 1))
         self.link.greet()
         known = set(map(name_key, self.roster.names))
         for node, name in self.link.online().items():
@@ -99,13 +102,23 @@ class Coordinator(Federation):
         else:
             replies = self.ask(kind, payloads, max(quorum, 1))
         absent = listed([name for name in payloads if name not in replies])
+        stays_masked = bool(self.secure_threshold and not replies)
+        too_few = f"as fewer than {fewest} sites replied"
         if len(replies) < quorum:
             raise UsageError(
-                f"{what} is short of its quorum of {quorum}, without {absent}: bring them back or "
-                "lower quorum in the run config, and then resume"
+                f"{what} is short of its quorum of {quorum}, "
+                f"{too_few + ' to open the sum' if stays_masked else 'without ' + absent}: "
+                "bring the sites back or lower quorum in the run config, and then resume"
             )
-        if self.secure_threshold and not replies:
-            print(f"{what} stays masked, as fewer than {fewest} sites replied.", flush=True)
+        if kind == VISIT:
+            self._masked_rounds = (self._masked_rounds + 1) * stays_masked
+        if self._masked_rounds == _MOST_MASKED_ROUNDS:
+            raise UsageError(
+                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, {too_few}: bring the sites "
+                "back, and then resume"
+            )
+        if stays_masked:
+            print(f"{what} stays masked, {too_few}.", flush=True)
         elif absent:
             print(f"{what} goes on without {absent}.", flush=True)
         return replies
@@ -147,16 +160,16 @@ class Coordinator(Federation):
 
     def _consider(self, node: int, name: str) -> None:
         obstacle, site = self._against_joining(), printable(name)
-        if obstacle is None:
-            asked = {name: Payload({"flags": self.flags})}
-            if reply := self.link.ask(COUNT, asked, enough=0).get(name):
-                assert self.roster_file is not None
-                self.roster = self.roster.joined_by(name, reply.facts, self.current_epoch)
-                self.roster.write(self.roster_file)
-                print(f"Site {site} joins in round {self.current_epoch + 1}.", flush=True)
-                return
-        self._turned_away.add(node)
-        print(f"Site {site} cannot join, as {obstacle or 'it could not start'}.", flush=True)
+        if obstacle:
+            self._turned_away.add(node)
+            print(f"Site {site} cannot join, as {obstacle}.", flush=True)
+        elif reply := self.link.ask(COUNT, {name: Payload({"flags": self.flags})}, 0).get(name):
+            assert self.roster_file is not None
+            self.roster = self.roster.joined_by(name, reply.facts, self.current_epoch)
+            self.roster.write(self.roster_file)
+            print(f"Site {site} joins in round {self.current_epoch + 1}.", flush=True)
+        else:  # reading its images may take longer than a round's deadline
+            print(f"Site {site} is not ready, and is asked again in the next round.", flush=True)
 
     def _against_joining(self) -> str | None:
         obstacles = {

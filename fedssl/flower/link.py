@@ -38,6 +38,7 @@ class Link:
         self.grid, self.timeout, self.deadline = grid, timeout, deadline or timeout
         self._names: dict[int, str] = {}
         self._failing: set[int] = set()
+        self._mismatched: dict[int, str] = {}
 
     def wait_for(self, nodes: int) -> None:
         deadline = time.monotonic() + self.timeout
@@ -49,20 +50,29 @@ class Link:
                 )
             time.sleep(1)
 
-    def greet(self, with_classes: bool = False) -> list[Payload]:
-        """Learn the names of the nodes that are new. Returns their replies."""
-        new = [node for node in self.grid.get_node_ids() if node not in self._names]
+    def greet(self, with_classes: bool = False, is_founding: bool = False) -> list[Payload]:
+        """Learn the names of the nodes that are new. Returns their replies.
+
+        A node of another version is left out, and stops only a run that is founding or has no other.
+        """
+        new = [n for n in self.grid.get_node_ids() if n not in self._names | self._mismatched]
         asked = dict.fromkeys(new, Payload({"with_classes": with_classes}))
         hellos = []
         for node, reply in self._send(HELLO, asked, enough=0 if self._names else len(new)):
-            hellos.append(hello := Payload.unpack(reply.content))
+            hello = Payload.unpack(reply.content)
             name, version = hello.facts["name"], hello.facts["version"]
-            if version != __version__:
-                raise UsageError(
-                    f"site {name} has fedssl {version}, and the server {__version__}: "
+            if version == __version__:
+                self._names[node] = name
+                hellos.append(hello)
+            else:
+                self._mismatched[node] = printable(
+                    f"{name} has fedssl {version}, and the server {__version__}: "
                     "install the same on both"
                 )
-            self._names[node] = name
+                print(f"Site {self._mismatched[node]}.", flush=True)
+        self._failing |= self._mismatched.keys()
+        if self._mismatched and (is_founding or not self.online()):
+            raise UsageError(f"site {next(iter(self._mismatched.values()))}")
         return hellos
 
     def online(self) -> dict[int, str]:

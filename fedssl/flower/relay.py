@@ -20,6 +20,8 @@ from fedssl.errors import UsageError
 from fedssl.flower.records import from_bytes, to_bytes
 from fedssl.flower.site_app import FailedElsewhere, site_app
 
+_LONGEST_PATH = 103  # on macOS; Linux takes four more bytes
+
 
 def pass_on(settings: dict[str, str], run: int, kind: str, content: RecordDict) -> RecordDict:
     with _connect(settings, run) as worker:
@@ -41,7 +43,10 @@ def socket_path(settings: dict[str, str], run: int) -> Path:
     if (found.st_uid, found.st_mode & ~stat.S_ISGID) != (os.getuid(), stat.S_IFDIR | 0o700):
         raise UsageError(f"{folder} is not this user's alone: remove it, or set TMPDIR")
     site = hashlib.sha256(json.dumps([settings, str(Path.cwd())], sort_keys=True).encode())
-    return folder / f"{site.hexdigest()[:12]}-{run:x}"
+    path = folder / f"{site.hexdigest()[:10]}-{run % 2**32:x}"
+    if len(os.fsencode(path)) > _LONGEST_PATH:
+        raise UsageError(f"{path} is too long for a socket: set TMPDIR to a shorter folder")
+    return path
 
 
 def _connect(settings: dict[str, str], run: int) -> Connection:

@@ -69,7 +69,7 @@ class Roster:
 
         If the sites find ranges for their raw values, all are asked again with one that spans them.
         """
-        hellos = [reply.facts for reply in link.greet(with_classes=classes is None)]
+        hellos = [reply.facts for reply in link.greet(classes is None, is_founding=True)]
         given = [hello["name"] for hello in hellos]
         if len(names := in_order(given)) < len(given):
             raise UsageError(

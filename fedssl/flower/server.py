@@ -61,6 +61,8 @@ def serve(
         roster = Roster.read(place.folder.sites) if place.options.resume else None
         print(f"Waiting for {sites} sites.", flush=True)
         link.wait_for(sites)
+        if roster:  # a run that has no checkpoint yet evaluates before its first round
+            link.greet()
         flags = partial(_flags_for_sites, config)
         set_range = partial(config.given.__setitem__, "data.range")
         roster = roster or Roster.call(link, sites, config["data.classes"], flags, set_range)

@@ -165,5 +165,7 @@ def _privacy(federation: Federation, rounds: int) -> Iterator[str]:
         )
         if len(federation.data.classes) > 1:
             yield "No classifier is made, as the sums over the labels would be outside that budget."
+        if federation.data.range:
+            yield "Unless you gave --data.range, it came from the images, outside that budget."
         if private.privacy.seed is not None:
             yield "--privacy.seed is stored with the run, which voids the guarantee."
