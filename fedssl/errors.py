@@ -6,6 +6,10 @@ import operator
 import re
 from collections.abc import Collection
 
+COLLAPSE = (
+    "the representation has collapsed to very few dimensions. If it does not recover, try a lower "
+    "--lr or --server.lr, a --server.warmup, or a lower --method.temperature"
+)
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 # torch has a class for this on CUDA alone.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")

@@ -1,5 +1,6 @@
 """Files of over 8 bits or of many bands, against the values that were written."""
 
+import json
 from pathlib import Path
 
 import imagecodecs
@@ -100,6 +101,11 @@ def test_each_file_keeps_its_range(name, caplog):
     write, expected = FILES[name]
     assert is_close(read(write)[0][0], expected)
     assert not caplog.records
+
+
+def test_a_low_fourth_band_that_its_writer_called_alpha_is_not():
+    pixels, _ = read(tiff(scaled(DIM_FOURTH, 255, "u1")))
+    assert is_close(pixels[0], COLOUR)
 
 
 def test_a_fourth_band_without_a_tag_is_not_alpha():
@@ -253,6 +259,8 @@ def test_bands_train_resume_and_are_read_alike_afterwards(scenes, train, refused
         np.load("scenes/0.npz")["features"], np.load("scenes.npz")["features"][:30], atol=1e-5
     )
     assert "takes 5 bands" in refused_command("embed", run, "--data.channels=3")
+    assert main(["evaluate", str(run), "--shots=1", "--out=figures.json"]) == 0
+    assert json.loads(Path("figures.json").read_text())["probe/accuracy"] == 1
 
 
 @pytest.mark.parametrize("architecture", ["tiny_cnn", "tiny_vit", "timm/test_resnet"])

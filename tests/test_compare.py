@@ -258,11 +258,12 @@ def test_a_papers_figure_has_a_legend_labelled_axes_and_the_mean_over_its_axis()
     assert axes.lines[0].get_xydata().ravel() == pytest.approx([0, 20, 2, 50, 6, 70])
 
 
-def test_runs_that_start_from_other_seeds_encoders_form_one_group(capsys):
+@pytest.mark.parametrize("part", ["", "best", "best/encoder.safetensors"])
+def test_runs_that_start_from_other_seeds_encoders_form_one_group(capsys, part):
     for lr, seed in itertools.product((0.1, 0.2), range(2)):
         write_run(f"first{lr}-", seed, 0.5, lr=lr, encoder="small_cnn")
-        start = Path(f"runs/first{lr}-{seed}").resolve()
-        write_run(f"then{lr}{seed}-", 0, 0.5 + lr + 0.02 * seed, encoder=str(start))
+        start = Path(f"runs/first{lr}-{seed}", part).resolve()
+        write_run(f"then{lr}{seed}-", 0, 0.5 + lr + 0.02 * seed, encoder=str(start), keep_best=seed)
     assert main(["compare", *map(str, sorted(Path("runs").glob("then*"))), "--plot=null"]) == 0
     rows = cells(capsys.readouterr().out)[1:]
     assert [(row[0], row[3]) for row in rows] == [

@@ -211,6 +211,14 @@ def test_a_held_out_site_is_the_whole_test_set():
     assert (len(data.train), len(data.test)) == (20, 6)
 
 
+def test_unlabelled_images_that_are_named_for_testing_get_a_notice():
+    for split in ("train", "test"):
+        write_classes(Path("set", split), classes=2, per_class=5)
+    write_classes(Path("flat"), classes=1, per_class=3, seed=1)
+    Path("flat/class0").rename("set/test_unlabelled")
+    assert any("test_unlabelled are trained on" in note for note in fedssl.ImageData("set").notes)
+
+
 def test_splits_inside_a_wrapper_are_found_and_stray_ones_are_noted():
     write_classes(Path("unzipped/set/train"), classes=2, per_class=5)
     write_classes(Path("unzipped/set/test"), classes=2, per_class=2)

@@ -121,6 +121,16 @@ def test_a_subclass_of_views_is_not_resumed_as_plain_views(data, refused):
     assert "made in Python with Dim" in refused("--resume=mine")
 
 
+def test_a_measure_of_the_users_is_not_lost_on_resume(data, refused):
+    class Mine(fedssl.callbacks.Measure):
+        def measure(self, snapshot):
+            return {"mine/round": snapshot.round}
+
+    run(federation(data), stop_after=1, measures=[Mine()]).fit()
+    assert "made in Python with Mine" in refused("--resume=mine")
+    assert run(federation(data), resume=True, measures=[Mine()]).fit()["mine/round"] == 2
+
+
 def test_a_model_that_was_trained_before_is_called_so(data, capsys):
     run(module := federation(data), measures=[]).fit()
     assert "trained before" not in capsys.readouterr().out

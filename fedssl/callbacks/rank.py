@@ -9,7 +9,7 @@ from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.errors import check_range
 from fedssl.evaluation import effective_rank
-from fedssl.reporting.symptoms import COLLAPSE
+from fedssl.errors import COLLAPSE
 
 
 class EffectiveRank(Measure):

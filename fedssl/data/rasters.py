@@ -140,7 +140,7 @@ def from_tiff(file: BinaryIO, bands_needed: int) -> Raster:
         alphas: dict[tuple[int, ...], Alpha] = {(1,): "a", (2,): "A"}
         alpha = alphas.get(tuple(page.extrasamples), "")
     # Writers call any fourth band alpha by default. A true one is opaque somewhere.
-    is_true = not raster.is_deep or raster.values[..., -1].max() == raster.white
+    is_true = raster.values[..., -1].max() == raster.white
     return replace(raster, alpha=alpha) if is_true else raster
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -54,9 +54,7 @@ class ClientTrainer:
                 enable_model_summary=False,
                 enable_progress_bar=False,
             )
-        # Lightning puts the number of batches on the device and reads it back: six waits a fit.
-        loop = trainer.fit_loop
-        loop.setup_data = partial(strategy.on_host, loop.setup_data)  # type: ignore[method-assign]
+        strategy.count_batches_on_host(trainer)
         self.trainer = leave_signals_alone(trainer)
 
     @property
@@ -69,7 +67,7 @@ class ClientTrainer:
     ) -> dict[str, Scalar]:
         """Train `model` on the batches, as one epoch with a new optimiser. Returns its metrics."""
         tally = Tally()
-        self.model.clock, self.model.tally = progress, tally
+        self.model.use(replace(self.model.context, progress=progress, tally=tally))
         self.model.train()
         self._before_step.function = before_step
         rewind(self.trainer)

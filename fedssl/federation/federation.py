@@ -41,6 +41,7 @@ from fedssl.federation.weights import (
     weights_of,
 )
 from fedssl.methods import Method
+from fedssl.methods.context import Context
 from fedssl.models.freezing import frozen_tensors
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
@@ -299,7 +300,8 @@ class Federation(Configurable, Rounds):
         precision = precision_plugin(self.client_precision, ranks.device.type)
         trainer = ClientTrainer(method, ranks.device, precision, ranks)
         steps = self._expected_steps(rounds)
-        trainer.model.run_loss = choose_step(trainer.model, ranks, self.client_compile, steps)
+        loss = choose_step(trainer.model, ranks, self.client_compile, steps)
+        trainer.model.use(Context(loss=loss))
         return trainer
 
     def _expected_steps(self, rounds: int) -> Counter[int]:

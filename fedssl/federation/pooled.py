@@ -12,6 +12,7 @@ from fedssl.federation.federation import Federation
 from fedssl.federation.loss_runners import Compile, check_compile, choose_step
 from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
+from fedssl.methods.context import Context
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
 from fedssl.seeding import check_seed, seed_globals, stream
@@ -80,10 +81,10 @@ class Pooled(Configurable, LightningDataModule):
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
         sizes, epochs = Counter(map(len, self.draw(0).steps)), max(self.trainer.max_epochs or 0, 0)
         steps = Counter({size: count * epochs for size, count in sizes.items()})
-        method.run_loss = choose_step(method, ranks, self.compile, steps)
+        method.use(Context(loss=choose_step(method, ranks, self.compile, steps)))
 
     def teardown(self, stage: str) -> None:
-        self._method().run_loss = None
+        self._method().use(Context())
 
     def _method(self) -> Method:
         assert self.trainer is not None

@@ -1,6 +1,7 @@
 """Lightning parts, changed where the stock ones assume a single long fit."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
@@ -39,7 +40,12 @@ class Resident(SingleDeviceStrategy):
         super().__init__(device)
         self.sharing_batches = sharing_batches
 
-    def on_host(self, function: Callable[[], None]) -> None:
+    def count_batches_on_host(self, trainer: Trainer) -> None:
+        """Lightning puts their number on the device and reads it back: six waits a fit."""
+        loop = trainer.fit_loop
+        loop.setup_data = partial(self._on_host, loop.setup_data)  # type: ignore[method-assign]
+
+    def _on_host(self, function: Callable[[], None]) -> None:
         device, self._root_device = self.root_device, torch.device("cpu")
         try:
             function()

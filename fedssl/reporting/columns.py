@@ -69,7 +69,8 @@ class Column:
         if self.metric not in run.results or self.statistic in ("last", "total"):
             return run.results.get(self.metric, math.nan)
         over_rounds = statistics.fmean if self.statistic == "mean" else statistics.median
-        return float(over_rounds(run.curve(self.metric)[1]))
+        values = run.curve(self.metric)[1]
+        return float(over_rounds(values)) if len(values) else math.nan
 
     def at_start(self, run: RunRecord) -> float:
         """At round 0, or else of the untrained encoder in the same evaluation."""

@@ -10,7 +10,7 @@ from typing import Any
 from fedssl.errors import UsageError
 from fedssl.files import ENCODER_FILE
 from fedssl.options.effect import OLD_READING, with_effect
-from fedssl.storage import RunRecord
+from fedssl.storage import RunFolder, RunRecord
 
 Groups = Mapping[str, Sequence[RunRecord]]
 Options = dict[str, str]
@@ -19,6 +19,7 @@ _SEEDS = ("seed", "partition.seed", "data.seed", "privacy.seed")
 _WITHOUT_EFFECT = (
     *("accelerator", "devices", "num_nodes", "rank_timeout", "parallel", "compile", "eval_every"),
     *("stop_after", "report", "data.root", "data.download", "data.cache"),
+    *("keep_best", "classifier.enabled", "classifier.alone"),
 )
 _START = "encoder."
 
@@ -108,6 +109,7 @@ def _lineage(run: RunRecord) -> list[RunRecord]:
     runs = [run]
     while (start := Path(str(runs[-1].config.get("encoder")))).is_absolute():
         start = start.parent if start.name == ENCODER_FILE else start
+        start = start.parent if start == RunFolder(start.parent).best else start
         if not (start / "summary.json").is_file() or start in [r.folder.path for r in runs]:
             break
         runs.append(RunRecord(start))

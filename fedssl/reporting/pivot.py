@@ -37,9 +37,10 @@ def brief_table(blocks: Blocks, also: Sequence[Column] = ()) -> list[list[str]]:
 def _kind_of_start(runs: Sequence[RunRecord], column: Column) -> str:
     """Round 0 of a run that starts from trained weights is not untrained."""
     has_weights = (
-        (run.config.get("pretrained") or str(run.config.get("encoder")).startswith("/"))
-        and column.metric not in run.evaluated
+        any(map(run.config.get, ("pretrained", "encoder_weights")))
+        or str(run.config.get("encoder")).startswith("/")
         for run in runs
+        if column.metric not in run.evaluated
     )
     return "Round 0" if any(has_weights) else "Untrained"
 

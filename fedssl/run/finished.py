@@ -22,7 +22,8 @@ def untrained_like(encoder: Encoder, seed: int) -> Encoder:
     """The same architecture, with the weights that a new run of this seed starts from."""
     with seeded(seed, "weights"):
         described = encoder.architecture, encoder.norm, encoder.image_size
-        return Encoder(*described, encoder.scaling["mean"], encoder.scaling["std"]).eval()
+        scaling = encoder.scaling["mean"], encoder.scaling["std"]
+        return Encoder(*described, *scaling, channels=encoder.channels).eval()
 
 
 def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[int], Encoder]]:

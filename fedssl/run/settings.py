@@ -39,6 +39,9 @@ def config_of(
     objects |= {"wandb": wandb, "adapter": objects["method"].adapter}
     objects |= {_WITH_FLAGS[type(m)]: m for m in measures or () if type(m) in _WITH_FLAGS}
     config = Config.describing({k: made for k, made in objects.items() if made is not None}, more)
+    for kind in map(type, measures or ()):
+        if not kind.__module__.startswith("fedssl."):
+            config.note_object(kind.__name__)
     known = [flag for group in ("run", "hardware") for flag in config.sections[group][0].flags]
     known = [*(flag for flag in known if flag != "centralized"), *["precision"] * bool(pooled)]
     for name in options.keys() - known:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from fedssl.data.sources.listing import Entry, Hints, Source, split_named_in, tabulate
+from fedssl.data.sources.listing import Entry, Hints, Source, split_named_in, split_word_in, tabulate
 from fedssl.data.sources.metadata import read_metadata
 from fedssl.data.sources.walking import REMEDIES, Names, Tree, walk
 from fedssl.errors import UsageError
@@ -35,7 +35,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source:
     source = tabulate(entries)
     trained = {os.path.dirname(str(e.item)) for e in entries if e.split == "train"}  # noqa: PTH120
     names = {name for folder in trained for name in Path(folder).relative_to(root).parts}
-    if held := sorted(name for name in names if split_named_in(name) in ("val", "test")):
+    if held := sorted(name for name in names if split_word_in(name) in ("val", "test")):
         notes.append(
             f"Images in folders named {listed(held)} are trained on. If those are splits, put "
             "them beside a train folder and no other."

@@ -30,7 +30,12 @@ def split_named_in(name: str) -> str | None:
         return "unlabelled"
     if re.fullmatch("labell?ed", name):
         return "train"
-    words = re.findall("[a-z]+", name)[::-1]
+    return split_word_in(name)
+
+
+def split_word_in(name: str) -> str | None:
+    """The same, but it also finds the `test` in `test_unlabelled`."""
+    words = re.findall("[a-z]+", unicodedata.normalize("NFKC", name).lower())[::-1]
     return next((known[word] for known in _SPLIT_NAMES for word in words if word in known), None)
 
 
