@@ -16,7 +16,7 @@ import fedssl
 ROOT = Path(__file__).parents[1]
 SMALL = {"encoder": "small_cnn", "hidden_dim": 16, "projection_dim": 8}
 TINY_FLAGS = [
-    "--encoder=small_cnn",
+    "--encoder=tiny_cnn",
     "--method.hidden_dim=16",
     "--method.projection_dim=8",
     "--partition.clients=4",

@@ -45,6 +45,7 @@ def test_a_script_gets_the_folder_that_the_flags_give(data, train):
     flags += " --algorithm.mu=0.5 --server=FedYogi --views.grey=0.5 --seed=3 --report=true"
     theirs = train(
         *flags.split(),
+        "--encoder=small_cnn",
         "--method.head_norm=group",
         "--privacy.noise_multiplier=0.01",
         "--privacy.seed=1",

@@ -7,9 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.errors import check_range
+from fedssl.errors import COLLAPSE, check_range
 from fedssl.evaluation import effective_rank
-from fedssl.errors import COLLAPSE
 
 
 class EffectiveRank(Measure):

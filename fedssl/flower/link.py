@@ -53,7 +53,7 @@ class Link:
     def greet(self, with_classes: bool = False, is_founding: bool = False) -> list[Payload]:
         """Learn the names of the nodes that are new. Returns their replies.
 
-        A node of another version is left out, and stops only a run that is founding or has no other.
+        A node of another version is left out. It stops a run that is founding, or has no other.
         """
         new = [n for n in self.grid.get_node_ids() if n not in self._names | self._mismatched]
         asked = dict.fromkeys(new, Payload({"with_classes": with_classes}))

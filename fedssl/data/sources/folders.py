@@ -3,7 +3,14 @@
 import os
 from pathlib import Path
 
-from fedssl.data.sources.listing import Entry, Hints, Source, split_named_in, split_word_in, tabulate
+from fedssl.data.sources.listing import (
+    Entry,
+    Hints,
+    Source,
+    split_named_in,
+    split_word_in,
+    tabulate,
+)
 from fedssl.data.sources.metadata import read_metadata
 from fedssl.data.sources.walking import REMEDIES, Names, Tree, walk
 from fedssl.errors import UsageError
