@@ -1,13 +1,18 @@
-# A candidate for the paper's accuracy in a fifth of its rounds. It has not been run at this size:
-# docs/results.md says what it rests on.
+# A candidate for the paper's accuracy in a fifth of its rounds: small.yaml's method and server, with
+# the paper's encoder. It has not been run at this size.
 config: label_skew.yaml
 rounds: 2000
 eval_every: 100
+local_steps: 1
 data:
   val_fraction: 0.1
 method:
   temperature: 0.2
+  user_verification: 2
+  user_vectors: cohort
+  user_temperature: 0.2
 server:
-  lr: 0.002
+  class_path: FedMuon
+  lr: 0.01
   warmup: 50
-  schedule: cosine
+  schedule: linear

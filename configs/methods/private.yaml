@@ -1,4 +1,4 @@
-# Privacy is affordable only with many clients a round: see docs/privacy.md.
+# Privacy is affordable only with many clients a round: see configs/cifar10/private.yaml.
 privacy:
   epsilon: 8
   clip: 0.1
