@@ -9,7 +9,6 @@ settings:
     IID: --partition IID
   - 1 step: ""
     10 steps: --local_steps 10 --rounds 20 --server.warmup 2
-    10 smaller steps: --local_steps 10 --rounds 20 --server.warmup 2 --lr 0.02
 also: [verification/accuracy]
 rows:
   Local SimCLR: --method.user_verification 0
