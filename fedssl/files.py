@@ -21,9 +21,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        if error.errno:  # a failed write does not say to which file
-            error.filename = str(path)
+    except Exception as error:
+        # A failed write does not say to which file, and torch.save raises another error over it.
+        for cause in (error, error.__context__):
+            if isinstance(cause, OSError) and cause.errno:
+                cause.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)

@@ -45,6 +45,7 @@ FEDERATED = sorted({path.stem for path in ROOT.glob("configs/baselines/*")} - {"
 QUICK = {
     "cbafed": "--data.label_fraction=1 --algorithm.warmup=0 --algorithm.labelled_fits=1",
     "fedca": "--algorithm.pretrain_steps=1",
+    "hetero_ssfl": "--encoder=small_cnn",
     "orchestra": "--algorithm.server_steps=1",
     "semifed": "--algorithm.every=1",
 }
