@@ -40,8 +40,8 @@ def test_the_report_shows_everything_in_a_browser_and_loads_nothing(train):
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         page.click("#classes summary")
         assert sorted(page.locator("#classes li").all_inner_texts()) == sorted(NAMES)
-        accuracy = page.locator("#headline tr:has-text('probe/accuracy') td:last-child").inner_text()
-        assert accuracy == f"{summary(run)['probe/accuracy']:.1%}"
+        accuracy = page.locator("#headline tr:has-text('probe/accuracy') td:last-child")
+        assert accuracy.inner_text() == f"{summary(run)['probe/accuracy']:.1%}"
         assert events == [url]
 
 
