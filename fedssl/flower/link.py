@@ -55,7 +55,8 @@ class Link:
 
         A node of another version is left out. It stops a run that is founding, or has no other.
         """
-        new = [n for n in self.grid.get_node_ids() if n not in self._names | self._mismatched]
+        greeted = self._names.keys() | self._mismatched.keys()
+        new = [node for node in self.grid.get_node_ids() if node not in greeted]
         asked = dict.fromkeys(new, Payload({"with_classes": with_classes}))
         hellos = []
         for node, reply in self._send(HELLO, asked, enough=0 if self._names else len(new)):

@@ -11,15 +11,16 @@ FORMAT_VERSION = 1
 
 def log_sent(path: Path, kind: str, round: int | None, reply: Payload) -> None:
     """One line of JSON: the plain values as they are, and each tensor's name, shape and size."""
+    sent = reply.tensors()
     tensors = [
         {"name": name, "shape": list(t.shape), "type": str(t.dtype)[6:], "bytes": t.nbytes}
-        for name, t in reply.tensors().items()
+        for name, t in sent.items()
     ]
     entry = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "round": round,
         "message": kind,
-        "bytes": sum(t.nbytes for t in reply.tensors().values()),
+        "bytes": sum(t.nbytes for t in sent.values()),
         "facts": reply.facts,
         "tensors": tensors,
         "format_version": FORMAT_VERSION,
