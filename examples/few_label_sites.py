@@ -16,6 +16,7 @@ def main(
     labels: int = 10,
     images: int | None = None,
     seed: int = 0,
+    tuning: bool = False,
 ) -> None:
     """Each class is shared out by Dirichlet(0.5), and its test images in the same proportions.
 
@@ -26,12 +27,14 @@ def main(
         labels: How many training images of a class keep their label, over all sites.
         images: The most training images, and the most test images.
         seed: Fixes who gets what.
+        tuning: Whether a fifth of the training images stands in for the test set, to tune on.
     """
-    data = fedssl.ImageData(source, limit=images, val_fraction=0, download=True)
+    data = fedssl.ImageData(source, limit=images, val_fraction=0.2 * tuning, download=True)
+    splits = {"train": data.train, "test": data.val if tuning else data.test}
     rng = np.random.default_rng(seed)
     for label, name in enumerate(data.classes):
         shares = rng.dirichlet([0.5] * sites)
-        for split, held in {"train": data.train, "test": data.test}.items():
+        for split, held in splits.items():
             rows = rng.permutation(np.flatnonzero(held.labels == label))
             for place, site in enumerate(rng.choice(sites, len(rows), p=shares)):
                 is_labelled = split == "test" or place < labels
@@ -40,7 +43,7 @@ def main(
                 )
                 folder.mkdir(parents=True, exist_ok=True)
                 to_pil_image(held.pixels[rows[[place]]][0]).save(folder / f"{rows[place]}.png")
-    print(f"{len(data.train)} training and {len(data.test)} test images under {out}")
+    print(f"{len(data.train)} training and {len(splits['test'])} test images under {out}")
 
 
 if __name__ == "__main__":

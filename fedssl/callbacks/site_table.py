@@ -1,7 +1,8 @@
 """Was it worth it? Each site's accuracy with and without the others, after the last round."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from fedssl.callbacks.snapshot import Snapshot, Split
 from fedssl.data import UNLABELLED
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
-from fedssl.evaluation.site_scores import own_head, score_on
-from fedssl.federation import Federation
+from fedssl.evaluation.site_scores import Score, own_head, score_on, site_scores
+from fedssl.federation import Client, Federation
 from fedssl.federation.solo import train_alone
 from fedssl.federation.weights import weights_of
 from fedssl.methods import Method
@@ -77,22 +78,29 @@ class SiteTable(Checkpoint):
         usable = snapshot.labelled_rows(
             "train", self.classifier.labels, self.classifier.hidden_labels
         )
-        for client in run.clients[:MOST_SITES]:
+
+        def row_of(client: Client) -> SiteRow:
             own = usable[torch.isin(usable, torch.from_numpy(client.rows))]
             tested, mix = self._test_of(snapshot, client.id)
-            head = own_head(_known(untouched, "train", own), classes)
-            scores = {
-                "untouched": score_on(_known(untouched, "test", tested), head, mix),
-                "federated": score_on(_known(snapshot, "test", tested), snapshot.head, mix),
-            }
-            if not trains:
-                scores["alone"] = scores["untouched"]
-            elif self.trains_alone and scores["untouched"]:
+
+            def on_its_own(features: Callable[[Split, Tensor], Labelled]) -> Score | None:
+                head = own_head(features("train", own), classes)
+                return score_on(features("test", tested), head, mix)
+
+            def alone() -> Score | None:
                 model = train_alone(run, client, self.start, at)
-                head = own_head(_embedded(model, snapshot, "train", own), classes)
-                scores["alone"] = score_on(_embedded(model, snapshot, "test", tested), head, mix)
+                return on_its_own(partial(_embedded, model, snapshot))
+
+            scores = site_scores(
+                on_its_own(partial(_known, untouched)),
+                score_on(_known(snapshot, "test", tested), snapshot.head, mix),
+                trains,
+                alone if self.trains_alone else None,
+            )
             name = data.site_names[client.id] if run.assignment.is_natural else str(client.id)
-            yield SiteRow(name, len(client.rows), len(own), {k: s for k, s in scores.items() if s})
+            return SiteRow(name, len(client.rows), len(own), scores)
+
+        return map(row_of, run.clients[:MOST_SITES])
 
     def _test_of(self, snapshot: Snapshot, client: int) -> tuple[Tensor, np.ndarray | None]:
         """Its own test images; or else all, and the labels in whose proportions they count."""

@@ -1,5 +1,6 @@
 """How well a head serves one site."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,26 @@ class Score(NamedTuple):
 
     accuracy: float
     images: float
+
+
+def site_scores(
+    untouched: Score | None,
+    federated: Score | None,
+    trains: bool,
+    alone: Callable[[], Score | None] | None,
+) -> dict[str, Score]:
+    """Those of a site's three scores that it has. Without labels, it does not train alone.
+
+    Args:
+        trains: Whether the encoder does. If not, a site that is alone has the untouched one.
+        alone: Trains the site alone and scores it; None to skip that.
+    """
+    scores = {"untouched": untouched, "federated": federated}
+    if not trains:
+        scores["alone"] = untouched
+    elif alone and untouched:
+        scores["alone"] = alone()
+    return {kind: score for kind, score in scores.items() if score}
 
 
 def own_head(train: Labelled, classes: int) -> Head | None:

@@ -16,7 +16,7 @@ from fedssl.federation.messages import Work
 from fedssl.federation.simulator import Visit
 from fedssl.federation.site import Task
 from fedssl.flower.link import Link
-from fedssl.flower.masked_exchange import MOST_SITES, Replies, ask_masked
+from fedssl.flower.masked_exchange import MOST_SITES, BySite, ask_masked
 from fedssl.flower.records import COUNT, SUMS, VISIT, WORTH
 from fedssl.flower.roster import Roster
 from fedssl.flower.wire import Payload, VisitRequest
@@ -71,7 +71,7 @@ class Coordinator(Federation):
             kept = math.ceil(self.data.keep * self.roster.images[id])
             self.clients.append(Client(id, np.arange(kept)))
 
-    def ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> Replies:
+    def ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> BySite:
         """The frozen tensors go to a site once, and again if it has failed since."""
         if kind not in (VISIT, SUMS, WORTH):
             return self.link.ask(kind, payloads, enough)
@@ -86,7 +86,7 @@ class Coordinator(Federation):
 
     def gather(
         self, kind: str, payloads: Mapping[str, Payload], what: str, fewest: int | None = None
-    ) -> Replies:
+    ) -> BySite:
         """The replies to one exchange. Under secure aggregation, only their sum has a meaning.
 
         Args:
@@ -101,26 +101,19 @@ class Coordinator(Federation):
             replies = ask_masked(self.ask, kind, payloads, fewest, max(quorum, fewest))
         else:
             replies = self.ask(kind, payloads, max(quorum, 1))
-        absent = listed([name for name in payloads if name not in replies])
+        absent = [name for name in payloads if name not in replies]
         stays_masked = bool(self.secure_threshold and not replies)
-        too_few = f"as fewer than {fewest} sites replied"
+        cause = f"as fewer than {fewest} sites replied" if stays_masked else f"without {listed(absent)}"
         if len(replies) < quorum:
             raise UsageError(
-                f"{what} is short of its quorum of {quorum}, "
-                f"{too_few + ' to open the sum' if stays_masked else 'without ' + absent}: "
-                "bring the sites back or lower quorum in the run config, and then resume"
+                f"{what} is short of its quorum of {quorum}, {cause}"
+                f"{' to open the sum' * stays_masked}: bring the sites back or lower quorum in "
+                "the run config, and then resume"
             )
         if kind == VISIT:
-            self._masked_rounds = (self._masked_rounds + 1) * stays_masked
-        if self._masked_rounds == _MOST_MASKED_ROUNDS:
-            raise UsageError(
-                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, {too_few}: bring the sites "
-                "back, and then resume"
-            )
-        if stays_masked:
-            print(f"{what} stays masked, {too_few}.", flush=True)
-        elif absent:
-            print(f"{what} goes on without {absent}.", flush=True)
+            self._count_masked_rounds(stays_masked, cause)
+        if absent:
+            print(f"{what} {'stays masked,' if stays_masked else 'goes on'} {cause}.", flush=True)
         return replies
 
     def questions(
@@ -157,6 +150,14 @@ class Coordinator(Federation):
 
     def client_model(self, client: Client) -> Method:
         raise UsageError(self._refusal("the models that it saves stay at the sites"))
+
+    def _count_masked_rounds(self, stays_masked: bool, cause: str) -> None:
+        self._masked_rounds = self._masked_rounds + 1 if stays_masked else 0
+        if self._masked_rounds == _MOST_MASKED_ROUNDS:
+            raise UsageError(
+                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, {cause}: bring the sites "
+                "back, and then resume"
+            )
 
     def _consider(self, node: int, name: str) -> None:
         obstacle, site = self._against_joining(), printable(name)

@@ -12,14 +12,14 @@ from fedssl.flower.wire import Payload
 # Opening a sum takes the server a time that grows with the cube of this.
 MOST_SITES = 50
 
-Replies = MutableMapping[str, Payload]
+BySite = MutableMapping[str, Payload]
 # Sends messages of a type, and waits for so many replies at least.
-Ask = Callable[[str, Mapping[str, Payload], int], Replies]
+Ask = Callable[[str, Mapping[str, Payload], int], BySite]
 
 
 def ask_masked(
     ask: Ask, kind: str, payloads: Mapping[str, Payload], threshold: int, enough: int
-) -> Replies:
+) -> BySite:
     """Replies whose tensors mean nothing but in their sum; none if under `threshold` came."""
     about = {key: next(iter(payloads.values())).facts[key] for key in ("run", "round")}
 

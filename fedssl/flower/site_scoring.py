@@ -1,5 +1,6 @@
 """A site's half of the classifier and of `sites.csv`. Its features never leave it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from fedssl.data import UNLABELLED
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
-from fedssl.evaluation.site_scores import Score, own_head, score_on
+from fedssl.evaluation.site_scores import Score, own_head, score_on, site_scores
 from fedssl.evaluation.summed_head import Head, Holding, Sums
 from fedssl.federation import Client, Federation, Weights
 from fedssl.federation.solo import train_alone
@@ -58,14 +59,17 @@ class SiteScoring:
             )
             return score_on(test, own_head(train, self.classes))
 
+        def after_training(at: Progress) -> Score | None:
+            return on_its_own(train_alone(self.federation, client, start, at))
+
         copy_into(weights_of(method), start)
-        scores = {"untouched": on_its_own(method), "federated": score_on(latest["test"], head)}
-        if not method.adapter.trains:
-            scores["alone"] = scores["untouched"]
-        elif alone and scores["untouched"]:
-            scores["alone"] = on_its_own(train_alone(self.federation, client, start, alone))
-        known = {kind: score for kind, score in scores.items() if score}
-        return {"labels": len(latest["train"][1]), "scores": known}
+        scores = site_scores(
+            on_its_own(method),
+            score_on(latest["test"], head),
+            method.adapter.trains,
+            partial(after_training, alone) if alone else None,
+        )
+        return {"labels": len(latest["train"][1]), "scores": scores}
 
     def _features(self, model: Method, split: str) -> Labelled:
         data = self.federation.data

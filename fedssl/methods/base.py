@@ -1,4 +1,4 @@
-"""What all methods share: an encoder, a projector, an optimiser and the optional loss terms."""
+"""What all methods share: an encoder, a projector and the optional loss terms."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from fedssl.methods.gentle import gentle_if_trained
 from fedssl.methods.memory import check_memory
 from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, make_optimizer
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
+from fedssl.methods.trainable import Trainable
 from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, mlp
 from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import check_size
@@ -34,18 +35,9 @@ from fedssl.seeding import seeded
 UserVectors = Literal["learned", "cohort"]
 
 _MAX_WIDTH = 65_536
-# An optimiser must hold its rates as float32, with room for Adam's correction.
-_MAX_RATE = 1e30
 
 
-def _of_context(field: str) -> Any:
-    return property(
-        lambda method: getattr(method.context, field),
-        lambda method, value: method.use(replace(method.context, **{field: value})),
-    )
-
-
-class Method(Configurable, LightningModule):
+class Method(Trainable):
     """A self-supervised method. Subclasses override `objective`, or the wider `loss`.
 
     Args:
@@ -58,15 +50,6 @@ class Method(Configurable, LightningModule):
         norm: The normalisation layers of a ResNet or CNN. Other encoders keep their own.
         adapter: Which part of the encoder trains; `Full()` by default.
         frozen_statistics: Whether the encoder's BatchNorm keeps the statistics that it came with.
-        head_warmup: Rounds in which only the heads train, so that they do not mislead the encoder.
-        head_lr: The learning rate in those rounds. By default that of the others.
-        lr: The client's learning rate.
-        optimizer: The client's optimiser. Each visit starts a new one.
-        momentum: Momentum of sgd and lars.
-        weight_decay: Decay of the weights of linear and convolutional layers.
-        gradient_clip: The longest that a step's gradient may be. By default there is no limit.
-        schedule: How the client's learning rate falls over the rounds.
-        warmup: Rounds over which the client's learning rate first rises.
         user_verification: Weight of the loss for naming the client from each view. 0 gives the
             Local variant of the method, and above 0 the Federated.
         user_temperature: Divides the cosine logits of that loss.
@@ -83,8 +66,6 @@ class Method(Configurable, LightningModule):
         hidden_dim: Width of the heads' hidden layers.
         projection_dim: Width of the projections. By default the method's own.
         head_norm: Normalisation in the projector. By default the method's own.
-        lars_trust: The share of its length by which lars moves a layer at rate 1. With null it is
-            0.001 under weight decay, and otherwise lars is sgd.
         whole_patches: Whether to refuse an image size of which a ViT would miss the last pixels.
     """
 
@@ -116,15 +97,6 @@ class Method(Configurable, LightningModule):
         norm: EncoderNorm = "group",
         adapter: Adapter | None = None,
         frozen_statistics: Annotated[bool, Formerly(False)] = False,
-        head_warmup: Annotated[int, Formerly(0)] = 0,
-        head_lr: Annotated[float | None, Formerly(None)] = None,
-        lr: float = 0.1,
-        optimizer: OptimizerName = "sgd",
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        gradient_clip: Annotated[float | None, Formerly(None)] = None,
-        schedule: Schedule = "constant",
-        warmup: int = 0,
         user_verification: float = 0.0,
         user_temperature: float = 1.0,
         user_vectors: Annotated[UserVectors, Formerly("learned")] = "learned",
@@ -136,24 +108,15 @@ class Method(Configurable, LightningModule):
         hidden_dim: int = 2048,
         projection_dim: int | None = None,
         head_norm: HeadNorm | None = None,
-        lars_trust: Annotated[float | None, Formerly(None)] = LARS_TRUST,
         whole_patches: Annotated[bool, Formerly(False)] = True,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         self._refuse_unused_objective()
         self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
         self.weights_file = encoder_weights and str(encoder_weights)
         self.origin.check()
         check_choice("norm", norm, get_args(EncoderNorm))
-        check_range("method.head_warmup", head_warmup, at_least=0)
-        check_range("method.head_lr", head_lr, above=0, at_most=_MAX_RATE)
-        check_range("lr", lr, at_least=0, at_most=_MAX_RATE)
-        check_choice("optimizer", optimizer, get_args(OptimizerName))
-        check_range("momentum", momentum, at_least=0, below=1)
-        check_range("weight_decay", weight_decay, at_least=0, at_most=_MAX_RATE)
-        check_range("gradient_clip", gradient_clip, above=0)
-        check_choice("schedule", schedule, get_args(Schedule))
-        check_range("warmup", warmup, at_least=0)
         check_range("method.user_verification", user_verification, at_least=0)
         check_range("method.user_temperature", user_temperature, above=0)
         check_choice("method.user_vectors", user_vectors, get_args(UserVectors))
@@ -163,13 +126,8 @@ class Method(Configurable, LightningModule):
         check_range("method.hidden_dim", hidden_dim, at_least=4, at_most=_MAX_WIDTH)
         check_range("method.projection_dim", projection_dim, at_least=2, at_most=_MAX_WIDTH)
         check_choice("method.head_norm", head_norm, get_args(HeadNorm))
-        check_range("method.lars_trust", lars_trust, above=0, at_most=1)
-        self.norm, self.head_lr = norm, head_lr
+        self.norm, self.whole_patches = norm, whole_patches
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
-        self.head_warmup, self.whole_patches = head_warmup, whole_patches
-        self.lr, self.schedule, self.warmup = lr, schedule, warmup
-        self.gradient_clip, self.lars_trust = gradient_clip, lars_trust
-        self.optimizer_name, self.momentum, self.weight_decay = optimizer, momentum, weight_decay
         self.user_verification, self.user_temperature = user_verification, user_temperature
         self.user_vectors, self.user_images = user_vectors, user_images
         self.label_weight, self.label_contrast = label_weight, label_contrast
@@ -180,10 +138,8 @@ class Method(Configurable, LightningModule):
         check_memory(
             "method.hidden_dim times --method.projection_dim", 4 * hidden_dim * self.projection_dim
         )
-        self.spec, self.context = DataSpec(), Context()
-        self.batch: Batch | None = None
+        self.spec = DataSpec()
         self._is_mixed = False
-        self._tracked: dict[str, Tensor] = {}
 
     # The two hooks.
 
@@ -223,11 +179,6 @@ class Method(Configurable, LightningModule):
         """For a network that runs within `objective`: the precision that the encoder had."""
         return torch.autocast(beside.device.type, enabled=self._is_mixed)
 
-    def track(self, name: str, value: Tensor | float) -> None:
-        """From within the loss, log a scalar as its mean over the round."""
-        # Not detached here: compiled, a detached twin of the loss can take its gradient away.
-        self._tracked[name] = torch.as_tensor(value)
-
     # Networks and state.
 
     def build(self, spec: DataSpec) -> None:
@@ -246,9 +197,6 @@ class Method(Configurable, LightningModule):
     def make_projector(self, feature_dim: int) -> nn.Module:
         return mlp(feature_dim, self.hidden_dim, self.projection_dim, norm=self.head_norm)
 
-    def start_round(self, progress: Progress) -> None:
-        """Set whatever follows a schedule."""
-
     def on_first_visit(self) -> None:
         """Start a new client's local state. The shared weights are the global ones by now."""
 
@@ -262,8 +210,6 @@ class Method(Configurable, LightningModule):
         """The objective on the labelled images, with those of the same label as negatives."""
         return 0.0
 
-    clock, tally, run_loss = map(_of_context, ("progress", "tally", "loss"))
-
     # For whoever trains it.
 
     def initialise(self, spec: DataSpec, seed: int) -> None:
@@ -274,9 +220,6 @@ class Method(Configurable, LightningModule):
                 self._adapt()  # a subclass may have put in an encoder of its own
             elif spec != self.spec:
                 self._take_other_data(spec)
-
-    def use(self, context: Context) -> None:
-        self.context = context
 
     @property
     def origin(self) -> Origin:
@@ -294,11 +237,6 @@ class Method(Configurable, LightningModule):
     def training_rows(self, rows: np.ndarray, labels: Tensor) -> np.ndarray:
         return rows[(labels[rows] != UNLABELLED).cpu().numpy()] if self.labelled_only else rows
 
-    def learning_rate(self, progress: Progress) -> float:
-        if self.head_lr and progress.done < self.head_warmup:
-            return self.head_lr
-        return self.lr * rate_factor(self.schedule, progress, self.warmup)
-
     # Lightning's side.
 
     def forward(self, images: Tensor) -> Tensor:
@@ -311,51 +249,6 @@ class Method(Configurable, LightningModule):
     def setup(self, stage: str) -> None:
         if not hasattr(self, "encoder"):
             raise UsageError("fit on fedssl.Pooled(data), or call method.build(DataSpec()) first")
-
-    @property
-    def progress(self) -> Progress:
-        if self.context.progress is not None:
-            return self.context.progress
-        epochs = self.trainer.max_epochs
-        if epochs is None or epochs < 0:
-            steps = self.trainer.estimated_stepping_batches
-            epochs = math.ceil(min(steps / self.trainer.num_training_batches, 2**31))
-        return Progress(self.current_epoch, epochs)
-
-    def configure_optimizers(self) -> OptimizerLRScheduler:
-        def factor(done: int) -> float:
-            if self.head_lr and self.lr and done < self.head_warmup:
-                return self.head_lr / self.lr
-            return rate_factor(self.schedule, Progress(done, self.progress.total), self.warmup)
-
-        round = self.context.progress
-        lr = self.learning_rate(round) if round else self.lr
-        settings = self.momentum, self.weight_decay, self.lars_trust
-        optimizer = make_optimizer(self.optimizer_name, self, lr, *settings)
-        return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
-
-    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self.head_warmup and self.progress.done < self.head_warmup:
-            self.encoder.zero_grad()
-        super().configure_gradient_clipping(optimizer, *args, **kwargs)
-        if self.gradient_clip is not None:
-            nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip)
-
-    def on_train_epoch_start(self) -> None:
-        self.start_round(self.progress)
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = (self.context.loss or self.loss)(batch)
-        self.batch = None
-        lr = self.trainer.optimizers[0].param_groups[0]["lr"]
-        tracked, self._tracked = {**self._tracked, "train/loss": loss}, {}
-        metrics = {"train/lr": lr, **{name: value.detach() for name, value in tracked.items()}}
-        if self.context.tally is not None:
-            self.context.tally.add(metrics, len(batch))
-        else:
-            here = {name: to_device(value, self.device) for name, value in metrics.items()}
-            self.log_dict(here, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch))
-        return loss
 
     def _adapt(self) -> None:
         is_whole = type(self.adapter) is Full and not self.frozen_statistics

@@ -80,13 +80,14 @@ class Deploy(Command):
         from fedssl.flower.kit import Kit
         from fedssl.flower.local import free_ports, run_here
 
-        sites, out = _site_folders(config), Place(config).folder.path
+        sites, place = _site_folders(config), Place(config)
+        out = place.folder.path
         if len(sites) > _MOST_LOCAL_SITES:
             raise UsageError(
                 f"--data.source has {len(sites)} sites, and --local starts {_MOST_LOCAL_SITES} at "
                 "most: simulate them with fedssl train"
             )
-        flags = self.shared_flags + ([] if Place(config).options.resume else [f"--out={out}"])
+        flags = self.shared_flags + ([] if place.options.resume else [f"--out={out}"])
         own = {"root": config["data.root"], "accelerator": config["accelerator"]}
         own |= {key: config[f"data.{key}"] for key in ("proxy", "encoding")}
         own = {key: value for key, value in own.items() if value is not None}

@@ -36,11 +36,13 @@ class Compressing(UpdateStep):
         if update.weight:  # or the server would throw the residual away
             vector = vector + site.carried.get(_RESIDUAL, 0)
         code = self.compression.encode(vector)
+        arrives = self._decode(code)
         if self.is_clipped:
             clip = float(site.received.extras["clip"])
-            code[_FACTOR] = clip / self._decode(code).norm().clamp(min=clip)[None]
+            code[_FACTOR] = clip / arrives.norm().clamp(min=clip)[None]
+            arrives = arrives * code[_FACTOR]
         if update.weight:
-            site.carried[_RESIDUAL] = vector - self._decode(code)
+            site.carried[_RESIDUAL] = vector - arrives
         rest = {name: change for name, change in update.delta.items() if name not in self.trained}
         return replace(update, delta=rest | nest(_CODE, code))
 

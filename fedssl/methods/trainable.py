@@ -1,0 +1,150 @@
+"""How a method takes its steps: the optimiser, its schedule and Lightning's hooks."""
+
+import math
+from dataclasses import replace
+from typing import Annotated, Any, get_args
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from fedssl.data import Batch
+from fedssl.devices import to_device
+from fedssl.errors import check_choice, check_range
+from fedssl.methods.context import Context
+from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, make_optimizer
+from fedssl.models import Encoder
+from fedssl.options.declaring import Configurable, Formerly
+from fedssl.schedules import Progress, Schedule, rate_factor
+
+# An optimiser must hold its rates as float32, with room for Adam's correction.
+_MAX_RATE = 1e30
+
+
+def _of_context(field: str) -> Any:
+    return property(
+        lambda method: getattr(method.context, field),
+        lambda method, value: method.use(replace(method.context, **{field: value})),
+    )
+
+
+class Trainable(Configurable, LightningModule):
+    """Minimises `loss`, on one client or on pooled data.
+
+    Args:
+        head_warmup: Rounds in which only the heads train, so that they do not mislead the encoder.
+        head_lr: The learning rate in those rounds. By default that of the others.
+        lr: The client's learning rate.
+        optimizer: The client's optimiser. Each visit starts a new one.
+        momentum: Momentum of sgd and lars.
+        weight_decay: Decay of the weights of linear and convolutional layers.
+        gradient_clip: The longest that a step's gradient may be. By default there is no limit.
+        schedule: How the client's learning rate falls over the rounds.
+        warmup: Rounds over which the client's learning rate first rises.
+        lars_trust: The share of its length by which lars moves a layer at rate 1. With null it is
+            0.001 under weight decay, and otherwise lars is sgd.
+    """
+
+    encoder: Encoder
+    # The context's fields, under their names in release 0.1.
+    clock, tally, run_loss = map(_of_context, ("progress", "tally", "loss"))
+
+    def __init__(
+        self,
+        *,
+        head_warmup: Annotated[int, Formerly(0)] = 0,
+        head_lr: Annotated[float | None, Formerly(None)] = None,
+        lr: float = 0.1,
+        optimizer: OptimizerName = "sgd",
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        gradient_clip: Annotated[float | None, Formerly(None)] = None,
+        schedule: Schedule = "constant",
+        warmup: int = 0,
+        lars_trust: Annotated[float | None, Formerly(None)] = LARS_TRUST,
+    ) -> None:
+        super().__init__()
+        check_range("method.head_warmup", head_warmup, at_least=0)
+        check_range("method.head_lr", head_lr, above=0, at_most=_MAX_RATE)
+        check_range("lr", lr, at_least=0, at_most=_MAX_RATE)
+        check_choice("optimizer", optimizer, get_args(OptimizerName))
+        check_range("momentum", momentum, at_least=0, below=1)
+        check_range("weight_decay", weight_decay, at_least=0, at_most=_MAX_RATE)
+        check_range("gradient_clip", gradient_clip, above=0)
+        check_choice("schedule", schedule, get_args(Schedule))
+        check_range("warmup", warmup, at_least=0)
+        check_range("method.lars_trust", lars_trust, above=0, at_most=1)
+        self.head_warmup, self.head_lr = head_warmup, head_lr
+        self.lr, self.schedule, self.warmup = lr, schedule, warmup
+        self.gradient_clip, self.lars_trust = gradient_clip, lars_trust
+        self.optimizer_name, self.momentum, self.weight_decay = optimizer, momentum, weight_decay
+        self.context = Context()
+        self.batch: Batch | None = None
+        self._tracked: dict[str, Tensor] = {}
+
+    def loss(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def start_round(self, progress: Progress) -> None:
+        """Set whatever follows a schedule."""
+
+    def track(self, name: str, value: Tensor | float) -> None:
+        """From within the loss, log a scalar as its mean over the round."""
+        # Not detached here: compiled, a detached twin of the loss can take its gradient away.
+        self._tracked[name] = torch.as_tensor(value)
+
+    def use(self, context: Context) -> None:
+        self.context = context
+
+    def learning_rate(self, progress: Progress) -> float:
+        if self.head_lr and progress.done < self.head_warmup:
+            return self.head_lr
+        return self.lr * rate_factor(self.schedule, progress, self.warmup)
+
+    @property
+    def progress(self) -> Progress:
+        if self.context.progress is not None:
+            return self.context.progress
+        epochs = self.trainer.max_epochs
+        if epochs is None or epochs < 0:
+            steps = self.trainer.estimated_stepping_batches
+            epochs = math.ceil(min(steps / self.trainer.num_training_batches, 2**31))
+        return Progress(self.current_epoch, epochs)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        def factor(done: int) -> float:
+            if self.head_lr and self.lr and done < self.head_warmup:
+                return self.head_lr / self.lr
+            return rate_factor(self.schedule, Progress(done, self.progress.total), self.warmup)
+
+        round = self.context.progress
+        lr = self.learning_rate(round) if round else self.lr
+        settings = self.momentum, self.weight_decay, self.lars_trust
+        optimizer = make_optimizer(self.optimizer_name, self, lr, *settings)
+        return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self.head_warmup and self.progress.done < self.head_warmup:
+            self.encoder.zero_grad()
+        super().configure_gradient_clipping(optimizer, *args, **kwargs)
+        if self.gradient_clip is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip)
+
+    def on_train_epoch_start(self) -> None:
+        self.start_round(self.progress)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = (self.context.loss or self.loss)(batch)
+        self.batch = None
+        lr = self.trainer.optimizers[0].param_groups[0]["lr"]
+        tracked, self._tracked = {**self._tracked, "train/loss": loss}, {}
+        metrics = {"train/lr": lr, **{name: value.detach() for name, value in tracked.items()}}
+        if self.context.tally is not None:
+            self.context.tally.add(metrics, len(batch))
+        else:
+            here = {name: to_device(value, self.device) for name, value in metrics.items()}
+            self.log_dict(here, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(batch))
+        return loss
