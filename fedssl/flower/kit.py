@@ -17,7 +17,7 @@ _OPENING = """\
 set -e
 here=$(cd "$(dirname "$0")" && pwd)
 export FLWR_HOME="$here/.flwr" FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
-export FLWR_SUPEREXEC_TASK_POLL_INTERVAL=0.2
+export FLWR_SUPEREXEC_TASK_POLL_INTERVAL="${{FLWR_SUPEREXEC_TASK_POLL_INTERVAL:-0.2}}"
 """
 _START_SERVER = """\
 exec flower-superlink --host {listen} --port {port} --database "$here/flower.db" \\

@@ -18,6 +18,7 @@ def make_optimizer(
     momentum: float,
     weight_decay: float,
     trust: float | None = LARS_TRUST,
+    fused: bool | None = None,
 ) -> torch.optim.Optimizer:
     """Only the weights of linear and convolutional layers decay, and only they get LARS's rate.
 
@@ -34,7 +35,7 @@ def make_optimizer(
         return LARS(groups, {"lr": lr, "momentum": momentum, "trust": trust or LARS_TRUST})
     if name in ("sgd", "lars"):
         return torch.optim.SGD(groups, lr=lr, momentum=momentum)
-    return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(groups, lr=lr)
+    return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(groups, lr=lr, fused=fused)
 
 
 class LARS(torch.optim.Optimizer):

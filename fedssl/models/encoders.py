@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedssl.errors import UsageError, check_choice
 from fedssl.models import cct, published, timm_models, vit
+from fedssl.models.small_maps import speed_up_small_maps
 from fedssl.models.freezing import still_frozen
 
 EncoderNorm = Literal["group", "batch"]
@@ -156,7 +157,7 @@ class Encoder(nn.Module):
                 mean, std = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
         if len(mean) != channels:
             mean, std = [fmean(mean)] * channels, [fmean(std)] * channels
-        self.backbone.to(memory_format=torch.channels_last)
+        speed_up_small_maps(self.backbone.to(memory_format=torch.channels_last))
         # Constants, because statistics of the data would have to be pooled across clients.
         self.scaling = {"mean": list(mean), "std": list(std)}
         for name, values in self.scaling.items():

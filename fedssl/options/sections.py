@@ -1,6 +1,7 @@
 """A class's constructor arguments as flags. jsonargparse reads their types, defaults and help."""
 
 import argparse
+import copy
 import functools
 import inspect
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ class Section:
         self.required = self._parser.without_default
         defaults = self._parser.get_defaults()
         self.defaults = {flag: defaults.get(flag) for flag in self.flags}
+        # A site gets the same hundred flags with every message, and a sweep with every run.
+        self._converted = functools.lru_cache(1024)(self._convert)
 
     def marks(self, flag: str) -> tuple[Any, ...]:
         """What `Annotated` says of the argument, here and in the classes above."""
@@ -37,6 +40,9 @@ class Section:
 
     def convert(self, flag: str, text: str) -> Any:
         """The value of the declared type that the text spells."""
+        return copy.deepcopy(self._converted(flag, text))
+
+    def _convert(self, flag: str, text: str) -> Any:
         refuse_stand_in(flag, text)
         if text == NO_VALUE:
             if isinstance(self.defaults[flag], bool):

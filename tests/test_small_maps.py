@@ -1,0 +1,43 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedssl.models import Encoder
+from fedssl.models.small_maps import speed_up_small_maps
+
+SIDES, STRIDES = st.integers(1, 7), st.integers(1, 3)
+
+
+def with_gradients(layer, images):
+    output = layer(images)
+    return output, torch.autograd.grad(output.sin().sum(), [images, *layer.parameters()])
+
+
+@given(st.tuples(SIDES, SIDES), st.tuples(STRIDES, STRIDES), st.booleans(), st.integers(0, 3))
+def test_values_and_gradients_are_those_of_torchs_convolution(sides, stride, bias, count):
+    plain = nn.Conv2d(256, 5, 3, stride, padding=1, bias=bias, dtype=torch.float64)
+    speed_up_small_maps(quick := copy.deepcopy(plain))
+    images = torch.randn(count, 256, *sides, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(with_gradients(quick, images), with_gradients(plain, images))
+
+
+@pytest.mark.parametrize(
+    "other", [{"groups": 2}, {"dilation": 2}, {"padding": 0}, {"padding_mode": "reflect"}], ids=str
+)
+def test_other_convolutions_stay_as_they_are(other):
+    plain = nn.Conv2d(256, 4, 3, **{"padding": 1} | other)
+    speed_up_small_maps(same := copy.deepcopy(plain))
+    images = torch.randn(2, 256, 3, 3)
+    assert torch.equal(same(images), plain(images))
+
+
+def test_only_the_last_stage_of_a_resnet_becomes_matrix_products():
+    with FlopCounterMode(display=False) as counter:
+        Encoder("resnet18", image_size=16)(torch.rand(1, 3, 16, 16))
+    places, weights = 2 * 2, 9 * 512 * (256 + 3 * 512)
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 2 * places * weights
