@@ -23,6 +23,7 @@ def main(
     seeds: tuple[int, ...] = (0, 1, 2),
     recipes: tuple[str, ...] = tuple(RECIPES),
     flags: str = "",
+    tuning: bool = False,
 ) -> None:
     """Each seed has its own sites, labels and training.
 
@@ -32,13 +33,15 @@ def main(
         seeds: The seeds.
         recipes: Which to run.
         flags: More flags of train. Give other ones another `out`.
+        tuning: Whether to score on held-out training images, as one must to choose settings.
     """
     columns: dict[str, list[dict[str, float]]] = {}
     for recipe in recipes:
         for seed in seeds:
             for source in sources:
-                folder = Path(out, f"{Path(source).name}-{seed}")
-                run = _finished(source, folder, recipe, [*flags.split(), f"--seed={seed}"], seed)
+                folder = Path(out, f"{Path(source).name}-{seed}{'-tuning' * tuning}")
+                _deal(source, folder, seed, tuning)
+                run = _finished(folder, recipe, [*flags.split(), f"--seed={seed}"])
                 columns.setdefault(f"{Path(source).name}, {recipe}", []).append(_figures(run))
     table = [["", *columns]]
     for figure in next(iter(columns.values()))[0]:
@@ -47,14 +50,15 @@ def main(
     print(render(table, "markdown"))
 
 
-def _finished(source: str, folder: Path, recipe: str, more: list[str], seed: int) -> RunRecord:
-    if not (sites := folder / "sites").exists():
-        deal = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))[
-            "main"
-        ]
-        deal(source, out=str(folder / "dealt"), seed=seed)
-        (folder / "dealt").rename(sites)
-    run = RunFolder(folder / recipe)
+def _deal(source: str, folder: Path, seed: int, tuning: bool) -> None:
+    if not (folder / "sites").exists():
+        example = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))
+        example["main"](source, out=str(folder / "dealt"), seed=seed, tuning=tuning)
+        (folder / "dealt").rename(folder / "sites")
+
+
+def _finished(folder: Path, recipe: str, more: list[str]) -> RunRecord:
+    sites, run = folder / "sites", RunFolder(folder / recipe)
     if not (run.summary.exists() and RunRecord(run.path).is_finished):
         flags = [*RECIPES[recipe], *more, f"--data.source={sites}", f"--out={run.path}"]
         flags = [f"--resume={run.path}"] if run.config.exists() else flags

@@ -16,7 +16,7 @@ from PIL import Image
 
 from benchmarks.processes import print_table
 from fedssl.flower.kit import Kit, naming_app
-from fedssl.flower.local import free_ports, run_here
+from fedssl.flower.local import SITES_AT_ONCE, free_ports, run_here
 from fedssl.storage import RunFolder
 
 _EMPTY_SITE = """
@@ -41,9 +41,11 @@ def main(grid, context):
     seconds = []
     for _ in range(ROUNDS):
         started = time.monotonic()
-        waiting = set(grid.push_messages([Message(RecordDict(), node, "train") for node in nodes]))
-        while waiting:
-            time.sleep(0.05 + (time.monotonic() - started) / 50)
+        unasked, waiting = list(nodes), set()
+        while unasked or waiting:
+            while unasked and len(waiting) < context.run_config["at_once"]:
+                waiting.update(grid.push_messages([Message(RecordDict(), unasked.pop(), "train")]))
+            time.sleep(min(0.05 + (time.monotonic() - started) / 50, 2))
             waiting -= {m.metadata.reply_to_message_id for m in grid.pull_messages(waiting)}
         seconds.append(time.monotonic() - started)
     pathlib.Path(FOLDER, "seconds.json").write_text(json.dumps(seconds))
@@ -78,14 +80,15 @@ def measure(app: str, sites: int, rounds: int, flags: str) -> tuple[float, str]:
         folder, (port, *own_ports) = Path(name), free_ports(1 + sites)
         kit, names = Kit(folder, "127.0.0.1", port), [f"site{k}" for k in range(sites)]
         flags = f"{_FLAGS} {flags} --rounds {rounds} --out {shlex.quote(f'{name}/run')}"
-        kit.write_server({"flags": flags, "sites": sites, "timeout": 3600}, {})
+        rules = {"sites": sites, "timeout": 3600, "at_once": SITES_AT_ONCE}
+        kit.write_server({"flags": flags, **rules}, {})
         for half, code in zip(("server", "site"), _APPS[app], strict=True):
             known = f"FOLDER, ROUNDS = {name!r}, {rounds}\n"
             (kit.server / "app" / f"fedssl_{half}.py").write_text(known + code)
         for site, own_port in zip(names, own_ports, strict=True):
             source = _noise(folder / "images" / site)
             kit.write_site(site, {"source": str(source), "root": f"{name}/cache"}, own_port)
-        if not run_here(kit, names, folder / "logs"):
+        if not run_here(kit, names, Path("runs/deployment-logs")):
             raise SystemExit(f"the run with the {app} app failed")
         if app == "empty":
             return statistics.median(json.loads((folder / "seconds.json").read_text())[1:]), ""

@@ -95,10 +95,11 @@ def facts(envelope):
     return Payload.unpack(envelope.content).facts
 
 
-def deploy(grid, *flags, out="deployed", deadline=None, **rules):
+def deploy(grid, *flags, out="deployed", deadline=None, at_once=0, **rules):
     place = [] if any(flag.startswith("--resume") for flag in flags) else [*FLAGS, f"--out={out}"]
     grid.workers.clear()  # each of Flower's runs has its own
-    assert serve([*place, *flags], Link(grid, 60, deadline), len(grid.nodes), **rules) == 0
+    link = Link(grid, 60, deadline, at_once)
+    assert serve([*place, *flags], link, len(grid.nodes), **rules) == 0
     return Path(out)
 
 

@@ -194,3 +194,13 @@ def test_a_sites_log_lists_all_that_left_it(sites):
             name: tuple(array.shape) for name, array in arrays.items()
         }
         assert entry["bytes"] == sum(array.numpy().nbytes for array in arrays.values())
+
+
+def test_sites_that_take_turns_give_the_same_weights(sites):
+    unanswered = []
+    sites.is_late = lambda _: unanswered.append(len(sites.messages) - len(sites.replies))
+    in_turns = deploy(sites, EVERYONE, out="in_turns", at_once=2)
+    assert max(unanswered) == 2
+    together = deploy(sites, EVERYONE)
+    assert max(unanswered) == 3
+    assert identical(saved_weights(in_turns), saved_weights(together))

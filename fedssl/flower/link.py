@@ -32,10 +32,14 @@ class Link:
 
     Args:
         deadline: The seconds after which it stops waiting if enough sites have replied.
+        at_once: The most sites that work on a message at a time; 0 for all.
     """
 
-    def __init__(self, grid: Grid, timeout: float, deadline: float | None = None) -> None:
+    def __init__(
+        self, grid: Grid, timeout: float, deadline: float | None = None, at_once: int = 0
+    ) -> None:
         self.grid, self.timeout, self.deadline = grid, timeout, deadline or timeout
+        self.at_once = at_once
         self._names: dict[int, str] = {}
         self._failing: set[int] = set()
         self._mismatched: dict[int, str] = {}
@@ -93,13 +97,15 @@ class Link:
     def _send(
         self, kind: str, payloads: Mapping[int, Payload], enough: int
     ) -> Iterator[tuple[int, Envelope]]:
-        waiting = {
-            sent: node
-            for node, payload in payloads.items()
-            for sent in self.grid.push_messages(
-                [Envelope(payload.pack(), node, kind, ttl=self.timeout)]
-            )
-        }
+        unasked, waiting = list(payloads), dict[str, int]()
+
+        def ask_more() -> None:
+            while unasked and len(waiting) < (self.at_once or len(payloads)):
+                node = unasked.pop(0)
+                envelope = Envelope(payloads[node].pack(), node, kind, ttl=self.timeout)
+                waiting.update(dict.fromkeys(self.grid.push_messages([envelope]), node))
+
+        ask_more()
         fault, replied = f"none replied within the timeout of {self.timeout:g} s", set()
         started = time.monotonic()
         while waiting:
@@ -115,6 +121,7 @@ class Link:
             waited = time.monotonic() - started
             if waited > (self.deadline if len(replied) >= enough else self.timeout):
                 break
+            ask_more()
             time.sleep(bool(waiting) * min(0.05 + waited / 50, 2))
         self._failing = (self._failing | payloads.keys()) - replied
         if payloads and (online := set(self.grid.get_node_ids())) and online <= self._failing:

@@ -13,8 +13,15 @@ from pathlib import Path
 
 from fedssl.errors import UsageError
 from fedssl.flower.kit import Kit
+from fedssl.text import printable
+
+_CORES = os.cpu_count() or 1
+# Flower gives a message's process 30 s to start, and then starts another. If all sites start theirs
+# together on a few cores, none ever makes it.
+SITES_AT_ONCE = 3 * _CORES
 
 _SECONDS_TO_START = 300
+_LOWEST_PRIORITY = 19
 
 
 def free_ports(count: int) -> list[int]:
@@ -34,7 +41,9 @@ def run_here(kit: Kit, sites: Sequence[str], logs: Path) -> bool:
         "FLWR_DISABLE_UPDATE_CHECK": "1",
     }
     # They all share this machine's cores.
-    environment.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // len(sites), 1)))
+    environment.setdefault("OMP_NUM_THREADS", str(max(_CORES // len(sites), 1)))
+    seconds = min(max(0.1 * len(sites) / _CORES, 0.2), 1)  # or idle sites would take them all
+    environment.setdefault("FLWR_SUPEREXEC_TASK_POLL_INTERVAL", str(seconds))
     logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         log = logs / "server.log"
@@ -45,7 +54,9 @@ def run_here(kit: Kit, sites: Sequence[str], logs: Path) -> bool:
                 raise UsageError(f"the sites could not be registered: see {logs / 'register.log'}")
         for folder in map(kit.site, sites):
             log = logs / f"site-{folder.name}.log"
-            stack.enter_context(_running(folder / "start.sh", log, environment))
+            site = stack.enter_context(_running(folder / "start.sh", log, environment))
+            if len(sites) > SITES_AT_ONCE:  # Flower ends a run whose server misses its heartbeats
+                os.setpriority(os.PRIO_PGRP, site.pid, _LOWEST_PRIORITY)
         subprocess.run([kit.server / "run.sh"], env=environment)
         # flwr run ends with 0 even if the run failed.
         listing = subprocess.run(
@@ -54,7 +65,11 @@ def run_here(kit: Kit, sites: Sequence[str], logs: Path) -> bool:
             capture_output=True,
         )
         runs = json.loads(listing.stdout).get("runs", [])
-        return [run["status"] for run in runs] == ["finished:completed"]
+        if [run["status"] for run in runs] == ["finished:completed"]:
+            return True
+        causes = ", ".join(f"{run['status']} ({run['status-details']})" for run in runs)
+        print(printable(f"Flower's run is {causes or 'missing'}: see {logs}"), file=sys.stderr)
+        return False
 
 
 @contextmanager
@@ -62,8 +77,9 @@ def _running(
     script: Path, log: Path, environment: dict[str, str]
 ) -> Iterator[subprocess.Popen[bytes]]:
     with log.open("ab") as file:
+        # No session of its own, as Linux weighs priorities only within one.
         process = subprocess.Popen(
-            [script], env=environment, stdout=file, stderr=file, start_new_session=True
+            [script], env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0
         )
     try:
         yield process

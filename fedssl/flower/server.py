@@ -39,7 +39,8 @@ app = ServerApp()
 @app.main()
 def _main(grid: Grid, context: Context) -> None:
     settings = context.run_config
-    link = Link(grid, float(settings["timeout"]), float(settings.get("deadline", 0)))
+    seconds = float(settings["timeout"]), float(settings.get("deadline", 0))
+    link = Link(grid, *seconds, int(settings.get("at_once", 0)))
     rules = float(settings.get("quorum", 0)), bool(settings.get("join", True))
     if status := serve(shlex.split(str(settings["flags"])), link, int(settings["sites"]), *rules):
         raise RuntimeError(f"the run stopped with status {status}")
@@ -52,6 +53,7 @@ def serve(
     check_range("run-config sites", sites, at_least=1)
     check_range("run-config timeout", link.timeout, above=0)
     check_range("run-config deadline", link.deadline, above=0, at_most=link.timeout)
+    check_range("run-config at_once", link.at_once, at_least=0)
     check_range("run-config quorum", quorum, at_least=0, at_most=1)
     config = deployable(read_arguments(arguments))
     place, precision = Place(config), config["precision"]
@@ -61,6 +63,7 @@ def serve(
         roster = Roster.read(place.folder.sites) if place.options.resume else None
         print(f"Waiting for {sites} sites.", flush=True)
         link.wait_for(sites)
+        print("They are connected, and now load their libraries and images.", flush=True)
         if roster:  # a run that has no checkpoint yet evaluates before its first round
             link.greet()
         flags = partial(_flags_for_sites, config)
