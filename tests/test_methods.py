@@ -1,3 +1,4 @@
+import copy
 import math
 
 import oracles
@@ -156,3 +157,16 @@ def test_the_learning_rate_warms_up_and_decays_over_rounds(data, pooled):
         fitted(data, method, rounds=6)
     expected = [0.1, 0.2, *(0.1 * (1 + math.cos(math.pi * done / 4)) for done in range(4))]
     assert [rate for (rate,) in seen.values()] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("name", "plain"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
+def test_adam_takes_the_steps_of_a_plain_loop(name, plain):
+    method, batch = built(SimCLR, optimizer=name, lr=1e-3).double(), batch_of()
+    twin = copy.deepcopy(method)
+    optimizer = plain(twin.parameters(), lr=1e-3, weight_decay=0)
+    for _ in range(3):
+        optimizer.zero_grad()
+        twin.loss(batch).backward()
+        optimizer.step()
+    trainer(3).fit(method, torch.utils.data.DataLoader([batch], batch_size=None))
+    torch.testing.assert_close(method.state_dict(), twin.state_dict(), atol=1e-6, rtol=0)
