@@ -204,3 +204,7 @@ def test_sites_that_take_turns_give_the_same_weights(sites):
     together = deploy(sites, EVERYONE)
     assert max(unanswered) == 3
     assert identical(saved_weights(in_turns), saved_weights(together))
+
+
+def test_a_deadline_does_not_cost_the_last_sites_their_turn(sites):
+    assert counts(deploy(sites, EVERYONE, "--rounds=1", at_once=1, deadline=1e-6)) == [3]

@@ -85,6 +85,13 @@ def test_spellings_of_a_file_agree(text, encoding):
     assert configure("--config=c.yaml").values() == expected.values()
 
 
+def test_switching_the_method_keeps_the_settings_of_its_optimiser():
+    file = write("c.yaml", "method: {head_warmup: 3, head_lr: 0.5, lars_trust: 0.1}")
+    switched = configure(file, "--method=SimSiam")
+    names = "head_warmup", "head_lr", "lars_trust"
+    assert [switched[f"method.{name}"] for name in names] == [3, 0.5, 0.1]
+
+
 def test_switching_a_class_keeps_shared_settings_and_resets_its_own():
     file = write(
         "c.yaml",

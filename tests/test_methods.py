@@ -159,8 +159,10 @@ def test_the_learning_rate_warms_up_and_decays_over_rounds(data, pooled):
     assert [rate for (rate,) in seen.values()] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("name", "plain"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
-def test_adam_takes_the_steps_of_a_plain_loop(name, plain):
+@pytest.mark.parametrize(
+    ("name", "plain"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)]
+)
+def test_adam_takes_the_steps_of_a_plain_loop_whatever_the_gradients_layout(name, plain):
     method, batch = built(SimCLR, optimizer=name, lr=1e-3).double(), batch_of()
     twin = copy.deepcopy(method)
     optimizer = plain(twin.parameters(), lr=1e-3, weight_decay=0)
@@ -168,5 +170,11 @@ def test_adam_takes_the_steps_of_a_plain_loop(name, plain):
         optimizer.zero_grad()
         twin.loss(batch).backward()
         optimizer.step()
-    trainer(3).fit(method, torch.utils.data.DataLoader([batch], batch_size=None))
+
+    def lay_out_anew(*_):
+        for weight in method.parameters():
+            weight.grad = weight.grad.contiguous()
+
+    fitter = trainer(3, callbacks=[LambdaCallback(on_after_backward=lay_out_anew)])
+    fitter.fit(method, torch.utils.data.DataLoader([batch], batch_size=None))
     torch.testing.assert_close(method.state_dict(), twin.state_dict(), atol=1e-6, rtol=0)

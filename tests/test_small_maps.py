@@ -41,3 +41,10 @@ def test_only_the_last_stage_of_a_resnet_becomes_matrix_products():
         Encoder("resnet18", image_size=16)(torch.rand(1, 3, 16, 16))
     places, weights = 2 * 2, 9 * 512 * (256 + 3 * 512)
     assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 2 * places * weights
+
+
+@pytest.mark.parametrize("record", [torch.fx.symbolic_trace, torch.jit.script])
+def test_torchs_tools_can_record_it(record):
+    speed_up_small_maps(network := nn.Sequential(nn.Conv2d(256, 4, 3, padding=1)))
+    images = torch.randn(2, 256, 2, 2)
+    torch.testing.assert_close(record(network)(images), network(images))

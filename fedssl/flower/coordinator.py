@@ -103,7 +103,9 @@ class Coordinator(Federation):
             replies = self.ask(kind, payloads, max(quorum, 1))
         absent = [name for name in payloads if name not in replies]
         stays_masked = bool(self.secure_threshold and not replies)
-        cause = f"as fewer than {fewest} sites replied" if stays_masked else f"without {listed(absent)}"
+        cause = (
+            f"as fewer than {fewest} sites replied" if stays_masked else f"without {listed(absent)}"
+        )
         if len(replies) < quorum:
             raise UsageError(
                 f"{what} is short of its quorum of {quorum}, {cause}"

@@ -97,18 +97,15 @@ class Link:
     def _send(
         self, kind: str, payloads: Mapping[int, Payload], enough: int
     ) -> Iterator[tuple[int, Envelope]]:
-        unasked, waiting = list(payloads), dict[str, int]()
-
-        def ask_more() -> None:
+        unasked, waiting, replied = list(payloads), dict[str, int](), set()
+        fault = f"none replied within the timeout of {self.timeout:g} s"
+        started = last_asked = time.monotonic()
+        while unasked or waiting:
             while unasked and len(waiting) < (self.at_once or len(payloads)):
                 node = unasked.pop(0)
                 envelope = Envelope(payloads[node].pack(), node, kind, ttl=self.timeout)
-                waiting.update(dict.fromkeys(self.grid.push_messages([envelope]), node))
-
-        ask_more()
-        fault, replied = f"none replied within the timeout of {self.timeout:g} s", set()
-        started = time.monotonic()
-        while waiting:
+                waiting |= dict.fromkeys(self.grid.push_messages([envelope]), node)
+                last_asked = time.monotonic()
             for reply in self._pull(list(waiting)):
                 node = waiting.pop(reply.metadata.reply_to_message_id)
                 if reply.has_content():
@@ -118,12 +115,13 @@ class Link:
                     cause = _CAUSES.get(reply.error.code, f"gave {reply.error.reason}")
                     fault = printable(f"{self._names.get(node, node)} {cause}")
                     print(f"Site {fault}", flush=True)
-            waited = time.monotonic() - started
+            if unasked and len(waiting) < self.at_once:
+                continue
+            waited = time.monotonic() - last_asked
             if waited > (self.deadline if len(replied) >= enough else self.timeout):
                 break
-            ask_more()
-            time.sleep(bool(waiting) * min(0.05 + waited / 50, 2))
-        self._failing = (self._failing | payloads.keys()) - replied
+            time.sleep(bool(waiting) * min(0.05 + (time.monotonic() - started) / 50, 2))
+        self._failing = (self._failing | payloads.keys()) - replied - set(unasked)
         if payloads and (online := set(self.grid.get_node_ids())) and online <= self._failing:
             raise UsageError(f"every site failed: {fault}")
 

@@ -15,7 +15,7 @@ from fedssl.errors import UsageError
 from fedssl.flower.kit import Kit
 from fedssl.text import printable
 
-_CORES = os.cpu_count() or 1
+_CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Flower gives a message's process 30 s to start, and then starts another. If all sites start theirs
 # together on a few cores, none ever makes it.
 SITES_AT_ONCE = 3 * _CORES
@@ -79,7 +79,12 @@ def _running(
     with log.open("ab") as file:
         # No session of its own, as Linux weighs priorities only within one.
         process = subprocess.Popen(
-            [script], env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0
+            [script],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            process_group=0,
         )
     try:
         yield process

@@ -1,25 +1,16 @@
 """What all methods share: an encoder, a projector and the optional loss terms."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
-from fedssl.devices import to_device
 from fedssl.errors import UsageError, check_choice, check_range
-from fedssl.methods.context import Context
 from fedssl.methods.gentle import gentle_if_trained
 from fedssl.methods.memory import check_memory
-from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, make_optimizer
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
 from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, mlp
@@ -28,8 +19,7 @@ from fedssl.models.encoders import check_size
 from fedssl.models.freezing import freeze, hold_statistics
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name
-from fedssl.options.declaring import Configurable, Formerly
-from fedssl.schedules import Progress, Schedule, rate_factor
+from fedssl.options.declaring import Formerly
 from fedssl.seeding import seeded
 
 UserVectors = Literal["learned", "cohort"]

@@ -38,6 +38,15 @@ def make_optimizer(
     return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(groups, lr=lr, fused=fused)
 
 
+def align_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """A fused step takes for granted that a gradient lies in memory as its weight does. One that
+    a hook has replaced may not."""
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group.get("fused") else ():
+            if weight.grad is not None and weight.grad.stride() != weight.stride():
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)
+
+
 class LARS(torch.optim.Optimizer):
     """SGD in which each tensor of the first group moves by a share of its own length.
 

@@ -15,7 +15,7 @@ from fedssl.data import Batch
 from fedssl.devices import to_device
 from fedssl.errors import check_choice, check_range
 from fedssl.methods.context import Context
-from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, make_optimizer
+from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, align_gradients, make_optimizer
 from fedssl.models import Encoder
 from fedssl.options.declaring import Configurable, Formerly
 from fedssl.schedules import Progress, Schedule, rate_factor
@@ -125,7 +125,9 @@ class Trainable(Configurable, LightningModule):
         settings = self.momentum, self.weight_decay, self.lars_trust
         # A CPU otherwise passes over each tensor many times. In mixed precision, Lightning would
         # leave a fused optimiser's gradients scaled, and refuse to clip them.
-        is_plain = self.device.type == "cpu" and self._trainer and self.trainer.precision == "32-true"
+        is_plain = (
+            self.device.type == "cpu" and self._trainer and self.trainer.precision == "32-true"
+        )
         optimizer = make_optimizer(self.optimizer_name, self, lr, *settings, is_plain or None)
         return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
 
@@ -135,6 +137,7 @@ class Trainable(Configurable, LightningModule):
         super().configure_gradient_clipping(optimizer, *args, **kwargs)
         if self.gradient_clip is not None:
             nn.utils.clip_grad_norm_(self.parameters(), self.gradient_clip)
+        align_gradients(optimizer)
 
     def on_train_epoch_start(self) -> None:
         self.start_round(self.progress)

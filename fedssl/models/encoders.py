@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fedssl.errors import UsageError, check_choice
 from fedssl.models import cct, published, timm_models, vit
-from fedssl.models.small_maps import speed_up_small_maps
 from fedssl.models.freezing import still_frozen
+from fedssl.models.small_maps import speed_up_small_maps
 
 EncoderNorm = Literal["group", "batch"]
 

@@ -12,15 +12,26 @@ _FEWEST_CHANNELS, _LONGEST_SIDE = 256, 3
 
 
 class SmallMapConv2d(nn.Conv2d):
-    """3 x 3, with a border of zeros. Anywhere but on a CPU in float32, it is torch's own."""
+    """3 x 3, with a border of zeros. It is torch's own on a GPU, under autocast, and for whatever
+    records a graph: the compiler, ONNX, TorchScript and torch.fx."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_recorded or not input.is_cpu or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
-        (height, width), (down, across) = input.shape[-2:], self.stride
-        if input.ndim != 4 or max(height / down, width / across) > _LONGEST_SIDE:
-            return super().forward(input)
+        if not torch.jit.is_scripting() and self._suits(input):
+            return self._as_product(input)
+        return self._conv_forward(input, self.weight, self.bias)
+
+    @torch.jit.unused
+    def _suits(self, input: Tensor) -> bool:
+        if type(input) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        if not input.is_cpu or input.ndim != 4 or torch.is_autocast_enabled("cpu"):
+            return False
+        sides = zip(input.shape[2:], self.stride, strict=True)
+        return all(side <= _LONGEST_SIDE * stride for side, stride in sides)
+
+    @torch.jit.unused
+    def _as_product(self, input: Tensor) -> Tensor:
+        (height, width), (down, across) = input.shape[2:], self.stride
         padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
         shifts = [
             padded[:, top : top + height : down, left : left + width : across]

@@ -15,8 +15,7 @@ def lost_in_switch(role: Role, old: type, new: type) -> list[str]:
     """
     if old is new:
         return []
-    constructor = inspect.unwrap(vars(role.base)["__init__"])
-    shared = frozenset(inspect.getfullargspec(constructor).kwonlyargs)
+    shared = frozenset(name for base in role.base.__mro__ for name in _own_keywords(base))
     before, after = (section(cls, role.flag, shared).defaults for cls in (old, new))
     if _shipped_ancestor(old) is not _shipped_ancestor(new):
         return list(before)
@@ -24,6 +23,12 @@ def lost_in_switch(role: Role, old: type, new: type) -> list[str]:
     # An argument that is declared again with another default is the new class's own.
     kept = {flag for flag in common.flags if flag in after and after[flag] == before.get(flag)}
     return [flag for flag in before if flag not in kept]
+
+
+def _own_keywords(cls: type) -> list[str]:
+    if not cls.__module__.startswith("fedssl.") or "__init__" not in vars(cls):
+        return []
+    return inspect.getfullargspec(inspect.unwrap(vars(cls)["__init__"])).kwonlyargs
 
 
 def _shipped_ancestor(cls: type) -> type:

@@ -96,7 +96,9 @@ class Deploy(Command):
         try:
             with tempfile.TemporaryDirectory(prefix="fedssl-") as folder:
                 kit = Kit(Path(folder), "127.0.0.1", port)
-                kit.write_server(self._run_config(flags, len(sites), SITES_AT_ONCE), _modules(config))
+                kit.write_server(
+                    self._run_config(flags, len(sites), SITES_AT_ONCE), _modules(config)
+                )
                 for (name, source), own_port in zip(sites.items(), own_ports, strict=True):
                     kit.write_site(name, {"source": str(source), **own}, own_port)
                 print(f"Starting a server and {len(sites)} sites, with logs in {out / 'logs'}.")
@@ -128,7 +130,13 @@ class Deploy(Command):
 
     def _run_config(self, flags: list[str], sites: int, at_once: int = 0) -> "Settings":
         rules = {"timeout": self.timeout, "quorum": self.quorum, "deadline": self.deadline or 0}
-        return {"flags": shlex.join(flags), "sites": sites, **rules, "join": True, "at_once": at_once}
+        return {
+            "flags": shlex.join(flags),
+            "sites": sites,
+            **rules,
+            "join": True,
+            "at_once": at_once,
+        }
 
 
 def _site_folders(config: Config) -> dict[str, Path]:
