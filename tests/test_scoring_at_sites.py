@@ -42,6 +42,22 @@ def test_the_classifier_and_the_table_are_those_of_a_simulation(sites, flags):
         assert table(deployed)[site]["alone"]
 
 
+@pytest.mark.parametrize("flag", ["--classifier.alone=true", "--secure_aggregation=true"])
+def test_self_training_is_that_of_a_simulation(sites, flag):
+    flags = [
+        *SCORED,
+        "--rounds=1",
+        "--data.label_fraction=0.4",
+        "--classifier.self_training=2",
+        flag,
+    ]
+    deployed, simulated = deploy(sites, *flags), simulate(*flags)
+    assert "held_out" in [payload.facts["task"] for payload in sites.sent("query.sums")]
+    assert_same_classifier(deployed, simulated)
+    if "alone" in flag:
+        assert table(deployed)["site10"] == table(simulated)["site10"]
+
+
 @pytest.mark.slow
 def test_under_secure_aggregation_the_sums_are_masked_and_a_row_needs_consent(sites):
     sites.nodes[10]["own_row"] = True

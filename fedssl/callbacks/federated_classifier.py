@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.errors import check_range
-from fedssl.evaluation.summed_head import STEPS, Ask, Holding, asking, fit_head, score_head
+from fedssl.evaluation.self_training import GuessingHolding, rows_to_guess, self_trained
+from fedssl.evaluation.summed_head import STEPS, Ask, asking, fit_head, score_head
 from fedssl.federation import Federation, Pooled
 from fedssl.options.declaring import Changeable
 
@@ -18,6 +22,8 @@ class FederatedClassifier(Measure):
         steps: With many labels, the exchanges that a logistic head gets to beat the ridge head.
         alone: Whether each site also trains alone at the end, for sites.csv, which doubles the
             time. By default it does where real sites start from a trained encoder.
+        self_training: With few labels, how often the head learns from its own guesses at the
+            unlabelled images. 5 is enough.
         labels: How many labelled training images fit it; by default all.
         hidden_labels: Whether it also gets the labels that --data.label_fraction hides.
     """
@@ -27,15 +33,17 @@ class FederatedClassifier(Measure):
         enabled: Changeable[bool] = True,
         steps: Changeable[int] = STEPS,
         alone: Changeable[bool | None] = None,
+        self_training: Changeable[int] = 0,
         labels: int | None = None,
         hidden_labels: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_range("classifier.steps", steps, at_least=0, at_most=10_000)
+        check_range("classifier.self_training", self_training, at_least=0, at_most=100)
         check_range("probe.labels", labels, at_least=2)
         self.enabled, self.steps, self.alone = enabled, steps, alone
-        self.labels, self.hidden_labels = labels, hidden_labels
+        self.self_training, self.labels, self.hidden_labels = self_training, labels, hidden_labels
 
     def applies_to(self, run: Federation | Pooled) -> bool:
         is_private = isinstance(run, Federation) and run.privacy
@@ -45,15 +53,24 @@ class FederatedClassifier(Measure):
         if not self.applies_to(snapshot.experiment):
             return {}
         ask = self.sites(snapshot)
-        snapshot.head = fit_head(ask, self.steps)
+        snapshot.head = self_trained(fit_head(ask, self.steps), ask, self.self_training)
         scores = score_head(snapshot.head, ask) if snapshot.head else {}
         return {f"classifier/{name}": value for name, value in scores.items()}
 
     def sites(self, snapshot: Snapshot) -> Ask:
         """A simulation adds up all sites' rows at once, which gives the same sums."""
+        unlabelled = torch.cat(self.unlabelled_rows(snapshot))
         splits = {
             "train": snapshot.labelled("train", self.labels, self.hidden_labels),
+            "unlabelled": snapshot.labelled_at("train", unlabelled),
             "val": snapshot.labelled("val"),
             "test": snapshot.labelled("test"),
         }
-        return asking([Holding(splits, len(snapshot.data.classes))])
+        return asking([GuessingHolding(splits, len(snapshot.data.classes))])
+
+    def unlabelled_rows(self, snapshot: Snapshot) -> list[Tensor]:
+        """Those of each client that self-training guesses at."""
+        is_guessed = torch.full([len(snapshot.data.train)], bool(self.self_training))
+        is_guessed[snapshot.labelled_rows("train", self.labels, self.hidden_labels)] = False
+        held = map(torch.from_numpy, snapshot.experiment.assignment.members)
+        return [rows_to_guess(rows[is_guessed[rows]]) for rows in held]

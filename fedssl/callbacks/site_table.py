@@ -78,13 +78,18 @@ class SiteTable(Checkpoint):
         usable = snapshot.labelled_rows(
             "train", self.classifier.labels, self.classifier.hidden_labels
         )
+        unlabelled = self.classifier.unlabelled_rows(snapshot)
 
         def row_of(client: Client) -> SiteRow:
             own = usable[torch.isin(usable, torch.from_numpy(client.rows))]
             tested, mix = self._test_of(snapshot, client.id)
 
             def on_its_own(features: Callable[[Split, Tensor], Labelled]) -> Score | None:
-                head = own_head(features("train", own), classes)
+                splits = {
+                    "train": features("train", own),
+                    "unlabelled": features("train", unlabelled[client.id]),
+                }
+                head = own_head(splits, classes, self.classifier.self_training)
                 return score_on(features("test", tested), head, mix)
 
             def alone() -> Score | None:
@@ -92,8 +97,8 @@ class SiteTable(Checkpoint):
                 return on_its_own(partial(_embedded, model, snapshot))
 
             scores = site_scores(
-                on_its_own(partial(_known, untouched)),
-                score_on(_known(snapshot, "test", tested), snapshot.head, mix),
+                on_its_own(untouched.labelled_at),
+                score_on(snapshot.labelled_at("test", tested), snapshot.head, mix),
                 trains,
                 alone if self.trains_alone else None,
             )
@@ -111,10 +116,6 @@ class SiteTable(Checkpoint):
             if len(own):
                 return own, None
         return is_scored.nonzero()[:, 0], run.data.train.labels.numpy()[run.clients[client].rows]
-
-
-def _known(snapshot: Snapshot, split: Split, rows: Tensor) -> Labelled:
-    return snapshot.features_of(split, rows), getattr(snapshot.data, split).labels[rows]
 
 
 def _embedded(model: Method, snapshot: Snapshot, split: Split, rows: Tensor) -> Labelled:

@@ -121,7 +121,10 @@ class Snapshot:
 
         Where training sees some labels, the rest of its labels count only with `hidden_labels`.
         """
-        rows = self.labelled_rows(split, limit, hidden_labels)
+        return self.labelled_at(split, self.labelled_rows(split, limit, hidden_labels))
+
+    def labelled_at(self, split: Split, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for any rows."""
         features = self.features_of(split, rows)
         return features, self._images(split).labels[rows].to(features.device)
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedssl.evaluation.risk import Labelled
-from fedssl.evaluation.summed_head import Head, Holding, asking, fit_head
+from fedssl.evaluation.self_training import GuessingHolding, self_trained
+from fedssl.evaluation.summed_head import Head, asking, fit_head
 
 
 class Score(NamedTuple):
@@ -36,9 +37,10 @@ def site_scores(
     return {kind: score for kind, score in scores.items() if score}
 
 
-def own_head(train: Labelled, classes: int) -> Head | None:
-    """The head that a site can fit without the others."""
-    return fit_head(asking([Holding({"train": train}, classes)]), steps=0)
+def own_head(splits: dict[str, Labelled], classes: int, self_training: int = 0) -> Head | None:
+    """The head that a site can fit without the others, from its `train` and `unlabelled`."""
+    ask = asking([GuessingHolding(splits, classes)])
+    return self_trained(fit_head(ask, steps=0), ask, self_training)
 
 
 def score_on(test: Labelled, head: Head | None, mix: np.ndarray | None = None) -> Score | None:

@@ -4,9 +4,9 @@
 (arXiv 2406.01116).
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,14 +21,14 @@ Sums = dict[str, Tensor]
 Ask = Callable[[str, Sums], Sums]
 
 STEPS = 30
+# With fewer labels, ridge regression was the better on every set that was tried.
+LABELS_A_FEATURE = 20
+NEVER = -1e4  # the logit of a class without labels
 
 _PENALTIES = torch.logspace(-1.5, 1.5, 7, dtype=torch.float64)  # times the features' mean variance
 _LOG_SHARPNESSES = torch.linspace(0, 4.5, 10)
-# With fewer labels, ridge regression was the better on every set that was tried.
-_LABELS_A_FEATURE = 20
 _L2 = 1e-3
 _BINS = 10
-_NEVER = -1e4  # the logit of a class without labels
 
 
 class Head(NamedTuple):
@@ -51,6 +51,8 @@ class Holding:
     splits: dict[str, Labelled]
     classes: int
 
+    questions: ClassVar[tuple[str, ...]] = ("moments", "left_out", "slope", "validation", "scores")
+
     def __post_init__(self) -> None:
         self.splits = {
             name: (F.normalize(features.cpu().double()), labels.cpu())
@@ -58,7 +60,7 @@ class Holding:
         }
 
     def answer(self, question: str, given: Sums) -> Sums:
-        return _QUESTIONS[question](self, **given)
+        return {name: getattr(self, name) for name in self.questions}[question](**given)
 
     def moments(self) -> Sums:
         features, labels = self.splits["train"]
@@ -82,7 +84,7 @@ class Holding:
         for gain in gains:
             errors = targets - inputs @ (gain[:, None] * aims) - counts / counts.sum()
             leverages = inputs.square() @ gain + 1 / counts.sum()
-            losses.append(_losses(targets - errors / (1 - leverages[:, None]), labels))
+            losses.append(losses_by_sharpness(targets - errors / (1 - leverages[:, None]), labels))
         return {"losses": torch.stack(losses)}
 
     def slope(self, weight: Tensor, bias: Tensor) -> Sums:
@@ -97,8 +99,8 @@ class Holding:
         features, labels = self.splits["val"]
         # A class without training labels would cost more than all others, at any sharpness.
         logits = F.linear(features, weight, bias)
-        is_known = logits.gather(1, labels[:, None])[:, 0] > _NEVER / 100
-        return {"losses": _losses(logits[is_known], labels[is_known])}
+        is_known = logits.gather(1, labels[:, None])[:, 0] > NEVER / 100
+        return {"losses": losses_by_sharpness(logits[is_known], labels[is_known])}
 
     def scores(self, weight: Tensor, bias: Tensor) -> Sums:
         """For each held-out split, in bins of confidence: the images, those right, and its sum."""
@@ -112,12 +114,6 @@ class Holding:
         return sums
 
 
-_QUESTIONS: dict[str, Callable[..., Sums]] = {
-    name: getattr(Holding, name)
-    for name in ("moments", "left_out", "slope", "validation", "scores")
-}
-
-
 def added(answers: Iterable[Sums]) -> Sums:
     total: Sums = {}
     for answer in answers:
@@ -125,7 +121,7 @@ def added(answers: Iterable[Sums]) -> Sums:
     return total
 
 
-def asking(holdings: list[Holding]) -> Ask:
+def asking(holdings: Sequence[Holding]) -> Ask:
     """For sites that are all in this process."""
     return lambda question, given: added(each.answer(question, given) for each in holdings)
 
@@ -142,19 +138,19 @@ def fit_head(ask: Ask, steps: int = STEPS) -> Head | None:
     if not (total := counts.sum()):
         return None
     is_known, mean = counts > 0, sums["sums"].sum(1) / total
-    unknown = torch.where(is_known, 0, _NEVER)
+    unknown = torch.where(is_known, 0, NEVER)
     if is_known.sum() == 1:
         return Head(torch.zeros_like(sums["sums"].T), unknown.double())
     scatter = sums["gram"] - total * mean.outer(mean)
     weight, bias = _ridge(ask, mean, scatter, sums["sums"] - mean.outer(counts), counts)
     ridge = Head(weight, bias + unknown)
-    if not steps or total < _LABELS_A_FEATURE * len(mean):
+    if not steps or total < LABELS_A_FEATURE * len(mean):
         return ridge
     to_beat = score_head(ridge, ask)
     if to_beat.get("val_images", 0) < FEWEST_TO_VALIDATE:
         return ridge
     blunt = _logistic(ask, mean, scatter / total, counts, unknown, steps).times(0.05)
-    logistic = blunt.times(_least(ask("validation", blunt._asdict())["losses"])[1])
+    logistic = blunt.times(least_loss(ask("validation", blunt._asdict())["losses"])[1])
     is_better = score_head(logistic, ask)["val_accuracy"] > to_beat["val_accuracy"]
     return logistic if is_better else ridge
 
@@ -177,7 +173,7 @@ def _ridge(ask: Ask, mean: Tensor, scatter: Tensor, aims: Tensor, counts: Tensor
     variance = (spreads.sum() / counts.sum()).clamp(min=1e-9)
     gains, aims = 1 / (spreads.clamp(min=0) + variance * _PENALTIES[:, None]), axes.T @ aims
     given = {"mean": mean, "axes": axes, "gains": gains, "aims": aims, "counts": counts}
-    found = list(map(_least, ask("left_out", given)["losses"]))
+    found = list(map(least_loss, ask("left_out", given)["losses"]))
     best = found.index(min(found))
     weight = (axes @ (gains[best, :, None] * aims)).T
     return Head(weight, counts / counts.sum() - weight @ mean).times(found[best][1])
@@ -212,14 +208,14 @@ def _logistic(
     return head()
 
 
-def _losses(logits: Tensor, labels: Tensor) -> Tensor:
+def losses_by_sharpness(logits: Tensor, labels: Tensor) -> Tensor:
     """The summed cross-entropy at each of a few sharpnesses."""
     logits = logits.float()
     each = (F.cross_entropy(logits * s, labels, reduction="none") for s in _LOG_SHARPNESSES.exp())
     return torch.stack([losses.sum(dtype=torch.float64) for losses in each])
 
 
-def _least(losses: Tensor) -> tuple[float, float]:
+def least_loss(losses: Tensor) -> tuple[float, float]:
     """The lowest loss on a curve through those, and its sharpness."""
     places = torch.linspace(0, _LOG_SHARPNESSES[-1], 200)
     curve = CubicSpline(_LOG_SHARPNESSES, losses)(places)

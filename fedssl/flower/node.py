@@ -134,7 +134,9 @@ class Node:
 
     def _scoring(self, request: VisitRequest, frozen: Weights) -> SiteScoring:
         federation = self._federation(request, frozen)
-        return SiteScoring(federation, self._folder(request), self.choices.get("labels", True))
+        uses_labels = self.choices.get("labels", True)
+        self_training = self._config(request.flags)["classifier.self_training"]
+        return SiteScoring(federation, self._folder(request), uses_labels, self_training)
 
     def _folder(self, request: VisitRequest) -> Path:
         return self.root / "sites" / f"{request.run:x}-{request.client:d}"

@@ -9,8 +9,9 @@ import torch
 from fedssl.data import UNLABELLED
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
+from fedssl.evaluation.self_training import GuessingHolding, rows_to_guess
 from fedssl.evaluation.site_scores import Score, own_head, score_on, site_scores
-from fedssl.evaluation.summed_head import Head, Holding, Sums
+from fedssl.evaluation.summed_head import Head, Sums
 from fedssl.federation import Client, Federation, Weights
 from fedssl.federation.solo import train_alone
 from fedssl.federation.weights import copy_into, weights_of
@@ -23,16 +24,20 @@ FIRST_QUESTION = "moments"
 # Under secure aggregation, a sum travels as so many of these.
 SUM_UNIT = 2.0**-32
 
-_SPLITS = ("train", "val", "test")
+_SPLITS = ("train", "unlabelled", "val", "test")
 _LARGEST_SUM = 2**24  # so that those of 128 sites fit in 64 bits
 
 
 class SiteScoring:
     """With `uses_labels` false, every sum is over no image."""
 
-    def __init__(self, federation: Federation, folder: Path, uses_labels: bool) -> None:
+    def __init__(
+        self, federation: Federation, folder: Path, uses_labels: bool, self_training: int
+    ) -> None:
         self.federation, self.uses_labels = federation, uses_labels
-        self.path, self.classes = folder / "features.safetensors", len(federation.data.classes)
+        self.self_training, self.classes = self_training, len(federation.data.classes)
+        # A frozen encoder's features are kept, and a resumed run may turn self-training on.
+        self.path = folder / f"{'all' if self_training else 'labelled'}_features.safetensors"
 
     def sums(self, question: str, encoder: Weights, given: Sums) -> Sums:
         method = self.federation.method
@@ -41,7 +46,7 @@ class SiteScoring:
             found = {split: self._features(method, split) for split in _SPLITS}
             self.path.parent.mkdir(parents=True, exist_ok=True)
             save_sealed({f"{s}/{k}": t for s in found for k, t in enumerate(found[s])}, self.path)
-        sums = Holding(self._latest(), self.classes).answer(question, given)
+        sums = GuessingHolding(self._latest(), self.classes).answer(question, given)
         if self.federation.secure_threshold:
             return {name: _as_integers(total) for name, total in sums.items()}
         return sums
@@ -53,11 +58,11 @@ class SiteScoring:
         method, latest = self.federation.method, self._latest()
 
         def on_its_own(model: Method) -> Score | None:
-            train, test = (
-                self._features(model, split) if method.adapter.trains else latest[split]
-                for split in ("train", "test")
-            )
-            return score_on(test, own_head(train, self.classes))
+            found = {
+                split: self._features(model, split) if method.adapter.trains else latest[split]
+                for split in ("train", "unlabelled", "test")
+            }
+            return score_on(found["test"], own_head(found, self.classes, self.self_training))
 
         def after_training(at: Progress) -> Score | None:
             return on_its_own(train_alone(self.federation, client, start, at))
@@ -73,9 +78,15 @@ class SiteScoring:
 
     def _features(self, model: Method, split: str) -> Labelled:
         data = self.federation.data
-        images, is_limited = getattr(data, split), split == "train" and data.label_fraction
+        is_held_out = split in ("val", "test")
+        images = getattr(data, split) if is_held_out else data.train
+        is_limited = data.label_fraction and not is_held_out
         labels = self.federation.visible_labels if is_limited else images.labels
-        rows = ((labels != UNLABELLED) & self.uses_labels).nonzero()[:, 0]
+        if split == "unlabelled":
+            rows = rows_to_guess((labels == UNLABELLED).nonzero()[:, 0])
+            rows = rows if self.uses_labels and self.self_training else rows[:0]
+        else:
+            rows = ((labels != UNLABELLED) & self.uses_labels).nonzero()[:, 0]
         return embed(model.encoder, images.pixels, rows).cpu(), labels[rows]
 
     def _latest(self) -> dict[str, Labelled]:

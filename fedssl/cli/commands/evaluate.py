@@ -183,7 +183,8 @@ def _by_class(source: str, config: Config, data: ImageData) -> dict[str, Any]:
         places = [known.get(name_key(name), -1) for name in data.classes]
     if model is None or -1 in places:
         encoder, places = placed(load_encoder(source), config), [*range(len(data.classes))]
-        head = own_head(labelled_features(encoder, data.train, config["probe.labels"]), len(places))
+        train = labelled_features(encoder, data.train, config["probe.labels"])
+        head = own_head({"train": train}, len(places))
         assert head is not None
         model, whose = (
             Classifier(encoder, *head, data.classes),

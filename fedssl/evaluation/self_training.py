@@ -1,0 +1,156 @@
+"""Improves a head that had few labels with its own guesses at the unlabelled images.
+
+This is classification EM for Gaussian classes with one covariance, from sums alone. A head that
+has learnt from its guesses is too sure of the labels that began them. So the same exchanges also
+fit it without each of five folds of the labels, and those labels say how far to trust it.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedssl.evaluation.summed_head import (
+    LABELS_A_FEATURE,
+    NEVER,
+    Ask,
+    Head,
+    Holding,
+    Sums,
+    least_loss,
+    losses_by_sharpness,
+)
+
+_MOST_UNLABELLED = 10_000  # of one site
+_FOLDS = 5
+# Times the features' mean variance.
+_RIDGE_PENALTY, _SHRINKAGE = 0.3, 4.0
+# Brings a discriminant's logits near to the outputs of ridge regression, which lie in 0..1.
+_SOFTENING = 64
+# How much the discriminant may count beside the ridge head.
+_SHARES = (0.0, 0.35, 0.65, 0.85, 1.0)
+
+
+class GuessingHolding(Holding):
+    """For the questions of self-training, it needs a split `unlabelled`."""
+
+    questions = (*Holding.questions, "folds", "guesses", "held_out")
+
+    def folds(self) -> Sums:
+        """The moments of each fold of the labels, and those of the unlabelled images."""
+        features, labels = self.splits["train"]
+        inside = F.one_hot(_fold_of(features), _FOLDS).T.bool()
+        members, others = F.one_hot(labels, self.classes).double(), self.splits["unlabelled"][0]
+        return {
+            "counts": inside.double() @ members,
+            "sums": torch.stack([members[rows].T @ features[rows] for rows in inside]),
+            "gram": torch.stack([features[rows].T @ features[rows] for rows in inside]),
+            "unlabelled": others.new_tensor([len(others)]),
+            "unlabelled_gram": others.T @ others,
+        }
+
+    def guesses(self, weight: Tensor, bias: Tensor) -> Sums:
+        """For each head, the number and the sum of the unlabelled images in each class."""
+        features = self.splits["unlabelled"][0]
+        guessed = [
+            F.linear(features, *head).argmax(dim=1) for head in zip(weight, bias, strict=True)
+        ]
+        blank = torch.zeros_like(weight[0])
+        return {
+            "counts": torch.stack([g.bincount(minlength=self.classes).double() for g in guessed]),
+            "sums": torch.stack([blank.index_add(0, g, features) for g in guessed]),
+        }
+
+    def held_out(self, weight: Tensor, bias: Tensor) -> Sums:
+        """The loss at each share and sharpness, of each label under the two heads that lack it."""
+        features, labels = self.splits["train"]
+        logits, folds = features.new_empty(2, len(labels), self.classes), _fold_of(features)
+        for fold in range(_FOLDS):
+            logits[:, folds == fold] = (
+                features[folds == fold] @ weight[:, fold].mT + bias[:, [fold]]
+            )
+        is_known = logits[0].gather(1, labels[:, None])[:, 0] > NEVER / 100
+        (ridge, guessed), labels = logits[:, is_known], labels[is_known]
+        losses = [losses_by_sharpness(ridge.lerp(guessed, share), labels) for share in _SHARES]
+        return {"losses": torch.stack(losses)}
+
+
+def rows_to_guess(unlabelled: Tensor) -> Tensor:
+    """Evenly spaced ones of a site's rows, if it has more than are worth their features."""
+    return unlabelled[:: 1 + max(len(unlabelled) - 1, 0) // _MOST_UNLABELLED]
+
+
+@torch.no_grad()
+def self_trained(head: Head | None, ask: Ask, rounds: int) -> Head | None:
+    """A better head, in `rounds` + 2 exchanges; or the same, if the guesses do not help."""
+    if head is None or not rounds:
+        return head
+    sums = ask("folds", {})
+    labels = sums["counts"].sum()
+    if labels > sums["unlabelled"] or labels >= LABELS_A_FEATURE * head.weight.shape[1]:
+        return head
+    known = _Moments(*(_without_each(sums[name]) for name in _Moments._fields))
+    unknown = torch.where(known.counts > 0, 0, NEVER)
+    ridge = latest = _ridge(known, unknown)
+    for _ in range(rounds):
+        guessed = ask("guesses", latest._asdict())
+        counts, totals = known.counts + guessed["counts"], known.sums + guessed["sums"]
+        latest = _discriminant(
+            _Moments(counts, totals, known.gram + sums["unlabelled_gram"]), unknown
+        )
+    both = Head(*map(torch.stack, zip(ridge, latest, strict=True)))
+    found = list(map(least_loss, ask("held_out", both._asdict())["losses"]))
+    best = found.index(min(found))
+    blend = Head(*(part[0, -1].lerp(part[1, -1], _SHARES[best]) for part in both))
+    return blend.times(found[best][1]) if best else head
+
+
+class _Moments(NamedTuple):
+    """Of several sets of images, one along each first dimension."""
+
+    counts: Tensor
+    sums: Tensor
+    gram: Tensor
+
+    @property
+    def images(self) -> Tensor:
+        return self.counts.sum(1).clamp(min=1)[:, None, None]
+
+    @property
+    def mean(self) -> Tensor:
+        return self.sums.sum(1, keepdim=True) / self.images
+
+    @property
+    def scatter(self) -> Tensor:
+        return self.gram - self.images * self.mean.mT @ self.mean
+
+    def penalty(self, factor: float) -> Tensor:
+        variance = self.scatter.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] / self.images
+        return factor * variance.clamp(min=1e-9) * torch.eye(self.gram.shape[1])
+
+
+def _ridge(of: _Moments, unknown: Tensor) -> Head:
+    aims = of.sums - of.counts[..., None] * of.mean
+    weight = torch.linalg.solve(of.scatter + of.penalty(_RIDGE_PENALTY), aims, left=False)
+    return Head(weight, of.counts / of.images[..., 0] - (weight * of.mean).sum(2) + unknown)
+
+
+def _discriminant(of: _Moments, unknown: Tensor) -> Head:
+    """With equal priors, as a class that many guesses favour would otherwise draw ever more."""
+    centres = of.sums / of.counts.clamp(min=1)[..., None]
+    covariance = (of.gram - centres.mT @ of.sums + of.penalty(_SHRINKAGE)) / of.images
+    offsets = (centres - of.mean) * (unknown == 0)[..., None]
+    weight = torch.linalg.solve(covariance, offsets, left=False) / _SOFTENING
+    return Head(weight, unknown - (weight * (of.mean + offsets / 2)).sum(2))
+
+
+def _without_each(by_fold: Tensor) -> Tensor:
+    """The total without each fold, and then the whole of it."""
+    total = by_fold.sum(0, keepdim=True)
+    return torch.cat([total - by_fold, total])
+
+
+def _fold_of(features: Tensor) -> Tensor:
+    """By a late digit of the features, so that it does not matter which site has the image."""
+    return (features.sum(1) * 1000).floor().long() % _FOLDS
