@@ -1,10 +1,9 @@
 import functools
+import gc
 import os
 import shutil
-import socket
-import subprocess
 import sys
-from contextlib import chdir, nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +23,20 @@ settings.load_profile("quick")
 # One thread: tiny tensors gain nothing from more, and subprocesses must round as this one does.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput") and hasattr(os, "fork"):  # one serves all workers
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ["WARM_PYTHON"] = stack.enter_context(forking.serving())
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"warm_python", "real_data", "hub", "sites"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or each collection of garbage would go through every library's objects
 
 
 @pytest.fixture(autouse=True)
@@ -46,21 +59,9 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def warm_python(tmp_path_factory):
+def warm_python():
     """The path of a `python` that need not import torch anew."""
-    folder = tmp_path_factory.mktemp("python")
-    with socket.socket(socket.AF_UNIX) as listener:
-        with chdir(folder):
-            listener.bind("socket")
-        listener.listen()
-        server = subprocess.Popen(
-            [sys.executable, forking.__file__, "serve", folder],
-            env=os.environ | {"LISTENER": str(listener.fileno()), "HOME": str(folder)},
-            pass_fds=[listener.fileno()],
-            stdin=subprocess.PIPE,
-        )
-    with server:
-        yield str(forking.write_python(folder))
+    return os.environ["WARM_PYTHON"]
 
 
 @pytest.fixture
@@ -147,12 +148,6 @@ def hub(monkeypatch):
     if not os.environ.get("FEDSSL_TEST_HUB"):
         pytest.skip("set FEDSSL_TEST_HUB=1 to download pretrained encoders")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", _HUB_CACHE)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if {"warm_python", "real_data", "hub"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

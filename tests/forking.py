@@ -1,6 +1,6 @@
 """A `python` that starts in milliseconds, as a fork of a process that has torch imported.
 
-`write_python` makes the executable. It hands its arguments, folder, environment and streams to
+`serving` makes the executable. It hands its arguments, folder, environment and streams to
 the warm process, passes signals on, and ends as the fork ends. So Lightning, torchrun and Flower
 launch it as they would the real one.
 """
@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from contextlib import chdir, contextmanager, suppress
 
 WARM = [
     *("fedssl.public", "fedssl.cli", "fedssl.run.building", "fedssl.reporting.page"),
@@ -19,11 +19,31 @@ WARM = [
 ]
 
 
-def write_python(folder):
-    path = folder / "python"
-    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" -SE "{__file__}" ask "{folder}" "$@"\n')
-    path.chmod(0o755)
-    return path
+@contextmanager
+def serving():
+    """Gives the path of the executable."""
+    import subprocess
+    import tempfile
+    from pathlib import Path
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "python")
+        path.write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" -SE "{__file__}" ask "{folder}" "$@"\n'
+        )
+        path.chmod(0o755)
+        with socket.socket(socket.AF_UNIX) as listener:
+            with chdir(folder):
+                listener.bind("socket")
+            listener.listen()
+            server = subprocess.Popen(
+                [sys.executable, __file__, "serve", folder],
+                env=os.environ | {"LISTENER": str(listener.fileno()), "HOME": folder},
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.PIPE,
+            )
+        with server:
+            yield str(path)
 
 
 def ask(folder, *arguments):
@@ -44,12 +64,14 @@ def ask(folder, *arguments):
 
 
 def serve(folder):
-    """Until standard input closes. Callers may connect while the imports are still under way."""
+    """Until standard input closes. The imports wait for the first caller."""
     import gc
     import importlib
     import select
 
     listener = socket.socket(fileno=int(os.environ["LISTENER"]))
+    if listener not in select.select([listener, sys.stdin], [], [])[0]:
+        return
     for module in WARM:
         importlib.import_module(module)
     gc.freeze()

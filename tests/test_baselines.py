@@ -449,6 +449,7 @@ def test_cbafeds_thresholds_and_pseudo_labels():
     assert pseudo_labels(probabilities, **skewed).tolist() == [-1, 1, 2, 0]
 
 
+@pytest.mark.slow
 def test_cbafed_with_all_labels_and_one_fit_is_supervised_until_the_server_blends(image_folder):
     data, algorithm = ImageData(str(image_folder), label_fraction=1), b.CBAFed(0, labelled_fits=1)
     first, fifth, sixth = (weights(data, Supervised, Average(), rounds) for rounds in (1, 5, 6))
@@ -557,6 +558,7 @@ def test_under_dropout_just_the_clients_that_stay_train(name, shipped):
         assert metrics["train/images"] == sum(len(client.rows) for client in stay)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FEDERATED)
 def test_half_precision_moves_the_weights_as_full_precision_does(name, shipped):
     flags = ["--local_steps=1", "--batch_size=16"]

@@ -45,6 +45,7 @@ class Dropping(fedssl.SimCLR):
         return super().objective(torch.dropout(z1, 0.2, train=True), z2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooled", [False, True])
 def test_measuring_never_changes_training(data, pooled):
     def weights(callbacks):

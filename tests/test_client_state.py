@@ -123,6 +123,7 @@ def test_a_new_run_leaves_another_runs_states_alone(data):
         fitted(data, BYOL(**SMALL), client_folder="states")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [[], ["--callbacks+=ModelCheckpoint"]])
 def test_states_stay_in_step_with_the_checkpoint_through_a_crash(train, monkeypatch, others):
     flags = ["--method=BYOL", "--rounds=8", "--clients_per_round=3", *others]

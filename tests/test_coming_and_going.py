@@ -36,6 +36,7 @@ def starting_in_round_one(grid, name):
     return grid
 
 
+@pytest.mark.slow
 def test_a_site_joins_a_running_federation_as_it_joins_a_resumed_one(capsys):
     flags = [EVERYONE, "--method=BYOL"]
     running = deploy(starting_in_round_one(Grid("site1", "site2"), "site10"), *flags, out="running")
@@ -59,6 +60,7 @@ def test_a_site_that_joined_counts_as_in_a_simulation():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "join", "reason"),
     [

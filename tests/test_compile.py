@@ -13,6 +13,8 @@ from fedssl.data import Assignment
 from fedssl.federation.loss_runners import choose_step
 from fedssl.ranks import Ranks
 
+pytestmark = pytest.mark.slow
+
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
@@ -63,12 +65,14 @@ def assert_compiling_changes_nothing(data, make_method, device="cpu", **options)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.xdist_group("inductor")  # which sets itself up once in a process
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("weight", [0, 1])  # at 0 the tracked objective is the loss itself
 def test_real_compilation_follows_schedules_and_matches_eager(data, device, weight, capsys):
     scheduled = {"temperature_schedule": "linear", "schedule": "cosine", "lr": 0.02}
+    small = SMALL | {"encoder": "tiny_cnn"}
     assert_compiling_changes_nothing(
-        data, lambda: Mine(**SMALL, **scheduled, user_verification=weight), device, local_steps=2
+        data, lambda: Mine(**small, **scheduled, user_verification=weight), device, local_steps=2
     )
     assert capsys.readouterr().out == ""
 

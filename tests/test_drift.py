@@ -33,6 +33,7 @@ def test_averaging_drifts_with_more_local_steps(data, steps, rounds, fixed_point
     assert module.method.w.item() == pytest.approx(fixed_point, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", [FedAvg(), FedAvgM(momentum=0.2)], ids=type)
 def test_fedprox_reaches_its_own_fixed_point(data, server):
     # A client moves from w towards (a c + mu w) / (a + mu), at the rate 1 - lr (a + mu).
@@ -41,6 +42,7 @@ def test_fedprox_reaches_its_own_fixed_point(data, server):
     assert module.method.w.item() == pytest.approx(float(pulls @ CENTRES / pulls.sum()), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("server", "rounds", "tolerance"),
     [(FedAvg(), 20, 1e-4), (FedAvgM(momentum=0.2), 20, 1e-4), (FedAdam(0.2, 0.5), 60, 1e-3)],
@@ -75,6 +77,7 @@ def test_scaffold_refuses_a_client_optimiser_that_it_cannot_read(tiny, refused):
     assert "--momentum 0" in refused(*tiny, "--algorithm=Scaffold", "--momentum=0.9")
 
 
+@pytest.mark.slow
 def test_clients_drop_out_at_the_given_chance(data):
     module = federation(data, Quadratic(), clients_per_round=4, dropout=0.3, local_steps=1)
     counts = []

@@ -41,6 +41,7 @@ def test_the_risk_terms_match_scikit_learns_errors():
     assert list(terms.values()) == pytest.approx(np.diff(errors), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_evaluate_repeats_the_runs_probe_and_takes_other_data(train, image_folder, refused_command):
     run = train()
     assert main(["evaluate", str(run), "--out=own.json"]) == 0
@@ -71,6 +72,7 @@ def test_embed_writes_each_files_own_features_in_each_format(train, image_folder
     np.testing.assert_equal(np.array(first[3:], np.float32), stored["features"][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "norm", "size"),
     [("resnet18", "group", 32), ("timm/test_resnet", "batch", 64), ("cct", "group", 32)],
@@ -102,6 +104,7 @@ def test_a_run_starts_from_an_exported_encoder(train):
     assert identical(load_file(first), load_file(second / "encoder.safetensors"))
 
 
+@pytest.mark.slow
 def test_evaluate_knows_the_runs_sites_and_notices_changed_images(train, capsys):
     for site in (1, 2):
         write_classes(Path(f"sites/{site}"), classes=3, per_class=10, seed=site)

@@ -124,6 +124,7 @@ def test_a_clients_update_does_not_depend_on_who_trained_before_it(data):
     assert identical(updates([0, 1, 2])[2].delta, updates([2, 3])[2].delta)
 
 
+@pytest.mark.slow
 def test_trainers_optimisers_and_updates_do_not_pile_up(data):
     def census(*_):
         gc.collect()
@@ -149,6 +150,7 @@ def test_a_non_finite_update_never_reaches_the_global_model(data, poison):
     assert identical(state(module), state(fitted(data, rounds=1, clients_per_round=4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [cls for cls in METHODS if cls is not fedssl.BYOL])
 @pytest.mark.parametrize(
     ("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)]

@@ -84,6 +84,7 @@ def test_a_batch_without_labels_has_the_plain_loss(cls):
     assert method.loss(batch).item() == pytest.approx(plain.loss(batch).item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "options"),
     [

@@ -82,6 +82,7 @@ def test_training_leaves_other_clients_vectors_alone_even_with_weight_decay(opti
     assert moved.tolist() == [False, False, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", METHODS)
 def test_each_method_lowers_its_loss_on_pooled_data_under_a_plain_trainer(cls, data):
     history = []

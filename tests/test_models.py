@@ -70,6 +70,7 @@ def test_cct_has_the_published_size_and_pools_tokens_at_any_image_size():
         assert Encoder("cct", image_size=size)(torch.rand(2, 3, size, size)).shape == (2, 256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cct", "timm/test_resnet", "timm/test_vit"])
 def test_other_encoders_train_and_load(name, train):
     run = train(f"--encoder={name}", "--data.image_size=32", "--data.limit=16", "--rounds=1")

@@ -160,6 +160,7 @@ def test_spellings_of_one_class_count_as_one_with_a_notice(spelling):
     assert "several spellings" in source.notes[0]
 
 
+@pytest.mark.slow
 def test_folders_a_manifest_and_parquet_give_the_same_sites(train, capsys):
     for site, count in [("north", 10), ("south", 15)]:
         write_classes(Path("sites", site), classes=2, per_class=count, seed=count)

@@ -60,6 +60,7 @@ def test_the_partition_follows_the_runs_seed_unless_it_has_its_own(cls):
     assert order(1, seed=7) == order(2, seed=7) == order(7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [1e-9, 0.1, 1, 10, 1e9])
 def test_skew_has_the_dirichlet_moment_at_ten_thousand_clients(alpha):
     labels = np.arange(200_000) % 10

@@ -27,6 +27,7 @@ def updates(data, precision, steepness, **options):
     return {(visit.round, visit.client): visit.update.delta for visit in visits}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", [None, fedssl.Privacy(noise_multiplier=0)], ids=bool)
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
 def test_no_clients_update_depends_on_anothers_data(data, precision, privacy):

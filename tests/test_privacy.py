@@ -110,6 +110,7 @@ def test_the_noise_has_its_scale_on_every_weight_even_in_an_empty_round(data, dr
     assert noise[-4 * 128 :].view(4, 128).std(dim=1).tolist() == pytest.approx([0.15] * 4, rel=0.25)
 
 
+@pytest.mark.slow
 def test_clients_join_independently_at_the_rate(train):
     flags = ["--privacy.noise_multiplier=0", "--privacy.seed=0", "--partition.clients=10"]
     run = train(*flags, "--rounds=150", "--local_steps=1", "--eval_every=999")
@@ -136,6 +137,7 @@ def test_epsilon_is_logged_every_round_and_carried_through_a_resume(train):
     assert round == 4
 
 
+@pytest.mark.slow
 def test_a_budget_is_spent_over_the_whole_run_which_then_cannot_grow(train, refused):
     run = train("--privacy.epsilon=2", "--rounds=3")
     assert 1.98 <= summary(run)["privacy/epsilon"] <= 2
@@ -247,6 +249,7 @@ def test_a_side_payload_is_refused(data):
         fitted(data, algorithm=Telling(), privacy=Privacy(noise_multiplier=1), clients_per_round=4)
 
 
+@pytest.mark.slow
 def test_the_report_shows_no_training_image_and_no_figure_of_one_client(train):
     run = train("--privacy.noise_multiplier=1", "--report=true")
     assert not (run / "exhibits.safetensors").exists()

@@ -27,6 +27,7 @@ def stored(folder):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
+@pytest.mark.slow
 def test_a_script_gets_the_folder_that_the_flags_give(data, train):
     module = federation(
         data,
@@ -57,6 +58,7 @@ def test_a_script_gets_the_folder_that_the_flags_give(data, train):
     assert sorted(os.listdir("mine")) == sorted(os.listdir(theirs))  # noqa: PTH208
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [fedssl.SimCLR, fedssl.BYOL])
 def test_the_same_objects_new_ones_and_the_command_line_all_resume_it(data, method):
     def made():
@@ -82,6 +84,7 @@ def test_other_objects_cannot_resume_it(data):
         run(federation(data, fedssl.SimCLR(**SMALL, temperature=0.1)), resume=True).fit()
 
 
+@pytest.mark.slow
 def test_pooled_training_resumes_and_opens_in_the_commands(data, refused):
     def made():
         return fedssl.SimCLR(**SMALL), fedssl.Pooled(data, batch_size=16, seed=2)
@@ -94,6 +97,7 @@ def test_pooled_training_resumes_and_opens_in_the_commands(data, refused):
     assert main(["evaluate", "mine", "--shots=1"]) == 0
 
 
+@pytest.mark.slow
 def test_objects_that_no_flag_can_make_are_named_and_never_guessed(image_folder, refused_command):
     data = fedssl.ImageData(TensorDataset(torch.rand(60, 3, 16, 16), torch.arange(60) % 2))
     options = {"callbacks": [EarlyStopping("round", mode="max")], "measures": [KNN(k=3)]}

@@ -18,6 +18,7 @@ NAMES = ["<img src=x onerror=alert(1)>", "$\\frac{a$ & b", "猫 100%"]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="needs chromium")
 def test_the_report_shows_everything_in_a_browser_and_loads_nothing(train):
     for number, name in enumerate(NAMES):

@@ -50,6 +50,7 @@ def assert_same_run(run, whole):
     assert summary(run) | aside == summary(whole) | aside
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -72,6 +73,7 @@ def test_a_run_in_three_parts_equals_the_whole(train, flags):
     assert_same_run(run, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--centralized"]])
 def test_a_finished_run_without_schedules_can_be_extended(train, flags):
     whole, run = (
@@ -156,6 +158,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_again(train):
     assert_same_run("run", whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
@@ -227,6 +230,7 @@ def test_lost_rows_of_the_metrics_get_a_notice(train, capsys, lines, lost):
     assert ("first values are from round 3" in printed) == (not lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint_has_metrics", [True, False])
 def test_early_stopping_between_evaluations_resumes_as_it_would_have_gone_on(
     train, capsys, checkpoint_has_metrics
@@ -271,6 +275,7 @@ def on_cuda():
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [on_cuda, lambda: torch.empty(2**60, dtype=torch.uint8)])
 def test_running_out_of_memory_gets_one_line_and_keeps_the_last_round(
     train, monkeypatch, capsys, error

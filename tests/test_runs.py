@@ -113,6 +113,7 @@ def test_the_stored_config_repeats_the_run(train):
     assert rows(second, timed=False) == rows(first, timed=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", METHODS)
 def test_centralized_runs_start_alike_and_see_as_many_images(train, cls, capsys):
     flags = [f"--method={cls.__name__}", "--method.user_verification=1", "--local_steps=3"]
@@ -126,6 +127,7 @@ def test_centralized_runs_start_alike_and_see_as_many_images(train, cls, capsys)
     assert pooled[2]["time/round_s"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -193,6 +195,7 @@ def test_what_a_subclass_passes_up_is_stored_and_resumed(train, mine):
     assert [row["temperature/mean"] for row in rows(run)] == [0.07] * 3
 
 
+@pytest.mark.slow
 def test_a_method_may_bring_its_own_encoder(image_folder, mine):
     flags = ["--method=mine.OwnEncoder", f"--data.source={image_folder}", "--partition.clients=2"]
     assert main(["train", *flags, "--rounds=1", "--wandb.mode=disabled", "--out=run"]) == 0
@@ -223,6 +226,7 @@ def test_the_first_command_can_be_repeated_with_resume(train):
     assert summary(train(*flags, "--resume=run"))["round"] == 2
 
 
+@pytest.mark.slow
 def test_users_and_stock_callbacks_join_in(train, mine, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     run = train(

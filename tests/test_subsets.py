@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from helpers import federation, summary
 from hypothesis import given
@@ -34,6 +35,7 @@ def test_each_latent_class_keeps_its_share():
     assert (len(set(kept)), (kept < 60).sum()) == (40, 30)
 
 
+@pytest.mark.slow
 def test_a_client_chooses_from_its_own_images_alone(train, data, image_folder):
     proxy = train(out="proxy")
     fewer = federation(fedssl.ImageData(image_folder, keep=0.5, proxy=str(proxy)))

@@ -96,6 +96,7 @@ def test_swept_options_tell_runs_apart_even_if_a_resume_may_change_or_settle_the
     assert sweep(clients_per_round=[3], precision=[32, "bf16"]) == ["002"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "new"), [("sgd", []), ("lars", ["001"])])
 def test_a_folder_of_the_last_release_counts_unless_it_behaved_otherwise(
     optimizer, new, sweep, train

@@ -6,6 +6,7 @@ from helpers import rows
 from fedssl.cli import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -58,6 +58,7 @@ def test_python_gets_the_same_settings_and_stores_them(start, data):
     assert RunRecord("run").config.items() >= GENTLE.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--centralized"]])
 def test_the_heads_warm_up_first_and_the_statistics_never_move(start, train, flags):
     first = state(fedssl.load_encoder(start))
@@ -84,6 +85,7 @@ def test_a_file_of_torchvision_gives_its_features():
     torch.testing.assert_close(encoder(images), model(scaled))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

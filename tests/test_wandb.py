@@ -131,6 +131,7 @@ def test_a_run_as_a_sweep_agent_starts_it(tiny, forks):
     assert "probe/val_accuracy" in found.history[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.name)
 def test_shipped_sweeps_run_at_both_ends_of_their_ranges_and_tune_on_validation(path, train):
     sweep = yaml.safe_load(path.read_text())
