@@ -15,6 +15,7 @@ RECIPES = {
     "LastBlocks": ["--config=configs/adapt.yaml"],
     "LoRA": ["--config=configs/adapt_lora.yaml", "--classifier.alone=false"],
 }
+_RIDGE_ALONE = ["--adapter=Frozen", "--classifier.self_training=0"]
 
 
 def main(
@@ -41,8 +42,8 @@ def main(
             for source in sources:
                 folder = Path(out, f"{Path(source).name}-{seed}{'-tuning' * tuning}")
                 _deal(source, folder, seed, tuning)
-                run = _finished(folder, recipe, [*flags.split(), f"--seed={seed}"])
-                columns.setdefault(f"{Path(source).name}, {recipe}", []).append(_figures(run))
+                figures = _measured(folder, recipe, [*flags.split(), f"--seed={seed}"])
+                columns.setdefault(f"{Path(source).name}, {recipe}", []).append(figures)
     table = [["", *columns]]
     for figure in next(iter(columns.values()))[0]:
         cells = ([each[figure] for each in runs if figure in each] for runs in columns.values())
@@ -57,10 +58,26 @@ def _deal(source: str, folder: Path, seed: int, tuning: bool) -> None:
         (folder / "dealt").rename(folder / "sites")
 
 
-def _finished(folder: Path, recipe: str, more: list[str]) -> RunRecord:
-    sites, run = folder / "sites", RunFolder(folder / recipe)
+def _measured(folder: Path, recipe: str, more: list[str]) -> dict[str, float]:
+    flags = [*RECIPES[recipe], *more]
+    figures = _figures(_finished(folder, recipe, flags))
+    starts = {"untouched": [], f"{recipe}-ridge": [f"--encoder={folder / recipe}"]}
+    first, last = (
+        100
+        * _finished(folder, name, [*flags, *_RIDGE_ALONE, *start]).results["classifier/accuracy"]
+        for name, start in starts.items()
+    )
+    return figures | {
+        "No self-training: untouched": first,
+        "No self-training: adapted": last,
+        "No self-training: gain from adapting": last - first,
+    }
+
+
+def _finished(folder: Path, name: str, flags: list[str]) -> RunRecord:
+    sites, run = folder / "sites", RunFolder(folder / name)
     if not (run.summary.exists() and RunRecord(run.path).is_finished):
-        flags = [*RECIPES[recipe], *more, f"--data.source={sites}", f"--out={run.path}"]
+        flags = [*flags, f"--data.source={sites}", f"--out={run.path}"]
         flags = [f"--resume={run.path}"] if run.config.exists() else flags
         config = configure(read_arguments([*flags, "--report=false", "--wandb.mode=disabled"]))
         make_run(config, measures=[config.make("classifier")]).fit()

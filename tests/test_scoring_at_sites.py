@@ -10,6 +10,9 @@ from grid import deploy, facts, simulate
 from helpers import rows, summary, write_classes
 from safetensors.torch import load_file
 
+from fedssl.callbacks import federated_classifier
+from fedssl.evaluation.self_training import self_trained
+
 SCORED = ["--classifier.enabled=true", "--eval_every=1", "--clients_per_round=3", "--rounds=2"]
 
 
@@ -42,20 +45,30 @@ def test_the_classifier_and_the_table_are_those_of_a_simulation(sites, flags):
         assert table(deployed)[site]["alone"]
 
 
-@pytest.mark.parametrize("flag", ["--classifier.alone=true", "--secure_aggregation=true"])
-def test_self_training_is_that_of_a_simulation(sites, flag):
-    flags = [
-        *SCORED,
-        "--rounds=1",
-        "--data.label_fraction=0.4",
-        "--classifier.self_training=2",
-        flag,
-    ]
-    deployed, simulated = deploy(sites, *flags), simulate(*flags)
-    assert "held_out" in [payload.facts["task"] for payload in sites.sent("query.sums")]
+@pytest.mark.parametrize(
+    "flag", ["--classifier.alone=true", "--secure_aggregation=true", "--data.keep=0.6"]
+)
+def test_self_training_gets_the_sums_of_a_simulation(sites, flag, monkeypatch, capsys):
+    def noting(head, ask, rounds):
+        def noted(question, given):
+            answers[-1].append(ask(question, given))
+            return answers[-1][-1]
+
+        return self_trained(head, noted, rounds)
+
+    monkeypatch.setattr(federated_classifier, "self_trained", noting)
+    flags = [*SCORED, "--rounds=1", "--data.label_fraction=0.4", "--classifier.self_training=2"]
+    flags += ["--data.keep_by=random"]
+    answers = [[]]
+    deployed = deploy(sites, *flags, flag)
+    answers.append([])
+    simulated = simulate(*flags, flag)
+    assert ("aggregation cannot hide" in capsys.readouterr().out) == ("secure" in flag)
+    assert len(answers[0]) == 2 * (2 + 2)
+    torch.testing.assert_close(*answers, rtol=1e-2, atol=1e-3)
     assert_same_classifier(deployed, simulated)
-    if "alone" in flag:
-        assert table(deployed)["site10"] == table(simulated)["site10"]
+    for site in ("site1", "site10") * ("alone" in flag):
+        assert table(deployed)[site] == table(simulated)[site]
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def fitted(ask, rounds=3):
 
 def naive_heads(labelled, labels, unlabelled, rounds):
     """Ridge regression, and the discriminant that it leads to, as functions of the inputs."""
-    penalty = self_training._RIDGE_PENALTY * labelled.var(0).sum()
+    penalty = self_training._RIDGE_PENALTIES[0] * labelled.var(0).sum()
     latest = ridge = Ridge(penalty).fit(labelled, np.eye(4)[labels]).predict
     inputs = np.concatenate([labelled, unlabelled])
     for _ in range(rounds):
@@ -62,14 +62,16 @@ def test_the_head_and_its_held_out_losses_are_those_of_a_naive_loop():
 
     def blends(heads, inputs):
         ridge, guessed = (each(inputs) for each in heads)
-        logits = [(1 - share) * ridge + share * guessed for share in self_training._SHARES]
+        logits = [(1 - share) * ridge + share * guessed for share in (0, *self_training._SHARES)]
         return torch.tensor(np.stack(logits)).log_softmax(2)
 
     assert len(set(folds)) == 5
     for is_out in (folds == fold for fold in range(5)):
         heads = naive_heads(labelled[~is_out], labels[~is_out], unlabelled, 3)
         losses -= blends(heads, labelled[is_out])[:, range(is_out.sum()), labels[is_out]].sum(1)
-    torch.testing.assert_close(answers["held_out"]["losses"][:, 0], losses, rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        answers["held_out"]["losses"][[0, 3, 4, 5, 6], 0], losses, rtol=1e-5, atol=0
+    )
 
     def shape(logits):
         """Without what the sharpness and the softmax change."""
@@ -105,11 +107,17 @@ def test_with_few_images_to_guess_at_or_many_labels_the_head_stays(labels, unlab
     assert self_trained(head, ask, 3) is head
 
 
-def test_guesses_at_images_of_other_classes_are_set_aside():
-    splits = splits_of(200, 2000)
+@pytest.mark.parametrize("seed", range(5))
+def test_guesses_at_images_of_other_classes_are_set_aside(seed):
+    splits = splits_of(200, 2000, seed)
     strangers = 3 * torch.randn(4, 24)[splits["unlabelled"][1]] + torch.randn(2000, 24)
     head = fit_head(ask := together(splits | {"unlabelled": (strangers, splits["unlabelled"][1])}))
     assert self_trained(head, ask, 3) is head
+
+
+def test_features_that_sum_to_zero_still_fill_every_fold():
+    features = F.normalize(F.layer_norm(blobs(500, width=24)[0].double(), [24]))
+    assert self_training._fold_of(features).bincount().min() > 70
 
 
 @pytest.mark.parametrize(

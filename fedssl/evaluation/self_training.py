@@ -5,6 +5,7 @@ has learnt from its guesses is too sure of the labels that began them. So the sa
 fit it without each of five folds of the labels, and those labels say how far to trust it.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,12 +25,14 @@ from fedssl.evaluation.summed_head import (
 
 _MOST_UNLABELLED = 10_000  # of one site
 _FOLDS = 5
-# Times the features' mean variance.
-_RIDGE_PENALTY, _SHRINKAGE = 0.3, 4.0
+# Times the features' mean variance. The first ridge head makes the first guesses.
+_RIDGE_PENALTIES, _SHRINKAGE = (0.3, 3.0, 30.0), 4.0
 # Brings a discriminant's logits near to the outputs of ridge regression, which lie in 0..1.
 _SOFTENING = 64
-# How much the discriminant may count beside the ridge head.
-_SHARES = (0.0, 0.35, 0.65, 0.85, 1.0)
+# How much the discriminant may count beside that ridge head.
+_SHARES = (0.35, 0.65, 0.85, 1.0)
+# The share of ridge regression's held-out loss that it must save. Guesses at noise save less.
+_MARGIN = 0.03
 
 
 class GuessingHolding(Holding):
@@ -63,16 +66,15 @@ class GuessingHolding(Holding):
         }
 
     def held_out(self, weight: Tensor, bias: Tensor) -> Sums:
-        """The loss at each share and sharpness, of each label under the two heads that lack it."""
+        """By kind of head and sharpness, the loss of each label under the head that lacks it."""
         features, labels = self.splits["train"]
-        logits, folds = features.new_empty(2, len(labels), self.classes), _fold_of(features)
+        logits, folds = features.new_empty(len(bias), len(labels), self.classes), _fold_of(features)
         for fold in range(_FOLDS):
             logits[:, folds == fold] = (
                 features[folds == fold] @ weight[:, fold].mT + bias[:, [fold]]
             )
         is_known = logits[0].gather(1, labels[:, None])[:, 0] > NEVER / 100
-        (ridge, guessed), labels = logits[:, is_known], labels[is_known]
-        losses = [losses_by_sharpness(ridge.lerp(guessed, share), labels) for share in _SHARES]
+        losses = [losses_by_sharpness(each[is_known], labels[is_known]) for each in logits]
         return {"losses": torch.stack(losses)}
 
 
@@ -83,7 +85,7 @@ def rows_to_guess(unlabelled: Tensor) -> Tensor:
 
 @torch.no_grad()
 def self_trained(head: Head | None, ask: Ask, rounds: int) -> Head | None:
-    """A better head, in `rounds` + 2 exchanges; or the same, if the guesses do not help."""
+    """A better head, in `rounds` + 2 exchanges; or the same, if ridge regression does as well."""
     if head is None or not rounds:
         return head
     sums = ask("folds", {})
@@ -92,18 +94,21 @@ def self_trained(head: Head | None, ask: Ask, rounds: int) -> Head | None:
         return head
     known = _Moments(*(_without_each(sums[name]) for name in _Moments._fields))
     unknown = torch.where(known.counts > 0, 0, NEVER)
-    ridge = latest = _ridge(known, unknown)
+    ridges = [_ridge(known, penalty, unknown) for penalty in _RIDGE_PENALTIES]
+    latest = ridges[0]
     for _ in range(rounds):
         guessed = ask("guesses", latest._asdict())
         counts, totals = known.counts + guessed["counts"], known.sums + guessed["sums"]
         latest = _discriminant(
             _Moments(counts, totals, known.gram + sums["unlabelled_gram"]), unknown
         )
-    both = Head(*map(torch.stack, zip(ridge, latest, strict=True)))
-    found = list(map(least_loss, ask("held_out", both._asdict())["losses"]))
+    blends = [Head(*map(partial(torch.lerp, weight=share), ridges[0], latest)) for share in _SHARES]
+    kinds = Head(*map(torch.stack, zip(*ridges, *blends, strict=True)))
+    found = list(map(least_loss, ask("held_out", kinds._asdict())["losses"]))
     best = found.index(min(found))
-    blend = Head(*(part[0, -1].lerp(part[1, -1], _SHARES[best]) for part in both))
-    return blend.times(found[best][1]) if best else head
+    if found[best][0] >= (1 - _MARGIN) * min(found[: len(ridges)])[0]:
+        return head
+    return Head(kinds.weight[best, -1], kinds.bias[best, -1]).times(found[best][1])
 
 
 class _Moments(NamedTuple):
@@ -130,9 +135,9 @@ class _Moments(NamedTuple):
         return factor * variance.clamp(min=1e-9) * torch.eye(self.gram.shape[1])
 
 
-def _ridge(of: _Moments, unknown: Tensor) -> Head:
+def _ridge(of: _Moments, penalty: float, unknown: Tensor) -> Head:
     aims = of.sums - of.counts[..., None] * of.mean
-    weight = torch.linalg.solve(of.scatter + of.penalty(_RIDGE_PENALTY), aims, left=False)
+    weight = torch.linalg.solve(of.scatter + of.penalty(penalty), aims, left=False)
     return Head(weight, of.counts / of.images[..., 0] - (weight * of.mean).sum(2) + unknown)
 
 
@@ -152,5 +157,6 @@ def _without_each(by_fold: Tensor) -> Tensor:
 
 
 def _fold_of(features: Tensor) -> Tensor:
-    """By a late digit of the features, so that it does not matter which site has the image."""
-    return (features.sum(1) * 1000).floor().long() % _FOLDS
+    """By a late digit of a projection, so that it does not matter which site has the image."""
+    direction = torch.arange(features.shape[1], dtype=features.dtype).square().sin()
+    return (features @ direction * 1000).floor().long() % _FOLDS

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedssl.data import UNLABELLED
@@ -83,7 +84,8 @@ class SiteScoring:
         is_limited = data.label_fraction and not is_held_out
         labels = self.federation.visible_labels if is_limited else images.labels
         if split == "unlabelled":
-            rows = rows_to_guess((labels == UNLABELLED).nonzero()[:, 0])
+            held = torch.from_numpy(np.concatenate(self.federation.assignment.members))
+            rows = rows_to_guess(held[labels[held] == UNLABELLED])
             rows = rows if self.uses_labels and self.self_training else rows[:0]
         else:
             rows = ((labels != UNLABELLED) & self.uses_labels).nonzero()[:, 0]

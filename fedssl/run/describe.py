@@ -47,6 +47,11 @@ def start(
     if isinstance(experiment, Federation):
         yield from _faults(experiment)
         yield from _privacy(experiment, place.options.rounds)
+        if experiment.secure_threshold and config["classifier.self_training"]:
+            yield (
+                "Warning: some sums of self-training are over one image, which secure aggregation "
+                "cannot hide. --classifier.self_training 0 sends none."
+            )
     if model.global_step and not place.folder.checkpoint.exists():
         yield "Warning: this model was trained before, so round 0 is not its untrained state."
 
