@@ -1,6 +1,6 @@
 # adapt.yaml for a slow link: only low-rank changes and the projector travel.
 config: adapt.yaml
-lr: 0.003
+lr: 0.005
 adapter:
   class_path: LoRA
   rank: 48
