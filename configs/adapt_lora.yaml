@@ -1,7 +1,9 @@
 # adapt.yaml for a slow link: only low-rank changes and the projector travel.
 config: adapt.yaml
-lr: 0.005
+lr: 0.002
 adapter:
   class_path: LoRA
-  rank: 48
+  rank: 104
   blocks: 3
+method:
+  hidden_dim: 256
