@@ -41,9 +41,13 @@ def serving():
                 env=os.environ | {"LISTENER": str(listener.fileno()), "HOME": folder},
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.PIPE,
+                process_group=0,
             )
         with server:
-            yield str(path)
+            try:
+                yield str(path)
+            finally:  # a fork that stayed would hold the output of the tests open
+                os.killpg(server.pid, signal.SIGKILL)
 
 
 def ask(folder, *arguments):
