@@ -19,8 +19,10 @@ from fedssl.evaluation.summed_head import (
     Head,
     Holding,
     Sums,
+    can_be_predicted,
     least_loss,
     losses_by_sharpness,
+    moments_of,
 )
 
 _MOST_UNLABELLED = 10_000  # of one site
@@ -44,11 +46,12 @@ class GuessingHolding(Holding):
         """The moments of each fold of the labels, and those of the unlabelled images."""
         features, labels = self.splits["train"]
         inside = F.one_hot(_fold_of(features), _FOLDS).T.bool()
-        members, others = F.one_hot(labels, self.classes).double(), self.splits["unlabelled"][0]
+        others = self.splits["unlabelled"][0]
+        each = [moments_of(features[rows], labels[rows], self.classes) for rows in inside]
         return {
-            "counts": inside.double() @ members,
-            "sums": torch.stack([members[rows].T @ features[rows] for rows in inside]),
-            "gram": torch.stack([features[rows].T @ features[rows] for rows in inside]),
+            "counts": torch.stack([fold["counts"] for fold in each]),
+            "sums": torch.stack([fold["sums"].T for fold in each]),
+            "gram": torch.stack([fold["gram"] for fold in each]),
             "unlabelled": others.new_tensor([len(others)]),
             "unlabelled_gram": others.T @ others,
         }
@@ -73,7 +76,7 @@ class GuessingHolding(Holding):
             logits[:, folds == fold] = (
                 features[folds == fold] @ weight[:, fold].mT + bias[:, [fold]]
             )
-        is_known = logits[0].gather(1, labels[:, None])[:, 0] > NEVER / 100
+        is_known = can_be_predicted(logits[0], labels)
         losses = [losses_by_sharpness(each[is_known], labels[is_known]) for each in logits]
         return {"losses": torch.stack(losses)}
 
@@ -95,13 +98,11 @@ def self_trained(head: Head | None, ask: Ask, rounds: int) -> Head | None:
     known = _Moments(*(_without_each(sums[name]) for name in _Moments._fields))
     unknown = torch.where(known.counts > 0, 0, NEVER)
     ridges = [_ridge(known, penalty, unknown) for penalty in _RIDGE_PENALTIES]
-    latest = ridges[0]
+    latest, gram = ridges[0], known.gram + sums["unlabelled_gram"]
     for _ in range(rounds):
         guessed = ask("guesses", latest._asdict())
         counts, totals = known.counts + guessed["counts"], known.sums + guessed["sums"]
-        latest = _discriminant(
-            _Moments(counts, totals, known.gram + sums["unlabelled_gram"]), unknown
-        )
+        latest = _discriminant(_Moments(counts, totals, gram), unknown)
     blends = [Head(*map(partial(torch.lerp, weight=share), ridges[0], latest)) for share in _SHARES]
     kinds = Head(*map(torch.stack, zip(*ridges, *blends, strict=True)))
     found = list(map(least_loss, ask("held_out", kinds._asdict())["losses"]))

@@ -63,13 +63,7 @@ class Holding:
         return {name: getattr(self, name) for name in self.questions}[question](**given)
 
     def moments(self) -> Sums:
-        features, labels = self.splits["train"]
-        members = F.one_hot(labels, self.classes).double()
-        return {
-            "counts": members.sum(0),
-            "sums": features.T @ members,
-            "gram": features.T @ features,
-        }
+        return moments_of(*self.splits["train"], self.classes)
 
     def left_out(
         self, mean: Tensor, axes: Tensor, gains: Tensor, aims: Tensor, counts: Tensor
@@ -97,9 +91,8 @@ class Holding:
 
     def validation(self, weight: Tensor, bias: Tensor) -> Sums:
         features, labels = self.splits["val"]
-        # A class without training labels would cost more than all others, at any sharpness.
         logits = F.linear(features, weight, bias)
-        is_known = logits.gather(1, labels[:, None])[:, 0] > NEVER / 100
+        is_known = can_be_predicted(logits, labels)
         return {"losses": losses_by_sharpness(logits[is_known], labels[is_known])}
 
     def scores(self, weight: Tensor, bias: Tensor) -> Sums:
@@ -112,6 +105,16 @@ class Holding:
             bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
             sums[split] = terms.new_zeros(3, _BINS).index_add_(1, bins, terms)
         return sums
+
+
+def moments_of(features: Tensor, labels: Tensor, classes: int) -> Sums:
+    members = F.one_hot(labels, classes).double()
+    return {"counts": members.sum(0), "sums": features.T @ members, "gram": features.T @ features}
+
+
+def can_be_predicted(logits: Tensor, labels: Tensor) -> Tensor:
+    """Not in a class without training labels, which would cost more than all others."""
+    return logits.gather(1, labels[:, None])[:, 0] > NEVER / 100
 
 
 def added(answers: Iterable[Sums]) -> Sums:
