@@ -7,10 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from fedssl import moved
 from fedssl.version import __version__ as __version__
-
-moved.keep_importable()
 
 if TYPE_CHECKING:
     from fedssl.public import *  # noqa: F403

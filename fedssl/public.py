@@ -45,6 +45,7 @@ from fedssl.federation import (
     Update,
     privacy,
 )
+from fedssl.federation.update_steps import UpdateStep
 from fedssl.methods import (
     BYOL,
     DINO,
@@ -127,6 +128,7 @@ __all__ = [
     "Tracking",
     "TrimmedMean",
     "Update",
+    "UpdateStep",
     "UsageError",
     "VICReg",
     "Views",

@@ -24,12 +24,14 @@ def interpolate(schedule: Schedule, progress: Progress, first: float, last: floa
     return first + (last - first) * done / steps
 
 
-def rate_factor(schedule: Schedule, progress: Progress, warmup: int) -> float:
+def rate_factor(schedule: Schedule, progress: Progress, warmup: int, hold: float = 0) -> float:
     """A linear rise over `warmup` rounds, then a decay that ends one round past the last.
 
+    The decay starts only after the share `hold` of the rounds that follow the rise.
     No round has rate zero, which would waste it.
     """
     if progress.done < warmup:
         return (progress.done + 1) / warmup
-    decay = Progress(progress.done - warmup, progress.total - warmup + 1)
+    start = warmup + int(hold * (progress.total - warmup))
+    decay = Progress(max(progress.done - start, 0), progress.total - start + 1)
     return interpolate(schedule, decay, 1.0, 0.0)

@@ -15,7 +15,7 @@ from smooth import smooth
 import fedssl
 from fedssl.callbacks import KNN, EffectiveRank
 from fedssl.data import Assignment
-from fedssl.federation.trainers import OneProcessGroup
+from fedssl.site.trainers import OneProcessGroup
 
 CASES = [
     *[(cls.__name__, mode) for cls in METHODS for mode in ("clients", "batch", "pooled")],

@@ -5,13 +5,13 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fedssl
-from fedssl.federation.weights import weights_of
 from fedssl.models import Encoder, save_encoder
 from fedssl.models.adapters.blocks import blocks_of
 from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import sync_batch_norm
 from fedssl.models.freezing import frozen_tensors
 from fedssl.run.roles import ROLES
+from fedssl.site.weights import weights_of
 
 METHODS = [
     c for c in ROLES["method"].built_in.values() if c.__module__.startswith("fedssl.methods")

@@ -5,7 +5,7 @@ import torch
 
 import fedssl
 from fedssl.cli import main
-from fedssl.federation.client_states import ClientStates
+from fedssl.site.client_states import ClientStates
 
 pytestmark = pytest.mark.slow
 

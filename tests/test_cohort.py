@@ -75,7 +75,7 @@ def test_the_means_are_counted_as_traffic_and_no_vector_is_kept(data):
     module = fitted(data, SimCLR(**SMALL, **COHORT), rounds=1, clients_per_round=3)
     metrics, model = module.trainer.callback_metrics, sum(t.nbytes for t in module.weights.values())
     assert metrics["comm/bytes_up"] == 3 * (model + 128 * 4)
-    assert metrics["comm/bytes_down"] == 3 * (2 * model + 3 * 128 * 4)
+    assert metrics["comm/bytes_down"] == 3 * (model + 3 * 128 * 4)
     assert metrics["verification/chance"] == pytest.approx(1 / 3)
     assert identical(*(state(built(SimCLR, clients, **COHORT)) for clients in (4, 400)))
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedssl
-from fedssl.federation.messages import size_in_bytes
+from fedssl.site.messages import size_in_bytes
 
 vectors = st.builds(
     lambda length, seed, scale: (

@@ -20,6 +20,7 @@ EARLY = {
     "fedu": "--algorithm.threshold=0",
     "hetero_ssfl": "--algorithm.encoders=[small_cnn]",
     "ldawa": "--algorithm.warmup=1",
+    "moments": "--dropout=0.2 --participation=1 --views.first_scale=0.5",
     "median": "--participation=0.75 --faulty=0.4 --fault=noisy --fault_scale=1 --stragglers=0.5 "
     "--local_steps=3",
     "trimmed_mean": "--participation=0.75 --faulty=0.4 --fault=nonfinite --drop_nonfinite "

@@ -13,7 +13,7 @@ from fedssl.callbacks import Measure
 from fedssl.evaluation import geometry
 from fedssl.evaluation.fairness import accuracy_by_mix, label_skew, worst_tenth
 from fedssl.evaluation.information import identity_bound, info_nce_bound
-from fedssl.federation.drift import drift_metrics
+from fedssl.exchange.drift import drift_metrics
 from fedssl.intervals import mean_interval, paired_p_value, wilson_interval
 
 
@@ -97,7 +97,7 @@ def test_intervals_match_known_values_and_scipy():
 
 
 def test_a_run_logs_each_diagnostic(train):
-    last = summary(train("--method.user_verification=1"))
+    last = summary(train("--method.user_verification=1", "--method.user_vectors=learned"))
     assert last["mi/ceiling"] == pytest.approx(math.log(8) + math.log(4))
     assert last["mi/bound"] == pytest.approx(last["mi/local"] + last["mi/client"])
     assert last["probe/accuracy_low"] < last["probe/accuracy"] <= last["probe/accuracy_high"]

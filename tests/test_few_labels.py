@@ -42,7 +42,7 @@ def within_labels(method, z1, z2):
 def test_the_label_terms_add_to_any_objective(cls, verification, share):
     weights = {"label_weight": 0.7, "label_contrast": 0.4, "user_verification": verification}
     method, batch = (
-        built(cls, labelled=True, label_share=share, **weights),
+        built(cls, labelled=True, label_share=share, user_vectors="learned", **weights),
         batch_of(8, labels=LABELS),
     )
     features, known = method.encoder(batch.views.flatten(0, 1)), batch.labels >= 0

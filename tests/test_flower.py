@@ -22,6 +22,8 @@ pytestmark = pytest.mark.usefixtures("sites")
     "flags",
     [
         "--method.user_verification=1 --data.label_fraction=0.5 --norm=batch --server=FedAdam",
+        "--method.user_verification=1 --method.user_vectors=learned",
+        "--method=VICReg --method.statistics=cohort --local_steps=1 --views.first_scale=0.5",
         "--method=ISogCLR --algorithm=Scaffold --dropout=0.3",
         "--method.user_verification=1 --method.user_vectors=cohort --clients_per_round=3",
         "--precision=16 --method.temperature=0.002 --local_steps=2 --encoder=tiny_cnn",
@@ -99,6 +101,27 @@ def test_a_resumed_server_takes_the_sites_back_to_its_checkpoint(sites):
     resumed = deploy(Grid("site2", "site10", "site1"), "--resume=deployed")
     assert identical(saved_weights(resumed), saved_weights(whole))
     assert all(len(list(own.iterdir())) <= 3 for own in Path.home().glob(".cache/fedssl/sites/*"))
+
+
+def test_the_weights_travel_once_a_round_even_to_a_site_that_restarts_in_between(sites):
+    sites.is_late = lambda envelope: sites.workers.clear()
+    flags = ["--method.user_verification=1", "--local_steps=1", "--clients_per_round=3"]
+    deployed = deploy(sites, *flags, "--rounds=2")
+    assert [bool(payload.weights) for payload in sites.sent("train")] == ([1] * 3 + [0] * 3) * 2
+    torch.testing.assert_close(*map(saved_weights, (deployed, simulate(*flags, "--rounds=2"))))
+
+
+def test_a_site_that_misses_the_statistics_sits_the_round_out(sites):
+    sites.is_lost = lambda e: (
+        (facts(e).get("task"), facts(e).get("client"))
+        == (
+            "cohort statistics",
+            0,
+        )
+    )
+    run = deploy(sites, "--method.user_verification=1", "--clients_per_round=3", "--rounds=1")
+    assert [p.facts["client"] for p in sites.sent("train") if p.facts["task"] == "visit"] == [1, 2]
+    assert rows(run)[-1]["train/clients"] == 2
 
 
 def test_a_site_that_is_lost_drops_out_and_comes_back_under_a_new_id(sites, capsys):

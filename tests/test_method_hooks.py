@@ -44,7 +44,7 @@ def test_an_objective_that_would_never_be_called_is_refused(name):
 
 
 def test_a_method_trained_on_pooled_data_gains_its_heads_in_a_federation(data, image_folder):
-    method = SimCLR(**SMALL, user_verification=1)
+    method = SimCLR(**SMALL, user_verification=1, user_vectors="learned")
     trainer(1).fit(method, Pooled(data))
     pretrained = state(method.encoder)
     module = federation(ImageData(str(image_folder), label_fraction=0.5), method)
@@ -104,8 +104,9 @@ def test_the_context_gives_the_round_and_the_loss_and_takes_the_metrics():
     method.use(Context(Progress(1, 4), tally, lambda batch: 0 * method.loss(batch) + 3))
     fit_on(method, batch_of())
     assert (tally.means()["train/lr"], tally.means()["train/loss"]) == (0.75, 3)
-    method.run_loss = None
-    assert method.context == Context(method.clock, method.tally) == Context(Progress(1, 4), tally)
+    with method.using(loss=None):
+        assert (method.context.loss, method.progress) == (None, Progress(1, 4))
+    assert method.context.loss is not None
 
 
 def test_gradient_clip_bounds_a_step():

@@ -56,7 +56,10 @@ def test_concatenation_doubles_the_default_projection():
 
 @pytest.mark.parametrize("cls", METHODS)
 def test_user_verification_adds_its_weight_times_both_cross_entropies(cls):
-    method, batch = built(cls, user_verification=0.7, user_temperature=0.5), batch_of()
+    method, batch = (
+        built(cls, user_verification=0.7, user_temperature=0.5, user_vectors="learned"),
+        batch_of(),
+    )
     features = method.encoder(batch.views.flatten(0, 1))
     verifier, method.verifier = method.verifier, None
     reference, method.verifier = method.loss(batch), verifier
@@ -75,7 +78,14 @@ def test_local_and_federated_variants_start_from_the_same_encoder():
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "lars"])
 def test_training_leaves_other_clients_vectors_alone_even_with_weight_decay(optimizer):
-    method = built(SimCLR, user_verification=1, optimizer=optimizer, weight_decay=0.1, momentum=0.9)
+    method = built(
+        SimCLR,
+        user_verification=1,
+        user_vectors="learned",
+        optimizer=optimizer,
+        weight_decay=0.1,
+        momentum=0.9,
+    )
     before = method.verifier.client_vectors.detach().clone()
     trainer(2).fit(method, torch.utils.data.DataLoader([batch_of()], batch_size=None))
     moved = (method.verifier.client_vectors != before).any(dim=1)

@@ -110,14 +110,16 @@ def test_isogclr_follows_the_authors_steps_through_first_and_later_visits():
                 loss += (e / means[-1] * s).mean() - positive
             u[image], m[image] = sum(means) / 2, 0.3 * m[image] + 0.7 * float(sum(slopes)) / 2
             tau[image] = min(max(tau[image] - 0.5 * m[image], 0.05), 0.7)
-        assert_same_loss(method.batch_objective(*z, batch), loss / 3, z)
+        method.batch = batch
+        assert_same_loss(method.objective(*z), loss / 3, z)
     assert method.temperatures.tolist() == pytest.approx(tau, abs=1e-5)
 
 
 def test_equal_negatives_drive_the_temperature_to_its_minimum():
     method = built(ISogCLR, eta=0.1)
     for _ in range(5):
-        method.batch_objective(torch.eye(6), torch.eye(6), batch_of())
+        method.batch = batch_of()
+        method.objective(torch.eye(6), torch.eye(6))
     assert method.temperatures.tolist() == pytest.approx([0.05] * 6 + [0.1] * 14)
 
 

@@ -11,12 +11,14 @@ from helpers import ROOT, summary
 
 # From the ground up. A part imports only from the floors below its own.
 FLOORS = [
-    {"version", "moved", "errors", "text", "quiet", "files", "devices", "ranks", "intervals"},
+    {"version", "errors", "text", "quiet", "files", "devices", "ranks", "intervals"},
     {"seeding", "schedules", "metrics", "options", "checksums"},
     {"losses"},
     {"models", "data"},
     {"evaluation", "storage"},
     {"methods"},
+    {"site"},
+    {"exchange"},
     {"federation", "reporting"},
     {"baselines", "callbacks"},
     {"run"},

@@ -24,10 +24,10 @@ from scipy.stats import kstest, norm
 import fedssl
 from fedssl import FedAvg, Privacy, SimCLR
 from fedssl.cli import main
+from fedssl.exchange.privacy.account import _keyed
+from fedssl.exchange.privacy.accounting import epsilon_spent, least_epsilon
+from fedssl.exchange.steps.noise import normal
 from fedssl.federation.privacy import classical_gaussian_sigma, exact_gaussian_sigma
-from fedssl.federation.privacy.accounting import epsilon_spent, least_epsilon
-from fedssl.federation.privacy.private import _keyed
-from fedssl.federation.update_steps.noise import normal
 from fedssl.reporting.page import write_report
 from fedssl.storage import RunRecord
 
@@ -102,7 +102,7 @@ def test_the_whole_update_is_clipped_as_one_vector(data):
 
 @pytest.mark.parametrize("dropout", [0, 1])
 def test_the_noise_has_its_scale_on_every_weight_even_in_an_empty_round(data, dropout):
-    method = SimCLR(**SMALL, lr=0, user_verification=1)
+    method = SimCLR(**SMALL, lr=0, user_verification=1, user_vectors="learned")
     privacy = Privacy(noise_multiplier=3, clip=0.1, seed=0)
     noise = change(data, privacy, method, dropout=dropout)
     assert noise.std() == pytest.approx(3 * 0.1 / 2, rel=0.01)
@@ -168,6 +168,7 @@ def test_a_later_layer_may_swap_the_budget_for_a_noise(train):
         ("--algorithm=Scaffold", "Scaffold"),
         ("--method=DINO", "--method.target_state"),
         ("--centralized", "--centralized"),
+        ("--method=VICReg --method.statistics=cohort", "has no bound"),
         ("--privacy.epsilon=1", "exactly one"),
         ("--privacy.adaptive", "--privacy.count_noise"),
         ("--privacy.noise_multiplier=1e-300", "--privacy.noise_multiplier 1e-300"),
@@ -183,35 +184,56 @@ def test_what_would_void_the_guarantee_is_refused_by_name(tiny, refused, flags, 
 
 
 class Halving(fedssl.Average):
-    """Written with no knowledge of `needs_single_updates`."""
-
     def aggregate(self, round, uploads):
         return {name: change / 2 for name, change in uploads.mean().items()}
 
 
-class HalvingTheSum(Halving):
-    needs_single_updates = False
+class SavingAClient(fedssl.Average):
+    def scored_models(self, federation):
+        return {"client": federation.client_model(federation.clients[0])}
 
 
-class Reading:
-    def aggregate(self, round, uploads):
-        return next(iter(uploads)).delta
-
-
-class ReadingChild(Reading, HalvingTheSum):
-    pass
-
-
-@pytest.mark.parametrize("cls", [Halving, ReadingChild, fedssl.Scaffold, fedssl.baselines.Alone])
-def test_an_algorithm_with_server_hooks_is_refused_unless_it_says_that_sums_do(data, cls):
-    with pytest.raises(fedssl.UsageError, match=f"{cls.__name__}.*needs_single_updates"):
+@pytest.mark.parametrize("cls", [fedssl.Median, fedssl.baselines.Alone, SavingAClient])
+def test_an_algorithm_known_to_need_more_than_the_sum_is_refused_at_once(data, cls):
+    with pytest.raises(
+        fedssl.UsageError, match=f"--privacy cannot cover --algorithm {cls.__name__}"
+    ):
         federation(data, algorithm=cls(), privacy=Privacy(noise_multiplier=1))
+
+
+def test_the_statistics_and_the_update_together_cost_what_is_accounted(data):
+    told = []
+
+    class Listening(fedssl.Average):
+        def send(self, round, client):
+            told.append(round.sites.told[client.id]["cohort/means/verification/second"])
+            return super().send(round, client)
+
+    method = SimCLR(**SMALL, lr=0, user_verification=1)
+    privacy = Privacy(noise_multiplier=30, clip=0.1, statistics_share=0.25, seed=0)
+    noise = change(data, privacy, method, algorithm=Listening(), clients_per_round=4)
+    # Each sum is over 4 clients, and one client's two moments have a length of the root of 2.
+    of_update, of_statistics = noise.std() * 4 / 0.1, told[0].std() * 4 / 2**0.5
+    assert of_statistics == pytest.approx(30 / 0.25**0.5, rel=0.03)
+    assert (of_update**-2 + of_statistics**-2) ** -0.5 == pytest.approx(30, rel=0.015)
+
+
+def test_a_value_longer_than_its_bound_is_clipped(data):
+    seen = []
+
+    class Boasting(SimCLR):
+        def objective(self, z1, z2):
+            seen.append(self.cohort_mean("long", z1.new_full((4,), 50), bound=1))
+            return super().objective(z1, z2)
+
+    change(data, Privacy(noise_multiplier=0), Boasting(**SMALL), clients_per_round=4, local_steps=1)
+    assert seen[-1].tolist() == pytest.approx([0.5] * 4)
 
 
 @pytest.mark.parametrize("dropout", [0, 1])
 def test_an_algorithm_that_needs_only_the_sum_gets_it_with_the_noise(data, dropout):
     privacy = Privacy(noise_multiplier=1, seed=0)
-    halved = change(data, privacy, algorithm=HalvingTheSum(), dropout=dropout)
+    halved = change(data, privacy, algorithm=Halving(), dropout=dropout)
     torch.testing.assert_close(halved, change(data, privacy, dropout=dropout) / 2)
 
 
@@ -225,13 +247,14 @@ def ask(algorithm, round, clients):
         (lambda self, r: next(iter(ask(self, r, r.cohort))).delta, "hides single"),
         (lambda self, r: ask(self, r, r.cohort).mean(lambda update: update), "hides single"),
         (lambda self, r: ask(self, r, r.cohort).collect(), "hides single"),
+        (lambda self, r: len(ask(self, r, r.cohort)), "hides single"),
         (lambda self, r: ask(self, r, r.cohort).mean() | ask(self, r, r.cohort).mean(), "once"),
         (lambda self, r: ask(self, r, r.clients[:1]).mean(), "once"),
         (lambda self, r: {}, "once"),
     ],
 )
-def test_an_algorithm_that_wrongly_says_so_never_moves_the_weights(data, run_round, words):
-    cls = type("Wrong", (fedssl.Average,), {"needs_single_updates": False, "run_round": run_round})
+def test_an_algorithm_that_asks_for_more_never_moves_the_weights(data, run_round, words):
+    cls = type("Wrong", (fedssl.Average,), {"run_round": run_round})
     privacy = Privacy(noise_multiplier=1)
     module = federation(data, algorithm=cls(), privacy=privacy, clients_per_round=4)
     before = state(module)

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from lightning.pytorch.accelerators import MPSAccelerator
 
 from fedssl.cli import main
+from fedssl.exchange.answers import share_out
 from fedssl.federation import Client
-from fedssl.federation.round import share_out
 from fedssl.ranks import Ranks
 from fedssl.run.hardware import Hardware
 

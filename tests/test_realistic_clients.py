@@ -24,7 +24,7 @@ from scipy import stats
 import fedssl
 from fedssl.cli import main
 from fedssl.federation import norm
-from fedssl.federation.stragglers import Stragglers
+from fedssl.site.stragglers import Stragglers
 from fedssl.storage import RunRecord
 
 EVERYONE = {"clients_per_round": 4, "server": fedssl.FedAvg(), "local_steps": 1}
@@ -113,7 +113,7 @@ def test_a_visit_that_is_dropped_leaves_the_state_of_the_same_rounds_earlier_one
             return fedssl.Update(site.client.id, extras=site.state)
 
     module = fitted(data, rounds=1, algorithm=Twice(), drop_nonfinite=True, **EVERYONE)
-    assert [module.sites.kept_by(client)[1]["value"] for client in module.clients] == [1] * 4
+    assert [module.simulator.kept_by(client)[1]["value"] for client in module.clients] == [1] * 4
 
 
 @pytest.mark.parametrize("algorithm", [fedssl.Average, fedssl.baselines.LDAWA, fedssl.Scaffold])

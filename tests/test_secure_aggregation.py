@@ -48,6 +48,7 @@ def test_a_mask_is_chacha20s_stream():
     "options",
     [
         {"norm": "batch"},
+        {"algorithm": fedssl.Scaffold()},
         {"privacy": fedssl.Privacy(noise_multiplier=0.01, adaptive=True, count_noise=1, seed=1)},
     ],
 )
@@ -128,12 +129,49 @@ def test_a_site_that_stays_lost_stops_the_run_before_its_rounds_run_out(sites, q
     [
         "--privacy.noise_multiplier=0.01 --privacy.seed=1 --privacy.adaptive",
         "--adapter=LoRA --method=ISogCLR",
+        "--algorithm=Scaffold",
+        "--method.user_verification=1 --local_steps=1",
+        "--method.user_verification=1 --local_steps=2 --privacy.noise_multiplier=0.01 "
+        "--privacy.seed=1",
+        "--method=BarlowTwins --method.statistics=cohort --local_steps=1",
     ],
 )
 def test_it_composes(sites, flags):
     flags = [*flags.split(), "--clients_per_round=3", "--rounds=2"]
     secure, plain = deploy(sites, *flags, "--secure_aggregation=true"), simulate(*flags)
     torch.testing.assert_close(saved_weights(secure), saved_weights(plain), rtol=1e-4, atol=1e-5)
+
+
+class Tracking(fedssl.SimCLR):
+    def objective(self, z1, z2):
+        self.track("mine/gap", (z1 - z2).square().mean())
+        self.log("mine/client", self.batch.client.float(), on_epoch=True, batch_size=1)
+        if self.batch.client < 2:
+            self.track("mine/early", 1 + self.batch.client.float())
+        return super().objective(z1, z2)
+
+
+def test_a_methods_own_metrics_come_through_the_sum(data):
+    options = {"clients_per_round": 4, "rounds": 1}
+    plain, secure = (
+        fitted(data, Tracking(**SMALL), secure_aggregation=choice, **options).trainer
+        for choice in (False, True)
+    )
+    own = {name: value for name, value in plain.callback_metrics.items() if "mine/" in name}
+    assert len(own) >= 3
+    torch.testing.assert_close({name: secure.callback_metrics[name] for name in own}, own)
+
+
+def test_an_algorithm_that_reads_single_extras_is_refused(data):
+    class Reading(fedssl.Average):
+        def upload(self, site):
+            return fedssl.Update(site.client.id, site.change(), 1, {"one": torch.ones(1)})
+
+        def aggregate(self, round, uploads):
+            return uploads.mean() | uploads.extras
+
+    with pytest.raises(fedssl.UsageError, match="hides single updates"):
+        fitted(data, algorithm=Reading(), secure_aggregation=True, clients_per_round=4)
 
 
 def test_a_site_reveals_once_and_only_for_enough_survivors():
@@ -165,7 +203,7 @@ def test_an_update_that_would_wrap_around_is_not_applied(data, fault):
     [
         ("--clients_per_round=2", "3 clients or more"),
         ("--algorithm=Median", "--algorithm Median"),
-        ("--algorithm=Scaffold", "--algorithm Scaffold"),
+        ("--algorithm=FedSC --method=SharedSpectral", "--algorithm FedSC"),
         ("--compression=Int8", "--compression Int8"),
         ("--secure_threshold=0.5", "--secure_threshold"),
         ("--drop_nonfinite", "--drop_nonfinite"),

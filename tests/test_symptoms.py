@@ -28,7 +28,7 @@ def test_a_run_that_recovered_or_has_not_begun_has_no_symptom():
     [
         ({"rank/collapsed": 1}, "collapsed"),
         ({"verification/accuracy": 0.11}, "(11.0% against 10.0%); the clients may be alike"),
-        ({"verification/accuracy": 0.11, "mi/client": 0}, "--method.user_vectors cohort"),
+        ({"verification/accuracy": 0.11, "mi/client": 0}, "--method.user_vectors moments"),
         (
             {"target/first_share": 0.82},
             "82% of its first weights remain; try --method.target_state",

@@ -1,6 +1,7 @@
 import ast
 import graphlib
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from fedssl.federation.update_steps import UpdateStep
 
 def test_the_federation_has_no_import_circle_even_for_types():
     imports = {}
-    for path in ROOT.glob("fedssl/federation/**/*.py"):
+    for path in chain(
+        *(ROOT.glob(f"fedssl/{p}/**/*.py") for p in ("site", "exchange", "federation"))
+    ):
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         nodes = list(ast.walk(ast.parse(path.read_text())))
         imports[name] = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}

@@ -16,6 +16,7 @@ method:
   class_path: SimCLR
   temperature: 0.5
   user_verification: 1.0
+  user_vectors: learned
 server:
   class_path: FedAdam
   lr: 0.001

@@ -14,6 +14,7 @@ class Alone(Average):
         scored: How many clients' models are measured and saved.
     """
 
+    needs_single_updates = True
     keeps_weights = True
 
     def __init__(self, scored: int = 5, **kwargs: Any) -> None:

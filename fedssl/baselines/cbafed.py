@@ -39,6 +39,7 @@ class CBAFed(Average):
         tail: A class whose scaled share is below this is taken even as the runner-up.
     """
 
+    needs_single_updates = True
     needs_method = Supervised
     needs_plain_server = True
 

@@ -65,6 +65,7 @@ class FeatARC(Average):
         images: How many of its images a client compares them on.
     """
 
+    needs_single_updates = True
     default_weighting = "equal"
     keeps_weights = True
     needs_method = AlignedSimCLR

@@ -58,6 +58,7 @@ class FedCA(Average):
         pretrain_steps: Steps of Adam in which the server trains the alignment model, once.
     """
 
+    needs_single_updates = True
     keeps_state = True
     needs_method = DictionaryCL
     needs_public_images = True

@@ -45,6 +45,7 @@ class FedMoCo(Average):
         adaptive: Whether clients count by that change, or as --algorithm.weighting says.
     """
 
+    needs_single_updates = True
     default_weighting = "equal"
     needs_method = MetadataMoCo
 

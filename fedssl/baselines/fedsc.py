@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedssl.data import DataSpec
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError, check_choice, check_range
 from fedssl.federation import Average, Client, FederationView, Message, Round, Site, Update, Weights
 from fedssl.losses.spectral import into_ball
 from fedssl.methods import SpectralCL
@@ -32,6 +32,7 @@ class SharedSpectral(SpectralCL):
     def __init__(self, mu: float = 4.0, gradient_clip: float | None = 3.0, **kwargs: Any) -> None:
         super().__init__(mu=mu, gradient_clip=gradient_clip, **kwargs)
         check_memory("method.projection_dim", 4 * self.projection_dim**2)
+        check_choice("method.statistics", self.statistics, ["client"])
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
@@ -60,6 +61,7 @@ class FedSC(Average):
         noise: The standard deviation of Gaussian noise on each entry of a reported R.
     """
 
+    needs_single_updates = True
     default_weighting = "equal"
     needs_method = SharedSpectral
 
@@ -92,7 +94,7 @@ class FedSC(Average):
     @torch.no_grad()
     def report(self, site: Site) -> Update:
         model = site.model_as(SharedSpectral).train()
-        views = (batch.views for _ in range(self.passes) for batch in site.batches())
+        views = (batch.views for _ in range(self.passes) for batch in site.fresh_batches())
         own = model.correlation(torch.cat([model.projector(model(v.flatten(0, 1))) for v in views]))
         extras = {"R": own + self.noise * torch.randn_like(own)}
         return Update(site.client.id, weight=self.weigh(site.client), extras=extras)

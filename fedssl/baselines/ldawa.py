@@ -15,6 +15,8 @@ class LDAWA(Average):
         warmup: Rounds of plain averaging before that.
     """
 
+    needs_single_updates = True
+
     def __init__(self, warmup: int = 3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         check_range("algorithm.warmup", warmup, at_least=0)

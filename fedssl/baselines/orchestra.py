@@ -79,6 +79,7 @@ class Orchestra(Average):
         server_steps: Steps of SGD that refit the global centroids each round.
     """
 
+    needs_single_updates = True
     needs_method = ClusterPrediction
 
     def __init__(

@@ -53,6 +53,7 @@ class SemiFed(Average):
         most: The most images that a client labels in one vote; the most confident come first.
     """
 
+    needs_single_updates = True
     keeps_state = True
     needs_method = Consistency
 

@@ -3,7 +3,7 @@
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.errors import Diverged
-from fedssl.federation.weights import norm, weights_of
+from fedssl.site.weights import norm, weights_of
 
 
 class FiniteWeights(Callback):

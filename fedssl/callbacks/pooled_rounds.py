@@ -6,8 +6,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.callbacks.snapshot import experiment_of
 from fedssl.federation import Pooled
-from fedssl.federation.precision import ScaledHalf
 from fedssl.metrics import publish
+from fedssl.site.precision import ScaledHalf
 
 
 class PooledRounds(Callback):

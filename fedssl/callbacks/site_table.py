@@ -19,10 +19,10 @@ from fedssl.evaluation.risk import Labelled
 from fedssl.evaluation.site_scores import Score, own_head, score_on, site_scores
 from fedssl.federation import Client, Federation
 from fedssl.federation.solo import train_alone
-from fedssl.federation.weights import weights_of
 from fedssl.methods import Method
 from fedssl.metrics import publish
 from fedssl.schedules import Progress
+from fedssl.site.weights import weights_of
 from fedssl.storage import RunFolder
 from fedssl.storage.site_table import SiteRow, mean_accuracies, write_sites
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from fedssl.data import ImageData
 from fedssl.errors import UsageError, check_format
-from fedssl.federation.precision import resolve_precision
 from fedssl.files import replacing
 from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, OLD_READING, with_effect
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
 from fedssl.run.settings import absolute_paths
+from fedssl.site.precision import resolve_precision
 from fedssl.storage import RunFolder, RunRecord, code
 from fedssl.storage.record import read_options
 

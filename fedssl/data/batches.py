@@ -1,7 +1,8 @@
 """Which images make up each step, and the batches of views that a method receives."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fedssl.data.images import UNLABELLED
 from fedssl.data.pixels import Pixels
-from fedssl.data.views import Crops, Views
+from fedssl.data.views import Crops, Draws, Views
 from fedssl.devices import to_device
 from fedssl.errors import check_range
 
@@ -88,7 +89,12 @@ class BatchPlan:
 
 @dataclass(frozen=True)
 class Batches:
-    """Makes each step's views where the pixels already are, so it needs no loader workers."""
+    """Makes each step's views where the pixels already are, so it needs no loader workers.
+
+    Attributes:
+        repeats: Whether each pass gives the same views, and leaves `rng` where it was.
+        made: The batches themselves, if an earlier pass has made them all.
+    """
 
     pixels: Pixels
     steps: list[np.ndarray]
@@ -97,11 +103,18 @@ class Batches:
     client: int = 0
     labels: Tensor | None = None
     crops: Sequence[Crops] = (Crops(),)
+    repeats: bool = False
+    made: Sequence[Batch] = ()
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Batch]:
+        if self.made or not self.steps:
+            return iter(self.made)
+        return (replace(self, rng=copy.deepcopy(self.rng)) if self.repeats else self)._make()
+
+    def _make(self) -> Iterator[Batch]:
         device = self.pixels.device
         client = torch.full((), self.client, device=device)
         steps_per_pass = max(
@@ -130,3 +143,19 @@ class Batches:
     def _select(self, rows: Tensor, on_host: np.ndarray) -> Tensor:
         pixels = self.pixels
         return pixels.index_select(0, rows) if isinstance(pixels, Tensor) else pixels[on_host]
+
+
+def stacked(clients: Sequence[Batches]) -> Batch:
+    """The only batch of each client, made in one pass. Each tensor has a row for each client."""
+    first, (crops,) = clients[0], clients[0].crops
+    repeated = np.stack([np.tile(each.steps[0], crops.count) for each in clients])
+    views, device = crops.within(first.views), first.pixels.device
+    shape = repeated.shape[1], *first.pixels.shape[1:]
+    drawn = zip(*(views.draw(shape, each.rng) for each in clients), strict=True)
+    indices = to_device(repeated, device)
+    pixels = first._select(indices.flatten(), repeated.flatten())
+    made = views.apply(pixels, Draws(*map(np.concatenate, drawn)), crops.size)
+    rows = indices[:, : len(first.steps[0])]
+    labels = torch.full_like(rows, UNLABELLED) if first.labels is None else first.labels[rows]
+    ids = to_device(np.array([each.client for each in clients]), device)
+    return Batch(made.unflatten(0, (len(clients), crops.count, -1)), rows, labels, ids)

@@ -16,7 +16,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from fedssl.data import rasters
 from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
-from fedssl.data.rasters import MAX_MEGAPIXELS, Raster  # noqa: F401 - the first was released here
+from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Embedded, Indexed, Item
 from fedssl.errors import UsageError
 

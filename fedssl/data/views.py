@@ -1,8 +1,11 @@
 """SimCLR's augmentations, made for a whole batch at once with a separate draw for each image."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +14,25 @@ from torch import Tensor
 from fedssl.data import colour, geometry
 from fedssl.devices import to_device
 from fedssl.errors import check_range
+from fedssl.schedules import Progress
 
 _ASPECT_RATIO = 4 / 3
 _CROP_ATTEMPTS = 10
 _BLUR_SIGMAS = (0.1, 2.0)
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
+
+
+class Draws(NamedTuple):
+    """What becomes of each image, in the order that it happens. Each has a row for each image."""
+
+    boxes: np.ndarray
+    flips: np.ndarray
+    upside_down: np.ndarray
+    turns: np.ndarray
+    kinds: np.ndarray
+    amounts: np.ndarray
+    greys: np.ndarray
+    sigmas: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +54,9 @@ class Views:
         hue: The largest turn of the colour wheel, up to 0.5.
         grey: Chance of losing all colour.
         blur: Chance of a Gaussian blur, over a tenth of the image's side.
+        first_scale: The share of their side that training views have at first. Small ones are
+            quicker: half the side takes about a third of the time.
+        growth: The share of the rounds over which they then grow to their full side.
     """
 
     crop_min: float = 0.2
@@ -51,10 +71,14 @@ class Views:
     hue: float = 0.1
     grey: float = 0.2
     blur: float = 0.0
+    first_scale: float = 1.0
+    growth: float = 0.7
 
     def __post_init__(self) -> None:
         check_range("views.crop_max", self.crop_max, above=0, at_most=1)
         check_range("views.crop_min", self.crop_min, above=0, at_most=self.crop_max)
+        check_range("views.first_scale", self.first_scale, at_least=0.25, at_most=1)
+        check_range("views.growth", self.growth, above=0, at_most=1)
         check_range("views.hue", self.hue, at_least=0, at_most=0.5)
         for chance in ("flip", "vertical_flip", "turn", "jitter", "grey", "blur"):
             check_range(f"views.{chance}", getattr(self, chance), at_least=0, at_most=1)
@@ -62,24 +86,43 @@ class Views:
             check_range(f"views.{strength}", getattr(self, strength), at_least=0)
 
     def __call__(self, pixels: Tensor, rng: np.random.Generator, size: int | None = None) -> Tensor:
-        """One view of each uint8 image, as floats in 0..1, with the side `size` or its own.
+        """One view of each uint8 image, as floats in 0..1, with the side `size` or its own."""
+        return self.apply(pixels, self.draw(pixels.shape, rng), size)
 
-        The draws are made on the host, so they are the same on every device and never wait for it.
-        """
+    def scale(self, progress: Progress) -> float:
+        """The share of their full side that training views have in this round, in eighths."""
+        grown = min(progress.done / (self.growth * progress.total), 1) if progress.total else 1
+        return round(8 * (self.first_scale + (1 - self.first_scale) * grown)) / 8
+
+    def draw(self, shape: Sequence[int], rng: np.random.Generator) -> Draws:
+        """On the host, so that they are the same on every device and never wait for it."""
+        count, is_rgb = shape[0], shape[1] == 3
+        boxes, flips = self.draw_boxes(count, shape[-1], rng), rng.random(count) < self.flip
+        upside_down, turns = np.zeros(count, bool), np.zeros(count, int)
+        if self.vertical_flip:
+            upside_down = rng.random(count) < self.vertical_flip
+        if self.turn:
+            turns = rng.integers(4, size=count) * (rng.random(count) < self.turn)
+        jitters, changes = rng.random(count) < self.jitter, 4 if is_rgb else 2
+        kinds, amounts = np.zeros((count, changes), int), np.full((count, changes), np.nan, "f4")
+        kinds[jitters], amounts[jitters] = self._draw_jitter(jitters.sum(), is_rgb, rng)
+        greys = rng.random(count) < self.grey if is_rgb else np.zeros(count, bool)
+        blurs, sigmas = rng.random(count) < self.blur, np.zeros(count)
+        sigmas[blurs] = rng.uniform(*_BLUR_SIGMAS, blurs.sum())
+        return Draws(boxes, flips, upside_down, turns, kinds, amounts, greys, sigmas)
+
+    def apply(self, pixels: Tensor, draws: Draws, size: int | None = None) -> Tensor:
         images = pixels.float().div_(255)
-        count, side = len(images), images.shape[-1]
-        boxes = _beside(images, self.draw_boxes(count, side, rng))
-        flips = _beside(images, rng.random(count) < self.flip)
+        boxes, flips = _beside(images, draws.boxes), _beside(images, draws.flips)
         images = geometry.resized_crop(images, boxes, flips, size)
-        self._reorient(images, rng)
-        self._jitter(images, rng)
-        if images.shape[1] == 3:
-            rows = _beside(images, np.flatnonzero(rng.random(count) < self.grey))
-            images[rows] = colour.grey(images[rows])
-        rows = _beside(images, np.flatnonzero(rng.random(count) < self.blur))
-        if len(rows):
-            sigmas = _beside(images, rng.uniform(*_BLUR_SIGMAS, len(rows)))
-            images[rows] = geometry.blur(images[rows], sigmas, radius=max((size or side) // 20, 1))
+        _change(images, draws.upside_down, lambda some: some.flip(2))
+        for quarters in (1, 2, 3):
+            _change(images, draws.turns == quarters, partial(torch.rot90, k=quarters, dims=(2, 3)))
+        _jitter(images, draws.kinds, draws.amounts)
+        _change(images, draws.greys, colour.grey)
+        if (blurs := draws.sigmas > 0).any():
+            sigmas, radius = _beside(images, draws.sigmas[blurs]), max(images.shape[-1] // 20, 1)
+            _change(images, blurs, partial(geometry.blur, sigmas=sigmas, radius=radius))
         return images.clamp_(0, 1)
 
     def draw_boxes(self, count: int, side: int, rng: np.random.Generator) -> np.ndarray:
@@ -93,34 +136,6 @@ class Views:
         size = np.where(fits.any(axis=1, keepdims=True), first_fit, side)
         corner = np.floor(rng.random((count, 2)) * (side - size + 1))
         return np.concatenate([corner, size], axis=1)
-
-    def _reorient(self, images: Tensor, rng: np.random.Generator) -> None:
-        if self.vertical_flip:
-            rows = _beside(images, np.flatnonzero(rng.random(len(images)) < self.vertical_flip))
-            images[rows] = images[rows].flip(2)
-        if self.turn:
-            turns = rng.integers(4, size=len(images)) * (rng.random(len(images)) < self.turn)
-            for quarters in (1, 2, 3):
-                rows = _beside(images, np.flatnonzero(turns == quarters))
-                images[rows] = images[rows].rot90(quarters, dims=(2, 3))
-
-    def _jitter(self, images: Tensor, rng: np.random.Generator) -> None:
-        """A GPU pays for each call, so every image's changes are lined up at its change of hue.
-        That is then made once for all, with up to three mixes before it and three after."""
-        chosen = np.flatnonzero(rng.random(len(images)) < self.jitter)
-        kinds, amounts = self._draw_jitter(len(chosen), images.shape[1] == 3, rng)
-        stages = np.arange(kinds.shape[1]) - (kinds == _HUE).argmax(axis=1, keepdims=True)
-        which, turn = np.nonzero(~np.isnan(amounts))
-        order = stages[which, turn].argsort(kind="stable")
-        which, turn = which[order], turn[order]
-        kind, amount = kinds[which, turn], amounts[which, turn]
-        greys = [(1 - amount) * (kind == each) for each in (_SATURATION, _CONTRAST)]
-        rows, shares = _beside(images, chosen[which]), _beside(images, np.stack([amount, *greys]))
-        _, starts = np.unique(stages[which, turn], return_index=True)
-        for start, end in pairwise([*starts, len(which)]):
-            some, (own, *others) = images.index_select(0, rows[start:end]), shares[:, start:end]
-            some = colour.hue(some, own) if kind[start] == _HUE else colour.mix(some, own, *others)
-            images.index_copy_(0, rows[start:end], some)
 
     def _draw_jitter(
         self, count: int, is_rgb: bool, rng: np.random.Generator
@@ -153,9 +168,34 @@ class Crops:
 
     def of(self, pixels: Tensor, views: Views, rng: np.random.Generator) -> Tensor:
         """One such view of each uint8 image."""
-        if self.area:
-            views = replace(views, crop_min=self.area[0], crop_max=self.area[1])
+        views = self.within(views)
         return views(pixels, rng, self.size) if self.size else views(pixels, rng)
+
+    def within(self, views: Views) -> Views:
+        return replace(views, crop_min=self.area[0], crop_max=self.area[1]) if self.area else views
+
+
+def _change(images: Tensor, chosen: np.ndarray, change: Callable[[Tensor], Tensor]) -> None:
+    if chosen.any():
+        rows = _beside(images, np.flatnonzero(chosen))
+        images[rows] = change(images[rows])
+
+
+def _jitter(images: Tensor, kinds: np.ndarray, amounts: np.ndarray) -> None:
+    """A GPU pays for each call, so every image's changes are lined up at its change of hue.
+    That is then made once for all, with up to three mixes before it and three after."""
+    stages = np.arange(kinds.shape[1]) - (kinds == _HUE).argmax(axis=1, keepdims=True)
+    which, turn = np.nonzero(~np.isnan(amounts))
+    order = stages[which, turn].argsort(kind="stable")
+    which, turn = which[order], turn[order]
+    kind, amount = kinds[which, turn], amounts[which, turn]
+    greys = [(1 - amount) * (kind == each) for each in (_SATURATION, _CONTRAST)]
+    rows, shares = _beside(images, which), _beside(images, np.stack([amount, *greys]))
+    _, starts = np.unique(stages[which, turn], return_index=True)
+    for start, end in pairwise([*starts, len(which)]):
+        some, (own, *others) = images.index_select(0, rows[start:end]), shares[:, start:end]
+        some = colour.hue(some, own) if kind[start] == _HUE else colour.mix(some, own, *others)
+        images.index_copy_(0, rows[start:end], some)
 
 
 def _beside(images: Tensor, draws: np.ndarray) -> Tensor:

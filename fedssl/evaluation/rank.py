@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from fedssl.devices import host_float64
-from fedssl.errors import COLLAPSE  # noqa: F401 - released here
 
 
 def effective_rank(embeddings: Tensor) -> float:

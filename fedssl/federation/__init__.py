@@ -1,5 +1,7 @@
 """The round, the clients' Trainers, what they exchange, and the server's step."""
 
+from fedssl.exchange.compression import Compression, Int8, TopK, Uncompressed
+from fedssl.exchange.privacy import Privacy
 from fedssl.federation.algorithms import (
     Average,
     FederationView,
@@ -8,16 +10,14 @@ from fedssl.federation.algorithms import (
     Scaffold,
     TrimmedMean,
 )
-from fedssl.federation.compression import Compression, Int8, TopK, Uncompressed
 from fedssl.federation.federation import Federation
-from fedssl.federation.messages import Client, Message, Update, nest, unnest
 from fedssl.federation.muon import FedMuon
 from fedssl.federation.pooled import Pooled
-from fedssl.federation.privacy import Privacy
 from fedssl.federation.round import Round, Uploads
 from fedssl.federation.servers import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Server
-from fedssl.federation.site import Site
-from fedssl.federation.weights import RunningMean, Weights, difference, norm, trained_parameters
+from fedssl.site.messages import Client, Message, Update, nest, unnest
+from fedssl.site.site import Site
+from fedssl.site.weights import RunningMean, Weights, difference, norm, trained_parameters
 
 __all__ = [
     "Average",

@@ -1,62 +1,75 @@
-"""For `user_vectors="cohort"`: the mean embeddings that a round's clients swap before training."""
+"""The exchange before the training, which tells each client about its cohort."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
 
+from fedssl.devices import to_device
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import evaluating
-from fedssl.federation.messages import Client, Message
-from fedssl.federation.site import Site
-from fedssl.federation.update_steps import UpdateStep
-from fedssl.federation.weights import Weights
-from fedssl.methods import Method
+from fedssl.exchange.query import Query
+from fedssl.federation.round import Round
+from fedssl.site.cohort import COHORT, EMBEDDINGS, IMAGES, MEANS
+from fedssl.site.messages import Client, Message, Update, nest
+from fedssl.site.passes import Trial, record
+from fedssl.site.site import Site
+from fedssl.site.weights import Weights
 
-_MEANS = "cohort_means"
+
+def statistics_query(trial: Trial, weigh: Callable[[Client], int], device: torch.device) -> Query:
+    """For the values of `cohort_mean`. Each client counts as much as its update will."""
+    like = {name: to_device(value, device) for name, value in trial.values.items()}
+    bounds = [bound for bound in trial.bounds.values() if bound is not None]
+    bound = math.hypot(*bounds) if len(bounds) == len(like) else None
+    return Query("cohort statistics", partial(_statistics, like, weigh), like, bound=bound)
 
 
-def check_cohort(size: int, keeps_weights: bool, steps: Sequence[UpdateStep]) -> None:
-    flag, remedy = "--method.user_vectors cohort", "--method.user_vectors learned"
-    for step in steps:
-        if step.hides_updates:
-            raise UsageError(
-                f"{step.hides_updates} cannot cover {flag}, which shows each client's mean "
-                f"embedding to the server and the others: use {remedy}"
-            )
-    if keeps_weights:
+def share_statistics(round: Round, query: Query, batch_size: int) -> None:
+    total = round.sites.sum(query, lambda _: Message(round.weights), round.cohort)
+    if total.weight:
+        counts = [float(extras[IMAGES]) for extras in total.extras.values()]
+        # Privacy lets no count through, and weighs the sum as a cohort of the expected size.
+        images = sum(counts) if counts else total.weight * batch_size
+        told = nest(MEANS, total.delta) | {IMAGES: to_device(float(images), round.ranks.device)}
+        round.sites.told = {client.id: nest(COHORT, told) for client in round.cohort}
+
+
+def _statistics(like: Weights, weigh: Callable[[Client], int], site: Site) -> Update:
+    site.trainer.start(site.progress)
+    if batches := site.batches():
+        if site.is_new:
+            site.model.on_first_visit()
+        values, passes = record(site.trainer, batches, site.room_for_graphs)
+    else:
+        values, passes = like, []
+    if {n: t.shape for n, t in values.items()} != {n: t.shape for n, t in like.items()}:
         raise UsageError(
-            f"{flag} compares clients under one model, and with this --algorithm each has its "
-            f"own: use {remedy}"
+            f"--method {type(site.model).__name__} must give cohort_mean the same names and shapes "
+            "in every step: give it means over the batch, whatever its size"
         )
-    if size < 2:
-        raise UsageError(
-            f"{flag} needs others to compare with: set --clients_per_round to 2 or more"
-        )
+    site.first_passes = passes
+    images = torch.tensor(sum(len(first.batch) for first in passes), dtype=torch.float64)
+    return Update(site.client.id, values, weigh(site.client) * bool(passes), {IMAGES: images})
 
 
-def mean_embedding(site: Site) -> Tensor:
-    """Of one view each of some of the client's images."""
+def _mean_embedding(site: Site) -> Update:
     method = site.model
     sample = site.some_images(method.user_images)
     with evaluating(method), site.precision():
-        return method.verifier.mean(method.encoder(site.views(sample, site.rng)))
+        mean = method.verifier.mean(method.encoder(site.views(sample, site.rng)))
+    return Update(site.client.id, extras={"mean": mean})
 
 
-def means_to_send(cohort: Sequence[Client], replies: Mapping[int, Weights]) -> dict[int, Weights]:
-    """For each client, all the means with its own first. Zeros keep the absent ones' places."""
-    if not replies:
-        return {}
-    absent = {"mean": torch.zeros_like(next(iter(replies.values()))["mean"])}
-    means = torch.stack([replies.get(client.id, absent)["mean"] for client in cohort])
-    return {client.id: {_MEANS: means.roll(-place, 0)} for place, client in enumerate(cohort)}
+EMBEDDINGS_QUERY = Query("cohort embeddings", _mean_embedding)
 
 
-def take_means(method: Method, message: Message) -> Message:
-    """Hand them to the method. The rest of the message is the algorithm's."""
-    if not method.meets_cohort:
-        return message
-    extras = dict(message.extras)
-    method.verifier.meet(extras.pop(_MEANS, None))
-    return replace(message, extras=extras)
+def share_embeddings(round: Round) -> None:
+    """For `user_vectors="cohort"`: each client gets all the means, with its own first."""
+    answers = round.sites.each(EMBEDDINGS_QUERY, lambda _: Message(round.weights), round.cohort)
+    if sent := {update.client: update.extras["mean"] for update in answers}:
+        absent = torch.zeros_like(next(iter(sent.values())))
+        means = torch.stack([sent.get(client.id, absent) for client in round.cohort])
+        for place, client in enumerate(round.cohort):
+            round.sites.told[client.id] = nest(COHORT, {EMBEDDINGS: means.roll(-place, 0)})

@@ -2,6 +2,8 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, get_args
@@ -13,39 +15,50 @@ from torch.optim import Optimizer
 from fedssl.data import IID, BatchPlan, ImageData, Partition, Views
 from fedssl.devices import all_to_device, to_device
 from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.exchange.answers import Receiving, hidden_by
+from fedssl.exchange.compression import Compression, Uncompressed
+from fedssl.exchange.one_batch import OneBatch
+from fedssl.exchange.privacy import Account, Privacy
+from fedssl.exchange.protection import Protection
+from fedssl.exchange.query import Query
+from fedssl.exchange.simulator import Simulator
+from fedssl.exchange.steps import UpdateStep
+from fedssl.exchange.steps.compressing import Compressing
+from fedssl.exchange.steps.faults import Fault, Faults
+from fedssl.exchange.steps.secure_sum import SecureSum
 from fedssl.federation.algorithms import Average
-from fedssl.federation.client_states import ClientStates
-from fedssl.federation.client_trainer import ClientTrainer
-from fedssl.federation.cohort import check_cohort, means_to_send
-from fedssl.federation.compression import Compression, Uncompressed
-from fedssl.federation.loss_runners import Compile, check_compile, choose_step
-from fedssl.federation.messages import Client, Message, size_in_bytes
-from fedssl.federation.precision import PrecisionName, precision_plugin
-from fedssl.federation.privacy import Privacy, Private
-from fedssl.federation.round import Round, Rounds
-from fedssl.federation.secure_settings import check_secure
-from fedssl.federation.servers import FedAdam, FedAvg, Server
-from fedssl.federation.simulator import Simulator
-from fedssl.federation.site import TrainingData
-from fedssl.federation.stragglers import Stragglers
-from fedssl.federation.subsets import keep_subsets
-from fedssl.federation.update_steps import UpdateStep
-from fedssl.federation.update_steps.compressing import Compressing
-from fedssl.federation.update_steps.faults import Fault, Faults
-from fedssl.federation.update_steps.secure_sum import SecureSum
-from fedssl.federation.weights import (
-    Weights,
-    copy_into,
-    split_weights,
-    trained_parameters,
-    weights_of,
+from fedssl.federation.cohort import (
+    EMBEDDINGS_QUERY,
+    share_embeddings,
+    share_statistics,
+    statistics_query,
 )
+from fedssl.federation.refusals import (
+    check_cohort,
+    check_private,
+    check_secret_cohort,
+    check_secure,
+)
+from fedssl.federation.round import Round, Rounds
+from fedssl.federation.servers import FedAdam, FedAvg, Server
+from fedssl.federation.shortcuts import OneBatchChoice, against_one_batch, may_reuse_passes
+from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
+from fedssl.methods.cohort import Averaged, Cohort
 from fedssl.methods.context import Context
 from fedssl.models.freezing import frozen_tensors
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
 from fedssl.seeding import check_seed
+from fedssl.site.client_states import ClientStates
+from fedssl.site.client_trainer import ClientTrainer
+from fedssl.site.loss_runners import Compile, Compiled, check_compile, choose_step
+from fedssl.site.messages import Client, size_in_bytes
+from fedssl.site.passes import Trial, try_loss
+from fedssl.site.precision import PrecisionName, precision_plugin
+from fedssl.site.site import Task, TrainingData
+from fedssl.site.stragglers import Stragglers
+from fedssl.site.weights import Weights, copy_into, split_weights, trained_parameters, weights_of
 
 Parallel = Literal["clients", "batch"]
 
@@ -79,6 +92,8 @@ class Federation(Configurable, Rounds):
         local_steps: Steps that a client takes in a round. When set, they replace the epochs.
         precision: Of the clients' networks. auto is bf16 on a GPU that has it, else float32.
         compile: Whether to compile the loss. auto does where the run is long enough to repay it.
+        one_batch: Whether a simulation takes the whole cohort's step at once, which logs no drift.
+            auto does on a GPU, where the result is the same to rounding.
         parallel: What several devices share out: the round's clients, or each client's batches.
         client_folder: Where clients keep their local state; by default a temporary folder.
         seed: Fixes the first weights, the partition, the cohorts and the views.
@@ -110,6 +125,7 @@ class Federation(Configurable, Rounds):
         local_steps: int | None = None,
         precision: Changeable[PrecisionName] = "auto",
         compile: Changeable[Compile] = "auto",
+        one_batch: Changeable[OneBatchChoice] = "auto",
         parallel: Changeable[Parallel] = "clients",
         client_folder: str | Path | None = None,
         seed: int = 0,
@@ -119,6 +135,7 @@ class Federation(Configurable, Rounds):
         partition = partition or IID()
         check_seed("seed", seed)
         check_compile(compile)
+        check_choice("one_batch", str(one_batch).lower(), ("auto", "true", "false"))
         check_choice("parallel", parallel, get_args(Parallel))
         check_range("dropout", dropout, at_least=0, at_most=1)
         check_range("clients_per_round", clients_per_round, at_least=1)
@@ -139,11 +156,8 @@ class Federation(Configurable, Rounds):
         self.data, self.views, self.seed = data, views or Views(), seed
         self.client_precision, self.client_compile = precision, compile
         self.parallel, self.client_folder = parallel, client_folder
-        self.partition, self.privacy = partition, privacy
+        self.partition, self.privacy, self.one_batch = partition, privacy, one_batch
         self.visible_labels = data.visible_labels(self.assignment.members, seed)
-        if privacy:
-            counts = self.clients_per_round, len(self.clients)
-            self.algorithm = Private(self.algorithm, privacy, *counts)
         self.method, *others = self.algorithm.client_methods(method)
         self.other_methods = nn.ModuleList(others)
         for each in self.methods:
@@ -156,27 +170,34 @@ class Federation(Configurable, Rounds):
         self.faults = Faults.among(len(self.clients), faulty, fault, fault_scale, trained, seed)
         self.compression = compression or Uncompressed()
         self.secure_threshold = secure_threshold if secure_aggregation else None
-        steps = self.update_steps()
-        if isinstance(secure := steps[-1], SecureSum):
-            check_secure(secure, self.algorithm, self.compression, self.clients_per_round, dropout)
-        hiding = [step.hides_updates for step in steps]
-        if drop_nonfinite and (flag := next(filter(None, hiding), None)):
-            raise UsageError(
-                f"{flag} hides the single updates that --drop_nonfinite reads: drop one"
+        needs_trial = self.method.uses_cohort or secure_aggregation
+        self.trial = try_loss(self.method) if needs_trial else Trial({}, {}, [])
+        self.account = None
+        if privacy:
+            counts, name = (
+                (self.clients_per_round, len(self.clients)),
+                type(self.algorithm).__name__,
             )
-        if self.method.meets_cohort:
-            check_cohort(self.clients_per_round, self.algorithm.keeps_weights, steps)
+            self.account = Account(privacy, *counts, list(trained), name, bool(self.trial.values))
+        self._connect()
+        self._check()
 
-    def update_steps(self) -> list[UpdateStep]:
+    def weigh(self, client: Client) -> int:
+        return 1 if self.privacy else self.algorithm.weigh(client)
+
+    def query_of(self, task: Task) -> Query:
+        name = getattr(task, "__name__", repr(task))
+        return Query(name, task, self.weights, self._own_steps, is_update=True)
+
+    def query_named(self, name: str) -> Query | None:
+        """For a site on another machine, which answers only what its own code defines."""
+        known = {query.name: query for query in (self._statistics, EMBEDDINGS_QUERY)}
+        task = getattr(self.algorithm, name, None)
+        return self.query_of(task) if task else known.get(name)
+
+    def update_steps(self) -> Sequence[UpdateStep]:
         """All that an update goes through, in the order that a client applies it."""
-        steps = [*self.faults, *self.algorithm.update_steps(self.method)]
-        trained = trained_parameters(self.method)
-        if not isinstance(self.compression, Uncompressed):
-            steps.append(Compressing(self.compression, trained, is_clipped=bool(self.privacy)))
-        if self.secure_threshold is not None:
-            shared, weigh = split_weights(self.method)[0], self.algorithm.weigh
-            steps.append(SecureSum(shared, trained, self.clients, weigh, self.secure_threshold))
-        return steps
+        return self.protection.steps(self.query_of(self.algorithm.visit))
 
     def run_algorithm(self, round: Round) -> Weights:
         if not round.progress.done and (frozen := frozen_tensors(self.method)):
@@ -184,10 +205,13 @@ class Federation(Configurable, Rounds):
         if not self.method.adapter.trains:
             return {}
         if self.method.meets_cohort:
-            message, task = Message(round.weights), self.algorithm.introduce
-            replies = round.exchange(round.cohort, lambda _: message, task).collect()
-            round.for_method = means_to_send(round.cohort, replies)
-        return self.algorithm.run_round(round)
+            share_embeddings(round)
+        if self.trial.values:
+            share_statistics(round, self._statistics, self.plan.batch_size)
+        delta = self.algorithm.run_round(round)
+        if self.account:
+            self.account.close(round)
+        return delta
 
     def images_per_round(self) -> float:
         """On average, if no client drops out and each fits once."""
@@ -208,13 +232,13 @@ class Federation(Configurable, Rounds):
         return model
 
     def client_model(self, client: Client) -> Method:
-        return self.model_with(self.sites.kept_by(client)[0], client.id)
+        return self.model_with(self.simulator.kept_by(client)[0], client.id)
 
     def per_image(self, name: str) -> Tensor:
         """One of the method's `per_image` buffers, with every client's rows filled in."""
         whole = self.method.get_buffer(name).clone()
         for client in self.clients:
-            if kept := self.sites.kept_by(client)[0]:
+            if kept := self.simulator.kept_by(client)[0]:
                 whole[to_device(client.rows, whole.device)] = kept[name]
         return whole
 
@@ -234,8 +258,8 @@ class Federation(Configurable, Rounds):
             raise UsageError("give precision to the Federation, and leave its Trainer at 32 bits")
         if (self.trainer.max_epochs or 0) < 1:
             raise UsageError("give the Federation's Trainer max_epochs: the number of rounds")
-        if isinstance(self.algorithm, Private):
-            self.algorithm.check_budget(self.trainer.max_epochs or 0)
+        if self.account:
+            self.account.check_budget(self.trainer.max_epochs or 0)
         self.prepare(Ranks.of(self.trainer), self.trainer.max_epochs or 0)
 
     def on_fit_start(self) -> None:
@@ -261,21 +285,18 @@ class Federation(Configurable, Rounds):
 
     def open_sites(self) -> None:
         """Once the weights are on their device."""
-        self.weights, device = split_weights(self.method)[0], self.ranks.device
-        self.trained_names = set(trained_parameters(self.method))
+        self._connect()
+        device, drops = self.ranks.device, self.drops_nonfinite
         labels, public = self.visible_labels.to(device), self.data.public.pixels.to(device)
-        self.sites = Simulator(
-            self.methods,
-            self.client_trainers,
-            TrainingData(
-                self.pixels, labels, public, self.views, self.plan, self.seed, self.stragglers
-            ),
-            self.states,
-            self.algorithm.keeps_weights,
-            self.sharing_batches,
-            self.update_steps(),
-            self.drops_nonfinite,
+        data = TrainingData(
+            self.pixels, labels, public, self.views, self.plan, self.seed, self.stragglers
         )
+        self.receiving = Receiving(self.sharing_clients, self.plan, self.states, drops)
+        reuses = may_reuse_passes(self.algorithm, self.client_trainers[0].model.train())
+        reuses = reuses and not isinstance(self.client_trainers[0].model.context.loss, Compiled)
+        parts = self.methods, self.client_trainers, data, self.states, self.algorithm.keeps_weights
+        make = partial(OneBatch, self.weigh) if self._takes_one_batch() else Simulator
+        self.simulator = make(*parts, drops, reuses)
 
     def train_dataloader(self) -> range:
         return range(1)
@@ -295,13 +316,57 @@ class Federation(Configurable, Rounds):
             self.states.load_state_dict(checkpoint["client_states"] or {"rounds": {}})
         self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
 
+    def _connect(self) -> None:
+        """Make the queries and their protection, for the weights where they now are."""
+        self.weights, trained = split_weights(self.method)[0], trained_parameters(self.method)
+        self.trained_names = set(trained)
+        self._own_steps = [*self.faults, *self.algorithm.update_steps(self.method)]
+        self._statistics = statistics_query(self.trial, self.weigh, self.method.device)
+        compressing, secure = None, None
+        if not isinstance(self.compression, Uncompressed):
+            compressing = Compressing(self.compression, trained, is_clipped=bool(self.privacy))
+        if (threshold := self.secure_threshold) is not None:
+            clients, tracked = self.clients, self.trial.metrics
+            secure = SecureSum(self.weights, trained, clients, self.weigh, threshold, tracked)
+        self.protection = Protection(self.account, compressing, secure)
+
+    def _check(self) -> None:
+        algorithm, method, cohort = self.algorithm, self.method, self.clients_per_round
+        if self.account:
+            check_private(self.account, algorithm, method, self.trial)
+        if secure := self.protection.secure_sum:
+            compression = type(self.compression).__name__ if self.protection.compressing else None
+            check_secure(secure, algorithm, compression, cohort)
+            if self.account:
+                check_secret_cohort(self.account, secure, self.dropout)
+        if (flag := hidden_by(self.update_steps())) and self.drops_nonfinite:
+            raise UsageError(
+                f"{flag} hides the single updates that --drop_nonfinite reads: drop one"
+            )
+        check_cohort(method, self.trial, algorithm, cohort, flag)
+        method.crops_at(self.views.first_scale)
+        if self.one_batch is True and (obstacle := self._against_one_batch()):
+            raise UsageError(f"--one_batch cannot be true, as {obstacle}: leave it at auto")
+
+    def _against_one_batch(self) -> str | None:
+        if split_weights(self.method)[1] or self.drops_nonfinite or self.parallel == "batch":
+            return "local state, --drop_nonfinite and --parallel batch need single clients"
+        steps = self.update_steps()
+        return against_one_batch(self.algorithm, self.method, self.views, self.plan, steps)
+
+    def _takes_one_batch(self) -> bool:
+        suits_device = self.ranks.device.type != "cpu" and self.client_compile is not True
+        is_wanted = suits_device if self.one_batch == "auto" else self.one_batch
+        return is_wanted and not self.states and not self._against_one_batch()
+
     def _make_client_trainer(self, method: Method, rounds: int) -> ClientTrainer:
         ranks = self.sharing_batches
         precision = precision_plugin(self.client_precision, ranks.device.type)
         trainer = ClientTrainer(method, ranks.device, precision, ranks)
         steps = self._expected_steps(rounds)
         loss = choose_step(trainer.model, ranks, self.client_compile, steps)
-        trainer.model.use(Context(loss=loss))
+        # With no means to give, the second refuses a call that the trial did not see.
+        trainer.model.use(Context(loss=loss, cohort=Cohort() if self.trial.values else Averaged()))
         return trainer
 
     def _expected_steps(self, rounds: int) -> Counter[int]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fedssl.errors import check_range
 from fedssl.federation.servers import FedAdam
 
 # Five steps of this quintic take all but the smallest singular values to between 0.68 and 1.21.
@@ -20,27 +21,69 @@ class FedMuon(FedAdam):
 
     The few directions that dominate a contrastive gradient then no longer crowd out the rest.
     Biases and norms take Adam's step.
+
+    Args:
+        weight_decay: Each round shrinks the matrices and convolutions by this times the rate.
     """
 
-    def __init__(self, lr: float = 1e-2, **kwargs: Any) -> None:
+    def __init__(self, lr: float = 1e-2, weight_decay: float = 0.0, **kwargs: Any) -> None:
         super().__init__(lr=lr, **kwargs)
+        check_range("server.weight_decay", weight_decay, at_least=0, below=1 / (lr or 1))
+        self.weight_decay = weight_decay
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
-        return Muon(parameters, {"lr": self.lr, "betas": self.betas, "eps": self.eps})
+        defaults = {"lr": self.lr, "betas": self.betas, "eps": self.eps}
+        return Muon(parameters, defaults, self.weight_decay)
 
 
 class Muon(Optimizer):
     """torch's own takes only matrices, and works in bf16, which most CPUs only emulate."""
 
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], defaults: dict[str, Any], weight_decay: float
+    ) -> None:
+        super().__init__(parameters, defaults)
+        self.weight_decay = weight_decay
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
-            for parameter in (p for p in group["params"] if p.grad is not None):
-                direction = _matrix_step if parameter.ndim > 1 else _adam_step
-                step = direction(parameter.grad, self.state[parameter], group)
-                parameter.add_(step, alpha=-group["lr"])
+            moved = [p for p in group["params"] if p.grad is not None]
+            if matrices := [p for p in moved if p.ndim > 1]:
+                self._step_matrices(matrices, group)
+            if vectors := [p for p in moved if p.ndim <= 1]:
+                self._step_vectors(vectors, group)
         return loss
+
+    def _step_matrices(self, matrices: list[Any], group: dict[str, Any]) -> None:
+        for new in (p for p in matrices if not self.state[p]):
+            self.state[new].update(m=torch.zeros_like(new.grad))
+        beta, rate = group["betas"][0], group["lr"]
+        gradients, momenta = [p.grad for p in matrices], [self.state[p]["m"] for p in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - beta)
+        if self.weight_decay:
+            torch._foreach_mul_(matrices, 1 - rate * self.weight_decay)
+        for p, ahead in zip(matrices, torch._foreach_lerp(gradients, momenta, beta), strict=True):
+            step = orthogonalised(ahead.flatten(1))
+            p.add_(step.reshape_as(p), alpha=-rate * _ADAM_SIZE * max(step.shape) ** 0.5)
+
+    def _step_vectors(self, vectors: list[Any], group: dict[str, Any]) -> None:
+        for new in (p for p in vectors if not self.state[p]):
+            self.state[new].update(step=0, m=torch.zeros_like(new), v=torch.zeros_like(new))
+        (beta1, beta2), states = group["betas"], [self.state[p] for p in vectors]
+        for state in states:
+            state["step"] += 1
+        gradients, (m, v, steps) = (
+            [p.grad for p in vectors],
+            ([state[name] for state in states] for name in ("m", "v", "step")),
+        )
+        torch._foreach_lerp_(m, gradients, 1 - beta1)
+        torch._foreach_lerp_(v, torch._foreach_mul(gradients, gradients), 1 - beta2)
+        roots = torch._foreach_sqrt(torch._foreach_div(v, [1 - beta2**step for step in steps]))
+        torch._foreach_add_(roots, group["eps"])
+        rates = [-group["lr"] / (1 - beta1**step) for step in steps]
+        torch._foreach_addcdiv_(vectors, m, roots, rates)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
@@ -53,21 +96,3 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         gram = matrix @ matrix.T
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
     return matrix
-
-
-def _matrix_step(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-    beta = group["betas"][0]
-    if not state:
-        state.update(m=torch.zeros_like(gradient))
-    ahead = gradient.lerp(state["m"].lerp_(gradient, 1 - beta), beta).flatten(1)
-    return orthogonalised(ahead).reshape_as(gradient) * (_ADAM_SIZE * max(ahead.shape) ** 0.5)
-
-
-def _adam_step(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
-    beta1, beta2 = group["betas"]
-    if not state:
-        state.update(step=0, m=torch.zeros_like(gradient), v=torch.zeros_like(gradient))
-    state["step"] += 1
-    m = state["m"].lerp_(gradient, 1 - beta1) / (1 - beta1 ** state["step"])
-    v = state["v"].lerp_(gradient.square(), 1 - beta2) / (1 - beta2 ** state["step"])
-    return m / (v.sqrt() + group["eps"])

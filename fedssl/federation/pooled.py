@@ -9,13 +9,14 @@ from lightning.pytorch import LightningDataModule
 from fedssl.data import Assignment, Batch, Batches, BatchPlan, ImageData, Views
 from fedssl.errors import check_range
 from fedssl.federation.federation import Federation
-from fedssl.federation.loss_runners import Compile, check_compile, choose_step
 from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
 from fedssl.methods.context import Context
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.ranks import Ranks
+from fedssl.schedules import Progress
 from fedssl.seeding import check_seed, seed_globals, stream
+from fedssl.site.loss_runners import Compile, check_compile, choose_step
 
 
 class Pooled(Configurable, LightningDataModule):
@@ -76,7 +77,7 @@ class Pooled(Configurable, LightningDataModule):
         method.initialise(self.data.spec(), self.seed)
         held = np.sort(np.concatenate(self.assignment.members))
         self.rows = method.training_rows(held, self.visible_labels)
-        self.images_per_epoch, self.crops = self.images_per_epoch or len(self.rows), method.crops
+        self.images_per_epoch = self.images_per_epoch or len(self.rows)
         self.labels = self.visible_labels.to(ranks.device)
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
         sizes, epochs = Counter(map(len, self.draw(0).steps)), max(self.trainer.max_epochs or 0, 0)
@@ -99,7 +100,10 @@ class Pooled(Configurable, LightningDataModule):
         total, wanted = len(self.rows), self.images_per_epoch
         passes = [max(min(total, wanted - done), 2) for done in range(0, wanted, total)]
         steps = [s for size in passes for s in self.plan.split(rng.permutation(self.rows)[:size])]
-        return Batches(self.pixels, steps, self.views, rng, labels=self.labels, crops=self.crops)
+        assert self.trainer is not None
+        scale = self.views.scale(Progress(epoch, max(self.trainer.max_epochs or 0, 0)))
+        crops = self._method().crops_at(scale)
+        return Batches(self.pixels, steps, self.views, rng, labels=self.labels, crops=crops)
 
 
 class _Epochs:

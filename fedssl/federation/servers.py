@@ -19,21 +19,28 @@ class Server(Configurable):
         lr: The server's learning rate.
         schedule: How that rate falls over the rounds.
         warmup: Rounds over which it first rises.
+        hold: The share of the later rounds for which it stays at its height, before it falls.
     """
 
     def __init__(
-        self, lr: float = 1.0, *, schedule: Schedule = "constant", warmup: int = 0
+        self,
+        lr: float = 1.0,
+        *,
+        schedule: Schedule = "constant",
+        warmup: int = 0,
+        hold: float = 0.0,
     ) -> None:
         check_range("server.lr", lr, at_least=0, at_most=1e30)
         check_choice("server.schedule", schedule, get_args(Schedule))
         check_range("server.warmup", warmup, at_least=0)
-        self.lr, self.schedule, self.warmup = lr, schedule, warmup
+        check_range("server.hold", hold, at_least=0, below=1)
+        self.lr, self.schedule, self.warmup, self.hold = lr, schedule, warmup, hold
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must override optimizer")
 
     def rate(self, progress: Progress) -> float:
-        return self.lr * rate_factor(self.schedule, progress, self.warmup)
+        return self.lr * rate_factor(self.schedule, progress, self.warmup, self.hold)
 
 
 class FedAvg(Server):

@@ -10,20 +10,22 @@ import numpy as np
 
 from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
-from fedssl.federation import Client, Federation, Message, Update, Weights
-from fedssl.federation.client_states import ClientStates
-from fedssl.federation.messages import Work
-from fedssl.federation.simulator import Visit
-from fedssl.federation.site import Task
+from fedssl.exchange.query import Delivery, Fetch, Transport
+from fedssl.exchange.steps import Replies
+from fedssl.federation import Average, Client, Federation, Update, Weights
+from fedssl.federation.overriding import overrides
 from fedssl.flower.link import Link
 from fedssl.flower.masked_exchange import MOST_SITES, BySite, ask_masked
 from fedssl.flower.records import COUNT, SUMS, VISIT, WORTH
 from fedssl.flower.roster import Roster
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.methods import Method
+from fedssl.models import UserVerification
 from fedssl.models.freezing import frozen_tensors
 from fedssl.options.layers import Layer
 from fedssl.schedules import Progress
+from fedssl.site.client_states import ClientStates
+from fedssl.site.messages import TrainingLog
 from fedssl.text import listed, printable
 
 # A masked reply has these figures among its tensors.
@@ -112,8 +114,6 @@ class Coordinator(Federation):
                 f"{' to open the sum' * stays_masked}: bring the sites back or lower quorum in "
                 "the run config, and then resume"
             )
-        if kind == VISIT:
-            self._count_masked_rounds(stays_masked, cause)
         if absent:
             print(f"{what} {'stays masked,' if stays_masked else 'goes on'} {cause}.", flush=True)
         return replies
@@ -129,23 +129,35 @@ class Coordinator(Federation):
             if name in names
         }
 
-    def dispatch(
-        self, clients: Sequence[Client], messages: Mapping[int, Message], task: Task, at: Progress
-    ) -> tuple[Sequence[Client], Visit]:
-        names, payloads, round = self.roster.names, {}, at.done + 1
-        for client in clients:
-            request, message = self._request(client, self._name_of(task), at), messages[client.id]
-            payload = request.payload(message.weights, message.extras)
+    def transport(self) -> Transport:
+        return self
+
+    def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
+        query, at, names = delivery.query, delivery.progress, self.roster.names
+        known = self.query_named(query.name)
+        if known is None or known.answer != query.answer:
+            raise UsageError(self._refusal(f"its task {query.name} is no method of its class"))
+        payloads, round = {}, at.done + 1
+        for client in delivery.clients:
+            message, is_held = delivery.messages[client.id], client.id in delivery.holding
+            request = replace(self._request(client, query.name, at), is_held=is_held)
+            payload = request.payload({} if is_held else message.weights, message.extras)
             payloads[names[client.id]] = _of_round(round, payload)
-        replies = self.gather(VISIT, payloads, f"Round {round}", self._fewest_of(len(messages)))
+        replies = self.gather(VISIT, payloads, f"Round {round}", delivery.fewest)
+        if payloads and self.secure_threshold and (query.is_update or not replies):
+            self._count_masked_rounds(not replies, delivery.fewest)
 
-        def reply_of(client: Client) -> tuple[Update, Work]:
-            reply = replies.pop(names[client.id])
-            facts = _MASKED | reply.facts
-            update = Update(client.id, reply.weights, facts["weight"], reply.extras)
-            return update.to(self.device), Work(facts["images"], facts["logged"])
+        def fetch(queue: Sequence[Client]) -> Replies:
+            for client in queue:
+                reply = replies.pop(names[client.id])
+                facts = _MASKED | reply.facts
+                update = Update(client.id, reply.weights, facts["weight"], reply.extras)
+                yield (
+                    update.to(self.device),
+                    TrainingLog.of(client, facts["images"], facts["logged"]),
+                )
 
-        return [client for client in clients if names[client.id] in replies], reply_of
+        return [client for client in delivery.clients if names[client.id] in replies], fetch
 
     def make_states(self) -> ClientStates:
         return RemoteStates(None, self.ranks)
@@ -153,12 +165,12 @@ class Coordinator(Federation):
     def client_model(self, client: Client) -> Method:
         raise UsageError(self._refusal("the models that it saves stay at the sites"))
 
-    def _count_masked_rounds(self, stays_masked: bool, cause: str) -> None:
+    def _count_masked_rounds(self, stays_masked: bool, fewest: int) -> None:
         self._masked_rounds = self._masked_rounds + 1 if stays_masked else 0
         if self._masked_rounds == _MOST_MASKED_ROUNDS:
             raise UsageError(
-                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, {cause}: bring the sites "
-                "back, and then resume"
+                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, as fewer than {fewest} "
+                "sites replied: bring the sites back, and then resume"
             )
 
     def _consider(self, node: int, name: str) -> None:
@@ -178,9 +190,11 @@ class Coordinator(Federation):
         obstacles = {
             "join is false in the run config": self.roster_file is None,
             "--privacy counts on a fixed number of clients": self.privacy,
-            "the --algorithm counts on a fixed set of clients": self.algorithm.needs_single_updates,
-            "each client has a learned vector; use --method.user_vectors cohort": (
-                getattr(self.method, "verifier", None) and not self.method.meets_cohort
+            "the --algorithm counts on a fixed set of clients": overrides(
+                self.algorithm, Average, "run_round", "send", "aggregate"
+            ),
+            "each client has a learned vector; use --method.user_vectors moments": isinstance(
+                getattr(self.method, "verifier", None), UserVerification
             ),
             f"--secure_aggregation takes {MOST_SITES} sites at most": (
                 self.secure_threshold and len(self.roster.names) >= MOST_SITES
@@ -189,13 +203,7 @@ class Coordinator(Federation):
         return next((reason for reason, applies in obstacles.items() if applies), None)
 
     def _fewest_of(self, asked: int) -> int:
-        return max(step.fewest(asked) for step in self.sites.steps)
-
-    def _name_of(self, task: Task) -> str:
-        name = getattr(task, "__name__", repr(task))
-        if self.algorithm.task_named(name) != task:
-            raise UsageError(self._refusal(f"its task {name} is no method of its class"))
-        return name
+        return max(step.fewest(asked) for step in self.update_steps())
 
     def _request(self, client: Client, task: str, at: Progress) -> VisitRequest:
         return VisitRequest(
@@ -233,6 +241,3 @@ class RemoteStates(ClientStates):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.rounds, self.checkpointed = dict(saved["rounds"]), dict(saved["rounds"])
-
-
-Ledger = RemoteStates  # as released

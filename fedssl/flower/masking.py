@@ -24,8 +24,8 @@ from flwr.common.secure_aggregation.crypto.symmetric_encryption import (
 )
 
 from fedssl.errors import UsageError
+from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS
 from fedssl.federation import Weights
-from fedssl.federation.update_steps.secure_sum import FEWEST_CLIENTS
 
 _CURVE, _SECRET_BYTES = ec.SECP256R1(), 32
 

@@ -13,8 +13,6 @@ from fedssl.data.sources import Source, open_source
 from fedssl.errors import UsageError
 from fedssl.evaluation.summed_head import Head
 from fedssl.federation import Federation, Message, Weights
-from fedssl.federation.client_states import ClientStates
-from fedssl.federation.weights import copy_into
 from fedssl.flower import records
 from fedssl.flower.masking import Masker
 from fedssl.flower.sent_log import log_sent
@@ -30,6 +28,8 @@ from fedssl.run.building import make_parts
 from fedssl.run.config import Config
 from fedssl.schedules import Progress
 from fedssl.seeding import seeded
+from fedssl.site.client_states import ClientStates
+from fedssl.site.weights import copy_into
 from fedssl.text import printable
 from fedssl.version import __version__
 
@@ -104,18 +104,23 @@ class Node:
         federation = self._federation(request, payload.frozen)
         if federation.states:
             _go_back(federation.states, request)
-        task = federation.algorithm.task_named(request.task)
-        assert task is not None
-        update, work = federation.sites.visit(
+        query = federation.query_named(request.task)
+        if query is None:
+            raise UsageError(f"this site's code has no query {printable(request.task)}: update it")
+        weights = payload.weights
+        if request.is_held or not query.is_update:
+            weights = _held(self._folder(request), request.done, weights)
+        update, log = federation.simulator.visit(
             federation.clients[request.client],
-            Message(payload.weights, payload.extras).to(federation.device),
-            task,
+            Message(weights, payload.extras).to(federation.device),
+            query,
+            federation.protection.steps(query),
             Progress(request.done, request.rounds),
         )
         if federation.states:
             federation.states.flush()
-        logged = {name: float(value) for name, value in work.logged.items()}
-        facts = {"weight": float(update.weight), "images": work.images, "logged": logged}
+        logged = {name: float(value) for name, value in log.metrics.items()}
+        facts = {"weight": float(update.weight), "images": log.images, "logged": logged}
         return Payload(facts, update.delta, update.extras)
 
     def sums(self, payload: Payload) -> Payload:
@@ -143,7 +148,7 @@ class Node:
 
     def _federation(self, request: VisitRequest, frozen: Weights) -> Federation:
         """The one of the last message, if that will do."""
-        key = replace(request, done=0, task="", state=None, checkpointed=None)
+        key = replace(request, done=0, task="", state=None, checkpointed=None, is_held=False)
         if frozen or not self._built or self._built[0] != key:
             self._built = None  # so that two are never in memory
             self._built = key, self._build(request, frozen)
@@ -214,6 +219,14 @@ def _kept(path: Path, tensors: Weights) -> Weights:
     path.parent.mkdir(parents=True, exist_ok=True)
     save_sealed(tensors, path)
     return tensors
+
+
+def _held(folder: Path, done: int, weights: Weights) -> Weights:
+    """The weights of this round. Those of an earlier one must never stand in for them."""
+    if weights:
+        for stale in folder.glob("held-*.safetensors"):
+            stale.unlink()
+    return _kept(folder / f"held-{done:d}.safetensors", weights)
 
 
 def _go_back(states: ClientStates, request: VisitRequest) -> None:

@@ -15,10 +15,10 @@ from fedssl.evaluation.site_scores import Score, own_head, score_on, site_scores
 from fedssl.evaluation.summed_head import Head, Sums
 from fedssl.federation import Client, Federation, Weights
 from fedssl.federation.solo import train_alone
-from fedssl.federation.weights import copy_into, weights_of
 from fedssl.methods import Method
 from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.schedules import Progress
+from fedssl.site.weights import copy_into, weights_of
 
 # It brings the encoder, whose features are kept for the questions that follow.
 FIRST_QUESTION = "moments"

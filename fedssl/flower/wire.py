@@ -8,7 +8,6 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedssl.federation import Weights, nest, unnest
-from fedssl.flower.records import COUNT, HELLO, VISIT  # noqa: F401 - released here
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,10 @@ class VisitRequest:
         scaling: The mean and std of the encoder's input.
         run: Names the site's folder of states.
         checksum: What the site's images gave when the run began.
-        task: The name of the algorithm's method to run, or of a question about the classifier.
+        task: The name of the query, or of a question about the classifier.
         state: The round whose state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
+        is_held: Whether the weights are those that came with this round's first query.
     """
 
     flags: dict[str, str]
@@ -63,11 +63,7 @@ class VisitRequest:
     task: str
     state: int | None
     checkpointed: int | None
+    is_held: bool = False
 
     def payload(self, weights: Weights, extras: Weights) -> Payload:
         return Payload(asdict(self), weights, extras)
-
-    parcel = payload  # as released
-
-
-Parcel, Order = Payload, VisitRequest  # as released

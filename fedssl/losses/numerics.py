@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Held = TypeVar("Held", Tensor, Tensor | None)
 
 
-def in_float32(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+def in_float32(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run a function with autocast off and its floating-point tensors cast to float32."""
 
     def cast(value: object) -> object:
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
     @functools.wraps(function)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        call: Callable[..., Tensor] = function
+        call: Callable[..., Result] = function
         with torch.autocast(first.device.type, enabled=False):
             return call(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 

@@ -1,5 +1,6 @@
 """The user-verification loss of Federated SimCLR (arXiv 2405.02081)."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.losses.numerics import in_float32, unit
+
+_STRANGERS = 128
 
 
 @in_float32
@@ -48,3 +51,21 @@ def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -
     logits = client_logits(embeddings, means, temperature).masked_fill(~candidates, -torch.inf)
     accuracy = (logits.argmax(dim=1) == 0).float().mean()
     return Verdict(-logits.log_softmax(dim=1)[:, 0].mean(), accuracy, 1 / candidates.sum())
+
+
+@in_float32
+def moment_verification(
+    embeddings: Tensor, own: Tensor, first: Tensor, second: Tensor, temperature: float
+) -> Verdict:
+    """Naming `own` among 128 strangers from the Gaussian with these first and second moments.
+
+    None is drawn. An embedding's logit for a stranger is Gaussian too, so the mean of its
+    exponential has a closed form. The accuracy is the chance of beating one stranger.
+    """
+    centre = embeddings @ first
+    # Noise for privacy can take a variance out of the range that unit vectors allow.
+    variance = (((embeddings @ second) * embeddings).sum(dim=1) - centre.square()).clamp(0, 1)
+    lead = embeddings @ own - centre
+    log_odds = math.log(_STRANGERS) + variance / (2 * temperature**2) - lead / temperature
+    wins = (1 + (lead / (2 * variance + 1e-12).sqrt()).detach().erf()) / 2
+    return Verdict(F.softplus(log_odds).mean(), wins.mean(), wins.new_full((), 0.5))

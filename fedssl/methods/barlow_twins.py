@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedssl.errors import check_range
-from fedssl.methods.base import Method
+from fedssl.losses.redundancy import barlow_twins_of
 from fedssl.methods.memory import check_memory
+from fedssl.methods.moments import MomentMethod
 
 
-class BarlowTwins(Method):
+class BarlowTwins(MomentMethod):
     """Draws the cross-correlation of the two views' dimensions to the identity.
 
     Args:
@@ -19,7 +21,6 @@ class BarlowTwins(Method):
     """
 
     default_projection_dim = 2048
-    default_head_norm = "batch"
 
     def __init__(self, redundancy: float = 5e-3, scale: float | None = None, **kwargs: Any) -> None:
         from lightly.loss import BarlowTwinsLoss
@@ -31,4 +32,10 @@ class BarlowTwins(Method):
         self.criterion, self.scale = BarlowTwinsLoss(redundancy), scale or 1 / self.projection_dim
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return self.scale * self.criterion(z1, z2)
+        if self.statistics == "client":
+            return self.scale * self.criterion(z1, z2)
+        views = torch.stack([z1, z2])
+        means = self.cohort_mean("means", views.mean(dim=1))
+        variances = self.cohort_mean("squares", views.square().mean(dim=1)) - means.square()
+        cross = self.cohort_mean("cross", z1.T @ z2 / len(z1)) - means[0, :, None] * means[1]
+        return self.scale * barlow_twins_of(cross, variances, self.criterion.lambda_param)

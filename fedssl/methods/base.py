@@ -1,6 +1,7 @@
 """What all methods share: an encoder, a projector and the optional loss terms."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
 from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.methods.cohort import mentions_cohort_mean
 from fedssl.methods.gentle import gentle_if_trained
 from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
-from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, mlp
+from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, MomentVerification, mlp
 from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import check_size
 from fedssl.models.freezing import freeze, hold_statistics
@@ -22,7 +24,7 @@ from fedssl.models.published import hub_name
 from fedssl.options.declaring import Formerly
 from fedssl.seeding import seeded
 
-UserVectors = Literal["learned", "cohort"]
+UserVectors = Literal["moments", "learned", "cohort"]
 
 _MAX_WIDTH = 65_536
 
@@ -42,10 +44,12 @@ class Method(Trainable):
         frozen_statistics: Whether the encoder's BatchNorm keeps the statistics that it came with.
         user_verification: Weight of the loss for naming the client from each view. 0 gives the
             Local variant of the method, and above 0 the Federated.
-        user_temperature: Divides the cosine logits of that loss.
-        user_vectors: What stands for a client in that loss: a learned vector, as in the paper, or
-            the fresh mean embedding that each client of the cohort sends before it trains.
-        user_images: How many of its images a client takes that mean over.
+        user_temperature: Divides the cosine logits of that loss. By default 0.2 with moments, and
+            otherwise 1.
+        user_vectors: What a client tells itself from in that loss: the summed moments of the
+            cohort's mean embeddings, a learned vector for each client as in the paper, or each
+            mean embedding of the cohort, which everyone then sees.
+        user_images: With cohort, how many of its images a client takes its mean over.
         label_weight: Where training sees labels, the weight of predicting them from each view.
         label_norm: Whether the head that predicts them takes centred features of a fixed length,
             which keeps its steps stable.
@@ -71,6 +75,8 @@ class Method(Trainable):
     per_image: ClassVar[tuple[str, ...]] = ()
     # Whether images without a visible label are left out of the batches.
     labelled_only = False
+    # Whether its loss works on views of any size, so that they may grow over the rounds.
+    takes_any_size: ClassVar[bool] = True
     default_projection_dim: ClassVar[int] = 128
     default_head_norm: ClassVar[HeadNorm] = "none"
 
@@ -88,8 +94,8 @@ class Method(Trainable):
         adapter: Adapter | None = None,
         frozen_statistics: Annotated[bool, Formerly(False)] = False,
         user_verification: float = 0.0,
-        user_temperature: float = 1.0,
-        user_vectors: Annotated[UserVectors, Formerly("learned")] = "learned",
+        user_temperature: float | None = None,
+        user_vectors: Annotated[UserVectors, Formerly("learned")] = "moments",
         user_images: int = 32,
         label_weight: float = 1.0,
         label_norm: Annotated[bool, Formerly(False)] = True,
@@ -118,7 +124,8 @@ class Method(Trainable):
         check_choice("method.head_norm", head_norm, get_args(HeadNorm))
         self.norm, self.whole_patches = norm, whole_patches
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
-        self.user_verification, self.user_temperature = user_verification, user_temperature
+        self.user_verification = user_verification
+        self.user_temperature = user_temperature or (0.2 if user_vectors == "moments" else 1.0)
         self.user_vectors, self.user_images = user_vectors, user_images
         self.label_weight, self.label_contrast = label_weight, label_contrast
         self.label_norm, self.label_share, self.hidden_dim = label_norm, label_share, hidden_dim
@@ -139,17 +146,19 @@ class Method(Trainable):
 
     def loss(self, batch: Batch) -> Tensor:
         """The whole loss of one step."""
-        features = self.encoder(batch.views.flatten(0, 1))
-        return self.objective_of(features, batch) + self.extra_terms(features, batch)
+        return self.loss_of(self.encoder(batch.views.flatten(0, 1)), batch)
 
     # What they can call.
+
+    def loss_of(self, features: Tensor, batch: Batch) -> Tensor:
+        return self.objective_of(features, batch) + self.extra_terms(features, batch)
 
     def objective_of(self, features: Tensor, batch: Batch) -> Tensor:
         """Project the 2N features of both views, and take the objective in float32."""
         z1, z2 = self.projector(features).float().chunk(2)
-        self._is_mixed = torch.is_autocast_enabled(z1.device.type)
+        self.batch, self._is_mixed = batch, torch.is_autocast_enabled(z1.device.type)
         with torch.autocast(z1.device.type, enabled=False):
-            loss = self.batch_objective(z1, z2, batch)
+            loss = self.objective(z1, z2)
             self.track("train/objective", loss)
             if self.spec.labelled and self.label_contrast > 0:
                 within = self.objective_within_labels(z1, z2, batch.labels)
@@ -190,12 +199,6 @@ class Method(Trainable):
     def on_first_visit(self) -> None:
         """Start a new client's local state. The shared weights are the global ones by now."""
 
-    # Narrower hooks, which keep working.
-
-    def batch_objective(self, z1: Tensor, z2: Tensor, batch: Batch) -> Tensor:
-        self.batch = batch
-        return self.objective(z1, z2)
-
     def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor | float:
         """The objective on the labelled images, with those of the same label as negatives."""
         return 0.0
@@ -219,6 +222,25 @@ class Method(Trainable):
     def meets_cohort(self) -> bool:
         """Whether it needs the mean embeddings of the round's clients before it trains."""
         return isinstance(getattr(self, "verifier", None), CohortVerification)
+
+    @property
+    def uses_cohort(self) -> bool:
+        """Whether its loss may call `cohort_mean`. A federation then tries it, to see what for."""
+        verifies = isinstance(getattr(self, "verifier", None), MomentVerification)
+        return verifies or any(map(mentions_cohort_mean, (self, *self.terms)))
+
+    def crops_at(self, scale: float) -> Sequence[Crops]:
+        """`crops`, with each side at about this share of its own."""
+        if scale == 1:
+            return self.crops
+        if not self.takes_any_size:
+            raise UsageError(
+                f"--method {type(self).__name__} needs views of one size: drop --views.first_scale"
+            )
+        sides = [round(scale * (crops.size or self.spec.image_size)) for crops in self.crops]
+        near = getattr(self.encoder, "side_near", int)
+        pairs = zip(self.crops, sides, strict=True)
+        return [replace(crops, size=near(max(side, 1))) for crops, side in pairs]
 
     def online(self) -> nn.Module:
         """The encoder and projector as one network."""

@@ -1,11 +1,12 @@
 """What whoever trains a method hands it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from fedssl.data import Batch
+from fedssl.methods.cohort import Cohort
 from fedssl.metrics import Tally
 from fedssl.schedules import Progress
 
@@ -18,8 +19,10 @@ class Context:
         progress: The round that the whole fit belongs to. Without it, each epoch is a round.
         tally: Takes each step's metrics, in place of Lightning's slower `self.log`.
         loss: Is called in place of `method.loss`: the same, compiled or shared among ranks.
+        cohort: Answers `method.cohort_mean`.
     """
 
     progress: Progress | None = None
     tally: Tally | None = None
     loss: Callable[[Batch], Tensor] | None = None
+    cohort: Cohort = field(default_factory=Cohort)

@@ -24,6 +24,7 @@ class MAE(Method):
 
     crops = (Crops(count=1),)
     has_objective = False
+    takes_any_size = False
 
     def __init__(
         self,

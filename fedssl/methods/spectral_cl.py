@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedssl import losses
 from fedssl.errors import check_range
-from fedssl.methods.base import Method
+from fedssl.losses.spectral import into_ball
+from fedssl.methods.moments import MomentMethod
 from fedssl.models import mlp
 
 
-class SpectralCL(Method):
+class SpectralCL(MomentMethod):
     """Learns the leading eigenvectors of the graph that joins the views of an image.
 
     Args:
@@ -18,7 +20,6 @@ class SpectralCL(Method):
     """
 
     default_projection_dim = 1000
-    default_head_norm = "batch"
 
     def __init__(self, mu: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -30,7 +31,16 @@ class SpectralCL(Method):
         return mlp(*widths, norm=self.head_norm, output_norm=True)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return losses.spectral(z1, z2, self.mu)
+        if self.statistics == "client":
+            return losses.spectral(z1, z2, self.mu)
+        views = torch.stack([into_ball(z, self.mu) for z in (z1, z2)])
+        positives, count = (views[0] * views[1]).sum(dim=1), self.cohort_images(len(z1))
+        second = self.cohort_mean("second", views.mT @ views / len(z1), 2**0.5 * self.mu)
+        # The moments cover all pairs of images, of which an image with itself is no negative.
+        repulsion = (count * (second[0] * second[1]).sum() - positives.square().mean()) / (
+            count - 1
+        )
+        return (repulsion - 2 * positives.mean()) / self.mu
 
     def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor:
         same = losses.same_label(labels)

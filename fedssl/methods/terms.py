@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedssl import losses
 from fedssl.data import Batch
 from fedssl.losses.numerics import unit
-from fedssl.models import CohortVerification, UserVerification
+from fedssl.models import CohortVerification, MomentVerification, UserVerification
 
 if TYPE_CHECKING:
     from fedssl.methods.base import Method
@@ -38,6 +38,8 @@ class NameTheClient(Term):
         if method.user_verification == 0 or clients == 1:
             return None
         widths = method.encoder.feature_dim, method.hidden_dim
+        if method.user_vectors == "moments":
+            return head or MomentVerification(*widths, temperature)
         if method.user_vectors == "cohort":
             return head or CohortVerification(*widths, temperature)
         if head is not None and len(head.client_vectors) == clients:
@@ -45,9 +47,14 @@ class NameTheClient(Term):
         return UserVerification(*widths, clients, temperature)
 
     def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
-        if not isinstance(head, CohortVerification):
+        if isinstance(head, MomentVerification):
+            if method.context.cohort.is_alone:
+                return features.new_zeros(())
+            verdict = head(features, method.cohort_mean)
+        elif isinstance(head, CohortVerification):
+            verdict = head(features)
+        else:
             return method.user_verification * head(features, batch.client)
-        verdict = head(features)
         method.track("verification/accuracy", verdict.accuracy)
         method.track("verification/chance", verdict.chance)
         return method.user_verification * verdict.loss

@@ -1,6 +1,8 @@
 """How a method takes its steps: the optimiser, its schedule and Lightning's hooks."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, get_args
 
@@ -24,13 +26,6 @@ from fedssl.schedules import Progress, Schedule, rate_factor
 _MAX_RATE = 1e30
 
 
-def _of_context(field: str) -> Any:
-    return property(
-        lambda method: getattr(method.context, field),
-        lambda method, value: method.use(replace(method.context, **{field: value})),
-    )
-
-
 class Trainable(Configurable, LightningModule):
     """Minimises `loss`, on one client or on pooled data.
 
@@ -49,8 +44,6 @@ class Trainable(Configurable, LightningModule):
     """
 
     encoder: Encoder
-    # The context's fields, under their names in release 0.1.
-    clock, tally, run_loss = map(_of_context, ("progress", "tally", "loss"))
 
     def __init__(
         self,
@@ -96,8 +89,38 @@ class Trainable(Configurable, LightningModule):
         # Not detached here: compiled, a detached twin of the loss can take its gradient away.
         self._tracked[name] = torch.as_tensor(value)
 
+    def cohort_mean(self, name: str, value: Tensor, bound: float | None = None) -> Tensor:
+        """From within the loss, the mean of a value over the round's clients, as if their batches
+        were one. No value may depend on the result for another. Alone, it is the value itself.
+
+        Args:
+            name: Tells it from the loss's other values.
+            value: A mean over this batch, of the same shape on every client.
+            bound: The longest that it can be, as one vector. Privacy needs to know.
+        """
+        return self.context.cohort.mean(name, value, bound)
+
+    def cohort_images(self, own: int) -> Tensor | int:
+        """How many images `cohort_mean` is over, if this batch has `own`."""
+        return self.context.cohort.images(own)
+
     def use(self, context: Context) -> None:
         self.context = context
+
+    @contextmanager
+    def using(self, **changes: Any) -> Iterator[None]:
+        """Within the block, these fields of the context are changed."""
+        before = {name: getattr(self.context, name) for name in changes}
+        self.use(replace(self.context, **changes))
+        try:
+            yield
+        finally:
+            self.use(replace(self.context, **before))
+
+    def take_tracked(self) -> dict[str, Tensor]:
+        """What the loss has tracked since the last call."""
+        tracked, self._tracked, self.batch = self._tracked, {}, None
+        return tracked
 
     def learning_rate(self, progress: Progress) -> float:
         if self.head_lr and progress.done < self.head_warmup:
@@ -144,9 +167,8 @@ class Trainable(Configurable, LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = (self.context.loss or self.loss)(batch)
-        self.batch = None
         lr = self.trainer.optimizers[0].param_groups[0]["lr"]
-        tracked, self._tracked = {**self._tracked, "train/loss": loss}, {}
+        tracked = {**self.take_tracked(), "train/loss": loss}
         metrics = {"train/lr": lr, **{name: value.detach() for name, value in tracked.items()}}
         if self.context.tally is not None:
             self.context.tally.add(metrics, len(batch))

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl import losses
 from fedssl.errors import check_range
-from fedssl.methods.base import Method
+from fedssl.losses.redundancy import vicreg_of
 from fedssl.methods.memory import check_memory
+from fedssl.methods.moments import MomentMethod
 
 
-class VICReg(Method):
+class VICReg(MomentMethod):
     """Views agree, while each dimension keeps its spread and stays apart from the others.
 
     Args:
@@ -22,7 +25,6 @@ class VICReg(Method):
     """
 
     default_projection_dim = 2048
-    default_head_norm = "batch"
 
     def __init__(
         self,
@@ -41,4 +43,10 @@ class VICReg(Method):
         self.term_weights, self.scale = (invariance, variance, covariance), scale
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
-        return self.scale * losses.vicreg(z1, z2, *self.term_weights)
+        if self.statistics == "client":
+            return self.scale * losses.vicreg(z1, z2, *self.term_weights)
+        views, count = torch.stack([z1, z2]), self.cohort_images(len(z1))
+        means = self.cohort_mean("means", views.mean(dim=1, keepdim=True))
+        products = self.cohort_mean("products", views.mT @ views / len(z1))
+        covariances = (products - means.mT * means) * (count / (count - 1))
+        return self.scale * vicreg_of(F.mse_loss(z1, z2), covariances, *self.term_weights)

@@ -8,7 +8,13 @@ from fedssl.models.encoders import (
     fitting_size,
 )
 from fedssl.models.export import load_encoder, save_encoder
-from fedssl.models.heads import CohortVerification, HeadNorm, UserVerification, mlp
+from fedssl.models.heads import (
+    CohortVerification,
+    HeadNorm,
+    MomentVerification,
+    UserVerification,
+    mlp,
+)
 from fedssl.models.temperature import Temperature, TemperatureSchedule
 
 __all__ = [
@@ -17,6 +23,7 @@ __all__ = [
     "Encoder",
     "EncoderNorm",
     "HeadNorm",
+    "MomentVerification",
     "Temperature",
     "TemperatureSchedule",
     "UserVerification",

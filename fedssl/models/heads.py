@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Literal
 
@@ -10,7 +11,12 @@ from torch import Tensor, nn
 
 from fedssl import losses
 from fedssl.losses.numerics import refilled, unit
-from fedssl.losses.verification import Verdict, client_logits, cohort_verification
+from fedssl.losses.verification import (
+    Verdict,
+    client_logits,
+    cohort_verification,
+    moment_verification,
+)
 
 HeadNorm = Literal["none", "batch", "group"]
 
@@ -87,3 +93,23 @@ class CohortVerification(nn.Module):
 
     def forward(self, features: Tensor) -> Verdict:
         return cohort_verification(self.head(features), self.means, self.temperature)
+
+
+class MomentVerification(nn.Module):
+    """Tells a client's views from those of strangers, of whom it knows only two sums."""
+
+    def __init__(
+        self, feature_dim: int, hidden_dim: int, temperature: float, dim: int = 64
+    ) -> None:
+        super().__init__()
+        self.head = mlp(feature_dim, hidden_dim, dim)
+        self.temperature = temperature
+
+    def forward(
+        self, features: Tensor, cohort_mean: Callable[[str, Tensor, float], Tensor]
+    ) -> Verdict:
+        embeddings = unit(self.head(features).float())
+        own = unit(embeddings.detach().mean(dim=0))
+        first = cohort_mean("verification/first", own, 1.0)
+        second = cohort_mean("verification/second", own[:, None] * own, 1.0)
+        return moment_verification(embeddings, own, first, second, self.temperature)

@@ -14,9 +14,11 @@ _MATTERS_IF: dict[str, Callable[[Values], object]] = {
     "method.lars_trust": lambda values: values.get("optimizer") == "lars",
     "method.whole_patches": lambda values: False,
     "method.user_vectors": lambda values: values.get("method.user_verification"),
+    "method.user_temperature": lambda values: values.get("method.user_verification"),
     "method.label_norm": lambda values: values.get("data.label_fraction"),
     "method.label_share": lambda values: values.get("data.label_fraction"),
     "data.size_multiple": lambda values: False,  # data.image_size shows what it did
+    "views.growth": lambda values: values.get("views.first_scale", 1) != 1,
     "fault": lambda values: values.get("faulty"),
     "fault_scale": lambda values: values.get("faulty") and values.get("fault") != "nonfinite",
     # These follow from the others.

@@ -6,7 +6,6 @@ from fedssl.callbacks.classifiers import can_classify
 from fedssl.callbacks.progress import headline
 from fedssl.data import UNLABELLED, ImageData
 from fedssl.federation import Federation, Median, Pooled
-from fedssl.federation.privacy import Private
 from fedssl.methods import Method
 from fedssl.models.adapters import Full
 from fedssl.reporting.best import about_best
@@ -161,8 +160,7 @@ def _faults(federation: Federation) -> Iterator[str]:
 
 
 def _privacy(federation: Federation, rounds: int) -> Iterator[str]:
-    private = federation.algorithm
-    if isinstance(private, Private):
+    if private := federation.account:
         yield (
             f"Privacy for each client: noise multiplier {private.noise_multiplier(rounds):.3g}, "
             f"so epsilon {private.epsilon(rounds, rounds):.3g} at delta {private.privacy.delta:g} "

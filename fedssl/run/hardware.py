@@ -17,11 +17,11 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fedssl.errors import UsageError, check_choice, check_range
-from fedssl.federation.precision import precision_plugin
-from fedssl.federation.trainers import OneProcessGroup, leave_signals_alone
 from fedssl.options.declaring import Changeable
 from fedssl.run.allocator import keep_freed_memory
 from fedssl.run.options import seconds_in
+from fedssl.site.precision import precision_plugin
+from fedssl.site.trainers import OneProcessGroup, leave_signals_alone
 from fedssl.storage.checkpoints import AtomicCheckpointIO
 
 _MAX_DEVICES = 256

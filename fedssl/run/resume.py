@@ -6,6 +6,8 @@ from typing import Any
 from fedssl.errors import UsageError
 from fedssl.run.config import Config, renamed
 
+_OF_VERIFICATION = ("method.user_vectors", "method.user_temperature")
+
 
 def check_resumable(
     checkpoint: Mapping[str, Any],
@@ -18,7 +20,8 @@ def check_resumable(
     config = config or Config([])
     before, after = config.formerly() | renamed(checkpoint["config"]), now["config"]
     for flag, value in after.items():
-        if before.get(flag, value) != value and not config.may_change(flag):
+        is_idle = flag in _OF_VERIFICATION and not after["method.user_verification"]
+        if before.get(flag, value) != value and not config.may_change(flag) and not is_idle:
             raise UsageError(
                 f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "
                 "or start a new run with --config on this one's config.yaml"
@@ -38,8 +41,9 @@ def check_resumable(
         bound = [
             f for f, v in after.items() if f.endswith("schedule") and v in ("cosine", "linear")
         ]
-        if needs_horizon:
-            bound.append("privacy.epsilon" if after["privacy.epsilon"] else "algorithm")
+        bound += ["privacy.epsilon"] * bool(after.get("privacy.epsilon"))
+        bound += ["views.first_scale"] * (after.get("views.first_scale", 1) != 1)
+        bound += ["algorithm"] * needs_horizon
         if bound:
             raise UsageError(
                 f"--rounds cannot change on --resume, as --{bound[0]} {after[bound[0]]} depends on "

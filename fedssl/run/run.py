@@ -29,7 +29,6 @@ from fedssl.callbacks.signals import StopSignals
 from fedssl.callbacks.site_table import SiteTable
 from fedssl.errors import Diverged, UsageError, shortage
 from fedssl.federation import Federation, Pooled
-from fedssl.federation.privacy import Private
 from fedssl.methods import Method
 from fedssl.options.effect import CHANGEABLE_WITH_EFFECT
 from fedssl.quiet import quiet_lightning
@@ -109,9 +108,10 @@ class Run:
                 callback.every = callback.every or self.options.eval_every
         if isinstance(model, Federation):
             model.client_folder = self.folder.clients
-            if isinstance(model.algorithm, Private):
-                model.algorithm.check_budget(self.options.rounds)
-        settle(self.config, experiment, self.place.hardware.device_type)
+            if model.account:
+                model.account.check_budget(self.options.rounds)
+        method = model.method if isinstance(model, Federation) else model
+        settle(self.config, method, experiment, self.place.hardware.device_type)
 
     def fit(self) -> dict[str, Any]:
         """Train, and return what `summary.json` holds. Ranks after the first get nothing.

@@ -11,12 +11,11 @@ from fedssl import callbacks
 from fedssl.data.sources import BUILT_IN
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
-from fedssl.federation.precision import resolve_precision
-from fedssl.federation.privacy import Private
 from fedssl.methods import Method
 from fedssl.options.declaring import is_stand_in
 from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
+from fedssl.site.precision import resolve_precision
 
 _WITH_FLAGS = {
     callbacks.LinearProbe: "probe",
@@ -75,13 +74,17 @@ def usual_measures(config: Config) -> list[Callback]:
     ]
 
 
-def settle(config: Config, experiment: Federation | Pooled, device_type: str) -> None:
+def settle(
+    config: Config, method: Method, experiment: Federation | Pooled, device_type: str
+) -> None:
     """Fix the automatic options, so that the stored config repeats the run anywhere."""
     config.given |= absolute_paths(config)
     config.given["data.image_size"] = experiment.data.image_size
     if experiment.data.range:
         config.given["data.range"] = list(map(float, experiment.data.range))
     config.given["precision"] = resolve_precision(config["precision"], device_type)
+    if "method.user_temperature" in config.values():
+        config.given["method.user_temperature"] = method.user_temperature
     if isinstance(experiment, Federation):
         config.given["clients_per_round"] = experiment.clients_per_round
 
@@ -102,7 +105,4 @@ def _parts(model: Federation | Method, pooled: Pooled | None) -> dict[str, Any]:
         assert pooled is not None
         return {"method": model, "data": pooled.data, "views": pooled.views}
     names = ("method", "data", "views", "partition", "algorithm", "server", "compression")
-    parts = {name: getattr(model, name) for name in (*names, "privacy")} | {"federation": model}
-    if isinstance(model.algorithm, Private):
-        parts["algorithm"] = model.algorithm.inner
-    return parts
+    return {name: getattr(model, name) for name in (*names, "privacy")} | {"federation": model}

@@ -15,9 +15,9 @@ from fedssl.checking.timing import time_round
 from fedssl.checking.trials import Finding, Trials
 from fedssl.cli.commands.base import Command
 from fedssl.errors import check_choice
-from fedssl.federation.precision import PrecisionName
 from fedssl.options.layers import Layer
 from fedssl.run.hardware import Hardware
+from fedssl.site.precision import PrecisionName
 from fedssl.version import __version__
 
 _PRECISIONS: dict[str, PrecisionName] = {"device": "32", "bf16": "bf16", "fp16": "16"}

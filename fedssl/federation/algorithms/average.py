@@ -1,23 +1,21 @@
 """Federated averaging, and the hooks through which every other algorithm departs from it."""
 
 from functools import partial
-from typing import Any, ClassVar, Literal, Protocol, get_args
+from typing import ClassVar, Literal, Protocol, get_args
 
 from fedssl.data import ImageData
 from fedssl.errors import UsageError, check_choice
-from fedssl.federation.cohort import mean_embedding
-from fedssl.federation.messages import Client, Message, Update
+from fedssl.exchange.privacy import Privacy
+from fedssl.exchange.steps import UpdateStep, WeightedMean
 from fedssl.federation.round import Round, Uploads
 from fedssl.federation.servers import FedAvg, Server
-from fedssl.federation.site import Site, Task
-from fedssl.federation.update_steps import UpdateStep, WeightedMean
-from fedssl.federation.weights import Weights
 from fedssl.methods import Method
 from fedssl.options.declaring import Configurable
+from fedssl.site.messages import Client, Message, Update
+from fedssl.site.site import Site
+from fedssl.site.weights import Weights
 
 Weighting = Literal["images", "equal"]
-
-_SERVER_HOOKS = {"run_round", "send", "aggregate", "client_methods", "scored_models"}
 
 
 class FederationView(Protocol):
@@ -26,6 +24,7 @@ class FederationView(Protocol):
     method: Method
     data: ImageData
     server: Server
+    privacy: Privacy | None
     server_state: Weights
     clients: list[Client]
 
@@ -53,16 +52,9 @@ class Average(Configurable):
     needs_method: ClassVar[type[Method]] = Method
     needs_plain_server: ClassVar[bool] = False
     needs_public_images: ClassVar[bool] = False
-    # Whether the server must learn more of its clients than one mean a round; privacy refuses that.
+    # Whether its server reads single updates. Saying so has secure aggregation and privacy refuse
+    # it before the run starts, and not only when it reads one.
     needs_single_updates: ClassVar[bool] = False
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A class that overrides a server's hook needs single updates, unless it says otherwise."""
-        super().__init_subclass__(**kwargs)
-        deciding = _SERVER_HOOKS | {"needs_single_updates"}
-        nearest = next(vars(c) for c in cls.__mro__ if deciding & vars(c).keys())
-        if "needs_single_updates" not in nearest:
-            cls.needs_single_updates = True
 
     def __init__(self, *, weighting: Weighting | None = None) -> None:
         check_choice("algorithm.weighting", weighting, get_args(Weighting))
@@ -83,10 +75,6 @@ class Average(Configurable):
         return uploads.mean()
 
     # On a client.
-
-    def introduce(self, site: Site) -> Update:
-        """The task before all others, if the method verifies against the cohort."""
-        return Update(site.client.id, extras={"mean": mean_embedding(site)})
 
     def visit(self, site: Site) -> Update:
         self.download(site)
@@ -110,10 +98,6 @@ class Average(Configurable):
     def update_steps(self, method: Method) -> list[UpdateStep]:
         """What each update goes through between `upload` and the result of `uploads.mean`."""
         return [WeightedMean()]
-
-    def task_named(self, name: str) -> Task | None:
-        """For a site on another machine, which is told its task by name."""
-        return getattr(self, name, None)
 
     def client_methods(self, method: Method) -> list[Method]:
         """The kinds of model, not yet built, that clients take in turn. `method` is the first."""

@@ -6,8 +6,8 @@ import torch
 
 from fedssl.errors import check_range
 from fedssl.federation.algorithms.average import Average
-from fedssl.federation.site import Site
-from fedssl.federation.weights import add_to_gradients, trained_parameters
+from fedssl.site.site import Site
+from fedssl.site.weights import add_to_gradients, trained_parameters
 
 
 class FedProx(Average):

@@ -8,12 +8,13 @@ from torch import Tensor
 from fedssl.errors import UsageError, check_range
 from fedssl.federation.algorithms.average import Average, FederationView
 from fedssl.federation.round import Round, Uploads
-from fedssl.federation.weights import Weights
+from fedssl.site.weights import Weights
 
 
 class Median(Average):
     """The median of each coordinate of the updates, which are all in memory at once."""
 
+    needs_single_updates = True
     default_weighting = "equal"
 
     def cut(self, count: int) -> int:

@@ -6,10 +6,10 @@ import torch
 
 from fedssl.errors import UsageError
 from fedssl.federation.algorithms.average import Average, FederationView
-from fedssl.federation.messages import Client, Message, Update, nest, unnest
 from fedssl.federation.round import Round, Uploads
-from fedssl.federation.site import Site
-from fedssl.federation.weights import (
+from fedssl.site.messages import Client, Message, Update, nest, unnest
+from fedssl.site.site import Site
+from fedssl.site.weights import (
     Weights,
     add_to_gradients,
     added,
@@ -18,49 +18,52 @@ from fedssl.federation.weights import (
     zeros_like,
 )
 
+_CONTROL = "control"
+
 
 class Scaffold(Average):
     """Clients correct each gradient by c - c_k: all clients' mean gradient minus their own."""
 
     default_weighting = "equal"
     keeps_state = True
-    needs_single_updates = True
 
     def send(self, round: Round, client: Client) -> Message:
         if not round.state:
             round.state |= zeros_like(trained_parameters(round.method))
-        return Message(round.weights, round.state)
+        return Message(round.weights, nest(_CONTROL, round.state))
 
     def train(self, site: Site) -> None:
-        control, parameters = site.received.extras, trained_parameters(site.model)
+        control, parameters = unnest(_CONTROL, site.received.extras), trained_parameters(site.model)
         site.state = site.state or zeros_like(control)
         own = {name: site.state[name] for name in parameters}
         correction = list(difference(control, own).values())
         site.fit(before_step=lambda: add_to_gradients(parameters.values(), correction))
 
     def upload(self, site: Site) -> Update:
-        update, control = super().upload(site), site.received.extras
+        update, control = super().upload(site), unnest(_CONTROL, site.received.extras)
         if distance := site.steps * site.model.learning_rate(site.progress):
             gradients = torch._foreach_div([update.delta[name] for name in control], -distance)
             change = difference(dict(zip(control, gradients, strict=True)), control)
         else:
             change = zeros_like(control)
         site.state = added(site.state, change)
-        return replace(update, extras=change)
+        return replace(update, delta=update.delta | nest(_CONTROL, change))
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
-        def with_control(update: Update) -> Update:
-            return replace(update, delta=update.delta | nest("control", update.extras), extras={})
-
-        mean = uploads.mean(with_control, like=round.weights | nest("control", round.state))
+        mean = uploads.mean(like=round.weights | nest(_CONTROL, round.state))
         # So c stays the mean of every client's c_k, whoever took part.
         share = uploads.weight / sum(map(self.weigh, round.clients))
-        if changes := unnest("control", mean):
+        if changes := unnest(_CONTROL, mean):
             round.state |= added({name: round.state[name] for name in changes}, changes, share)
         return {name: change for name, change in mean.items() if name in round.weights}
 
     def check(self, federation: FederationView) -> None:
         super().check(federation)
+        if federation.privacy:
+            raise UsageError(
+                f"--privacy cannot cover --algorithm {type(self).__name__}, as its controls are "
+                "outside the clipped update: use Average or FedProx"
+            )
         if federation.method.optimizer_name != "sgd" or federation.method.momentum:
             raise UsageError(
                 f"--algorithm {type(self).__name__} reads the mean gradient off plain SGD steps: "

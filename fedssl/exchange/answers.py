@@ -1,0 +1,176 @@
+"""What comes back from one query, and how several ranks share the work of taking it in."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedssl.data import BatchPlan
+from fedssl.errors import UsageError
+from fedssl.exchange.query import Fetch, Query
+from fedssl.exchange.steps import Replies, ServerSide, Total, UpdateStep
+from fedssl.ranks import Ranks
+from fedssl.site.client_states import ClientStates
+from fedssl.site.messages import Client, Update
+from fedssl.site.weights import RunningMean, Weights
+
+Change = Callable[[Update], Update]
+
+
+class NothingLeft(Exception):
+    """Every answer to a query was dropped, so the round changes nothing."""
+
+
+@dataclass(frozen=True)
+class Receiving:
+    """How a run takes in answers.
+
+    Attributes:
+        ranks: Those that share out the clients.
+        plan: Tells what each client costs them.
+    """
+
+    ranks: Ranks
+    plan: BatchPlan
+    states: ClientStates | None
+    drops_nonfinite: bool
+
+
+class Answers:
+    """A simulated site works when its answer is needed, so they can be used just once.
+
+    Every rank gets the same from each way of using them, and nothing that is not finite.
+
+    Attributes:
+        hidden_by: The flag, if any, under which the server may see nothing but their sum.
+    """
+
+    def __init__(
+        self,
+        query: Query,
+        steps: Sequence[UpdateStep],
+        clients: Sequence[Client],
+        fetch: Fetch,
+        round: ServerSide,
+        receiving: Receiving,
+    ) -> None:
+        self.clients, self.hidden_by = clients, hidden_by(steps)
+        self._query, self._steps, self._fetch, self._round = query, steps, fetch, round
+        self._receiving, self._ranks, self._is_used = receiving, receiving.ranks, False
+        self._dropped_before = round.report.totals["train/dropped"]
+
+    def sum(self, of: Change | None = None, like: Weights | None = None) -> Total:
+        """It takes memory for one answer, and one all-reduce.
+
+        Args:
+            of: Turns each answer into the one to add, and so must see them singly.
+            like: The names and shapes of the deltas, if not the query's.
+        """
+        self._take(singly=bool(of))
+        like, report = like or self._query.like, self._round.report
+        for step in self._steps:
+            like = step.sent(like)
+        running = RunningMean(like)
+        lengths: list[tuple[float, Tensor]] = []
+
+        def add(update: Update) -> Update:
+            update = of(update) if of else update
+            running.add(update.delta, update.weight)
+            if self._query.is_update:
+                lengths.append((update.weight, report.length(update.delta)))
+            return update
+
+        extras = self._extras(add)
+        total = Total(running.total(self._ranks), running.total_weight, extras)
+        if self._query.is_update:
+            report.add_drift(lengths, total.delta)
+        for step in reversed(self._steps):
+            total = step.at_server(total, self._round)
+        return total
+
+    def each(self) -> Iterator[Update]:
+        """In the clients' order. Among several ranks, each is sent to all."""
+        self._take(singly=True)
+        mine = self._received(self.clients[self._ranks.rank :: self._ranks.size])
+        for _ in range(0, len(self.clients), self._ranks.size):
+            updates = list(filter(None, itertools.islice(mine, 1)))
+            self._settle()
+            yield from self._gather(updates)
+
+    def each_extras(self, of: Change | None = None) -> dict[int, Weights]:
+        """By the client's id. `of` sees each answer first, on the rank that took it in."""
+        self._take(singly=True)
+        return self._extras(of or (lambda update: update))
+
+    def refuse_if_hidden(self) -> None:
+        if self.hidden_by:
+            raise UsageError(
+                f"{self.hidden_by} hides single updates, and the --algorithm reads them: "
+                "have it call uploads.mean() alone, with no argument"
+            )
+
+    def _take(self, singly: bool) -> None:
+        if self._is_used:
+            raise RuntimeError("a round's uploads can be used once: keep list(uploads) instead")
+        if singly:
+            self.refuse_if_hidden()
+        self._is_used = True
+
+    def _extras(self, use: Change) -> dict[int, Weights]:
+        """Use this rank's share of the answers. Returns the extras of all ranks."""
+        plan, ranks = self._receiving.plan, self._ranks
+        shares = share_out(self.clients, lambda c: plan.images_seen(len(c.rows)), ranks.size)
+        updates = filter(None, self._received(shares[ranks.rank]))
+        mine = [Update(update.client, extras=use(update).extras) for update in updates]
+        self._settle()
+        return {u.client: u.extras for u in sorted(self._gather(mine), key=lambda u: u.client)}
+
+    def _received(self, queue: Sequence[Client]) -> Iterator[Update | None]:
+        """None for one that is dropped. Its client keeps the state that it had before."""
+        report, replies = self._round.report, self._counted(queue)
+        for step in reversed(self._steps):
+            replies = step.receive(replies)
+        for update, log in replies:
+            if self._receiving.drops_nonfinite and report.drop_if_broken(update, log):
+                yield None
+            else:
+                report.add(update, log)
+                yield update
+
+    def _counted(self, queue: Sequence[Client]) -> Replies:
+        for update, log in self._fetch(queue):
+            self._round.report.add_upload(update, len(log.clients))
+            yield update, log
+
+    def _settle(self) -> None:
+        report, states = self._round.report, self._receiving.states
+        visited = report.settle()
+        if states and self._query.is_update:
+            states.adopt(report.round, visited)
+        if report.totals["train/dropped"] - self._dropped_before == len(self.clients) > 0:
+            raise NothingLeft
+
+    def _gather(self, mine: list[Update]) -> list[Update]:
+        if self._ranks.size == 1:
+            return mine
+        everyones = self._ranks.gather([update.to(torch.device("cpu")) for update in mine])
+        return [update.to(self._ranks.device) for theirs in everyones for update in theirs]
+
+
+def hidden_by(steps: Sequence[UpdateStep]) -> str | None:
+    return next((step.hides_updates for step in steps if step.hides_updates), None)
+
+
+def share_out(
+    cohort: Sequence[Client], cost: Callable[[Client], float], ranks: int
+) -> list[list[Client]]:
+    """Each rank's clients: the costliest first, each to the rank with the least work so far."""
+    shares: list[list[Client]] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for client in sorted(cohort, key=cost, reverse=True):
+        idlest = loads.index(min(loads))
+        shares[idlest].append(client)
+        loads[idlest] += cost(client)
+    return shares

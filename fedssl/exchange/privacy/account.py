@@ -1,0 +1,128 @@
+"""DP-FedAvg (arXiv 1710.06963), with the adaptive clip of arXiv 1905.03871."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedssl.errors import UsageError
+from fedssl.exchange.privacy.accounting import epsilon_spent, noise_for
+from fedssl.exchange.privacy.settings import Privacy
+from fedssl.exchange.query import Query
+from fedssl.exchange.steps import Bounding, Clipping, Noise, ServerSide, UpdateStep, WeightedMean
+
+
+class Account:
+    """Draws each round's secret cohort, and admits only the noised sums that it has budgeted.
+
+    Gaussian sums over the same sample cost as much as a single one, whose multiplier z has for
+    1 / z² the sum of theirs. So the statistics and an adaptive clip's count each take a part of
+    that, and the update gets the rest.
+
+    Args:
+        cohort: How many clients a round expects.
+        trained: The names of the tensors that an update may change.
+        algorithm: The name under which to refuse one that asks for more.
+        has_statistics: Whether a sum for `cohort_mean` comes before each update.
+    """
+
+    def __init__(
+        self,
+        privacy: Privacy,
+        cohort: int,
+        clients: int,
+        trained: Sequence[str],
+        algorithm: str,
+        has_statistics: bool,
+    ) -> None:
+        self.privacy, self.cohort, self.clients = privacy, cohort, clients
+        self.rate, self.trained, self.algorithm = cohort / clients, trained, algorithm
+        self.count_noise = cohort / 20 if privacy.count_noise is None else privacy.count_noise
+        self.statistics_share = privacy.statistics_share * has_statistics
+        self._joined: list[int] = []
+        self._is_update_due = self._are_statistics_due = False
+
+    # In a round.
+
+    def sample(self, round: ServerSide) -> list[int]:
+        """The ids of the cohort. Each round has a new secret, so there is none to store."""
+        seed = self.privacy.seed
+        secret = round.ranks.gather(secrets.randbits(128))[0] if seed is None else seed
+        round.secret = _keyed(secret, round.progress.done)
+        self._joined = (round.secret.random(self.clients) < self.rate).nonzero()[0].tolist()
+        self._is_update_due, self._are_statistics_due = True, self.statistics_share > 0
+        return self._joined
+
+    def admit(self, query: Query, among: list[int]) -> None:
+        is_due = self._is_update_due if query.is_update else self._are_statistics_due
+        if not is_due or among != self._joined:
+            raise self.refusal("it does not ask the round's cohort exactly once")
+        self._are_statistics_due = False
+        self._is_update_due = not query.is_update
+
+    def close(self, round: ServerSide) -> None:
+        if self._is_update_due:
+            raise self.refusal("it does not ask the round's cohort exactly once")
+        round.log("privacy/epsilon", self.epsilon(round.progress.done + 1, round.progress.total))
+
+    def steps(self, query: Query) -> list[UpdateStep]:
+        privacy, bound = self.privacy, query.bound
+        limit: UpdateStep
+        if query.is_update:
+            quantile = privacy.quantile if privacy.adaptive else None
+            adapting = quantile, privacy.clip_lr, self.count_noise
+            limit = Clipping(self.trained, self.algorithm, privacy.clip, *adapting)
+        else:
+            assert bound is not None
+            limit = Bounding(bound)
+
+        def deviation(round: ServerSide) -> float:
+            if bound is None:
+                return self.update_noise(round.progress.total) * float(round.state["clip"])
+            return self.statistics_noise(round.progress.total) * bound
+
+        return [limit, Noise(deviation, self.cohort), WeightedMean(equal=True)]
+
+    def refusal(self, reason: str) -> UsageError:
+        return UsageError(
+            f"--privacy cannot cover --algorithm {self.algorithm}, as {reason}: use Average or "
+            "FedProx"
+        )
+
+    # Over the run.
+
+    def noise_multiplier(self, rounds: int) -> float:
+        privacy = self.privacy
+        if privacy.epsilon is None:
+            return privacy.noise_multiplier or 0.0
+        return noise_for(privacy.epsilon, self.rate, rounds, privacy.delta, privacy.accountant)
+
+    def epsilon(self, done: int, rounds: int) -> float:
+        noise, privacy = self.noise_multiplier(rounds), self.privacy
+        return epsilon_spent(noise, self.rate, done, privacy.delta, privacy.accountant)
+
+    def statistics_noise(self, rounds: int) -> float:
+        return self.noise_multiplier(rounds) / self.statistics_share**0.5
+
+    def update_noise(self, rounds: int) -> float:
+        noise = self.noise_multiplier(rounds) / (1 - self.statistics_share) ** 0.5
+        if not self.privacy.adaptive or noise == 0:
+            return noise
+        if noise >= 2 * self.count_noise:
+            raise UsageError(
+                f"--privacy.adaptive at noise multiplier {noise:.3g} would spend all on its count: "
+                f"set --privacy.count_noise above {noise / 2:.3g}, or raise --clients_per_round"
+            )
+        return (noise**-2 - (2 * self.count_noise) ** -2) ** -0.5
+
+    def check_budget(self, rounds: int) -> None:
+        """Refuse, before training, a budget that cannot be met or counted."""
+        self.update_noise(rounds)
+        self.epsilon(rounds, rounds)
+
+
+def _keyed(key: int, round: int) -> np.random.Generator:
+    """AES in counter mode. NumPy's own generators can be predicted from their output."""
+    from randomgen import AESCounter
+
+    return np.random.Generator(AESCounter(key=key, counter=round << 64))

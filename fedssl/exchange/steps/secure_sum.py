@@ -1,0 +1,169 @@
+"""Answers as integers that wrap around, so that masks can hide each and cancel in their sum.
+
+A deployment adds the masks in `flower/masking.py`. A simulation has nobody to hide from.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedssl.devices import host_float64, read, to_device
+from fedssl.errors import UsageError
+from fedssl.exchange.steps.base import Replies, ServerSide, UpdateStep
+from fedssl.metrics import Scalar
+from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
+from fedssl.site.site import Site
+from fedssl.site.weights import Weights, norm
+
+FEWEST_CLIENTS = 3  # of two, each could subtract its own update from the sum
+# A trained weight may change by this much in a visit, and takes 32 bits.
+_LARGEST_CHANGE = 16
+# All else takes 64 bits, in steps of this size.
+_WIDE_UNIT = 2.0**-32
+_METRIC_UNIT = 2.0**-24
+_ALWAYS_LOGGED = ("train/loss", "train/lr", "train/skipped_share", "update/norm")
+_COHORT, _FIGURES, _SINGLE, _DOUBLE = "secure_cohort", "figures", "single", "double"
+
+
+@dataclass
+class SecureSum(UpdateStep):
+    """All that a client sends joins the sum: its weighted delta, extras, counts and metrics.
+
+    Attributes:
+        shared: The model's tensors. A delta may have others too.
+        weigh: The most that a client's answer may weigh.
+        threshold: The share of the clients that must reply.
+        tracked: The names of the method's own metrics, which all clients must agree on.
+    """
+
+    shared: Weights
+    trained: Collection[str]
+    clients: Sequence[Client]
+    weigh: Callable[[Client], int]
+    threshold: float
+    tracked: Sequence[str]
+    hides_updates = "--secure_aggregation"
+
+    def fewest(self, asked: int) -> int:
+        return max(FEWEST_CLIENTS, math.ceil(self.threshold * asked - 1e-9))
+
+    def send(self, round: ServerSide) -> Weights:
+        weight = sum(map(self.weigh, round.asked))
+        return {_COHORT: torch.tensor([len(round.asked), max(weight, 1)])}
+
+    def at_client(self, update: Update, site: Site) -> Update:
+        return self.encode(update, site.log(), site.received.extras)
+
+    def encode(self, update: Update, log: TrainingLog, received: Weights) -> Update:
+        count, total_weight = received[_COHORT].tolist()
+        narrow = {name: t for name, t in update.delta.items() if name in self.trained}
+        rest = {name: t for name, t in update.delta.items() if name not in narrow}
+        wide = {name: update.weight / total_weight * host_float64(t) for name, t in rest.items()}
+        extras = nest(_SINGLE, {n: t for n, t in update.extras.items() if _is_single(t)})
+        extras |= nest(_DOUBLE, {n: t for n, t in update.extras.items() if not _is_single(t)})
+        extras = {name: host_float64(t) for name, t in extras.items()}
+        metrics = log.metrics | ({} if log.is_sum else {"update/norm": norm(narrow)})
+        largest, *values = read([_largest(narrow), *metrics.values()])
+        # Within these limits no sum wraps around. NaN is not within them.
+        most_weight = sum(self.weigh(self.clients[client]) for client in log.clients)
+        fits = largest * update.weight <= 0.999 * _LARGEST_CHANGE * most_weight
+        fits = fits and float(_largest(wide | nest("extras", extras))) < 2**62 * _WIDE_UNIT / count
+        delta = _whole(narrow, update.weight / _unit(total_weight), torch.int32, fits)
+        delta |= _whole(wide, 1 / _WIDE_UNIT, torch.int64, fits)
+        extras = _whole(extras, 1 / _WIDE_UNIT, torch.int64, fits)
+        counts = [not fits, total_weight * len(log.clients), update.weight if fits else 0]
+        counts += [log.images, log.trained, log.rows]
+        weighted = self._weighted(dict(zip(metrics, values, strict=True)), log.rows, count)
+        figures = torch.tensor([*counts, *weighted], dtype=torch.float64) / _METRIC_UNIT
+        return Update(update.client, delta, 1, extras | {_FIGURES: figures.long()})
+
+    def receive(self, replies: Replies) -> Replies:
+        """One reply for all that came: the weighted mean of the deltas, and the extras' sum."""
+        clients, sums = _add_up(replies)
+        if not clients:
+            return
+        extras, device = unnest("extras", sums), next(iter(self.shared.values())).device
+        figures = (host_float64(extras.pop(_FIGURES)) * _METRIC_UNIT).tolist()
+        unfit, total_weights, weight, images, trained, rows, *logged = figures
+        total_weight = total_weights / len(clients)
+        delta = {
+            name: self._mean(name, total, total_weight, weight or 1, device)
+            for name, total in unnest("delta", sums).items()
+        }
+        extras = {name: host_float64(t) * _WIDE_UNIT for name, t in extras.items()}
+        singles = {n: to_device(t.float(), device) for n, t in unnest(_SINGLE, extras).items()}
+        named = zip(self._names, logged[::2], logged[1::2], strict=True)
+        metrics: dict[str, Scalar] = {name: total / held for name, total, held in named if held}
+        log = TrainingLog(tuple(clients), round(images), metrics, round(trained), round(rows), True)
+        extras = unnest(_DOUBLE, extras) | singles
+        yield Update(clients[0], delta, math.nan if unfit else weight, extras), log
+
+    @property
+    def _names(self) -> list[str]:
+        return sorted({*_ALWAYS_LOGGED, *self.tracked})
+
+    def _weighted(self, metrics: dict[str, float], rows: int, count: int) -> list[float]:
+        """For each metric, its value times the client's size, and that size; or two zeros."""
+        if unknown := metrics.keys() - self._names:
+            warnings.warn(
+                f"--secure_aggregation leaves out the metric {min(unknown)}, which the loss did "
+                "not track when it was tried on a made-up batch: track it in every step",
+                stacklevel=1,
+            )
+        products = [rows * metrics.get(name, math.nan) for name in self._names]
+        limit = 2**62 * _METRIC_UNIT / count
+        return [
+            part for each in products for part in ((each, rows) if abs(each) < limit else (0, 0))
+        ]
+
+    def _mean(
+        self, name: str, total: Tensor, total_weight: float, weight: float, device: torch.device
+    ) -> Tensor:
+        if name in self.trained:
+            return total.float() * (_unit(total_weight) / weight)
+        mean = host_float64(total) * (_WIDE_UNIT * total_weight / weight)
+        is_counter = name in self.shared and not self.shared[name].is_floating_point()
+        return to_device(mean.round().long() if is_counter else mean.float(), device)
+
+
+def _add_up(replies: Replies) -> tuple[list[int], Weights]:
+    clients: list[int] = []
+    sums: Weights = {}
+    for update, log in replies:
+        tensors = nest("delta", update.delta) | nest("extras", update.extras)
+        if not sums:
+            sums = tensors
+        elif {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in sums.items()}:
+            raise UsageError(
+                "--secure_aggregation sums what the clients send, and this --algorithm has them "
+                "send different tensors: give all the same names and shapes"
+            )
+        else:
+            torch._foreach_add_(list(sums.values()), [tensors[name] for name in sums])
+        clients += log.clients
+    return clients, sums
+
+
+def _unit(total_weight: float) -> float:
+    return _LARGEST_CHANGE * total_weight / 2**31
+
+
+def _is_single(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32
+
+
+def _largest(tensors: Weights) -> Tensor:
+    """By each tensor's two ends, which a CPU finds many times faster than its maximum norm."""
+    ends = [end for t in tensors.values() if t.numel() for end in (t.amin(), t.amax())]
+    return torch.stack(ends).abs().amax() if ends else torch.zeros(())
+
+
+def _whole(tensors: Weights, factor: float, dtype: torch.dtype, fits: bool) -> Weights:
+    """Rounding towards zero never lengthens an answer, which privacy relies on."""
+    if not fits:
+        return {name: torch.zeros_like(t, dtype=dtype) for name, t in tensors.items()}
+    return {name: (t * factor).to(dtype) for name, t in tensors.items()}

@@ -1,0 +1,97 @@
+"""The settings that cannot go together, each refused in one line before training."""
+
+from fedssl.errors import UsageError, check_range
+from fedssl.exchange.privacy import Account
+from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS, SecureSum
+from fedssl.federation.algorithms import Average
+from fedssl.federation.overriding import overrides
+from fedssl.methods import Method
+from fedssl.methods.momentum import MomentumMethod
+from fedssl.models import MomentVerification
+from fedssl.site.passes import Trial
+from fedssl.site.weights import split_weights
+
+
+def check_secure(step: SecureSum, algorithm: Average, compression: str | None, cohort: int) -> None:
+    check_range("secure_threshold", step.threshold, above=0.5, at_most=1)
+    if cohort < FEWEST_CLIENTS:
+        raise UsageError(
+            f"--secure_aggregation cannot hide an update among {cohort}: have "
+            f"{FEWEST_CLIENTS} clients or more in --clients_per_round"
+        )
+    if algorithm.needs_single_updates:
+        raise UsageError(
+            f"--secure_aggregation cannot cover --algorithm {type(algorithm).__name__}, as its "
+            "server needs single updates: use Average, FedProx or Scaffold"
+        )
+    if compression:
+        raise UsageError(
+            f"--secure_aggregation masks every value, which leaves --compression {compression} "
+            "nothing to save: drop one, or try --adapter LoRA"
+        )
+
+
+def check_private(account: Account, algorithm: Average, method: Method, trial: Trial) -> None:
+    name = type(method).__name__
+    if algorithm.needs_single_updates:
+        raise account.refusal("its server needs_single_updates, not only their sum")
+    if overrides(algorithm, Average, "client_methods", "scored_models"):
+        raise account.refusal("it may save other models than the global one")
+    if isinstance(method, MomentumMethod) and method.target_state == "shared":
+        raise UsageError(
+            f"--privacy cannot cover {name}'s shared target, which no gradient trains: use "
+            "--method.target_state local or reset"
+        )
+    if buffers := split_weights(method)[0].keys() & dict(method.named_buffers()).keys():
+        raise UsageError(
+            f"--privacy cannot cover BatchNorm statistics or other shared buffers, such as "
+            f"{name}'s {min(buffers)}: use --norm group and --method.head_norm group, and no "
+            "encoder that has BatchNorm of its own"
+        )
+    if unbounded := [value for value, bound in trial.bounds.items() if bound is None]:
+        raise UsageError(
+            f"--privacy cannot cover {name}'s cohort_mean({unbounded[0]!r}), which has no bound: "
+            "give that call one, or use --method.statistics client where the method has it"
+        )
+
+
+def check_secret_cohort(account: Account, step: SecureSum, dropout: float) -> None:
+    """One client more or less must hardly ever decide whether a sum is opened."""
+    from scipy.stats import binom
+
+    asked = range(account.clients + 1)
+    too_few = binom.cdf([step.fewest(count) for count in asked], asked, 1 - dropout)
+    chance = float(binom.pmf(asked, account.clients, account.rate) @ too_few)
+    if account.rate < 1 and chance > account.privacy.delta / 1000:
+        raise UsageError(
+            f"under --privacy a round would have too few clients for --secure_aggregation "
+            f"with chance {chance:.1g}, which would tell who was sampled: raise "
+            "--clients_per_round, or set it to all the clients"
+        )
+
+
+def check_cohort(
+    method: Method, trial: Trial, algorithm: Average, cohort: int, hidden_by: str | None
+) -> None:
+    verifies = method.meets_cohort or isinstance(
+        getattr(method, "verifier", None), MomentVerification
+    )
+    flag, remedy = f"--method.user_vectors {method.user_vectors}", "--method.user_vectors learned"
+    if not verifies:
+        flag, remedy = f"{type(method).__name__}'s cohort_mean", "--algorithm Average"
+    if method.meets_cohort and (hidden_by or trial.values):
+        raise UsageError(
+            f"{hidden_by or 'A loss that calls cohort_mean'} cannot cover {flag}, which shows each "
+            "client's mean embedding to the server and the others: use "
+            "--method.user_vectors moments"
+        )
+    if algorithm.keeps_weights and (verifies or trial.values):
+        raise UsageError(
+            f"{flag} compares clients under one model, and with this --algorithm each has its "
+            f"own: use {remedy}"
+        )
+    if verifies and cohort < 2:
+        raise UsageError(
+            f"{flag} needs others to compare with: set --clients_per_round to 2 or more, or use "
+            f"{remedy}"
+        )

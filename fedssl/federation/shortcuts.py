@@ -1,0 +1,56 @@
+"""When a simulation can spare itself work, and still give a deployment's result to rounding."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Literal
+
+from lightning.pytorch import LightningModule
+
+from fedssl.data import BatchPlan, Views
+from fedssl.exchange.steps import UpdateStep, WeightedMean
+from fedssl.exchange.steps.secure_sum import SecureSum
+from fedssl.federation.algorithms import Average
+from fedssl.federation.overriding import overrides
+from fedssl.methods import Method
+from fedssl.site.tape import is_pure
+
+OneBatchChoice = bool | Literal["auto"]
+
+_CLIENT_HOOKS = ("visit", "download", "train")
+_STEP_HOOKS = [
+    name
+    for name, _ in inspect.getmembers(LightningModule, inspect.isfunction)
+    if name.startswith(("on_", "configure_", "optimizer_", "training_", "backward"))
+]
+
+
+def may_reuse_passes(algorithm: Average, method: Method) -> bool:
+    """Whether the encoder's first pass over a batch is sure to be the one that trains."""
+    changes_weights = overrides(algorithm, Average, *_CLIENT_HOOKS) or overrides(
+        method, Method, "on_fit_start", "on_train_start", "on_train_batch_start"
+    )
+    return is_pure(method.encoder) and not changes_weights
+
+
+def against_one_batch(
+    algorithm: Average, method: Method, views: Views, plan: BatchPlan, steps: Sequence[UpdateStep]
+) -> str | None:
+    """What, if anything, keeps one step on all the batches from being the mean of the clients'."""
+    hooks = (*_CLIENT_HOOKS, "upload", "run_round", "send", "aggregate")
+    obstacles = {
+        "it needs --local_steps 1": plan.steps != 1,
+        "it needs --optimizer sgd, and no --gradient_clip": (
+            method.optimizer_name != "sgd" or method.gradient_clip
+        ),
+        "it needs --algorithm Average": overrides(algorithm, Average, *hooks),
+        "privacy, compression and faults act on each update": any(
+            type(step) not in (WeightedMean, SecureSum) for step in steps
+        ),
+        "the encoder has BatchNorm or dropout": not is_pure(method.encoder),
+        f"--method {type(method).__name__} has a step of its own": (
+            overrides(method, Method, "loss", *_STEP_HOOKS) or len(method.crops) > 1
+        ),
+        "each client has other --method.user_vectors": method.meets_cohort,
+        "the views are a subclass's": overrides(views, Views, "__call__"),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -1,0 +1,1 @@
+"""One client: what its hooks can reach, the Trainer that fits it, and what it keeps."""

@@ -1,0 +1,163 @@
+"""Ways to run a method's loss that it need not know about: compiled, or shared among ranks."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Literal
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from fedssl.data import Batch
+from fedssl.errors import UsageError
+from fedssl.methods import Method
+from fedssl.models.encoders import Encoder, sync_batch_norm
+from fedssl.ranks import Ranks
+
+Compile = bool | Literal["auto"]
+
+_MAX_COMPILED_SIZES = 3
+# Steps after which compiling one batch size has paid for itself; docs/speed.md has the basis.
+_STEPS_TO_REPAY = {"cuda": 10_000}
+# A CUDA graph is warmed up on the first call, recorded on the second and replayed on the third.
+_REHEARSALS = 3
+
+
+def check_compile(compile: object) -> None:
+    if compile not in (True, False, "auto"):
+        raise UsageError(f"--compile must be auto, true or false, not {compile!r}")
+
+
+def choose_step(
+    model: Method, ranks: Ranks, compile: Compile, steps_by_size: Counter[int]
+) -> Callable[[Batch], Tensor] | None:
+    """What to call in place of `model.loss`, given how many steps the run takes at each size."""
+    if ranks.size > 1:
+        if compile is True:
+            _notice(ranks, "A batch that is shared among ranks is not compiled.")
+        return SharedBatch(model, ranks)
+    needed = _STEPS_TO_REPAY.get(ranks.device.type, math.inf) if compile == "auto" else 0
+    common = steps_by_size.most_common(_MAX_COMPILED_SIZES)
+    sizes = {size for size, steps in common if steps >= needed}
+    return Compiled(model, sizes, ranks.device) if compile and sizes else None
+
+
+class Compiled:
+    """The loss under `torch.compile`, and on a GPU as CUDA graphs, for a few batch sizes.
+
+    Other sizes run eagerly. So does everything once compiling fails, or the method turns out to
+    need a new graph because a Python value changed: no value ever freezes.
+    """
+
+    def __init__(self, model: Method, sizes: set[int], device: torch.device) -> None:
+        self.model, self.sizes, self.device = model, sizes, device
+        self._side = model.spec.image_size
+        self._done: set[int] = set()
+        mode = "reduce-overhead" if device.type == "cuda" else None
+        self._loss = torch.compile(model.loss, fullgraph=True, dynamic=False, mode=mode)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        # A replay overwrites the memory of the last step's gradients, so they cannot accumulate.
+        suits = self.model.trainer.accumulate_grad_batches == 1 and len(batch) in self.sizes
+        # Views that are still growing would need a graph for each of their sizes.
+        if suits and batch.views.shape[-1] == (self.model.crops[0].size or self._side):
+            try:
+                if len(batch) not in self._done:
+                    self._rehearse(batch)
+                return self._step(batch)
+            # A fault of the method's own comes up again below, with a plain traceback.
+            except Exception as error:
+                self.sizes, name = set(), type(self.model).__name__
+                _notice(Ranks(), f"{name} runs without compiling: {_reason(error)}")
+        return self.model.loss(batch)
+
+    def _step(self, batch: Batch) -> Tensor:
+        self.model.zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
+        is_first = len(batch) not in self._done
+        self._done.add(len(batch))
+        with torch.compiler.set_stance("default" if is_first else "fail_on_recompile"):
+            return self._loss(batch)
+
+    def _rehearse(self, batch: Batch) -> None:
+        """Steps that leave no trace. Lightning runs the real backward pass out of our reach, and
+        that pass is compiled and recorded only as it runs."""
+        tensors = [t.detach() for t in (*self.model.parameters(), *self.model.buffers())]
+        saved = [tensor.clone() for tensor in tensors]
+        attributes = dict(vars(self.model))
+        try:
+            with isolate_rng(include_cuda=self.device.type == "cuda"):
+                for _ in range(_REHEARSALS):
+                    vars(self.model).update(attributes, _tracked={})
+                    loss = self._step(batch)
+                    with torch.autocast(self.device.type, enabled=False):
+                        loss.backward()
+        finally:
+            vars(self.model).update(attributes, _tracked={})
+            self.model.zero_grad()
+            torch._foreach_copy_(tensors, saved)
+
+
+def _reason(error: Exception) -> str:
+    cause = getattr(error, "inner_exception", error)
+    first_line = str(cause).strip().partition("\n")[0]
+    if "fail_on_recompile" not in first_line:
+        return f"{type(cause).__name__}: {first_line}"
+    # torch gives a guard for each batch size that it has compiled.
+    guards = re.findall(r"- \d+/\d+: (?!.*size mismatch)([^#\n]*)", str(cause))
+    return f"it reads a value that changes: {guards[0].strip() if guards else 'a shape'}"
+
+
+class SharedBatch:
+    """Each rank encodes its share of the views, and the features are gathered before any head.
+
+    The method sees the whole batch, so its negatives and BatchNorm heads are exactly those of one
+    process. The mean of the ranks' gradients is then the whole batch's.
+    """
+
+    def __init__(self, model: Method, ranks: Ranks) -> None:
+        self.model, self.ranks = model, ranks
+        self.encoders = [m for m in model.modules() if isinstance(m, Encoder) or m is model.encoder]
+        if _batch_norms(model) and ranks.device.type == "cuda":
+            for encoder in self.encoders:
+                sync_batch_norm(encoder)
+        elif _batch_norms(model):
+            _notice(
+                ranks,
+                "BatchNorm needs GPUs to sync: each rank normalises its own share of a batch, so "
+                "the result depends on the number of ranks. --norm group does not.",
+            )
+
+    def __call__(self, batch: Batch) -> Tensor:
+        with ExitStack() as hooks:
+            for encoder in self.encoders:
+                hooks.enter_context(encoder.register_forward_pre_hook(self._take_share))
+                hooks.enter_context(encoder.register_forward_hook(self._gather))
+            return self.model.loss(batch)
+
+    def _take_share(self, encoder: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self._rows = len(inputs[0])
+        return tuple(each[self.ranks.share(self._rows)] for each in inputs)
+
+    def _gather(self, encoder: nn.Module, inputs: tuple[Tensor], features: Tensor) -> Tensor:
+        return self.ranks.gather_rows(features.float(), self._rows)
+
+
+def average_gradients(model: nn.Module, ranks: Ranks) -> None:
+    """What DDP does after a backward pass, without wrapping the model anew for each client."""
+    if ranks.size > 1:
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        unsynced = [b for n in _batch_norms(model) for b in n.buffers() if b.is_floating_point()]
+        ranks.sum_(gradients + unsynced, scale=1 / ranks.size)
+
+
+def _batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+
+
+def _notice(ranks: Ranks, text: str) -> None:
+    if ranks.rank == 0:
+        print(text, flush=True)

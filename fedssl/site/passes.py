@@ -1,0 +1,153 @@
+"""The passes of a loss beside the training steps, which `Method.cohort_mean` needs.
+
+None of them takes a step, or leaves a trace in the model's buffers or in the random generators.
+"""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from fedssl.data import UNLABELLED, Batch, Batches
+from fedssl.methods import Method
+from fedssl.methods.cohort import Cohort, Recording
+from fedssl.metrics import Tally
+from fedssl.schedules import Progress
+from fedssl.site.client_trainer import ClientTrainer
+from fedssl.site.loss_runners import average_gradients
+from fedssl.site.tape import Tape
+from fedssl.site.weights import Weights, copy_into
+
+# A long visit takes the cohort's part of the loss on its first batches alone.
+_MOST_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a loss asks for and logs. Every party finds the same, and from nobody's images.
+
+    Attributes:
+        values: Zeros in the shape of each value of `cohort_mean`.
+        bounds: The longest that each can be, where the loss says so.
+        metrics: The names that it tracks or logs.
+    """
+
+    values: Weights
+    bounds: dict[str, float | None]
+    metrics: list[str]
+
+
+@dataclass(frozen=True)
+class FirstPass:
+    """A batch, and the encoder's pass over it if that is kept."""
+
+    batch: Batch
+    tape: Tape | None = None
+
+
+def try_loss(method: Method) -> Trial:
+    """Run a copy's loss on a made-up batch. If that fails, training will show why."""
+    model, recording, spec = copy.deepcopy(method).train(), Recording(), method.spec
+    rows = torch.arange(2, device=model.device)
+    with (
+        _outside_a_step(model) as logged,
+        model.using(progress=Progress(0, 1), cohort=recording),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        suppress(Exception),
+    ):
+        sides = [(crops.count, crops.size or spec.image_size) for crops in model.crops]
+        views, *more = (
+            torch.rand(count, 2, spec.channels, side, side, device=rows.device)
+            for count, side in sides
+        )
+        labels = torch.full_like(rows, 0 if spec.labelled else UNLABELLED)
+        model.loss(Batch(views, rows, labels, rows[0], tuple(more)))
+    values = {name: torch.zeros_like(value) for name, value in recording.values.items()}
+    return Trial(values, recording.bounds, sorted({*model.take_tracked(), *logged}))
+
+
+def first_passes(batches: Batches) -> Iterator[FirstPass]:
+    return map(FirstPass, itertools.islice(batches, _MOST_BATCHES))
+
+
+def record(trainer: ClientTrainer, batches: Batches, room: int) -> tuple[Weights, list[FirstPass]]:
+    """The mean over the batches of each value of `cohort_mean`.
+
+    The encoder's graphs are kept until they fill `room` bytes.
+    """
+    model, values, passes = trainer.model, Tally(), []
+    with _outside_a_step(model):
+        for first in first_passes(batches):
+            recording, tape = Recording(), Tape(model.encoder) if room > 0 else None
+            with (
+                _buffers_restored(model),
+                model.using(cohort=recording),
+                tape.playing() if tape else torch.no_grad(),
+                trainer.precision.forward_context(),
+            ):
+                trainer.eager_loss(first.batch)
+            values.add(recording.values, len(first.batch))
+            passes.append(FirstPass(first.batch, tape))
+            room -= tape.nbytes if tape else 0
+    model.take_tracked()
+    return {name: torch.as_tensor(mean) for name, mean in values.means().items()}, passes
+
+
+def cohort_gradient(
+    trainer: ClientTrainer, passes: Sequence[FirstPass], logged: Tally
+) -> dict[nn.Parameter, Tensor]:
+    """What the cohort adds to the mean gradient of these batches, at the present weights.
+
+    That is the gradient of the loss with `trainer.cohort`, less that of the loss alone. The two
+    share one pass through the encoder. What only the first tracks goes to `logged`.
+    """
+    model, images = trainer.model, sum(len(first.batch) for first in passes)
+
+    def backward(batch: Batch, cohort: Cohort, factor: float) -> dict[str, Tensor]:
+        with _buffers_restored(model), model.using(cohort=cohort):
+            # Without the Trainer's loss scale, fp16 would lose small gradients.
+            with ExitStack() if trainer.half else trainer.precision.forward_context():
+                loss = trainer.eager_loss(batch)
+            (factor * loss).backward()
+        return model.take_tracked()
+
+    with _outside_a_step(model):
+        for first in passes:
+            tape, share = first.tape or Tape(model.encoder), len(first.batch) / images
+            with tape.deferring_backward():
+                with isolate_rng(include_cuda=model.device.type == "cuda"), tape.playing():
+                    alone = backward(first.batch, Cohort(), -share)
+                with tape.playing():
+                    tracked = backward(first.batch, trainer.cohort, share)
+            own = {name: value.detach() for name, value in tracked.items() if name not in alone}
+            logged.add(own, len(first.batch))
+    average_gradients(model, trainer.sharing_batches)
+    gradients = {p: p.grad for p in model.parameters() if p.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+@contextmanager
+def _outside_a_step(model: Method) -> Iterator[list[str]]:
+    """Lightning's `log` would raise here, so it only lists its names."""
+    names: list[str] = []
+    vars(model)["log"] = lambda name, *args, **kwargs: names.append(name)
+    try:
+        with isolate_rng(include_cuda=model.device.type == "cuda"):
+            yield names
+    finally:
+        del vars(model)["log"]
+
+
+@contextmanager
+def _buffers_restored(model: Method) -> Iterator[None]:
+    saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    yield
+    copy_into({name: buffer.data for name, buffer in model.named_buffers()}, saved)

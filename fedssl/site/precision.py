@@ -1,0 +1,74 @@
+"""Mixed precision, named as in Lightning."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import MixedPrecision, Precision
+
+from fedssl.errors import UsageError, check_choice
+from fedssl.site.weights import Weights
+
+PrecisionName = Literal["auto", "32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16"]
+
+_FULL_NAMES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+# torch starts at 2^16 and comes down by skipping steps, of which a client has too few.
+_FIRST_CLIENT_SCALE = 2.0**10
+
+
+def resolve_precision(name: str, device_type: str) -> str:
+    """The full name. `auto` is bf16 on a GPU that has it, and otherwise float32."""
+    check_choice("precision", str(name), get_args(PrecisionName))
+    if name == "auto":
+        has_bf16 = device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16-mixed" if has_bf16 else "32-true"
+    return _FULL_NAMES.get(str(name), name)
+
+
+def precision_plugin(name: str, device_type: str) -> Precision:
+    """A plugin, because by name Lightning turns fp16 on a CPU into bf16."""
+    if device_type not in ("cpu", "cuda", "mps"):
+        raise UsageError(f"fedssl runs on cpu, cuda or mps, not {device_type}: set the accelerator")
+    name = resolve_precision(name, device_type)
+    if name == "32-true":
+        return Precision()
+    if name == "bf16-mixed":
+        return MixedPrecision("bf16-mixed", device_type)
+    return ScaledHalf(device_type)
+
+
+class ScaledHalf(MixedPrecision):
+    """fp16, with a loss scale that can be swapped, and a count of the steps that overflowed."""
+
+    scaler: torch.amp.GradScaler
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__("16-mixed", device_type, torch.amp.GradScaler(device_type))
+        self.skipped, self._scale = 0, self.scaler.get_scale()
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        result = super().optimizer_step(optimizer, model, closure, **kwargs)
+        before, self._scale = self._scale, self.scaler.get_scale()
+        self.skipped += self._scale < before
+        return result
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._scale = state_dict["scale"]
+
+    def client_state(self) -> Weights:
+        state = self.state_dict()
+        return {
+            k: torch.tensor(state[k], dtype=torch.float64) for k in ("scale", "_growth_tracker")
+        }
+
+    def load_client_state(self, kept: Weights) -> None:
+        """Each client has its own scale. With one for all, an overflow would cost others steps,
+        and so one client's data would change their updates."""
+        scale, steps = kept.get("scale", _FIRST_CLIENT_SCALE), kept.get("_growth_tracker", 0)
+        self.scaler = torch.amp.GradScaler(self.device)
+        own = {"scale": float(scale), "_growth_tracker": int(steps)}
+        self.load_state_dict(self.state_dict() | own)

@@ -1,0 +1,183 @@
+"""A client's side of one exchange."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedssl.data import UNLABELLED, Batches, BatchPlan, Pixels, Views
+from fedssl.data.pixels import subset
+from fedssl.devices import to_device
+from fedssl.methods import Method
+from fedssl.metrics import Tally
+from fedssl.schedules import Progress
+from fedssl.seeding import stream
+from fedssl.site.client_trainer import ClientTrainer
+from fedssl.site.cohort import COHORT, fit_with_cohort
+from fedssl.site.messages import Client, Message, TrainingLog, Update, unnest
+from fedssl.site.passes import FirstPass
+from fedssl.site.stragglers import Stragglers
+from fedssl.site.weights import Weights, copy_into, difference, split_weights, weights_of
+
+Kind = TypeVar("Kind", bound=Method)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """What clients train with, on the device. A `Site` shows only its own rows."""
+
+    pixels: Pixels
+    labels: Tensor
+    public: Pixels
+    views: Views
+    plan: BatchPlan
+    seed: int
+    stragglers: Stragglers = field(default_factory=Stragglers)
+
+    @cached_property
+    def labels_on_host(self) -> Tensor:
+        return self.labels.cpu()
+
+
+class Site:
+    """All that an algorithm's client-side hooks can reach. None of it is another client's.
+
+    Attributes:
+        client: Its id and rows.
+        received: The server's message. Other clients get the same tensors: do not change them.
+        model: The method, with the client's local state. Its other weights are the client's own
+            last ones if the algorithm has `keeps_weights`, and otherwise those received.
+        state: The algorithm's tensors on this client, empty at first. Needs `keeps_state`.
+        carried: The same for the update steps, each under names of its own.
+        is_new: Whether the client kept no model or local state from an earlier round.
+        public: The public images, as uint8.
+        views: The run's augmentations.
+        progress: How many rounds are done, of how many.
+        rng: For the algorithm's draws. Training has its own, so drawing does not change it.
+        steps: The training steps taken so far in this exchange. One that fp16 skipped is none.
+        first_passes: What is kept from recording the values of `cohort_mean`, for the next fit.
+        room_for_graphs: The bytes that those may take.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        received: Message,
+        progress: Progress,
+        trainer: ClientTrainer,
+        data: TrainingData,
+    ) -> None:
+        own = {k: t for k, t in received.extras.items() if not k.startswith(f"{COHORT}/")}
+        self.client, self.received, self.progress = client, replace(received, extras=own), progress
+        self.model, self.public, self.views = trainer.model, data.public, data.views
+        self.state: Weights = {}
+        self.carried: Weights = {}
+        self.is_new = True
+        self.rng = stream(data.seed, "site", progress.done, client.id)
+        self.steps, self.images_seen, self.logged = 0, 0, Tally()
+        self.trainer, self._data = trainer, data
+        self.first_passes: list[FirstPass] = []
+        self.room_for_graphs = 0
+        self._cohort = unnest(COHORT, received.extras)
+        self._training_rng = stream(data.seed, "batches", progress.done, client.id)
+
+    @property
+    def images(self) -> Pixels:
+        """The client's images, as uint8. Those of a large set are read only when indexed."""
+        return subset(self._data.pixels, self.client.rows)
+
+    @property
+    def labels(self) -> Tensor:
+        """The labels of those images that training may see; `UNLABELLED` elsewhere."""
+        return self._data.labels[self.rows]
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """`client.rows` on the device, where indexing with them makes nothing wait."""
+        return to_device(self.client.rows, self._data.labels.device)
+
+    @property
+    def weights(self) -> Weights:
+        """The model's live tensors, without the client-local ones."""
+        return split_weights(self.model)[0]
+
+    def model_as(self, cls: type[Kind]) -> Kind:
+        """`model`, typed as the algorithm's `needs_method`."""
+        assert isinstance(self.model, cls)
+        return self.model
+
+    def precision(self) -> AbstractContextManager[None]:
+        """Within it, networks run in the precision that they have in training."""
+        return self.trainer.precision.forward_context()
+
+    def load(self, weights: Weights) -> None:
+        """Copy these tensors, which may be only some, into the model."""
+        copy_into(weights_of(self.model), weights)
+
+    def some_images(self, count: int) -> Tensor:
+        """Up to so many of `images`, drawn at random."""
+        return subset(self._data.pixels, self.rng.permutation(self.client.rows)[:count])[:]
+
+    def change(self) -> Weights:
+        """The model's weights minus those received."""
+        return difference(weights_of(self.model), self.received.weights)
+
+    def log(self) -> TrainingLog:
+        return TrainingLog.of(self.client, self.images_seen, self.logged.means())
+
+    def batches(self) -> Batches:
+        """The very batches that the next `fit` trains on."""
+        return replace(
+            self._draw(self._data.labels, copy.deepcopy(self._training_rng)), repeats=True
+        )
+
+    def fresh_batches(self) -> Batches:
+        """As many batches as one fit takes, but others each time."""
+        return self._draw(self._data.labels, self.rng)
+
+    def fit(
+        self, *, labels: Tensor | None = None, before_step: Callable[[], object] | None = None
+    ) -> None:
+        """Train the model for the run's local epochs or steps, with a new optimiser.
+
+        Args:
+            labels: One for each of `images`, in place of the visible ones.
+            before_step: Called before each optimiser step, to change the unscaled gradients.
+        """
+        visible = self._data.labels
+        if labels is not None:
+            visible = torch.full_like(visible, UNLABELLED)
+            visible[self.rows] = labels
+        batches = self._draw(visible, self._training_rng)
+        if not batches:
+            return
+        if self.is_new and not self.images_seen:
+            self.model.on_first_visit()
+        images, earlier = sum(map(len, batches.steps)), self.trainer.skipped
+        passes, self.first_passes = self.first_passes, []
+        metrics = fit_with_cohort(
+            self.trainer, batches, self.progress, before_step, self._cohort, passes, self._data.plan
+        )
+        self.logged.add(metrics, images)
+        skipped = self.trainer.skipped - earlier
+        if self.trainer.half:
+            self.logged.add({"train/skipped_share": skipped / len(batches)}, len(batches))
+        self.steps += len(batches) - skipped
+        self.images_seen += images
+
+    def _draw(self, labels: Tensor, rng: np.random.Generator) -> Batches:
+        data = self._data
+        readable = data.labels_on_host if labels is data.labels else labels
+        steps = data.plan.draw(self.model.training_rows(self.client.rows, readable), rng)
+        steps = steps[: data.stragglers.steps_taken(len(steps), self.progress.done, self.client.id)]
+        crops = self.model.crops_at(data.views.scale(self.progress))
+        return Batches(data.pixels, steps, data.views, rng, self.client.id, labels, crops)
+
+
+Task = Callable[[Site], Update]

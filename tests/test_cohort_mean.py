@@ -1,0 +1,254 @@
+"""Statistics of the cohort inside a loss, against the same loss on the pooled batch."""
+
+import copy
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import SMALL, federation, fitted, identical, state, trainer, watched
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import assert_same_loss
+
+import fedssl
+from fedssl import Average, FedAvg, SimCLR
+from fedssl.exchange import simulator
+from fedssl.losses.verification import moment_verification
+
+TINY = SMALL | {"encoder": "tiny_cnn"}
+
+
+class Seeing(Average):
+    """Notes the batches that each client is about to train on."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def train(self, site):
+        self.seen.append((list(site.batches()), self.weigh(site.client)))
+        super().train(site)
+
+
+class DCCO(fedssl.Method):
+    def objective(self, z1, z2):
+        mean = self.cohort_mean("mean", torch.stack([z1, z2]).mean(dim=1))
+        cross = self.cohort_mean("cross", z1.T @ z2 / len(z1)) - mean[0].outer(mean[1])
+        return (cross - torch.eye(len(cross))).square().sum()
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def gradient(loss, model):
+    return flat(torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True))
+
+
+def one_round(data, method, **options):
+    """The model before, what the clients saw, and the mean update over the negated rate."""
+    options = {"server": FedAvg(), "clients_per_round": 3, "local_steps": 1} | options
+    module = federation(data, method, algorithm=Seeing(), **options)
+    before = copy.deepcopy(module.method)
+    trainer(1).fit(module)
+    moved = flat(before.parameters()) - flat(module.method.parameters())
+    return before, module.algorithm.seen, moved.detach() / method.lr
+
+
+def pooled(batches):
+    views = torch.cat([batch.views for batch in batches], dim=1)
+    return replace(batches[0], views=views, indices=torch.cat([b.indices for b in batches]))
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("cls", [fedssl.VICReg, fedssl.BarlowTwins, fedssl.SpectralCL, DCCO])
+def test_the_mean_update_is_the_gradient_of_the_pooled_batch(data, cls, secure):
+    own = {} if cls is DCCO else {"statistics": "cohort"}
+    whole_and_unequal = {"partition": fedssl.QuantitySkew(clients=3), "batch_size": 100}
+    method = cls(**TINY, **own, lr=1)
+    model, seen, update = one_round(data, method, secure_aggregation=secure, **whole_and_unequal)
+    batches = [batch for (batch,), _ in seen]
+    assert len(set(map(len, batches))) > 1
+    model.statistics = "client"  # the usual formula, which for Barlow Twins is lightly's
+    assert relative_error(update, gradient(model.loss(pooled(batches)), model)) < 1e-5
+    separate = sum(len(b) * gradient(model.loss(b), model) for b in batches) / len(data.train)
+    assert relative_error(update, separate) > 0.01
+
+
+@pytest.mark.parametrize("cls", [fedssl.VICReg, fedssl.BarlowTwins, fedssl.SpectralCL])
+def test_without_a_federation_the_cohort_is_the_batch(cls):
+    z = [torch.randn(9, 8, generator=torch.manual_seed(k)).requires_grad_() for k in range(2)]
+    cohort, client = (cls(**TINY, statistics=whose) for whose in ("cohort", "client"))
+    assert_same_loss(cohort.objective(*z), client.objective(*z), z)
+    assert (cohort.head_norm, client.head_norm) == ("group", "batch")
+
+
+@given(st.integers(0, 1000), st.floats(0.3, 2))
+def test_the_closed_form_is_the_limit_of_drawing_strangers(seed, temperature):
+    torch.manual_seed(seed)
+    means, raw = F.normalize(torch.randn(6, 5) + 1), torch.randn(4, 5, requires_grad=True)
+    embeddings, first, second = F.normalize(raw), means.mean(dim=0), means.T @ means / 6
+    strangers = first + torch.randn(200_000, 6) @ (means - first) / 6**0.5
+    logits, own = embeddings @ strangers.T / temperature, embeddings @ means[0] / temperature
+    expected = (own.logaddexp(logits.logsumexp(dim=1) + math.log(128 / 200_000)) - own).mean()
+    verdict = moment_verification(embeddings, means[0], first, second, temperature)
+    slopes = (
+        torch.autograd.grad(each, raw, retain_graph=True) for each in (verdict.loss, expected)
+    )
+    torch.testing.assert_close(*slopes, rtol=0.05, atol=0.01)
+    assert verdict.loss.item() == pytest.approx(expected.item(), abs=0.02)
+    assert verdict.accuracy == pytest.approx(
+        (own[:, None] > logits).float().mean().item(), abs=0.01
+    )
+
+
+def verification_gradient(model, seen):
+    """By a naive loop, in which each batch has a mean of its own."""
+    total = sum(weight for _, weight in seen)
+    parts = [
+        (
+            weight / total / len(batches),
+            F.normalize(model.verifier.head(model(b.views.flatten(0, 1)))),
+        )
+        for batches, weight in seen
+        for b in batches
+    ]
+    means = [F.normalize(e.detach().mean(dim=0), dim=0) for _, e in parts]
+    first = sum(share * d for (share, _), d in zip(parts, means, strict=True))
+    second = sum(share * d.outer(d) for (share, _), d in zip(parts, means, strict=True))
+    loss = sum(
+        share * moment_verification(e, d, first, second, 0.2).loss
+        for (share, e), d in zip(parts, means, strict=True)
+    )
+    return gradient(2 * model.user_verification * loss, model)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_verification_is_taken_at_the_global_weights_beside_plain_steps(data, steps):
+    options = {"partition": fedssl.KClasses(clients=3, classes=1), "local_steps": steps}
+    model, seen, update = one_round(data, SimCLR(**TINY, user_verification=2), **options)
+    plain = one_round(data, SimCLR(**TINY), **options)[2]
+    added = update - F.pad(plain, (0, len(update) - len(plain)))
+    assert relative_error(added, steps * verification_gradient(model, seen)) < 1e-3
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("room", [1, 2**30])
+def test_keeping_the_first_pass_changes_nothing_and_saves_it(data, monkeypatch, steps, room):
+    def run():
+        calls, method = [], SimCLR(**TINY, user_verification=2)
+        module = federation(data, method, local_steps=steps, clients_per_round=3)
+        method.encoder.backbone.register_forward_hook(lambda *_: calls.append(1))
+        trainer(2).fit(module)
+        return state(module), len(calls)
+
+    monkeypatch.setattr(simulator, "_ROOM_FOR_GRAPHS", 0)
+    separate, all_passes = run()
+    monkeypatch.setattr(simulator, "_ROOM_FOR_GRAPHS", room)
+    kept, passes = run()
+    assert identical(kept, separate)
+    assert all_passes - passes == 2 * (3 * steps if room > 1 else 1)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("cls", [fedssl.MoCo, fedssl.BYOL, fedssl.ISogCLR])
+def test_the_extra_passes_leave_no_trace(data, cls, steps):
+    class Asking(cls):
+        def loss(self, batch):
+            noise = torch.rand(())
+            return (1 + noise) * super().loss(batch) + 0 * self.cohort_mean("noise", noise)
+
+    class Silent(cls):
+        def loss(self, batch):
+            return (1 + torch.rand(())) * super().loss(batch)
+
+    asking, silent = (
+        state(fitted(data, kind(**TINY, norm="batch"), local_steps=steps, server=FedAvg()))
+        for kind in (Asking, Silent)
+    )
+    torch.testing.assert_close(asking, silent, rtol=1e-3, atol=1e-4)
+
+
+def test_a_sites_batches_are_those_that_its_next_fit_trains_on(data):
+    trained, promised = [], []
+
+    class Noting(SimCLR):
+        def loss(self, batch):
+            trained.append(batch.views)
+            return super().loss(batch)
+
+    class Twice(Average):
+        def train(self, site):
+            for _ in range(2):
+                batches, other = site.batches(), next(iter(site.fresh_batches()))
+                assert not torch.equal(other.views, next(iter(batches)).views)
+                promised.extend(batch.views for batch in batches)
+                site.fit()
+
+    fitted(data, Noting(**TINY), algorithm=Twice(), rounds=1, local_steps=2)
+    assert len(trained) == 8
+    assert torch.equal(torch.stack(trained), torch.stack(promised))
+
+
+def test_the_weights_are_counted_once_beside_two_moments(data):
+    visits = watched(algorithm := Average())
+    method = SimCLR(**TINY, user_verification=1)
+    module = fitted(data, method, rounds=1, clients_per_round=3, algorithm=algorithm)
+    metrics, model = module.trainer.callback_metrics, sum(t.nbytes for t in module.weights.values())
+    assert metrics["comm/bytes_down"] == 3 * (model + 4 * (64 + 64**2) + 4)
+    assert metrics["comm/bytes_up"] == 3 * (model + 4 * (64 + 64**2) + 8)
+    assert [visit.received.extras for visit in visits] == [{}] * 3
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_head_learns_to_tell_skewed_clients_apart_under_masks(data, steps):
+    options = {"partition": fedssl.KClasses(clients=3, classes=1), "clients_per_round": 3}
+    options |= {"views": fedssl.Views(crop_min=1, flip=0, jitter=0, grey=0), "local_steps": steps}
+    method = SimCLR(**TINY, user_verification=1)
+    module = fitted(data, method, rounds=12, secure_aggregation=True, **options)
+    assert module.trainer.callback_metrics["verification/accuracy"] > 0.85
+
+
+def elsewhere(method, z):
+    return method.cohort_mean("unseen", z.mean())
+
+
+class Unforeseen(fedssl.Method):
+    def objective(self, z1, z2):
+        return elsewhere(self, z1)
+
+
+class Repeating(fedssl.Method):
+    def objective(self, z1, z2):
+        return self.cohort_mean("same", z1.mean()) + self.cohort_mean("same", z2.mean())
+
+
+class Unaveraged(fedssl.Method):
+    def objective(self, z1, z2):
+        return self.cohort_mean("rows", z1).sum()
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "words"),
+    [
+        (Unforeseen(**TINY), {}, "uses_cohort = True"),
+        (Repeating(**TINY), {}, "twice"),
+        (Unaveraged(**TINY), {}, "same names and shapes"),
+        (DCCO(**TINY), {"algorithm": fedssl.baselines.Alone()}, "each has its own"),
+        (SimCLR(**TINY, user_verification=1), {"clients_per_round": 1}, "--clients_per_round"),
+    ],
+)
+def test_what_cannot_be_pooled_is_refused(data, method, options, words):
+    with pytest.raises(fedssl.UsageError, match=words):
+        fitted(data, method, **options)
+
+
+def test_a_class_may_say_that_it_uses_the_cohort(data):
+    fitted_one = fitted(data, type("Said", (Unforeseen,), {"uses_cohort": True})(**TINY))
+    assert list(fitted_one.trial.values) == ["unseen"]
