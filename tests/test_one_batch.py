@@ -1,11 +1,14 @@
 """A cohort's step as one batch, against each client's own Trainer."""
 
+import re
+
 import pytest
 import torch
-from helpers import SMALL, federation, fitted, state, trainer
+from helpers import SMALL, fitted, state, trainer
 
 import fedssl
 from fedssl import FedAvg, SimCLR, Views
+from fedssl.exchange.simulator import Simulator
 from fedssl.schedules import Progress
 
 TINY = SMALL | {"encoder": "tiny_cnn"}
@@ -66,9 +69,10 @@ def test_a_loss_that_cannot_be_batched_takes_turns_and_says_so_once(data, capsys
         (SimCLR(**TINY), {"privacy": fedssl.Privacy(noise_multiplier=1)}, "each update"),
     ],
 )
-def test_what_would_give_another_result_is_refused(data, method, options, words):
-    with pytest.raises(fedssl.UsageError, match=f"--one_batch.*{words}"):
-        federation(data, method, one_batch=True, **{"local_steps": 1} | options)
+def test_where_the_result_would_differ_the_clients_take_turns(data, capsys, method, options, words):
+    module = fitted(data, method, rounds=1, one_batch=True, **{"local_steps": 1} | options)
+    assert type(module.simulator) is Simulator
+    assert re.search(f"--one_batch.*{words}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("pooled", [False, True])

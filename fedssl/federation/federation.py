@@ -92,8 +92,8 @@ class Federation(Configurable, Rounds):
         local_steps: Steps that a client takes in a round. When set, they replace the epochs.
         precision: Of the clients' networks. auto is bf16 on a GPU that has it, else float32.
         compile: Whether to compile the loss. auto does where the run is long enough to repay it.
-        one_batch: Whether a simulation takes the whole cohort's step at once, which logs no drift.
-            auto does on a GPU, where the result is the same to rounding.
+        one_batch: Whether a simulation takes the whole cohort's step at once, where that gives the
+            same result to rounding. It then logs no drift. auto does on a GPU.
         parallel: What several devices share out: the round's clients, or each client's batches.
         client_folder: Where clients keep their local state; by default a temporary folder.
         seed: Fixes the first weights, the partition, the cohorts and the views.
@@ -345,19 +345,18 @@ class Federation(Configurable, Rounds):
             )
         check_cohort(method, self.trial, algorithm, cohort, flag)
         method.crops_at(self.views.first_scale)
-        if self.one_batch is True and (obstacle := self._against_one_batch()):
-            raise UsageError(f"--one_batch cannot be true, as {obstacle}: leave it at auto")
-
-    def _against_one_batch(self) -> str | None:
-        if split_weights(self.method)[1] or self.drops_nonfinite or self.parallel == "batch":
-            return "local state, --drop_nonfinite and --parallel batch need single clients"
-        steps = self.update_steps()
-        return against_one_batch(self.algorithm, self.method, self.views, self.plan, steps)
 
     def _takes_one_batch(self) -> bool:
         suits_device = self.ranks.device.type != "cpu" and self.client_compile is not True
-        is_wanted = suits_device if self.one_batch == "auto" else self.one_batch
-        return is_wanted and not self.states and not self._against_one_batch()
+        if not (suits_device if self.one_batch == "auto" else self.one_batch):
+            return False
+        steps = self.update_steps()
+        obstacle = against_one_batch(self.algorithm, self.method, self.views, self.plan, steps)
+        if self.states or self.drops_nonfinite or self.sharing_batches.size > 1:
+            obstacle = "it allows no local state, fp16, --drop_nonfinite or --parallel batch"
+        if obstacle and self.one_batch is True and self.ranks.rank == 0:
+            print(f"The clients take turns in spite of --one_batch, as {obstacle}.", flush=True)
+        return not obstacle
 
     def _make_client_trainer(self, method: Method, rounds: int) -> ClientTrainer:
         ranks = self.sharing_batches
