@@ -32,7 +32,7 @@ def _blind_verification(rows: Rows) -> Iterator[str]:
     )
     if accuracy <= chance + min(chance, 1 - chance) / 4:
         remedy = (
-            "try --method.user_vectors moments --method.user_temperature 0.2"
+            "try --method.user_vectors moments"
             if "mi/client" in measured[-1]  # only learned vectors have it
             else "the clients may be alike, or too few meet: raise --clients_per_round, or set "
             "--method.user_verification 0"
