@@ -1,24 +1,30 @@
-# Federated SimCLR that verifies against the cohort, for one CPU core. docs/results.md has its figures.
-# small_local.yaml is its baseline. Add --precision bf16 if the processor has it.
+# Federated SimCLR for one CPU core. The server needs only sums, so --secure_aggregation true works.
+# docs/results.md has its figures, and small_local.yaml is its baseline.
 config: quick.yaml
 encoder: medium_cnn
-rounds: 1000
-eval_every: 250
+rounds: 700
+eval_every: 175
 clients_per_round: 10
 local_steps: 1
 batch_size: 48
+one_batch: true
 method:
-  user_verification: 2
-  user_vectors: cohort
-  user_temperature: 0.2
+  user_verification: 12
+  user_vectors: moments
+  hidden_dim: 128
 views:
-  crop_min: 0.5
+  first_scale: 0.5
+  growth: 0.6
+  crop_min: 0.6
   jitter: 0.3
   grey: 0.05
 server:
   class_path: FedMuon
-  lr: 0.025
+  lr: 0.02
+  beta1: 0.8
+  weight_decay: 0.2
   warmup: 10
+  hold: 0.25
   schedule: linear
 probe:
   labels: null
