@@ -14,7 +14,7 @@ method:
   hidden_dim: 128
 views:
   first_scale: 0.5
-  growth: 0.6
+  growth: 0.4
   crop_min: 0.6
   jitter: 0.3
   grey: 0.05
@@ -22,9 +22,9 @@ server:
   class_path: FedMuon
   lr: 0.02
   beta1: 0.8
-  weight_decay: 0.2
+  weight_decay: 0.3
   warmup: 10
-  hold: 0.25
+  hold: 0.1
   schedule: linear
 probe:
   labels: null

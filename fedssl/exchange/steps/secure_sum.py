@@ -143,7 +143,8 @@ def _add_up(replies: Replies) -> tuple[list[int], Weights]:
                 "send different tensors: give all the same names and shapes"
             )
         else:
-            torch._foreach_add_(list(sums.values()), [tensors[name] for name in sums])
+            for name, total in sums.items():
+                total += tensors[name]
         clients += log.clients
     return clients, sums
 
