@@ -1,7 +1,7 @@
 # Local SimCLR with its own best settings, and as many rounds as fit in the time of small.yaml.
 config: small.yaml
-rounds: 1300
-eval_every: 325
+rounds: 760
+eval_every: 190
 method:
   user_verification: 0
   temperature: 0.1

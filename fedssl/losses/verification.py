@@ -69,3 +69,19 @@ def moment_verification(
     log_odds = math.log(_STRANGERS) + variance / (2 * temperature**2) - lead / temperature
     wins = (1 + (lead / (2 * variance + 1e-12).sqrt()).detach().erf()) / 2
     return Verdict(F.softplus(log_odds).mean(), wins.mean(), wins.new_full((), 0.5))
+
+
+@torch.no_grad()
+def reliability(embeddings: Tensor, first: Tensor) -> Tensor:
+    """The share of the spread among the clients' unit means that is not the luck of their batches.
+
+    It is near 0 where the clients are alike, and there naming them would only teach noise.
+
+    Args:
+        embeddings: One for each image of this client's batch.
+        first: The cohort's mean of those unit means.
+    """
+    mean, count = embeddings.mean(dim=0), len(embeddings)
+    luck = (embeddings - mean).square().sum() / (count * max(count - 1, 1) * mean.square().sum())
+    spread = (1 - first.square().sum()).clamp(min=1e-6)
+    return (1 - luck / spread).nan_to_num(0).clamp(min=0)

@@ -50,7 +50,7 @@ class NameTheClient(Term):
         if isinstance(head, MomentVerification):
             if method.context.cohort.is_alone:
                 return features.new_zeros(())
-            verdict = head(features, method.cohort_mean)
+            verdict = head(features, len(batch), method.cohort_mean)
         elif isinstance(head, CohortVerification):
             verdict = head(features)
         else:

@@ -16,6 +16,7 @@ from fedssl.losses.verification import (
     client_logits,
     cohort_verification,
     moment_verification,
+    reliability,
 )
 
 HeadNorm = Literal["none", "batch", "group"]
@@ -106,10 +107,13 @@ class MomentVerification(nn.Module):
         self.temperature = temperature
 
     def forward(
-        self, features: Tensor, cohort_mean: Callable[[str, Tensor, float], Tensor]
+        self, features: Tensor, images: int, cohort_mean: Callable[[str, Tensor, float], Tensor]
     ) -> Verdict:
+        """`features` has those of all images' first views, then of their second, and so on."""
         embeddings = unit(self.head(features).float())
         own = unit(embeddings.detach().mean(dim=0))
         first = cohort_mean("verification/first", own, 1.0)
         second = cohort_mean("verification/second", own[:, None] * own, 1.0)
-        return moment_verification(embeddings, own, first, second, self.temperature)
+        verdict = moment_verification(embeddings, own, first, second, self.temperature)
+        of_images = embeddings.unflatten(0, (-1, images)).mean(dim=0)
+        return verdict._replace(loss=reliability(of_images, first) * verdict.loss)
