@@ -20,6 +20,7 @@ from fedssl.data import (
     Views,
 )
 from fedssl.errors import Diverged, UsageError
+from fedssl.exchange.steps import UpdateStep
 from fedssl.federation import (
     Average,
     Compression,
@@ -45,7 +46,6 @@ from fedssl.federation import (
     Update,
     privacy,
 )
-from fedssl.federation.update_steps import UpdateStep
 from fedssl.methods import (
     BYOL,
     DINO,

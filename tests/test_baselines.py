@@ -37,7 +37,7 @@ from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import make_parts
 from fedssl.run.config import Config
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 EQUAL = Average(weighting="equal")
 FEDERATED = sorted({path.stem for path in ROOT.glob("configs/baselines/*")} - {"pooled"})

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load, save
 
-from fedssl.checksums import UNSEALED, is_intact, seal
+from fedssl.runtime.checksums import UNSEALED, is_intact, seal
 
 VALUES = {"w": np.arange(64, dtype=np.float32)}
 

@@ -10,7 +10,7 @@ from helpers import METHODS, SMALL, federation, state, trainer
 import fedssl
 from fedssl import SimCLR
 from fedssl.data import Assignment
-from fedssl.ranks import Ranks
+from fedssl.runtime.ranks import Ranks
 from fedssl.site.loss_runners import choose_step
 
 pytestmark = pytest.mark.slow

@@ -14,7 +14,7 @@ from fedssl.evaluation import geometry
 from fedssl.evaluation.fairness import accuracy_by_mix, label_skew, worst_tenth
 from fedssl.evaluation.information import identity_bound, info_nce_bound
 from fedssl.exchange.drift import drift_metrics
-from fedssl.intervals import mean_interval, paired_p_value, wilson_interval
+from fedssl.runtime.intervals import mean_interval, paired_p_value, wilson_interval
 
 
 def test_the_bound_nears_the_information_of_two_gaussians():

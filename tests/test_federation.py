@@ -14,7 +14,7 @@ import fedssl
 from fedssl import IID, FedAdam, FedAvg, SimCLR
 from fedssl.data import Assignment
 from fedssl.federation import Update
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
 
 
 class Unequal(fedssl.Partition):

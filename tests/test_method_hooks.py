@@ -12,9 +12,9 @@ from fedssl import BYOL, Crops, ImageData, MoCo, Pooled, SimCLR
 from fedssl.methods import Context
 from fedssl.methods.optimizers import make_optimizer
 from fedssl.methods.terms import Term
-from fedssl.metrics import Tally
 from fedssl.run.roles import ROLES
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import Tally
+from fedssl.runtime.schedules import Progress
 
 ALL = ROLES["method"].built_in
 WITHOUT_TWO_PROJECTIONS = {"MAE", "Supervised", "Consistency"}

@@ -10,7 +10,7 @@ from oracles import assert_same_loss, contrast, exponential, projections, views_
 
 import fedssl
 from fedssl import KernelInfoNCE, Pooled, SimCLR
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
 
 
 @pytest.mark.parametrize("weight", [0, 0.3, 1])

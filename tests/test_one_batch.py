@@ -9,7 +9,7 @@ from helpers import SMALL, fitted, state, trainer
 import fedssl
 from fedssl import FedAvg, SimCLR, Views
 from fedssl.exchange.simulator import Simulator
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
 
 TINY = SMALL | {"encoder": "tiny_cnn"}
 EVERY_VIEW = Views(blur=0.5, turn=0.5, vertical_flip=0.5, first_scale=0.5)

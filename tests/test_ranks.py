@@ -19,8 +19,8 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from fedssl.cli import main
 from fedssl.exchange.answers import share_out
 from fedssl.federation import Client
-from fedssl.ranks import Ranks
 from fedssl.run.hardware import Hardware
+from fedssl.runtime.ranks import Ranks
 
 TORCHRUN = ["-m", "torch.distributed.run"]
 GENTLE = ["--server=FedAvgM", "--lr=0.003", "--rounds=4", "--clients_per_round=3"]

@@ -12,7 +12,7 @@ from fedssl.cli import main
 from fedssl.errors import UsageError
 from fedssl.reporting import fonts
 from fedssl.reporting.drawing import as_file, panels, styled
-from fedssl.storage.exhibits import Exhibits
+from fedssl.storage.report_data import ReportData
 
 NAMES = ["<img src=x onerror=alert(1)>", "$\\frac{a$ & b", "猫 100%"]
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
@@ -77,8 +77,8 @@ def test_letters_that_the_usual_font_lacks_get_another_or_one_notice(
 
 
 def test_damaged_exhibits_are_named_instead_of_drawn(tmp_path):
-    Exhibits({"views": np.ones(64)}, ["a"]).write(path := tmp_path / "exhibits.safetensors")
-    assert Exhibits.read(path).arrays["views"].sum() == 64
+    ReportData({"views": np.ones(64)}, ["a"]).write(path := tmp_path / "exhibits.safetensors")
+    assert ReportData.read(path).arrays["views"].sum() == 64
     path.write_bytes(path.read_bytes()[:-8] + bytes(8))
     with pytest.raises(UsageError, match=r"exhibits.safetensors is damaged"):
-        Exhibits.read(path)
+        ReportData.read(path)

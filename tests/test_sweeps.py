@@ -28,7 +28,7 @@ def test_a_grid_is_the_product_of_its_axes():
     server = {"parameters": {"lr": {"values": [1, 2]}}}
     file = write_sweep("grid", server=server, seed={"min": 0, "max": 1}, lr={"value": 3})
     expected = [{"server.lr": lr, "seed": seed, "lr": 3} for lr in (1, 2) for seed in (0, 1)]
-    assert SweepFile(file).trials(None, 0) == expected
+    assert SweepFile(file).settings(None, 0) == expected
 
 
 @pytest.mark.parametrize(
@@ -45,9 +45,9 @@ def test_a_grid_is_the_product_of_its_axes():
 )
 def test_random_draws_follow_their_law_whatever_the_count(spec, law):
     sweep = SweepFile(write_sweep("random", lr=spec))
-    trials = sweep.trials(500, 0)
+    trials = sweep.settings(500, 0)
     assert stats.kstest([trial["lr"] for trial in trials], law.cdf).pvalue > 0.01
-    assert sweep.trials(3, 0) == trials[:3] != sweep.trials(3, 1)
+    assert sweep.settings(3, 0) == trials[:3] != sweep.settings(3, 1)
 
 
 @pytest.fixture
@@ -165,6 +165,6 @@ def test_the_shipped_sweeps_expand():
     for path in ROOT.glob("configs/sweeps/*.yaml"):
         sweep = SweepFile(path)
         assert "val_" in sweep.metric
-        for trial in sweep.trials(None, 0):
+        for trial in sweep.settings(None, 0):
             flags = [*sweep.fixed, *(f"--{name}={value}" for name, value in trial.items())]
             assert configure(read_arguments(flags))["data.val_fraction"] > 0

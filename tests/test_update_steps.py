@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, SMALL, fitted, state
 
 import fedssl
-from fedssl.federation.update_steps import UpdateStep
+from fedssl.exchange.steps import UpdateStep
 
 
 def test_the_federation_has_no_import_circle_even_for_types():

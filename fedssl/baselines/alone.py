@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fedssl.errors import check_range
 from fedssl.federation import Average, Client, FederationView, Message, Round, Uploads, Weights
 from fedssl.methods import Method
+from fedssl.options.limits import Count
 
 
 class Alone(Average):
@@ -17,9 +17,8 @@ class Alone(Average):
     needs_single_updates = True
     keeps_weights = True
 
-    def __init__(self, scored: int = 5, **kwargs: Any) -> None:
+    def __init__(self, scored: Count[int] = 5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.scored", scored, at_least=1)
         self.scored = scored
 
     def send(self, round: Round, client: Client) -> Message:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fedssl.data import UNLABELLED
-from fedssl.errors import check_range
 from fedssl.federation import (
     Average,
     Client,
@@ -22,6 +21,7 @@ from fedssl.federation import (
     unnest,
 )
 from fedssl.methods import Supervised
+from fedssl.options.limits import Count, NonNegative, Share
 
 _PERIOD = 5
 _CLIENT_KEEPS, _SERVER_KEEPS = 0.8, 0.5
@@ -45,19 +45,14 @@ class CBAFed(Average):
 
     def __init__(
         self,
-        warmup: float = 0.5,
-        labelled_fits: int = 11,
-        threshold: float = 0.84,
-        max_threshold: float = 0.95,
-        tail: float = 0.03,
+        warmup: Share[float] = 0.5,
+        labelled_fits: Count[int] = 11,
+        threshold: NonNegative[float] = 0.84,
+        max_threshold: NonNegative[float] = 0.95,
+        tail: NonNegative[float] = 0.03,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.warmup", warmup, at_least=0, at_most=1)
-        check_range("algorithm.labelled_fits", labelled_fits, at_least=1)
-        check_range("algorithm.threshold", threshold, at_least=0)
-        check_range("algorithm.max_threshold", max_threshold, at_least=0)
-        check_range("algorithm.tail", tail, at_least=0)
         self.warmup, self.labelled_fits, self.tail = warmup, labelled_fits, tail
         self.threshold, self.max_threshold, self.needs_horizon = (
             threshold,

@@ -1,13 +1,12 @@
 """FeatARC (arXiv 2210.10947), after the authors' Dec-SSL."""
 
 import copy
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from fedssl.data import Batch
-from fedssl.errors import check_range
 from fedssl.evaluation import embed
 from fedssl.federation import (
     Average,
@@ -25,6 +24,7 @@ from fedssl.federation import (
     unnest,
 )
 from fedssl.methods import Method, SimCLR
+from fedssl.options.limits import Count, NonNegative, Range
 
 
 class AlignedSimCLR(SimCLR):
@@ -36,9 +36,8 @@ class AlignedSimCLR(SimCLR):
 
     anchor: Any = None
 
-    def __init__(self, alignment: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, alignment: NonNegative[float] = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("method.alignment", alignment, at_least=0)
         self.alignment = alignment
 
     def freeze_anchor(self) -> None:
@@ -71,10 +70,13 @@ class FeatARC(Average):
     needs_method = AlignedSimCLR
     needs_plain_server = True
 
-    def __init__(self, clusters: int = 2, images: int = 256, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        clusters: Annotated[int, Range(at_least=1, at_most=100)] = 2,
+        images: Count[int] = 256,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.clusters", clusters, at_least=1, at_most=100)
-        check_range("algorithm.images", images, at_least=1)
         self.clusters, self.images = clusters, images
 
     def send(self, round: Round, client: Client) -> Message:

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.data import Batch, Batches, BatchPlan, Pixels
-from fedssl.errors import check_range
 from fedssl.evaluation import embed
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import SimCLR
+from fedssl.options.limits import BelowOne, Count, NonNegative
 
 
 class DictionaryCL(SimCLR):
@@ -25,9 +25,8 @@ class DictionaryCL(SimCLR):
         alignment: The weight of those squared distances.
     """
 
-    def __init__(self, alignment: float = 0.01, **kwargs: Any) -> None:
+    def __init__(self, alignment: NonNegative[float] = 0.01, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("method.alignment", alignment, at_least=0)
         self.alignment = alignment
         # FedCA sets both on each visit. The second holds public images, and h and z for each.
         self.dictionary: Tensor | None = None
@@ -65,15 +64,12 @@ class FedCA(Average):
 
     def __init__(
         self,
-        dictionary_size: int = 1024,
-        momentum: float = 0.5,
-        pretrain_steps: int = 200,
+        dictionary_size: NonNegative[int] = 1024,
+        momentum: BelowOne[float] = 0.5,
+        pretrain_steps: Count[int] = 200,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.dictionary_size", dictionary_size, at_least=0)
-        check_range("algorithm.momentum", momentum, at_least=0, below=1)
-        check_range("algorithm.pretrain_steps", pretrain_steps, at_least=1)
         self.dictionary_size, self.momentum = dictionary_size, momentum
         self.pretrain_steps = pretrain_steps
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from fedssl.errors import check_range
 from fedssl.federation import Average, Site, difference, norm, trained_parameters
 from fedssl.methods import BYOL
+from fedssl.options.limits import NonNegative, Share
 
 
 class FedEMA(Average):
@@ -25,14 +25,12 @@ class FedEMA(Average):
 
     def __init__(
         self,
-        scale: float | None = None,
-        first_share: float = 0.7,
+        scale: NonNegative[float | None] = None,
+        first_share: Share[float] = 0.7,
         reset_absent: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.scale", scale, at_least=0)
-        check_range("algorithm.first_share", first_share, at_least=0, at_most=1)
         self.scale, self.first_share, self.reset_absent = scale, first_share, reset_absent
 
     def download(self, site: Site) -> None:

@@ -1,17 +1,17 @@
 """FedMoCo (arXiv 2109.07504). An approximation: no code of its authors could be checked."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from fedssl.data import DataSpec
-from fedssl.errors import check_range
 from fedssl.evaluation import embed
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Weights
 from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import MoCo
+from fedssl.options.limits import Positive, Range, Share
 
 _SAMPLE = 100
 # A covariance of few images is singular, and clients that all change nothing still need weights.
@@ -51,16 +51,13 @@ class FedMoCo(Average):
 
     def __init__(
         self,
-        warmup: float = 0.25,
-        eta: float = 0.05,
-        power: float = 0.5,
+        warmup: Share[float] = 0.25,
+        eta: Annotated[float, Range(at_least=0, at_most=10)] = 0.05,
+        power: Positive[float] = 0.5,
         adaptive: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.warmup", warmup, at_least=0, at_most=1)
-        check_range("algorithm.eta", eta, at_least=0, at_most=10)
-        check_range("algorithm.power", power, above=0)
         self.warmup, self.eta, self.power, self.adaptive = warmup, eta, power, adaptive
         self.needs_horizon = warmup > 0
 

@@ -1,17 +1,18 @@
 """FedSC (arXiv 2405.03949), as in the authors' code."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from fedssl.data import DataSpec
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.federation import Average, Client, FederationView, Message, Round, Site, Update, Weights
 from fedssl.losses.spectral import into_ball
 from fedssl.methods import SpectralCL
 from fedssl.methods.memory import check_memory
-from fedssl.schedules import interpolate
+from fedssl.options.limits import NonNegative, Range, Share, check_choice
+from fedssl.runtime.schedules import interpolate
 
 _MAX_SERVER_GIB = 4
 
@@ -67,17 +68,13 @@ class FedSC(Average):
 
     def __init__(
         self,
-        alpha: float = 1.0,
-        final_alpha: float = 0.2,
-        passes: int = 5,
-        noise: float = 0.0,
+        alpha: Share[float] = 1.0,
+        final_alpha: Share[float] = 0.2,
+        passes: Annotated[int, Range(at_least=1, at_most=1000)] = 5,
+        noise: NonNegative[float] = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.alpha", alpha, at_least=0, at_most=1)
-        check_range("algorithm.final_alpha", final_alpha, at_least=0, at_most=1)
-        check_range("algorithm.passes", passes, at_least=1, at_most=1000)
-        check_range("algorithm.noise", noise, at_least=0)
         self.alphas, self.passes, self.noise = (alpha, final_alpha), passes, noise
         self.needs_horizon = alpha != final_alpha
 

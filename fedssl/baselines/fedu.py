@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from fedssl.errors import check_range
 from fedssl.federation import Average, Site, Update
 from fedssl.methods import BYOL
+from fedssl.options.limits import NonNegative
 
 
 class FedU(Average):
@@ -19,9 +19,8 @@ class FedU(Average):
     keeps_state = True
     needs_method = BYOL
 
-    def __init__(self, threshold: float = 0.4, **kwargs: Any) -> None:
+    def __init__(self, threshold: NonNegative[float] = 0.4, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.threshold", threshold, at_least=0)
         self.threshold = threshold
 
     def download(self, site: Site) -> None:

@@ -2,19 +2,20 @@
 
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from fedssl.baselines.alone import Alone
 from fedssl.data import Batch
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.federation import Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.numerics import in_float32, refilled, unit
 from fedssl.methods import BYOL, Method
 from fedssl.models import check_architecture
+from fedssl.options.limits import NonNegative, Range
 
 
 class KernelAlignedBYOL(BYOL):
@@ -27,9 +28,8 @@ class KernelAlignedBYOL(BYOL):
     # HeteroSSFL sets it on each visit: public images, and the kernel on them.
     public: tuple[Tensor, Tensor] | None = None
 
-    def __init__(self, mu: float = 0.5, **kwargs: Any) -> None:
+    def __init__(self, mu: NonNegative[float] = 0.5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("method.mu", mu, at_least=0)
         self.mu = mu
 
     def loss(self, batch: Batch) -> Tensor:
@@ -53,11 +53,15 @@ class HeteroSSFL(Alone):
     needs_method = KernelAlignedBYOL
     needs_public_images = True
 
-    def __init__(self, encoders: list[str] | None = None, images: int = 512, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        encoders: list[str] | None = None,
+        images: Annotated[int, Range(at_least=2, at_most=20_000)] = 512,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         for architecture in encoders or ():
             check_architecture(architecture, flag="algorithm.encoders")
-        check_range("algorithm.images", images, at_least=2, at_most=20_000)
         self.encoders, self.images = encoders, images
 
     def client_methods(self, method: Method) -> list[Method]:

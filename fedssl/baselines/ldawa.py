@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fedssl.errors import check_range
 from fedssl.federation import Average, Round, Update, Uploads, Weights
+from fedssl.options.limits import NonNegative
 
 
 class LDAWA(Average):
@@ -17,9 +17,8 @@ class LDAWA(Average):
 
     needs_single_updates = True
 
-    def __init__(self, warmup: int = 3, **kwargs: Any) -> None:
+    def __init__(self, warmup: NonNegative[int] = 3, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.warmup", warmup, at_least=0)
         self.warmup = warmup
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:

@@ -2,19 +2,19 @@
 
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedssl.data import Batch, DataSpec
-from fedssl.errors import check_range
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.losses.numerics import in_float32, unit
 from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
+from fedssl.options.limits import NonNegative, Positive, Range
 
 
 class ClusterPrediction(MomentumMethod):
@@ -33,14 +33,12 @@ class ClusterPrediction(MomentumMethod):
 
     def __init__(
         self,
-        clusters: int = 128,
-        temperature: float = 0.1,
+        clusters: Annotated[int, Range(at_least=1, at_most=65_536)] = 128,
+        temperature: Positive[float] = 0.1,
         target_momentum: float = 0.996,
         **kwargs: Any,
     ) -> None:
         super().__init__(target_momentum=target_momentum, **kwargs)
-        check_range("method.clusters", clusters, at_least=1, at_most=65_536)
-        check_range("method.temperature", temperature, above=0)
         check_memory("method.clusters", 4 * clusters * self.projection_dim)
         self.clusters, self.temperature = clusters, temperature
 
@@ -83,11 +81,14 @@ class Orchestra(Average):
     needs_method = ClusterPrediction
 
     def __init__(
-        self, local_clusters: int = 16, images: int = 128, server_steps: int = 500, **kwargs: Any
+        self,
+        local_clusters: int = 16,
+        images: int = 128,
+        server_steps: NonNegative[int] = 500,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.local_clusters", local_clusters, at_least=1, at_most=images)
-        check_range("algorithm.server_steps", server_steps, at_least=0)
+        Range(at_least=1, at_most=images).check("algorithm.local_clusters", local_clusters)
         self.local_clusters, self.images, self.server_steps = local_clusters, images, server_steps
 
     def run_round(self, round: Round) -> Weights:

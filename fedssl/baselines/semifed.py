@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.data import UNLABELLED, Batch
-from fedssl.errors import check_range
 from fedssl.federation import (
     Average,
     Message,
@@ -22,6 +21,7 @@ from fedssl.federation import (
     unnest,
 )
 from fedssl.methods import Supervised
+from fedssl.options.limits import Count, NonNegative, Share
 
 
 class Consistency(Supervised):
@@ -31,9 +31,8 @@ class Consistency(Supervised):
         consistency: The weight of that KL. At 0, only labelled images are trained on.
     """
 
-    def __init__(self, consistency: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, consistency: NonNegative[float] = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("method.consistency", consistency, at_least=0)
         self.consistency, self.labelled_only = consistency, consistency == 0
 
     def extra_terms(self, features: Tensor, batch: Batch) -> Tensor:
@@ -59,17 +58,13 @@ class SemiFed(Average):
 
     def __init__(
         self,
-        every: int = 50,
-        agreement: float = 1.0,
-        confidence: float = 0.9,
-        most: int = 1000,
+        every: Count[int] = 50,
+        agreement: NonNegative[float] = 1.0,
+        confidence: Share[float] = 0.9,
+        most: NonNegative[int] = 1000,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.every", every, at_least=1)
-        check_range("algorithm.agreement", agreement, at_least=0)
-        check_range("algorithm.confidence", confidence, at_least=0, at_most=1)
-        check_range("algorithm.most", most, at_least=0)
         self.every, self.agreement, self.confidence, self.most = every, agreement, confidence, most
 
     def run_round(self, round: Round) -> Weights:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot, Split
 from fedssl.data import UNLABELLED, ImageData
-from fedssl.errors import check_range
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import accuracy_by_mix, worst_tenth
-from fedssl.intervals import wilson_interval
+from fedssl.options.limits import Count, NonNegative, Range
+from fedssl.runtime.intervals import wilson_interval
 
 _SCORED: dict[Split, str] = {"test": "", "val": "val_"}
 
@@ -34,16 +34,16 @@ class LinearProbe(Measure):
         hidden_labels: Whether they also get the labels that --data.label_fraction hides.
     """
 
+    flag_prefix = "probe."
+
     def __init__(
         self,
-        labels: int | None = None,
-        l2: float = 1e-3,
+        labels: Annotated[int | None, Range(at_least=2)] = None,
+        l2: NonNegative[float] = 1e-3,
         hidden_labels: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("probe.labels", labels, at_least=2)
-        check_range("probe.l2", l2, at_least=0)
         self.labels, self.l2, self.hidden_labels = labels, l2, hidden_labels
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
@@ -71,12 +71,16 @@ class KNN(Measure):
         hidden_labels: Whether the labels that --data.label_fraction hides count too.
     """
 
+    flag_prefix = "knn."
+
     def __init__(
-        self, labels: int | None = None, k: int = 20, hidden_labels: bool = False, **kwargs: Any
+        self,
+        labels: Annotated[int | None, Range(at_least=2)] = None,
+        k: Count[int] = 20,
+        hidden_labels: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("probe.labels", labels, at_least=2)
-        check_range("knn.k", k, at_least=1)
         self.labels, self.k, self.hidden_labels = labels, k, hidden_labels
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:

@@ -14,8 +14,8 @@ from fedssl.federation import Pooled
 from fedssl.losses.infonce import cosine_logits
 from fedssl.methods import SimCLR
 from fedssl.methods.momentum import MomentumMethod
-from fedssl.metrics import Tally
 from fedssl.models import UserVerification
+from fedssl.runtime.metrics import Tally
 
 _CRITIC_TEMPERATURE = 0.1
 _EIGENVALUES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)

@@ -1,17 +1,17 @@
 """The classifier that a run ships."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.errors import check_range
 from fedssl.evaluation.self_training import GuessingHolding, rows_to_guess, self_trained
 from fedssl.evaluation.summed_head import STEPS, Ask, asking, fit_head, score_head
 from fedssl.federation import Federation, Pooled
 from fedssl.options.declaring import Changeable
+from fedssl.options.limits import Range
 
 
 class FederatedClassifier(Measure):
@@ -28,20 +28,19 @@ class FederatedClassifier(Measure):
         hidden_labels: Whether it also gets the labels that --data.label_fraction hides.
     """
 
+    flag_prefix = "classifier."
+
     def __init__(
         self,
         enabled: Changeable[bool] = True,
-        steps: Changeable[int] = STEPS,
+        steps: Changeable[Annotated[int, Range(at_least=0, at_most=10_000)]] = STEPS,
         alone: Changeable[bool | None] = None,
-        self_training: Changeable[int] = 0,
-        labels: int | None = None,
+        self_training: Changeable[Annotated[int, Range(at_least=0, at_most=100)]] = 0,
+        labels: Annotated[int | None, Range(at_least=2)] = None,
         hidden_labels: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("classifier.steps", steps, at_least=0, at_most=10_000)
-        check_range("classifier.self_training", self_training, at_least=0, at_most=100)
-        check_range("probe.labels", labels, at_least=2)
         self.enabled, self.steps, self.alone = enabled, steps, alone
         self.self_training, self.labels, self.hidden_labels = self_training, labels, hidden_labels
 

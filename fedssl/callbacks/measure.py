@@ -1,17 +1,17 @@
 """The base of callbacks that measure the model between rounds."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.callbacks.snapshot import Snapshot, scored_models
-from fedssl.errors import check_range
 from fedssl.evaluation.features import evaluating
-from fedssl.metrics import Tally, publish
 from fedssl.options.declaring import Configurable
-from fedssl.seeding import seeded
+from fedssl.options.limits import Count
+from fedssl.runtime.metrics import Tally, publish
+from fedssl.runtime.seeding import seeded
 
 
 class Measure(Configurable, Callback):
@@ -24,12 +24,14 @@ class Measure(Configurable, Callback):
         every: Rounds between measurements. By default `--eval_every`, or from Python 1.
     """
 
+    flag_prefix = "callbacks."
+    other_flags: ClassVar = {"every": "eval_every", "labels": "probe.labels"}
+
     every: int | None = None
     _snapshots: Sequence[Snapshot] = ()
     _restored: Mapping[str, float] = {}
 
-    def __init__(self, *, every: int | None = None) -> None:
-        check_range("eval_every", every, at_least=1)
+    def __init__(self, *, every: Count[int | None] = None) -> None:
         self.every = every
 
     def measure(self, snapshot: Snapshot) -> Mapping[str, float]:

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.callbacks.snapshot import experiment_of
 from fedssl.federation import Pooled
-from fedssl.metrics import publish
+from fedssl.runtime.metrics import publish
 from fedssl.site.precision import ScaledHalf
 
 

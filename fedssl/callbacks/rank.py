@@ -1,14 +1,15 @@
 """A check for collapse that needs no labels."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.errors import COLLAPSE, check_range
 from fedssl.evaluation import effective_rank
+from fedssl.options.limits import Range
+from fedssl.reporting.symptoms import COLLAPSE
 
 
 class EffectiveRank(Measure):
@@ -21,9 +22,10 @@ class EffectiveRank(Measure):
         images: How many training images it is measured on.
     """
 
-    def __init__(self, images: int = 25_600, **kwargs: Any) -> None:
+    flag_prefix = "rank."
+
+    def __init__(self, images: Annotated[int, Range(at_least=2)] = 25_600, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("rank.images", images, at_least=2)
         self.images = images
         self._has_warned = False
 

@@ -13,8 +13,8 @@ from fedssl.callbacks.snapshot import Snapshot
 from fedssl.data import Assignment, ImageData, Pixels, Views
 from fedssl.evaluation import embed
 from fedssl.losses.numerics import unit
-from fedssl.seeding import stream
-from fedssl.storage.exhibits import Exhibits
+from fedssl.runtime.seeding import stream
+from fedssl.storage.report_data import ReportData
 
 _SHOWN_CLIENTS, _MAPPED_CLIENTS, _MAPPED_IMAGES = 100, 20, 800
 _ANGLE_BINS = 10
@@ -23,7 +23,7 @@ _THUMBNAIL = 64
 
 
 class ReportSamples(Measure):
-    """Writes the exhibits at each evaluation. Of several models, the last one's stay."""
+    """Writes the report's data at each evaluation. Of several models, the last one's stay."""
 
     def __init__(self, path: Path, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -33,16 +33,18 @@ class ReportSamples(Measure):
         if snapshot.is_private:  # they all show training images, or a client's holdings
             return {}
         run = snapshot.experiment
-        exhibits = data_exhibits(run.data, run.assignment, run.pixels, run.views)
-        exhibits.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))
+        shown = samples_of_data(run.data, run.assignment, run.pixels, run.views)
+        shown.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))
         for name, values in snapshot.distributions.items():
-            exhibits.arrays[name] = values.float().cpu().numpy()
+            shown.arrays[name] = values.float().cpu().numpy()
         if snapshot.is_first_rank:
-            exhibits.write(self.path)
+            shown.write(self.path)
         return {}
 
 
-def data_exhibits(data: ImageData, assignment: Assignment, held: Pixels, views: Views) -> Exhibits:
+def samples_of_data(
+    data: ImageData, assignment: Assignment, held: Pixels, views: Views
+) -> ReportData:
     """Who holds which classes and rotations, and some images above two views of each."""
     members, labels = assignment.members[:_SHOWN_CLIENTS], data.train.labels.numpy()
     columns = len(data.classes) + 1  # the last counts the images without a label
@@ -56,7 +58,7 @@ def data_exhibits(data: ImageData, assignment: Assignment, held: Pixels, views: 
     rows = [images / 255, views(images, rng), views(images, rng)]
     arrays["views"] = np.stack([_thumbnails(row) for row in rows])
     names = data.site_names if assignment.is_natural else list(map(str, range(len(members))))
-    return Exhibits(arrays, data.classes, names[:_SHOWN_CLIENTS])
+    return ReportData(arrays, data.classes, names[:_SHOWN_CLIENTS])
 
 
 def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:

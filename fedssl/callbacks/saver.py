@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from fedssl.callbacks.signals import Interrupted, StopSignals
 from fedssl.callbacks.snapshot import scored_models
 from fedssl.federation import Federation
-from fedssl.ranks import Ranks
+from fedssl.runtime.ranks import Ranks
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
 # Saving may take a fiftieth of the run, but comes at least this often, and after a long round.

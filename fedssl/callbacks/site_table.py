@@ -20,8 +20,8 @@ from fedssl.evaluation.site_scores import Score, own_head, score_on, site_scores
 from fedssl.federation import Client, Federation
 from fedssl.federation.solo import train_alone
 from fedssl.methods import Method
-from fedssl.metrics import publish
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import publish
+from fedssl.runtime.schedules import Progress
 from fedssl.site.weights import weights_of
 from fedssl.storage import RunFolder
 from fedssl.storage.site_table import SiteRow, mean_accuracies, write_sites

@@ -16,8 +16,8 @@ from fedssl.evaluation import embed
 from fedssl.evaluation.summed_head import Head
 from fedssl.federation import Federation, Pooled
 from fedssl.methods import Method
-from fedssl.ranks import Ranks
-from fedssl.seeding import stream
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.seeding import stream
 
 Split = Literal["train", "val", "test"]
 

@@ -8,7 +8,7 @@ from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot, method_of
 from fedssl.evaluation import negative_hardness
 from fedssl.methods import Method, SimCLR
-from fedssl.metrics import Tally, publish
+from fedssl.runtime.metrics import Tally, publish
 
 _PERCENTILES = (5, 25, 50, 75, 95)
 

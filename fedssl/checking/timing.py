@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from fedssl.data import IID, Batches, ImageData
 from fedssl.federation import Federation
 from fedssl.methods import SimCLR
-from fedssl.quiet import quiet_lightning
 from fedssl.run.hardware import Hardware
+from fedssl.runtime.quiet import quiet_lightning
 from fedssl.site.precision import PrecisionName, precision_plugin
 
 _CLIENTS, _STEPS, _ROUNDS = 2, 4, 4

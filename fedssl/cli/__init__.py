@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from fedssl.cli import commands
 from fedssl.cli.help import SHORT
 from fedssl.cli.train import train
-from fedssl.errors import UsageError, shortage
-from fedssl.text import printable
+from fedssl.errors import UsageError
+from fedssl.runtime.shortage import shortage
+from fedssl.runtime.text import printable
 from fedssl.version import __version__
 
 

@@ -11,29 +11,29 @@ from pathlib import Path
 
 import torch
 
-from fedssl.cli.trials import Trial
+from fedssl.cli.planned_runs import PlannedRun
 from fedssl.errors import UsageError
+from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder, RunRecord
-from fedssl.text import listed, printable
 
 LOG = "train.log"
 
 
 def run_all(runs: Mapping[Path, Sequence[str]], jobs: int = 1) -> list[Path]:
     """Train in each folder with its flags, `jobs` at a time. Returns the folders that failed."""
-    trials = {folder: Trial(flags) for folder, flags in runs.items()}
-    for folder in filter(lambda folder: RunFolder(folder).summary.exists(), trials):
-        for flag, stored, value in trials[folder].differences(folder):
+    plans = {folder: PlannedRun(flags) for folder, flags in runs.items()}
+    for folder in filter(lambda folder: RunFolder(folder).summary.exists(), plans):
+        for flag, stored, value in plans[folder].differences(folder):
             raise UsageError(
                 f"{folder} holds a run with --{flag} {stored}, not {value}: choose another --out"
             )
-    return run_trials(trials, jobs)
+    return run_planned(plans, jobs)
 
 
-def run_trials(runs: Mapping[Path, Trial], jobs: int) -> list[Path]:
+def run_planned(runs: Mapping[Path, PlannedRun], jobs: int) -> list[Path]:
     """SIGTERM and Ctrl-C are passed on, so that each run saves, and raise `KeyboardInterrupt`."""
     _say_what_differs(runs)
-    waiting = {folder: trial for folder, trial in runs.items() if not is_finished(folder)}
+    waiting = {folder: plan for folder, plan in runs.items() if not is_finished(folder)}
     print(f"{len(runs) - len(waiting)} of {len(runs)} runs are already done.", flush=True)
     threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // jobs, 1))}
     started: list[subprocess.Popen] = []
@@ -78,11 +78,11 @@ def run_trials(runs: Mapping[Path, Trial], jobs: int) -> list[Path]:
     return [folder for folder, success in zip(waiting, succeeded, strict=True) if not success]
 
 
-def _say_what_differs(runs: Mapping[Path, Trial]) -> None:
+def _say_what_differs(runs: Mapping[Path, PlannedRun]) -> None:
     """The runs say some of this too, but only in their logs."""
-    for line in dict.fromkeys(line for trial in runs.values() for line in trial.config.dropped()):
+    for line in dict.fromkeys(line for plan in runs.values() for line in plan.config.dropped()):
         print(printable(line))
-    changes = {folder: trial.changed_code(folder) for folder, trial in runs.items()}
+    changes = {folder: plan.changed_code(folder) for folder, plan in runs.items()}
     if stale := [str(folder) for folder, files in changes.items() if files]:
         files = sorted({file for files in changes.values() for file in files})
         print(

@@ -17,9 +17,9 @@ from fedssl.evaluation.fairness import worst_tenth
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.personalised import ClientTask
 from fedssl.evaluation.risk import Labelled, probe_error, risk_decomposition
-from fedssl.intervals import wilson_interval
 from fedssl.models import Encoder
-from fedssl.seeding import stream
+from fedssl.runtime.intervals import wilson_interval
+from fedssl.runtime.seeding import stream
 
 Figures = dict[str, float]
 

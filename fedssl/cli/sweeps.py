@@ -11,7 +11,7 @@ import yaml
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_file
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 MAX_RUNS = 10_000
 
@@ -47,8 +47,8 @@ class SweepFile:
         flags = itertools.dropwhile(lambda word: not word.startswith("--"), words)
         self.fixed = [word for word in flags if not word.startswith("${")]
 
-    def trials(self, count: int | None, seed: int) -> list[dict[str, Any]]:
-        """Trial k is the same whatever the count."""
+    def settings(self, count: int | None, seed: int) -> list[dict[str, Any]]:
+        """PlannedRun k is the same whatever the count."""
         count = count or self.run_cap
         if self.method == "random" and not count:
             raise UsageError(f"{self.path} is random and has no run_cap: give --count")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 from fedssl.data.images import UNLABELLED
 from fedssl.data.pixels import Pixels
 from fedssl.data.views import Crops, Draws, Views
-from fedssl.devices import to_device
-from fedssl.errors import check_range
+from fedssl.options.limits import Range
+from fedssl.runtime.devices import to_device
 
 # Views are made for several steps in one pass, because each operation has a fixed host cost.
 _PIXELS_PER_PASS = 512 * 32 * 32
 # A visit's steps are all drawn before its first.
-MAX_STEPS, _MAX_EPOCHS = 1_000_000, 10_000
+MAX_STEPS, MAX_EPOCHS = 1_000_000, 10_000
+BatchSize = Annotated[int, Range(at_least=2)]
 
 
 @dataclass
@@ -56,11 +58,6 @@ class BatchPlan:
     batch_size: int
     epochs: int = 1
     steps: int | None = None
-
-    def __post_init__(self) -> None:
-        check_range("batch_size", self.batch_size, at_least=2)
-        check_range("local_epochs", self.epochs, at_least=1, at_most=_MAX_EPOCHS)
-        check_range("local_steps", self.steps, at_least=1, at_most=MAX_STEPS)
 
     def images_seen(self, size: int) -> int:
         return size * self.epochs if self.steps is None else self.steps * min(self.batch_size, size)

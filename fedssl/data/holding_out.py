@@ -9,7 +9,7 @@ import numpy as np
 from fedssl.data.images import UNLABELLED
 from fedssl.data.sources import Listing
 from fedssl.data.sources.listing import name_key
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
 from fedssl.data.rasters import Raster
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
+from fedssl.options.limits import Range
 
-Range = tuple[float, float]
+Ends = tuple[float, float]
 Channels = int | list[int] | str
 Fit = Literal["crop", "stretch"]
 RangeLike = list[float] | str | None
@@ -42,7 +43,7 @@ class Levels:
     """
 
     channels: int | tuple[int, ...] = 3
-    range: Range | None = None
+    range: Ends | None = None
     legacy: bool = False
     awaits_range: bool = False
     fit: Fit = "crop"
@@ -51,14 +52,13 @@ class Levels:
     def parse(
         cls, channels: Channels, range: RangeLike, legacy: bool = False, fit: Fit = "crop"
     ) -> "Levels":
-        check_choice("data.fit", fit, get_args(Fit))
         bands, ends = _numbers(channels), _numbers(range)
         if not bands or not all(band.is_integer() for band in bands):
             raise UsageError(
                 f"--data.channels must be a count, or bands such as 4,3,2, not {channels}"
             )
         for number in (len(bands), *map(int, bands)):
-            check_range("data.channels", number, at_least=1, at_most=MAX_CHANNELS)
+            Range(at_least=1, at_most=MAX_CHANNELS).check("data.channels", number)
         if range is not None and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf):
             raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
         is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
@@ -162,7 +162,7 @@ class Levels:
         return replace(self, range=found, awaits_range=False)
 
 
-def _ends(samples: list[np.ndarray]) -> Range:
+def _ends(samples: list[np.ndarray]) -> Ends:
     values = np.concatenate(samples)
     low, high = np.percentile(values, _PERCENTILES, method="nearest")
     if low == high:  # a few spots on a plain ground
@@ -175,7 +175,7 @@ def _fills(white: int | None, low: float, high: float) -> bool:
     return white is not None and 0 <= low <= high <= white and (white <= 255 or 4 * high > white)
 
 
-def _own_range(raster: Raster) -> Range:
+def _own_range(raster: Raster) -> Ends:
     values = np.nan_to_num(raster.values, posinf=0, neginf=0)
     values = values[raster.has_data(values)]
     low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedssl.data.geometry import rotate
-from fedssl.devices import to_device
+from fedssl.runtime.devices import to_device
 
 _CHUNK_BYTES = 2**22
 _PREFETCH_BYTES = 2**30

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.listing import name_of, with_classes
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable, Configurable, Formerly
-from fedssl.seeding import check_seed, stream
-from fedssl.text import listed
+from fedssl.options.limits import BelowOne, PositiveShare, Range, Seed, Share
+from fedssl.runtime.seeding import stream
+from fedssl.runtime.text import listed
 
 if TYPE_CHECKING:
     SourceLike = str | Path | Dataset | Mapping[str, Dataset] | Source
@@ -74,23 +75,25 @@ class ImageData(Configurable):
         legacy: Whether to read and split as release 0.1 did. Its runs resume with this.
     """
 
+    flag_prefix = "data."
+
     levels = Levels()
     is_remote = False
 
     def __init__(
         self,
         source: Changeable[SourceLike] = "demo",
-        limit: int | None = None,
-        image_size: int | None = None,
-        val_fraction: float = 0.1,
-        seed: int = 0,
+        limit: Annotated[int | None, Range(at_least=2)] = None,
+        image_size: Annotated[int | None, Range(at_least=8, at_most=1024)] = None,
+        val_fraction: BelowOne[float] = 0.1,
+        seed: Seed[int] = 0,
         root: Changeable[str] = "~/.cache/fedssl",
         download: Changeable[bool] = False,
-        label_fraction: float = 0.0,
+        label_fraction: Share[float] = 0.0,
         labels_by: LabelsBy = "image",
-        public_fraction: float = 0.0,
+        public_fraction: BelowOne[float] = 0.0,
         public_source: Changeable[str | None] = None,
-        keep: float = 1.0,
+        keep: PositiveShare[float] = 1.0,
         keep_by: KeepBy = "sas",
         proxy: Changeable[str | None] = None,
         sites: bool = False,
@@ -101,19 +104,9 @@ class ImageData(Configurable):
         range: RangeLike = None,
         fit: Fit = "crop",
         encoding: Changeable[str | None] = None,
-        size_multiple: Changeable[int] = 1,
+        size_multiple: Changeable[Annotated[int, Range(at_least=1, at_most=1024)]] = 1,
         legacy: Annotated[bool, Formerly(True)] = False,
     ) -> None:
-        check_range("data.limit", limit, at_least=2)
-        check_range("data.image_size", image_size, at_least=8, at_most=1024)
-        check_range("data.size_multiple", size_multiple, at_least=1, at_most=1024)
-        check_range("data.val_fraction", val_fraction, at_least=0, below=1)
-        check_seed("data.seed", seed)
-        check_range("data.label_fraction", label_fraction, at_least=0, at_most=1)
-        check_choice("data.labels_by", labels_by, get_args(LabelsBy))
-        check_range("data.public_fraction", public_fraction, at_least=0, below=1)
-        check_range("data.keep", keep, above=0, at_most=1)
-        check_choice("data.keep_by", keep_by, get_args(KeepBy))
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(
                 "--data.keep needs an earlier run as --data.proxy, or --data.keep_by random"

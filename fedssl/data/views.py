@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedssl.data import colour, geometry
-from fedssl.devices import to_device
-from fedssl.errors import check_range
-from fedssl.schedules import Progress
+from fedssl.options.limits import NonNegative, PositiveShare, Range, Share, check_fields
+from fedssl.runtime.devices import to_device
+from fedssl.runtime.schedules import Progress
 
 _ASPECT_RATIO = 4 / 3
 _CROP_ATTEMPTS = 10
@@ -60,30 +60,23 @@ class Views:
     """
 
     crop_min: float = 0.2
-    crop_max: float = 1.0
-    flip: float = 0.5
-    vertical_flip: float = 0.0
-    turn: float = 0.0
-    jitter: float = 0.8
-    brightness: float = 0.4
-    contrast: float = 0.4
-    saturation: float = 0.4
-    hue: float = 0.1
-    grey: float = 0.2
-    blur: float = 0.0
-    first_scale: float = 1.0
-    growth: float = 0.7
+    crop_max: PositiveShare[float] = 1.0
+    flip: Share[float] = 0.5
+    vertical_flip: Share[float] = 0.0
+    turn: Share[float] = 0.0
+    jitter: Share[float] = 0.8
+    brightness: NonNegative[float] = 0.4
+    contrast: NonNegative[float] = 0.4
+    saturation: NonNegative[float] = 0.4
+    hue: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.1
+    grey: Share[float] = 0.2
+    blur: Share[float] = 0.0
+    first_scale: Annotated[float, Range(at_least=0.25, at_most=1)] = 1.0
+    growth: PositiveShare[float] = 0.7
 
     def __post_init__(self) -> None:
-        check_range("views.crop_max", self.crop_max, above=0, at_most=1)
-        check_range("views.crop_min", self.crop_min, above=0, at_most=self.crop_max)
-        check_range("views.first_scale", self.first_scale, at_least=0.25, at_most=1)
-        check_range("views.growth", self.growth, above=0, at_most=1)
-        check_range("views.hue", self.hue, at_least=0, at_most=0.5)
-        for chance in ("flip", "vertical_flip", "turn", "jitter", "grey", "blur"):
-            check_range(f"views.{chance}", getattr(self, chance), at_least=0, at_most=1)
-        for strength in ("brightness", "contrast", "saturation"):
-            check_range(f"views.{strength}", getattr(self, strength), at_least=0)
+        check_fields(self, "views.")
+        Range(above=0, at_most=self.crop_max).check("views.crop_min", self.crop_min)
 
     def __call__(self, pixels: Tensor, rng: np.random.Generator, size: int | None = None) -> Tensor:
         """One view of each uint8 image, as floats in 0..1, with the side `size` or its own."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedssl.data.pixels import Pixels
-from fedssl.devices import to_device
+from fedssl.runtime.devices import to_device
 
 _CHUNK_PIXELS = 256 * 32 * 32
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedssl.data import Batches, BatchPlan, Crops, Pixels, Views
 from fedssl.errors import UsageError
 from fedssl.evaluation.probe import Probe
-from fedssl.seeding import seeded, stream
+from fedssl.runtime.seeding import seeded, stream
 
 _BATCH_SIZE = 64
 

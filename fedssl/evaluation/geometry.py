@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fedssl.devices import host_float64
 from fedssl.losses.numerics import unit
+from fedssl.runtime.devices import host_float64
 
 
 def alignment(z1: Tensor, z2: Tensor) -> float:

@@ -12,7 +12,7 @@ from fedssl.evaluation.fairness import accuracy_by_mix
 from fedssl.evaluation.features import embed
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.probe import fit_probe
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.devices import host_float64, to_device
+from fedssl.runtime.devices import host_float64, to_device
 
 _GRADIENT_TOLERANCE = 1e-5
 _MAX_ITERATIONS = 2000

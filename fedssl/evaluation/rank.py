@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedssl.devices import host_float64
+from fedssl.runtime.devices import host_float64
 
 
 def effective_rank(embeddings: Tensor) -> float:

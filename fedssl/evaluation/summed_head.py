@@ -14,7 +14,7 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from fedssl.evaluation.risk import Labelled
-from fedssl.intervals import FEWEST_TO_VALIDATE
+from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 
 Sums = dict[str, Tensor]
 # Puts the named question to every site, and adds up their answers.

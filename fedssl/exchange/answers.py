@@ -11,7 +11,7 @@ from fedssl.data import BatchPlan
 from fedssl.errors import UsageError
 from fedssl.exchange.query import Fetch, Query
 from fedssl.exchange.steps import Replies, ServerSide, Total, UpdateStep
-from fedssl.ranks import Ranks
+from fedssl.runtime.ranks import Ranks
 from fedssl.site.client_states import ClientStates
 from fedssl.site.messages import Client, Update
 from fedssl.site.weights import RunningMean, Weights

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.errors import check_range
 from fedssl.options.declaring import Configurable
+from fedssl.options.limits import PositiveShare
 from fedssl.site.weights import Weights
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -15,6 +15,8 @@ _TINY = torch.finfo(torch.float32).tiny
 
 class Compression(Configurable):
     """It may lose detail, as a client adds what was lost to its next update."""
+
+    flag_prefix = "compression."
 
     def __init__(self) -> None:
         pass
@@ -54,8 +56,7 @@ class TopK(Compression):
         keep: The share of the values that travel.
     """
 
-    def __init__(self, keep: float = 0.06) -> None:
-        check_range("compression.keep", keep, above=0, at_most=1)
+    def __init__(self, keep: PositiveShare[float] = 0.06) -> None:
         self.keep = keep
 
     def encode(self, vector: Tensor) -> Weights:

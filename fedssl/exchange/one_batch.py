@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fedssl.data import Batch
 from fedssl.data.batches import stacked
-from fedssl.devices import to_device
 from fedssl.exchange.query import Delivery
 from fedssl.exchange.simulator import Simulator
 from fedssl.exchange.steps import Replies
 from fedssl.exchange.steps.secure_sum import SecureSum
 from fedssl.methods.cohort import Recording
+from fedssl.runtime.devices import to_device
 from fedssl.site.cohort import IMAGES
 from fedssl.site.messages import Client, TrainingLog, Update
 from fedssl.site.passes import FirstPass

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fedssl.exchange.steps import Replies, UpdateStep, WeightedMean
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
 from fedssl.site.messages import Client, Message
 from fedssl.site.site import Task
 from fedssl.site.weights import Weights

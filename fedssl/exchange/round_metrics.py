@@ -7,11 +7,11 @@ from collections.abc import Collection
 import numpy as np
 from torch import Tensor
 
-from fedssl.devices import read
 from fedssl.errors import Diverged
 from fedssl.exchange.drift import drift_metrics
-from fedssl.metrics import Scalar, Tally
-from fedssl.ranks import Ranks
+from fedssl.runtime.devices import read
+from fedssl.runtime.metrics import Scalar, Tally
+from fedssl.runtime.ranks import Ranks
 from fedssl.site.messages import TrainingLog, Update, size_in_bytes
 from fedssl.site.weights import Weights, norm
 

@@ -9,8 +9,8 @@ from fedssl.errors import UsageError
 from fedssl.exchange.query import Delivery, Fetch, Query
 from fedssl.exchange.steps import Replies, UpdateStep
 from fedssl.methods import Method
-from fedssl.schedules import Progress
-from fedssl.seeding import seeded
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import seeded
 from fedssl.site.client_states import ClientStates
 from fedssl.site.client_trainer import ClientTrainer
 from fedssl.site.messages import Client, Message, TrainingLog, Update, nest, unnest

@@ -7,7 +7,7 @@ from fedssl.exchange.answers import Answers, Receiving
 from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import Delivery, Query, Transport
 from fedssl.exchange.steps import ServerSide, Total
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 from fedssl.site.messages import Client, Message, Update, size_in_bytes
 from fedssl.site.weights import Weights
 

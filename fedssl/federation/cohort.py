@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from fedssl.devices import to_device
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import evaluating
 from fedssl.exchange.query import Query
 from fedssl.federation.round import Round
+from fedssl.runtime.devices import to_device
 from fedssl.site.cohort import COHORT, EMBEDDINGS, IMAGES, MEANS
 from fedssl.site.messages import Client, Message, Update, nest
 from fedssl.site.passes import Trial, record

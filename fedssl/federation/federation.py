@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fedssl.data import IID, BatchPlan, ImageData, Partition, Views
-from fedssl.devices import all_to_device, to_device
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.data.batches import MAX_EPOCHS, MAX_STEPS, BatchSize
+from fedssl.errors import UsageError
 from fedssl.exchange.answers import Receiving, hidden_by
 from fedssl.exchange.compression import Compression, Uncompressed
 from fedssl.exchange.one_batch import OneBatch
@@ -48,11 +48,12 @@ from fedssl.methods.cohort import Averaged, Cohort
 from fedssl.methods.context import Context
 from fedssl.models.freezing import frozen_tensors
 from fedssl.options.declaring import Changeable, Configurable
-from fedssl.ranks import Ranks
-from fedssl.seeding import check_seed
+from fedssl.options.limits import Count, PositiveShare, Range, Seed, Share
+from fedssl.runtime.devices import all_to_device, to_device
+from fedssl.runtime.ranks import Ranks
 from fedssl.site.client_states import ClientStates
 from fedssl.site.client_trainer import ClientTrainer
-from fedssl.site.loss_runners import Compile, Compiled, check_compile, choose_step
+from fedssl.site.loss_runners import Compile, Compiled, choose_step
 from fedssl.site.messages import Client, size_in_bytes
 from fedssl.site.passes import Trial, try_loss
 from fedssl.site.precision import PrecisionName, precision_plugin
@@ -111,37 +112,30 @@ class Federation(Configurable, Rounds):
         privacy: Privacy | None = None,
         compression: Compression | None = None,
         secure_aggregation: bool = False,
-        secure_threshold: float = 0.6,
-        clients_per_round: int | None = None,
-        participation: float | None = None,
-        dropout: float = 0.0,
-        stragglers: float = 0.0,
-        faulty: float = 0.0,
+        secure_threshold: Annotated[float, Range(above=0.5, at_most=1)] = 0.6,
+        clients_per_round: Count[int | None] = None,
+        participation: PositiveShare[float | None] = None,
+        dropout: Share[float] = 0.0,
+        stragglers: Share[float] = 0.0,
+        faulty: Share[float] = 0.0,
         fault: Fault = "scaled",
-        fault_scale: float = 10.0,
+        fault_scale: Annotated[float, Range(at_least=-1e6, at_most=1e6)] = 10.0,
         drop_nonfinite: Changeable[bool] = False,
-        batch_size: int = 128,
-        local_epochs: int = 1,
-        local_steps: int | None = None,
+        batch_size: BatchSize = 128,
+        local_epochs: Annotated[int, Range(at_least=1, at_most=MAX_EPOCHS)] = 1,
+        local_steps: Annotated[int | None, Range(at_least=1, at_most=MAX_STEPS)] = None,
         precision: Changeable[PrecisionName] = "auto",
         compile: Changeable[Compile] = "auto",
         one_batch: Changeable[OneBatchChoice] = "auto",
         parallel: Changeable[Parallel] = "clients",
         client_folder: str | Path | None = None,
-        seed: int = 0,
+        seed: Seed[int] = 0,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         partition = partition or IID()
-        check_seed("seed", seed)
-        check_compile(compile)
-        check_choice("one_batch", str(one_batch).lower(), ("auto", "true", "false"))
-        check_choice("parallel", parallel, get_args(Parallel))
-        check_range("dropout", dropout, at_least=0, at_most=1)
-        check_range("clients_per_round", clients_per_round, at_least=1)
         self.assignment = keep_subsets(data, partition(data.train, seed), seed)
         self.clients = [Client(*member) for member in enumerate(self.assignment.members)]
-        check_range("participation", participation, above=0, at_most=1)
         if participation:
             clients_per_round = max(int(participation * len(self.clients) + 0.5), 1)
         if (clients_per_round or 0) > len(self.clients):

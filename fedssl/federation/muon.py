@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fedssl.errors import check_range
 from fedssl.federation.servers import FedAdam
+from fedssl.options.limits import Range
 
 # Five steps of this quintic take all but the smallest singular values to between 0.68 and 1.21.
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -28,7 +28,7 @@ class FedMuon(FedAdam):
 
     def __init__(self, lr: float = 1e-2, weight_decay: float = 0.0, **kwargs: Any) -> None:
         super().__init__(lr=lr, **kwargs)
-        check_range("server.weight_decay", weight_decay, at_least=0, below=1 / (lr or 1))
+        Range(at_least=0, below=1 / (lr or 1)).check("server.weight_decay", weight_decay)
         self.weight_decay = weight_decay
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:

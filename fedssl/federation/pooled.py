@@ -2,21 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from fedssl.data import Assignment, Batch, Batches, BatchPlan, ImageData, Views
-from fedssl.errors import check_range
+from fedssl.data.batches import BatchSize
 from fedssl.federation.federation import Federation
 from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
 from fedssl.methods.context import Context
 from fedssl.options.declaring import Changeable, Configurable
-from fedssl.ranks import Ranks
-from fedssl.schedules import Progress
-from fedssl.seeding import check_seed, seed_globals, stream
-from fedssl.site.loss_runners import Compile, check_compile, choose_step
+from fedssl.options.limits import Range, Seed
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import seed_globals, stream
+from fedssl.site.loss_runners import Compile, choose_step
 
 
 class Pooled(Configurable, LightningDataModule):
@@ -39,17 +41,14 @@ class Pooled(Configurable, LightningDataModule):
         data: ImageData,
         *,
         views: Views | None = None,
-        batch_size: int = 128,
-        images_per_epoch: int | None = None,
+        batch_size: BatchSize = 128,
+        images_per_epoch: Annotated[int | None, Range(at_least=2)] = None,
         assignment: Assignment | None = None,
         compile: Changeable[Compile] = "auto",
-        seed: int = 0,
+        seed: Seed[int] = 0,
     ) -> None:
         super().__init__()
-        check_seed("seed", seed)
-        check_range("images_per_epoch", images_per_epoch, at_least=2)
         self.data, self.views, self.seed = data, views or Views(), seed
-        check_compile(compile)
         self.compile = compile
         self.plan = BatchPlan(batch_size)
         self.images_per_epoch = images_per_epoch or 0

@@ -1,6 +1,6 @@
 """The settings that cannot go together, each refused in one line before training."""
 
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Account
 from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS, SecureSum
 from fedssl.federation.algorithms import Average
@@ -13,7 +13,6 @@ from fedssl.site.weights import split_weights
 
 
 def check_secure(step: SecureSum, algorithm: Average, compression: str | None, cohort: int) -> None:
-    check_range("secure_threshold", step.threshold, above=0.5, at_most=1)
     if cohort < FEWEST_CLIENTS:
         raise UsageError(
             f"--secure_aggregation cannot hide an update among {cohort}: have "

@@ -20,11 +20,11 @@ from fedssl.exchange.sites import Sites
 from fedssl.exchange.steps import ServerSide
 from fedssl.federation.servers import Server
 from fedssl.methods import Method
-from fedssl.metrics import publish
-from fedssl.quiet import quiet_lightning
-from fedssl.ranks import Ranks
-from fedssl.schedules import Progress
-from fedssl.seeding import seeded, stream
+from fedssl.runtime.metrics import publish
+from fedssl.runtime.quiet import quiet_lightning
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import seeded, stream
 from fedssl.site.messages import Client, Message, Update
 from fedssl.site.site import Task
 from fedssl.site.weights import Weights, add_into

@@ -1,15 +1,15 @@
 """The server's step: an optimiser whose gradient is the negated mean update (arXiv 2003.00295)."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, get_args
+from typing import Annotated, Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fedssl.errors import check_choice, check_range
 from fedssl.options.declaring import Configurable
-from fedssl.schedules import Progress, Schedule, rate_factor
+from fedssl.options.limits import BelowOne, NonNegative, Positive, Range
+from fedssl.runtime.schedules import Progress, Schedule, rate_factor
 
 
 class Server(Configurable):
@@ -22,18 +22,16 @@ class Server(Configurable):
         hold: The share of the later rounds for which it stays at its height, before it falls.
     """
 
+    flag_prefix = "server."
+
     def __init__(
         self,
-        lr: float = 1.0,
+        lr: Annotated[float, Range(at_least=0, at_most=1e30)] = 1.0,
         *,
         schedule: Schedule = "constant",
-        warmup: int = 0,
-        hold: float = 0.0,
+        warmup: NonNegative[int] = 0,
+        hold: BelowOne[float] = 0.0,
     ) -> None:
-        check_range("server.lr", lr, at_least=0, at_most=1e30)
-        check_choice("server.schedule", schedule, get_args(Schedule))
-        check_range("server.warmup", warmup, at_least=0)
-        check_range("server.hold", hold, at_least=0, below=1)
         self.lr, self.schedule, self.warmup, self.hold = lr, schedule, warmup, hold
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
@@ -57,9 +55,8 @@ class FedAvgM(Server):
         momentum: The share of the past step that is kept.
     """
 
-    def __init__(self, lr: float = 1.0, momentum: float = 0.9, **kwargs: Any) -> None:
+    def __init__(self, lr: float = 1.0, momentum: BelowOne[float] = 0.9, **kwargs: Any) -> None:
         super().__init__(lr=lr, **kwargs)
-        check_range("server.momentum", momentum, at_least=0, below=1)
         self.momentum = momentum
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
@@ -78,15 +75,12 @@ class FedAdam(Server):
     def __init__(
         self,
         lr: float = 1e-3,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
+        beta1: BelowOne[float] = 0.9,
+        beta2: BelowOne[float] = 0.999,
+        eps: Positive[float] = 1e-8,
         **kwargs: Any,
     ) -> None:
         super().__init__(lr=lr, **kwargs)
-        check_range("server.beta1", beta1, at_least=0, below=1)
-        check_range("server.beta2", beta2, at_least=0, below=1)
-        check_range("server.eps", eps, above=0)
         self.betas, self.eps = (float(beta1), float(beta2)), eps
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
@@ -117,9 +111,8 @@ class FedAdagrad(Server):
         eps: Added to the root of the sum of squares.
     """
 
-    def __init__(self, lr: float = 1e-2, eps: float = 1e-3, **kwargs: Any) -> None:
+    def __init__(self, lr: float = 1e-2, eps: Positive[float] = 1e-3, **kwargs: Any) -> None:
         super().__init__(lr=lr, **kwargs)
-        check_range("server.eps", eps, above=0)
         self.eps = eps
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:

@@ -2,8 +2,8 @@
 
 from fedssl.federation.federation import Federation
 from fedssl.methods import Method
-from fedssl.schedules import Progress
-from fedssl.seeding import seeded
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import seeded
 from fedssl.site.messages import Client, Message
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, copy_into, weights_of

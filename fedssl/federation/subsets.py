@@ -8,7 +8,7 @@ from fedssl.data import Assignment, ImageData
 from fedssl.evaluation import embed
 from fedssl.evaluation.subsets import select_subset
 from fedssl.models import load_encoder
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 _CLASSES_IF_UNKNOWN = 10
 

@@ -23,10 +23,10 @@ from fedssl.methods import Method
 from fedssl.models import UserVerification
 from fedssl.models.freezing import frozen_tensors
 from fedssl.options.layers import Layer
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.text import listed, printable
 from fedssl.site.client_states import ClientStates
 from fedssl.site.messages import TrainingLog
-from fedssl.text import listed, printable
 
 # A masked reply has these figures among its tensors.
 _MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}

@@ -12,7 +12,7 @@ from fedssl.errors import UsageError
 from fedssl.flower.records import HELLO
 from fedssl.flower.spool import Spool
 from fedssl.flower.wire import Payload
-from fedssl.text import printable
+from fedssl.runtime.text import printable
 from fedssl.version import __version__
 
 _CAUSES = {

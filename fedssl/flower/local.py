@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fedssl.errors import UsageError
 from fedssl.flower.kit import Kit
-from fedssl.text import printable
+from fedssl.runtime.text import printable
 
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 # Flower gives a message's process 30 s to start, and then starts another. If all sites start theirs

@@ -23,14 +23,14 @@ from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
 from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.options.layers import Layer
-from fedssl.ranks import Ranks
 from fedssl.run.building import make_parts
 from fedssl.run.config import Config
-from fedssl.schedules import Progress
-from fedssl.seeding import seeded
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import seeded
+from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
 from fedssl.site.weights import copy_into
-from fedssl.text import printable
 from fedssl.version import __version__
 
 # The keys of --node-config that stand for flags, which only the site may choose.

@@ -14,14 +14,14 @@ import torch
 from fedssl.data import UNLABELLED, ImageData, ImageSet
 from fedssl.data.levels import Levels
 from fedssl.data.sources.listing import in_order
-from fedssl.errors import UsageError, check_format
-from fedssl.files import replacing
+from fedssl.errors import UsageError
 from fedssl.flower.link import Link
 from fedssl.flower.records import COUNT
 from fedssl.flower.wire import Payload
 from fedssl.options.layers import Layer
+from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.text import listed
 from fedssl.storage import FORMAT_VERSION
-from fedssl.text import listed
 
 
 @dataclass(frozen=True)

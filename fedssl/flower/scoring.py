@@ -10,7 +10,7 @@ from fedssl.evaluation.summed_head import Ask, Sums, added
 from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.records import SUMS, WORTH
 from fedssl.flower.site_scoring import FIRST_QUESTION, SUM_UNIT
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
 from fedssl.site.weights import weights_of
 from fedssl.storage.site_table import SiteRow
 

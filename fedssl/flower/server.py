@@ -11,7 +11,7 @@ from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
 from fedssl.data import Natural
 from fedssl.data.levels import Levels
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.link import Link
 from fedssl.flower.masked_exchange import MOST_SITES
@@ -20,11 +20,12 @@ from fedssl.flower.scoring import RemoteClassifier, RemoteSiteTable
 from fedssl.models.export import load_encoder
 from fedssl.models.published import weights_file
 from fedssl.options.layers import Layer, read_arguments
+from fedssl.options.limits import SEEDS, Range
 from fedssl.run.building import configure, make_parts, take_size_of_start
 from fedssl.run.config import Config
-from fedssl.run.place import Place
 from fedssl.run.run import Run
-from fedssl.seeding import check_seed, seeded
+from fedssl.run.workspace import Workspace
+from fedssl.runtime.seeding import seeded
 
 # The starts of the flags that a site is not sent: they are the server's, or its own to choose.
 _NOT_SENT = (
@@ -50,17 +51,17 @@ def serve(
     arguments: list[str], link: Link, sites: int, quorum: float = 0.0, join: bool = True
 ) -> int:
     """Wait for that many sites, and train with all that have come. Returns as `train` does."""
-    check_range("run-config sites", sites, at_least=1)
-    check_range("run-config timeout", link.timeout, above=0)
-    check_range("run-config deadline", link.deadline, above=0, at_most=link.timeout)
-    check_range("run-config at_once", link.at_once, at_least=0)
-    check_range("run-config quorum", quorum, at_least=0, at_most=1)
+    Range(at_least=1).check("run-config sites", sites)
+    Range(above=0).check("run-config timeout", link.timeout)
+    Range(above=0, at_most=link.timeout).check("run-config deadline", link.deadline)
+    Range(at_least=0).check("run-config at_once", link.at_once)
+    Range(at_least=0, at_most=1).check("run-config quorum", quorum)
     config = deployable(read_arguments(arguments))
-    place, precision = Place(config), config["precision"]
-    check_seed("seed", config["seed"])
+    workspace, precision = Workspace(config), config["precision"]
+    SEEDS.check("seed", config["seed"])
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
-        roster = Roster.read(place.folder.sites) if place.options.resume else None
+        roster = Roster.read(workspace.folder.sites) if workspace.options.resume else None
         print(f"Waiting for {sites} sites.", flush=True)
         link.wait_for(sites)
         print("They are connected, and now load their libraries and images.", flush=True)
@@ -74,14 +75,14 @@ def serve(
         parts |= config.arguments("federation") | {
             "data": RemoteData(roster.founders(), levels=levels, **sizes)
         }
-        roster_file = place.folder.sites if join else None
+        roster_file = workspace.folder.sites if join else None
         federation = Coordinator(link, roster, flags(roster.classes), quorum, roster_file, **parts)
     if config["secure_aggregation"] and len(roster.names) > MOST_SITES:
         raise UsageError(f"--secure_aggregation takes {MOST_SITES} sites at most: start fewer")
     classifier = RemoteClassifier(**config.arguments("classifier"))
     run = _Deployment(federation, measures=[classifier], callbacks=callbacks, config=config)
     config.given["precision"] = precision  # each site settles auto for its own device
-    if not place.options.resume:
+    if not workspace.options.resume:
         with run.folder.claimed():
             run.folder.check_unused()
             roster.write(run.folder.sites)

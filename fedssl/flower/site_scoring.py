@@ -17,7 +17,7 @@ from fedssl.federation import Client, Federation, Weights
 from fedssl.federation.solo import train_alone
 from fedssl.methods import Method
 from fedssl.models.sealed import load_sealed, save_sealed
-from fedssl.schedules import Progress
+from fedssl.runtime.schedules import Progress
 from fedssl.site.weights import copy_into, weights_of
 
 # It brings the encoder, whose features are kept for the questions that follow.

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.devices import to_device
 from fedssl.losses.numerics import unit
+from fedssl.runtime.devices import to_device
 
 _SHARPNESS = 25
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedssl.errors import check_range
 from fedssl.losses.redundancy import barlow_twins_of
 from fedssl.methods.memory import check_memory
 from fedssl.methods.moments import MomentMethod
+from fedssl.options.limits import NonNegative, Positive
 
 
 class BarlowTwins(MomentMethod):
@@ -22,12 +22,15 @@ class BarlowTwins(MomentMethod):
 
     default_projection_dim = 2048
 
-    def __init__(self, redundancy: float = 5e-3, scale: float | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        redundancy: NonNegative[float] = 5e-3,
+        scale: Positive[float | None] = None,
+        **kwargs: Any,
+    ) -> None:
         from lightly.loss import BarlowTwinsLoss
 
         super().__init__(**kwargs)
-        check_range("method.redundancy", redundancy, at_least=0)
-        check_range("method.scale", scale, above=0)
         check_memory("method.projection_dim", 4 * self.projection_dim**2)
         self.criterion, self.scale = BarlowTwinsLoss(redundancy), scale or 1 / self.projection_dim
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.methods.cohort import mentions_cohort_mean
-from fedssl.methods.gentle import gentle_if_trained
 from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
+from fedssl.methods.trained_defaults import with_trained_defaults
 from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, MomentVerification, mlp
 from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import check_size
@@ -22,7 +22,8 @@ from fedssl.models.freezing import freeze, hold_statistics
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name
 from fedssl.options.declaring import Formerly
-from fedssl.seeding import seeded
+from fedssl.options.limits import Count, NonNegative, Positive, Range
+from fedssl.runtime.seeding import seeded
 
 UserVectors = Literal["moments", "learned", "cohort"]
 
@@ -83,7 +84,7 @@ class Method(Trainable):
     verifier: Any
     label_head: nn.Module | None
 
-    @gentle_if_trained
+    @with_trained_defaults
     def __init__(
         self,
         *,
@@ -93,16 +94,16 @@ class Method(Trainable):
         norm: EncoderNorm = "group",
         adapter: Adapter | None = None,
         frozen_statistics: Annotated[bool, Formerly(False)] = False,
-        user_verification: float = 0.0,
-        user_temperature: float | None = None,
+        user_verification: NonNegative[float] = 0.0,
+        user_temperature: Positive[float | None] = None,
         user_vectors: Annotated[UserVectors, Formerly("learned")] = "moments",
-        user_images: int = 32,
-        label_weight: float = 1.0,
+        user_images: Count[int] = 32,
+        label_weight: NonNegative[float] = 1.0,
         label_norm: Annotated[bool, Formerly(False)] = True,
-        label_contrast: float = 1.0,
+        label_contrast: NonNegative[float] = 1.0,
         label_share: Annotated[bool, Formerly(False)] = True,
-        hidden_dim: int = 2048,
-        projection_dim: int | None = None,
+        hidden_dim: Annotated[int, Range(at_least=4, at_most=_MAX_WIDTH)] = 2048,
+        projection_dim: Annotated[int | None, Range(at_least=2, at_most=_MAX_WIDTH)] = None,
         head_norm: HeadNorm | None = None,
         whole_patches: Annotated[bool, Formerly(False)] = True,
         **kwargs: Any,
@@ -112,16 +113,6 @@ class Method(Trainable):
         self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
         self.weights_file = encoder_weights and str(encoder_weights)
         self.origin.check()
-        check_choice("norm", norm, get_args(EncoderNorm))
-        check_range("method.user_verification", user_verification, at_least=0)
-        check_range("method.user_temperature", user_temperature, above=0)
-        check_choice("method.user_vectors", user_vectors, get_args(UserVectors))
-        check_range("method.user_images", user_images, at_least=1)
-        check_range("method.label_weight", label_weight, at_least=0)
-        check_range("method.label_contrast", label_contrast, at_least=0)
-        check_range("method.hidden_dim", hidden_dim, at_least=4, at_most=_MAX_WIDTH)
-        check_range("method.projection_dim", projection_dim, at_least=2, at_most=_MAX_WIDTH)
-        check_choice("method.head_norm", head_norm, get_args(HeadNorm))
         self.norm, self.whole_patches = norm, whole_patches
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
         self.user_verification = user_verification

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fedssl.data import Batch
 from fedssl.methods.cohort import Cohort
-from fedssl.metrics import Tally
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import Tally
+from fedssl.runtime.schedules import Progress
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """DINO (arXiv 2104.14294)."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
 from fedssl.data import Batch, Crops, DataSpec
-from fedssl.errors import check_range
 from fedssl.losses.numerics import in_float32, unit
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.models import mlp
+from fedssl.options.limits import Positive, PositiveShare, Range, Share
 
 
 class DINO(MomentumMethod):
@@ -33,21 +33,15 @@ class DINO(MomentumMethod):
 
     def __init__(
         self,
-        temperature: float = 0.1,
-        target_temperature: float = 0.04,
-        centre_momentum: float = 0.9,
-        local_crops: int = 4,
-        local_area: float = 0.4,
-        bottleneck: int = 256,
+        temperature: Positive[float] = 0.1,
+        target_temperature: Positive[float] = 0.04,
+        centre_momentum: Share[float] = 0.9,
+        local_crops: Annotated[int, Range(at_least=0, at_most=32)] = 4,
+        local_area: PositiveShare[float] = 0.4,
+        bottleneck: Annotated[int, Range(at_least=2, at_most=4096)] = 256,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.temperature", temperature, above=0)
-        check_range("method.target_temperature", target_temperature, above=0)
-        check_range("method.centre_momentum", centre_momentum, at_least=0, at_most=1)
-        check_range("method.local_crops", local_crops, at_least=0, at_most=32)
-        check_range("method.local_area", local_area, above=0, at_most=1)
-        check_range("method.bottleneck", bottleneck, at_least=2, at_most=4096)
         self.temperature, self.target_temperature = temperature, target_temperature
         self.centre_momentum, self.bottleneck = centre_momentum, bottleneck
         self.local_crops, self.local_area = local_crops, local_area

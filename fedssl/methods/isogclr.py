@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fedssl.data import DataSpec
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.methods.sogclr import SogCLR
+from fedssl.options.limits import NonNegative, PositiveShare, Range
 
 
 class ISogCLR(SogCLR):
@@ -27,19 +28,16 @@ class ISogCLR(SogCLR):
 
     def __init__(
         self,
-        rho: float = 0.3,
-        eta: float = 0.01,
-        beta: float = 0.9,
+        rho: NonNegative[float] = 0.3,
+        eta: NonNegative[float] = 0.01,
+        beta: PositiveShare[float] = 0.9,
         min_temperature: float = 0.05,
         max_temperature: float = 0.7,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.rho", rho, at_least=0)
-        check_range("method.eta", eta, at_least=0)
-        check_range("method.beta", beta, above=0, at_most=1)
-        check_range("method.min_temperature", min_temperature, above=0, at_most=self.tau.first)
-        check_range("method.max_temperature", max_temperature, at_least=self.tau.first)
+        Range(above=0, at_most=self.tau.first).check("method.min_temperature", min_temperature)
+        Range(at_least=self.tau.first).check("method.max_temperature", max_temperature)
         if self.tau.schedule != "constant":
             raise UsageError("ISogCLR learns its temperatures: drop --method.temperature_schedule")
         self.rho, self.eta, self.beta = rho, eta, beta

@@ -1,13 +1,13 @@
 """Kernel-InfoNCE (arXiv 2303.15103)."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from torch import Tensor
 
-from fedssl.errors import check_choice, check_range
 from fedssl.losses.infonce import info_nce, stack_views
 from fedssl.losses.kernels import add_kernels, kernel_logits
 from fedssl.methods.simclr import SimCLR
+from fedssl.options.limits import Positive, Share
 
 Mixture = Literal["none", "loss_sum", "kernel_sum", "concatenation"]
 
@@ -27,17 +27,13 @@ class KernelInfoNCE(SimCLR):
     def __init__(
         self,
         temperature: float = 0.1,
-        gamma: float = 1.0,
+        gamma: Positive[float] = 1.0,
         mixture: Mixture = "none",
-        mixture_weight: float = 0.5,
-        gaussian_temperature: float | None = None,
+        mixture_weight: Share[float] = 0.5,
+        gaussian_temperature: Positive[float | None] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(temperature=temperature, **kwargs)
-        check_range("method.gamma", gamma, above=0)
-        check_choice("method.mixture", mixture, get_args(Mixture))
-        check_range("method.mixture_weight", mixture_weight, at_least=0, at_most=1)
-        check_range("method.gaussian_temperature", gaussian_temperature, above=0)
         self.gamma, self.gaussian_temperature = gamma, gaussian_temperature
         self.mixture, self.mixture_weight = mixture, mixture_weight
         if mixture == "concatenation" and kwargs.get("projection_dim") is None:

@@ -1,15 +1,16 @@
 """The masked autoencoder (arXiv 2111.06377)."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedssl.data import Batch, Crops, DataSpec
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.methods.base import Method
 from fedssl.models import vit
+from fedssl.options.limits import Range
 
 
 class MAE(Method):
@@ -28,16 +29,13 @@ class MAE(Method):
 
     def __init__(
         self,
-        mask_ratio: float = 0.75,
+        mask_ratio: Annotated[float, Range(above=0, below=1)] = 0.75,
         normalise: bool = True,
-        decoder_heads: int = 2,
-        decoder_depth: int = 1,
+        decoder_heads: Annotated[int, Range(at_least=1, at_most=64)] = 2,
+        decoder_depth: Annotated[int, Range(at_least=1, at_most=32)] = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.mask_ratio", mask_ratio, above=0, below=1)
-        check_range("method.decoder_heads", decoder_heads, at_least=1, at_most=64)
-        check_range("method.decoder_depth", decoder_depth, at_least=1, at_most=32)
         self.mask_ratio, self.normalise = mask_ratio, normalise
         self.decoder_size = decoder_heads * vit.HEAD_WIDTH, decoder_depth
 

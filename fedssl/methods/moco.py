@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from fedssl.data import Batch, DataSpec
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.losses.kernels import kernel_logits
 from fedssl.losses.numerics import unit
 from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.options.declaring import Formerly
+from fedssl.options.limits import Positive, Range, Share
 
 
 class MoCo(MomentumMethod):
@@ -33,20 +34,15 @@ class MoCo(MomentumMethod):
 
     def __init__(
         self,
-        temperature: float = 0.2,
-        queue_size: int = 4096,
-        gamma: float | None = None,
-        mixture_weight: float = 1.0,
-        gaussian_temperature: float = 0.3,
+        temperature: Positive[float] = 0.2,
+        queue_size: Annotated[int, Range(at_least=1, at_most=2**20)] = 4096,
+        gamma: Positive[float | None] = None,
+        mixture_weight: Share[float] = 1.0,
+        gaussian_temperature: Positive[float] = 0.3,
         fresh_queue: Annotated[bool, Formerly(False)] = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.temperature", temperature, above=0)
-        check_range("method.queue_size", queue_size, at_least=1, at_most=2**20)
-        check_range("method.gamma", gamma, above=0)
-        check_range("method.mixture_weight", mixture_weight, at_least=0, at_most=1)
-        check_range("method.gaussian_temperature", gaussian_temperature, above=0)
         if gamma is None and mixture_weight < 1:
             raise UsageError("--method.mixture_weight mixes two kernels: set --method.gamma too")
         check_memory("method.queue_size", 3 * queue_size * self.projection_dim)

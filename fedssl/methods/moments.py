@@ -1,8 +1,7 @@
 """Methods whose loss is made of a batch's moments, which the cohort can therefore pool."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from fedssl.errors import check_choice
 from fedssl.methods.base import Method
 
 Statistics = Literal["client", "cohort"]
@@ -19,7 +18,6 @@ class MomentMethod(Method):
     default_head_norm = "batch"
 
     def __init__(self, *, statistics: Statistics = "client", **kwargs: Any) -> None:
-        check_choice("method.statistics", statistics, get_args(Statistics))
         if statistics == "cohort" and kwargs.get("head_norm") is None:
             kwargs["head_norm"] = "group"
         super().__init__(**kwargs)

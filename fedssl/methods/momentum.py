@@ -1,15 +1,15 @@
 """What methods with a slowly moving target network share."""
 
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from fedssl.data import Batch, DataSpec
-from fedssl.errors import check_choice, check_range
 from fedssl.methods.base import Method
 from fedssl.models.freezing import copy_beside
 from fedssl.options.declaring import Formerly
+from fedssl.options.limits import Share
 
 TargetState = Literal["local", "reset", "shared"]
 
@@ -31,13 +31,11 @@ class MomentumMethod(Method):
 
     def __init__(
         self,
-        target_momentum: float = 0.99,
+        target_momentum: Share[float] = 0.99,
         target_state: Annotated[TargetState | None, Formerly(None)] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.target_momentum", target_momentum, at_least=0, at_most=1)
-        check_choice("method.target_state", target_state, get_args(TargetState))
         self.target_momentum = target_momentum
         self.target_state = target_state or self.default_target_state
         if self.target_state != self.default_target_state:

@@ -1,15 +1,15 @@
 """SimCLR (arXiv 2002.05709); with user verification, Federated SimCLR (arXiv 2405.02081)."""
 
-from typing import Any, get_args
+from typing import Any
 
 from torch import Tensor
 
-from fedssl.errors import check_choice, check_range
 from fedssl.losses.infonce import cosine_logits, info_nce
 from fedssl.losses.labels import same_label
 from fedssl.methods.base import Method
 from fedssl.models import Temperature, TemperatureSchedule
-from fedssl.schedules import Progress
+from fedssl.options.limits import Positive
+from fedssl.runtime.schedules import Progress
 
 
 class SimCLR(Method):
@@ -23,17 +23,12 @@ class SimCLR(Method):
 
     def __init__(
         self,
-        temperature: float = 0.5,
+        temperature: Positive[float] = 0.5,
         temperature_schedule: TemperatureSchedule = "constant",
-        final_temperature: float = 0.1,
+        final_temperature: Positive[float] = 0.1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.temperature", temperature, above=0)
-        check_range("method.final_temperature", final_temperature, above=0)
-        check_choice(
-            "method.temperature_schedule", temperature_schedule, get_args(TemperatureSchedule)
-        )
         self.tau = Temperature(temperature, temperature_schedule, final_temperature)
 
     @property

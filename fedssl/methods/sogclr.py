@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fedssl.data import DataSpec
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.losses.global_contrastive import global_contrast
 from fedssl.methods.simclr import SimCLR
+from fedssl.options.limits import PositiveShare
 
 
 class SogCLR(SimCLR):
@@ -23,9 +24,10 @@ class SogCLR(SimCLR):
     log_u: Tensor
     seen: Tensor
 
-    def __init__(self, temperature: float = 0.1, gamma: float = 0.9, **kwargs: Any) -> None:
+    def __init__(
+        self, temperature: float = 0.1, gamma: PositiveShare[float] = 0.9, **kwargs: Any
+    ) -> None:
         super().__init__(temperature=temperature, **kwargs)
-        check_range("method.gamma", gamma, above=0, at_most=1)
         if self.tau.schedule == "learned":
             raise UsageError(
                 "--method.temperature_schedule learned gets no gradient from SogCLR: "

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fedssl import losses
-from fedssl.errors import check_range
 from fedssl.losses.spectral import into_ball
 from fedssl.methods.moments import MomentMethod
 from fedssl.models import mlp
+from fedssl.options.limits import Positive
 
 
 class SpectralCL(MomentMethod):
@@ -21,9 +21,8 @@ class SpectralCL(MomentMethod):
 
     default_projection_dim = 1000
 
-    def __init__(self, mu: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, mu: Positive[float] = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("method.mu", mu, above=0)
         self.mu = mu
 
     def make_projector(self, feature_dim: int) -> nn.Module:

@@ -1,17 +1,31 @@
 """The loss terms that join any objective where the data calls for them."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
 from fedssl import losses
-from fedssl.data import Batch
+from fedssl.data import Batch, DataSpec
 from fedssl.losses.numerics import unit
+from fedssl.methods.context import Context
 from fedssl.models import CohortVerification, MomentVerification, UserVerification
 
-if TYPE_CHECKING:
-    from fedssl.methods.base import Method
+
+class Owner(Protocol):
+    """What a term reads of its method."""
+
+    spec: DataSpec
+    encoder: Any
+    context: Context
+    hidden_dim: int
+    user_verification: float
+    user_temperature: float
+    user_vectors: Any
+    label_weight: float
+
+    def track(self, name: str, value: Tensor | float) -> None: ...
+    def cohort_mean(self, name: str, value: Tensor, bound: float | None = None) -> Tensor: ...
 
 
 class Term(ABC):
@@ -20,11 +34,11 @@ class Term(ABC):
     name: ClassVar[str]
 
     @abstractmethod
-    def head_for(self, method: "Method", head: Any) -> nn.Module | None:
+    def head_for(self, method: Owner, head: Any) -> nn.Module | None:
         """The head that `method.spec` calls for, if any: the present `head` where it will do."""
 
     @abstractmethod
-    def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
+    def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
         """The weighted mean over `features`, which has a row for each view of each image."""
 
 
@@ -33,7 +47,7 @@ class NameTheClient(Term):
 
     name = "verifier"
 
-    def head_for(self, method: "Method", head: Any) -> nn.Module | None:
+    def head_for(self, method: Owner, head: Any) -> nn.Module | None:
         clients, temperature = method.spec.clients, method.user_temperature
         if method.user_verification == 0 or clients == 1:
             return None
@@ -46,7 +60,7 @@ class NameTheClient(Term):
             return head
         return UserVerification(*widths, clients, temperature)
 
-    def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
+    def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
         if isinstance(head, MomentVerification):
             if method.context.cohort.is_alone:
                 return features.new_zeros(())
@@ -80,7 +94,7 @@ class PredictTheLabel(Term):
 
     name = "label_head"
 
-    def head_for(self, method: "Method", head: Any) -> nn.Module | None:
+    def head_for(self, method: Owner, head: Any) -> nn.Module | None:
         spec = method.spec
         fits = head is not None and getattr(head, "out_features", spec.classes) == spec.classes
         if fits or not (method.label_weight > 0 and spec.labelled):
@@ -88,6 +102,6 @@ class PredictTheLabel(Term):
         kind = NormalisedLinear if method.label_norm else nn.Linear
         return kind(method.encoder.feature_dim, spec.classes)
 
-    def loss(self, method: "Method", head: Any, features: Tensor, batch: Batch) -> Tensor:
+    def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
         labels = batch.labels.repeat(len(features) // len(batch))
         return method.label_weight * losses.label_cross_entropy(head(features), labels)

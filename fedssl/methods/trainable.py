@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -14,16 +14,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from fedssl.data import Batch
-from fedssl.devices import to_device
-from fedssl.errors import check_choice, check_range
 from fedssl.methods.context import Context
 from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, align_gradients, make_optimizer
 from fedssl.models import Encoder
 from fedssl.options.declaring import Configurable, Formerly
-from fedssl.schedules import Progress, Schedule, rate_factor
+from fedssl.options.limits import BelowOne, NonNegative, Positive, PositiveShare, Range
+from fedssl.runtime.devices import to_device
+from fedssl.runtime.schedules import Progress, Schedule, rate_factor
 
 # An optimiser must hold its rates as float32, with room for Adam's correction.
 _MAX_RATE = 1e30
+_OF_ENCODER = ("encoder", "pretrained", "encoder_weights", "norm")
+_OF_OPTIMISER = ("lr", "optimizer", "momentum", "weight_decay", "gradient_clip")
+_OF_SCHEDULE = ("schedule", "warmup")
 
 
 class Trainable(Configurable, LightningModule):
@@ -43,33 +46,29 @@ class Trainable(Configurable, LightningModule):
             0.001 under weight decay, and otherwise lars is sgd.
     """
 
+    flag_prefix = "method."
+    # A method takes these so that it can train alone, but they are flags of the whole run.
+    other_flags: ClassVar = {name: name for name in (*_OF_ENCODER, *_OF_OPTIMISER, *_OF_SCHEDULE)}
+
     encoder: Encoder
 
     def __init__(
         self,
         *,
-        head_warmup: Annotated[int, Formerly(0)] = 0,
-        head_lr: Annotated[float | None, Formerly(None)] = None,
-        lr: float = 0.1,
+        head_warmup: Annotated[NonNegative[int], Formerly(0)] = 0,
+        head_lr: Annotated[
+            Annotated[float | None, Range(above=0, at_most=_MAX_RATE)], Formerly(None)
+        ] = None,
+        lr: Annotated[float, Range(at_least=0, at_most=_MAX_RATE)] = 0.1,
         optimizer: OptimizerName = "sgd",
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        gradient_clip: Annotated[float | None, Formerly(None)] = None,
+        momentum: BelowOne[float] = 0.0,
+        weight_decay: Annotated[float, Range(at_least=0, at_most=_MAX_RATE)] = 0.0,
+        gradient_clip: Annotated[Positive[float | None], Formerly(None)] = None,
         schedule: Schedule = "constant",
-        warmup: int = 0,
-        lars_trust: Annotated[float | None, Formerly(None)] = LARS_TRUST,
+        warmup: NonNegative[int] = 0,
+        lars_trust: Annotated[PositiveShare[float | None], Formerly(None)] = LARS_TRUST,
     ) -> None:
         super().__init__()
-        check_range("method.head_warmup", head_warmup, at_least=0)
-        check_range("method.head_lr", head_lr, above=0, at_most=_MAX_RATE)
-        check_range("lr", lr, at_least=0, at_most=_MAX_RATE)
-        check_choice("optimizer", optimizer, get_args(OptimizerName))
-        check_range("momentum", momentum, at_least=0, below=1)
-        check_range("weight_decay", weight_decay, at_least=0, at_most=_MAX_RATE)
-        check_range("gradient_clip", gradient_clip, above=0)
-        check_choice("schedule", schedule, get_args(Schedule))
-        check_range("warmup", warmup, at_least=0)
-        check_range("method.lars_trust", lars_trust, above=0, at_most=1)
         self.head_warmup, self.head_lr = head_warmup, head_lr
         self.lr, self.schedule, self.warmup = lr, schedule, warmup
         self.gradient_clip, self.lars_trust = gradient_clip, lars_trust

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl import losses
-from fedssl.errors import check_range
 from fedssl.losses.redundancy import vicreg_of
 from fedssl.methods.memory import check_memory
 from fedssl.methods.moments import MomentMethod
+from fedssl.options.limits import NonNegative, Positive
 
 
 class VICReg(MomentMethod):
@@ -28,17 +28,13 @@ class VICReg(MomentMethod):
 
     def __init__(
         self,
-        invariance: float = 25.0,
-        variance: float = 25.0,
-        covariance: float = 1.0,
-        scale: float = 0.04,
+        invariance: NonNegative[float] = 25.0,
+        variance: NonNegative[float] = 25.0,
+        covariance: NonNegative[float] = 1.0,
+        scale: Positive[float] = 0.04,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("method.invariance", invariance, at_least=0)
-        check_range("method.variance", variance, at_least=0)
-        check_range("method.covariance", covariance, at_least=0)
-        check_range("method.scale", scale, above=0)
         check_memory("method.projection_dim", 8 * self.projection_dim**2)
         self.term_weights, self.scale = (invariance, variance, covariance), scale
 

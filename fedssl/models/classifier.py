@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError
-from fedssl.files import CLASSIFIER_FILE
 from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import Encoder
 from fedssl.models.export import blank_encoder, describe, read_metadata
 from fedssl.models.sealed import load_sealed, save_sealed
+from fedssl.runtime.files import CLASSIFIER_FILE
 
 
 class Classifier(nn.Module):

@@ -11,10 +11,11 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
-from fedssl.errors import UsageError, check_choice
+from fedssl.errors import UsageError
 from fedssl.models import cct, published, timm_models, vit
 from fedssl.models.freezing import still_frozen
 from fedssl.models.small_maps import speed_up_small_maps
+from fedssl.options.limits import check_choice
 
 EncoderNorm = Literal["group", "batch"]
 

@@ -9,12 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedssl.errors import UsageError, check_format
-from fedssl.files import ENCODER_FILE
+from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
+from fedssl.runtime.files import ENCODER_FILE, check_format
 
 
 def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:

@@ -11,11 +11,11 @@ from safetensors.torch import save
 from torch import nn
 
 from fedssl.errors import UsageError
-from fedssl.files import replacing
 from fedssl.models import timm_models
 from fedssl.models.classifier import Classifier
 from fedssl.models.encoders import Encoder
 from fedssl.models.sealed import FORMAT_VERSION
+from fedssl.runtime.files import replacing
 
 _TOLERANCE = 1e-3
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedssl.errors import UsageError
-from fedssl.files import ENCODER_FILE
 from fedssl.models import timm_models
+from fedssl.runtime.files import ENCODER_FILE
 
 Tensors = dict[str, Tensor]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from safetensors.torch import load, save
 from torch import Tensor
 
-from fedssl.checksums import UNSEALED, is_intact, seal
 from fedssl.errors import UsageError
-from fedssl.files import replacing
+from fedssl.runtime.checksums import UNSEALED, is_intact, seal
+from fedssl.runtime.files import replacing
 
 FORMAT_VERSION = 1
 

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from fedssl.schedules import Progress, interpolate
+from fedssl.runtime.schedules import Progress, interpolate
 
 TemperatureSchedule = Literal["constant", "cosine", "linear", "learned"]
 

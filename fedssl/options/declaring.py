@@ -3,14 +3,15 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 
 from fedssl.errors import UsageError
+from fedssl.options.limits import check_arguments
 
 _Type = TypeVar("_Type")
 
@@ -29,14 +30,22 @@ class Formerly:
 
 
 class Configurable:
-    """Remembers what it was made with, so that a run can store its options.
+    """Holds its arguments to their limits, and remembers them so that a run can store them.
 
     Attributes:
+        flag_prefix: What stands before the name of an argument in its flag.
+        other_flags: The flags of the arguments that do not follow that rule.
         made_with: The arguments of each constructor in the class's ancestry, as plain values.
             Where two have the same name, the outermost counts.
     """
 
+    flag_prefix: ClassVar[str] = ""
+    other_flags: ClassVar[Mapping[str, str]] = {}
     made_with: dict[str, Any]
+
+    @classmethod
+    def flag_of(cls, argument: str) -> str:
+        return cls.other_flags.get(argument, cls.flag_prefix + argument)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -87,6 +96,7 @@ def _remembering(constructor: Callable[..., None], cls: type) -> Callable[..., N
     def remember(self: Configurable, *args: Any, **kwargs: Any) -> None:
         __class__ = cls  # noqa: F841 - lets Lightning's save_hyperparameters see past this frame
         given = dict(zip(positional, args, strict=False)) | kwargs
+        check_arguments(cls, given, self.flag_of)
         known = defaults | {name: plain(value) for name, value in given.items()}
         vars(self)["made_with"] = known | vars(self).get("made_with", {})
         constructor(self, *args, **kwargs)

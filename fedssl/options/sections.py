@@ -3,16 +3,16 @@
 import argparse
 import copy
 import functools
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedssl.errors import UsageError
 from fedssl.options.declaring import refuse_stand_in
 from fedssl.options.layers import NO_VALUE
+from fedssl.options.limits import annotations
 
 
 class Section:
@@ -66,7 +66,7 @@ class Section:
 
     def _hints(self, flag: str) -> Iterator[Any]:
         name = self.argument(flag)
-        return (hints[name] for hints in map(_annotations, self.cls.__mro__) if name in hints)
+        return (hints[name] for hints in map(annotations, self.cls.__mro__) if name in hints)
 
     def _wanted(self, flag: str) -> str:
         hint = next(self._hints(flag), type(self.defaults[flag]))
@@ -97,16 +97,6 @@ class _Parser(ArgumentParser):
         if options.pop("required", False):
             self.without_default.add(names[0].removeprefix("--"))
         return super().add_argument(*names, **options)
-
-
-@functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
-    if not inspect.isfunction(constructor := vars(cls).get("__init__")):
-        return {}
-    try:
-        return get_type_hints(constructor, include_extras=True)
-    except NameError:  # a type that is imported only for checking
-        return constructor.__annotations__
 
 
 def _spellings(text: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedssl.intervals import FEWEST_TO_VALIDATE, wilson_interval
+from fedssl.runtime.intervals import FEWEST_TO_VALIDATE, wilson_interval
 
 
 def about_best(choice: Mapping[str, Any], last: int | None) -> Iterator[str]:

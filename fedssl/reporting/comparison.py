@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from scipy import stats
 
 from fedssl.errors import UsageError
-from fedssl.intervals import Interval, mean_interval, paired_p_value
 from fedssl.reporting.columns import Column, by_seed, is_share
 from fedssl.reporting.confounds import confounds
 from fedssl.reporting.grouping import Groups, Names, group_by_options
+from fedssl.runtime.intervals import Interval, mean_interval, paired_p_value
 from fedssl.storage import RunRecord
 
 __all__ = ["Comparison", "Groups", "group_by_options", "is_share"]

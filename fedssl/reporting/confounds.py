@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from fedssl.reporting.columns import by_seed
 from fedssl.reporting.grouping import Groups
+from fedssl.runtime.text import listed
 from fedssl.storage import RunRecord
-from fedssl.text import listed
 
 _IMAGES_TOLERANCE = 0.02
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedssl.reporting.fonts import add_fallbacks
-from fedssl.text import printable
+from fedssl.runtime.text import printable
 
 _STYLE = {
     "text.parse_math": False,  # a class may be called $5 to $10

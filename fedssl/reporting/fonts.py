@@ -8,7 +8,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 
 def add_fallbacks(figure: Figure) -> None:

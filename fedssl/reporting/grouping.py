@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.files import ENCODER_FILE
 from fedssl.options.effect import OLD_READING, with_effect
+from fedssl.runtime.files import ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
 
 Groups = Mapping[str, Sequence[RunRecord]]

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 import jinja2
 from matplotlib.figure import Figure
 
-from fedssl.files import replacing
 from fedssl.reporting import curves, pictures
 from fedssl.reporting.best import about_best
 from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.symptoms import symptoms
+from fedssl.runtime.files import replacing
+from fedssl.runtime.text import printable
 from fedssl.storage import RunRecord
-from fedssl.storage.exhibits import Exhibits
+from fedssl.storage.report_data import ReportData
 from fedssl.storage.site_table import sites_in_words
-from fedssl.text import printable
 
 # Each figure's heading, and how to read it.
 _SECTIONS = {
@@ -53,19 +53,19 @@ _HEADLINE = (
 
 def write_report(run: RunRecord) -> dict[str, Figure]:
     """Returns the figures, by name."""
-    exhibits = Exhibits.read(run.folder.exhibits)
+    shown = ReportData.read(run.folder.report_data)
     with styled():
         drawn = {
-            "mistakes": pictures.mistakes(exhibits),
+            "mistakes": pictures.mistakes(shown),
             "learning": curves.curves(run, curves.LEARNING),
-            "holdings": pictures.holdings(exhibits),
-            "views": pictures.views(exhibits),
+            "holdings": pictures.holdings(shown),
+            "views": pictures.views(shown),
             "diagnostics": curves.curves(run, curves.DIAGNOSTICS),
             "spectrum": curves.spectra(run),
             "temperatures": curves.curves(run, curves.TEMPERATURES),
-            "distributions": pictures.histograms(exhibits),
-            "map": pictures.embedding_map(exhibits),
-            "neighbours": pictures.neighbours(exhibits),
+            "distributions": pictures.histograms(shown),
+            "map": pictures.embedding_map(shown),
+            "neighbours": pictures.neighbours(shown),
         }
         figures = {name: figure for name, figure in drawn.items() if figure}
         page = _template().render(
@@ -77,7 +77,7 @@ def write_report(run: RunRecord) -> dict[str, Figure]:
             best=" ".join(about_best(run.folder.read_choice(), run.summary["round"])),
             headline=_headline(run),
             sections=_sections(figures),
-            classes=list(map(printable, exhibits.classes)),
+            classes=list(map(printable, shown.classes)),
         )
     with replacing(run.folder.report) as file:
         file.write(page.encode())

@@ -1,4 +1,4 @@
-"""Figures of a run's exhibits. Each function gives None where there is nothing to show."""
+"""Figures of a run's `ReportData`. Each function gives None where there is nothing to show."""
 
 import warnings
 
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedssl.reporting.drawing import label, panels, show_grid
-from fedssl.storage.exhibits import Exhibits
+from fedssl.storage.report_data import ReportData
 
 _MOST_NAMES = 20
 _HISTOGRAMS = {
@@ -18,11 +18,11 @@ _HISTOGRAMS = {
 }
 
 
-def holdings(exhibits: Exhibits) -> Figure | None:
-    if "classes" not in exhibits.arrays:
+def holdings(shown: ReportData) -> Figure | None:
+    if "classes" not in shown.arrays:
         return None
-    counts, turns = exhibits.arrays["classes"], exhibits.arrays.get("rotations")
-    names = [*exhibits.classes, "no label"]
+    counts, turns = shown.arrays["classes"], shown.arrays.get("rotations")
+    names = [*shown.classes, "no label"]
     used = len(names) - (not counts[:, -1].any())
     maps = {"Classes": (counts[:, :used], names[:used])}
     if turns is not None:
@@ -37,7 +37,7 @@ def holdings(exhibits: Exhibits) -> Figure | None:
             order = np.argsort(values.argmax(axis=1), kind="stable")
             axes.set(xticks=[], xlabel=f"the first {len(values)} clients, sorted by largest share")
         else:
-            axes.set_xticks(order, map(label, exhibits.clients), rotation=40, ha="right")
+            axes.set_xticks(order, map(label, shown.clients), rotation=40, ha="right")
             axes.set_xlabel("client")
         # Images without a label are often most, and would wash out the classes.
         darkest = values[:, : -1 if rows[-1] == "no label" else None].max(initial=0) or None
@@ -52,27 +52,25 @@ def holdings(exhibits: Exhibits) -> Figure | None:
     return figure
 
 
-def views(exhibits: Exhibits) -> Figure | None:
-    return sheet(exhibits.arrays.get("views"), ["image", "view 1", "view 2"])
+def views(shown: ReportData) -> Figure | None:
+    return sheet(shown.arrays.get("views"), ["image", "view 1", "view 2"])
 
 
-def neighbours(exhibits: Exhibits) -> Figure | None:
-    return sheet(exhibits.arrays.get("neighbours"), ["test image", "nearest", *"2345"])
+def neighbours(shown: ReportData) -> Figure | None:
+    return sheet(shown.arrays.get("neighbours"), ["test image", "nearest", *"2345"])
 
 
-def mistakes(exhibits: Exhibits) -> Figure | None:
-    if (images := exhibits.arrays.get("mistakes/images")) is None:
+def mistakes(shown: ReportData) -> Figure | None:
+    if (images := shown.arrays.get("mistakes/images")) is None:
         return None
     figure = Figure((10, 2.1 * -(-len(images) // 6)), layout="constrained")
-    cases = zip(
-        *exhibits.arrays["mistakes/classes"], exhibits.arrays["mistakes/confidence"], strict=True
-    )
+    cases = zip(*shown.arrays["mistakes/classes"], shown.arrays["mistakes/confidence"], strict=True)
     for place, (truth, guess, confidence) in enumerate(cases):
         show_grid(
             axes := figure.add_subplot(-(-len(images) // 6), 6, place + 1),
             images[None, None, place],
         )
-        said, labelled = (label(exhibits.classes[number], 20) for number in (guess, truth))
+        said, labelled = (label(shown.classes[number], 20) for number in (guess, truth))
         axes.set_title(f"{said} ({confidence:.0%})", fontsize=8)
         axes.set_xlabel(f"is {labelled}", fontsize=8)
     return figure
@@ -88,29 +86,29 @@ def sheet(images: np.ndarray | None, rows: list[str]) -> Figure | None:
     return figure
 
 
-def embedding_map(exhibits: Exhibits) -> Figure | None:
+def embedding_map(shown: ReportData) -> Figure | None:
     from sklearn.manifold import TSNE  # slow to import
 
-    features = exhibits.arrays.get("map/features", np.empty(0)).astype(np.float32)
+    features = shown.arrays.get("map/features", np.empty(0)).astype(np.float32)
     if len(features) < 4 or not np.ptp(features, axis=0).any():
         return None
     tsne = TSNE(perplexity=min(30, len(features) / 4), max_iter=500, random_state=0)
     with warnings.catch_warnings(action="ignore"):
         points = tsne.fit_transform(features)
     figure, (left, right) = panels(2, height=4.4)
-    _scatter(left, points, exhibits.arrays["map/classes"], exhibits.classes, "By class")
-    _scatter(right, points, exhibits.arrays["map/clients"], exhibits.clients, "By client")
+    _scatter(left, points, shown.arrays["map/classes"], shown.classes, "By class")
+    _scatter(right, points, shown.arrays["map/clients"], shown.clients, "By client")
     return figure
 
 
-def histograms(exhibits: Exhibits) -> Figure | None:
-    found = [name for name in _HISTOGRAMS if name in exhibits.arrays]
+def histograms(shown: ReportData) -> Figure | None:
+    found = [name for name in _HISTOGRAMS if name in shown.arrays]
     if not found:
         return None
     figure, all_axes = panels(len(found))
     for axes, name in zip(all_axes, found, strict=True):
         title, counted = _HISTOGRAMS[name]
-        values = exhibits.arrays[name].astype(float)
+        values = shown.arrays[name].astype(float)
         axes.hist(values, 25, range=(values.min() - 1e-3, values.max() + 1e-3))
         axes.set(xlabel=title, ylabel=counted)
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))

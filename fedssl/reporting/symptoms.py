@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from fedssl.errors import COLLAPSE
-
 # One round's accuracy of verification is that of a few batches, so several rounds are averaged.
+COLLAPSE = (
+    "the representation has collapsed to very few dimensions. If it does not recover, try a lower "
+    "--lr or --server.lr, a --server.warmup, or a lower --method.temperature"
+)
 _LAST_ROUNDS = 10
 
 Rows = Sequence[Mapping[str, float]]

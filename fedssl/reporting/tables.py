@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
-from fedssl.text import for_spreadsheet, printable
+from fedssl.runtime.text import for_spreadsheet, printable
 
 Format = Literal["text", "markdown", "latex", "csv"]
 Cells = Sequence[Sequence[str]]

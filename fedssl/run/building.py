@@ -12,11 +12,12 @@ from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.models.encoders import patch_size
 from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
+from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
-from fedssl.run.place import Place
 from fedssl.run.run import Run
-from fedssl.seeding import check_seed, seeded
+from fedssl.run.workspace import Workspace
+from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunFolder
 
 _NOT_INHERITED = {"stop_after", *(field.name for field in dataclasses.fields(Hardware))}
@@ -33,7 +34,7 @@ def configure(layers: list[Layer]) -> Config:
         if not config.origin.is_trained:
             return config
         recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
-        return Config([recipe | _gentle(merged, config), *layers])
+        return Config([recipe | _for_trained_encoder(merged, config), *layers])
     if not (path := RunFolder(resume).config).is_file():
         raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
     stored = {flag: text for flag, text in read_file(path).items() if flag not in _NOT_INHERITED}
@@ -42,7 +43,7 @@ def configure(layers: list[Layer]) -> Config:
     return config
 
 
-def _gentle(given: Layer, config: Config) -> Layer:
+def _for_trained_encoder(given: Layer, config: Config) -> Layer:
     """For a trained encoder, what its method cannot choose itself."""
     # Adam's first step moves every weight by its rate, however little the clients moved it.
     layer = {} if any(flag.startswith("server") for flag in given) else {"server": "FedAvg"}
@@ -54,8 +55,8 @@ def _gentle(given: Layer, config: Config) -> Layer:
 def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
     """The cheap parts come first, so that a mistake in them does not wait for the data."""
     started = time.monotonic()
-    Place(config)
-    check_seed("seed", config["seed"])
+    Workspace(config)
+    SEEDS.check("seed", config["seed"])
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
         if parts["privacy"] and config["centralized"]:

@@ -12,6 +12,7 @@ from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProb
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy, Uncompressed
+from fedssl.methods import Method
 from fedssl.models.adapters import Full
 from fedssl.models.export import is_exported
 from fedssl.models.origin import Origin
@@ -33,22 +34,6 @@ from fedssl.run.roles import CALLBACK, ROLES
 from fedssl.run.switching import lost_in_switch
 from fedssl.run.tracking import Tracking
 
-# A method takes these so that it can train alone, but their flags have no `method.` before them.
-_PLAIN_METHOD_FLAGS = frozenset(
-    [
-        "encoder",
-        "pretrained",
-        "encoder_weights",
-        "norm",
-        "lr",
-        "optimizer",
-        "momentum",
-        "weight_decay",
-        "gradient_clip",
-        "schedule",
-        "warmup",
-    ]
-)
 _PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder"])
 _AS_THE_PROBE = frozenset(["every", "labels", "hidden_labels"])
 _RENAMED = {"method.gradient_clip": "gradient_clip"}
@@ -257,7 +242,7 @@ class Config:
 
 
 def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
-    own = section(classes["method"], "method", _PLAIN_METHOD_FLAGS | {"adapter"})
+    own = section(classes["method"], "method", frozenset([*Method.other_flags, "adapter"]))
     plain = section(classes["method"], "", frozenset(["adapter", *map(own.argument, own.flags)]))
     return {
         "run": [section(RunOptions)],
@@ -310,7 +295,7 @@ def _convert(texts: Layer, sections: list[Section]) -> dict[str, Any]:
 
 
 def _unknown(flag: str, owners: dict[str, Section]) -> str:
-    if flag in _PLAIN_METHOD_FLAGS or flag == "adapter":
+    if flag in Method.other_flags or flag == "adapter":
         return f"--method does not take --{flag}: let its __init__ pass **kwargs on to super()"
     group, _, name = flag.rpartition(".")
     if group == "adapter":

@@ -12,23 +12,26 @@ from fedssl.reporting.best import about_best
 from fedssl.reporting.symptoms import symptoms
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
-from fedssl.run.place import Place
+from fedssl.run.workspace import Workspace
+from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder
 from fedssl.storage.site_table import sites_in_words
-from fedssl.text import listed, printable
 
 
 def start(
-    model: Federation | Method, experiment: Federation | Pooled, config: Config, place: Place
+    model: Federation | Method,
+    experiment: Federation | Pooled,
+    config: Config,
+    workspace: Workspace,
 ) -> Iterator[str]:
     method = model.method if isinstance(model, Federation) else model
     yield (
-        f"{config['method']} with {method.architecture} on {place.hardware.device_type} "
+        f"{config['method']} with {method.architecture} on {workspace.hardware.device_type} "
         f"({config['precision']}); {_who(experiment, config)}"
     )
     if method.origin.is_trained or not isinstance(method.adapter, Full):
         yield _adapting(method, config)
-    if not place.options.resume:
+    if not workspace.options.resume:
         yield from map(printable, config.dropped())
     data = experiment.data
     yield from describe_data(data, config["data.source"])
@@ -40,18 +43,18 @@ def start(
             "Centralized: the client and server settings (server, algorithm, user "
             "verification) are dropped; they only fix how many images a round sees."
         )
-    if budget := place.options.image_budget:
-        yield f"The budget of {budget:,} images comes to {place.options.rounds} rounds."
+    if budget := workspace.options.image_budget:
+        yield f"The budget of {budget:,} images comes to {workspace.options.rounds} rounds."
     yield from _labels(experiment, config)
     if isinstance(experiment, Federation):
         yield from _faults(experiment)
-        yield from _privacy(experiment, place.options.rounds)
+        yield from _privacy(experiment, workspace.options.rounds)
         if experiment.secure_threshold and config["classifier.self_training"]:
             yield (
                 "Warning: some sums of self-training are over one image, which secure aggregation "
                 "cannot hide. --classifier.self_training 0 sends none."
             )
-    if model.global_step and not place.folder.checkpoint.exists():
+    if model.global_step and not workspace.folder.checkpoint.exists():
         yield "Warning: this model was trained before, so round 0 is not its untrained state."
 
 

@@ -14,7 +14,7 @@ from fedssl.models import Encoder, load_encoder
 from fedssl.models.adapters.lora import merged
 from fedssl.options.layers import read_file
 from fedssl.run.config import Config
-from fedssl.seeding import seeded
+from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunRecord
 
 

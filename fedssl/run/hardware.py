@@ -16,8 +16,9 @@ from lightning.pytorch.plugins.environments import (
 )
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable
+from fedssl.options.limits import Count, Range, check_fields
 from fedssl.run.allocator import keep_freed_memory
 from fedssl.run.options import seconds_in
 from fedssl.site.precision import precision_plugin
@@ -43,16 +44,15 @@ class Hardware:
 
     accelerator: Changeable[Literal["auto", "cpu", "cuda", "gpu", "mps"]] = "auto"
     devices: Changeable[int | list[int] | Literal["auto"] | None] = None
-    num_nodes: Changeable[int | None] = None
+    num_nodes: Changeable[Count[int | None]] = None
     rank_timeout: Changeable[str] = "6h"
 
     def __post_init__(self) -> None:
         if isinstance(self.devices, int) and self.devices != -1:  # Lightning's other word for auto
-            check_range("devices", self.devices, at_least=1, at_most=_MAX_DEVICES)
-        check_range("num_nodes", self.num_nodes, at_least=1)
-        check_choice("accelerator", self.accelerator, ["auto", "cpu", "cuda", "gpu", "mps"])
+            Range(at_least=1, at_most=_MAX_DEVICES).check("devices", self.devices)
+        check_fields(self)
         timeout = seconds_in(self.rank_timeout, "rank_timeout")
-        check_range("rank_timeout in seconds", timeout, at_least=1, at_most=_MAX_TIMEOUT_S)
+        Range(at_least=1, at_most=_MAX_TIMEOUT_S).check("rank_timeout in seconds", timeout)
         if self.device_type == "cuda" and not torch.cuda.is_available():
             raise UsageError(f"--accelerator {self.accelerator} finds no CUDA GPU: use cpu or auto")
         if self.device_type == "mps" and not MPSAccelerator.is_available():

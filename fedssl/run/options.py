@@ -3,9 +3,11 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Annotated
 
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable
+from fedssl.options.limits import Count, Range, check_fields
 
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*(d|h|m|s)(?:ays?|ours?|rs?|ins?|inutes?|ecs?|econds?)?\s*"
@@ -28,10 +30,10 @@ class RunOptions:
         report: Whether to write report.html, and the sample images that it shows.
     """
 
-    rounds: Changeable[int] = 100
-    image_budget: Changeable[int | None] = None
+    rounds: Changeable[Count[int]] = 100
+    image_budget: Changeable[Annotated[int | None, Range(at_least=1, at_most=10**15)]] = None
     centralized: bool = False
-    eval_every: Changeable[int] = 50
+    eval_every: Changeable[Count[int]] = 50
     out: str | None = None
     resume: str | None = None
     stop_after: Changeable[str | None] = None
@@ -39,9 +41,7 @@ class RunOptions:
     report: Changeable[bool] = True
 
     def __post_init__(self) -> None:
-        check_range("rounds", self.rounds, at_least=1)
-        check_range("image_budget", self.image_budget, at_least=1, at_most=10**15)
-        check_range("eval_every", self.eval_every, at_least=1)
+        check_fields(self)
         if min(self.stop_round, self.stop_seconds) == 0:
             raise UsageError("--stop_after must be above 0")
 

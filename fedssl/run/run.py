@@ -18,7 +18,7 @@ from PIL import Image
 from fedssl.callbacks import FederatedClassifier, Measure
 from fedssl.callbacks.final import MeasureOnEarlyStop
 from fedssl.callbacks.guard import FiniteWeights
-from fedssl.callbacks.keeper import Keeper
+from fedssl.callbacks.model_files import ModelFiles
 from fedssl.callbacks.monitors import KnownMonitors, check_monitors
 from fedssl.callbacks.pooled_rounds import PooledRounds
 from fedssl.callbacks.progress import RoundBar
@@ -27,20 +27,21 @@ from fedssl.callbacks.report_samples import ReportSamples
 from fedssl.callbacks.saver import Saver
 from fedssl.callbacks.signals import StopSignals
 from fedssl.callbacks.site_table import SiteTable
-from fedssl.errors import Diverged, UsageError, shortage
+from fedssl.errors import Diverged, UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.methods import Method
 from fedssl.options.effect import CHANGEABLE_WITH_EFFECT
-from fedssl.quiet import quiet_lightning
 from fedssl.run import describe
 from fedssl.run.budget import rounds_for
 from fedssl.run.config import Config
-from fedssl.run.place import Place
 from fedssl.run.resume import check_resumable
 from fedssl.run.settings import config_of, settle, usual_measures
 from fedssl.run.tracking import Tracking
+from fedssl.run.workspace import Workspace
+from fedssl.runtime.quiet import quiet_lightning
+from fedssl.runtime.shortage import shortage
+from fedssl.runtime.text import listed
 from fedssl.storage import RunRecord, code
-from fedssl.text import listed
 
 _FOR_WANDB = ("holdings", "views", "spectrum", "map", "neighbours")
 _PEER_FAULTS = {
@@ -91,13 +92,13 @@ class Run:
         self.config = config or config_of(model, pooled, measures, callbacks, wandb, options)
         if budget := self.config.make("run").image_budget:
             self.config.given["rounds"] = rounds_for(budget, experiment)
-        self.place = Place(self.config)
-        self.folder, self.options = self.place.folder, self.place.options
+        self.workspace = Workspace(self.config)
+        self.folder, self.options = self.workspace.folder, self.workspace.options
         self.started = time.monotonic()
         self.failure: Exception | None = None
         if measures is None:
             measures = usual_measures(self.config)
-            measures += [ReportSamples(self.folder.exhibits)] * self.options.report
+            measures += [ReportSamples(self.folder.report_data)] * self.options.report
         self.callbacks = [
             *(FiniteWeights(), *([PooledRounds()] if pooled else [])),
             *(*measures, *callbacks, KnownMonitors(), MeasureOnEarlyStop()),
@@ -111,7 +112,7 @@ class Run:
             if model.account:
                 model.account.check_budget(self.options.rounds)
         method = model.method if isinstance(model, Federation) else model
-        settle(self.config, method, experiment, self.place.hardware.device_type)
+        settle(self.config, method, experiment, self.workspace.hardware.device_type)
 
     def fit(self) -> dict[str, Any]:
         """Train, and return what `summary.json` holds. Ranks after the first get nothing.
@@ -123,17 +124,17 @@ class Run:
             raise self.failure
         if status:
             raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
-        return RunRecord(self.folder.path).summary if self.place.is_first else {}
+        return RunRecord(self.folder.path).summary if self.workspace.is_first else {}
 
     def train(self) -> int:
         """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
-        options, folder, is_first = self.options, self.folder, self.place.is_first
+        options, folder, is_first = self.options, self.folder, self.workspace.is_first
         identity = self.identity()
         with ExitStack() as stack:
             stack.enter_context(quiet_lightning())
             if is_first:
                 stack.enter_context(folder.claimed())
-                self.place.check_unused()  # another process may have come while the data loaded
+                self.workspace.check_unused()  # another process may have come while the data loaded
             done, identity["wandb_id"] = self._find_start(identity)
             if done == options.rounds:
                 self._load_weights()
@@ -142,13 +143,13 @@ class Run:
             logger, callbacks = RoundLogger(str(folder.path)), list(self.callbacks)
             if is_first:
                 logger.experiment = stack.enter_context(
-                    self.place.tracking.started(
+                    self.workspace.tracking.started(
                         folder.path, identity["config"], identity["wandb_id"]
                     )
                 )
                 identity["wandb_id"] = logger.experiment.id
                 folder.metrics.cut_back(-1 if done is None else done)
-                self._say(*describe.start(self.model, self.experiment, self.config, self.place))
+                self._say(*describe.start(self.model, self.experiment, self.config, self.workspace))
                 self._say(*describe.lost_rows(folder, done))
                 folder.write_config(self.config.nested())
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
@@ -179,7 +180,7 @@ class Run:
     def how_to_resume(self) -> str:
         if not self.is_from_flags:
             return f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
-        return self.place.how_to_resume()
+        return self.workspace.how_to_resume()
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must have in common with this one."""
@@ -198,7 +199,7 @@ class Run:
             classifiers = [c for c in self.callbacks if isinstance(c, FederatedClassifier)]
             if classifiers and self.site_table.suits(model, classifiers[0]):
                 yield self.site_table(model, classifiers[0], self.folder)
-        yield Keeper(self.folder, metric)
+        yield ModelFiles(self.folder, metric)
 
     def _provenance(self, done: int | None) -> dict[str, Any]:
         """What `compare` needs to hold this run against those of other code and releases."""
@@ -238,7 +239,7 @@ class Run:
     def _fit(
         self, callbacks: list[Callback], saver: Saver, logger: RoundLogger, resuming: bool
     ) -> int:
-        trainer = self.place.hardware.make_trainer(
+        trainer = self.workspace.hardware.make_trainer(
             self.config["precision"] if self.pooled else "32-true",
             max_epochs=self.options.rounds,
             callbacks=[*callbacks, saver],
@@ -256,7 +257,7 @@ class Run:
             if (line := _in_one_line(error, trainer)) is None:
                 raise
             # The other ranks hear of a divergence, but a shortage is known only where it struck.
-            if self.place.is_first or shortage(error):
+            if self.workspace.is_first or shortage(error):
                 print(f"error: {line}", file=sys.stderr, flush=True)
             self.failure = error
             return 1
@@ -285,7 +286,7 @@ class Run:
         return [f"{state} To go on: {self.how_to_resume()}"] if is_unfinished else []
 
     def _say(self, *lines: str) -> None:
-        if self.place.is_first and lines:
+        if self.workspace.is_first and lines:
             print(*lines, sep="\n", flush=True)
 
 

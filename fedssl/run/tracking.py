@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fedssl.errors import UsageError, check_choice
+from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable
+from fedssl.options.limits import check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Tracking:
     group: Changeable[str | None] = None
 
     def __post_init__(self) -> None:
-        check_choice("wandb.mode", self.mode, ["online", "offline", "disabled"])
+        check_fields(self, "wandb.")
 
     @contextmanager
     def started(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:

@@ -5,10 +5,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from fedssl.data import ImageData
-from fedssl.quiet import quiet_lightning
 from fedssl.run.building import make_parts
 from fedssl.run.config import Config
-from fedssl.seeding import seeded
+from fedssl.runtime.quiet import quiet_lightning
+from fedssl.runtime.seeding import seeded
 
 _MOST_CLIENTS = 10
 _NAMES = ("comm/bytes_down", "comm/bytes_up", "train/clients")

@@ -14,10 +14,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from fedssl.checksums import UNSEALED, is_intact, seal
-from fedssl.devices import all_to_device, start_host_copies, wait_for
 from fedssl.errors import UsageError
-from fedssl.ranks import Ranks
+from fedssl.runtime.checksums import UNSEALED, is_intact, seal
+from fedssl.runtime.devices import all_to_device, start_host_copies, wait_for
+from fedssl.runtime.ranks import Ranks
 from fedssl.site.messages import size_in_bytes
 from fedssl.site.weights import Weights
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from fedssl.data import Batch, Batches
 from fedssl.methods import Method
 from fedssl.methods.cohort import Averaged
-from fedssl.metrics import Scalar, Tally
-from fedssl.quiet import quiet_lightning
-from fedssl.ranks import Ranks
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import Scalar, Tally
+from fedssl.runtime.quiet import quiet_lightning
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
 from fedssl.site.loss_runners import SharedBatch
 from fedssl.site.precision import ScaledHalf
 from fedssl.site.trainers import CacheKeepingCUDA, Resident, leave_signals_alone, rewind

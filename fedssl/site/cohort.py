@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from fedssl.data import Batches, BatchPlan
-from fedssl.metrics import Scalar, Tally
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import Scalar, Tally
+from fedssl.runtime.schedules import Progress
 from fedssl.site.client_trainer import ClientTrainer
 from fedssl.site.messages import unnest
 from fedssl.site.passes import FirstPass, cohort_gradient, first_passes

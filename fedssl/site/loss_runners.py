@@ -12,10 +12,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from fedssl.data import Batch
-from fedssl.errors import UsageError
 from fedssl.methods import Method
 from fedssl.models.encoders import Encoder, sync_batch_norm
-from fedssl.ranks import Ranks
+from fedssl.runtime.ranks import Ranks
 
 Compile = bool | Literal["auto"]
 
@@ -24,11 +23,6 @@ _MAX_COMPILED_SIZES = 3
 _STEPS_TO_REPAY = {"cuda": 10_000}
 # A CUDA graph is warmed up on the first call, recorded on the second and replayed on the third.
 _REHEARSALS = 3
-
-
-def check_compile(compile: object) -> None:
-    if compile not in (True, False, "auto"):
-        raise UsageError(f"--compile must be auto, true or false, not {compile!r}")
 
 
 def choose_step(

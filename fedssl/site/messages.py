@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from fedssl.devices import all_to_device, read
-from fedssl.metrics import Scalar
+from fedssl.runtime.devices import all_to_device, read
+from fedssl.runtime.metrics import Scalar
 from fedssl.site.weights import Weights, norm
 
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from fedssl.data import UNLABELLED, Batch, Batches
 from fedssl.methods import Method
 from fedssl.methods.cohort import Cohort, Recording
-from fedssl.metrics import Tally
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import Tally
+from fedssl.runtime.schedules import Progress
 from fedssl.site.client_trainer import ClientTrainer
 from fedssl.site.loss_runners import average_gradients
 from fedssl.site.tape import Tape

@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import MixedPrecision, Precision
 
-from fedssl.errors import UsageError, check_choice
+from fedssl.errors import UsageError
+from fedssl.options.limits import check_choice
 from fedssl.site.weights import Weights
 
 PrecisionName = Literal["auto", "32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16"]

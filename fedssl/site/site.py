@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fedssl.data import UNLABELLED, Batches, BatchPlan, Pixels, Views
 from fedssl.data.pixels import subset
-from fedssl.devices import to_device
 from fedssl.methods import Method
-from fedssl.metrics import Tally
-from fedssl.schedules import Progress
-from fedssl.seeding import stream
+from fedssl.runtime.devices import to_device
+from fedssl.runtime.metrics import Tally
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import stream
 from fedssl.site.client_trainer import ClientTrainer
 from fedssl.site.cohort import COHORT, fit_with_cohort
 from fedssl.site.messages import Client, Message, TrainingLog, Update, unnest

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedssl.errors import check_range
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 
 @dataclass(frozen=True)
@@ -15,9 +14,6 @@ class Stragglers:
 
     chance: float = 0.0
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_range("stragglers", self.chance, at_least=0, at_most=1)
 
     def steps_taken(self, planned: int, round: int, client: int) -> int:
         if not self.chance or planned < 2:

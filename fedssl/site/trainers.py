@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from torch import Tensor
 
-from fedssl.ranks import Ranks
+from fedssl.runtime.ranks import Ranks
 from fedssl.site.loss_runners import average_gradients
 
 

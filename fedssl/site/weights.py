@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedssl.errors import UsageError
 from fedssl.methods import Method
 from fedssl.models.freezing import frozen_ids
-from fedssl.ranks import Ranks
+from fedssl.runtime.ranks import Ranks
 
 Weights = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fedssl.errors import UsageError
-from fedssl.files import replacing
+from fedssl.runtime.files import replacing
 
 _DAMAGE = (
     *(OSError, RuntimeError, EOFError, LookupError, ValueError),

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedssl.errors import UsageError, check_format
-from fedssl.files import replacing
+from fedssl.errors import UsageError
+from fedssl.runtime.files import check_format, replacing
 
 FORMAT_VERSION = 1
 

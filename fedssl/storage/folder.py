@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from filelock import FileLock, Timeout
 
-from fedssl.errors import UsageError, check_format
-from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
+from fedssl.errors import UsageError
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, check_format, replacing
 from fedssl.storage.metrics import MetricsTable
 from fedssl.version import __version__
 
@@ -39,7 +39,7 @@ class RunFolder:
         self.best = self.path / "best"
         self.choice = self.best / "choice.json"
         self.site_table = self.path / "sites.csv"
-        self.exhibits = self.path / "exhibits.safetensors"
+        self.report_data = self.path / "exhibits.safetensors"
         self.evaluations = self.path / "evaluations.json"
         self.sites = self.path / "sites.json"
         self.report = self.path / "report.html"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedssl.errors import UsageError
-from fedssl.files import replacing
-from fedssl.text import for_spreadsheet
+from fedssl.runtime.files import replacing
+from fedssl.runtime.text import for_spreadsheet
 
 Row = dict[str, float]
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from fedssl.errors import UsageError, check_format
+from fedssl.errors import UsageError
+from fedssl.runtime.files import check_format
 from fedssl.storage.evaluations import Evaluated, read_evaluations
 from fedssl.storage.folder import FORMAT_VERSION, RunFolder
 from fedssl.storage.metrics import Row, add_costs

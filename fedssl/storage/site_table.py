@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedssl.errors import UsageError
-from fedssl.files import replacing
-from fedssl.intervals import wilson_interval
-from fedssl.text import for_spreadsheet
+from fedssl.runtime.files import replacing
+from fedssl.runtime.intervals import wilson_interval
+from fedssl.runtime.text import for_spreadsheet
 
 KINDS = ("untouched", "alone", "federated")
 

@@ -20,17 +20,18 @@ from fedssl.cli.commands.inputs import (
     say_what_is_scored,
 )
 from fedssl.data import UNLABELLED, ImageData, ImageSet
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.evaluation import cropped_copies, duplicates, embed, fit_probe
-from fedssl.intervals import wilson_interval
 from fedssl.losses.numerics import unit
 from fedssl.models import Encoder, load_encoder
 from fedssl.options.layers import Layer
+from fedssl.options.limits import PositiveShare
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.run.building import configure
 from fedssl.run.config import Config
-from fedssl.text import for_spreadsheet
+from fedssl.runtime.intervals import wilson_interval
+from fedssl.runtime.text import for_spreadsheet
 
 _MAX_IMAGES = 500_000
 _COLUMNS, _BANDS = 12, 3
@@ -64,13 +65,12 @@ class Audit(Command):
     paths = "[RUN]"
     shares = ("data.", "partition", "seed", "probe.labels", "probe.l2", "accelerator")
 
-    threshold: float | None = None
+    threshold: PositiveShare[float | None] = None
     embedder: str | None = None
     out: str = "runs/audit"
     crops: bool = True
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        check_range("threshold", self.threshold, above=0, at_most=1)
         encoder = load_encoder(paths[0]) if paths else None
         embedder = load_encoder(self.embedder) if self.embedder else None
         if encoder:

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import lightning
 import torch
 
+from fedssl.checking.paired_runs import Finding, PairedRuns
 from fedssl.checking.timing import time_round
-from fedssl.checking.trials import Finding, Trials
 from fedssl.cli.commands.base import Command
-from fedssl.errors import check_choice
 from fedssl.options.layers import Layer
+from fedssl.options.limits import check_choice
 from fedssl.run.hardware import Hardware
 from fedssl.site.precision import PrecisionName
 from fedssl.version import __version__
@@ -48,8 +48,8 @@ class Check(Command):
         self._seconds: dict[PrecisionName, dict[str, float]] = {}
         machine = _machine(self._hardware.device_type)
         with tempfile.TemporaryDirectory(prefix="fedssl-check-") as folder:
-            trials = Trials(self._hardware.device_type, Path(folder))
-            checks = trials.by_name() | {"speed": ("a round against its bare steps", self._speed)}
+            pairs = PairedRuns(self._hardware.device_type, Path(folder))
+            checks = pairs.by_name() | {"speed": ("a round against its bare steps", self._speed)}
             chosen = [name.strip() for name in self.only.split(",")] if self.only else checks
             for name in chosen:
                 check_choice("only", name, checks)
@@ -59,7 +59,7 @@ class Check(Command):
                     finding = _attempt(check)
                     self._results[name] = {"compares": title, **asdict(finding)}
                     self._say(f"{name:<9}{finding.result:<8}{title}: {finding.detail}")
-        failed, flags = self._with_result("failed"), self._flags(trials.gpus)
+        failed, flags = self._with_result("failed"), self._flags(pairs.gpus)
         verdict = f"Failed: {', '.join(failed)}." if failed else "Nothing failed."
         self._say(f"\n{verdict} Use: {' '.join(flags)}")
         if self.json:

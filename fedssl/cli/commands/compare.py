@@ -9,8 +9,9 @@ import yaml
 
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.finding import runs_under
-from fedssl.errors import UsageError, check_choice
+from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_file
+from fedssl.options.limits import check_choice
 from fedssl.reporting.columns import Axis, Column, Cost, is_share
 from fedssl.reporting.comparison import Comparison
 from fedssl.reporting.drawing import as_file, styled
@@ -18,8 +19,8 @@ from fedssl.reporting.group_plots import MOST_GROUPS, compared, curve_rows, for_
 from fedssl.reporting.grouping import Grouping, Groups, Names
 from fedssl.reporting.pivot import Blocks, brief_table, row_names
 from fedssl.reporting.tables import Format, render
+from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunRecord
-from fedssl.text import listed, printable
 
 _FORMATS: dict[str, Format] = {".tex": "latex", ".md": "markdown", ".csv": "csv", ".txt": "text"}
 

@@ -6,19 +6,20 @@ import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import yaml
 
 from fedssl.cli.commands.base import Command
 from fedssl.data.sources.listing import in_order
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
+from fedssl.options.limits import Positive, Range, Share
 from fedssl.run.building import make_parts
 from fedssl.run.config import Config
-from fedssl.run.place import Place
+from fedssl.run.workspace import Workspace
+from fedssl.runtime.text import listed, printable
 from fedssl.storage import code
-from fedssl.text import listed, printable
 
 if TYPE_CHECKING:
     from fedssl.flower.kit import Settings
@@ -56,9 +57,9 @@ class Deploy(Command):
     kit: str | None = None
     sites: str | None = None
     host: str = "127.0.0.1"
-    port: int = 8000
-    timeout: float = 3600
-    quorum: float = 0.0
+    port: Annotated[int, Range(at_least=1, at_most=65_535)] = 8000
+    timeout: Positive[float] = 3600
+    quorum: Share[float] = 0.0
     deadline: float | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
@@ -66,10 +67,7 @@ class Deploy(Command):
             raise UsageError("fedssl deploy needs one of --local and --kit FOLDER: give just one")
         if not find_spec("flwr"):
             raise UsageError('fedssl deploy needs Flower: pip install "fedssl[flower]"')
-        check_range("port", self.port, at_least=1, at_most=65_535)
-        check_range("timeout", self.timeout, above=0)
-        check_range("quorum", self.quorum, at_least=0, at_most=1)
-        check_range("deadline", self.deadline, above=0, at_most=self.timeout)
+        Range(above=0, at_most=self.timeout).check("deadline", self.deadline)
         from fedssl.flower.server import deployable
 
         config = deployable(layers)
@@ -80,14 +78,14 @@ class Deploy(Command):
         from fedssl.flower.kit import Kit
         from fedssl.flower.local import SITES_AT_ONCE, free_ports, run_here
 
-        sites, place = _site_folders(config), Place(config)
-        out = place.folder.path
+        sites, workspace = _site_folders(config), Workspace(config)
+        out = workspace.folder.path
         if len(sites) > _MOST_LOCAL_SITES:
             raise UsageError(
                 f"--data.source has {len(sites)} sites, and --local starts {_MOST_LOCAL_SITES} at "
                 "most: simulate them with fedssl train"
             )
-        flags = self.shared_flags + ([] if place.options.resume else [f"--out={out}"])
+        flags = self.shared_flags + ([] if workspace.options.resume else [f"--out={out}"])
         own = {"root": config["data.root"], "accelerator": config["accelerator"]}
         own |= {key: config[f"data.{key}"] for key in ("proxy", "encoding")}
         own = {key: value for key, value in own.items() if value is not None}

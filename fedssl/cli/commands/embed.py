@@ -10,15 +10,17 @@ import numpy as np
 
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import config_for, placed
+from fedssl.data import ImageData
 from fedssl.data.levels import Levels
 from fedssl.data.loading import Loader
 from fedssl.data.sources import open_source
 from fedssl.data.splits import load_images
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.models import load_encoder
 from fedssl.options.layers import Layer
-from fedssl.text import for_spreadsheet, printable
+from fedssl.options.limits import check_arguments
+from fedssl.runtime.text import for_spreadsheet, printable
 
 
 @dataclass
@@ -44,8 +46,7 @@ class Embed(Command):
             raise UsageError(f"--out {out} must end in one of {', '.join(_WRITERS)}")
         groups = tuple(flag for flag in self.shares if flag not in ("data.limit", "accelerator"))
         options = config_for(paths[0], encoder, layers, groups)
-        check_range("data.limit", options["data.limit"], at_least=1)
-        check_range("data.image_size", options["data.image_size"], at_least=8, at_most=1024)
+        check_arguments(ImageData, options.arguments("data"), ImageData.flag_of)
         name, root = options["data.source"], Path(options["data.root"]).expanduser()
         if out.resolve() == Path(name).expanduser().resolve():
             raise UsageError(f"--out {out} is the source itself: choose another file")

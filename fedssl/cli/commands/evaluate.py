@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
@@ -21,21 +21,22 @@ from fedssl.cli.finding import runs_under
 from fedssl.cli.protocols import Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.data import ImageData
 from fedssl.data.sources.listing import name_key
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.evaluation.confusion import as_table, by_class
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.risk import probe_error
 from fedssl.evaluation.site_scores import own_head
-from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.options.layers import Layer
+from fedssl.options.limits import Count, PositiveShare, Range
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.finished import clients_of, untrained_like
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
+from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder, RunRecord
 from fedssl.storage.evaluations import Evaluation, read_evaluations, store_evaluation
-from fedssl.text import listed, printable
 
 _SMALLEST_CROP = 0.6
 
@@ -62,18 +63,15 @@ class Evaluate(Command):
     shots: tuple[int, ...] = (1, 10, 100)
     supervised: str | None = None
     out: str | None = None
-    finetune: int = 0
-    finetune_lr: float = 1e-3
+    finetune: Annotated[int, Range(at_least=0, at_most=10_000)] = 0
+    finetune_lr: PositiveShare[float] = 1e-3
     personalised: bool = False
-    clients: int = 100
+    clients: Count[int] = 100
     prefix: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         for shots in self.shots:
-            check_range("shots", shots, at_least=1)
-        check_range("finetune", self.finetune, at_least=0, at_most=10_000)
-        check_range("finetune_lr", self.finetune_lr, above=0, at_most=1)
-        check_range("clients", self.clients, at_least=1)
+            Range(at_least=1).check("shots", shots)
         sources = list(dict.fromkeys(source for path in paths for source in _encoders_in(path)))
         # A mistake shows before the first evaluation, not after many.
         configs = {source: self._config(source, layers) for source in sources}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.models import load_encoder, portable
 from fedssl.models.classifier import load_classifier
 from fedssl.models.export import read_metadata
 from fedssl.options.layers import Layer
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 
 
 @dataclass

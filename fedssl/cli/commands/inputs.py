@@ -12,9 +12,9 @@ from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder
 from fedssl.options.layers import Layer, read_file
+from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
-from fedssl.seeding import check_seed
 from fedssl.storage import RunFolder, RunRecord
 
 _FOR_TRAINING = ("data.label_fraction", "data.keep", "data.keep_by", "data.proxy")
@@ -87,7 +87,7 @@ def labelled_features(encoder: nn.Module, images: ImageSet, limit: int | None = 
 
 def partitioned(config: Config) -> tuple[ImageData, Assignment]:
     """With fewer clients than the default, if the user chose none and the data is small."""
-    check_seed("seed", config["seed"])
+    SEEDS.check("seed", config["seed"])
     partition = config.make("partition")
     data = config.make("data")
     if "partition.clients" not in config.given:

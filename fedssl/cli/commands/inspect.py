@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedssl.callbacks.report_samples import data_exhibits
+from fedssl.callbacks.report_samples import samples_of_data
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import partitioned
 from fedssl.data import Assignment, ImageData
@@ -48,10 +48,10 @@ class Inspect(Command):
         print(*_clients(data, assignment, config["partition"]), sep="\n")
         if data.classes and not assignment.is_natural and _classes_are_folders(data):
             print("If the top folders are sites and no classes, add --partition Natural.")
-        exhibits = data_exhibits(data, assignment, assignment.apply(data.train.pixels), views)
+        shown = samples_of_data(data, assignment, assignment.apply(data.train.pixels), views)
         with styled():
             for draw in (pictures.holdings, pictures.views):
-                figure, path = draw(exhibits), Path(self.out).expanduser() / f"{draw.__name__}.png"
+                figure, path = draw(shown), Path(self.out).expanduser() / f"{draw.__name__}.png"
                 assert figure is not None
                 with output(path) as file:
                     file.write(as_file(figure, "png"))

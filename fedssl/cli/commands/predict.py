@@ -23,7 +23,7 @@ from fedssl.evaluation import embed
 from fedssl.models.classifier import load_classifier
 from fedssl.options.layers import Layer
 from fedssl.run.config import Config
-from fedssl.text import for_spreadsheet, listed, printable
+from fedssl.runtime.text import for_spreadsheet, listed, printable
 
 
 @dataclass

@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.jobs import run_trials
+from fedssl.cli.jobs import run_planned
+from fedssl.cli.planned_runs import PlannedRun, place, runs_in
 from fedssl.cli.sweeps import SweepFile
-from fedssl.cli.trials import Trial, place, runs_in
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, find_config
+from fedssl.options.limits import Count, Range, Seed
 from fedssl.reporting.comparison import Comparison, group_by_options
 from fedssl.reporting.tables import render
-from fedssl.seeding import check_seed
+from fedssl.runtime.text import listed
 from fedssl.storage import RunRecord
-from fedssl.text import listed
 
 
 @dataclass
@@ -31,30 +32,27 @@ class Sweep(Command):
     shares = ("",)
 
     out: str | None = None
-    count: int | None = None
-    jobs: int = 1
-    draws: int = 0
+    count: Count[int | None] = None
+    jobs: Annotated[int, Range(at_least=1, at_most=256)] = 1
+    draws: Seed[int] = 0
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
-        check_range("count", self.count, at_least=1)
-        check_range("jobs", self.jobs, at_least=1, at_most=256)
-        check_seed("draws", self.draws)
         sweep = SweepFile(find_config(paths[0]))
         root = Path(self.out or f"runs/sweep-{sweep.path.stem}").expanduser()
         common = [*sweep.fixed, *self.shared_flags]
         # A mistake shows before the first run, not hours later.
-        trials = [
-            Trial([*common, *(f"--{flag}={value}" for flag, value in values.items())])
-            for values in sweep.trials(self.count, self.draws)
+        plans = [
+            PlannedRun([*common, *(f"--{flag}={value}" for flag, value in values.items())])
+            for values in sweep.settings(self.count, self.draws)
         ]
-        if any(trial.config.given.keys() & {"out", "resume"} for trial in trials):
+        if any(plan.config.given.keys() & {"out", "resume"} for plan in plans):
             raise UsageError(f"{sweep.path} sets out or resume: give fedssl sweep --out instead")
-        runs = place(trials, root, sweep.parameters)
-        if len(runs) < len(trials):
-            print(f"{len(trials) - len(runs)} runs repeat another's settings, and are left out.")
+        runs = place(plans, root, sweep.parameters)
+        if len(runs) < len(plans):
+            print(f"{len(plans) - len(runs)} runs repeat another's settings, and are left out.")
         if others := [folder.name for folder in runs_in(root) if folder not in runs]:
             print(f"{len(others)} runs in {root} have other settings, and stay: {listed(others)}")
-        failed = run_trials(runs, self.jobs)
+        failed = run_planned(runs, self.jobs)
         records = [RunRecord(folder) for folder in runs if folder not in failed]
         scored = [run for run in records if run.summary.get(sweep.metric) is not None]
         if scored:

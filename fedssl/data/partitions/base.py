@@ -3,15 +3,17 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.pixels import Pixels, turned
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.options.declaring import Configurable
-from fedssl.seeding import check_seed, stream
+from fedssl.options.limits import Range, Seed
+from fedssl.runtime.seeding import stream
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,14 @@ class Partition(Configurable):
         seed: Fixes the partition. By default it follows the run's seed.
     """
 
-    def __init__(self, *, clients: int = 100, seed: int | None = None) -> None:
-        check_range("partition.clients", clients, at_least=1, at_most=MAX_CLIENTS)
-        check_seed("partition.seed", seed)
+    flag_prefix = "partition."
+
+    def __init__(
+        self,
+        *,
+        clients: Annotated[int, Range(at_least=1, at_most=MAX_CLIENTS)] = 100,
+        seed: Seed[int | None] = None,
+    ) -> None:
         self.clients, self.seed = clients, seed
 
     def __call__(self, images: ImageSet, seed: int = 0) -> Assignment:

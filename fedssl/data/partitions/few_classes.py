@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedssl.data.partitions.base import Assignment, Partition
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
+from fedssl.options.limits import Count
 
 
 class Shards(Partition):
@@ -15,9 +16,8 @@ class Shards(Partition):
         shards: Shards for each client.
     """
 
-    def __init__(self, shards: int = 2, **kwargs: Any) -> None:
+    def __init__(self, shards: Count[int] = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("partition.shards", shards, at_least=1)
         self.shards = shards
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
@@ -39,9 +39,8 @@ class KClasses(Partition):
         classes: Classes for each client.
     """
 
-    def __init__(self, classes: int = 2, **kwargs: Any) -> None:
+    def __init__(self, classes: Count[int] = 2, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("partition.classes", classes, at_least=1)
         self.classes = classes
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:

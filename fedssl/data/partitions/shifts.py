@@ -1,12 +1,12 @@
 """The three kinds of skew of Louizos et al. (arXiv 2405.02081). All give equal shares."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from fedssl.data.partitions.base import IID, Assignment, Partition
 from fedssl.data.partitions.dirichlet import log_dirichlet, softmax
-from fedssl.errors import check_range
+from fedssl.options.limits import Positive, Range
 
 
 class LabelSkew(Partition):
@@ -17,9 +17,8 @@ class LabelSkew(Partition):
             approaches IID.
     """
 
-    def __init__(self, alpha: float = 0.1, **kwargs: Any) -> None:
+    def __init__(self, alpha: Positive[float] = 0.1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("partition.alpha", alpha, above=0)
         self.alpha = alpha
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
@@ -46,10 +45,13 @@ class CovariateShift(IID):
         bins: The number of equal ranges of angle in the full circle.
     """
 
-    def __init__(self, alpha: float = 0.1, bins: int = 10, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        alpha: Positive[float] = 0.1,
+        bins: Annotated[int, Range(at_least=1, at_most=360)] = 10,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        check_range("partition.alpha", alpha, above=0)
-        check_range("partition.bins", bins, at_least=1, at_most=360)
         self.alpha, self.bins = alpha, bins
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
@@ -63,9 +65,13 @@ class JointShift(LabelSkew):
         bins: The number of equal ranges of angle in the full circle.
     """
 
-    def __init__(self, alpha: float = 0.1, bins: int = 10, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        alpha: float = 0.1,
+        bins: Annotated[int, Range(at_least=1, at_most=360)] = 10,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(alpha=alpha, **kwargs)
-        check_range("partition.bins", bins, at_least=1, at_most=360)
         self.bins = bins
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:

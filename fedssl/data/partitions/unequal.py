@@ -1,12 +1,12 @@
 """Partitions whose clients differ in size."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from fedssl.data.partitions.base import Assignment, Partition
 from fedssl.data.partitions.dirichlet import log_dirichlet, softmax
-from fedssl.errors import check_range
+from fedssl.options.limits import Positive, Range
 
 
 class QuantitySkew(Partition):
@@ -17,10 +17,13 @@ class QuantitySkew(Partition):
         min_size: Smaller clients are filled up to this, or to the mean size if that is less.
     """
 
-    def __init__(self, alpha: float = 0.5, min_size: int = 10, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        alpha: Positive[float] = 0.5,
+        min_size: Annotated[int, Range(at_least=2)] = 10,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        check_range("partition.alpha", alpha, above=0)
-        check_range("partition.min_size", min_size, at_least=2)
         self.alpha, self.min_size = alpha, min_size
 
     def groups(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:

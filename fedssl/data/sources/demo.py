@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fedssl.data.sources.listing import Listing, Source
-from fedssl.seeding import stream
+from fedssl.runtime.seeding import stream
 
 _SIDE = 32
 _COPIES = 4

@@ -14,7 +14,7 @@ from fedssl.data.sources.listing import (
 from fedssl.data.sources.metadata import read_metadata
 from fedssl.data.sources.walking import REMEDIES, Names, Tree, walk
 from fedssl.errors import UsageError
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 
 def read_folders(root: Path, by_site: bool = False) -> Source:

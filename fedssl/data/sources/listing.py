@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedssl.data.images import UNLABELLED
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 # A name of an earlier group counts before one of a later group, as in train_dev.
 _SPLIT_NAMES = (

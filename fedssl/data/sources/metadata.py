@@ -7,7 +7,7 @@ from fedssl.data.sources.manifest import add_manifest
 from fedssl.data.sources.table import Table
 from fedssl.data.sources.walking import Tree
 from fedssl.errors import UsageError
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 _FIELDS = {"label": "label", "client": "site", "split": "split"}
 

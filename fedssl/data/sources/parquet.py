@@ -17,7 +17,7 @@ from fedssl.data.sources.listing import Embedded, Hints, Item, Source, split_nam
 from fedssl.data.sources.table import Table
 from fedssl.data.sources.walking import Tree, walk
 from fedssl.errors import UsageError
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 _BATCH = 64
 

@@ -18,7 +18,7 @@ from fedssl.data.sources.listing import (
     tabulate,
 )
 from fedssl.errors import UsageError
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 
 class Table:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fedssl.data.sources.listing import split_named_in
 from fedssl.errors import UsageError
-from fedssl.text import listed
+from fedssl.runtime.text import listed
 
 TABLE_SUFFIXES = (".parquet", ".arrow")
 

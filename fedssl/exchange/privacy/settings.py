@@ -1,11 +1,11 @@
 """The options of a private run."""
 
 from dataclasses import dataclass
-from typing import get_args
+from typing import Annotated
 
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.exchange.privacy.accounting import Accountant, least_epsilon
-from fedssl.seeding import check_seed
+from fedssl.options.limits import NonNegative, Range, Seed, Share, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +28,17 @@ class Privacy:
         seed: Fixes the sampling and the noise, for tests. Whoever knows it can remove the noise.
     """
 
-    noise_multiplier: float | None = None
-    epsilon: float | None = None
-    clip: float = 1.0
-    delta: float = 1e-5
+    noise_multiplier: Annotated[float | None, Range(at_least=0, at_most=1e6)] = None
+    epsilon: Annotated[float | None, Range(above=0, at_most=1e4)] = None
+    clip: Annotated[float, Range(at_least=1e-30, at_most=1e30)] = 1.0
+    delta: Annotated[float, Range(above=0, below=1)] = 1e-5
     accountant: Accountant = "rdp"
     adaptive: bool = False
-    quantile: float = 0.5
-    clip_lr: float = 0.2
-    count_noise: float | None = None
-    statistics_share: float = 0.1
-    seed: int | None = None
+    quantile: Share[float] = 0.5
+    clip_lr: Annotated[float, Range(at_least=0, at_most=100)] = 0.2
+    count_noise: NonNegative[float | None] = None
+    statistics_share: Annotated[float, Range(above=0, below=1)] = 0.1
+    seed: Seed[int | None] = None
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.epsilon is None):
@@ -46,23 +46,14 @@ class Privacy:
                 "privacy needs one of --privacy.noise_multiplier and --privacy.epsilon: give "
                 "exactly one, or drop the other --privacy flags"
             )
-        check_range("privacy.noise_multiplier", self.noise_multiplier, at_least=0, at_most=1e6)
+        check_fields(self, "privacy.")
         if 0 < (self.noise_multiplier or 0) < 1e-6:
             raise UsageError(
                 f"--privacy.noise_multiplier {self.noise_multiplier} is too small to account for: "
                 "give at least 1e-6, or 0 for no noise"
             )
-        check_range("privacy.epsilon", self.epsilon, above=0, at_most=1e4)
-        check_range("privacy.clip", self.clip, at_least=1e-30, at_most=1e30)
-        check_range("privacy.delta", self.delta, above=0, below=1)
-        check_choice("privacy.accountant", self.accountant, get_args(Accountant))
         if self.epsilon and self.epsilon <= (least := least_epsilon(self.delta, self.accountant)):
             raise UsageError(
                 f"no noise reaches --privacy.epsilon {self.epsilon}, as the accountant never "
                 f"reports less than {least:.3g}: raise it or --privacy.delta"
             )
-        check_range("privacy.quantile", self.quantile, at_least=0, at_most=1)
-        check_range("privacy.clip_lr", self.clip_lr, at_least=0, at_most=100)
-        check_range("privacy.count_noise", self.count_noise, at_least=0)
-        check_range("privacy.statistics_share", self.statistics_share, above=0, below=1)
-        check_seed("privacy.seed", self.seed)

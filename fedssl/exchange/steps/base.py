@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedssl.exchange.round_metrics import RoundMetrics
-from fedssl.metrics import Scalar
-from fedssl.ranks import Ranks
-from fedssl.schedules import Progress
+from fedssl.runtime.metrics import Scalar
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
 from fedssl.site.messages import Client, TrainingLog, Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedssl.devices import read
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.base import ServerSide, Total, UpdateStep
 from fedssl.exchange.steps.noise import normal
+from fedssl.runtime.devices import read
 from fedssl.site.messages import Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm

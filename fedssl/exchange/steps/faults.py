@@ -3,15 +3,15 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 import torch
 
-from fedssl.devices import to_device
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.exchange.steps.base import UpdateStep
-from fedssl.seeding import stream
+from fedssl.runtime.devices import to_device
+from fedssl.runtime.seeding import stream
 from fedssl.site.messages import Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm
@@ -39,9 +39,6 @@ class Faults(UpdateStep):
         cls, count: int, share: float, fault: Fault, scale: float, names: Collection[str], seed: int
     ) -> "list[Faults]":
         """The step for this share of `count` clients, if the share is not 0."""
-        check_range("faulty", share, at_least=0, at_most=1)
-        check_choice("fault", fault, get_args(Fault))
-        check_range("fault_scale", scale, at_least=-1e6, at_most=1e6)
         chosen = stream(seed, "faulty").permutation(count)[: math.floor(share * count + 0.5)]
         if share and not len(chosen):
             raise UsageError(f"--faulty {share} of {count} clients is none of them: raise it")

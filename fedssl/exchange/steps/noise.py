@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fedssl.devices import to_device
 from fedssl.exchange.steps.base import ServerSide, Total, UpdateStep
+from fedssl.runtime.devices import to_device
 from fedssl.site.weights import divide
 
 

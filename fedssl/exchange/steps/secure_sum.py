@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedssl.devices import host_float64, read, to_device
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.base import Replies, ServerSide, UpdateStep
-from fedssl.metrics import Scalar
+from fedssl.runtime.devices import host_float64, read, to_device
+from fedssl.runtime.metrics import Scalar
 from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm

@@ -1,10 +1,10 @@
 """Federated averaging, and the hooks through which every other algorithm departs from it."""
 
 from functools import partial
-from typing import ClassVar, Literal, Protocol, get_args
+from typing import ClassVar, Literal, Protocol
 
 from fedssl.data import ImageData
-from fedssl.errors import UsageError, check_choice
+from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Privacy
 from fedssl.exchange.steps import UpdateStep, WeightedMean
 from fedssl.federation.round import Round, Uploads
@@ -43,6 +43,8 @@ class Average(Configurable):
             default the algorithm's own.
     """
 
+    flag_prefix = "algorithm."
+
     default_weighting: ClassVar[Weighting] = "images"
     # What each client keeps until its next visit: `site.state`, and its whole model.
     keeps_state = False
@@ -57,7 +59,6 @@ class Average(Configurable):
     needs_single_updates: ClassVar[bool] = False
 
     def __init__(self, *, weighting: Weighting | None = None) -> None:
-        check_choice("algorithm.weighting", weighting, get_args(Weighting))
         self.weighting = weighting or self.default_weighting
 
     # On the server.

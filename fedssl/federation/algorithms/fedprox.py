@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from fedssl.errors import check_range
 from fedssl.federation.algorithms.average import Average
+from fedssl.options.limits import NonNegative
 from fedssl.site.site import Site
 from fedssl.site.weights import add_to_gradients, trained_parameters
 
@@ -17,9 +17,8 @@ class FedProx(Average):
         mu: How strongly clients are held near the global weights.
     """
 
-    def __init__(self, mu: float = 0.01, **kwargs: Any) -> None:
+    def __init__(self, mu: NonNegative[float] = 0.01, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.mu", mu, at_least=0)
         self.mu = mu
 
     def train(self, site: Site) -> None:

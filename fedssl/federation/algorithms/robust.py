@@ -1,13 +1,14 @@
 """Aggregates that a minority of faulty clients cannot drag away (arXiv 1803.01498)."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.federation.algorithms.average import Average, FederationView
 from fedssl.federation.round import Round, Uploads
+from fedssl.options.limits import Range
 from fedssl.site.weights import Weights
 
 
@@ -48,9 +49,10 @@ class TrimmedMean(Median):
         trim: The share of the round's updates that is left out at each end, rounded down.
     """
 
-    def __init__(self, trim: float = 0.2, **kwargs: Any) -> None:
+    def __init__(
+        self, trim: Annotated[float, Range(at_least=0, below=0.5)] = 0.2, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        check_range("algorithm.trim", trim, at_least=0, below=0.5)
         self.trim = trim
 
     def cut(self, count: int) -> int:

@@ -4,13 +4,15 @@ from typing import ClassVar
 
 from torch import nn
 
-from fedssl.errors import check_range
 from fedssl.models.adapters.blocks import last_layers
 from fedssl.options.declaring import Configurable
+from fedssl.options.limits import Count
 
 
 class Adapter(Configurable):
     """Decides what of an encoder trains. Subclasses override `adapt`."""
+
+    flag_prefix = "adapter."
 
     trains: ClassVar[bool] = True
 
@@ -36,8 +38,7 @@ class LastBlocks(Adapter):
         blocks: How many residual or transformer blocks; in a plain CNN, convolutions.
     """
 
-    def __init__(self, blocks: int = 2) -> None:
-        check_range("adapter.blocks", blocks, at_least=1)
+    def __init__(self, blocks: Count[int] = 2) -> None:
         self.blocks = blocks
 
     def adapt(self, encoder: nn.Module) -> None:

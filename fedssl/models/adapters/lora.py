@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from fedssl.errors import check_range
 from fedssl.models.adapters.base import Adapter
 from fedssl.models.adapters.blocks import WEIGHTED, last_layers
+from fedssl.options.limits import Count
 
 _ORIGINAL = "parametrizations.weight.original"
 
@@ -21,9 +21,7 @@ class LoRA(Adapter):
         blocks: How many of the last blocks are adapted; by default every layer.
     """
 
-    def __init__(self, rank: int = 16, blocks: int | None = None) -> None:
-        check_range("adapter.rank", rank, at_least=1)
-        check_range("adapter.blocks", blocks, at_least=1)
+    def __init__(self, rank: Count[int] = 16, blocks: Count[int | None] = None) -> None:
         self.rank, self.blocks = rank, blocks
 
     def adapt(self, encoder: nn.Module) -> None:

@@ -9,12 +9,6 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from fedssl.errors import check_range
-
-
-def check_seed(flag: str, seed: int | None) -> None:
-    check_range(flag, seed, at_least=0, below=2**63)
-
 
 def stream(seed: int, purpose: str, *keys: int) -> np.random.Generator:
     """An independent generator for each combination of arguments."""

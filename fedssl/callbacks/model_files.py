@@ -12,16 +12,16 @@ from fedssl.callbacks.measure import snapshot_at
 from fedssl.callbacks.recorder import RoundLogger
 from fedssl.callbacks.snapshot import Snapshot, experiment_of, scored_models
 from fedssl.errors import UsageError
-from fedssl.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
 from fedssl.models.classifier import Classifier, save_classifier
 from fedssl.models.export import save_encoder
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
 _AUTOMATIC = ("classifier/val_accuracy", "probe/val_accuracy")
 _LOWER_IS_BETTER = ("loss", "error", "objective")
 
 
-class Keeper(Checkpoint):
+class ModelFiles(Checkpoint):
     """A `Checkpoint`, so that it runs after every measure.
 
     Args:

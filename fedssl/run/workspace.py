@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 from fedssl.errors import UsageError
-from fedssl.quiet import quiet_lightning
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
 from fedssl.run.options import RunOptions
 from fedssl.run.tracking import Tracking
+from fedssl.runtime.quiet import quiet_lightning
 from fedssl.storage import RunFolder
 
 
-class Place:
+class Workspace:
     """The folder, the hardware and W&B. Only the first rank keeps the folder and W&B."""
 
     def __init__(self, config: Config) -> None:

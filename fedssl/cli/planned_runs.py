@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.data import ImageData
-from fedssl.errors import UsageError, check_format
-from fedssl.files import replacing
+from fedssl.errors import UsageError
 from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, OLD_READING, with_effect
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
 from fedssl.run.settings import absolute_paths
+from fedssl.runtime.files import check_format, replacing
 from fedssl.site.precision import resolve_precision
 from fedssl.storage import RunFolder, RunRecord, code
 from fedssl.storage.record import read_options
@@ -23,7 +23,7 @@ _SETTLED_LATER = ("data.image_size", "data.range", "clients_per_round")
 _LEFT_OPEN, _VERSION = ".left_open.json", 1
 
 
-class Trial:
+class PlannedRun:
     """The run that some flags ask for. Making one checks them."""
 
     def __init__(self, flags: Sequence[str]) -> None:
@@ -69,24 +69,26 @@ class Trial:
             file.write(json.dumps({"format_version": _VERSION, "flags": self.left_open}).encode())
 
 
-def place(trials: Sequence[Trial], root: Path, swept: Collection[str]) -> dict[Path, Trial]:
-    """Each trial's folder: the one that holds its run, or else the next free number.
+def place(
+    plans: Sequence[PlannedRun], root: Path, swept: Collection[str]
+) -> dict[Path, PlannedRun]:
+    """Each plan's folder: the one that holds its run, or else the next free number.
 
-    Trials with the same settings are one. An option that may change on resume, such as the
+    PairedRuns with the same settings are one. An option that may change on resume, such as the
     precision, tells runs apart only if it is swept.
     """
-    varied = {f for t in trials for f, v in t.values.items() if trials[0].values.get(f, v) != v}
+    varied = {f for t in plans for f, v in t.values.items() if plans[0].values.get(f, v) != v}
     unclaimed = held = runs_in(root)
     numbered = (root / f"{number:03}" for number in itertools.count())
     free = (folder for folder in numbered if folder not in held)
-    distinct = {json.dumps(trial.values, sort_keys=True): trial for trial in trials}
+    distinct = {json.dumps(plan.values, sort_keys=True): plan for plan in plans}
     found = {}
     # One that leaves an option open also fits an old run that set it, so it chooses last.
-    for key, trial in sorted(distinct.items(), key=lambda pair: len(pair[1].left_open)):
-        trial.free -= {*varied, *swept}
-        if same := next((f for f in unclaimed if not any(trial.differences(f))), None):
+    for key, plan in sorted(distinct.items(), key=lambda pair: len(pair[1].left_open)):
+        plan.free -= {*varied, *swept}
+        if same := next((f for f in unclaimed if not any(plan.differences(f))), None):
             found[key], unclaimed = same, [folder for folder in unclaimed if folder != same]
-    return {found.get(key) or next(free): trial for key, trial in distinct.items()}
+    return {found.get(key) or next(free): plan for key, plan in distinct.items()}
 
 
 def runs_in(root: Path) -> list[Path]:

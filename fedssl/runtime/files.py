@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from fedssl.errors import UsageError
+
 CLASSIFIER_FILE = "classifier.safetensors"
 ENCODER_FILE = "encoder.safetensors"
 
@@ -29,3 +31,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_format(what: object, found: object, supported: int) -> None:
+    """Refuse a stored file that this release did not write and cannot migrate."""
+    if not str(found).isdigit():
+        raise UsageError(f"{what} has no format version: give a file that fedssl wrote")
+    if int(str(found)) > supported:
+        raise UsageError(f"{what} has format {found}, newer than {supported}: upgrade fedssl")

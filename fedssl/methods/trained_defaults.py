@@ -13,7 +13,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 _CNN_RATE, _VIT_RATE, _HEAD_RATE = 1e-4, 1e-5, 1e-3
 
 
-def gentle_if_trained(constructor: Constructor) -> Constructor:
+def with_trained_defaults(constructor: Constructor) -> Constructor:
     """Fills in the arguments of `Method` that were not given, and notes them in `made_with`."""
 
     @functools.wraps(constructor)

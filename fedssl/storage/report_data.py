@@ -8,15 +8,15 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
-from fedssl.checksums import UNSEALED, is_intact, seal
-from fedssl.errors import UsageError, check_format
-from fedssl.files import replacing
+from fedssl.errors import UsageError
+from fedssl.runtime.checksums import UNSEALED, is_intact, seal
+from fedssl.runtime.files import check_format, replacing
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Exhibits:
+class ReportData:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     clients: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Exhibits:
             file.write(content)
 
     @classmethod
-    def read(cls, path: Path) -> "Exhibits":
+    def read(cls, path: Path) -> "ReportData":
         """Empty if the run has none."""
         if not path.exists():
             return cls()

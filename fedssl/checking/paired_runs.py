@@ -30,7 +30,7 @@ class Finding:
     detail: str
 
 
-class Trials:
+class PairedRuns:
     """Each trial gives a `Finding`. The runs go into `folder`."""
 
     def __init__(self, device: str, folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""What every other part stands on: devices, ranks, seeding, schedules, files and text."""

@@ -1,0 +1,27 @@
+"""Recognises a full disk or a lack of memory behind another library's error."""
+
+import errno
+import re
+
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+# torch has a class for this on CUDA alone.
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
+
+
+def shortage(error: BaseException | None) -> str | None:
+    """One line with the remedy, if a full disk or a lack of memory lies behind the error."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return (
+                f"cannot write {error.filename or 'a file'} ({error.strerror}): make room on the "
+                "disk, or choose another with --out or --data.root"
+            )
+        if isinstance(error, MemoryError) or (
+            isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
+        ):
+            return (
+                "out of memory: lower --batch_size, --data.image_size or the model's size, or "
+                "try --precision bf16, or more --devices with --parallel batch"
+            )
+        error = error.__cause__ or error.__context__
+    return None
