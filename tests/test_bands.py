@@ -203,12 +203,6 @@ def test_arrays_give_their_bands(order, high, dtype, whole, channels):
     assert is_close(pixels[0].permute(1, 2, 0).numpy(), whole[..., :channels])
 
 
-def test_an_old_run_keeps_its_own_scaling_with_a_notice():
-    pixels, data = read(tiff(scaled(RAMP, 3000, "i2")), legacy=True)
-    assert is_close(pixels[0], GREY * 3000 / 65_535)
-    assert "a new run scales all images alike" in data.notes[0]
-
-
 def test_a_picture_is_resized_as_its_bands_are():
     png(scaled(COLOUR, 255, "u1"))("a")
     with decoding():

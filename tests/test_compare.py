@@ -273,27 +273,32 @@ def test_runs_that_start_from_other_seeds_encoders_form_one_group(capsys, part):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "fingerprint", "names"),
+    ("optimizer", "labels", "fingerprint", "names"),
     [
-        ("sgd", 1, ["dropout=0, new=usual", "dropout=0.5, new=other"]),
-        ("lars", 1, ["lars_trust=None", "lars_trust=0.001", "new=other"]),
-        ("sgd", 2, ["data.legacy=True", "data.legacy=False", "new=other"]),
+        ("sgd", 0, 1, ["dropout=0, new=usual", "dropout=0.5, new=other"]),
+        ("lars", 0, 1, ["optimizer=sgd", "optimizer=lars", "new=other"]),
+        ("sgd", 0.1, 1, ["trained_with=a label head", "trained_with=no fault", "new=other"]),
+        ("sgd", 0, 2, ["old_reading=True", "old_reading=False", "new=other"]),
     ],
 )
 def test_an_older_run_differs_only_where_it_behaved_otherwise(
-    optimizer, fingerprint, names, compare
+    optimizer, labels, fingerprint, names, compare
 ):
-    def options(trust, is_old):
-        method = {"class_path": "SimCLR", "lars_trust": trust, "whole_patches": not is_old}
-        return {"method": method, "data": {"legacy": is_old}}
-
-    shared = {"optimizer": optimizer, "dropout": 0, "fingerprint": fingerprint}
-    former = {"method.lars_trust": None, "method.whole_patches": False, "data.legacy": True}
-    write_run("a-released", 0, 0.5, method="SimCLR", **shared)
-    write_run("b-resumed", 1, 0.5, new="usual", **shared, **options(None, True))
-    now = shared | options(0.001, False) | {"fingerprint": 1}
-    write_run("c-new", 2, 0.5, facts={"if_absent": former}, new="usual", **now)
-    other = {"if_absent": former | {"new": "usual"}}
+    method, data = {"class_path": "SimCLR", "label_weight": 1}, {"label_fraction": labels}
+    shared = {
+        "optimizer": optimizer,
+        "weight_decay": 0,
+        "dropout": 0,
+        "method": method,
+        "data": data,
+    }
+    write_run("a-first", 0, 0.5, fingerprint=fingerprint, **shared)
+    resumed = {"method": method | {"lars_trust": None, "label_norm": False}}
+    resumed |= {"data": data | {"legacy": True}, "fingerprint": fingerprint}
+    write_run("b-resumed", 1, 0.5, new="usual", **shared | resumed)
+    now = shared | {"format_version": 2, "fingerprint": 1}
+    write_run("c-new", 2, 0.5, facts={"if_absent": {}}, new="usual", **now)
+    other = {"if_absent": {"new": "usual"}}
     write_run("d-other", 0, 0.5, facts=other, new="other", **now | {"dropout": 0.5})
     rows = cells(compare().out)[1:]
     assert [int(row[1]) for row in rows] == ([3, 1] if len(names) == 2 else [2, 1, 1])

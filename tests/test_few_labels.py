@@ -37,26 +37,27 @@ def within_labels(method, z1, z2):
     return -cosines[[*paired, 4]].mean() / 2
 
 
-@pytest.mark.parametrize(("verification", "share"), [(0, False), (0.5, True)])
+@pytest.mark.parametrize("verification", [0, 0.5])
 @pytest.mark.parametrize("cls", [SimCLR, SpectralCL, SimSiam])
-def test_the_label_terms_add_to_any_objective(cls, verification, share):
+def test_the_label_terms_add_to_any_objective(cls, verification):
     weights = {"label_weight": 0.7, "label_contrast": 0.4, "user_verification": verification}
     method, batch = (
-        built(cls, labelled=True, label_share=share, user_vectors="learned", **weights),
+        built(cls, labelled=True, user_vectors="learned", **weights),
         batch_of(8, labels=LABELS),
     )
     features, known = method.encoder(batch.views.flatten(0, 1)), batch.labels >= 0
     z = method.projector(features).chunk(2)
-    reference = method.objective(*z) + 0.4 * (6 / 8 if share else 1) * within_labels(method, *z)
+    reference = method.objective(*z) + 0.4 * 6 / 8 * within_labels(method, *z)
     for view in features.chunk(2):
         reference += 0.7 * F.cross_entropy(method.label_head(view[known]), batch.labels[known])
         reference += verification and verification * method.verifier(view, batch.client)
     assert_same_loss(method.loss(batch), reference, list(method.encoder.parameters()), 1e-3)
 
 
-@pytest.mark.parametrize("label_norm", [True, False])
-def test_only_the_normalised_head_descends_on_long_and_nearly_parallel_features(label_norm):
-    head = built(Supervised, labelled=True, label_norm=label_norm).label_head
+@pytest.mark.parametrize("is_normalised", [True, False])
+def test_only_the_normalised_head_descends_on_long_and_nearly_parallel_features(is_normalised):
+    head = built(Supervised, labelled=True).label_head
+    head = head if is_normalised else torch.nn.Linear(head.in_features, 3)
     features = 1 + torch.rand(60, head.in_features, generator=torch.Generator().manual_seed(0))
     labels, optimizer, path = torch.arange(60) % 3, torch.optim.SGD(head.parameters(), 0.1), []
     for _ in range(20):
@@ -64,7 +65,7 @@ def test_only_the_normalised_head_descends_on_long_and_nearly_parallel_features(
         (loss := 2 * F.cross_entropy(head(features), labels)).backward()
         optimizer.step()
         path.append(loss.item())
-    assert (np.diff(path) < 0).all() == label_norm
+    assert (np.diff(path) < 0).all() == is_normalised
 
 
 def test_the_normalised_head_is_linear_in_standardised_rows():

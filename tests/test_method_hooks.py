@@ -146,7 +146,7 @@ def test_lars_without_a_trust_or_decay_is_sgd():
         ("--local_steps=1000000000", "--local_steps must be"),
         ("--local_epochs=1000000000", "--local_epochs must be"),
         ("--gradient_clip=0", "--gradient_clip must be"),
-        ("--method=SharedSpectral --method.gradient_clip=0", "--gradient_clip must be"),
+        ("--method=SharedSpectral --gradient_clip=0", "--gradient_clip must be"),
         ("--method=BarlowTwins --method.projection_dim=60000", "--method.projection_dim asks"),
         ("--encoder=tiny_vit --data.image_size=18", "--data.image_size 20"),
         ("--method=MAE", "--encoder tiny_vit"),
@@ -178,7 +178,7 @@ def test_a_visit_starts_from_the_target_that_was_asked_for(data, kind):
 
 
 def test_a_fresh_queue_holds_only_keys_of_this_visit():
-    method, batch = built(MoCo, queue_size=20, fresh_queue=True), batch_of()
+    method, batch = built(MoCo, queue_size=20), batch_of()
     first, second = (nn.functional.normalize(method.target(view)) for view in batch.views)
     fit_on(method, batch)
     torch.testing.assert_close(method.queue, torch.cat([first, first[:2], first, second]))

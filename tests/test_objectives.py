@@ -64,12 +64,10 @@ def test_each_clients_queue_holds_its_own_last_keys(data):
             keys.setdefault(int(batch.client), []).append(made / made.norm(dim=1, keepdim=True))
             return super().loss(batch)
 
-    module = fitted(
-        data, Spy(queue_size=41, fresh_queue=False, **SMALL), rounds=2, clients_per_round=4
-    )
+    module = fitted(data, Spy(queue_size=29, **SMALL), rounds=2, clients_per_round=4)
     assert len(keys) == 4
     for client, made in keys.items():
-        torch.testing.assert_close(module.states.load(client)["queue"], torch.cat(made)[-41:])
+        torch.testing.assert_close(module.states.load(client)["queue"], torch.cat(made)[-29:])
 
 
 def cosines_of(views, row):

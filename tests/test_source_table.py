@@ -280,12 +280,9 @@ def test_holding_out_leaves_each_class_an_image_and_changes_nothing_else(sizes, 
         assert held.items == sorted(plain[:wanted])
 
 
-def test_rare_classes_are_trained_on_but_an_old_run_keeps_its_split():
+def test_rare_classes_are_trained_on():
     examples = [(np.zeros((8, 8), np.uint8), label) for label in [0] * 60 + [1, 2, 2]]
     assert set(ImageData(examples).train.labels.tolist()) == {0, 1, 2}
-    old = ImageData(examples, legacy=True)
-    assert set(old.train.labels.tolist()) < {0, 1, 2}
-    assert "not in training" in old.notes[0]
 
 
 def manifest_in(encoding, labels):

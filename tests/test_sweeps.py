@@ -98,12 +98,12 @@ def test_swept_options_tell_runs_apart_even_if_a_resume_may_change_or_settle_the
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "new"), [("sgd", []), ("lars", ["001"])])
-def test_a_folder_of_the_last_release_counts_unless_it_behaved_otherwise(
+def test_a_folder_of_the_first_format_counts_unless_it_behaved_otherwise(
     optimizer, new, sweep, train
 ):
     config = train("--rounds=1", f"--optimizer={optimizer}", out="s/000") / "config.yaml"
     stored = yaml.safe_load(config.read_text())
-    del stored["method"]["user_vectors"], stored["method"]["lars_trust"], stored["data"]["legacy"]
+    del stored["method"]["user_vectors"], stored["method"]["lars_trust"], stored["format_version"]
     stored["method"]["whole_patches"] = False  # as after a resume
     config.write_text(yaml.safe_dump(stored))
     assert sweep(optimizer=[optimizer]) == new

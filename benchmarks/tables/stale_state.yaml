@@ -6,6 +6,5 @@ budgets:
     --method.user_verification 0
 also: [knn/accuracy, rank/effective]
 rows:
-  MoCo with a random queue: --method MoCo --method.fresh_queue false
   MoCo: --method MoCo
   MoCo with a reset target: --method MoCo --method.target_state reset

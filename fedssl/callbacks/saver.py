@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
@@ -52,15 +51,12 @@ class Saver(Checkpoint):
         self.stopped_by: str | None = None
         self._round = 0
         self._next_save = 0.0
-        self._older_metrics: dict[str, float] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._allow_interruption(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._round = trainer.current_epoch
-        for name, value in self._older_metrics.items():
-            trainer.callback_metrics.setdefault(name, torch.tensor(value))
         if trainer.ckpt_path is None:
             self._save(trainer)
         self.saved_round = self._round
@@ -92,15 +88,6 @@ class Saver(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint.update(self.identity, round=self._round, format_version=FORMAT_VERSION)
-
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if "metrics" not in checkpoint:  # it is from before measures saved them
-            rows = [
-                row for row in self.folder.metrics.read() if row["round"] <= checkpoint["round"]
-            ]
-            self._older_metrics = {name: value for row in rows for name, value in row.items()}
 
     def _allow_interruption(self, trainer: Trainer) -> None:
         if trainer.world_size == 1:

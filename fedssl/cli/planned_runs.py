@@ -9,13 +9,14 @@ from typing import Any
 
 from fedssl.data import ImageData
 from fedssl.errors import UsageError
-from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, OLD_READING, with_effect
+from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, with_effect
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
 from fedssl.run.settings import absolute_paths
 from fedssl.runtime.files import check_format, replacing
 from fedssl.site.precision import resolve_precision
 from fedssl.storage import RunFolder, RunRecord, code
+from fedssl.storage.migrations import FAULTS, OLD_READING
 from fedssl.storage.record import read_options
 
 # A run stores what these came to. This file in its folder says which were left to the data.
@@ -37,24 +38,25 @@ class PlannedRun:
             self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
         self.free = config.changeable() - {*CHANGEABLE_WITH_EFFECT, "data.source", *paths}
         self.left_open = [flag for flag in _SETTLED_LATER if self.values[flag] is None]
-        self._if_absent = config.if_absent()
+        self._defaults = config.defaults()
 
     def differences(self, folder: Path) -> Iterator[tuple[str, Any, Any]]:
         """Each flag in which the folder's run differs, with its value there and here."""
-        stored = self._if_absent | _stored(folder, (folder / "config.yaml").stat().st_mtime_ns)
+        stored = self._defaults | _stored(folder, (folder / "config.yaml").stat().st_mtime_ns)
         theirs, was_open = with_effect(stored), _left_open(folder)
         for flag, value in with_effect(self.values).items():
-            if flag in self.free or flag == OLD_READING or theirs.get(flag, value) == value:
+            if flag in self.free or theirs.get(flag, value) == value:
                 continue
             if flag == "precision" and value == "auto":
                 value = resolve_precision(value, self.config.make("hardware").device_type)
             if theirs[flag] != value and not (flag in self.left_open and flag in was_open):
                 yield flag, theirs[flag], value
-        was, now = stored.get(OLD_READING), self.values.get(OLD_READING)
-        if was != now and RunFolder(folder).summary.exists():
+        if FAULTS in stored:
+            yield FAULTS, stored[FAULTS], "no fault"
+        if OLD_READING in stored and RunFolder(folder).summary.exists():
             fingerprint = _fingerprint(json.dumps(self.config.arguments("data")))
             if fingerprint != RunRecord(folder).summary["data_fingerprint"]:
-                yield OLD_READING, was, now
+                yield OLD_READING, True, False
 
     def changed_code(self, folder: Path) -> list[str]:
         """The user's files that are not as they were for the folder's run."""

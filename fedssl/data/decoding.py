@@ -96,7 +96,7 @@ def opened(
     """Of a picture only the header is read so far. What goes wrong is blamed on the image."""
     try:
         if isinstance(content, np.ndarray):
-            yield _from_array(content, levels)
+            yield _from_array(content)
         elif isinstance(content, Image.Image):
             yield _with_depth(content.copy())
         else:
@@ -120,21 +120,21 @@ def opened(
         ) from error
 
 
-def _from_array(values: np.ndarray, levels: Levels) -> Image.Image | Raster:
+def _from_array(values: np.ndarray) -> Image.Image | Raster:
     raster = rasters.from_array(values)
     if raster.bands == 3 and not raster.is_deep:
         return Image.fromarray(raster.values)
-    return replace(raster, alpha="A") if levels.legacy and raster.bands in (2, 4) else raster
+    return raster
 
 
 def _from_file(file: BinaryIO, levels: Levels) -> Image.Image | Raster:
     start, formats = file.read(132), _FORMATS
-    if start[128:] == b"DICM" and not levels.legacy:
+    if start[128:] == b"DICM":
         return rasters.from_dicom(file)
     if start[4:8] == b"ftyp":
         _register_heif()
         formats = [*formats, "HEIF"]
-    is_tiff = start.startswith(_TIFF_STARTS) and not levels.legacy
+    is_tiff = start.startswith(_TIFF_STARTS)
     try:
         image = Image.open(file, formats=formats)
     except (Image.UnidentifiedImageError, ValueError):
@@ -145,7 +145,7 @@ def _from_file(file: BinaryIO, levels: Levels) -> Image.Image | Raster:
     if is_tiff and not rasters.is_plain_tiff(image):
         return rasters.from_tiff(file, levels.bands_needed)
     # A PNG's header gives the bits of a value, and then a type that is 0 for plain grey.
-    if image.format == "PNG" and start[24] == 16 and start[25] and not levels.legacy:
+    if image.format == "PNG" and start[24] == 16 and start[25]:
         return rasters.from_deep_png(image, file)
     return _with_depth(image)
 

@@ -19,14 +19,12 @@ class Splitter:
     Attributes:
         shares: The share of the training set that each such split takes, in order.
         has_labels: Whether the splits that are scored take only labelled images.
-        legacy: Whether they may take the last training image of a class.
     """
 
     shares: Mapping[str, float]
     limit: int | None
     seed: int
     has_labels: bool
-    legacy: bool = False
 
     def split(self, given: Mapping[str, Listing], *site: int) -> dict[str, Listing]:
         splits = dict(given)
@@ -34,9 +32,7 @@ class Splitter:
             if name not in splits:
                 rng = stream(self.seed, f"hold out {name}", *site)
                 labelled_only = self.has_labels and name != "public"
-                splits["train"], splits[name] = hold_out(
-                    splits["train"], share, labelled_only, rng, self.legacy
-                )
+                splits["train"], splits[name] = hold_out(splits["train"], share, labelled_only, rng)
         for name, listing in splits.items():
             order = stratified_order(listing.labels, stream(self.seed, f"order {name}", *site))
             splits[name] = listing.take(order[: self.limit])
@@ -88,11 +84,7 @@ def stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray
 
 
 def hold_out(
-    listing: Listing,
-    fraction: float,
-    labelled_only: bool,
-    rng: np.random.Generator,
-    legacy: bool = False,
+    listing: Listing, fraction: float, labelled_only: bool, rng: np.random.Generator
 ) -> tuple[Listing, Listing]:
     """What is kept, and what is held out. Each class keeps an image."""
     groups = np.arange(len(listing)) if listing.groups is None else listing.groups
@@ -101,9 +93,8 @@ def hold_out(
     if labelled_only:
         names, labels = names[labels != UNLABELLED], labels[labels != UNLABELLED]
     order = stratified_order(labels, rng)
-    if not legacy:
-        classes, from_end = np.unique(labels[order[::-1]], return_index=True)
-        order = np.delete(order, len(order) - 1 - from_end[classes != UNLABELLED])
+    classes, from_end = np.unique(labels[order[::-1]], return_index=True)
+    order = np.delete(order, len(order) - 1 - from_end[classes != UNLABELLED])
     held = np.isin(groups, names[order[: round(fraction * len(names))]])
     return listing.take(np.flatnonzero(~held)), listing.take(np.flatnonzero(held))
 

@@ -44,14 +44,11 @@ class Levels:
 
     channels: int | tuple[int, ...] = 3
     range: Ends | None = None
-    legacy: bool = False
     awaits_range: bool = False
     fit: Fit = "crop"
 
     @classmethod
-    def parse(
-        cls, channels: Channels, range: RangeLike, legacy: bool = False, fit: Fit = "crop"
-    ) -> "Levels":
+    def parse(cls, channels: Channels, range: RangeLike, fit: Fit = "crop") -> "Levels":
         bands, ends = _numbers(channels), _numbers(range)
         if not bands or not all(band.is_integer() for band in bands):
             raise UsageError(
@@ -63,7 +60,7 @@ class Levels:
             raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
         is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
         chosen = int(bands[0]) if is_count else tuple(map(int, bands))
-        return cls(chosen, (ends[0], ends[1]) if ends else None, legacy, not (ends or legacy), fit)
+        return cls(chosen, (ends[0], ends[1]) if ends else None, not ends, fit)
 
     @property
     def count(self) -> int:
@@ -117,8 +114,6 @@ class Levels:
                 f"has {raster.pages} pages, and the first is read: if they are bands, list them in "
                 "--data.channels, as in 1,2,3"
             )
-        if self.legacy and raster.is_deep and not self.range:
-            yield "is scaled on its own, by --data.legacy: a new run scales all images alike"
 
     def of(self, raster: Raster, band: int) -> np.ndarray:
         """H x W uint8. A gap in the data is black."""
@@ -127,7 +122,7 @@ class Levels:
             raise RangeNeeded
         if not raster.is_deep and not self.scales_8_bits:
             return 255 - values if raster.is_negative else values
-        has_data = raster.has_data(values) | self.legacy
+        has_data = raster.has_data(values)
         values = np.nan_to_num(values, posinf=0, neginf=0)
         low, high = self.range or _own_range(raster)
         if (low, high) == (0, 65_535) and values.dtype == np.uint16 and raster.bands > 1:

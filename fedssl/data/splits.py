@@ -20,7 +20,7 @@ from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.listing import name_of, with_classes
 from fedssl.errors import UsageError
-from fedssl.options.declaring import Changeable, Configurable, Formerly
+from fedssl.options.declaring import Changeable, Configurable
 from fedssl.options.limits import BelowOne, PositiveShare, Range, Seed, Share
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import listed
@@ -72,7 +72,6 @@ class ImageData(Configurable):
         encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
         size_multiple: The automatic image size is rounded to a multiple of this. The command line
             sets it to the patch of a ViT.
-        legacy: Whether to read and split as release 0.1 did. Its runs resume with this.
     """
 
     flag_prefix = "data."
@@ -105,7 +104,6 @@ class ImageData(Configurable):
         fit: Fit = "crop",
         encoding: Changeable[str | None] = None,
         size_multiple: Changeable[Annotated[int, Range(at_least=1, at_most=1024)]] = 1,
-        legacy: Annotated[bool, Formerly(True)] = False,
     ) -> None:
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(
@@ -114,8 +112,8 @@ class ImageData(Configurable):
         self.label_fraction, self.labels_by = label_fraction, labels_by
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
-        levels = Levels.parse(channels, range, legacy, fit)
-        read = partial(open_source, root=store, download=download, encoding=encoding, legacy=legacy)
+        levels = Levels.parse(channels, range, fit)
+        read = partial(open_source, root=store, download=download, encoding=encoding)
         found = source if isinstance(source, Source) else read(source, by_site=sites)
         found = with_classes(found, classes)
         title = source if isinstance(source, str | Path) else "the data set"
@@ -127,7 +125,7 @@ class ImageData(Configurable):
         has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
         held = {"test": _TEST_FRACTION, "val": val_fraction}
         held |= {"public": 0 if public_source else public_fraction}
-        splitter = Splitter(held, limit, seed, bool(has_labels), legacy)
+        splitter = Splitter(held, limit, seed, bool(has_labels))
         if sites:
             _check_sites(found, title)
             splits = splitter.split_sites(found.splits, found.sites)

@@ -182,13 +182,13 @@ class Node:
     def _config(self, flags: Layer) -> Config:
         return Config([flags, self.own])
 
-    def _source(self, legacy: bool = False) -> Source:
+    def _source(self) -> Source:
         name, encoding = self.own["data.source"], self.own.get("data.encoding")
-        return open_source(name, self.root, download=False, encoding=encoding, legacy=legacy)
+        return open_source(name, self.root, download=False, encoding=encoding)
 
     def _data(self, config: Config) -> ImageData:
         """Split as a simulation splits a site of this name."""
-        source = self._source(config["data.legacy"])
+        source = self._source()
         splits = {k: replace(s, sites=np.zeros(len(s), int)) for k, s in source.splits.items()}
         return config.make("data", source=replace(source, splits=splits, sites=[self.name]))
 

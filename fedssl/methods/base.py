@@ -21,7 +21,6 @@ from fedssl.models.encoders import check_size
 from fedssl.models.freezing import freeze, hold_statistics
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name
-from fedssl.options.declaring import Formerly
 from fedssl.options.limits import Count, NonNegative, Positive, Range
 from fedssl.runtime.seeding import seeded
 
@@ -52,16 +51,11 @@ class Method(Trainable):
             mean embedding of the cohort, which everyone then sees.
         user_images: With cohort, how many of its images a client takes its mean over.
         label_weight: Where training sees labels, the weight of predicting them from each view.
-        label_norm: Whether the head that predicts them takes centred features of a fixed length,
-            which keeps its steps stable.
         label_contrast: Where training sees labels, the weight of the objective among images that
             share one.
-        label_share: Whether that weight is multiplied by the share of the batch that has a label,
-            so that a handful of images cannot outweigh the rest.
         hidden_dim: Width of the heads' hidden layers.
         projection_dim: Width of the projections. By default the method's own.
         head_norm: Normalisation in the projector. By default the method's own.
-        whole_patches: Whether to refuse an image size of which a ViT would miss the last pixels.
     """
 
     # The views that it wants: `batch.views`, and then `batch.more_views`. `build` may set them.
@@ -93,19 +87,16 @@ class Method(Trainable):
         encoder_weights: str | None = None,
         norm: EncoderNorm = "group",
         adapter: Adapter | None = None,
-        frozen_statistics: Annotated[bool, Formerly(False)] = False,
+        frozen_statistics: bool = False,
         user_verification: NonNegative[float] = 0.0,
         user_temperature: Positive[float | None] = None,
-        user_vectors: Annotated[UserVectors, Formerly("learned")] = "moments",
+        user_vectors: UserVectors = "moments",
         user_images: Count[int] = 32,
         label_weight: NonNegative[float] = 1.0,
-        label_norm: Annotated[bool, Formerly(False)] = True,
         label_contrast: NonNegative[float] = 1.0,
-        label_share: Annotated[bool, Formerly(False)] = True,
         hidden_dim: Annotated[int, Range(at_least=4, at_most=_MAX_WIDTH)] = 2048,
         projection_dim: Annotated[int | None, Range(at_least=2, at_most=_MAX_WIDTH)] = None,
         head_norm: HeadNorm | None = None,
-        whole_patches: Annotated[bool, Formerly(False)] = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -113,13 +104,12 @@ class Method(Trainable):
         self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
         self.weights_file = encoder_weights and str(encoder_weights)
         self.origin.check()
-        self.norm, self.whole_patches = norm, whole_patches
+        self.norm, self.hidden_dim = norm, hidden_dim
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
         self.user_verification = user_verification
         self.user_temperature = user_temperature or (0.2 if user_vectors == "moments" else 1.0)
         self.user_vectors, self.user_images = user_vectors, user_images
         self.label_weight, self.label_contrast = label_weight, label_contrast
-        self.label_norm, self.label_share, self.hidden_dim = label_norm, label_share, hidden_dim
         self.projection_dim = projection_dim or self.default_projection_dim
         self.head_norm = head_norm or self.default_head_norm
         # Each is held as a weight, its gradient, the global copy and the round's sum.
@@ -153,7 +143,7 @@ class Method(Trainable):
             self.track("train/objective", loss)
             if self.spec.labelled and self.label_contrast > 0:
                 within = self.objective_within_labels(z1, z2, batch.labels)
-                share = (batch.labels != UNLABELLED).float().mean() if self.label_share else 1.0
+                share = (batch.labels != UNLABELLED).float().mean()  # or a few outweigh all
                 loss = loss + self.label_contrast * share * within
         return loss
 
@@ -176,8 +166,7 @@ class Method(Trainable):
         self.spec = spec
         self.encoder = self.origin.encoder(self.norm, spec.image_size, spec.channels)
         self.encoder.reading = spec.reading
-        if self.whole_patches:
-            check_size(self.encoder.architecture, spec.image_size)
+        check_size(self.encoder.architecture, spec.image_size)
         self._adapt()
         self.projector = self.make_projector(self.encoder.feature_dim)
         for term in self.terms:

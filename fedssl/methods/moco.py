@@ -11,12 +11,13 @@ from fedssl.losses.kernels import kernel_logits
 from fedssl.losses.numerics import unit
 from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
-from fedssl.options.declaring import Formerly
 from fedssl.options.limits import Positive, Range, Share
 
 
 class MoCo(MomentumMethod):
     """Each view must pick out the target's key of the other view among a queue of older keys.
+
+    Each visit fills the queue with the keys of its first batch, as stale ones cause a collapse.
 
     Args:
         temperature: Divides the logits.
@@ -25,8 +26,6 @@ class MoCo(MomentumMethod):
             kernel paper's code, the denominator holds only the queue.
         mixture_weight: The share of that kernel's loss; a Gaussian's has the rest.
         gaussian_temperature: The Gaussian's own temperature.
-        fresh_queue: Whether each visit fills the queue with the keys of its first batch. Otherwise
-            a client keeps its queue, which starts as random vectors.
     """
 
     client_local = ("target", "queue")
@@ -39,7 +38,6 @@ class MoCo(MomentumMethod):
         gamma: Positive[float | None] = None,
         mixture_weight: Share[float] = 1.0,
         gaussian_temperature: Positive[float] = 0.3,
-        fresh_queue: Annotated[bool, Formerly(False)] = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -48,7 +46,6 @@ class MoCo(MomentumMethod):
         check_memory("method.queue_size", 3 * queue_size * self.projection_dim)
         self.temperature, self.queue_size, self.gamma = temperature, queue_size, gamma
         self.mixture_weight, self.gaussian_temperature = mixture_weight, gaussian_temperature
-        self.fresh_queue = fresh_queue
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
@@ -80,7 +77,7 @@ class MoCo(MomentumMethod):
 
     @torch.no_grad()
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        if self.fresh_queue and self.global_step == 0:
+        if self.global_step == 0:
             keys = unit(self.target(batch.views[0]))
             self.queue.copy_(keys.repeat(self.queue_size // len(keys) + 1, 1)[: self.queue_size])
 

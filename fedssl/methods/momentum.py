@@ -1,6 +1,6 @@
 """What methods with a slowly moving target network share."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch import Tensor
 from fedssl.data import Batch, DataSpec
 from fedssl.methods.base import Method
 from fedssl.models.freezing import copy_beside
-from fedssl.options.declaring import Formerly
 from fedssl.options.limits import Share
 
 TargetState = Literal["local", "reset", "shared"]
@@ -32,7 +31,7 @@ class MomentumMethod(Method):
     def __init__(
         self,
         target_momentum: Share[float] = 0.99,
-        target_state: Annotated[TargetState | None, Formerly(None)] = None,
+        target_state: TargetState | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

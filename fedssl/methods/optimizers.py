@@ -17,7 +17,7 @@ def make_optimizer(
     lr: float,
     momentum: float,
     weight_decay: float,
-    trust: float | None = LARS_TRUST,
+    trust: float = LARS_TRUST,
     fused: bool | None = None,
 ) -> torch.optim.Optimizer:
     """Only the weights of linear and convolutional layers decay, and only they get LARS's rate.
@@ -31,9 +31,9 @@ def make_optimizer(
         {"params": [p for p in trained if id(p) in decays], "weight_decay": weight_decay},
         {"params": [p for p in trained if id(p) not in decays], "weight_decay": 0.0},
     ]
-    if name == "lars" and (trust or weight_decay):
-        return LARS(groups, {"lr": lr, "momentum": momentum, "trust": trust or LARS_TRUST})
-    if name in ("sgd", "lars"):
+    if name == "lars":
+        return LARS(groups, {"lr": lr, "momentum": momentum, "trust": trust})
+    if name == "sgd":
         return torch.optim.SGD(groups, lr=lr, momentum=momentum)
     return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(groups, lr=lr, fused=fused)
 

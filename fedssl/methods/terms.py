@@ -99,8 +99,7 @@ class PredictTheLabel(Term):
         fits = head is not None and getattr(head, "out_features", spec.classes) == spec.classes
         if fits or not (method.label_weight > 0 and spec.labelled):
             return head
-        kind = NormalisedLinear if method.label_norm else nn.Linear
-        return kind(method.encoder.feature_dim, spec.classes)
+        return NormalisedLinear(method.encoder.feature_dim, spec.classes)
 
     def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
         labels = batch.labels.repeat(len(features) // len(batch))

@@ -17,7 +17,7 @@ from fedssl.data import Batch
 from fedssl.methods.context import Context
 from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, align_gradients, make_optimizer
 from fedssl.models import Encoder
-from fedssl.options.declaring import Configurable, Formerly
+from fedssl.options.declaring import Configurable
 from fedssl.options.limits import BelowOne, NonNegative, Positive, PositiveShare, Range
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.schedules import Progress, Schedule, rate_factor
@@ -42,8 +42,7 @@ class Trainable(Configurable, LightningModule):
         gradient_clip: The longest that a step's gradient may be. By default there is no limit.
         schedule: How the client's learning rate falls over the rounds.
         warmup: Rounds over which the client's learning rate first rises.
-        lars_trust: The share of its length by which lars moves a layer at rate 1. With null it is
-            0.001 under weight decay, and otherwise lars is sgd.
+        lars_trust: The share of its length by which lars moves a layer at rate 1.
     """
 
     flag_prefix = "method."
@@ -55,18 +54,16 @@ class Trainable(Configurable, LightningModule):
     def __init__(
         self,
         *,
-        head_warmup: Annotated[NonNegative[int], Formerly(0)] = 0,
-        head_lr: Annotated[
-            Annotated[float | None, Range(above=0, at_most=_MAX_RATE)], Formerly(None)
-        ] = None,
+        head_warmup: NonNegative[int] = 0,
+        head_lr: Annotated[float | None, Range(above=0, at_most=_MAX_RATE)] = None,
         lr: Annotated[float, Range(at_least=0, at_most=_MAX_RATE)] = 0.1,
         optimizer: OptimizerName = "sgd",
         momentum: BelowOne[float] = 0.0,
         weight_decay: Annotated[float, Range(at_least=0, at_most=_MAX_RATE)] = 0.0,
-        gradient_clip: Annotated[Positive[float | None], Formerly(None)] = None,
+        gradient_clip: Positive[float | None] = None,
         schedule: Schedule = "constant",
         warmup: NonNegative[int] = 0,
-        lars_trust: Annotated[PositiveShare[float | None], Formerly(None)] = LARS_TRUST,
+        lars_trust: PositiveShare[float] = LARS_TRUST,
     ) -> None:
         super().__init__()
         self.head_warmup, self.head_lr = head_warmup, head_lr

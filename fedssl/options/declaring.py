@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -20,13 +19,6 @@ Changeable = Annotated[_Type, MAY_CHANGE]
 
 _STAND_IN = re.compile("<Python (.+)>", re.DOTALL)
 _LONGEST_LIST = 5000  # a config file holds twice as many values
-
-
-@dataclass(frozen=True)
-class Formerly:
-    """As `Annotated[T, Formerly(value)]`: what runs from before the option go on with."""
-
-    value: Any
 
 
 class Configurable:

@@ -5,18 +5,13 @@ from typing import Any
 
 Values = Mapping[str, Any]
 
-# Whether it changed anything shows only in the data's fingerprint.
-OLD_READING = "data.legacy"
 # A resumed run may change these, and yet they are part of what its result means.
 CHANGEABLE_WITH_EFFECT = frozenset(["rounds", "image_budget", "drop_nonfinite"])
 
 _MATTERS_IF: dict[str, Callable[[Values], object]] = {
     "method.lars_trust": lambda values: values.get("optimizer") == "lars",
-    "method.whole_patches": lambda values: False,
     "method.user_vectors": lambda values: values.get("method.user_verification"),
     "method.user_temperature": lambda values: values.get("method.user_verification"),
-    "method.label_norm": lambda values: values.get("data.label_fraction"),
-    "method.label_share": lambda values: values.get("data.label_fraction"),
     "data.size_multiple": lambda values: False,  # data.image_size shows what it did
     "views.growth": lambda values: values.get("views.first_scale", 1) != 1,
     "fault": lambda values: values.get("faulty"),
@@ -25,12 +20,8 @@ _MATTERS_IF: dict[str, Callable[[Values], object]] = {
     "rounds": lambda values: not values.get("image_budget"),
     "clients_per_round": lambda values: not values.get("participation"),
 }
-_USUAL_TRUST = 0.001
 
 
 def with_effect(values: Values) -> dict[str, Any]:
-    """Without the options that do nothing here, and with one spelling for those that have two."""
-    kept = {flag: v for flag, v in values.items() if _MATTERS_IF.get(flag, bool)(values)}
-    if kept.get("method.lars_trust", 0) is None and values.get("weight_decay"):
-        kept["method.lars_trust"] = _USUAL_TRUST
-    return kept
+    """Without the options that do nothing here."""
+    return {flag: v for flag, v in values.items() if _MATTERS_IF.get(flag, bool)(values)}

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.options.effect import OLD_READING, with_effect
+from fedssl.options.effect import with_effect
 from fedssl.runtime.files import ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
+from fedssl.storage.migrations import FAULTS, OLD_READING
 
 Groups = Mapping[str, Sequence[RunRecord]]
 Options = dict[str, str]
@@ -155,6 +156,7 @@ def _completed(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     data = [str(sorted(item for item in v.items() if item[0].startswith("data."))) for v in values]
     now = {d: found for d, found, old in zip(data, prints, was_old, strict=True) if not old}
     for own, settings, found, old in zip(values, data, prints, was_old, strict=True):
+        own.setdefault(FAULTS, "no fault")
         own[OLD_READING] = old and now.get(settings, found) != found
     return values
 

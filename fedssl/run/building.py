@@ -35,12 +35,10 @@ def configure(layers: list[Layer]) -> Config:
             return config
         recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
         return Config([recipe | _for_trained_encoder(merged, config), *layers])
-    if not (path := RunFolder(resume).config).is_file():
+    if not (folder := RunFolder(resume)).config.is_file():
         raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
-    stored = {flag: text for flag, text in read_file(path).items() if flag not in _NOT_INHERITED}
-    config = Config([stored, *layers])
-    config.given = config.formerly() | config.given
-    return config
+    stored = folder.read_flags(to_go_on=True)
+    return Config([{f: text for f, text in stored.items() if f not in _NOT_INHERITED}, *layers])
 
 
 def _for_trained_encoder(given: Layer, config: Config) -> Layer:

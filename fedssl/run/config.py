@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProbe
 from fedssl.data import ImageData, Natural, Views
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Privacy, Uncompressed
+from fedssl.federation import Federation, Privacy
 from fedssl.methods import Method
 from fedssl.models.adapters import Full
 from fedssl.models.export import is_exported
@@ -20,7 +20,6 @@ from fedssl.models.published import hub_name, names_weights
 from fedssl.options.declaring import (
     MAY_CHANGE,
     Configurable,
-    Formerly,
     is_stand_in,
     plain,
     refuse_stand_in,
@@ -33,10 +32,10 @@ from fedssl.run.options import RunOptions
 from fedssl.run.roles import CALLBACK, ROLES
 from fedssl.run.switching import lost_in_switch
 from fedssl.run.tracking import Tracking
+from fedssl.storage.migrations import as_flags
 
 _PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder"])
 _AS_THE_PROBE = frozenset(["every", "labels", "hidden_labels"])
-_RENAMED = {"method.gradient_clip": "gradient_clip"}
 # A layer that sets the first cancels an earlier layer's second, which would hide or contradict it.
 _CANCELS = {
     "local_epochs": "local_steps",
@@ -47,11 +46,6 @@ _CANCELS = {
 }
 # The key under which a run from Python names the objects that no flag describes.
 _OBJECTS = "python_objects"
-
-
-def renamed(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With today's flags for those of earlier releases."""
-    return {_RENAMED.get(flag, flag): value for flag, value in options.items()}
 
 
 class Config:
@@ -65,7 +59,7 @@ class Config:
         self._objects: list[str] = []
         self._dropped: dict[str, tuple[str, str]] = {}
         for layer in layers:
-            self._apply(dict(layer))
+            self._apply(dict(as_flags(layer)))
         self.sections = _sections(self.classes)
         self.given: dict[str, Any] = {}
         self.give(self._texts)
@@ -87,7 +81,7 @@ class Config:
 
     def give(self, layer: Layer) -> None:
         """Give values to flags of the classes that are chosen."""
-        self.given |= _convert(layer, [part for group in self.sections.values() for part in group])
+        self.given |= _convert(layer, self._parts())
 
     def note_object(self, description: str) -> None:
         self._objects.append(description)
@@ -129,19 +123,14 @@ class Config:
         return flag in self.changeable()
 
     def changeable(self) -> set[str]:
-        return {"callbacks", *(f for f, marks in self._marks().items() if MAY_CHANGE in marks)}
+        return {
+            "callbacks",
+            *(f for p in self._parts() for f in p.flags if MAY_CHANGE in p.marks(f)),
+        }
 
-    def formerly(self) -> dict[str, Any]:
-        """What the runs of earlier releases did, for options that those runs do not name."""
-        marked = ((flag, mark) for flag, marks in self._marks().items() for mark in marks)
-        former = {flag: mark.value for flag, mark in marked if isinstance(mark, Formerly)}
-        return former | {"adapter": Full.__name__, "compression": Uncompressed.__name__}
-
-    def if_absent(self) -> dict[str, Any]:
-        """What a stored run did about each option that it does not name."""
-        parts = [part for group in self.sections.values() for part in group]
-        defaults = {f: plain(v) for part in parts for f, v in part.defaults.items()}
-        return defaults | self.formerly()
+    def defaults(self) -> dict[str, Any]:
+        """Which is also what a stored run did about each option that it does not name."""
+        return {flag: plain(v) for part in self._parts() for flag, v in part.defaults.items()}
 
     def dropped(self) -> list[str]:
         """A line for each setting that a switch of class took away, and that was not set again."""
@@ -198,9 +187,8 @@ class Config:
                 tree.setdefault(group, {})[name or "class_path"] = value
         return tree
 
-    def _marks(self) -> dict[str, tuple[Any, ...]]:
-        parts = [part for group in self.sections.values() for part in group]
-        return {flag: part.marks(flag) for part in parts for flag in part.flags}
+    def _parts(self) -> list[Section]:
+        return [part for group in self.sections.values() for part in group]
 
     def _apply(self, layer: Layer) -> None:
         refuse_stand_in("", layer.get(_OBJECTS, ""))
@@ -209,7 +197,7 @@ class Config:
         for flag in _CANCELS.keys() & layer.keys():
             if layer[flag] not in ("null", "None"):
                 self._texts.pop(_CANCELS[flag], None)
-        for flag, text in renamed(layer).items():
+        for flag, text in layer.items():
             if flag.startswith("callbacks"):
                 self._edit_callbacks(flag.partition("#")[0], text)
             else:

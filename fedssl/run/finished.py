@@ -12,7 +12,6 @@ from fedssl.data import Assignment, ImageData
 from fedssl.errors import UsageError
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.adapters.lora import merged
-from fedssl.options.layers import read_file
 from fedssl.run.config import Config
 from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunRecord
@@ -31,7 +30,7 @@ def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[i
 
     That is the run's own encoder, with whatever tensors of it the client kept to itself.
     """
-    folder, stored = run.folder, read_file(run.folder.config)
+    folder, stored = run.folder, run.folder.read_flags()
     partition = Config([{f: text for f, text in stored.items() if f.startswith("partition")}])
     assignment = partition.make("partition")(data.train, run.config["seed"])
     checkpoint = folder.read_checkpoint() or {}

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.run.config import Config, renamed
+from fedssl.run.config import Config
+from fedssl.storage.migrations import FAULTS, OLD_READING, going_on
 
 _OF_VERIFICATION = ("method.user_vectors", "method.user_temperature")
 
@@ -14,11 +15,13 @@ def check_resumable(
     now: Mapping[str, Any],
     stop_round: float,
     needs_horizon: bool,
-    config: Config | None = None,
-) -> None:
-    """Refuse whatever would make the rest of the run differ from an uninterrupted one."""
-    config = config or Config([])
-    before, after = config.formerly() | renamed(checkpoint["config"]), now["config"]
+    config: Config,
+) -> list[str]:
+    """Refuse whatever would make the rest of the run differ from an uninterrupted one.
+
+    Returns a line if it must differ all the same, because the run began with a fault.
+    """
+    before, after = going_on(checkpoint["config"]), now["config"]
     for flag, value in after.items():
         is_idle = flag in _OF_VERIFICATION and not after["method.user_verification"]
         if before.get(flag, value) != value and not config.may_change(flag) and not is_idle:
@@ -26,13 +29,15 @@ def check_resumable(
                 f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "
                 "or start a new run with --config on this one's config.yaml"
             )
+    faults = [before[FAULTS]] if FAULTS in before else []
     if checkpoint["data_fingerprint"] != now["data_fingerprint"]:
-        raise UsageError(
-            f"the images in {after['data.source']} are not the ones that this run began with: "
-            "point --data.source at the original data, or see docs/upgrading.md if an earlier "
-            "release began it"
-        )
-    if checkpoint["assignment"] != now["assignment"]:
+        if OLD_READING not in before or before["data.source"] != after["data.source"]:
+            raise UsageError(
+                f"the images in {after['data.source']} are not the ones that this run began with: "
+                "point --data.source at the original data"
+            )
+        faults.append("another reading of its images, so held-out ones may have been trained on")
+    elif checkpoint["assignment"] != now["assignment"]:
         raise UsageError(
             "the clients would hold other images than this run began with: restore its "
             "--data.proxy or --partition"
@@ -54,3 +59,5 @@ def check_resumable(
         raise UsageError(f"--rounds {after['rounds']} is below the {done} already done: raise it")
     if stop_round <= done < after["rounds"]:
         raise UsageError(f"--stop_after {stop_round} is not past round {done}: raise it")
+    line = f"This run began with {' and '.join(faults)}. It goes on with that put right."
+    return [line] if faults else []

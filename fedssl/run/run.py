@@ -210,7 +210,7 @@ class Run:
             self._say(f"Warning: {listed(files)} changed since this run's round {done}.")
         free = self.config.changeable() - CHANGEABLE_WITH_EFFECT
         values = {flag: value for flag, value in self.config.values().items() if flag not in free}
-        absent = {f: v for f, v in self.config.if_absent().items() if values.get(f, v) != v}
+        absent = {f: v for f, v in self.config.defaults().items() if values.get(f, v) != v}
         return code.keep_code(folder, sources, before, done or 0) | {"if_absent": absent}
 
     def seeds(self) -> dict[str, Any]:
@@ -225,7 +225,8 @@ class Run:
         if checkpoint is None:
             return None, None
         needs_horizon = isinstance(self.model, Federation) and self.model.algorithm.needs_horizon
-        check_resumable(checkpoint, identity, self.options.stop_round, needs_horizon, self.config)
+        stop_round = self.options.stop_round
+        self._say(*check_resumable(checkpoint, identity, stop_round, needs_horizon, self.config))
         return checkpoint["round"], checkpoint["wandb_id"]
 
     def _load_weights(self) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fedssl.errors import UsageError
 from fedssl.runtime.files import replacing
+from fedssl.storage.migrations import upgrade_checkpoint
 
 _DAMAGE = (
     *(OSError, RuntimeError, EOFError, LookupError, ValueError),
@@ -42,9 +43,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             with zipfile.ZipFile(path) as archive:
                 if record := archive.testzip():
                     raise zipfile.BadZipFile(record)
-            return torch.load(path, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         except _DAMAGE:
             raise UsageError(
                 f"{path} is damaged, or holds more than tensors and plain values: restore it "
                 "from a copy, or start again with --config on the run's config.yaml"
             ) from None
+        if isinstance(checkpoint, dict):
+            upgrade_checkpoint(checkpoint, Path(path))
+        return checkpoint

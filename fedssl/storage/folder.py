@@ -15,14 +15,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from fedssl.errors import UsageError
+from fedssl.options.layers import Layer, read_file
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, check_format, replacing
 from fedssl.storage.metrics import MetricsTable
+from fedssl.storage.migrations import FORMAT_VERSION, as_flags
 from fedssl.version import __version__
 
 if TYPE_CHECKING:
     from torch import nn
-
-FORMAT_VERSION = 1
 
 
 class RunFolder:
@@ -91,7 +91,13 @@ class RunFolder:
         check_format(self.choice, choice.get("format_version", 1), FORMAT_VERSION)
         return choice
 
+    def read_flags(self, to_go_on: bool = False) -> Layer:
+        stored = read_file(self.config)
+        check_format(self.config, stored.get("format_version", 1), FORMAT_VERSION)
+        return as_flags(stored, to_go_on)
+
     def write_config(self, options: Mapping[str, Any]) -> None:
+        options = {**options, "format_version": FORMAT_VERSION}
         with replacing(self.config) as file:
             yaml.safe_dump(options, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 

@@ -13,8 +13,9 @@ import yaml
 from fedssl.errors import UsageError
 from fedssl.runtime.files import check_format
 from fedssl.storage.evaluations import Evaluated, read_evaluations
-from fedssl.storage.folder import FORMAT_VERSION, RunFolder
+from fedssl.storage.folder import RunFolder
 from fedssl.storage.metrics import Row, add_costs
+from fedssl.storage.migrations import FORMAT_VERSION, upgraded
 
 
 class RunRecord:
@@ -79,7 +80,7 @@ class RunRecord:
 def read_options(path: Path) -> dict[str, Any]:
     """A run's `config.yaml`, with each option under its flag's name."""
     try:
-        return _flatten(yaml.safe_load(path.read_bytes()))
+        return upgraded(_flatten(yaml.safe_load(path.read_bytes())))
     except (OSError, AttributeError, yaml.YAMLError) as error:
         raise UsageError(f"{path} is missing or damaged ({error}): restore it") from error
 

@@ -90,7 +90,7 @@ class Deploy(Command):
         own |= {key: config[f"data.{key}"] for key in ("proxy", "encoding")}
         own = {key: value for key, value in own.items() if value is not None}
         port, *own_ports = free_ports(1 + len(sites))
-        former = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with tempfile.TemporaryDirectory(prefix="fedssl-") as folder:
                 kit = Kit(Path(folder), "127.0.0.1", port)
@@ -102,7 +102,7 @@ class Deploy(Command):
                 print(f"Starting a server and {len(sites)} sites, with logs in {out / 'logs'}.")
                 return 0 if run_here(kit, list(sites), out / "logs") else 1
         finally:
-            signal.signal(signal.SIGTERM, former)
+            signal.signal(signal.SIGTERM, previous)
 
     def _write_kit(self, config: Config) -> int:
         from fedssl.flower.kit import Kit

@@ -34,7 +34,7 @@ class Embed(Command):
     shares = (
         *("data.source", "data.root", "data.download", "data.image_size", "data.limit"),
         *("data.sites", "data.skip_corrupt", "data.cache", "accelerator"),
-        *("data.channels", "data.range", "data.fit", "data.encoding", "data.legacy"),
+        *("data.channels", "data.range", "data.fit", "data.encoding"),
     )
 
     out: str | None = None
@@ -56,11 +56,8 @@ class Embed(Command):
             options["data.download"],
             options["data.sites"],
             encoding=options["data.encoding"],
-            legacy=options["data.legacy"],
         )
-        levels = Levels.parse(
-            *(options[f"data.{key}"] for key in ("channels", "range", "legacy", "fit"))
-        )
+        levels = Levels.parse(*(options[f"data.{key}"] for key in ("channels", "range", "fit")))
         size = options["data.image_size"] or encoder.image_size
         loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
         features = []

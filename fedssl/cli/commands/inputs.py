@@ -11,7 +11,7 @@ from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder
-from fedssl.options.layers import Layer, read_file
+from fedssl.options.layers import Layer
 from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
@@ -30,9 +30,7 @@ def config_for(run: str, encoder: Encoder, layers: list[Layer], groups: tuple[st
     if "." in stored.get("partition", ""):
         groups = tuple(group for group in groups if group != "partition")
     base = {f: v for f, v in stored.items() if f.startswith(groups) and f not in _FOR_TRAINING}
-    config = Config([base | {"data.download": "false"}, *layers])
-    config.given = config.formerly() | config.given
-    return config
+    return Config([base | {"data.download": "false"}, *layers])
 
 
 def as_trained(encoder: Encoder) -> Layer:
@@ -66,7 +64,7 @@ def _folder_of(run: str) -> RunFolder:
 def _stored_if_on(run: str, source: str | None) -> Layer:
     """The run's options, if it has any, and if it trained on that source where one is given."""
     folder = _folder_of(run)
-    stored = read_file(folder.config) if folder.summary.is_file() else {}
+    stored = folder.read_flags() if folder.summary.is_file() else {}
     spellings = source and (source, str(Path(source).expanduser().resolve()))
     return stored if not spellings or stored.get("data.source") in spellings else {}
 

@@ -24,7 +24,6 @@ def open_source(
     by_site: bool = False,
     flag: str = "source",
     encoding: str | None = None,
-    legacy: bool = False,
 ) -> Source:
     """The built-in set of that name, the data at that path, or torch data sets."""
     if not isinstance(source, str | Path):
@@ -34,7 +33,7 @@ def open_source(
         return make_demo()
     if name in NAMED:
         return read_named(name, root, download)
-    path, hints = Path(name).expanduser(), Hints(by_site, encoding, legacy)
+    path, hints = Path(name).expanduser(), Hints(by_site, encoding)
     if not name or not path.exists():
         raise UsageError(
             f"--data.{flag} {name} does not exist: give {', '.join(BUILT_IN)}, "
@@ -47,7 +46,7 @@ def open_source(
     if path.suffix.lower() in TABLE_SUFFIXES:
         from fedssl.data.sources import parquet  # pyarrow is slow to import
 
-        found = parquet.read_parquet({"train": [path]}, hints)
+        found = parquet.read_parquet({"train": [path]})
     elif path.suffix.lower() in manifest.SUFFIXES:
         found = manifest.read_manifest(path, encoding)
     else:
@@ -61,7 +60,7 @@ def open_source(
 
 
 def _read_folder(path: Path, hints: Hints) -> Source:
-    tree = walk(path, dicom=not hints.legacy)
+    tree = walk(path)
     if tree.tables:
         from fedssl.data.sources import parquet
 

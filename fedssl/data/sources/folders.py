@@ -28,7 +28,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source:
         kind = min(tree.unread, default=None)
         found, remedy = (f", only {kind} files", REMEDIES[kind]) if kind else ("", "add some")
         raise UsageError(f"{root} holds no images{found}: {remedy}, or fix --data.source")
-    described = {} if hints.legacy else read_metadata(tree, hints, notes)
+    described = read_metadata(tree, hints, notes)
     entries = []
     if not hints.sites or any("site" in facts for facts in described.values()):
         entries = _entries(root, files, notes, is_described=bool(described))

@@ -45,7 +45,6 @@ class Hints:
 
     sites: bool = False
     encoding: str | None = None
-    legacy: bool = False
 
 
 class Embedded(NamedTuple):

@@ -21,7 +21,7 @@ def read_metadata(tree: Tree, hints: Hints, notes: list[str]) -> dict[str, dict[
             if path.suffix == ".parquet":
                 from fedssl.data.sources.parquet import add_file
 
-                add_file(table, path, hints)
+                add_file(table, path)
             else:
                 add_manifest(table, path, hints.encoding)
         except UsageError as error:  # the name is common, and the images do without it

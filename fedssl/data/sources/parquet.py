@@ -33,7 +33,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source | None:
         constants = dict(unquote(part).split("=", 1) for part in file.parent.parts if "=" in part)
         if hints.sites and sets[file]:
             constants.setdefault("client", Path(sets[file]).parts[0])
-        add_file(table, tree.root / file, hints, split or "train", constants)
+        add_file(table, tree.root / file, split or "train", constants)
         tree.unread[file.suffix.lower()] -= 1
     unnamed = [str(file) for file, split in splits.items() if not split]
     if unnamed and len({re.sub(r"\d+", "", str(f)) for f in files}) > 1:
@@ -63,25 +63,21 @@ def find_parquet(path: Path) -> dict[str, list[Path]]:
     return files
 
 
-def read_parquet(files: dict[str, list[Path]], hints: Hints | None = None) -> Source:
+def read_parquet(files: dict[str, list[Path]]) -> Source:
     """The files of each split. Reads all but the images' bytes."""
     table = Table()
     for split, paths in files.items():
         for path in paths:
-            add_file(table, path, hints or Hints(), split)
+            add_file(table, path, split)
     return table.source(listed([str(path) for paths in files.values() for path in paths]))
 
 
 def add_file(
-    table: Table,
-    path: Path,
-    hints: Hints,
-    split: str = "train",
-    constants: dict[str, str] | None = None,
+    table: Table, path: Path, split: str = "train", constants: dict[str, str] | None = None
 ) -> None:
     """`constants` stand for columns that the file lacks."""
     with _opened(path) as file:
-        header, columns = file.schema.names, file.columns(hints)
+        header, columns = file.schema.names, file.columns()
         if "image" not in columns:
             raise UsageError(f"{path} has columns {header}: name its images img or image")
         table.use_columns(header, columns)
@@ -93,7 +89,7 @@ def add_file(
     classes = {role: file.features.get(name, {}).get("names", []) for role, name in names.items()}
     numbering = table.numbering(classes.pop("label", []))
     for role, known in classes.items():
-        if known and not hints.legacy:
+        if known:
             name_of = dict(enumerate(known))
             cells[role] = [name_of.get(cell, cell) for cell in cells[role]]
     given = list((constants or {}).items())
@@ -133,9 +129,9 @@ class _File:
     def __len__(self) -> int:
         return len(self.content)
 
-    def columns(self, hints: Hints) -> dict[str, int]:
+    def columns(self) -> dict[str, int]:
         kinds = {name: own.get("_type", "") for name, own in self.features.items()}
-        return find_columns(self.schema.names, None if hints.legacy else kinds)
+        return find_columns(self.schema.names, kinds)
 
     def is_array(self, column: str) -> bool:
         return "shape" in self.features.get(column, {})
@@ -210,7 +206,7 @@ def _choose(tree: Tree, hints: Hints) -> list[Path]:
         found = []
         for file in files:
             with _opened(tree.root / file) as opened:
-                found += [file] * ("image" in opened.columns(hints))
+                found += [file] * ("image" in opened.columns())
         return [file for file in found if file.suffix.lower() == ".parquet"] or found
 
     files = [Path(*names) for names in sorted(tree.tables, key=len)]

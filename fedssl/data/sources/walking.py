@@ -31,7 +31,7 @@ REMEDIES = {
     **dict.fromkeys([".csv", ".jsonl"], "to use a manifest, give its own path"),
     **dict.fromkeys([".zip", ".tar"], "unpack any that holds images"),
     **dict.fromkeys(TABLE_SUFFIXES, "give their own folder, and name their images img or image"),
-    ".dcm": 'pip install pydicom, or ".[dicom]", and do not set --data.legacy',
+    ".dcm": 'pip install pydicom, or ".[dicom]"',
 }
 _METADATA = {"metadata.csv", "metadata.jsonl", "metadata.parquet"}
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
@@ -65,13 +65,13 @@ class Tree:
         ]
 
 
-def walk(root: Path, dicom: bool = True) -> Tree:
+def walk(root: Path) -> Tree:
     """Links are followed. A folder that several lead to is read once for each split."""
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot list {error.filename} ({error.strerror}): check --data.source")
 
-    tree, dicom = Tree(root), dicom and importlib.util.find_spec("pydicom") is not None
+    tree, dicom = Tree(root), importlib.util.find_spec("pydicom") is not None
     visited: set[tuple[Path, str | None]] = set()
     first_seen: dict[Path, Names] = {}
     twice: dict[Names, Names] = {}

@@ -1,0 +1,107 @@
+"""Brings what an earlier format stored up to this one, as it is read. Nothing else knows of them.
+
+Format 1 had options that kept a wrong computation going. Its runs go on with the right one.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedssl.options.layers import Layer
+from fedssl.storage.metrics import MetricsTable
+
+FORMAT_VERSION = 2
+
+# Two entries beside a migrated run's options, which are no flags. The first names the wrong
+# computations that it trained with. The second is there if its images may now be read otherwise.
+FAULTS, OLD_READING = "trained_with", "data.old_reading"
+
+Options = dict[str, Any]
+
+_REMOVED = {"data.legacy"} | {
+    f"method.{name}" for name in ("whole_patches", "label_norm", "label_share", "fresh_queue")
+}
+# What the first release did, where a run that does not name the option would now do otherwise.
+_OF_EVERY_RUN = {"compression": "Uncompressed", "adapter": "Full"}
+_OF_A_METHOD = {
+    "method.user_vectors": "learned",
+    "method.frozen_statistics": False,
+    "method.head_warmup": 0,
+    "method.head_lr": None,
+}
+
+
+def upgraded(stored: Mapping[str, Any]) -> Options:
+    """A run's options in today's format. Their values may be typed, or the text of flags."""
+    options = dict(stored)
+    if int(options.pop("format_version", 1)) > 1:
+        return options
+    if "method.gradient_clip" in options:
+        options["gradient_clip"] = options.pop("method.gradient_clip")
+    if {"encoder", "warmup", "method.label_contrast"} <= options.keys():  # a user's may lack some
+        options = _OF_A_METHOD | options
+    if _is(options.get("method.lars_trust"), None):
+        options.pop("method.lars_trust", None)
+        if options.get("optimizer") == "lars" and _is(options.get("weight_decay"), 0):
+            options["optimizer"] = "sgd"  # which is what it did
+    if faults := " and ".join(_faults(options)):
+        options[FAULTS] = faults
+    if not _is(options.get("data.legacy"), False):
+        options[OLD_READING] = True
+    return _OF_EVERY_RUN | {flag: v for flag, v in options.items() if flag not in _REMOVED}
+
+
+def as_flags(layer: Layer, to_go_on: bool = False) -> Layer:
+    """A run's `config.yaml` as today's flags. Any other layer stays as it is."""
+    if not {"rank.images", "knn.k", "wandb.entity", "data.proxy", "num_nodes"} <= layer.keys():
+        return layer
+    options = going_on(layer) if to_go_on else upgraded(layer)
+    return {
+        flag: value if isinstance(value, str) else json.dumps(value)
+        for flag, value in options.items()
+        if flag not in (FAULTS, OLD_READING)
+    }
+
+
+def going_on(stored: Mapping[str, Any]) -> Options:
+    """`upgraded`, for more training. A ViT that missed the edge of each image now sees all."""
+    from fedssl.models.encoders import patch_size
+    from fedssl.models.origin import Origin
+    from fedssl.models.published import hub_name
+
+    options, is_old = upgraded(stored), int(stored.get("format_version", 1)) == 1
+    if is_old and "encoder" in options and not _is(stored.get("method.whole_patches"), True):
+        size, origin = int(options["data.image_size"]), Origin(hub_name(options["encoder"]))
+        if rest := size % patch_size(origin.architecture, size):
+            options |= {"data.image_size": size - rest, OLD_READING: True}
+    return options
+
+
+def upgrade_checkpoint(checkpoint: Options, path: Path) -> None:
+    """Its options carry their format for `upgraded`, and the first release saved no metrics."""
+    if "config" in checkpoint:
+        checkpoint["config"].setdefault("format_version", checkpoint.get("format_version", 1))
+    table = MetricsTable(path.with_name("metrics.csv"))
+    if checkpoint.get("format_version") == 1 and "metrics" not in checkpoint:
+        rows = (row for row in table.read() if row["round"] <= checkpoint["round"])
+        checkpoint["metrics"] = {name: value for row in rows for name, value in row.items()}
+
+
+def _faults(options: Options) -> Iterator[str]:
+    def lacks(name: str) -> bool:
+        return not _is(options.get(f"method.{name}"), True)
+
+    if not _is(options.get("data.label_fraction", 0), 0):
+        if lacks("label_norm") and not _is(options.get("method.label_weight", 0), 0):
+            yield "a label head that overshoots"
+        if lacks("label_share") and not _is(options.get("method.label_contrast", 0), 0):
+            yield "a few labels outweighing their batch"
+    if "method.queue_size" in options and lacks("fresh_queue"):
+        yield "a queue of random keys"
+
+
+def _is(value: object, wanted: object) -> bool:
+    return (yaml.safe_load(value) if isinstance(value, str) else value) == wanted
