@@ -1,6 +1,7 @@
 import copy
 import csv
 import json
+import re
 import runpy
 import struct
 from pathlib import Path
@@ -144,3 +145,24 @@ def wandb_items(items):
 
 def run_example(name, **options):
     runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](**options)
+
+
+def blobs(count, classes=4, width=12, seed=0):
+    centres = torch.randn(classes, width, generator=torch.Generator().manual_seed(9))
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, (count,), generator=generator)
+    return centres[labels] + 1.5 * torch.randn(count, width, generator=generator) + 2, labels
+
+
+def asking(sites):
+    """Adds up the answers of these `Answerer`s."""
+
+    def ask(question, given):
+        answers = [site.answer(question, given) for site in sites]
+        return {name: sum(answer[name] for answer in answers) for name in answers[0]}
+
+    return ask
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot, Split
-from fedssl.data import UNLABELLED, ImageData
+from fedssl.data import ImageData
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
-from fedssl.evaluation.fairness import accuracy_by_mix, worst_tenth
+from fedssl.evaluation.fairness import ClientTest, worst_tenth
 from fedssl.options.limits import Count, NonNegative, Range
 from fedssl.runtime.intervals import wilson_interval
 
@@ -101,17 +101,11 @@ class HeadAccuracy(Measure):
 
 
 def _by_client(snapshot: Snapshot, correct: np.ndarray) -> dict[str, float]:
-    """A client is scored on test images of its own, or else on all, in its mix of classes."""
-    train, test = snapshot.data.train, snapshot.data.test
-    members, scored = snapshot.experiment.assignment.members, test.labels.numpy() != UNLABELLED
-    held = [train.labels.numpy()[rows] for rows in members]
-    accuracies = accuracy_by_mix(correct, test.labels.numpy()[scored], held)
-    if snapshot.experiment.assignment.is_natural and test.sites is not None:
-        sites = test.sites[scored]
-        counts = np.bincount(sites[sites >= 0], minlength=len(members))
-        right = np.bincount(sites[sites >= 0], correct[sites >= 0], minlength=len(members))
-        accuracies = np.where(counts, right / counts.clip(min=1), accuracies)
-    accuracies = accuracies[~np.isnan(accuracies)]
+    data, assignment = snapshot.data, snapshot.experiment.assignment
+    is_right = np.zeros(len(data.test))
+    is_right[snapshot.labelled_rows("test")] = correct
+    tests = (ClientTest.of(member, data, assignment) for member in range(len(assignment.members)))
+    accuracies = np.array([score.accuracy for t in tests if (score := t.score(is_right[t.rows]))])
     if len(accuracies) < 2 or snapshot.is_private:
         return {}
     snapshot.log_histogram("probe_clients/histogram", torch.from_numpy(accuracies))

@@ -1,17 +1,23 @@
 """The classifier that a run ships."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.evaluation.self_training import GuessingHolding, rows_to_guess, self_trained
-from fedssl.evaluation.summed_head import STEPS, Ask, asking, fit_head, score_head
-from fedssl.federation import Federation, Pooled
+from fedssl.classifier.head import STEPS, fit_head, score_head
+from fedssl.classifier.self_training import self_trained
+from fedssl.classifier.site_half import LabelUse, SiteHalf
+from fedssl.classifier.sums import Ask, Sums
+from fedssl.exchange.series import Series, SiteLeft
+from fedssl.federation import Client, Federated, Message, Pooled
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Range
+from fedssl.runtime.schedules import Progress
+from fedssl.site.weights import weights_of
 
 
 class FederatedClassifier(Measure):
@@ -42,34 +48,47 @@ class FederatedClassifier(Measure):
     ) -> None:
         super().__init__(**kwargs)
         self.enabled, self.steps, self.alone = enabled, steps, alone
-        self.self_training, self.labels, self.hidden_labels = self_training, labels, hidden_labels
+        self.use = LabelUse(labels, hidden_labels, self_training)
+        # Those that took part in the last evaluation, and so hold its features.
+        self.present: Sequence[Client] = ()
 
-    def applies_to(self, run: Federation | Pooled) -> bool:
-        is_private = isinstance(run, Federation) and run.privacy
+    def applies_to(self, run: Federated | Pooled) -> bool:
+        is_private = isinstance(run, Federated) and run.privacy
         return self.enabled and not is_private and len(run.data.classes) > 1
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
-        if not self.applies_to(snapshot.experiment):
+        run = snapshot.experiment
+        if not self.applies_to(run):
             return {}
-        ask = self.sites(snapshot)
-        snapshot.head = self_trained(fit_head(ask, self.steps), ask, self.self_training)
-        scores = score_head(snapshot.head, ask) if snapshot.head else {}
+        half = SiteHalf(run, snapshot.cache, self.use)
+        if isinstance(run, Pooled):
+            return self._fit(snapshot, half.answerer(range(len(run.assignment.members))).answer)
+        self.present = list(run.clients)
+        while self.present:
+            at = Progress(snapshot.round, run.trainer.max_epochs or 0)
+            series = Series(run.sites_between_rounds(at), self.present)
+            try:
+                return self._fit(snapshot, partial(_ask, series, half, snapshot.method.encoder))
+            except SiteLeft:
+                if run.secure_threshold:
+                    break
+            finally:
+                self.present = series.present
+        if snapshot.is_first_rank:
+            print(
+                f"Warning: too few sites evaluated round {snapshot.round}, so any classifier in "
+                "the run folder is that of an earlier round.",
+                flush=True,
+            )
+        return {}
+
+    def _fit(self, snapshot: Snapshot, ask: Ask) -> dict[str, float]:
+        head = self_trained(fit_head(ask, self.steps), ask, self.use.self_training)
+        scores = score_head(head, ask) if head else {}
+        snapshot.head = head
         return {f"classifier/{name}": value for name, value in scores.items()}
 
-    def sites(self, snapshot: Snapshot) -> Ask:
-        """A simulation adds up all sites' rows at once, which gives the same sums."""
-        unlabelled = torch.cat(self.unlabelled_rows(snapshot))
-        splits = {
-            "train": snapshot.labelled("train", self.labels, self.hidden_labels),
-            "unlabelled": snapshot.labelled_at("train", unlabelled),
-            "val": snapshot.labelled("val"),
-            "test": snapshot.labelled("test"),
-        }
-        return asking([GuessingHolding(splits, len(snapshot.data.classes))])
 
-    def unlabelled_rows(self, snapshot: Snapshot) -> list[Tensor]:
-        """Those of each client that self-training guesses at."""
-        is_guessed = torch.full([len(snapshot.data.train)], bool(self.self_training))
-        is_guessed[snapshot.labelled_rows("train", self.labels, self.hidden_labels)] = False
-        held = map(torch.from_numpy, snapshot.experiment.assignment.members)
-        return [rows_to_guess(rows[is_guessed[rows]]) for rows in held]
+def _ask(series: Series, half: SiteHalf, encoder: nn.Module, name: str, given: Sums) -> Sums:
+    weights = {} if series.has_begun else weights_of(encoder)
+    return series.sum(half.sums(name), Message(weights, given))

@@ -11,7 +11,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from fedssl.callbacks.measure import snapshot_at
 from fedssl.callbacks.recorder import RoundLogger
 from fedssl.callbacks.snapshot import Snapshot, experiment_of, scored_models
+from fedssl.data import ImageData
 from fedssl.errors import UsageError
+from fedssl.evaluation.features import labelled_rows
 from fedssl.models.classifier import Classifier, save_classifier
 from fedssl.models.export import save_encoder
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
@@ -53,7 +55,8 @@ class ModelFiles(Checkpoint):
             save_classifier(classifier, self.folder.classifier)
         if not metric:
             return
-        labelled = int((experiment_of(trainer).data.val.labels >= 0).sum())
+        data = experiment_of(trainer).data
+        labelled = len(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
         value, images = float(row[metric]), int(row.get("classifier/val_images", labelled))
         if self._is_best(metric, value, images):
             self.folder.best.mkdir(exist_ok=True)

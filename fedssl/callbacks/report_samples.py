@@ -68,7 +68,7 @@ def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
     parts = [rng.permutation(rows)[: _MAPPED_IMAGES // len(members)] for rows in members]
     rows = np.concatenate(parts)
     if run.assignment.angles is None:
-        features = snapshot.features_of("train", torch.from_numpy(rows))
+        features = snapshot.cache.of("train", torch.from_numpy(rows))
     else:
         features = embed(snapshot.method.encoder, run.pixels, rows)
     return {
@@ -94,7 +94,7 @@ def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
     if snapshot.head is None:
         return {}
     rows, test = snapshot.labelled_rows("test"), snapshot.data.test
-    logits = snapshot.head(snapshot.features_of("test", rows).cpu())
+    logits = snapshot.head(snapshot.cache.of("test", rows).cpu())
     confidence, guesses = logits.softmax(dim=1).max(dim=1)
     order = confidence.argsort(descending=True, stable=True)
     wrong = order[guesses[order] != test.labels[rows[order]]][:_COLUMNS]

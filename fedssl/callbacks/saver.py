@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from fedssl.callbacks.signals import Interrupted, StopSignals
 from fedssl.callbacks.snapshot import scored_models
-from fedssl.federation import Federation
+from fedssl.federation import Federated
 from fedssl.runtime.ranks import Ranks
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
@@ -104,7 +104,7 @@ class Saver(Checkpoint):
             ending = {"stopped_by": self.stopped_by} if self.stopped_by else {}
             self.folder.write_summary({**self.facts, **ending})
         module = trainer.lightning_module
-        states = module.states if isinstance(module, Federation) else None
+        states = module.states if isinstance(module, Federated) else None
         with states.by_reference() if states else nullcontext():
             trainer.save_checkpoint(self.folder.checkpoint, weights_only=False)
         self.saved_round, now = self._round, time.monotonic()

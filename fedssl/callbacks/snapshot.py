@@ -1,7 +1,7 @@
 """What a measure sees of a run, with features computed once for all who ask."""
 
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,11 +10,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from fedssl.callbacks.recorder import publish_media
-from fedssl.data import UNLABELLED, Batch, Batches, ImageSet
-from fedssl.errors import Diverged, UsageError
-from fedssl.evaluation import embed
-from fedssl.evaluation.summed_head import Head
-from fedssl.federation import Federation, Pooled
+from fedssl.classifier.head import Head
+from fedssl.data import Batch, Batches
+from fedssl.errors import UsageError
+from fedssl.evaluation.features import Features, labelled_rows
+from fedssl.federation import Federated, Federation, Pooled
 from fedssl.methods import Method
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.seeding import stream
@@ -25,9 +25,8 @@ _SAMPLE_BATCHES = 16
 _SAMPLE_IMAGES = 2048
 _KEPT_VIEWS = 2
 
-# Each split's features, and which rows of them are filled. A frozen encoder's last for the run.
-_Known = tuple[dict[Split, Tensor], dict[Split, Tensor]]
-_OF_FROZEN: WeakKeyDictionary[object, _Known] = WeakKeyDictionary()
+# A frozen encoder's features last for the run.
+_OF_FROZEN: WeakKeyDictionary[object, Features] = WeakKeyDictionary()
 
 
 class Sample(NamedTuple):
@@ -41,7 +40,7 @@ class Sample(NamedTuple):
 def method_of(trainer: Trainer) -> Method:
     """The global model of a federation, or the method that is trained on pooled data."""
     module = trainer.lightning_module
-    method = module.method if isinstance(module, Federation) else module
+    method = module.method if isinstance(module, Federated) else module
     assert isinstance(method, Method)
     return method
 
@@ -49,16 +48,16 @@ def method_of(trainer: Trainer) -> Method:
 def scored_models(trainer: Trainer) -> dict[str, Method]:
     """The one model of the run, or the several that its algorithm names."""
     module = trainer.lightning_module
-    if isinstance(module, Federation):
+    if isinstance(module, Federated):
         return module.algorithm.scored_models(module)
     return {"global": method_of(trainer)}
 
 
 def experiment_of(trainer: Trainer) -> Federation | Pooled:
-    """Whichever holds the run's data, views and seed."""
+    """Whichever holds the run's data, views and seed. A deployment's has no images."""
     for holder in (trainer.lightning_module, getattr(trainer, "datamodule", None)):
-        if isinstance(holder, Federation | Pooled):
-            return holder
+        if isinstance(holder, Federated | Pooled):
+            return cast(Federation | Pooled, holder)
     raise UsageError("fedssl's callbacks need data: fit a Federation, or fit on Pooled(data)")
 
 
@@ -72,47 +71,24 @@ class Snapshot:
         experiment: The `Federation`, or the `Pooled` data module.
         is_private: Whether no training image and no figure of one client may be shown.
         distributions: What measures have given to `log_histogram`, by name.
+        cache: The model's `Features`.
         head: That of the classifier, once it is fitted.
     """
 
     def __init__(self, trainer: Trainer, round: int, method: Method) -> None:
         self.round, self.method, self.experiment = round, method, experiment_of(trainer)
         self.data = self.experiment.data
-        self._trainer, self._ranks = trainer, Ranks.of(trainer)
-        self.is_first_rank = trainer.is_global_zero
+        self._trainer, self.is_first_rank = trainer, trainer.is_global_zero
         self.is_private = bool(getattr(self.experiment, "privacy", None))
         self.distributions: dict[str, Tensor] = {}
         self.head: Head | None = None
-        known: _Known = {}, {}
+        self.cache = Features(method.encoder, self.data, Ranks.of(trainer))
         if not method.adapter.trains and method is method_of(trainer):
-            known = _OF_FROZEN.setdefault(self.experiment, known)
-        self._features, self._is_known = known
-
-    def of(self, method: Method) -> "Snapshot":
-        """The same view of another model."""
-        return Snapshot(self._trainer, self.round, method)
+            self.cache = _OF_FROZEN.setdefault(self.experiment, self.cache)
 
     def features(self, split: Split, limit: int | None = None) -> Tensor:
         """Encoder features of the split's first images, upright and unaugmented."""
-        return self.features_of(split, torch.arange(len(self._images(split)))[:limit])
-
-    def features_of(self, split: Split, rows: Tensor) -> Tensor:
-        """The same for any rows. Ranks share out the work, so every rank must ask."""
-        pixels = self._images(split).pixels
-        is_known = self._is_known.setdefault(split, torch.zeros(len(pixels), dtype=torch.bool))
-        new = rows[~is_known[rows]]
-        if len(new) or split not in self._features:
-            mine = embed(self.method.encoder, pixels, new[self._ranks.share(len(new))])
-            more = self._ranks.gather_rows(mine, len(new))
-            if not more.isfinite().all():
-                raise Diverged(
-                    f"round {self.round}: the encoder's features are not finite; "
-                    "try a lower --lr or --server.lr"
-                )
-            if split not in self._features:
-                self._features[split] = more.new_empty(len(pixels), more.shape[1])
-            self._features[split][new], is_known[new] = more, True
-        return self._features[split][rows]
+        return self.cache.of(split, torch.arange(len(getattr(self.data, split)))[:limit])
 
     def labelled(
         self, split: Split, limit: int | None = None, hidden_labels: bool = False
@@ -121,20 +97,13 @@ class Snapshot:
 
         Where training sees some labels, the rest of its labels count only with `hidden_labels`.
         """
-        return self.labelled_at(split, self.labelled_rows(split, limit, hidden_labels))
-
-    def labelled_at(self, split: Split, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The same for any rows."""
-        features = self.features_of(split, rows)
-        return features, self._images(split).labels[rows].to(features.device)
+        return self.cache.labelled(split, self.labelled_rows(split, limit, hidden_labels))
 
     def labelled_rows(
         self, split: Split, limit: int | None = None, hidden_labels: bool = False
     ) -> Tensor:
-        labels = self._images(split).labels
-        if split == "train" and self.data.label_fraction and not hidden_labels:
-            labels = self.experiment.visible_labels
-        return (labels != UNLABELLED).nonzero()[:limit, 0]
+        visible = None if hidden_labels else self.experiment.visible_labels
+        return labelled_rows(self.data, split, visible, limit)
 
     @cached_property
     def sample_batches(self) -> list[Sample]:
@@ -173,6 +142,3 @@ class Snapshot:
         margin = 1e-6 * max(np.abs(numbers).max(), 1)
         bins = np.histogram(numbers, 64, (numbers.min() - margin, numbers.max() + margin))
         publish_media(self._trainer, self.round, {name: wandb.Histogram(np_histogram=bins)})
-
-    def _images(self, split: Split) -> ImageSet:
-        return getattr(self.data, split)

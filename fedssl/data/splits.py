@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fedssl.data.facts import DataFacts
 from fedssl.data.holding_out import Splitter, without_tiny_sites
-from fedssl.data.images import MAX_CLIENTS, UNLABELLED, DataSpec, ImageSet
+from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.levels import Channels, Fit, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
@@ -35,7 +36,7 @@ KeepBy = Literal["sas", "random"]
 _TEST_FRACTION = 0.2
 
 
-class ImageData(Configurable):
+class ImageData(Configurable, DataFacts):
     """Training, validation and test images, decoded once.
 
     Each split is shuffled so that any prefix of it keeps the class proportions.
@@ -75,9 +76,6 @@ class ImageData(Configurable):
     """
 
     flag_prefix = "data."
-
-    levels = Levels()
-    is_remote = False
 
     def __init__(
         self,
@@ -157,7 +155,7 @@ class ImageData(Configurable):
         )
         self.public = load_images(splits["public"], loader, public_source or title)
         self.public.labels.fill_(UNLABELLED)
-        self.image_size, self.levels = size, loader.levels
+        self.images, self.image_size, self.levels = len(self.train), size, loader.levels
         if self.range:  # so that the run's stored options repeat it
             self.made_with["range"] = [float(end) for end in self.range]
         self.notes += [*loader.notes, *self._untrained_classes()]
@@ -168,17 +166,7 @@ class ImageData(Configurable):
                 f"{title} leaves under 2 training images: add more, or lower --data.val_fraction"
             )
 
-    @property
-    def range(self) -> tuple[float, float] | None:
-        """The raw values of black and white, as given or as found."""
-        return self.levels.range
-
-    def spec(self, clients: int = 1) -> DataSpec:
-        classes, labelled = len(self.classes), self.label_fraction > 0
-        bands = self.levels.count, self.levels.reading
-        return DataSpec(self.image_size, classes, clients, len(self.train), labelled, *bands)
-
-    def visible_labels(self, members: Sequence[np.ndarray], seed: int) -> Tensor:
+    def visible_labels(self, members: Sequence[np.ndarray], seed: int, first: int = 0) -> Tensor:
         """The training labels that these clients may see. The choice is blind to their values."""
         labels, visible = self.train.labels, torch.full_like(self.train.labels, UNLABELLED)
         if self.label_fraction == 0:
@@ -193,7 +181,7 @@ class ImageData(Configurable):
         if self.labels_by == "client" and len(pools) > 1:
             pools = [pools[client] for client in share_of(np.flatnonzero(list(map(len, pools))))]
         else:
-            pools = [share_of(rows, client) for client, rows in enumerate(pools)]
+            pools = [share_of(rows, client) for client, rows in enumerate(pools, first)]
         seen = np.concatenate(pools)
         visible[seen] = labels[seen]
         return visible

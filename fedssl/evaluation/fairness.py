@@ -2,24 +2,49 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from fedssl.data import UNLABELLED, Assignment, ImageData
 
-def accuracy_by_mix(
-    correct: np.ndarray, labels: np.ndarray, held: Sequence[np.ndarray]
-) -> np.ndarray:
-    """Test accuracy with the classes weighted as each client holds them; NaN if it holds none.
 
-    Args:
-        correct: Whether each test image was classified rightly.
-        labels: The test images' classes.
-        held: Each client's training labels. Those that no test image has do not count.
-    """
-    tested, classes = np.unique(labels, return_inverse=True)
-    by_class = np.bincount(classes, correct) / np.bincount(classes)
-    scores = (by_class[np.searchsorted(tested, own[np.isin(own, tested)])] for own in held)
-    return np.array([own.mean() if len(own) else np.nan for own in scores])
+class Score(NamedTuple):
+    """An accuracy, and the number of test images that it is as sure as."""
+
+    accuracy: float
+    images: float
+
+
+class ClientTest(NamedTuple):
+    """The rows of the test set that a client is scored on, and how much each counts."""
+
+    rows: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, member: int, data: ImageData, assignment: Assignment) -> "ClientTest":
+        """Its own images, or else everyone's, with each class weighted as the client holds it."""
+        labels = data.test.labels.numpy()
+        rows = np.flatnonzero(labels != UNLABELLED)
+        sites = data.test.sites if assignment.is_natural else None
+        if sites is not None and len(own := rows[sites[rows] == member]):
+            return cls(own, np.ones(len(own)))
+        held, counts = (
+            data.train.labels.numpy()[assignment.members[member]],
+            np.bincount(labels[rows]),
+        )
+        mix = np.bincount(held[held != UNLABELLED], minlength=len(counts))
+        rows = rows[mix[labels[rows]] > 0]
+        return cls(rows, mix[labels[rows]] / counts[labels[rows]])
+
+    def score(self, is_right: np.ndarray) -> Score | None:
+        """From whether each of `rows` was classified rightly. None if there are none."""
+        if not (total := self.weights.sum()):
+            return None
+        return Score(
+            float(self.weights @ is_right / total), total**2 / (self.weights @ self.weights)
+        )
 
 
 def worst_tenth(accuracies: np.ndarray) -> float:

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedssl.data import UNLABELLED, ImageData
 from fedssl.data.pixels import Pixels
+from fedssl.errors import Diverged
 from fedssl.runtime.devices import to_device
+from fedssl.runtime.ranks import Ranks
 
 _CHUNK_PIXELS = 256 * 32 * 32
 
@@ -40,3 +43,47 @@ def embed(encoder: nn.Module, pixels: Pixels, rows: Tensor | np.ndarray | None =
         return torch.cat(
             [encoder(to_device(pixels[part], device) / 255) for part in chosen.split(chunk)]
         )
+
+
+class Features:
+    """An encoder's features of a data set's images, each computed once, when it is first needed.
+
+    Attributes:
+        known: For each split, which rows are filled, and the features.
+    """
+
+    def __init__(self, encoder: nn.Module, data: ImageData, ranks: Ranks | None = None) -> None:
+        self.encoder, self.data, self.ranks = encoder, data, ranks or Ranks()
+        self.known: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def of(self, split: str, rows: Tensor) -> Tensor:
+        """Ranks share out the work, so every rank must ask."""
+        new = rows[~self.known[split][0][rows]] if split in self.known else rows
+        if len(new) or split not in self.known:
+            pixels = getattr(self.data, split).pixels
+            mine = embed(self.encoder, pixels, new[self.ranks.share(len(new))])
+            self.fill(split, new, self.ranks.gather_rows(mine, len(new)))
+        return self.known[split][1][rows]
+
+    def labelled(self, split: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.of(split, rows)
+        return features, getattr(self.data, split).labels[rows].to(features.device)
+
+    def fill(self, split: str, rows: Tensor, features: Tensor) -> None:
+        if not features.isfinite().all():
+            raise Diverged("the encoder's features are not finite; try a lower --lr or --server.lr")
+        if split not in self.known:
+            count = len(getattr(self.data, split))
+            blank = features.new_empty(count, features.shape[1])
+            self.known[split] = torch.zeros(count, dtype=torch.bool), blank
+        self.known[split][0][rows], self.known[split][1][rows] = True, features
+
+
+def labelled_rows(
+    data: ImageData, split: str, visible: Tensor | None = None, limit: int | None = None
+) -> Tensor:
+    """The first that have a label. Where training sees some labels, only `visible` ones count."""
+    labels = getattr(data, split).labels
+    if split == "train" and data.label_fraction and visible is not None:
+        labels = visible
+    return (labels != UNLABELLED).nonzero()[:limit, 0]

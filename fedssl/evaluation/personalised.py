@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, Assignment, ImageData, Pixels
 from fedssl.data.pixels import subset, turned
-from fedssl.evaluation.fairness import accuracy_by_mix
+from fedssl.evaluation.fairness import ClientTest
 from fedssl.evaluation.features import embed
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.probe import fit_probe
@@ -17,36 +16,28 @@ from fedssl.runtime.seeding import stream
 
 @dataclass(frozen=True)
 class ClientTask:
-    """One client's labelled images, and the test images that it is scored on.
-
-    Attributes:
-        is_mixed: Whether the test images are everyone's, so that each class must be weighted as
-            the client holds it.
-    """
+    """One client's labelled images, and the test images that it is scored on."""
 
     pixels: Pixels
     labels: Tensor
     test_pixels: Pixels
     test_labels: Tensor
-    is_mixed: bool
+    test: ClientTest
 
     @classmethod
     def of(cls, client: int, data: ImageData, assignment: Assignment) -> "ClientTask | None":
         """None if it has no labels, or nothing to be scored on."""
         train, test, rows = data.train, data.test, assignment.members[client]
         rows = rows[train.labels.numpy()[rows] != UNLABELLED]
-        own = np.zeros(len(test), dtype=bool)
-        if assignment.is_natural and test.sites is not None:
-            own = (test.sites == client) & (test.labels.numpy() != UNLABELLED)
-        scored = np.flatnonzero(own if own.any() else torch.isin(test.labels, train.labels[rows]))
-        if not len(rows) or not len(scored):
+        own = ClientTest.of(client, data, assignment)
+        if not len(rows) or not len(scored := own.rows):
             return None
         pixels, test_pixels = subset(train.pixels, rows), subset(test.pixels, scored)
         if assignment.angles is not None:
             angles = assignment.angles[rows]
             drawn = stream(0, "test angles", client).choice(angles, len(scored))
             pixels, test_pixels = turned(pixels, angles), turned(test_pixels, drawn)
-        return cls(pixels, train.labels[rows], test_pixels, test.labels[scored], not own.any())
+        return cls(pixels, train.labels[rows], test_pixels, test.labels[scored], own)
 
     def accuracies(
         self, encoder: nn.Module, l2: float, tuning: FineTuning | None = None
@@ -64,6 +55,4 @@ class ClientTask:
         return [self._accuracy(classes[each.argmax(dim=1).cpu()]) for each in logits]
 
     def _accuracy(self, predicted: Tensor) -> float:
-        correct, labels = (predicted == self.test_labels).numpy(), self.test_labels.numpy()
-        held = [self.labels.numpy()]
-        return float(accuracy_by_mix(correct, labels, held)[0] if self.is_mixed else correct.mean())
+        return float(np.average((predicted == self.test_labels).numpy(), weights=self.test.weights))

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fedssl.data import BatchPlan
 from fedssl.errors import UsageError
-from fedssl.exchange.query import Fetch, Query
+from fedssl.exchange.query import Fetch, Query, Question
 from fedssl.exchange.steps import Replies, ServerSide, Total, UpdateStep
+from fedssl.exchange.steps.base import add_up
 from fedssl.runtime.ranks import Ranks
 from fedssl.site.client_states import ClientStates
-from fedssl.site.messages import Client, Update
+from fedssl.site.messages import Client, TrainingLog, Update
 from fedssl.site.weights import RunningMean, Weights
 
 Change = Callable[[Update], Update]
@@ -49,7 +50,7 @@ class Answers:
 
     def __init__(
         self,
-        query: Query,
+        query: Query | Question,
         steps: Sequence[UpdateStep],
         clients: Sequence[Client],
         fetch: Fetch,
@@ -68,6 +69,7 @@ class Answers:
             of: Turns each answer into the one to add, and so must see them singly.
             like: The names and shapes of the deltas, if not the query's.
         """
+        assert isinstance(self._query, Query)
         self._take(singly=bool(of))
         like, report = like or self._query.like, self._round.report
         for step in self._steps:
@@ -88,6 +90,14 @@ class Answers:
             report.add_drift(lengths, total.delta)
         for step in reversed(self._steps):
             total = step.at_server(total, self._round)
+        return total
+
+    def total(self) -> Weights:
+        """The plain sum of the answers to a question. It takes memory for one."""
+        self._take(singly=False)
+        log = TrainingLog((0,), 0, {}, 0, 0)
+        total = add_up((update, log) for update in self._received(self.clients) if update)[2]
+        self._settle()
         return total
 
     def each(self) -> Iterator[Update]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedssl.data import Batch
 from fedssl.data.batches import stacked
-from fedssl.exchange.query import Delivery
+from fedssl.exchange.query import Delivery, Question
 from fedssl.exchange.simulator import Simulator
 from fedssl.exchange.steps import Replies
 from fedssl.exchange.steps.secure_sum import SecureSum
@@ -37,6 +37,8 @@ class OneBatch(Simulator):
         self._first: dict[tuple[int, ...], FirstPass] = {}
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
+        if isinstance(delivery.query, Question):
+            return super().replies(delivery, queue)
         message, at = delivery.messages, delivery.progress
         sites = [Site(c, message[c.id], at, self.trainers[0], self.data) for c in queue]
         sizes = {tuple(map(len, site.batches().steps)) for site in sites}
@@ -74,7 +76,7 @@ class OneBatch(Simulator):
             update = Update(ids[0], self._record(site, first, shares[0]), sum(weights), extras)
             log = TrainingLog(ids, 0, {}, 0, 0, is_sum=True)
         if isinstance(secure := delivery.steps[-1], SecureSum):
-            update = secure.encode(update, log, site.received.extras)
+            update = secure.encode(update, clients, log, site.received.extras)
         return update, log
 
     def _record(self, site: Site, first: FirstPass, shares: Tensor) -> Weights:

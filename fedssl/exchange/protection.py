@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Account
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import Query, Question
 from fedssl.exchange.steps import UpdateStep, WeightedMean
 from fedssl.exchange.steps.compressing import Compressing
 from fedssl.exchange.steps.secure_sum import SecureSum
@@ -18,8 +19,12 @@ class Protection:
     compressing: Compressing | None = None
     secure_sum: SecureSum | None = None
 
-    def steps(self, query: Query) -> Sequence[UpdateStep]:
+    def steps(self, query: Query | Question) -> Sequence[UpdateStep]:
         """In the order that a site applies them."""
+        if isinstance(query, Question):
+            if self.account:
+                raise UsageError(f"--privacy has no budget for the question {query.name}")
+            return [self.secure_sum] if self.secure_sum and query.is_summed else []
         steps = list(query.steps)
         if self.account:
             steps = [step for step in steps if not isinstance(step, WeightedMean)]

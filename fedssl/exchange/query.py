@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from fedssl.exchange.steps import Replies, UpdateStep, WeightedMean
 from fedssl.runtime.schedules import Progress
 from fedssl.site.messages import Client, Message
 from fedssl.site.site import Task
 from fedssl.site.weights import Weights
+
+# A question's own tensors travel under this name, beside those of the steps.
+GIVEN = "given"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,24 @@ class Query:
 
 
 @dataclass(frozen=True)
+class Question:
+    """A query between rounds, which trains nothing. Its answers keep double precision.
+
+    Attributes:
+        answer: The total over some clients: at a real site, over itself.
+        is_summed: If not, each answer is seen, unmasked, and a site may decline with an empty one.
+        at_once: Whether a simulation may answer for all clients together, to save time.
+    """
+
+    name: str
+    answer: Callable[[Sequence[Client], Message], Weights]
+    is_summed: bool = True
+    at_once: bool = False
+
+    is_update: ClassVar[bool] = False
+
+
+@dataclass(frozen=True)
 class Delivery:
     """One query on its way.
 
@@ -43,7 +64,7 @@ class Delivery:
         fewest: How many must reply for a masked sum to be opened.
     """
 
-    query: Query
+    query: Query | Question
     steps: Sequence[UpdateStep]
     clients: Sequence[Client]
     messages: Mapping[int, Message]

@@ -6,8 +6,9 @@ from functools import partial
 
 from fedssl.data import MappedPixels
 from fedssl.errors import UsageError
-from fedssl.exchange.query import Delivery, Fetch, Query
+from fedssl.exchange.query import GIVEN, Delivery, Fetch, Query, Question
 from fedssl.exchange.steps import Replies, UpdateStep
+from fedssl.exchange.steps.secure_sum import SecureSum
 from fedssl.methods import Method
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
@@ -50,11 +51,15 @@ class Simulator:
         return delivery.clients, partial(self.replies, delivery)
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
+        if isinstance(query := delivery.query, Question):
+            for group in [queue] if query.at_once and queue else ([c] for c in queue):
+                yield reply_to(query, group, delivery.messages[group[0].id], delivery.steps)
+            return
         for client, upcoming in itertools.zip_longest(queue, queue[1:]):
             if upcoming and isinstance(self.data.pixels, MappedPixels):
                 self.data.pixels.prefetch(upcoming.rows)
             message = delivery.messages[client.id]
-            yield self.visit(client, message, delivery.query, delivery.steps, delivery.progress)
+            yield self.visit(client, message, query, delivery.steps, delivery.progress)
 
     def visit(
         self,
@@ -121,3 +126,15 @@ class Simulator:
             stored = tensors | nest(_ALGORITHM, site.state) | nest(_LOSS_SCALE, loss_scale)
             stored |= nest(_STEPS, site.carried)
             self.states.save(site.client.id, site.progress.done + 1, stored)
+
+
+def reply_to(
+    question: Question, clients: Sequence[Client], message: Message, steps: Sequence[UpdateStep]
+) -> tuple[Update, TrainingLog]:
+    """What some clients send up together."""
+    ids, given = tuple(client.id for client in clients), unnest(GIVEN, message.extras)
+    update = Update(ids[0], {}, 0, question.answer(clients, Message(message.weights, given)))
+    log = TrainingLog(ids, 0, {}, 0, 0, is_sum=True)
+    for secure in (step for step in steps if isinstance(step, SecureSum)):
+        update = secure.encode(update, clients, log, message.extras)
+    return update, log

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from fedssl.exchange.answers import Answers, Receiving
 from fedssl.exchange.protection import Protection
-from fedssl.exchange.query import Delivery, Query, Transport
+from fedssl.exchange.query import GIVEN, Delivery, Query, Question, Transport
 from fedssl.exchange.steps import ServerSide, Total
 from fedssl.runtime.seeding import stream
-from fedssl.site.messages import Client, Message, Update, size_in_bytes
+from fedssl.site.messages import Client, Message, Update, nest, size_in_bytes
 from fedssl.site.weights import Weights
 
 Given = Callable[[Client], Message]
@@ -37,21 +37,34 @@ class Sites:
         """The weighted mean of the answers: clipped, rounded, masked and noised as the run asks."""
         return self.ask(query, given, among).sum()
 
-    def each(self, query: Query, given: Given, among: Sequence[Client]) -> Iterator[Update]:
+    def each(
+        self, query: Query | Question, given: Given, among: Sequence[Client]
+    ) -> Iterator[Update]:
         """The single answers, which secure aggregation and privacy refuse."""
         return self.ask(query, given, among).each()
 
-    def ask(self, query: Query, given: Given, among: Sequence[Client]) -> Answers:
-        """The first half of both, for who must know whether any site replies before choosing."""
+    def ask(
+        self,
+        query: Query | Question,
+        given: Given,
+        among: Sequence[Client],
+        needs_all: bool = False,
+    ) -> Answers:
+        """The first half of both, for who must know which sites reply before choosing.
+
+        Args:
+            needs_all: Whether a masked sum that lacks any of them must stay closed.
+        """
         round, steps, ids = self.round, self.protection.steps(query), [c.id for c in among]
-        if self.protection.account:
+        if self.protection.account and isinstance(query, Query):
             self.protection.account.admit(query, ids)
         round.asked = among
         for_steps = {name: t for step in steps for name, t in step.send(round).items()}
         messages, holding = {}, set()
         for client in (client for client in among if client.id not in self._lost):
             message = given(client)
-            extras = message.extras | for_steps | self.told.get(client.id, {})
+            own = nest(GIVEN, message.extras) if isinstance(query, Question) else message.extras
+            extras = own | for_steps | self.told.get(client.id, {})
             messages[client.id] = replace(message, extras=extras)
             if message.weights and self._held.get(client.id) is message.weights:
                 holding.add(client.id)
@@ -60,6 +73,7 @@ class Sites:
             round.report.totals["comm/bytes_down"] += size_in_bytes(extras)
         willing = [c for c in among if c.id in messages and not self._drops_out(c)]
         fewest = max((step.fewest(len(among)) for step in steps), default=0)
+        fewest = max(fewest, len(among) * needs_all) if fewest else 0
         willing = willing if len(willing) >= fewest else []
         delivery = Delivery(query, steps, willing, messages, holding, fewest, round.progress)
         replying, fetch = self.transport.deliver(delivery)

@@ -10,6 +10,7 @@ from fedssl.federation.algorithms import (
     Scaffold,
     TrimmedMean,
 )
+from fedssl.federation.federated import Federated
 from fedssl.federation.federation import Federation
 from fedssl.federation.muon import FedMuon
 from fedssl.federation.pooled import Pooled
@@ -30,6 +31,7 @@ __all__ = [
     "FedMuon",
     "FedProx",
     "FedYogi",
+    "Federated",
     "Federation",
     "FederationView",
     "Int8",

@@ -70,6 +70,12 @@ class Pooled(Configurable, LightningDataModule):
             seed=federation.seed,
         )
 
+    def identity(self) -> dict[str, int]:
+        return {
+            "data_fingerprint": self.data.fingerprint(),
+            "assignment": self.assignment.checksum(),
+        }
+
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
         method, ranks = self._method(), Ranks.of(self.trainer)

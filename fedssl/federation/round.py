@@ -11,11 +11,11 @@ from contextlib import suppress
 import torch
 from lightning.pytorch import LightningModule
 
+from fedssl.data import Pixels, Views
 from fedssl.exchange.answers import Answers, Change, NothingLeft, Receiving
 from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import Query, Transport
 from fedssl.exchange.round_metrics import RoundMetrics
-from fedssl.exchange.simulator import Simulator
 from fedssl.exchange.sites import Sites
 from fedssl.exchange.steps import ServerSide
 from fedssl.federation.servers import Server
@@ -41,7 +41,9 @@ class Rounds(LightningModule):
     clients: list[Client]
     clients_per_round: int
     dropout: float
-    simulator: Simulator
+    views: Views
+    public: Pixels = torch.empty(0)
+    transport: Transport
     protection: Protection
     receiving: Receiving
     ranks: Ranks
@@ -73,9 +75,6 @@ class Rounds(LightningModule):
     def query_of(self, task: Task) -> Query:
         """How one of the algorithm's tasks travels."""
         raise NotImplementedError
-
-    def transport(self) -> Transport:
-        return self.simulator
 
     def step_server(self, delta: Weights, progress: Progress) -> None:
         """The optimiser moves what is trained; all else just takes the mean.
@@ -121,9 +120,9 @@ class Round(ServerSide):
         self.clients, self.cohort = federation.clients, federation.sample(progress)
         if protection.account:
             self.cohort = [self.clients[client] for client in protection.account.sample(self)]
-        transport, data = federation.transport(), federation.simulator.data
+        transport = federation.transport
         self.sites = Sites(transport, protection, receiving, self, federation.dropout, seed)
-        self.public, self.views = data.public, data.views
+        self.public, self.views = federation.public, federation.views
         self.rng = stream(seed, "server", progress.done)
         self._query_of = federation.query_of
 

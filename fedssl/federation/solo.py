@@ -15,8 +15,9 @@ def train_alone(federation: Federation, client: Client, start: Weights, at: Prog
     The result is the working copy, which the next visit overwrites. No client's state changes.
     """
     trainer = federation.client_trainers[0]
-    copy_into(weights_of(trainer.model), start)
-    visits = max(round(at.done * federation.clients_per_round / len(federation.clients)), 1)
+    copy_into(weights_of(trainer.model), weights_of(federation.method) | start)
+    clients = len(federation.clients) + federation.assignment.elsewhere
+    visits = max(round(at.done * federation.clients_per_round / clients), 1)
     for visit in range(visits):
         progress = Progress(visit * at.done // visits, at.total)
         site = Site(client, Message(), progress, trainer, federation.simulator.data)

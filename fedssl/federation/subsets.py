@@ -20,12 +20,17 @@ def keep_subsets(data: ImageData, assignment: Assignment, seed: int) -> Assignme
     pixels, classes = assignment.apply(data.train.pixels), len(data.classes) or _CLASSES_IF_UNKNOWN
 
     def kept(client: int, rows: np.ndarray) -> np.ndarray:
-        rng, budget = stream(seed, "keep", client), max(round(data.keep * len(rows)), 2)
-        if budget >= len(rows):
+        rng, budget = stream(seed, "keep", client), kept_count(data.keep, len(rows))
+        if budget == len(rows):
             return rows
         if proxy is None:
             return rows[np.sort(rng.permutation(len(rows))[:budget])]
         features = embed(proxy, pixels, rows)
         return rows[select_subset(features, budget, classes, int(rng.integers(2**31)))]
 
-    return replace(assignment, members=[kept(*pair) for pair in enumerate(assignment.members)])
+    held = enumerate(assignment.members, assignment.first)
+    return replace(assignment, members=[kept(client, rows) for client, rows in held])
+
+
+def kept_count(keep: float, images: int) -> int:
+    return min(max(round(keep * images), 2), images)

@@ -9,9 +9,6 @@ from fedssl.flower.masking import unmask
 from fedssl.flower.records import KEYS, SHARE, UNMASK
 from fedssl.flower.wire import Payload
 
-# Opening a sum takes the server a time that grows with the cube of this.
-MOST_SITES = 50
-
 BySite = MutableMapping[str, Payload]
 # Sends messages of a type, and waits for so many replies at least.
 Ask = Callable[[str, Mapping[str, Payload], int], BySite]

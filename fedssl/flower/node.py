@@ -1,5 +1,7 @@
 """A site's half: its own images, and the client of a `Federation` that holds them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
@@ -8,16 +10,18 @@ import numpy as np
 import torch
 from flwr.app import RecordDict
 
-from fedssl.data import Assignment, ImageData, ImageSet, Partition
+from fedssl.classifier.site_half import LabelUse, SiteHalf
+from fedssl.classifier.sums import QUESTIONS
+from fedssl.data import Assignment, ImageData
 from fedssl.data.sources import Source, open_source
 from fedssl.errors import UsageError
-from fedssl.evaluation.summed_head import Head
-from fedssl.federation import Federation, Message, Weights
+from fedssl.evaluation.features import Features
+from fedssl.exchange.simulator import reply_to
+from fedssl.federation import Federation, Message, Weights, nest, unnest
 from fedssl.flower import records
 from fedssl.flower.masking import Masker
 from fedssl.flower.sent_log import log_sent
 from fedssl.flower.site_app import site_app
-from fedssl.flower.site_scoring import SiteScoring
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
@@ -30,7 +34,7 @@ from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
 from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
-from fedssl.site.weights import copy_into
+from fedssl.site.weights import copy_into, weights_of
 from fedssl.version import __version__
 
 # The keys of --node-config that stand for flags, which only the site may choose.
@@ -71,8 +75,8 @@ class Node:
             records.HELLO: lambda: self.hello(message),
             records.COUNT: lambda: self.count(message),
             records.VISIT: lambda: self.visit(message),
-            records.SUMS: lambda: self.sums(message),
-            records.WORTH: lambda: self.worth(message),
+            records.SUMS: lambda: self.question(message),
+            records.ROW: lambda: self.question(message),
             records.KEYS: lambda: Payload({"masking": masker.advertise()}),
             records.SHARE: lambda: Payload(
                 {"masking": masker.share(facts["me"], facts["keys"], facts["threshold"])}
@@ -111,7 +115,7 @@ class Node:
         if request.is_held or not query.is_update:
             weights = _held(self._folder(request), request.done, weights)
         update, log = federation.simulator.visit(
-            federation.clients[request.client],
+            federation.clients[0],
             Message(weights, payload.extras).to(federation.device),
             query,
             federation.protection.steps(query),
@@ -123,25 +127,28 @@ class Node:
         facts = {"weight": float(update.weight), "images": log.images, "logged": logged}
         return Payload(facts, update.delta, update.extras)
 
-    def sums(self, payload: Payload) -> Payload:
+    def question(self, payload: Payload) -> Payload:
         request = VisitRequest(**payload.facts)
-        scoring = self._scoring(request, payload.frozen)
-        return Payload({}, extras=scoring.sums(request.task, payload.weights, payload.extras))
-
-    def worth(self, payload: Payload) -> Payload:
-        request = VisitRequest(**payload.facts)
-        scoring = self._scoring(request, payload.frozen)
-        if not self.choices.get("own_row", not scoring.federation.secure_threshold):
-            return Payload({})
-        client = scoring.federation.clients[request.client]
-        alone = Progress(request.done, request.rounds) if request.task == "alone" else None
-        return Payload(scoring.row(client, payload.weights, Head(**payload.extras), alone))
-
-    def _scoring(self, request: VisitRequest, frozen: Weights) -> SiteScoring:
-        federation = self._federation(request, frozen)
-        uses_labels = self.choices.get("labels", True)
+        run, name = self._federation(request, payload.frozen), request.task
         self_training = self._config(request.flags)["classifier.self_training"]
-        return SiteScoring(federation, self._folder(request), uses_labels, self_training)
+        use = LabelUse(self_training=self_training, is_allowed=self.choices.get("labels", True))
+        path, message = (
+            self._folder(request) / "features.safetensors",
+            Message(payload.weights, payload.extras),
+        )
+        if name == QUESTIONS[0] and run.method.adapter.trains:
+            copy_into(weights_of(run.method.encoder), payload.weights)
+            path.unlink(missing_ok=True)
+        with _kept_in(path, Features(run.method.encoder, run.data)) as features:
+            half = SiteHalf(run, features, use)
+            if name in QUESTIONS:
+                question = half.sums(name)
+            elif self.choices.get("own_row", not run.secure_threshold):
+                question = half.row(name, Progress(request.done, request.rounds))
+            else:
+                return Payload({})
+            update, _ = reply_to(question, run.clients, message, run.protection.steps(question))
+        return Payload({}, extras=update.extras)
 
     def _folder(self, request: VisitRequest) -> Path:
         return self.root / "sites" / f"{request.run:x}-{request.client:d}"
@@ -163,7 +170,11 @@ class Node:
                 "with: restore them, or start a new run"
             )
         with seeded(config["seed"], "constructors"):
-            parts = make_parts(config) | {"partition": _OnlyHere(request.client, request.clients)}
+            everything, others = [np.arange(len(data.train))], request.clients - 1
+            own_part = Assignment(
+                everything, is_natural=True, first=request.client, elsewhere=others
+            )
+            parts = make_parts(config) | {"partition": own_part}
             folder = self._folder(request)
             federation: Federation = config.make(
                 "federation", data=data, client_folder=folder, **parts
@@ -193,16 +204,17 @@ class Node:
         return config.make("data", source=replace(source, splits=splits, sites=[self.name]))
 
 
-class _OnlyHere(Partition):
-    """This site's client holds every image here, and the other clients none."""
-
-    def __init__(self, client: int, clients: int) -> None:
-        super().__init__(clients=clients)
-        self.client = client
-
-    def __call__(self, images: ImageSet, seed: int = 0) -> Assignment:
-        return Assignment(
-            [np.arange(len(images) * (c == self.client)) for c in range(self.clients)]
+@contextmanager
+def _kept_in(path: Path, features: Features) -> Iterator[Features]:
+    """The encoder comes with an evaluation's first question, and its features serve all."""
+    stored = load_sealed(path) if path.exists() else {}
+    for split, rows in unnest("rows", stored).items():
+        features.fill(split, rows, stored[split].to(next(features.encoder.parameters()).device))
+    yield features
+    known = {split: is_known.nonzero()[:, 0] for split, (is_known, _) in features.known.items()}
+    if not stored or any(len(each) > len(stored[split]) for split, each in known.items()):
+        _kept(
+            path, nest("rows", known) | {s: features.of(s, each).cpu() for s, each in known.items()}
         )
 
 

@@ -1,20 +1,21 @@
 """Who takes part in a deployed run, as kept in its folder."""
 
+import copy
 import json
 import secrets
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from fedssl.data import UNLABELLED, ImageData, ImageSet
-from fedssl.data.levels import Levels
 from fedssl.data.sources.listing import in_order
 from fedssl.errors import UsageError
+from fedssl.federation import Client
+from fedssl.federation.subsets import kept_count
 from fedssl.flower.link import Link
 from fedssl.flower.records import COUNT
 from fedssl.flower.wire import Payload
@@ -22,6 +23,8 @@ from fedssl.options.layers import Layer
 from fedssl.runtime.files import check_format, replacing
 from fedssl.runtime.text import listed
 from fedssl.storage import FORMAT_VERSION
+
+SetRange = Callable[[list[float]], object]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,14 @@ class Roster:
             self.run, self.names[:count], self.images[:count], self.checksums[:count], self.classes
         )
 
+    def clients(self, keep: float) -> list[Client]:
+        """Each one's rows are those of its own site."""
+        return [Client(id, np.arange(kept_count(keep, n))) for id, n in enumerate(self.images)]
+
+    def fingerprint(self) -> int:
+        founding = {key: value for key, value in asdict(self.founders()).items() if key != "joined"}
+        return zlib.crc32(json.dumps(founding).encode())
+
     def joined_by(self, name: str, counted: Mapping[str, Any], done: int) -> "Roster":
         images = [*self.images, counted["images"]]
         checksums = [*self.checksums, counted["checksum"]]
@@ -63,12 +74,9 @@ class Roster:
         sites: int,
         classes: list[str] | None,
         flags: Callable[[list[str]], Layer],
-        set_range: Callable[[list[float]], object] = id,
+        set_range: SetRange = id,
     ) -> "Roster":
-        """Ask twice, as a site's splits depend on the classes of all.
-
-        If the sites find ranges for their raw values, all are asked again with one that spans them.
-        """
+        """Ask twice, as a site's splits depend on the classes of all."""
         hellos = [reply.facts for reply in link.greet(classes is None, is_founding=True)]
         given = [hello["name"] for hello in hellos]
         if len(names := in_order(given)) < len(given):
@@ -77,17 +85,22 @@ class Roster:
             )
         if classes is None:
             classes = in_order(name for hello in hellos for name in hello["classes"])
-        replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags(classes)})))
-        found = [reply.facts.get("range") for reply in replies.values()]
-        if ranges := list(filter(None, found)):
-            set_range(agreed := [min(r[0] for r in ranges), max(r[1] for r in ranges)])
-            if found != [agreed] * len(found):
-                replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags(classes)})))
-        names = [name for name in names if name in replies]
-        if len(names) < sites:
-            raise UsageError(f"only {len(names)} of {sites} sites could start: see their logs")
-        images, checksums = ([replies[n].facts[k] for n in names] for k in ("images", "checksum"))
-        return cls(secrets.randbits(48), names, images, checksums, classes)
+        counts = _counts(link, names, partial(flags, classes), set_range)
+        if len(counts) < sites:
+            raise UsageError(f"only {len(counts)} of {sites} sites could start: see their logs")
+        images, checksums = ([each[k] for each in counts.values()] for k in ("images", "checksum"))
+        return cls(secrets.randbits(48), list(counts), images, checksums, classes)
+
+    def counted_again(
+        self, link: Link, flags: Callable[[], Layer], set_range: SetRange
+    ) -> "Roster":
+        counts, roster = _counts(link, self.names, flags, set_range), copy.deepcopy(self)
+        for id, name in enumerate(self.names):
+            if name in counts:
+                roster.images[id], roster.checksums[id] = (
+                    counts[name][k] for k in ("images", "checksum")
+                )
+        return roster
 
     @classmethod
     def read(cls, path: Path) -> "Roster":
@@ -104,33 +117,14 @@ class Roster:
             file.write(json.dumps(stored, indent=2).encode() + b"\n")
 
 
-class RemoteData(ImageData):
-    """As much of the sites' data as the server knows: how many images each has."""
-
-    is_remote = True
-
-    def __init__(
-        self,
-        roster: Roster,
-        image_size: int,
-        label_fraction: float,
-        keep: float,
-        levels: Levels | None = None,
-    ) -> None:
-        self.roster, self.image_size = roster, image_size
-        self.levels = levels or Levels()
-        self.classes, self.site_names = roster.classes, roster.names
-        self.label_fraction, self.labels_by = label_fraction, "image"
-        self.keep, self.keep_by, self.proxy = keep, "random", None  # which gives the same sizes
-        self.notes = [f"They stay at the sites {listed(roster.names)}."]
-        self.train = _blanks(np.repeat(np.arange(len(roster.names)), roster.images))
-        self.val = self.test = self.public = _blanks(np.arange(0))
-
-    def fingerprint(self) -> int:
-        founding = {key: value for key, value in asdict(self.roster).items() if key != "joined"}
-        return zlib.crc32(json.dumps(founding).encode())
-
-
-def _blanks(sites: np.ndarray) -> ImageSet:
-    pixels = torch.empty(len(sites), 3, 0, 0, dtype=torch.uint8)
-    return ImageSet(pixels, torch.full((len(sites),), UNLABELLED), sites)
+def _counts(
+    link: Link, names: list[str], flags: Callable[[], Layer], set_range: SetRange
+) -> dict[str, dict[str, Any]]:
+    """If the sites find ranges for their raw values, all count again with one that spans them."""
+    replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags()})))
+    found = [reply.facts.get("range") for reply in replies.values()]
+    if ranges := list(filter(None, found)):
+        set_range(agreed := [min(r[0] for r in ranges), max(r[1] for r in ranges)])
+        if found != [agreed] * len(found):
+            replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags()})))
+    return {name: replies[name].facts for name in names if name in replies}

@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 from pathlib import Path
 
+from fedssl.flower.records import ROW
 from fedssl.flower.wire import Payload
 
 FORMAT_VERSION = 1
@@ -14,6 +15,7 @@ def log_sent(path: Path, kind: str, round: int | None, reply: Payload) -> None:
     sent = reply.tensors()
     tensors = [
         {"name": name, "shape": list(t.shape), "type": str(t.dtype)[6:], "bytes": t.nbytes}
+        | ({"values": t.tolist()} if kind == ROW else {})
         for name, t in sent.items()
     ]
     entry = {

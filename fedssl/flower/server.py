@@ -3,6 +3,7 @@
 import json
 import shlex
 from functools import partial
+from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -10,22 +11,25 @@ from flwr.serverapp import Grid, ServerApp
 from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
 from fedssl.data import Natural
+from fedssl.data.facts import DataFacts
 from fedssl.data.levels import Levels
 from fedssl.errors import UsageError
+from fedssl.exchange.steps.secure_sum import MOST_SITES
+from fedssl.federation import Federated
 from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.link import Link
-from fedssl.flower.masked_exchange import MOST_SITES
-from fedssl.flower.roster import RemoteData, Roster
-from fedssl.flower.scoring import RemoteClassifier, RemoteSiteTable
+from fedssl.flower.roster import Roster
 from fedssl.models.export import load_encoder
 from fedssl.models.published import weights_file
-from fedssl.options.layers import Layer, read_arguments
-from fedssl.options.limits import SEEDS, Range
+from fedssl.options.layers import Layer, read_arguments, read_file
+from fedssl.options.limits import SEEDS, Range, annotations
 from fedssl.run.building import configure, make_parts, take_size_of_start
 from fedssl.run.config import Config
 from fedssl.run.run import Run
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
+from fedssl.runtime.text import listed
+from fedssl.storage.migrations import OLD_READING, going_on
 
 # The starts of the flags that a site is not sent: they are the server's, or its own to choose.
 _NOT_SENT = (
@@ -65,27 +69,27 @@ def serve(
         print(f"Waiting for {sites} sites.", flush=True)
         link.wait_for(sites)
         print("They are connected, and now load their libraries and images.", flush=True)
-        if roster:  # a run that has no checkpoint yet evaluates before its first round
-            link.greet()
         flags = partial(_flags_for_sites, config)
         set_range = partial(config.given.__setitem__, "data.range")
+        if roster:  # a run that has no checkpoint yet evaluates before its first round
+            link.greet()
+            if OLD_READING in going_on(read_file(workspace.folder.config)):
+                roster = roster.counted_again(link, partial(flags, roster.classes), set_range)
         roster = roster or Roster.call(link, sites, config["data.classes"], flags, set_range)
-        levels = Levels.parse(config["data.channels"], config["data.range"], fit=config["data.fit"])
-        sizes = {name: config[f"data.{name}"] for name in ("image_size", "label_fraction", "keep")}
-        parts |= config.arguments("federation") | {
-            "data": RemoteData(roster.founders(), levels=levels, **sizes)
-        }
-        roster_file = workspace.folder.sites if join else None
-        federation = Coordinator(link, roster, flags(roster.classes), quorum, roster_file, **parts)
+        options: dict[str, Any] = (
+            parts | config.arguments("federation") | {"data": _facts(roster, config)}
+        )
+        options = {name: v for name, v in options.items() if name in annotations(Federated)}
+        rules = float(config["data.keep"]), quorum, workspace.folder.sites if join else None
+        federation = Coordinator(link, roster, flags(roster.classes), *rules, **options)
     if config["secure_aggregation"] and len(roster.names) > MOST_SITES:
         raise UsageError(f"--secure_aggregation takes {MOST_SITES} sites at most: start fewer")
-    classifier = RemoteClassifier(**config.arguments("classifier"))
+    classifier = config.make("classifier")
     run = _Deployment(federation, measures=[classifier], callbacks=callbacks, config=config)
     config.given["precision"] = precision  # each site settles auto for its own device
-    if not workspace.options.resume:
-        with run.folder.claimed():
-            run.folder.check_unused()
-            roster.write(run.folder.sites)
+    with run.folder.claimed():
+        workspace.check_unused()
+        roster.write(run.folder.sites)
     return run.train()
 
 
@@ -100,10 +104,15 @@ def deployable(layers: list[Layer]) -> Config:
 
 
 class _Deployment(Run):
-    site_table = RemoteSiteTable
-
     def how_to_resume(self) -> str:
         return f"flwr run again, with the flags --resume {shlex.quote(str(self.folder.path))}"
+
+
+def _facts(roster: Roster, config: Config) -> DataFacts:
+    levels = Levels.parse(config["data.channels"], config["data.range"], config["data.fit"])
+    founders, size = roster.founders(), config["data.image_size"]
+    known = founders.names, sum(founders.images), size, levels, config["data.label_fraction"]
+    return DataFacts(roster.classes, *known, [f"They stay at the sites {listed(founders.names)}."])
 
 
 def _flags_for_sites(config: Config, classes: list[str]) -> Layer:

@@ -65,5 +65,6 @@ class VisitRequest:
     checkpointed: int | None
     is_held: bool = False
 
-    def payload(self, weights: Weights, extras: Weights) -> Payload:
-        return Payload(asdict(self), weights, extras)
+    def payload(self, round: int, weights: Weights, extras: Weights) -> Payload:
+        """The round is for the site's log."""
+        return Payload(asdict(self) | {"round": round}, weights, extras)

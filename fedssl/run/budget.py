@@ -1,10 +1,10 @@
 """A run's length in images, so that federations of different sizes train equally much."""
 
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Pooled
+from fedssl.federation import Federated, Pooled
 
 
-def rounds_for(budget: int, experiment: Federation | Pooled) -> int:
+def rounds_for(budget: int, experiment: Federated | Pooled) -> int:
     """From the images of a mean round, because schedules must know the last round in advance."""
     if isinstance(experiment, Pooled):
         images = float(experiment.images_per_epoch or sum(map(len, experiment.assignment.members)))

@@ -34,7 +34,7 @@ from fedssl.run.switching import lost_in_switch
 from fedssl.run.tracking import Tracking
 from fedssl.storage.migrations import as_flags
 
-_PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder"])
+_PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder", "clients", "elsewhere"])
 _AS_THE_PROBE = frozenset(["every", "labels", "hidden_labels"])
 # A layer that sets the first cancels an earlier layer's second, which would hide or contradict it.
 _CANCELS = {

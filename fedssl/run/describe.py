@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.callbacks.progress import headline
 from fedssl.data import UNLABELLED, ImageData
-from fedssl.federation import Federation, Median, Pooled
+from fedssl.data.facts import DataFacts
+from fedssl.federation import Federated, Federation, Median, Pooled
 from fedssl.methods import Method
 from fedssl.models.adapters import Full
 from fedssl.reporting.best import about_best
@@ -19,12 +20,12 @@ from fedssl.storage.site_table import sites_in_words
 
 
 def start(
-    model: Federation | Method,
-    experiment: Federation | Pooled,
+    model: Federated | Method,
+    experiment: Federated | Pooled,
     config: Config,
     workspace: Workspace,
 ) -> Iterator[str]:
-    method = model.method if isinstance(model, Federation) else model
+    method = model.method if isinstance(model, Federated) else model
     yield (
         f"{config['method']} with {method.architecture} on {workspace.hardware.device_type} "
         f"({config['precision']}); {_who(experiment, config)}"
@@ -35,9 +36,9 @@ def start(
         yield from map(printable, config.dropped())
     data = experiment.data
     yield from describe_data(data, config["data.source"])
-    if data.keep < 1:
+    if isinstance(experiment, Federation | Pooled) and experiment.data.keep < 1:
         kept = sum(map(len, experiment.assignment.members))
-        yield f"The clients keep {kept} training images, chosen by {data.keep_by}."
+        yield f"The clients keep {kept} training images, chosen by {experiment.data.keep_by}."
     if isinstance(experiment, Pooled) and experiment.images_per_epoch:
         yield (
             "Centralized: the client and server settings (server, algorithm, user "
@@ -46,7 +47,7 @@ def start(
     if budget := workspace.options.image_budget:
         yield f"The budget of {budget:,} images comes to {workspace.options.rounds} rounds."
     yield from _labels(experiment, config)
-    if isinstance(experiment, Federation):
+    if isinstance(experiment, Federated):
         yield from _faults(experiment)
         yield from _privacy(experiment, workspace.options.rounds)
         if experiment.secure_threshold and config["classifier.self_training"]:
@@ -87,16 +88,16 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
     yield from symptoms(table.read())
 
 
-def describe_data(data: ImageData, source: str) -> Iterator[str]:
+def describe_data(data: DataFacts, source: str) -> Iterator[str]:
     names = listed(data.classes) or "no labels"
     bands = {1: " in one band", 3: ""}.get(data.levels.count, f" in {data.levels.count} bands")
-    public = f"{len(data.public)} public, " if len(data.public) else ""
-    counts = (
-        f"The sites: {len(data.train)} training"
-        if data.is_remote
-        else f"{printable(source)}: {len(data.train)} training, {public}{len(data.val)} validation "
-        f"and {len(data.test)} test"
-    )
+    counts = f"The sites: {data.images} training"
+    if isinstance(data, ImageData):
+        public = f"{len(data.public)} public, " if len(data.public) else ""
+        counts = (
+            f"{printable(source)}: {data.images} training, {public}{len(data.val)} validation "
+            f"and {len(data.test)} test"
+        )
     yield (
         f"{counts} images of {data.image_size} pixels{bands}; {len(data.classes)} classes ({names})"
     )
@@ -119,7 +120,7 @@ def _adapting(method: Method, config: Config) -> str:
     )
 
 
-def _who(experiment: Federation | Pooled, config: Config) -> str:
+def _who(experiment: Federated | Pooled, config: Config) -> str:
     if isinstance(experiment, Pooled):
         return f"pooled, {experiment.images_per_epoch or 'all'} images a round"
     algorithm = "" if config["algorithm"] == "Average" else f"{config['algorithm']}, "
@@ -129,7 +130,10 @@ def _who(experiment: Federation | Pooled, config: Config) -> str:
     )
 
 
-def _labels(experiment: Federation | Pooled, config: Config) -> Iterator[str]:
+def _labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
+    if not isinstance(experiment, Federation | Pooled):
+        yield "The held-out images stay at the sites too, so there is no probe or kNN."
+        return
     data = experiment.data
     if data.label_fraction:
         visible = int((experiment.visible_labels != UNLABELLED).sum())
@@ -139,9 +143,7 @@ def _labels(experiment: Federation | Pooled, config: Config) -> Iterator[str]:
             f"Training sees {visible} labels, and adds the label losses. "
             f"The probe and kNN use {pool}{cap}."
         )
-    if data.is_remote:
-        yield "The held-out images stay at the sites too, so there is no probe or kNN."
-    elif not len(data.val) + len(data.test):
+    if not len(data.val) + len(data.test):
         yield "No held-out images are here, so the probe and kNN score nothing."
     elif not can_classify(data):
         yield "The probe and kNN are off, as they need labels of two classes or more."
@@ -149,7 +151,7 @@ def _labels(experiment: Federation | Pooled, config: Config) -> Iterator[str]:
         yield "The test images have no labels, so only validation images are scored."
 
 
-def _faults(federation: Federation) -> Iterator[str]:
+def _faults(federation: Federated) -> Iterator[str]:
     for faults in federation.faults:
         ids = listed([str(client) for client in sorted(faults.clients)], 10)
         share = f"{len(faults.clients)} of {len(federation.clients)}"
@@ -162,7 +164,7 @@ def _faults(federation: Federation) -> Iterator[str]:
         )
 
 
-def _privacy(federation: Federation, rounds: int) -> Iterator[str]:
+def _privacy(federation: Federated, rounds: int) -> Iterator[str]:
     if private := federation.account:
         yield (
             f"Privacy for each client: noise multiplier {private.noise_multiplier(rounds):.3g}, "

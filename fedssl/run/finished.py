@@ -1,10 +1,8 @@
 """The clients and encoders of a finished run, from its folder."""
 
 import copy
-import zlib
 from collections.abc import Callable
 
-import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -34,9 +32,8 @@ def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[i
     partition = Config([{f: text for f, text in stored.items() if f.startswith("partition")}])
     assignment = partition.make("partition")(data.train, run.config["seed"])
     checkpoint = folder.read_checkpoint() or {}
-    found = zlib.crc32(np.concatenate(assignment.members).tobytes())
     is_whole = run.config["data.keep"] == 1 and not run.config["centralized"]
-    if is_whole and checkpoint.get("assignment") != found:
+    if is_whole and checkpoint.get("assignment") != assignment.checksum():
         raise UsageError(
             f"--personalised cannot give the clients of {folder.path} the images that they held: "
             "restore its data and --partition"

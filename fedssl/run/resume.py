@@ -37,7 +37,7 @@ def check_resumable(
                 "point --data.source at the original data"
             )
         faults.append("another reading of its images, so held-out ones may have been trained on")
-    elif checkpoint["assignment"] != now["assignment"]:
+    elif "assignment" in now and checkpoint["assignment"] != now["assignment"]:
         raise UsageError(
             "the clients would hold other images than this run began with: restore its "
             "--data.proxy or --partition"

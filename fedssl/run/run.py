@@ -1,25 +1,20 @@
 """A run, from Python, the command line or Flower."""
 
-import io
-import re
 import signal
 import sys
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
-from PIL import Image
 
 from fedssl.callbacks import FederatedClassifier, Measure
 from fedssl.callbacks.final import MeasureOnEarlyStop
 from fedssl.callbacks.guard import FiniteWeights
 from fedssl.callbacks.model_files import ModelFiles
-from fedssl.callbacks.monitors import KnownMonitors, check_monitors
+from fedssl.callbacks.monitors import KnownMonitors
 from fedssl.callbacks.pooled_rounds import PooledRounds
 from fedssl.callbacks.progress import RoundBar
 from fedssl.callbacks.recorder import Recorder, RoundLogger
@@ -28,28 +23,20 @@ from fedssl.callbacks.saver import Saver
 from fedssl.callbacks.signals import StopSignals
 from fedssl.callbacks.site_table import SiteTable
 from fedssl.errors import Diverged, UsageError
-from fedssl.federation import Federation, Pooled
+from fedssl.federation import Federated, Pooled
 from fedssl.methods import Method
-from fedssl.options.effect import CHANGEABLE_WITH_EFFECT
 from fedssl.run import describe
 from fedssl.run.budget import rounds_for
 from fedssl.run.config import Config
+from fedssl.run.ending import in_one_line, publish_report
+from fedssl.run.provenance import provenance
 from fedssl.run.resume import check_resumable
 from fedssl.run.settings import config_of, settle, usual_measures
 from fedssl.run.tracking import Tracking
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.shortage import shortage
-from fedssl.runtime.text import listed
-from fedssl.storage import RunRecord, code
-
-_FOR_WANDB = ("holdings", "views", "spectrum", "map", "neighbours")
-_PEER_FAULTS = {
-    "Connection (closed|reset) by peer|Broken pipe|remote process exited": (
-        "another process of this run died"
-    ),
-    "Timed out waiting|timed out after": "a process waited too long: raise --rank_timeout",
-}
+from fedssl.storage import RunRecord
 
 
 class Run:
@@ -69,11 +56,9 @@ class Run:
             precision for pooled data. `resume=True` goes on with the run in `out`, if there is one.
     """
 
-    site_table = SiteTable
-
     def __init__(
         self,
-        model: Federation | Method,
+        model: Federated | Method,
         pooled: Pooled | None = None,
         *,
         measures: Sequence[Callback] | None = None,
@@ -82,7 +67,7 @@ class Run:
         config: Config | None = None,
         **options: Any,
     ) -> None:
-        experiment = model if isinstance(model, Federation) else pooled
+        experiment = model if isinstance(model, Federated) else pooled
         if experiment is None or (pooled and not isinstance(model, Method)):
             raise UsageError("give Run a Federation alone, or a method and its Pooled(data)")
         if isinstance(model, Method) and not model.adapter.trains:
@@ -107,11 +92,11 @@ class Run:
         for callback in self.callbacks:
             if isinstance(callback, Measure):
                 callback.every = callback.every or self.options.eval_every
-        if isinstance(model, Federation):
+        if isinstance(model, Federated):
             model.client_folder = self.folder.clients
             if model.account:
                 model.account.check_budget(self.options.rounds)
-        method = model.method if isinstance(model, Federation) else model
+        method = model.method if isinstance(model, Federated) else model
         settle(self.config, method, experiment, self.workspace.hardware.device_type)
 
     def fit(self) -> dict[str, Any]:
@@ -129,7 +114,7 @@ class Run:
     def train(self) -> int:
         """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
         options, folder, is_first = self.options, self.folder, self.workspace.is_first
-        identity = self.identity()
+        identity: dict[str, Any] = {"config": self.config.values(), **self.experiment.identity()}
         with ExitStack() as stack:
             stack.enter_context(quiet_lightning())
             if is_first:
@@ -155,16 +140,17 @@ class Run:
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
                 callbacks.append(Recorder(logger, folder.metrics))
             stop_time = self.started + options.stop_seconds
-            facts = {"seeds": self.seeds(), "data_fingerprint": identity["data_fingerprint"]}
+            facts = {"data_fingerprint": identity["data_fingerprint"]}
             if is_first:
-                facts |= self._provenance(done)
+                objects = [self.model, *self.callbacks]
+                facts |= provenance(self.config, objects, folder, done or 0, self._say)
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
             status = self._fit(callbacks, saver, logger, resuming=done is not None)
             if is_first:
                 # After a signal there may be only seconds left, and after a shortage no room.
                 is_calm = status <= 1 and not shortage(self.failure)
                 if options.report and is_calm and saver.saved_round is not None:
-                    self._report(logger)
+                    publish_report(folder, logger)
                 logger.experiment.finish(exit_code=status)
         saved = done if saver.saved_round is None else saver.saved_round
         if is_first and status == 0:
@@ -182,49 +168,23 @@ class Run:
             return f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
         return self.workspace.how_to_resume()
 
-    def identity(self) -> dict[str, Any]:
-        """What a resumed run must have in common with this one."""
-        return {
-            "config": self.config.values(),
-            "data_fingerprint": self.experiment.data.fingerprint(),
-            "assignment": zlib.crc32(np.concatenate(self.experiment.assignment.members).tobytes()),
-        }
-
     def _writers(self) -> Iterator[Callback]:
         """Of the files that come from an evaluation."""
         model, metric = self.model, self.options.keep_best
-        if isinstance(model, Federation):
+        if isinstance(model, Federated):
             # The choice of a round would tell of the validation images, outside the budget.
             metric = None if model.privacy and metric == "auto" else metric
             classifiers = [c for c in self.callbacks if isinstance(c, FederatedClassifier)]
-            if classifiers and self.site_table.suits(model, classifiers[0]):
-                yield self.site_table(model, classifiers[0], self.folder)
+            if classifiers and SiteTable.suits(model, classifiers[0]):
+                yield SiteTable(model, classifiers[0], self.folder)
         yield ModelFiles(self.folder, metric)
-
-    def _provenance(self, done: int | None) -> dict[str, Any]:
-        """What `compare` needs to hold this run against those of other code and releases."""
-        classes = [*self.config.chosen_classes(), *map(type, [self.model, *self.callbacks])]
-        sources, folder = code.sources_of(classes), self.folder
-        before = RunRecord(folder.path).summary if done and folder.summary.exists() else {}
-        if files := code.changed(before.get("code", {}), code.hashes(sources)):
-            self._say(f"Warning: {listed(files)} changed since this run's round {done}.")
-        free = self.config.changeable() - CHANGEABLE_WITH_EFFECT
-        values = {flag: value for flag, value in self.config.values().items() if flag not in free}
-        absent = {f: v for f, v in self.config.defaults().items() if values.get(f, v) != v}
-        return code.keep_code(folder, sources, before, done or 0) | {"if_absent": absent}
-
-    def seeds(self) -> dict[str, Any]:
-        values = self.config.values()
-        seed, partition = values["seed"], values.get("partition.seed")
-        partition = seed if partition is None else partition
-        return {"run": seed, "partition": partition, "data": values["data.seed"]}
 
     def _find_start(self, identity: dict[str, Any]) -> tuple[int | None, str | None]:
         """The round and the W&B run to go on from, if any."""
         checkpoint = self.folder.read_checkpoint() if self.options.resume else None
         if checkpoint is None:
             return None, None
-        needs_horizon = isinstance(self.model, Federation) and self.model.algorithm.needs_horizon
+        needs_horizon = isinstance(self.model, Federated) and self.model.algorithm.needs_horizon
         stop_round = self.options.stop_round
         self._say(*check_resumable(checkpoint, identity, stop_round, needs_horizon, self.config))
         return checkpoint["round"], checkpoint["wandb_id"]
@@ -255,7 +215,7 @@ class Run:
             with saver.signals.handled():
                 trainer.fit(self.model, datamodule=self.pooled, ckpt_path=checkpoint)
         except Exception as error:
-            if (line := _in_one_line(error, trainer)) is None:
+            if (line := in_one_line(error, trainer)) is None:
                 raise
             # The other ranks hear of a divergence, but a shortage is known only where it struck.
             if self.workspace.is_first or shortage(error):
@@ -263,19 +223,6 @@ class Run:
             self.failure = error
             return 1
         return 128 + saver.signals.number if saver.signals.number else 0
-
-    def _report(self, logger: RoundLogger) -> None:
-        from fedssl.reporting.drawing import as_file, styled
-        from fedssl.reporting.page import write_report
-
-        figures = write_report(RunRecord(self.folder.path))
-        if logger.is_row_open and not logger.experiment.disabled:
-            import wandb
-
-            with styled():
-                files = {n: as_file(figures[n], "png") for n in _FOR_WANDB if n in figures}
-            images = {f"report/{n}": Image.open(io.BytesIO(file)) for n, file in files.items()}
-            logger.experiment.log({name: wandb.Image(image) for name, image in images.items()})
 
     def _what_next(self, saved: int | None, stopped_by: str | None, status: int) -> list[str]:
         state = "No round was saved." if saved is None else f"Round {saved} is saved."
@@ -289,19 +236,6 @@ class Run:
     def _say(self, *lines: str) -> None:
         if self.workspace.is_first and lines:
             print(*lines, sep="\n", flush=True)
-
-
-def _in_one_line(error: Exception, trainer: Trainer) -> str | None:
-    """None for an error that needs its traceback."""
-    if isinstance(error, Diverged):
-        return str(error)
-    if "Early stopping conditioned on metric" in str(error):
-        check_monitors(trainer)
-    if isinstance(error, RuntimeError) and trainer.world_size > 1:
-        for sign, line in _PEER_FAULTS.items():
-            if re.search(sign, str(error)):
-                return line
-    return shortage(error)
 
 
 def _has_bar(callbacks: list[Callback]) -> bool:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from fedssl import callbacks
 from fedssl.data.sources import BUILT_IN
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Pooled
+from fedssl.federation import Federated, Pooled
 from fedssl.methods import Method
 from fedssl.options.declaring import is_stand_in
 from fedssl.run.config import Config
@@ -26,7 +26,7 @@ _WITH_FLAGS = {
 
 
 def config_of(
-    model: Federation | Method,
+    model: Federated | Method,
     pooled: Pooled | None,
     measures: Sequence[Callback] | None,
     more: Sequence[Callback],
@@ -75,7 +75,7 @@ def usual_measures(config: Config) -> list[Callback]:
 
 
 def settle(
-    config: Config, method: Method, experiment: Federation | Pooled, device_type: str
+    config: Config, method: Method, experiment: Federated | Pooled, device_type: str
 ) -> None:
     """Fix the automatic options, so that the stored config repeats the run anywhere."""
     config.given |= absolute_paths(config)
@@ -85,7 +85,7 @@ def settle(
     config.given["precision"] = resolve_precision(config["precision"], device_type)
     if "method.user_temperature" in config.values():
         config.given["method.user_temperature"] = method.user_temperature
-    if isinstance(experiment, Federation):
+    if isinstance(experiment, Federated):
         config.given["clients_per_round"] = experiment.clients_per_round
 
 
@@ -100,8 +100,8 @@ def absolute_paths(config: Config) -> dict[str, str]:
     return {flag: str(Path(values[flag]).expanduser().resolve()) for flag in flags}
 
 
-def _parts(model: Federation | Method, pooled: Pooled | None) -> dict[str, Any]:
-    if not isinstance(model, Federation):
+def _parts(model: Federated | Method, pooled: Pooled | None) -> dict[str, Any]:
+    if not isinstance(model, Federated):
         assert pooled is not None
         return {"method": model, "data": pooled.data, "views": pooled.views}
     names = ("method", "data", "views", "partition", "algorithm", "server", "compression")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import torch
 
 from fedssl.callbacks.classifiers import can_classify
+from fedssl.classifier.site_half import own_head
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import (
     config_for,
@@ -25,7 +26,6 @@ from fedssl.errors import UsageError
 from fedssl.evaluation.confusion import as_table, by_class
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.risk import probe_error
-from fedssl.evaluation.site_scores import own_head
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.options.layers import Layer

@@ -1,6 +1,7 @@
 """What a partition is, and the plainest one."""
 
 import warnings
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -22,11 +23,18 @@ class Assignment:
 
     Attributes:
         is_natural: Whether client k is the data's site k.
+        first: The id of the first of these clients. A real site holds only itself.
+        elsewhere: How many more clients the run has on other machines.
     """
 
     members: list[np.ndarray]
     angles: np.ndarray | None = None
     is_natural: bool = False
+    first: int = 0
+    elsewhere: int = 0
+
+    def checksum(self) -> int:
+        return zlib.crc32(np.concatenate(self.members).tobytes())
 
     def apply(self, pixels: Pixels) -> Pixels:
         """The images as the clients hold them: each turned for good."""

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedssl.errors import UsageError
-from fedssl.exchange.steps.base import Replies, ServerSide, UpdateStep
+from fedssl.exchange.steps.base import Replies, ServerSide, UpdateStep, add_up
 from fedssl.runtime.devices import host_float64, read, to_device
 from fedssl.runtime.metrics import Scalar
 from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
@@ -20,6 +19,7 @@ from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm
 
 FEWEST_CLIENTS = 3  # of two, each could subtract its own update from the sum
+MOST_SITES = 50  # opening a masked sum takes the server a time that grows with the cube of this
 # A trained weight may change by this much in a visit, and takes 32 bits.
 _LARGEST_CHANGE = 16
 # All else takes 64 bits, in steps of this size.
@@ -42,7 +42,6 @@ class SecureSum(UpdateStep):
 
     shared: Weights
     trained: Collection[str]
-    clients: Sequence[Client]
     weigh: Callable[[Client], int]
     threshold: float
     tracked: Sequence[str]
@@ -56,10 +55,14 @@ class SecureSum(UpdateStep):
         return {_COHORT: torch.tensor([len(round.asked), max(weight, 1)])}
 
     def at_client(self, update: Update, site: Site) -> Update:
-        return self.encode(update, site.log(), site.received.extras)
+        return self.encode(update, [site.client], site.log(), site.received.extras)
 
-    def encode(self, update: Update, log: TrainingLog, received: Weights) -> Update:
-        count, total_weight = received[_COHORT].tolist()
+    def encode(
+        self, update: Update, senders: Sequence[Client], log: TrainingLog, received: Weights
+    ) -> Update:
+        """The update may be the sum of several, where a simulation played them at once."""
+        asked, total_weight = received[_COHORT].tolist()
+        count = asked / len(senders)
         narrow = {name: t for name, t in update.delta.items() if name in self.trained}
         rest = {name: t for name, t in update.delta.items() if name not in narrow}
         wide = {name: update.weight / total_weight * host_float64(t) for name, t in rest.items()}
@@ -69,7 +72,7 @@ class SecureSum(UpdateStep):
         metrics = log.metrics | ({} if log.is_sum else {"update/norm": norm(narrow)})
         largest, *values = read([_largest(narrow), *metrics.values()])
         # Within these limits no sum wraps around. NaN is not within them.
-        most_weight = sum(self.weigh(self.clients[client]) for client in log.clients)
+        most_weight = sum(map(self.weigh, senders))
         fits = largest * update.weight <= 0.999 * _LARGEST_CHANGE * most_weight
         fits = fits and float(_largest(wide | nest("extras", extras))) < 2**62 * _WIDE_UNIT / count
         delta = _whole(narrow, update.weight / _unit(total_weight), torch.int32, fits)
@@ -83,16 +86,16 @@ class SecureSum(UpdateStep):
 
     def receive(self, replies: Replies) -> Replies:
         """One reply for all that came: the weighted mean of the deltas, and the extras' sum."""
-        clients, sums = _add_up(replies)
+        clients, deltas, extras = add_up(replies)
         if not clients:
             return
-        extras, device = unnest("extras", sums), next(iter(self.shared.values())).device
+        device = next(iter(self.shared.values())).device
         figures = (host_float64(extras.pop(_FIGURES)) * _METRIC_UNIT).tolist()
         unfit, total_weights, weight, images, trained, rows, *logged = figures
         total_weight = total_weights / len(clients)
         delta = {
             name: self._mean(name, total, total_weight, weight or 1, device)
-            for name, total in unnest("delta", sums).items()
+            for name, total in deltas.items()
         }
         extras = {name: host_float64(t) * _WIDE_UNIT for name, t in extras.items()}
         singles = {n: to_device(t.float(), device) for n, t in unnest(_SINGLE, extras).items()}
@@ -106,7 +109,7 @@ class SecureSum(UpdateStep):
     def _names(self) -> list[str]:
         return sorted({*_ALWAYS_LOGGED, *self.tracked})
 
-    def _weighted(self, metrics: dict[str, float], rows: int, count: int) -> list[float]:
+    def _weighted(self, metrics: dict[str, float], rows: int, count: float) -> list[float]:
         """For each metric, its value times the client's size, and that size; or two zeros."""
         if unknown := metrics.keys() - self._names:
             warnings.warn(
@@ -128,25 +131,6 @@ class SecureSum(UpdateStep):
         mean = host_float64(total) * (_WIDE_UNIT * total_weight / weight)
         is_counter = name in self.shared and not self.shared[name].is_floating_point()
         return to_device(mean.round().long() if is_counter else mean.float(), device)
-
-
-def _add_up(replies: Replies) -> tuple[list[int], Weights]:
-    clients: list[int] = []
-    sums: Weights = {}
-    for update, log in replies:
-        tensors = nest("delta", update.delta) | nest("extras", update.extras)
-        if not sums:
-            sums = tensors
-        elif {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in sums.items()}:
-            raise UsageError(
-                "--secure_aggregation sums what the clients send, and this --algorithm has them "
-                "send different tensors: give all the same names and shapes"
-            )
-        else:
-            for name, total in sums.items():
-                total += tensors[name]
-        clients += log.clients
-    return clients, sums
 
 
 def _unit(total_weight: float) -> float:

@@ -1,9 +1,8 @@
 """Federated averaging, and the hooks through which every other algorithm departs from it."""
 
 from functools import partial
-from typing import ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
-from fedssl.data import ImageData
 from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Privacy
 from fedssl.exchange.steps import UpdateStep, WeightedMean
@@ -22,7 +21,7 @@ class FederationView(Protocol):
     """What an algorithm may ask of its `Federation` outside a round."""
 
     method: Method
-    data: ImageData
+    data: Any
     server: Server
     privacy: Privacy | None
     server_state: Weights

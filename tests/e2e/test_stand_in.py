@@ -15,7 +15,7 @@ import stand_in
 import torch
 from helpers import rows, summary
 from lightning.pytorch import Callback
-from test_contract import CHEAP, EARLY, FILES
+from shipped import CHEAP, EARLY, FILES
 
 from fedssl.cli import main
 from fedssl.data import loading

@@ -11,7 +11,7 @@ from helpers import rows, summary, write_classes
 from safetensors.torch import load_file
 
 from fedssl.callbacks import federated_classifier
-from fedssl.evaluation.self_training import self_trained
+from fedssl.classifier.self_training import self_trained
 
 SCORED = ["--classifier.enabled=true", "--eval_every=1", "--clients_per_round=3", "--rounds=2"]
 
@@ -96,7 +96,7 @@ def test_a_site_may_decline_its_row_or_keep_its_labels_out(sites):
 
 
 def test_the_last_round_is_kept_if_no_site_sends_its_row(sites, capsys):
-    sites.is_lost = lambda envelope: envelope.metadata.message_type == "query.worth"
+    sites.is_lost = lambda envelope: envelope.metadata.message_type == "query.row"
     run = deploy(sites, *SCORED, "--rounds=1")
     assert (summary(run)["round"], table(run)) == (1, {})
     assert "sites.csv has no rows" in capsys.readouterr().out

@@ -107,7 +107,7 @@ def test_a_client_is_tested_at_its_own_angles_and_on_its_own_site(data):
     sites = fedssl.ImageData("sites", sites=True)
     task = ClientTask.of(1, sites, fedssl.Natural()(sites.train, 0))
     assert torch.equal(task.test_pixels, sites.test.pixels[sites.test.sites == 1])
-    assert not task.is_mixed
+    assert (task.test.weights == 1).all()
 
 
 def test_mistakes_get_one_line(train, refused_command):

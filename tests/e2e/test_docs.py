@@ -2,17 +2,13 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, summary
+from helpers import ROOT, blocks, summary
 
 from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
 from fedssl.run.roles import ROLES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.mark.slow

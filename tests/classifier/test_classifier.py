@@ -8,32 +8,26 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import identical, rows, saved_weights, state, summary, write_classes
+from helpers import asking, blobs, identical, rows, saved_weights, state, summary, write_classes
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import fedssl
+from fedssl.classifier import head as summed_head
+from fedssl.classifier.head import fit_head, score_head
+from fedssl.classifier.sums import Answerer
 from fedssl.cli import main
 from fedssl.data.sources import walking
-from fedssl.evaluation import fit_probe, summed_head
-from fedssl.evaluation.site_scores import score_on
-from fedssl.evaluation.summed_head import Head, Holding, asking, fit_head, score_head
-
-
-def blobs(count, classes=4, width=12, seed=0):
-    centres = torch.randn(classes, width, generator=torch.Generator().manual_seed(9))
-    generator = torch.Generator().manual_seed(seed)
-    labels = torch.randint(classes, (count,), generator=generator)
-    return centres[labels] + 1.5 * torch.randn(count, width, generator=generator) + 2, labels
+from fedssl.evaluation import fit_probe
 
 
 def dealt(splits, site_of, classes=4, sites=1):
     def own(site):
         return {k: (x[site_of(y) == site], y[site_of(y) == site]) for k, (x, y) in splits.items()}
 
-    return asking([Holding(own(site), classes) for site in range(sites)])
+    return asking([Answerer(own(site), classes) for site in range(sites)])
 
 
 def together(splits, classes=4):
@@ -101,14 +95,6 @@ def test_a_class_without_labels_is_never_predicted():
     for known in (labels > 0, labels == 2):
         head = fit_head(together({"train": (features[known], labels[known])}))
         assert set(head(features).argmax(1).tolist()) == set(labels[known].tolist())
-
-
-def test_a_common_test_set_counts_in_a_sites_own_proportions():
-    always_first = Head(torch.zeros(2, 1), torch.tensor([1.0, 0.0]))
-    test = torch.ones(10, 1), torch.tensor([0] * 2 + [1] * 8)
-    assert score_on(test, always_first) == (0.2, 10)
-    assert score_on(test, always_first, np.array([0, 0, 0, 1, -1])).accuracy == pytest.approx(0.75)
-    assert score_on(test, always_first, np.array([0])) == (1, 2)
 
 
 def test_the_file_is_the_model_that_was_scored_in_every_command(train, data, image_folder, capsys):

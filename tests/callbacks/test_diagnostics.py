@@ -1,5 +1,6 @@
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+import fedssl
 from fedssl.callbacks import Measure
+from fedssl.data import ImageSet
 from fedssl.evaluation import geometry
-from fedssl.evaluation.fairness import accuracy_by_mix, label_skew, worst_tenth
+from fedssl.evaluation.fairness import ClientTest, label_skew, worst_tenth
 from fedssl.evaluation.information import identity_bound, info_nce_bound
 from fedssl.exchange.drift import drift_metrics
 from fedssl.runtime.intervals import mean_interval, paired_p_value, wilson_interval
@@ -81,9 +84,19 @@ def test_drift_from_lengths_alone_matches_the_updates_themselves(count, seed):
 
 
 def test_accuracy_by_client_and_skew_by_hand():
-    correct, labels = np.array([1, 1, 1, 0, 0, 0], bool), np.array([0, 0, 1, 1, 2, 2])
-    held = [np.array(own) for own in ([0, 0], [0, 1, 1, 2], [-1, 7])]
-    np.testing.assert_equal(accuracy_by_mix(correct, labels, held), [1, 0.5, np.nan])
+    is_right, labels = np.array([1, 1, 1, 0, 0, 0, 0]), torch.tensor([0, 0, 1, 1, 2, 2, 2])
+    held = torch.tensor([0, 0, 0, 1, 1, 2, -1, 7])
+    members = np.split(np.arange(8), [2, 6])
+
+    def scores(sites):
+        data = SimpleNamespace(train=ImageSet(None, held), test=ImageSet(None, labels, sites))
+        assignment = fedssl.Assignment(members, is_natural=True)
+        tests = [ClientTest.of(member, data, assignment) for member in range(3)]
+        return [test.score(is_right[test.rows]) for test in tests]
+
+    mixed = pytest.approx((0.5, 4**2 / (2 / 2**2 + 2 + 3 / 3**2)))
+    assert scores(None) == [(1, 2), mixed, None]
+    assert scores(np.array([2, -1, 0, 0, 0, 0, -1])) == [(0.25, 4), mixed, (1, 1)]
     assert worst_tenth(np.arange(11.0)) == 0.5
     assert label_skew([np.array([0, 0]), np.array([1, 1, -1])]) == 0.5
 

@@ -9,24 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.evaluation.summed_head import (
-    LABELS_A_FEATURE,
-    NEVER,
-    Ask,
-    Head,
-    Holding,
-    Sums,
-    can_be_predicted,
-    least_loss,
-    losses_by_sharpness,
-    moments_of,
-)
+from fedssl.classifier.head import LABELS_A_FEATURE, Head
+from fedssl.classifier.sums import NEVER, Ask, least_loss
 
 _MOST_UNLABELLED = 10_000  # of one site
-_FOLDS = 5
 # Times the features' mean variance. The first ridge head makes the first guesses.
 _RIDGE_PENALTIES, _SHRINKAGE = (0.3, 3.0, 30.0), 4.0
 # Brings a discriminant's logits near to the outputs of ridge regression, which lie in 0..1.
@@ -35,50 +23,6 @@ _SOFTENING = 64
 _SHARES = (0.35, 0.65, 0.85, 1.0)
 # The share of ridge regression's held-out loss that it must save. Guesses at noise save less.
 _MARGIN = 0.03
-
-
-class GuessingHolding(Holding):
-    """For the questions of self-training, it needs a split `unlabelled`."""
-
-    questions = (*Holding.questions, "folds", "guesses", "held_out")
-
-    def folds(self) -> Sums:
-        """The moments of each fold of the labels, and those of the unlabelled images."""
-        features, labels = self.splits["train"]
-        inside = F.one_hot(_fold_of(features), _FOLDS).T.bool()
-        others = self.splits["unlabelled"][0]
-        each = [moments_of(features[rows], labels[rows], self.classes) for rows in inside]
-        return {
-            "counts": torch.stack([fold["counts"] for fold in each]),
-            "sums": torch.stack([fold["sums"].T for fold in each]),
-            "gram": torch.stack([fold["gram"] for fold in each]),
-            "unlabelled": others.new_tensor([len(others)]),
-            "unlabelled_gram": others.T @ others,
-        }
-
-    def guesses(self, weight: Tensor, bias: Tensor) -> Sums:
-        """For each head, the number and the sum of the unlabelled images in each class."""
-        features = self.splits["unlabelled"][0]
-        guessed = [
-            F.linear(features, *head).argmax(dim=1) for head in zip(weight, bias, strict=True)
-        ]
-        blank = torch.zeros_like(weight[0])
-        return {
-            "counts": torch.stack([g.bincount(minlength=self.classes).double() for g in guessed]),
-            "sums": torch.stack([blank.index_add(0, g, features) for g in guessed]),
-        }
-
-    def held_out(self, weight: Tensor, bias: Tensor) -> Sums:
-        """By kind of head and sharpness, the loss of each label under the head that lacks it."""
-        features, labels = self.splits["train"]
-        logits, folds = features.new_empty(len(bias), len(labels), self.classes), _fold_of(features)
-        for fold in range(_FOLDS):
-            logits[:, folds == fold] = (
-                features[folds == fold] @ weight[:, fold].mT + bias[:, [fold]]
-            )
-        is_known = can_be_predicted(logits[0], labels)
-        losses = [losses_by_sharpness(each[is_known], labels[is_known]) for each in logits]
-        return {"losses": torch.stack(losses)}
 
 
 def rows_to_guess(unlabelled: Tensor) -> Tensor:
@@ -155,9 +99,3 @@ def _without_each(by_fold: Tensor) -> Tensor:
     """The total without each fold, and then the whole of it."""
     total = by_fold.sum(0, keepdim=True)
     return torch.cat([total - by_fold, total])
-
-
-def _fold_of(features: Tensor) -> Tensor:
-    """By a late digit of a projection, so that it does not matter which site has the image."""
-    direction = torch.arange(features.shape[1], dtype=features.dtype).square().sin()
-    return (features @ direction * 1000).floor().long() % _FOLDS

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import timm
-from helpers import ROOT, rows, run_example, summary
+from helpers import ROOT, blocks, rows, run_example, summary
 from safetensors.torch import save_file
-from test_docs import blocks
 
 from fedssl.cli import main
 

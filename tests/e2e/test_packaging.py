@@ -11,8 +11,8 @@ from helpers import ROOT, summary
 
 # From the ground up. A part imports only from the floors below its own.
 FLOORS = [
-    {"version", "errors", "text", "quiet", "files", "devices", "ranks", "intervals"},
-    {"seeding", "schedules", "metrics", "options", "checksums"},
+    {"version", "errors"},
+    {"runtime", "options"},
     {"losses"},
     {"models", "data"},
     {"evaluation", "storage"},
@@ -20,6 +20,7 @@ FLOORS = [
     {"site"},
     {"exchange"},
     {"federation", "reporting"},
+    {"classifier"},
     {"baselines", "callbacks"},
     {"run"},
     {"flower", "testing", "public"},

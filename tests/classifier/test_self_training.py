@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import asking, blobs
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
-from test_classifier import blobs
 
-from fedssl.evaluation import self_training
-from fedssl.evaluation.self_training import GuessingHolding, rows_to_guess, self_trained
-from fedssl.evaluation.summed_head import asking, fit_head, score_head
+from fedssl.classifier import self_training, sums
+from fedssl.classifier.head import fit_head, score_head
+from fedssl.classifier.self_training import rows_to_guess, self_trained
+from fedssl.classifier.sums import Answerer
 
 
 def splits_of(labels, unlabelled, seed=0):
@@ -20,7 +21,7 @@ def splits_of(labels, unlabelled, seed=0):
 
 
 def together(splits):
-    return asking([GuessingHolding(splits, 4)])
+    return asking([Answerer(splits, 4)])
 
 
 def fitted(ask, rounds=3):
@@ -57,7 +58,7 @@ def test_the_head_and_its_held_out_losses_are_those_of_a_naive_loop():
 
     head = fitted(noting)
     labelled, unlabelled = (F.normalize(splits[k][0].double()) for k in ("train", "unlabelled"))
-    labels, folds = splits["train"][1].numpy(), self_training._fold_of(labelled).numpy()
+    labels, folds = splits["train"][1].numpy(), sums._fold_of(labelled).numpy()
     labelled, unlabelled, losses = labelled.numpy(), unlabelled.numpy(), 0
 
     def blends(heads, inputs):
@@ -88,7 +89,7 @@ def test_sites_with_one_class_or_no_label_get_the_pooled_head(count, seed):
     parts = [{k: (x[y == site], y[y == site]) for k, (x, y) in splits.items()} for site in range(5)]
     parts[0]["unlabelled"], parts[4]["unlabelled"] = parts[4]["unlabelled"], parts[0]["unlabelled"]
     head = fitted(together(splits))
-    skewed = fitted(asking([GuessingHolding(part, 4) for part in parts]))
+    skewed = fitted(asking([Answerer(part, 4) for part in parts]))
     torch.testing.assert_close(skewed, head, rtol=1e-4, atol=1e-4)
     assert set(head(splits["test"][0]).argmax(1).tolist()) <= set(splits["train"][1].tolist())
 
@@ -117,7 +118,7 @@ def test_guesses_at_images_of_other_classes_are_set_aside(seed):
 
 def test_features_that_sum_to_zero_still_fill_every_fold():
     features = F.normalize(F.layer_norm(blobs(500, width=24)[0].double(), [24]))
-    assert self_training._fold_of(features).bincount().min() > 70
+    assert sums._fold_of(features).bincount().min() > 70
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,34 @@
+"""Sums that fit together only if the same sites answer each."""
+
+from collections.abc import Sequence
+
+from fedssl.exchange.query import Question
+from fedssl.exchange.sites import Sites
+from fedssl.site.messages import Client, Message
+from fedssl.site.weights import Weights
+
+
+class SiteLeft(Exception):
+    """A series lost a site after its first sum, or had none."""
+
+
+class Series:
+    """The sites that answer the first question must answer all.
+
+    A masked sum that lacks one is never opened, as its difference from another would be that
+    site's. For the same reason, a masked series must not start again without it.
+
+    Attributes:
+        present: The sites that answered the last question.
+    """
+
+    def __init__(self, sites: Sites, among: Sequence[Client]) -> None:
+        self.sites, self.present, self.has_begun = sites, among, False
+
+    def sum(self, question: Question, message: Message) -> Weights:
+        asked, has_begun = self.present, self.has_begun
+        answers = self.sites.ask(question, lambda _: message, asked, needs_all=has_begun)
+        self.present, self.has_begun = answers.clients, True
+        if not self.present or (has_begun and len(self.present) < len(asked)):
+            raise SiteLeft
+        return answers.total()

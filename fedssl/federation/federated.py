@@ -1,0 +1,313 @@
+"""What a simulation and a deployment share: the options of a round, and the road to the sites."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fedssl.data import BatchPlan, Views
+from fedssl.data.batches import MAX_EPOCHS, MAX_STEPS, BatchSize
+from fedssl.data.facts import DataFacts
+from fedssl.errors import UsageError
+from fedssl.exchange.answers import Receiving, hidden_by
+from fedssl.exchange.compression import Compression, Uncompressed
+from fedssl.exchange.privacy import Account, Privacy
+from fedssl.exchange.protection import Protection
+from fedssl.exchange.query import Query
+from fedssl.exchange.round_metrics import RoundMetrics
+from fedssl.exchange.sites import Sites
+from fedssl.exchange.steps import ServerSide, UpdateStep
+from fedssl.exchange.steps.compressing import Compressing
+from fedssl.exchange.steps.faults import Fault, Faults
+from fedssl.exchange.steps.secure_sum import SecureSum
+from fedssl.federation.algorithms import Average
+from fedssl.federation.cohort import (
+    EMBEDDINGS_QUERY,
+    share_embeddings,
+    share_statistics,
+    statistics_query,
+)
+from fedssl.federation.refusals import (
+    check_cohort,
+    check_private,
+    check_secret_cohort,
+    check_secure,
+)
+from fedssl.federation.round import Round, Rounds
+from fedssl.federation.servers import FedAdam, FedAvg, Server
+from fedssl.methods import Method
+from fedssl.models.freezing import frozen_tensors
+from fedssl.options.declaring import Changeable, Configurable
+from fedssl.options.limits import Count, PositiveShare, Range, Seed, Share
+from fedssl.runtime.devices import all_to_device
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
+from fedssl.site.client_states import ClientStates
+from fedssl.site.messages import Client, size_in_bytes
+from fedssl.site.passes import Trial, try_loss
+from fedssl.site.precision import PrecisionName, resolve_precision
+from fedssl.site.site import Task
+from fedssl.site.stragglers import Stragglers
+from fedssl.site.weights import Weights, copy_into, split_weights, trained_parameters, weights_of
+
+
+class Federated(Configurable, Rounds):
+    """The server's side of a run, which needs none of the images.
+
+    Args:
+        method: What each client minimises. It holds the global weights.
+        data: What is known of the images.
+        clients: Who takes part.
+        elsewhere: How many more do, if this is a site that knows only itself.
+        algorithm: What is exchanged and how it is combined; `Average()` by default.
+        server: The step on the combined update; `FedAdam()` by default, or `FedAvg()` for an
+            encoder that is trained already.
+        views: The augmentations; `Views()` by default.
+        privacy: Differential privacy for each client; none by default.
+        compression: How a client's update is made smaller; not at all by default.
+        secure_aggregation: Whether the server learns only the sum of the updates. A simulation
+            rounds them as a deployment does, but needs no masks.
+        secure_threshold: The share of the cohort that must reply for that sum to be opened.
+        clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
+        participation: The share of the clients sampled each round. It replaces that number.
+        dropout: The chance that a sampled client returns nothing.
+        stragglers: The chance that a sampled client stops after a random part of its steps.
+        faulty: The share of the clients that spoil each of their updates.
+        fault: How they do: by a factor, with Gaussian noise, or with NaN.
+        fault_scale: That factor, which may be negative; or the noise's length over the update's.
+        drop_nonfinite: Whether to leave out an update that is not finite, and not end the run.
+        batch_size: Images in a step; each gives two views.
+        local_epochs: Passes that a client makes over its images in a round.
+        local_steps: Steps that a client takes in a round. When set, they replace the epochs.
+        precision: Of the clients' networks. auto is bf16 on a GPU that has it, else float32.
+        client_folder: Where clients keep their local state; by default a temporary folder.
+        seed: Fixes the first weights, the partition, the cohorts and the views.
+    """
+
+    # Whether client k is the data's site k.
+    has_real_sites = True
+
+    def __init__(
+        self,
+        method: Method,
+        data: DataFacts,
+        clients: list[Client],
+        elsewhere: int = 0,
+        *,
+        algorithm: Average | None = None,
+        server: Server | None = None,
+        views: Views | None = None,
+        privacy: Privacy | None = None,
+        compression: Compression | None = None,
+        secure_aggregation: bool = False,
+        secure_threshold: Annotated[float, Range(above=0.5, at_most=1)] = 0.6,
+        clients_per_round: Count[int | None] = None,
+        participation: PositiveShare[float | None] = None,
+        dropout: Share[float] = 0.0,
+        stragglers: Share[float] = 0.0,
+        faulty: Share[float] = 0.0,
+        fault: Fault = "scaled",
+        fault_scale: Annotated[float, Range(at_least=-1e6, at_most=1e6)] = 10.0,
+        drop_nonfinite: Changeable[bool] = False,
+        batch_size: BatchSize = 128,
+        local_epochs: Annotated[int, Range(at_least=1, at_most=MAX_EPOCHS)] = 1,
+        local_steps: Annotated[int | None, Range(at_least=1, at_most=MAX_STEPS)] = None,
+        precision: Changeable[PrecisionName] = "auto",
+        client_folder: str | Path | None = None,
+        seed: Seed[int] = 0,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.clients, count = clients, len(clients) + elsewhere
+        if participation:
+            clients_per_round = max(int(participation * count + 0.5), 1)
+        if (clients_per_round or 0) > count:
+            raise UsageError(
+                f"--clients_per_round {clients_per_round}, from a flag or config, is more than the "
+                f"{count} of --partition.clients: lower it"
+            )
+        self.clients_per_round = clients_per_round or min(10, count)
+        self.plan, self.dropout = BatchPlan(batch_size, local_epochs, local_steps), dropout
+        self.algorithm = algorithm or Average()
+        self.server = server or (FedAvg() if method.origin.is_trained else FedAdam())
+        self.data, self.views, self.seed = data, views or Views(), seed
+        self.client_precision, self.client_folder, self.privacy = precision, client_folder, privacy
+        self.method, *others = self.algorithm.client_methods(method)
+        self.other_methods = nn.ModuleList(others)
+        for each in self.methods:
+            each.initialise(data.spec(count), seed)
+        self.algorithm.check(self)
+        self.stragglers, self.drops_nonfinite = Stragglers(stragglers, seed), drop_nonfinite
+        if stragglers and local_steps == 1:
+            raise UsageError("--stragglers take fewer steps than others: raise --local_steps")
+        trained = trained_parameters(self.method).keys()
+        self.faults = Faults.among(count, faulty, fault, fault_scale, trained, seed)
+        self.compression = compression or Uncompressed()
+        self.secure_threshold = secure_threshold if secure_aggregation else None
+        needs_trial = self.method.uses_cohort or secure_aggregation
+        self.trial = try_loss(self.method) if needs_trial else Trial({}, {}, [])
+        self.account = None
+        if privacy:
+            name, has_statistics = type(self.algorithm).__name__, bool(self.trial.values)
+            sampled = self.clients_per_round, count
+            self.account = Account(privacy, *sampled, list(trained), name, has_statistics)
+        self._connect()
+        self._check()
+
+    def weigh(self, client: Client) -> int:
+        return 1 if self.privacy else self.algorithm.weigh(client)
+
+    def query_of(self, task: Task) -> Query:
+        name = getattr(task, "__name__", repr(task))
+        return Query(name, task, self.weights, self._own_steps, is_update=True)
+
+    def query_named(self, name: str) -> Query | None:
+        """For a site on another machine, which answers only what its own code defines."""
+        known = {query.name: query for query in (self._statistics, EMBEDDINGS_QUERY)}
+        task = getattr(self.algorithm, name, None)
+        return self.query_of(task) if task else known.get(name)
+
+    def update_steps(self) -> Sequence[UpdateStep]:
+        """All that an update goes through, in the order that a client applies it."""
+        return self.protection.steps(self.query_of(self.algorithm.visit))
+
+    def run_algorithm(self, round: Round) -> Weights:
+        if not round.progress.done and (frozen := frozen_tensors(self.method)):
+            round.log("comm/frozen_bytes", size_in_bytes(frozen) * len(self.clients))
+        if not self.method.adapter.trains:
+            return {}
+        if self.method.meets_cohort:
+            share_embeddings(round)
+        if self.trial.values:
+            share_statistics(round, self._statistics, self.plan.batch_size)
+        delta = self.algorithm.run_round(round)
+        if self.account:
+            self.account.close(round)
+        return delta
+
+    def images_per_round(self) -> float:
+        """On average, if no client drops out and each fits once."""
+        seen = [self.stragglers.images_seen(sizes) for sizes in self.step_sizes()]
+        return fmean(seen) * self.clients_per_round
+
+    def identity(self) -> dict[str, int]:
+        """What a resumed run's data must have in common with this one's."""
+        raise NotImplementedError
+
+    def step_sizes(self) -> list[list[int]]:
+        """For each client, those of the batches of a visit."""
+        return [self.plan.step_sizes(len(client.rows)) for client in self.clients]
+
+    def sites_between_rounds(self, progress: Progress) -> Sites:
+        """For questions. Every rank puts them to all sites."""
+        alone = Ranks(device=self.ranks.device)
+        side = ServerSide(progress, self.server_state, alone, RoundMetrics(progress.done, alone))
+        receiving = Receiving(alone, self.plan, None, False)
+        return Sites(self.transport, self.protection, receiving, side, self.dropout, self.seed)
+
+    @property
+    def methods(self) -> list[Method]:
+        return [self.method, *(other for other in self.other_methods if isinstance(other, Method))]
+
+    def model_with(self, weights: Weights, client: int = 0) -> Method:
+        """A copy of that client's kind of model, with these tensors in place of the global ones."""
+        model = copy.deepcopy(self.methods[client % len(self.methods)])
+        copy_into(weights_of(model), {k: t for k, t in weights.items() if k not in model.per_image})
+        return model
+
+    def client_model(self, client: Client) -> Method:
+        raise NotImplementedError
+
+    # Lightning's side.
+
+    def configure_callbacks(self) -> list[Callback]:
+        """It runs before Lightning's own refusal, whose advice could not be followed here."""
+        if self.trainer.gradient_clip_val:
+            raise UsageError(
+                "a Federation's Trainer cannot clip its clients' gradients: give the method "
+                "gradient_clip (--gradient_clip)"
+            )
+        return []
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision != "32-true":
+            raise UsageError("give precision to the Federation, and leave its Trainer at 32 bits")
+        if (self.trainer.max_epochs or 0) < 1:
+            raise UsageError("give the Federation's Trainer max_epochs: the number of rounds")
+        if self.account:
+            self.account.check_budget(self.trainer.max_epochs or 0)
+        self.prepare(Ranks.of(self.trainer), self.trainer.max_epochs or 0)
+
+    def on_fit_start(self) -> None:
+        self.open_sites()
+        if self.states:
+            self.states.begin(resuming=self.trainer.ckpt_path is not None)
+
+    def prepare(self, ranks: Ranks, rounds: int) -> None:
+        """Make what a checkpoint will fill."""
+        self.ranks, algorithm = ranks, self.algorithm
+        has_loss_scale = resolve_precision(self.client_precision, ranks.device.type) == "16-mixed"
+        keeps = algorithm.keeps_state or algorithm.keeps_weights or has_loss_scale
+        keeps = keeps or any(step.keeps_state for step in self.update_steps())
+        self.states = self.make_states() if keeps or split_weights(self.method)[1] else None
+        self.server_state: Weights = {}
+
+    def make_states(self) -> ClientStates:
+        return ClientStates(Path(self.client_folder) if self.client_folder else None, self.ranks)
+
+    def open_sites(self) -> None:
+        """Once the weights are on their device."""
+        self._connect()
+        self.receiving = Receiving(self.ranks, self.plan, self.states, self.drops_nonfinite)
+
+    def train_dataloader(self) -> range:
+        return range(1)
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.server.optimizer([p for p in self.method.parameters() if p.requires_grad])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.method(images)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["client_states"] = self.states.state_dict() if self.states else None
+        checkpoint["server_state"] = self.server_state
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.states:  # the run had none if only its new precision needs them
+            self.states.load_state_dict(checkpoint["client_states"] or {"rounds": {}})
+        self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
+
+    def _connect(self) -> None:
+        """Make the queries and their protection, for the weights where they now are."""
+        self.weights, trained = split_weights(self.method)[0], trained_parameters(self.method)
+        self.trained_names = set(trained)
+        self._own_steps = [*self.faults, *self.algorithm.update_steps(self.method)]
+        self._statistics = statistics_query(self.trial, self.weigh, self.method.device)
+        compressing, secure = None, None
+        if not isinstance(self.compression, Uncompressed):
+            compressing = Compressing(self.compression, trained, is_clipped=bool(self.privacy))
+        if (threshold := self.secure_threshold) is not None:
+            secure = SecureSum(self.weights, trained, self.weigh, threshold, self.trial.metrics)
+        self.protection = Protection(self.account, compressing, secure)
+
+    def _check(self) -> None:
+        algorithm, method, cohort = self.algorithm, self.method, self.clients_per_round
+        if self.account:
+            check_private(self.account, algorithm, method, self.trial)
+        if secure := self.protection.secure_sum:
+            compression = type(self.compression).__name__ if self.protection.compressing else None
+            check_secure(secure, algorithm, compression, cohort)
+            if self.account:
+                check_secret_cohort(self.account, secure, self.dropout)
+        if (flag := hidden_by(self.update_steps())) and self.drops_nonfinite:
+            raise UsageError(
+                f"{flag} hides the single updates that --drop_nonfinite reads: drop one"
+            )
+        check_cohort(method, self.trial, algorithm, cohort, flag)
+        method.crops_at(self.views.first_scale)

@@ -1,0 +1,116 @@
+"""Carries each query to the sites' own machines, and masks the answers where the run asks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fedssl.errors import UsageError
+from fedssl.exchange.query import Delivery, Fetch, Question
+from fedssl.exchange.steps import Replies
+from fedssl.federation import Client, Federated, Update
+from fedssl.flower.link import Link
+from fedssl.flower.masked_exchange import BySite, ask_masked
+from fedssl.flower.records import ROW, SUMS, VISIT
+from fedssl.flower.wire import Payload, VisitRequest
+from fedssl.models.freezing import frozen_tensors
+from fedssl.runtime.text import listed
+from fedssl.site.messages import TrainingLog
+
+# A masked reply has these figures among its tensors.
+_MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
+_MOST_MASKED_ROUNDS = 3  # in a row
+
+
+class FlowerTransport:
+    """A site that does not reply counts as one that dropped out.
+
+    Args:
+        request: What a client's site needs to know for one delivery.
+        quorum: The share of the sites that must reply to a message, or else the run stops.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        run: Federated,
+        request: Callable[[Client, Delivery], VisitRequest],
+        quorum: float,
+    ) -> None:
+        self.link, self.run, self.request, self.quorum = link, run, request, quorum
+        self._have_frozen: set[str] = set()
+        self._masked_rounds = 0
+
+    def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
+        query, done, names = delivery.query, delivery.progress.done, self.run.data.site_names
+        is_question = isinstance(query, Question)
+        payloads, round = {}, done if is_question else done + 1
+        for client in delivery.clients:
+            message, request = delivery.messages[client.id], self.request(client, delivery)
+            weights = {} if request.is_held else message.weights
+            payloads[names[client.id]] = request.payload(round, weights, message.extras)
+        if not isinstance(query, Question):
+            replies = self._gather(VISIT, payloads, f"Round {round}", delivery.fewest)
+            if payloads and delivery.fewest and (query.is_update or not replies):
+                self._count_masked_rounds(not replies, delivery.fewest)
+        elif query.is_summed:
+            replies = self._gather(
+                SUMS, payloads, f"The evaluation of round {round}", delivery.fewest
+            )
+        else:
+            replies = self._ask(ROW, payloads)
+
+        def fetch(queue: Sequence[Client]) -> Replies:
+            for client in queue:
+                reply = replies.pop(names[client.id])
+                facts = _MASKED | reply.facts
+                update = Update(client.id, reply.weights, facts["weight"], reply.extras)
+                log = TrainingLog.of(client, facts["images"], facts["logged"])
+                yield update if is_question else update.to(self.run.device), log
+
+        return [client for client in delivery.clients if names[client.id] in replies], fetch
+
+    def _ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> BySite:
+        """The frozen tensors go to a site once, and again if it has failed since."""
+        if kind not in (VISIT, SUMS, ROW):
+            return self.link.ask(kind, payloads, enough)
+        frozen = frozen_tensors(self.run.method)
+        whole = {
+            name: payload if name in self._have_frozen else replace(payload, frozen=frozen)
+            for name, payload in payloads.items()
+        }
+        replies = self.link.ask(kind, whole, enough)
+        self._have_frozen = (self._have_frozen - payloads.keys()) | set(replies)
+        return replies
+
+    def _gather(self, kind: str, payloads: Mapping[str, Payload], what: str, fewest: int) -> BySite:
+        """With `fewest`, the replies are masked, and only a sum of so many has a meaning."""
+        if not payloads:
+            return {}
+        quorum = math.ceil(self.quorum * len(payloads) - 1e-9)
+        if fewest:
+            replies = ask_masked(self._ask, kind, payloads, fewest, max(quorum, fewest))
+        else:
+            replies = self._ask(kind, payloads, max(quorum, 1))
+        absent = [name for name in payloads if name not in replies]
+        stays_masked = bool(fewest and not replies)
+        cause = (
+            f"as fewer than {fewest} sites replied" if stays_masked else f"without {listed(absent)}"
+        )
+        if len(replies) < quorum:
+            raise UsageError(
+                f"{what} is short of its quorum of {quorum}, {cause}"
+                f"{' to open the sum' * stays_masked}: bring the sites back or lower quorum in "
+                "the run config, and then resume"
+            )
+        if absent:
+            print(f"{what} {'stays masked,' if stays_masked else 'goes on'} {cause}.", flush=True)
+        return replies
+
+    def _count_masked_rounds(self, stays_masked: bool, fewest: int) -> None:
+        self._masked_rounds = self._masked_rounds + 1 if stays_masked else 0
+        if self._masked_rounds == _MOST_MASKED_ROUNDS:
+            raise UsageError(
+                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, as fewer than {fewest} "
+                "sites replied: bring the sites back, and then resume"
+            )
