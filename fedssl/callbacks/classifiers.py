@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot, Split
-from fedssl.data import UNLABELLED, ImageData
-from fedssl.errors import check_range
+from fedssl.data import ImageData
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
-from fedssl.evaluation.fairness import accuracy_by_mix, worst_tenth
-from fedssl.intervals import wilson_interval
+from fedssl.evaluation.fairness import ClientTest, worst_tenth
+from fedssl.options.limits import Count, NonNegative, Range
+from fedssl.runtime.intervals import wilson_interval
 
 _SCORED: dict[Split, str] = {"test": "", "val": "val_"}
 
@@ -34,16 +34,16 @@ class LinearProbe(Measure):
         hidden_labels: Whether they also get the labels that --data.label_fraction hides.
     """
 
+    flag_prefix = "probe."
+
     def __init__(
         self,
-        labels: int | None = None,
-        l2: float = 1e-3,
+        labels: Annotated[int | None, Range(at_least=2)] = None,
+        l2: NonNegative[float] = 1e-3,
         hidden_labels: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("probe.labels", labels, at_least=2)
-        check_range("probe.l2", l2, at_least=0)
         self.labels, self.l2, self.hidden_labels = labels, l2, hidden_labels
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
@@ -71,12 +71,16 @@ class KNN(Measure):
         hidden_labels: Whether the labels that --data.label_fraction hides count too.
     """
 
+    flag_prefix = "knn."
+
     def __init__(
-        self, labels: int | None = None, k: int = 20, hidden_labels: bool = False, **kwargs: Any
+        self,
+        labels: Annotated[int | None, Range(at_least=2)] = None,
+        k: Count[int] = 20,
+        hidden_labels: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_range("probe.labels", labels, at_least=2)
-        check_range("knn.k", k, at_least=1)
         self.labels, self.k, self.hidden_labels = labels, k, hidden_labels
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
@@ -97,17 +101,11 @@ class HeadAccuracy(Measure):
 
 
 def _by_client(snapshot: Snapshot, correct: np.ndarray) -> dict[str, float]:
-    """A client is scored on test images of its own, or else on all, in its mix of classes."""
-    train, test = snapshot.data.train, snapshot.data.test
-    members, scored = snapshot.experiment.assignment.members, test.labels.numpy() != UNLABELLED
-    held = [train.labels.numpy()[rows] for rows in members]
-    accuracies = accuracy_by_mix(correct, test.labels.numpy()[scored], held)
-    if snapshot.experiment.assignment.is_natural and test.sites is not None:
-        sites = test.sites[scored]
-        counts = np.bincount(sites[sites >= 0], minlength=len(members))
-        right = np.bincount(sites[sites >= 0], correct[sites >= 0], minlength=len(members))
-        accuracies = np.where(counts, right / counts.clip(min=1), accuracies)
-    accuracies = accuracies[~np.isnan(accuracies)]
+    data, assignment = snapshot.data, snapshot.experiment.assignment
+    is_right = np.zeros(len(data.test))
+    is_right[snapshot.labelled_rows("test")] = correct
+    tests = (ClientTest.of(member, data, assignment) for member in range(len(assignment.members)))
+    accuracies = np.array([score.accuracy for t in tests if (score := t.score(is_right[t.rows]))])
     if len(accuracies) < 2 or snapshot.is_private:
         return {}
     snapshot.log_histogram("probe_clients/histogram", torch.from_numpy(accuracies))

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from fedssl.callbacks.signals import Interrupted, StopSignals
 from fedssl.callbacks.snapshot import scored_models
-from fedssl.federation import Federation
-from fedssl.ranks import Ranks
+from fedssl.federation import Federated
+from fedssl.runtime.ranks import Ranks
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
 # Saving may take a fiftieth of the run, but comes at least this often, and after a long round.
@@ -52,15 +51,12 @@ class Saver(Checkpoint):
         self.stopped_by: str | None = None
         self._round = 0
         self._next_save = 0.0
-        self._older_metrics: dict[str, float] = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._allow_interruption(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._round = trainer.current_epoch
-        for name, value in self._older_metrics.items():
-            trainer.callback_metrics.setdefault(name, torch.tensor(value))
         if trainer.ckpt_path is None:
             self._save(trainer)
         self.saved_round = self._round
@@ -93,15 +89,6 @@ class Saver(Checkpoint):
     ) -> None:
         checkpoint.update(self.identity, round=self._round, format_version=FORMAT_VERSION)
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if "metrics" not in checkpoint:  # it is from before measures saved them
-            rows = [
-                row for row in self.folder.metrics.read() if row["round"] <= checkpoint["round"]
-            ]
-            self._older_metrics = {name: value for row in rows for name, value in row.items()}
-
     def _allow_interruption(self, trainer: Trainer) -> None:
         if trainer.world_size == 1:
             if self.signals.number:
@@ -117,7 +104,7 @@ class Saver(Checkpoint):
             ending = {"stopped_by": self.stopped_by} if self.stopped_by else {}
             self.folder.write_summary({**self.facts, **ending})
         module = trainer.lightning_module
-        states = module.states if isinstance(module, Federation) else None
+        states = module.states if isinstance(module, Federated) else None
         with states.by_reference() if states else nullcontext():
             trainer.save_checkpoint(self.folder.checkpoint, weights_only=False)
         self.saved_round, now = self._round, time.monotonic()

@@ -5,14 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
 from fedssl.data.rasters import Raster
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
+from fedssl.options.limits import Range
 
-Range = tuple[float, float]
+Ends = tuple[float, float]
 Channels = int | list[int] | str
 Fit = Literal["crop", "stretch"]
 RangeLike = list[float] | str | None
@@ -42,28 +43,24 @@ class Levels:
     """
 
     channels: int | tuple[int, ...] = 3
-    range: Range | None = None
-    legacy: bool = False
+    range: Ends | None = None
     awaits_range: bool = False
     fit: Fit = "crop"
 
     @classmethod
-    def parse(
-        cls, channels: Channels, range: RangeLike, legacy: bool = False, fit: Fit = "crop"
-    ) -> "Levels":
-        check_choice("data.fit", fit, get_args(Fit))
+    def parse(cls, channels: Channels, range: RangeLike, fit: Fit = "crop") -> "Levels":
         bands, ends = _numbers(channels), _numbers(range)
         if not bands or not all(band.is_integer() for band in bands):
             raise UsageError(
                 f"--data.channels must be a count, or bands such as 4,3,2, not {channels}"
             )
         for number in (len(bands), *map(int, bands)):
-            check_range("data.channels", number, at_least=1, at_most=MAX_CHANNELS)
+            Range(at_least=1, at_most=MAX_CHANNELS).check("data.channels", number)
         if range is not None and not (len(ends) == 2 and -math.inf < ends[0] < ends[1] < math.inf):
             raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
         is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
         chosen = int(bands[0]) if is_count else tuple(map(int, bands))
-        return cls(chosen, (ends[0], ends[1]) if ends else None, legacy, not (ends or legacy), fit)
+        return cls(chosen, (ends[0], ends[1]) if ends else None, not ends, fit)
 
     @property
     def count(self) -> int:
@@ -117,8 +114,6 @@ class Levels:
                 f"has {raster.pages} pages, and the first is read: if they are bands, list them in "
                 "--data.channels, as in 1,2,3"
             )
-        if self.legacy and raster.is_deep and not self.range:
-            yield "is scaled on its own, by --data.legacy: a new run scales all images alike"
 
     def of(self, raster: Raster, band: int) -> np.ndarray:
         """H x W uint8. A gap in the data is black."""
@@ -127,7 +122,7 @@ class Levels:
             raise RangeNeeded
         if not raster.is_deep and not self.scales_8_bits:
             return 255 - values if raster.is_negative else values
-        has_data = raster.has_data(values) | self.legacy
+        has_data = raster.has_data(values)
         values = np.nan_to_num(values, posinf=0, neginf=0)
         low, high = self.range or _own_range(raster)
         if (low, high) == (0, 65_535) and values.dtype == np.uint16 and raster.bands > 1:
@@ -162,7 +157,7 @@ class Levels:
         return replace(self, range=found, awaits_range=False)
 
 
-def _ends(samples: list[np.ndarray]) -> Range:
+def _ends(samples: list[np.ndarray]) -> Ends:
     values = np.concatenate(samples)
     low, high = np.percentile(values, _PERCENTILES, method="nearest")
     if low == high:  # a few spots on a plain ground
@@ -175,7 +170,7 @@ def _fills(white: int | None, low: float, high: float) -> bool:
     return white is not None and 0 <= low <= high <= white and (white <= 255 or 4 * high > white)
 
 
-def _own_range(raster: Raster) -> Range:
+def _own_range(raster: Raster) -> Ends:
     values = np.nan_to_num(raster.values, posinf=0, neginf=0)
     values = values[raster.has_data(values)]
     low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)

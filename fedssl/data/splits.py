@@ -5,24 +5,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fedssl.data.facts import DataFacts
 from fedssl.data.holding_out import Splitter, without_tiny_sites
-from fedssl.data.images import MAX_CLIENTS, UNLABELLED, DataSpec, ImageSet
+from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.levels import Channels, Fit, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.listing import name_of, with_classes
-from fedssl.errors import UsageError, check_choice, check_range
-from fedssl.options.declaring import Changeable, Configurable, Formerly
-from fedssl.seeding import check_seed, stream
-from fedssl.text import listed
+from fedssl.errors import UsageError
+from fedssl.options.declaring import Changeable, Configurable
+from fedssl.options.limits import BelowOne, PositiveShare, Range, Seed, Share
+from fedssl.runtime.seeding import stream
+from fedssl.runtime.text import listed
 
 if TYPE_CHECKING:
     SourceLike = str | Path | Dataset | Mapping[str, Dataset] | Source
@@ -34,7 +36,7 @@ KeepBy = Literal["sas", "random"]
 _TEST_FRACTION = 0.2
 
 
-class ImageData(Configurable):
+class ImageData(Configurable, DataFacts):
     """Training, validation and test images, decoded once.
 
     Each split is shuffled so that any prefix of it keeps the class proportions.
@@ -71,26 +73,24 @@ class ImageData(Configurable):
         encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
         size_multiple: The automatic image size is rounded to a multiple of this. The command line
             sets it to the patch of a ViT.
-        legacy: Whether to read and split as release 0.1 did. Its runs resume with this.
     """
 
-    levels = Levels()
-    is_remote = False
+    flag_prefix = "data."
 
     def __init__(
         self,
         source: Changeable[SourceLike] = "demo",
-        limit: int | None = None,
-        image_size: int | None = None,
-        val_fraction: float = 0.1,
-        seed: int = 0,
+        limit: Annotated[int | None, Range(at_least=2)] = None,
+        image_size: Annotated[int | None, Range(at_least=8, at_most=1024)] = None,
+        val_fraction: BelowOne[float] = 0.1,
+        seed: Seed[int] = 0,
         root: Changeable[str] = "~/.cache/fedssl",
         download: Changeable[bool] = False,
-        label_fraction: float = 0.0,
+        label_fraction: Share[float] = 0.0,
         labels_by: LabelsBy = "image",
-        public_fraction: float = 0.0,
+        public_fraction: BelowOne[float] = 0.0,
         public_source: Changeable[str | None] = None,
-        keep: float = 1.0,
+        keep: PositiveShare[float] = 1.0,
         keep_by: KeepBy = "sas",
         proxy: Changeable[str | None] = None,
         sites: bool = False,
@@ -101,19 +101,8 @@ class ImageData(Configurable):
         range: RangeLike = None,
         fit: Fit = "crop",
         encoding: Changeable[str | None] = None,
-        size_multiple: Changeable[int] = 1,
-        legacy: Annotated[bool, Formerly(True)] = False,
+        size_multiple: Changeable[Annotated[int, Range(at_least=1, at_most=1024)]] = 1,
     ) -> None:
-        check_range("data.limit", limit, at_least=2)
-        check_range("data.image_size", image_size, at_least=8, at_most=1024)
-        check_range("data.size_multiple", size_multiple, at_least=1, at_most=1024)
-        check_range("data.val_fraction", val_fraction, at_least=0, below=1)
-        check_seed("data.seed", seed)
-        check_range("data.label_fraction", label_fraction, at_least=0, at_most=1)
-        check_choice("data.labels_by", labels_by, get_args(LabelsBy))
-        check_range("data.public_fraction", public_fraction, at_least=0, below=1)
-        check_range("data.keep", keep, above=0, at_most=1)
-        check_choice("data.keep_by", keep_by, get_args(KeepBy))
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(
                 "--data.keep needs an earlier run as --data.proxy, or --data.keep_by random"
@@ -121,8 +110,8 @@ class ImageData(Configurable):
         self.label_fraction, self.labels_by = label_fraction, labels_by
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
-        levels = Levels.parse(channels, range, legacy, fit)
-        read = partial(open_source, root=store, download=download, encoding=encoding, legacy=legacy)
+        levels = Levels.parse(channels, range, fit)
+        read = partial(open_source, root=store, download=download, encoding=encoding)
         found = source if isinstance(source, Source) else read(source, by_site=sites)
         found = with_classes(found, classes)
         title = source if isinstance(source, str | Path) else "the data set"
@@ -134,7 +123,7 @@ class ImageData(Configurable):
         has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
         held = {"test": _TEST_FRACTION, "val": val_fraction}
         held |= {"public": 0 if public_source else public_fraction}
-        splitter = Splitter(held, limit, seed, bool(has_labels), legacy)
+        splitter = Splitter(held, limit, seed, bool(has_labels))
         if sites:
             _check_sites(found, title)
             splits = splitter.split_sites(found.splits, found.sites)
@@ -166,7 +155,7 @@ class ImageData(Configurable):
         )
         self.public = load_images(splits["public"], loader, public_source or title)
         self.public.labels.fill_(UNLABELLED)
-        self.image_size, self.levels = size, loader.levels
+        self.images, self.image_size, self.levels = len(self.train), size, loader.levels
         if self.range:  # so that the run's stored options repeat it
             self.made_with["range"] = [float(end) for end in self.range]
         self.notes += [*loader.notes, *self._untrained_classes()]
@@ -177,17 +166,7 @@ class ImageData(Configurable):
                 f"{title} leaves under 2 training images: add more, or lower --data.val_fraction"
             )
 
-    @property
-    def range(self) -> tuple[float, float] | None:
-        """The raw values of black and white, as given or as found."""
-        return self.levels.range
-
-    def spec(self, clients: int = 1) -> DataSpec:
-        classes, labelled = len(self.classes), self.label_fraction > 0
-        bands = self.levels.count, self.levels.reading
-        return DataSpec(self.image_size, classes, clients, len(self.train), labelled, *bands)
-
-    def visible_labels(self, members: Sequence[np.ndarray], seed: int) -> Tensor:
+    def visible_labels(self, members: Sequence[np.ndarray], seed: int, first: int = 0) -> Tensor:
         """The training labels that these clients may see. The choice is blind to their values."""
         labels, visible = self.train.labels, torch.full_like(self.train.labels, UNLABELLED)
         if self.label_fraction == 0:
@@ -202,7 +181,7 @@ class ImageData(Configurable):
         if self.labels_by == "client" and len(pools) > 1:
             pools = [pools[client] for client in share_of(np.flatnonzero(list(map(len, pools))))]
         else:
-            pools = [share_of(rows, client) for client, rows in enumerate(pools)]
+            pools = [share_of(rows, client) for client, rows in enumerate(pools, first)]
         seen = np.concatenate(pools)
         visible[seen] = labels[seen]
         return visible

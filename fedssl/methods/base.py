@@ -2,27 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec
-from fedssl.errors import UsageError, check_choice, check_range
+from fedssl.errors import UsageError
 from fedssl.methods.cohort import mentions_cohort_mean
-from fedssl.methods.gentle import gentle_if_trained
 from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
+from fedssl.methods.trained_defaults import with_trained_defaults
 from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, MomentVerification, mlp
 from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import check_size
 from fedssl.models.freezing import freeze, hold_statistics
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name
-from fedssl.options.declaring import Formerly
-from fedssl.seeding import seeded
+from fedssl.options.limits import Count, NonNegative, Positive, Range
+from fedssl.runtime.seeding import seeded
 
 UserVectors = Literal["moments", "learned", "cohort"]
 
@@ -51,16 +51,11 @@ class Method(Trainable):
             mean embedding of the cohort, which everyone then sees.
         user_images: With cohort, how many of its images a client takes its mean over.
         label_weight: Where training sees labels, the weight of predicting them from each view.
-        label_norm: Whether the head that predicts them takes centred features of a fixed length,
-            which keeps its steps stable.
         label_contrast: Where training sees labels, the weight of the objective among images that
             share one.
-        label_share: Whether that weight is multiplied by the share of the batch that has a label,
-            so that a handful of images cannot outweigh the rest.
         hidden_dim: Width of the heads' hidden layers.
         projection_dim: Width of the projections. By default the method's own.
         head_norm: Normalisation in the projector. By default the method's own.
-        whole_patches: Whether to refuse an image size of which a ViT would miss the last pixels.
     """
 
     # The views that it wants: `batch.views`, and then `batch.more_views`. `build` may set them.
@@ -83,7 +78,7 @@ class Method(Trainable):
     verifier: Any
     label_head: nn.Module | None
 
-    @gentle_if_trained
+    @with_trained_defaults
     def __init__(
         self,
         *,
@@ -92,19 +87,16 @@ class Method(Trainable):
         encoder_weights: str | None = None,
         norm: EncoderNorm = "group",
         adapter: Adapter | None = None,
-        frozen_statistics: Annotated[bool, Formerly(False)] = False,
-        user_verification: float = 0.0,
-        user_temperature: float | None = None,
-        user_vectors: Annotated[UserVectors, Formerly("learned")] = "moments",
-        user_images: int = 32,
-        label_weight: float = 1.0,
-        label_norm: Annotated[bool, Formerly(False)] = True,
-        label_contrast: float = 1.0,
-        label_share: Annotated[bool, Formerly(False)] = True,
-        hidden_dim: int = 2048,
-        projection_dim: int | None = None,
+        frozen_statistics: bool = False,
+        user_verification: NonNegative[float] = 0.0,
+        user_temperature: Positive[float | None] = None,
+        user_vectors: UserVectors = "moments",
+        user_images: Count[int] = 32,
+        label_weight: NonNegative[float] = 1.0,
+        label_contrast: NonNegative[float] = 1.0,
+        hidden_dim: Annotated[int, Range(at_least=4, at_most=_MAX_WIDTH)] = 2048,
+        projection_dim: Annotated[int | None, Range(at_least=2, at_most=_MAX_WIDTH)] = None,
         head_norm: HeadNorm | None = None,
-        whole_patches: Annotated[bool, Formerly(False)] = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -112,23 +104,12 @@ class Method(Trainable):
         self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
         self.weights_file = encoder_weights and str(encoder_weights)
         self.origin.check()
-        check_choice("norm", norm, get_args(EncoderNorm))
-        check_range("method.user_verification", user_verification, at_least=0)
-        check_range("method.user_temperature", user_temperature, above=0)
-        check_choice("method.user_vectors", user_vectors, get_args(UserVectors))
-        check_range("method.user_images", user_images, at_least=1)
-        check_range("method.label_weight", label_weight, at_least=0)
-        check_range("method.label_contrast", label_contrast, at_least=0)
-        check_range("method.hidden_dim", hidden_dim, at_least=4, at_most=_MAX_WIDTH)
-        check_range("method.projection_dim", projection_dim, at_least=2, at_most=_MAX_WIDTH)
-        check_choice("method.head_norm", head_norm, get_args(HeadNorm))
-        self.norm, self.whole_patches = norm, whole_patches
+        self.norm, self.hidden_dim = norm, hidden_dim
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
         self.user_verification = user_verification
         self.user_temperature = user_temperature or (0.2 if user_vectors == "moments" else 1.0)
         self.user_vectors, self.user_images = user_vectors, user_images
         self.label_weight, self.label_contrast = label_weight, label_contrast
-        self.label_norm, self.label_share, self.hidden_dim = label_norm, label_share, hidden_dim
         self.projection_dim = projection_dim or self.default_projection_dim
         self.head_norm = head_norm or self.default_head_norm
         # Each is held as a weight, its gradient, the global copy and the round's sum.
@@ -162,7 +143,7 @@ class Method(Trainable):
             self.track("train/objective", loss)
             if self.spec.labelled and self.label_contrast > 0:
                 within = self.objective_within_labels(z1, z2, batch.labels)
-                share = (batch.labels != UNLABELLED).float().mean() if self.label_share else 1.0
+                share = (batch.labels != UNLABELLED).float().mean()  # or a few outweigh all
                 loss = loss + self.label_contrast * share * within
         return loss
 
@@ -185,8 +166,7 @@ class Method(Trainable):
         self.spec = spec
         self.encoder = self.origin.encoder(self.norm, spec.image_size, spec.channels)
         self.encoder.reading = spec.reading
-        if self.whole_patches:
-            check_size(self.encoder.architecture, spec.image_size)
+        check_size(self.encoder.architecture, spec.image_size)
         self._adapt()
         self.projector = self.make_projector(self.encoder.feature_dim)
         for term in self.terms:

@@ -1,10 +1,8 @@
 """The clients and encoders of a finished run, from its folder."""
 
 import copy
-import zlib
 from collections.abc import Callable
 
-import numpy as np
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -12,9 +10,8 @@ from fedssl.data import Assignment, ImageData
 from fedssl.errors import UsageError
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.adapters.lora import merged
-from fedssl.options.layers import read_file
 from fedssl.run.config import Config
-from fedssl.seeding import seeded
+from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunRecord
 
 
@@ -31,13 +28,12 @@ def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[i
 
     That is the run's own encoder, with whatever tensors of it the client kept to itself.
     """
-    folder, stored = run.folder, read_file(run.folder.config)
+    folder, stored = run.folder, run.folder.read_flags()
     partition = Config([{f: text for f, text in stored.items() if f.startswith("partition")}])
     assignment = partition.make("partition")(data.train, run.config["seed"])
     checkpoint = folder.read_checkpoint() or {}
-    found = zlib.crc32(np.concatenate(assignment.members).tobytes())
     is_whole = run.config["data.keep"] == 1 and not run.config["centralized"]
-    if is_whole and checkpoint.get("assignment") != found:
+    if is_whole and checkpoint.get("assignment") != assignment.checksum():
         raise UsageError(
             f"--personalised cannot give the clients of {folder.path} the images that they held: "
             "restore its data and --partition"

@@ -1,17 +1,20 @@
 """What a partition is, and the plainest one."""
 
 import warnings
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.pixels import Pixels, turned
-from fedssl.errors import UsageError, check_range
+from fedssl.errors import UsageError
 from fedssl.options.declaring import Configurable
-from fedssl.seeding import check_seed, stream
+from fedssl.options.limits import Range, Seed
+from fedssl.runtime.seeding import stream
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,18 @@ class Assignment:
 
     Attributes:
         is_natural: Whether client k is the data's site k.
+        first: The id of the first of these clients. A real site holds only itself.
+        elsewhere: How many more clients the run has on other machines.
     """
 
     members: list[np.ndarray]
     angles: np.ndarray | None = None
     is_natural: bool = False
+    first: int = 0
+    elsewhere: int = 0
+
+    def checksum(self) -> int:
+        return zlib.crc32(np.concatenate(self.members).tobytes())
 
     def apply(self, pixels: Pixels) -> Pixels:
         """The images as the clients hold them: each turned for good."""
@@ -39,9 +49,14 @@ class Partition(Configurable):
         seed: Fixes the partition. By default it follows the run's seed.
     """
 
-    def __init__(self, *, clients: int = 100, seed: int | None = None) -> None:
-        check_range("partition.clients", clients, at_least=1, at_most=MAX_CLIENTS)
-        check_seed("partition.seed", seed)
+    flag_prefix = "partition."
+
+    def __init__(
+        self,
+        *,
+        clients: Annotated[int, Range(at_least=1, at_most=MAX_CLIENTS)] = 100,
+        seed: Seed[int | None] = None,
+    ) -> None:
         self.clients, self.seed = clients, seed
 
     def __call__(self, images: ImageSet, seed: int = 0) -> Assignment:

@@ -1,0 +1,119 @@
+"""A run is known by its settings, so a sweep finds again whatever it has already trained."""
+
+import functools
+import itertools
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedssl.data import ImageData
+from fedssl.errors import UsageError
+from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, with_effect
+from fedssl.options.layers import read_arguments
+from fedssl.run.building import configure, make_parts
+from fedssl.run.settings import absolute_paths
+from fedssl.runtime.files import check_format, replacing
+from fedssl.site.precision import resolve_precision
+from fedssl.storage import RunFolder, RunRecord, code
+from fedssl.storage.migrations import FAULTS, OLD_READING
+from fedssl.storage.record import read_options
+
+# A run stores what these came to. This file in its folder says which were left to the data.
+_SETTLED_LATER = ("data.image_size", "data.range", "clients_per_round")
+_LEFT_OPEN, _VERSION = ".left_open.json", 1
+
+
+class PlannedRun:
+    """The run that some flags ask for. Making one checks them."""
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self.flags, self.config = list(flags), configure(read_arguments(flags))
+        config = self.config
+        config.make("run")
+        make_parts(config)  # a user's class may fill in its parents' arguments
+        paths = absolute_paths(config)
+        self.values = config.values() | paths
+        if self.values["precision"] != "auto":
+            self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
+        self.free = config.changeable() - {*CHANGEABLE_WITH_EFFECT, "data.source", *paths}
+        self.left_open = [flag for flag in _SETTLED_LATER if self.values[flag] is None]
+        self._defaults = config.defaults()
+
+    def differences(self, folder: Path) -> Iterator[tuple[str, Any, Any]]:
+        """Each flag in which the folder's run differs, with its value there and here."""
+        stored = self._defaults | _stored(folder, (folder / "config.yaml").stat().st_mtime_ns)
+        theirs, was_open = with_effect(stored), _left_open(folder)
+        for flag, value in with_effect(self.values).items():
+            if flag in self.free or theirs.get(flag, value) == value:
+                continue
+            if flag == "precision" and value == "auto":
+                value = resolve_precision(value, self.config.make("hardware").device_type)
+            if theirs[flag] != value and not (flag in self.left_open and flag in was_open):
+                yield flag, theirs[flag], value
+        if FAULTS in stored:
+            yield FAULTS, stored[FAULTS], "no fault"
+        if OLD_READING in stored and RunFolder(folder).summary.exists():
+            fingerprint = _fingerprint(json.dumps(self.config.arguments("data")))
+            if fingerprint != RunRecord(folder).summary["data_fingerprint"]:
+                yield OLD_READING, True, False
+
+    def changed_code(self, folder: Path) -> list[str]:
+        """The user's files that are not as they were for the folder's run."""
+        if not RunFolder(folder).summary.exists():
+            return []
+        now = code.hashes(code.sources_of(self.config.chosen_classes()))
+        return code.changed(RunRecord(folder).summary.get("code", {}), now)
+
+    def claim(self, folder: Path) -> None:
+        """Before a new run starts there."""
+        with replacing(folder / _LEFT_OPEN) as file:
+            file.write(json.dumps({"format_version": _VERSION, "flags": self.left_open}).encode())
+
+
+def place(
+    plans: Sequence[PlannedRun], root: Path, swept: Collection[str]
+) -> dict[Path, PlannedRun]:
+    """Each plan's folder: the one that holds its run, or else the next free number.
+
+    PairedRuns with the same settings are one. An option that may change on resume, such as the
+    precision, tells runs apart only if it is swept.
+    """
+    varied = {f for t in plans for f, v in t.values.items() if plans[0].values.get(f, v) != v}
+    unclaimed = held = runs_in(root)
+    numbered = (root / f"{number:03}" for number in itertools.count())
+    free = (folder for folder in numbered if folder not in held)
+    distinct = {json.dumps(plan.values, sort_keys=True): plan for plan in plans}
+    found = {}
+    # One that leaves an option open also fits an old run that set it, so it chooses last.
+    for key, plan in sorted(distinct.items(), key=lambda pair: len(pair[1].left_open)):
+        plan.free -= {*varied, *swept}
+        if same := next((f for f in unclaimed if not any(plan.differences(f))), None):
+            found[key], unclaimed = same, [folder for folder in unclaimed if folder != same]
+    return {found.get(key) or next(free): plan for key, plan in distinct.items()}
+
+
+def runs_in(root: Path) -> list[Path]:
+    return sorted(config.parent for config in root.glob("*/config.yaml"))
+
+
+def _left_open(folder: Path) -> Collection[str]:
+    """A run that does not say may have left any of them open."""
+    if not (path := folder / _LEFT_OPEN).exists():
+        return _SETTLED_LATER
+    try:
+        record = json.loads(path.read_bytes())
+        check_format(path, record["format_version"], _VERSION)
+        return list(record["flags"])
+    except (UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({error}): delete it") from error
+
+
+@functools.lru_cache(maxsize=10_000)
+def _stored(folder: Path, written: int) -> dict[str, Any]:
+    return read_options(folder / "config.yaml")
+
+
+@functools.lru_cache(maxsize=16)
+def _fingerprint(arguments: str) -> object:
+    return ImageData(**json.loads(arguments)).fingerprint()

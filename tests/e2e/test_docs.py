@@ -1,0 +1,59 @@
+import re
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, blocks, summary
+
+from fedssl.options.layers import read_arguments
+from fedssl.run.config import Config
+from fedssl.run.roles import ROLES
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_python_examples_run(monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.accelerators.MPSAccelerator.is_available", lambda: False)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    scope = {}
+    exec("\n".join(blocks(ROOT / "docs/python.md", "python")), scope)
+    assert scope["features"].shape == (500, 256)
+    assert summary("runs/mine")["round"] == 3
+    assert scope["summary"]["mine/gap"] > 0
+
+
+@pytest.mark.slow
+def test_the_readme_shows_the_python_way_in_ten_lines(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    (example,) = blocks(ROOT / "README.md", "python")
+    assert len(example.splitlines()) <= 10
+    exec(example, scope := {})
+    assert scope["summary"] == summary("runs/mine")
+    assert len(scope["features"]) == len(scope["data"].test)
+
+
+def test_the_example_config_is_valid():
+    Path("example.yaml").write_text(*blocks(ROOT / "docs/flags.md", "yaml"))
+    config = Config(read_arguments(["--config=example.yaml"]))
+    assert config.make("method").gamma == 0.5
+    assert config.make_callbacks()[0].patience == 200
+
+
+def test_every_flag_of_every_built_in_class_is_documented():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    for role in ROLES.values():
+        for name in role.built_in:
+            assert f"`{name}`" in text
+            for flag in Config([{role.flag: name}]).values():
+                assert f"--{flag}" in text or f"`{flag.partition('.')[2]}`" in text, flag
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target
+        assert linked.exists()
+        if anchor:
+            headings = re.findall("^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [h.lower().replace(" ", "-").replace("?", "") for h in headings]

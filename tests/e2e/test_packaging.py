@@ -1,0 +1,115 @@
+import ast
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, summary
+
+# From the ground up. A part imports only from the floors below its own.
+FLOORS = [
+    {"version", "errors"},
+    {"runtime", "options"},
+    {"losses"},
+    {"models", "data"},
+    {"evaluation", "storage"},
+    {"methods"},
+    {"site"},
+    {"exchange"},
+    {"federation", "reporting"},
+    {"classifier"},
+    {"baselines", "callbacks"},
+    {"run"},
+    {"flower", "testing", "public"},
+    {"checking"},
+    {"cli"},
+]
+
+
+def build(source, target):
+    command = [
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        "-t",
+        target,
+        "-d",
+        Path(target).resolve(),
+    ]
+    subprocess.run(command, cwd=source, check=True, capture_output=True)
+    return next(Path(target).iterdir())
+
+
+@pytest.mark.slow
+def test_a_wheel_from_the_sdist_trains_with_shipped_configs_outside_the_checkout(tiny):
+    with tarfile.open(build(ROOT, "sdist")) as archive:
+        archive.extractall("source", filter="data")
+    with zipfile.ZipFile(build(next(Path("source").iterdir()), "wheel")) as wheel:
+        wheel.extractall("site")
+    package, metadata = sorted(Path("site").iterdir())
+    assert package.name == "fedssl"
+    assert "fedssl = fedssl.cli:main" in (metadata / "entry_points.txt").read_text()
+    (package / "configs/cifar10/quick.yaml").rename(package / "configs/only_in_the_wheel.yaml")
+    flags = ["--config=configs/only_in_the_wheel.yaml", *tiny, "--out=run"]
+    environment = os.environ | {"PYTHONPATH": "site"}
+    subprocess.run([sys.executable, "-m", "fedssl", "train", *flags], env=environment, check=True)
+    assert summary("run")["round"] == 2
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [f"{start}{alias.name}".split(".") for alias in node.names]
+            yield from (name[1] for name in names if name[0] == "fedssl" and name[1:])
+
+
+def test_imports_point_down():
+    floor = {part: number for number, parts in enumerate(FLOORS) for part in parts}
+    upward = [
+        f"{path.relative_to(ROOT)} imports {part}"
+        for path in ROOT.glob("fedssl/**/*.py")
+        if not (own := path.relative_to(ROOT).parts[1].removesuffix(".py")).startswith("__")
+        for part in imported_parts(path)
+        if part != own and floor[part] >= floor[own]
+    ]
+    assert upward == []
+
+
+def test_the_package_patches_nothing():
+    for path in ROOT.glob("fedssl/**/*.py"):
+        assert "unittest" not in path.read_text("utf-8"), path
+
+
+def modules_loaded_by(*arguments):
+    program = (
+        "import sys; from fedssl.cli import main; assert main(sys.argv[1:]) == 0; "
+        "print(*sys.modules, file=sys.stderr)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return set(done.stderr.split())
+
+
+@pytest.mark.slow
+def test_help_compare_and_report_start_without_torch(train):
+    train("--report=true")
+    assert not {"torch", "numpy", "jsonargparse"} & modules_loaded_by("train", "--help")
+    for command in ("compare", "report"):
+        assert "torch" not in modules_loaded_by(command, "run")
+
+
+@pytest.mark.slow
+def test_a_plain_training_loads_no_library_that_it_does_not_use(tiny):
+    unused = {"opacus", "imagehash", "pillow_heif", "pi_heif", "lightly", "timm", "sklearn", "flwr"}
+    assert not (unused | {"pandas", "pyarrow", "onnx"}) & modules_loaded_by("train", *tiny)
