@@ -1,6 +1,7 @@
 """What may change when a run goes on."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from fedssl.errors import UsageError
@@ -31,7 +32,8 @@ def check_resumable(
             )
     faults = [before[FAULTS]] if FAULTS in before else []
     if checkpoint["data_fingerprint"] != now["data_fingerprint"]:
-        if OLD_READING not in before or before["data.source"] != after["data.source"]:
+        names = {Path(options["data.source"]).name for options in (before, after)}
+        if OLD_READING not in before or len(names) > 1:
             raise UsageError(
                 f"the images in {after['data.source']} are not the ones that this run began with: "
                 "point --data.source at the original data"

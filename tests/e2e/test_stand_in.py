@@ -163,6 +163,20 @@ def test_waits_do_not_grow_with_steps_or_clients_and_launches_are_few(fit_there)
     assert client - 2 * step <= 170
 
 
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_cohort_in_one_batch_takes_a_third_of_the_launches_and_the_same_step(
+    fit_there, is_secure
+):
+    flags = ["--clients_per_round=4", "--local_steps=1", "--batch_size=8", "--encoder=tiny_cnn"]
+    flags += ["--method.user_verification=1", "--precision=32", f"--secure_aggregation={is_secure}"]
+    together, apart = (
+        fit_there(*flags, f"--one_batch={one}", f"--out={one}") for one in ("auto", "false")
+    )
+    assert together.launches.total() <= apart.launches.total() / 3
+    assert together.waits.total() <= apart.waits.total()
+    assert_same_state("auto", "false", atol=1e-5)
+
+
 def test_the_states_of_a_whole_cohort_are_fetched_with_one_wait(fit_there):
     counts = fit_there("--method=SogCLR", "--clients_per_round=4", "--encoder=tiny_cnn")
     assert counts.waits.total() == 3

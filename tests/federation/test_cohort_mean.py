@@ -15,7 +15,7 @@ from oracles import assert_same_loss
 import fedssl
 from fedssl import Average, FedAvg, SimCLR
 from fedssl.exchange import simulator
-from fedssl.losses.verification import moment_verification
+from fedssl.losses.verification import moment_verification, reliability
 
 TINY = SMALL | {"encoder": "tiny_cnn"}
 
@@ -108,6 +108,16 @@ def test_the_closed_form_is_the_limit_of_drawing_strangers(seed, temperature):
     )
 
 
+@pytest.mark.parametrize("apart", [0, 0.02, 0.1])
+def test_reliability_is_the_share_of_the_spread_that_the_clients_true_means_make(apart):
+    truths = F.normalize(1 + 8 * apart * torch.randn(400, 1, 64), dim=2)
+    batches = truths + 0.1 * torch.randn(400, 32, 64)
+    means = F.normalize(batches.mean(dim=1))
+    expected = truths[:, 0].var(dim=0).sum() / means.var(dim=0).sum()
+    found = torch.stack([reliability(batch, means.mean(dim=0)) for batch in batches])
+    assert found.mean().item() == pytest.approx(expected.item(), abs=0.03)
+
+
 def verification_gradient(model, seen):
     """By a naive loop, in which each batch has a mean of its own."""
     total = sum(weight for _, weight in seen)
@@ -123,7 +133,9 @@ def verification_gradient(model, seen):
     first = sum(share * d for (share, _), d in zip(parts, means, strict=True))
     second = sum(share * d.outer(d) for (share, _), d in zip(parts, means, strict=True))
     loss = sum(
-        share * moment_verification(e, d, first, second, 0.2).loss
+        share
+        * reliability(sum(e.chunk(2)) / 2, first)
+        * moment_verification(e, d, first, second, 0.2).loss
         for (share, e), d in zip(parts, means, strict=True)
     )
     return gradient(2 * model.user_verification * loss, model)

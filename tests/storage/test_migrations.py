@@ -1,4 +1,4 @@
-"""What release 0.1 offered still works. `released/record.py` made the files with that release."""
+"""What each release stored still works. `stored/record.py` made the files with those releases."""
 
 import json
 import shutil
@@ -7,25 +7,28 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from helpers import ROOT, summary
-from released.record import CASES, FLAGS, digest
 from safetensors.torch import load_file
+from stored.record import CASES, FLAGS, PAUSED, digest, write_deep_images
 
 import fedssl
 from fedssl.cli import main
+from fedssl.storage import RunRecord
+from fedssl.storage.migrations import OLD_READING, going_on, upgraded
 
-RELEASED = ROOT / "tests/released"
-WEIGHTS = json.loads((RELEASED / "weights.json").read_text())
+STORED = ROOT / "tests/stored"
+RUNS = [f"{release}-{case}" for release, cases in PAUSED.items() for case in cases]
 
 
-def same_weights(case):
+def same_weights(release, case):
     # Processors round differently, which three rounds grow to this much.
-    return pytest.approx(WEIGHTS[case], abs=1e-4)
+    return pytest.approx(json.loads((STORED / f"{release}.json").read_text())[case], abs=1e-4)
 
 
-@pytest.fixture
-def old_run():
-    return shutil.copytree(RELEASED / "run", Path("old"))
+def copy_of(name):
+    write_deep_images()
+    return shutil.copytree(STORED / name, Path("old"))
 
 
 def test_every_name_that_the_docs_showed_is_where_it_was():
@@ -33,9 +36,9 @@ def test_every_name_that_the_docs_showed_is_where_it_was():
         "callbacks": ["LinearProbe", "Measure", "Snapshot"],
         "evaluation": ["embed"],
         "federation.privacy": ["classical_gaussian_sigma", "exact_gaussian_sigma"],
-        "federation.update_steps": ["UpdateStep"],
         "losses": ["nt_xent", "kernel_infonce", "spectral"],
         "losses.numerics": ["unit"],
+        "public": ["UpdateStep"],
         "testing": ["contract_test"],
         **{f"flower.{name}": ["app"] for name in ("node", "relay", "server")},
     }
@@ -44,28 +47,75 @@ def test_every_name_that_the_docs_showed_is_where_it_was():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_same_seed_gives_the_same_weights(case):
+def test_the_same_seed_gives_the_first_releases_weights(case):
     assert main(["train", *FLAGS, *CASES[case], "--method.user_vectors=learned", "--out=run"]) == 0
-    assert digest("run") == same_weights(case)
+    assert digest("run") == same_weights("first", case)
 
 
-def test_a_paused_run_resumes_to_the_weights_that_it_would_have_reached(old_run):
-    assert digest(old_run) != same_weights("byol")
-    assert main(["train", f"--resume={old_run}"]) == 0
-    assert summary(old_run)["round"] == 3
-    assert digest(old_run) == same_weights("byol")
+@pytest.mark.parametrize("name", ["first-byol", "second-deep"])
+@pytest.mark.parametrize(
+    "how", ["--resume=old", "--config=old/config.yaml --stop_after=null --out=new"]
+)
+def test_a_paused_run_or_its_config_reaches_the_weights_that_it_would_have(name, how, capsys):
+    old, expected = copy_of(name), same_weights(*name.split("-"))
+    assert digest(old) != expected
+    assert main(["train", *how.split()]) == 0
+    run = Path("new" if "new" in how else "old")
+    assert (summary(run)["round"], summary(run)["format_version"]) == (3, 2)
+    assert digest(run) == expected
+    assert "began with" not in capsys.readouterr().out
 
 
-def test_its_encoder_loads_whole(old_run):
-    stored = load_file(old_run / "encoder.safetensors")
-    torch.testing.assert_close(dict(fedssl.load_encoder(old_run).state_dict()), stored)
+@pytest.mark.parametrize("name", ["first-deep", "second-wrong"])
+def test_a_run_with_faults_goes_on_without_them_and_says_so_once(name, capsys):
+    old = copy_of(name)
+    assert main(["train", "--resume=old", "--stop_after=2"]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "began with" in line]
+    assert all(fault in line for fault in ("label head", "few labels", "queue", "reading"))
+    assert RunRecord(old).config["optimizer"] == "sgd"
+    assert 0 < RunRecord(old).config["data.range"][1] < 4000
+    assert main(["train", "--resume=old"]) == 0
+    assert "began with" not in capsys.readouterr().out
+    assert summary(old)["round"] == 3
+
+
+def test_an_old_reading_is_no_excuse_for_other_images(refused):
+    copy_of("first-deep")
+    Path("deep").rename("other")
+    assert "are not the ones" in refused("--resume=old", "--data.source=other")
+
+
+@pytest.mark.parametrize(("size", "now"), [(36, 36), (38, 36)])
+def test_a_vit_that_missed_the_edge_goes_on_at_a_size_that_fits(size, now):
+    stored = {"encoder": "tiny_vit", "data.image_size": size, "data.legacy": False}
+    assert upgraded(stored)["data.image_size"] == size
+    assert going_on(stored)["data.image_size"] == now
+    assert (OLD_READING in going_on(stored)) == (size != now)
+
+
+def test_a_config_of_a_later_format_is_refused(train, refused):
+    config = train("--stop_after=1") / "config.yaml"
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"format_version": 3}))
+    assert "upgrade fedssl" in refused("--resume=run")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_its_encoder_loads_whole(name):
+    stored = load_file(STORED / name / "encoder.safetensors")
+    torch.testing.assert_close(dict(fedssl.load_encoder(STORED / name).state_dict()), stored)
 
 
 @pytest.mark.slow
-def test_the_commands_open_its_folder(old_run, capsys):
-    accuracy = summary(old_run)["probe/accuracy"]
-    for command in ("compare", "evaluate"):
-        assert main([command, str(old_run)]) == 0
-        assert f"{100 * accuracy:.1f}" in capsys.readouterr().out
-    assert main(["report", str(old_run)]) == 0
-    assert "data:image/svg" in (old_run / "report.html").read_text("utf-8")
+@pytest.mark.parametrize("name", RUNS)
+def test_the_commands_open_its_folder(name, capsys):
+    old = copy_of(name)
+    accuracy = f"{100 * summary(old)['probe/accuracy']:.1f}"
+    assert main(["compare", "old"]) == 0
+    assert accuracy in capsys.readouterr().out
+    assert main(["evaluate", "old", "--shots=1"]) == 0
+    is_read_alike = name in ("first-byol", "second-deep")
+    assert (
+        accuracy if is_read_alike else "images or splits have changed"
+    ) in capsys.readouterr().out
+    assert main(["report", "old"]) == 0
+    assert "data:image/svg" in (old / "report.html").read_text("utf-8")
