@@ -253,7 +253,7 @@ def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
 
 def _changed(sections: list[Section], made: Any) -> dict[str, Any]:
     """The flags for which the object was made with another value than the default."""
-    if dataclasses.is_dataclass(made):
+    if dataclasses.is_dataclass(made) and not isinstance(made, Configurable):
         arguments = {f.name: plain(getattr(made, f.name)) for f in dataclasses.fields(made)}
     else:
         arguments = getattr(made, "made_with", {})

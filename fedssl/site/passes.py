@@ -138,7 +138,12 @@ def cohort_gradient(
 def _outside_a_step(model: Method) -> Iterator[list[str]]:
     """Lightning's `log` would raise here, so it only lists its names."""
     names: list[str] = []
-    vars(model)["log"] = lambda name, *args, **kwargs: names.append(name)
+
+    def note(name: str, *args: object, **kwargs: object) -> None:
+        is_forked = kwargs.get("on_epoch") and kwargs.get("on_step") is not False
+        names.extend([name, f"{name}_step", f"{name}_epoch"] if is_forked else [name])
+
+    vars(model)["log"] = note
     try:
         with isolate_rng(include_cuda=model.device.type == "cuda"):
             yield names

@@ -77,6 +77,8 @@ def going_on(stored: Mapping[str, Any]) -> Options:
         size, origin = int(options["data.image_size"]), Origin(hub_name(options["encoder"]))
         if rest := size % patch_size(origin.architecture, size):
             options |= {"data.image_size": size - rest, OLD_READING: True}
+    if OLD_READING in options and _is(options.get("data.range"), None):
+        options.pop("data.range", None)  # it is now found from the images
     return options
 
 

@@ -9,8 +9,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import fedssl
-from fedssl.callbacks import KNN, EffectiveRank, LinearProbe, Measure, TemperatureDynamics, snapshot
-from fedssl.evaluation import effective_rank
+from fedssl.callbacks import KNN, EffectiveRank, LinearProbe, Measure, TemperatureDynamics
+from fedssl.evaluation import effective_rank, features
 
 ALL = [LinearProbe, KNN, EffectiveRank, TemperatureDynamics]
 
@@ -95,9 +95,9 @@ def test_top5_appears_only_with_more_than_five_classes(data, tmp_path):
 
 
 def test_each_image_is_embedded_once_an_evaluation(data, monkeypatch):
-    embedded, embed = [], snapshot.embed
+    embedded, embed = [], features.embed
     monkeypatch.setattr(
-        snapshot, "embed", lambda *args: embedded.append(len(args[2])) or embed(*args)
+        features, "embed", lambda *args: embedded.append(len(args[2])) or embed(*args)
     )
     logged(federation(data), [LinearProbe(labels=20), KNN(), EffectiveRank()], 1)
     assert sum(embedded) == 2 * 90

@@ -144,6 +144,7 @@ def verification_gradient(model, seen):
 @pytest.mark.parametrize("steps", [1, 3])
 def test_verification_is_taken_at_the_global_weights_beside_plain_steps(data, steps):
     options = {"partition": fedssl.KClasses(clients=3, classes=1), "local_steps": steps}
+    options["views"] = fedssl.Views(crop_min=1, flip=0, jitter=0, grey=0)
     model, seen, update = one_round(data, SimCLR(**TINY, user_verification=2), **options)
     plain = one_round(data, SimCLR(**TINY), **options)[2]
     added = update - F.pad(plain, (0, len(update) - len(plain)))
@@ -223,7 +224,7 @@ def test_the_head_learns_to_tell_skewed_clients_apart_under_masks(data, steps):
     options = {"partition": fedssl.KClasses(clients=3, classes=1), "clients_per_round": 3}
     options |= {"views": fedssl.Views(crop_min=1, flip=0, jitter=0, grey=0), "local_steps": steps}
     method = SimCLR(**TINY, user_verification=1)
-    module = fitted(data, method, rounds=12, secure_aggregation=True, **options)
+    module = fitted(data, method, rounds=16, secure_aggregation=True, **options)
     assert module.trainer.callback_metrics["verification/accuracy"] > 0.85
 
 

@@ -36,7 +36,9 @@ def spy(**options):
 
 @pytest.mark.parametrize("norm", ["group", "batch"])
 def test_rounds_equal_a_textbook_loop_over_unequal_clients(data, norm):
-    method, steps = spy(norm=norm, user_verification=1, momentum=0.9, lr=0.02)
+    method, steps = spy(
+        norm=norm, user_verification=1, user_vectors="learned", momentum=0.9, lr=0.02
+    )
     module = federation(
         data, method, partition=Unequal(clients=3), clients_per_round=3, server=FedAvg()
     )

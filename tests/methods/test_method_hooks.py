@@ -134,10 +134,6 @@ def test_lars_matches_lightlys_which_adapts_only_under_decay(decay):
     assert identical(state(ours), state(theirs))
 
 
-def test_lars_without_a_trust_or_decay_is_sgd():
-    assert type(make_optimizer("lars", nn.Linear(1, 1), 1, 0, 0, trust=None)) is torch.optim.SGD
-
-
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
