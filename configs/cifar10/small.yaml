@@ -11,7 +11,7 @@ one_batch: true
 method:
   user_verification: 12
   user_vectors: moments
-  hidden_dim: 128
+  hidden_dim: 64
 views:
   first_scale: 0.5
   growth: 0.4

@@ -5,6 +5,7 @@ eval_every: 190
 method:
   user_verification: 0
   temperature: 0.1
+  hidden_dim: 128
 views:
   crop_min: 0.3
   jitter: 0.8
