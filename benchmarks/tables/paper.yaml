@@ -3,7 +3,7 @@
 seeds: 3
 budgets:
   paper: --config configs/parts/paper.yaml
-  quick: --config configs/cifar10/quick.yaml --eval_every 25
+  quick: --config configs/cifar10/quick.yaml --method.user_vectors learned --eval_every 25
 settings:
   - CIFAR-10: --config configs/parts/cifar10.yaml
     CIFAR-100: --config configs/parts/cifar100.yaml

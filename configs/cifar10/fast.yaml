@@ -8,11 +8,13 @@ data:
   val_fraction: 0.1
 method:
   temperature: 0.2
-  user_verification: 2
-  user_vectors: cohort
-  user_temperature: 0.2
+  user_verification: 12
+  user_vectors: moments
 server:
   class_path: FedMuon
   lr: 0.01
+  beta1: 0.8
+  weight_decay: 0.1
   warmup: 50
+  hold: 0.1
   schedule: linear

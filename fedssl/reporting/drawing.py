@@ -1,7 +1,6 @@
 """What all figures share."""
 
 import io
-import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,10 +46,6 @@ def label(text: object, width: int = 22) -> str:
     shown = printable(text)
     shown = shown if len(shown) <= width else f"{shown[: width - 1]}…"
     return f" {shown}" if shown.startswith("_") else shown
-
-
-def wrapped(text: str, width: int) -> str:
-    return "\n".join(label(line, width) for line in textwrap.wrap(text, width, max_lines=3))
 
 
 def show_grid(axes: Axes, images: np.ndarray) -> None:

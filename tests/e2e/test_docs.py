@@ -8,7 +8,7 @@ from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
 from fedssl.run.roles import ROLES
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.slow

@@ -17,11 +17,6 @@ from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
 
-def read_folders(root: Path, by_site: bool = False) -> Source:
-    """With `by_site`, each folder in the root, or in each of its splits, is a site."""
-    return read_tree(walk(root), Hints(sites=by_site))
-
-
 def read_tree(tree: Tree, hints: Hints) -> Source:
     root, files, notes = tree.root, tree.images, tree.notices()
     if not files:

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from fedssl.data.sources.columns import find_columns
 from fedssl.data.sources.listing import Embedded, Hints, Item, Source, split_named_in
 from fedssl.data.sources.table import Table
-from fedssl.data.sources.walking import Tree, walk
+from fedssl.data.sources.walking import Tree
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
@@ -51,16 +51,6 @@ def read_tree(tree: Tree, hints: Hints) -> Source | None:
         table.notes.append(f"{len(loose)} image files in no table are left out: {listed(loose)}.")
     table.notes += tree.notices()
     return table.source(tree.root)
-
-
-def find_parquet(path: Path) -> dict[str, list[Path]]:
-    """The tables of images under a folder, by the split that their names give."""
-    if path.is_file():
-        return {"train": [path]} if path.suffix.lower() == ".parquet" else {}
-    files: dict[str, list[Path]] = {}
-    for file in _choose(walk(path), Hints()):
-        files.setdefault(split_named_in(str(file)) or "train", []).append(path / file)
-    return files
 
 
 def read_parquet(files: dict[str, list[Path]]) -> Source:
