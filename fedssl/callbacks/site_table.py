@@ -69,7 +69,7 @@ class SiteTable(Checkpoint):
         question = half.row(ALONE if self.trains_alone else UNTOUCHED, at)
         message = Message(self.start, snapshot.head._asdict())
         asked = self.classifier.present[: _MOST_SIMULATED if isinstance(run, Federation) else None]
-        for answer in run.sites_between_rounds(at).each(question, lambda _: message, asked):
+        for answer in run.sites_between_rounds(at).put(question, message, asked).each():
             if scores := {kind: figures.tolist() for kind, figures in answer.extras.items()}:
                 id, labels = answer.client, int(scores.pop("labels")[0])
                 name = run.data.site_names[id] if run.has_real_sites else str(id)

@@ -27,7 +27,7 @@ class Series:
 
     def sum(self, question: Question, message: Message) -> Weights:
         asked, has_begun = self.present, self.has_begun
-        answers = self.sites.ask(question, lambda _: message, asked, needs_all=has_begun)
+        answers = self.sites.put(question, message, asked, needs_all=has_begun)
         self.present, self.has_begun = answers.clients, True
         if not self.present or (has_begun and len(self.present) < len(asked)):
             raise SiteLeft

@@ -43,23 +43,12 @@ class Sites:
         """The single answers, which secure aggregation and privacy refuse."""
         return self.ask(query, given, among).each()
 
-    def ask(
-        self,
-        query: Query | Question,
-        given: Given,
-        among: Sequence[Client],
-        needs_all: bool = False,
-    ) -> Answers:
-        """The first half of both, for who must know which sites reply before choosing.
-
-        Args:
-            needs_all: Whether a masked sum that lacks any of them must stay closed.
-        """
-        round, steps, ids = self.round, self.protection.steps(query), [c.id for c in among]
-        if self.protection.account and isinstance(query, Query):
+    def ask(self, query: Query, given: Given, among: Sequence[Client]) -> Answers:
+        """The first half of both, for who must know which sites reply before choosing."""
+        round, ids = self.round, [client.id for client in among]
+        if self.protection.account:
             self.protection.account.admit(query, ids)
-        round.asked = among
-        for_steps = {name: t for step in steps for name, t in step.send(round).items()}
+        steps, for_steps, fewest = self._protect(query, among)
         messages, holding = {}, set()
         for client in (client for client in among if client.id not in self._lost):
             message = given(client)

@@ -133,6 +133,7 @@ class Federation(Federated):
         trainer = ClientTrainer(method, ranks.device, precision, ranks)
         steps = self._expected_steps(rounds)
         loss = choose_step(trainer.model, ranks, self.client_compile, steps)
+        trainer.cohort.is_noised = bool(self.privacy)
         # With no means to give, the second refuses a call that the trial did not see.
         trainer.model.use(Context(loss=loss, cohort=Cohort() if self.trial.values else Averaged()))
         return trainer

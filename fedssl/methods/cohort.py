@@ -14,6 +14,8 @@ class Cohort:
     """Nobody else: under a plain Trainer, and in the plain ones among several local steps."""
 
     is_alone = True
+    # Whether the means carry the noise of --privacy.
+    is_noised = False
 
     def mean(self, name: str, value: Tensor, bound: float | None) -> Tensor:
         return value

@@ -64,7 +64,9 @@ class NameTheClient(Term):
         if isinstance(head, MomentVerification):
             if method.context.cohort.is_alone:
                 return features.new_zeros(())
-            verdict = head(features, len(batch), method.cohort_mean)
+            # Noise would pass for clients that are all alike.
+            images = None if method.context.cohort.is_noised else len(batch)
+            verdict = head(features, method.cohort_mean, images)
         elif isinstance(head, CohortVerification):
             verdict = head(features)
         else:

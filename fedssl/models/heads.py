@@ -107,13 +107,18 @@ class MomentVerification(nn.Module):
         self.temperature = temperature
 
     def forward(
-        self, features: Tensor, images: int, cohort_mean: Callable[[str, Tensor, float], Tensor]
+        self,
+        features: Tensor,
+        cohort_mean: Callable[[str, Tensor, float], Tensor],
+        images: int | None,
     ) -> Verdict:
-        """`features` has those of all images' first views, then of their second, and so on."""
+        """Given the number of images whose views these are, it weighs the loss by `reliability`."""
         embeddings = unit(self.head(features).float())
         own = unit(embeddings.detach().mean(dim=0))
         first = cohort_mean("verification/first", own, 1.0)
         second = cohort_mean("verification/second", own[:, None] * own, 1.0)
         verdict = moment_verification(embeddings, own, first, second, self.temperature)
+        if images is None:
+            return verdict
         of_images = embeddings.unflatten(0, (-1, images)).mean(dim=0)
         return verdict._replace(loss=reliability(of_images, first) * verdict.loss)

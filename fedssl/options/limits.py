@@ -63,6 +63,8 @@ def check_arguments(cls: type, given: Mapping[str, Any], flag_of: Callable[[str]
         if name in given:
             kind, *marks = get_args(hint) if get_origin(hint) is Annotated else [hint]
             for limit in (mark for mark in marks if isinstance(mark, Range)):
+                if given[name] is None and NoneType not in get_args(kind):
+                    raise UsageError(f"--{flag_of(name)} cannot be None: give a number")
                 limit.check(flag_of(name), given[name])
             if choices := _choices(kind):
                 check_choice(flag_of(name), given[name], choices)

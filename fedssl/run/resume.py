@@ -16,6 +16,7 @@ def check_resumable(
     now: Mapping[str, Any],
     stop_round: float,
     needs_horizon: bool,
+    has_image_rows: bool,
     config: Config,
 ) -> list[str]:
     """Refuse whatever would make the rest of the run differ from an uninterrupted one.
@@ -30,7 +31,7 @@ def check_resumable(
                 f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "
                 "or start a new run with --config on this one's config.yaml"
             )
-    faults = [before[FAULTS]] if FAULTS in before else []
+    notes = [f"It began with {before[FAULTS]}, and goes on without."] if FAULTS in before else []
     if checkpoint["data_fingerprint"] != now["data_fingerprint"]:
         names = {Path(options["data.source"]).name for options in (before, after)}
         if OLD_READING not in before or len(names) > 1:
@@ -38,7 +39,15 @@ def check_resumable(
                 f"the images in {after['data.source']} are not the ones that this run began with: "
                 "point --data.source at the original data"
             )
-        faults.append("another reading of its images, so held-out ones may have been trained on")
+        if has_image_rows and "assignment" in now and checkpoint["assignment"] != now["assignment"]:
+            raise UsageError(
+                f"--method {after['method']} keeps a row for each image, and {after['data.source']} "
+                "now gives other images: start a new run, with this one as --encoder"
+            )
+        notes.append(
+            "Its images have changed or are now read correctly, so held-out ones may have been "
+            "trained on."
+        )
     elif "assignment" in now and checkpoint["assignment"] != now["assignment"]:
         raise UsageError(
             "the clients would hold other images than this run began with: restore its "
@@ -61,5 +70,4 @@ def check_resumable(
         raise UsageError(f"--rounds {after['rounds']} is below the {done} already done: raise it")
     if stop_round <= done < after["rounds"]:
         raise UsageError(f"--stop_after {stop_round} is not past round {done}: raise it")
-    line = f"This run began with {' and '.join(faults)}. It goes on with that put right."
-    return [line] if faults else []
+    return [" ".join(["Warning: this run is from an older fedssl.", *notes])] if notes else []

@@ -185,8 +185,9 @@ class Run:
         if checkpoint is None:
             return None, None
         needs_horizon = isinstance(self.model, Federated) and self.model.algorithm.needs_horizon
-        stop_round = self.options.stop_round
-        self._say(*check_resumable(checkpoint, identity, stop_round, needs_horizon, self.config))
+        method = self.model.method if isinstance(self.model, Federated) else self.model
+        limits = self.options.stop_round, needs_horizon, bool(method.per_image)
+        self._say(*check_resumable(checkpoint, identity, *limits, self.config))
         return checkpoint["round"], checkpoint["wandb_id"]
 
     def _load_weights(self) -> None:

@@ -41,7 +41,12 @@ def upgraded(stored: Mapping[str, Any]) -> Options:
         return options
     if "method.gradient_clip" in options:
         options["gradient_clip"] = options.pop("method.gradient_clip")
-    if {"encoder", "warmup", "method.label_contrast"} <= options.keys():  # a user's may lack some
+    has_method = {
+        "encoder",
+        "warmup",
+        "method.label_contrast",
+    } <= options.keys()  # a user's may not
+    if has_method and "data.legacy" not in options:
         options = _OF_A_METHOD | options
     if _is(options.get("method.lars_trust"), None):
         options.pop("method.lars_trust", None)

@@ -265,3 +265,12 @@ def test_what_cannot_be_pooled_is_refused(data, method, options, words):
 def test_a_class_may_say_that_it_uses_the_cohort(data):
     fitted_one = fitted(data, type("Said", (Unforeseen,), {"uses_cohort": True})(**TINY))
     assert list(fitted_one.trial.values) == ["unseen"]
+
+
+def test_the_noise_of_privacy_does_not_switch_verification_off(data):
+    def updates(weight):
+        privacy = fedssl.Privacy(noise_multiplier=1, seed=1)
+        options = {"clients_per_round": 4, "privacy": privacy, "server": fedssl.FedAvg()}
+        return state(fitted(data, SimCLR(**TINY, user_verification=weight), 1, **options))
+
+    assert not identical(updates(1), updates(2))

@@ -127,3 +127,9 @@ def test_if_a_site_leaves_midway_the_fit_starts_again_unless_that_would_expose_i
     questions = [payload.facts["task"] for payload in sites.sent("query.sums")]
     assert questions.count("moments") == 2 * (4 if is_secure else 4 + 3)
     assert ("classifier/accuracy" in summary(run)) != is_secure
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_dropout_by_chance_leaves_no_site_out_of_a_sum(sites, is_secure):
+    run = deploy(sites, *SCORED, "--dropout=0.5", f"--secure_aggregation={is_secure}")
+    assert len({row["classifier/images"] for row in scores(run)}) == 1

@@ -63,19 +63,19 @@ def test_a_paused_run_or_its_config_reaches_the_weights_that_it_would_have(name,
     run = Path("new" if "new" in how else "old")
     assert (summary(run)["round"], summary(run)["format_version"]) == (3, 2)
     assert digest(run) == expected
-    assert "began with" not in capsys.readouterr().out
+    assert "older fedssl" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["first-deep", "second-wrong"])
 def test_a_run_with_faults_goes_on_without_them_and_says_so_once(name, capsys):
     old = copy_of(name)
     assert main(["train", "--resume=old", "--stop_after=2"]) == 0
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "began with" in line]
-    assert all(fault in line for fault in ("label head", "few labels", "queue", "reading"))
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "older fedssl" in line]
+    assert all(fault in line for fault in ("label head", "few labels", "queue", "read correctly"))
     assert RunRecord(old).config["optimizer"] == "sgd"
     assert 0 < RunRecord(old).config["data.range"][1] < 4000
     assert main(["train", "--resume=old"]) == 0
-    assert "began with" not in capsys.readouterr().out
+    assert "older fedssl" not in capsys.readouterr().out
     assert summary(old)["round"] == 3
 
 
@@ -91,6 +91,12 @@ def test_a_vit_that_missed_the_edge_goes_on_at_a_size_that_fits(size, now):
     assert upgraded(stored)["data.image_size"] == size
     assert going_on(stored)["data.image_size"] == now
     assert (OLD_READING in going_on(stored)) == (size != now)
+
+
+def test_a_class_gets_no_flag_that_the_second_release_did_not_store():
+    stored = {"encoder": "tiny_cnn", "warmup": 0, "method.label_contrast": 1}
+    assert upgraded(stored)["method.user_vectors"] == "learned"
+    assert "method.user_vectors" not in upgraded(stored | {"data.legacy": False})
 
 
 def test_a_config_of_a_later_format_is_refused(train, refused):
