@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fedssl.exchange.answers import Answers, Receiving
 from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import GIVEN, Delivery, Query, Question, Transport
-from fedssl.exchange.steps import ServerSide, Total
+from fedssl.exchange.steps import ServerSide, Total, UpdateStep
 from fedssl.runtime.seeding import stream
 from fedssl.site.messages import Client, Message, Update, nest, size_in_bytes
 from fedssl.site.weights import Weights
@@ -37,9 +37,7 @@ class Sites:
         """The weighted mean of the answers: clipped, rounded, masked and noised as the run asks."""
         return self.ask(query, given, among).sum()
 
-    def each(
-        self, query: Query | Question, given: Given, among: Sequence[Client]
-    ) -> Iterator[Update]:
+    def each(self, query: Query, given: Given, among: Sequence[Client]) -> Iterator[Update]:
         """The single answers, which secure aggregation and privacy refuse."""
         return self.ask(query, given, among).each()
 
@@ -52,8 +50,7 @@ class Sites:
         messages, holding = {}, set()
         for client in (client for client in among if client.id not in self._lost):
             message = given(client)
-            own = nest(GIVEN, message.extras) if isinstance(query, Question) else message.extras
-            extras = own | for_steps | self.told.get(client.id, {})
+            extras = message.extras | for_steps | self.told.get(client.id, {})
             messages[client.id] = replace(message, extras=extras)
             if message.weights and self._held.get(client.id) is message.weights:
                 holding.add(client.id)
@@ -61,8 +58,6 @@ class Sites:
                 round.report.totals["comm/bytes_down"] += size_in_bytes(message.weights)
             round.report.totals["comm/bytes_down"] += size_in_bytes(extras)
         willing = [c for c in among if c.id in messages and not self._drops_out(c)]
-        fewest = max((step.fewest(len(among)) for step in steps), default=0)
-        fewest = max(fewest, len(among) * needs_all) if fewest else 0
         willing = willing if len(willing) >= fewest else []
         delivery = Delivery(query, steps, willing, messages, holding, fewest, round.progress)
         replying, fetch = self.transport.deliver(delivery)
@@ -71,6 +66,32 @@ class Sites:
             self._held = {client.id: messages[client.id].weights for client in replying}
             self._lost |= set(ids) - self._held.keys()
         return Answers(query, steps, replying, fetch, round, self.receiving)
+
+    def put(
+        self, question: Question, message: Message, among: Sequence[Client], needs_all: bool = False
+    ) -> Answers:
+        """Only a real failure keeps a site from answering. Leaving one out on purpose would give
+        away its part, as the difference between two sums.
+
+        Args:
+            needs_all: Whether a masked sum that lacks any of them must stay closed.
+        """
+        steps, for_steps, fewest = self._protect(question, among)
+        fewest = max(fewest, len(among)) if fewest and needs_all else fewest
+        message = replace(message, extras=nest(GIVEN, message.extras) | for_steps)
+        messages = {client.id: message for client in among}
+        willing = among if len(among) >= fewest else []
+        delivery = Delivery(question, steps, willing, messages, (), fewest, self.round.progress)
+        replying, fetch = self.transport.deliver(delivery)
+        return Answers(question, steps, replying, fetch, self.round, self.receiving)
+
+    def _protect(
+        self, query: Query | Question, among: Sequence[Client]
+    ) -> tuple[Sequence[UpdateStep], Weights, int]:
+        """The steps of each answer, what those need at a site, and how many must reply."""
+        steps, self.round.asked = self.protection.steps(query), among
+        for_steps = {name: t for step in steps for name, t in step.send(self.round).items()}
+        return steps, for_steps, max((step.fewest(len(among)) for step in steps), default=0)
 
     def _drops_out(self, client: Client) -> bool:
         keys = self.round.progress.done, client.id

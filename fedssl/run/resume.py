@@ -41,8 +41,8 @@ def check_resumable(
             )
         if has_image_rows and "assignment" in now and checkpoint["assignment"] != now["assignment"]:
             raise UsageError(
-                f"--method {after['method']} keeps a row for each image, and {after['data.source']} "
-                "now gives other images: start a new run, with this one as --encoder"
+                f"--method {after['method']} keeps a row for each image, and the data now has "
+                "other images: start a new run, with this one as --encoder"
             )
         notes.append(
             "Its images have changed or are now read correctly, so held-out ones may have been "
