@@ -133,7 +133,7 @@ def test_a_site_that_stays_lost_stops_the_run_before_its_rounds_run_out(sites, q
         "--method.user_verification=1 --local_steps=1",
         "--method.user_verification=1 --local_steps=2 --privacy.noise_multiplier=0.01 "
         "--privacy.seed=1",
-        "--method=BarlowTwins --method.statistics=cohort --local_steps=1",
+        "--method=BarlowTwins --method.statistics=cohort --local_steps=1 --lr=0.01",
     ],
 )
 def test_it_composes(sites, flags):

@@ -172,9 +172,8 @@ def test_networks_run_in_half_precision_and_the_objective_in_full(data, cls, pre
             return super().objective(z1, z2)
 
     cold = {"temperature": 0.01} if issubclass(cls, SimCLR) else {}
-    module = federation(
-        data, Watched(**SMALL, **cold, user_verification=1), precision=precision, local_steps=5
-    )
+    method = Watched(**SMALL, **cold, user_verification=1, user_vectors="learned")
+    module = federation(data, method, precision=precision, local_steps=5)
     before = state(module)
     trainer(2).fit(module)
     assert seen == {("head", dtype), ("objective", torch.float32)}

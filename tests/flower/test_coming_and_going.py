@@ -67,7 +67,11 @@ def test_a_site_that_joined_counts_as_in_a_simulation():
         ([], False, "join is false"),
         (["--privacy.noise_multiplier=1"], True, "--privacy"),
         (["--algorithm=Scaffold"], True, "the --algorithm"),
-        (["--method.user_verification=1"], True, "each client has a learned vector"),
+        (
+            ["--method.user_verification=1", "--method.user_vectors=learned"],
+            True,
+            "each client has a learned vector",
+        ),
     ],
 )
 def test_a_site_that_cannot_join_is_told_why_once(capsys, flags, join, reason):
