@@ -8,7 +8,7 @@ data:
   val_fraction: 0.1
 method:
   temperature: 0.2
-  user_verification: 12
+  user_verification: 3
   user_vectors: moments
 server:
   class_path: FedMuon

@@ -9,7 +9,7 @@ local_steps: 1
 batch_size: 48
 one_batch: true
 method:
-  user_verification: 12
+  user_verification: 3
   user_vectors: moments
   hidden_dim: 64
 views:

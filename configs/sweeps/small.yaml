@@ -14,7 +14,7 @@ command:
   - ${args}
 parameters:
   method.user_verification:
-    values: [0, 4, 12]
+    values: [0, 2, 3, 12]
   method.temperature:
     values: [0.1, 0.2]
   method.hidden_dim:
