@@ -58,6 +58,7 @@ def fit(data, name, mode, ranks):
         settings |= {"mixture": "concatenation", "temperature_schedule": "learned"}
     settings |= {"norm": "batch"} if name == "BatchNorm" else {}
     options |= {"algorithm": Median()} if name == "Median" else {}
+    settings |= {"user_vectors": "learned"} if name == "Lone" else {}
     options |= {"clients_per_round": 1} if name == "Lone" else {}
 
     strategy = "auto" if ranks == 1 else "ddp" if name == "StockDDP" else OneProcessGroup()

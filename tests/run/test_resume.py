@@ -241,7 +241,7 @@ def test_early_stopping_between_evaluations_resumes_as_it_would_have_gone_on(
     if not checkpoint_has_metrics:
         checkpoint = torch.load(run / "last.ckpt")
         del checkpoint["metrics"]
-        torch.save(checkpoint, run / "last.ckpt")
+        torch.save(checkpoint | {"format_version": 1}, run / "last.ckpt")
     capsys.readouterr()
     resume()
     printed = capsys.readouterr().out
