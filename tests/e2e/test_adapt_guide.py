@@ -46,6 +46,7 @@ def test_the_guide_goes_from_site_folders_to_predictions():
     ("encoder", "size", "least"),
     [("facebook/dinov2-small", 56, 0.45), ("timm/resnet18.a1_in1k", 64, 0.35)],
 )
+@pytest.mark.long
 def test_default_rounds_keep_what_a_hub_model_knows(hub, real_data, encoder, size, least):
     from fedssl.options.layers import read_arguments
     from fedssl.run.building import configure, make_run

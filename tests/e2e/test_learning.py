@@ -6,7 +6,7 @@ from helpers import rows
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("learning")]
+pytestmark = pytest.mark.long
 
 
 def accuracies(*flags, out="run"):

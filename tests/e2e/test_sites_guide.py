@@ -168,6 +168,7 @@ class Stalling(fedssl.Average):
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["openssl", "ssh-keygen"])), reason="makes keys")
+@pytest.mark.long
 def test_over_tls_a_killed_node_does_not_stop_the_run_and_the_server_resumes(shell):
     for site in (1, 2):
         write_classes(Path(f"sites/site{site}"), classes=2, per_class=10, seed=site)

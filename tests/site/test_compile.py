@@ -68,6 +68,7 @@ def assert_compiling_changes_nothing(data, make_method, device="cpu", **options)
 @pytest.mark.xdist_group("inductor")  # which sets itself up once in a process
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("weight", [0, 1])  # at 0 the tracked objective is the loss itself
+@pytest.mark.long
 def test_real_compilation_follows_schedules_and_matches_eager(data, device, weight, capsys):
     scheduled = {"temperature_schedule": "linear", "schedule": "cosine", "lr": 0.02}
     small = SMALL | {"encoder": "tiny_cnn"}
