@@ -3,16 +3,15 @@
 import itertools
 from pathlib import Path
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 from helpers import TINY_FLAGS
 
 from fedssl.cli import main
-from fedssl.flower.link import Link
-from fedssl.flower.node import Node
+from fedssl.flower.link import Link, Rules
+from fedssl.flower.node import Node, failure_of
 from fedssl.flower.records import from_bytes, to_bytes
 from fedssl.flower.server import serve
-from fedssl.flower.site_app import site_app
 from fedssl.flower.wire import Payload
 
 FLAGS = [
@@ -22,24 +21,26 @@ FLAGS = [
     "--server=FedAvg",
     "--encoder=tiny_cnn",
     "--classifier.enabled=false",
+    "--secure_aggregation=false",
+    "--data.classes=[class0, class1, class2]",
 ]
 
 
 class Grid:
-    """A node works when its reply is pulled, and stays loaded as a site's worker does.
+    """A node works when its reply is pulled, and stays loaded as a site's program does.
 
     `is_lost` is asked after a node has worked, and `is_late` before.
     """
 
     def __init__(self, *names):
-        self.nodes = {10 - k: {"source": f"sites/{name}"} for k, name in enumerate(names)}
+        self.nodes = {10 - k: _settings(name) for k, name in enumerate(names)}
         self.messages, self.replies, self.workers = [], [], {}
         self.is_lost = self.is_late = lambda envelope: False
-        self.app, self._ids = site_app(self._answer), itertools.count(100)
+        self._ids = itertools.count(100)
 
     def start(self, name):
         """A new node, in place of any of that name."""
-        settings = {"source": f"sites/{name}"}
+        settings = _settings(name)
         self.nodes = {k: s for k, s in self.nodes.items() if s != settings}
         self.nodes[next(self._ids)] = settings
         self.workers.pop(settings["source"], None)
@@ -70,20 +71,20 @@ class Grid:
     def _reply_to(self, envelope):
         settings = self.nodes[envelope.metadata.dst_node_id]
         try:
-            reply = self.app(envelope, Context(0, 0, settings, RecordDict(), {}))
-        except RuntimeError as error:
-            reply = Message(
-                Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=envelope
-            )
+            if settings["source"] not in self.workers:
+                self.workers[settings["source"]] = Node(settings)
+            node, kind = self.workers[settings["source"]], envelope.metadata.message_type
+            reply = Message(node.answer(kind, envelope.content), reply_to=envelope)
+        except Exception as error:
+            reply = Message(failure_of(error), reply_to=envelope)
         if self.is_lost(envelope):
             return Message(Error(ErrorCode.NODE_UNAVAILABLE, ""), reply_to=envelope)
         self.replies.append(reply)
         return reply
 
-    def _answer(self, settings, run, kind, content):
-        if settings["source"] not in self.workers:
-            self.workers[settings["source"]] = Node(settings)
-        return self.workers[settings["source"]].answer(kind, content)
+
+def _settings(name):
+    return {"source": f"sites/{name}", "masking": False}
 
 
 def _of_kind(envelopes, kind):
@@ -95,11 +96,11 @@ def facts(envelope):
     return Payload.unpack(envelope.content).facts
 
 
-def deploy(grid, *flags, out="deployed", deadline=None, at_once=0, **rules):
+def deploy(grid, *flags, out="deployed", **rules):
     place = [] if any(flag.startswith("--resume") for flag in flags) else [*FLAGS, f"--out={out}"]
     grid.workers.clear()  # each of Flower's runs has its own
-    link = Link(grid, 60, deadline, at_once)
-    assert serve([*place, *flags], link, len(grid.nodes), **rules) == 0
+    link = Link(grid, Rules(**{"sites": len(grid.nodes), "timeout": 60, "quorum": 0} | rules))
+    assert serve([*place, *flags], link) == 0
     return Path(out)
 
 

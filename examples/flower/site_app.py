@@ -1,5 +1,5 @@
 """Flower looks for the sites' app in this folder, and imports it for every message."""
 
-from fedssl.flower.relay import app
+from fedssl.flower.node import app
 
 __all__ = ["app"]

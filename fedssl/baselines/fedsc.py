@@ -7,14 +7,19 @@ from torch import Tensor
 
 from fedssl.data import DataSpec
 from fedssl.errors import UsageError
+from fedssl.exchange.privacy.account import secret_stream
+from fedssl.exchange.privacy.accounting import epsilon_spent
+from fedssl.exchange.steps.noise import normal
 from fedssl.federation import Average, Client, FederationView, Message, Round, Site, Update, Weights
 from fedssl.losses.spectral import into_ball
 from fedssl.methods import SpectralCL
 from fedssl.methods.memory import check_memory
 from fedssl.options.limits import NonNegative, Range, Share, check_choice
+from fedssl.runtime.devices import to_device
 from fedssl.runtime.schedules import interpolate
 
 _MAX_SERVER_GIB = 4
+_DELTA = 1e-5
 
 
 class SharedSpectral(SpectralCL):
@@ -59,7 +64,8 @@ class FedSC(Average):
         alpha: The weight of a client's own R in the first round.
         final_alpha: Where it has fallen to, linearly, in the last.
         passes: How many fits' worth of batches R is measured on.
-        noise: The standard deviation of Gaussian noise on each entry of a reported R.
+        noise: The standard deviation of Gaussian noise on each entry of a reported R. What the
+            reports have then told of a client is logged as `privacy/correlation_epsilon`.
     """
 
     needs_single_updates = True
@@ -86,6 +92,11 @@ class FedSC(Average):
         for update in round.exchange(asked, lambda _: Message(round.weights), self.report):
             state["R"][update.client] = update.extras["R"]
             state["weights"][update.client].fill_(update.weight)
+        if self.noise:
+            # Two such matrices are positive, and so at most sqrt(2) mu apart.
+            multiplier = self.noise / (2**0.5 * round.method.mu)
+            spent = epsilon_spent(multiplier, 1.0, round.progress.done + 1, _DELTA)
+            round.log("privacy/correlation_epsilon", spent)
         return super().run_round(round)
 
     @torch.no_grad()
@@ -93,7 +104,9 @@ class FedSC(Average):
         model = site.model_as(SharedSpectral).train()
         views = (batch.views for _ in range(self.passes) for batch in site.fresh_batches())
         own = model.correlation(torch.cat([model.projector(model(v.flatten(0, 1))) for v in views]))
-        extras = {"R": own + self.noise * torch.randn_like(own)}
+        if self.noise:  # not from the run's seed, which the server knows
+            own += self.noise * to_device(normal(secret_stream(), own.shape), own.device)
+        extras = {"R": own}
         return Update(site.client.id, weight=self.weigh(site.client), extras=extras)
 
     def send(self, round: Round, client: Client) -> Message:

@@ -1,15 +1,14 @@
 """The classifier that a run ships."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import asdict
 from typing import Annotated, Any
-
-from torch import nn
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.classifier.head import STEPS, fit_head, score_head
-from fedssl.classifier.self_training import self_trained
+from fedssl.classifier.census import FEWEST_IMAGES, Census, WouldIsolate
+from fedssl.classifier.fitting import fit_head
+from fedssl.classifier.head import STEPS, score_head
 from fedssl.classifier.site_half import LabelUse, SiteHalf
 from fedssl.classifier.sums import Ask, Sums
 from fedssl.exchange.series import Series, SiteLeft
@@ -17,6 +16,7 @@ from fedssl.federation import Client, Federated, Message, Pooled
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Range
 from fedssl.runtime.schedules import Progress
+from fedssl.runtime.text import listed
 from fedssl.site.weights import weights_of
 
 
@@ -49,6 +49,7 @@ class FederatedClassifier(Measure):
         super().__init__(**kwargs)
         self.enabled, self.steps, self.alone = enabled, steps, alone
         self.use = LabelUse(labels, hidden_labels, self_training)
+        self.census = Census()
         # Those that took part in the last evaluation, and so hold its features.
         self.present: Sequence[Client] = ()
 
@@ -63,32 +64,59 @@ class FederatedClassifier(Measure):
         half = SiteHalf(run, snapshot.cache, self.use)
         if isinstance(run, Pooled):
             return self._fit(snapshot, half.answerer(range(len(run.assignment.members))).answer)
-        self.present = list(run.clients)
+        self.present, cause = list(run.clients), "too few sites evaluated"
         while self.present:
             at = Progress(snapshot.round, run.trainer.max_epochs or 0)
             series = Series(run.sites_between_rounds(at), self.present)
             try:
-                return self._fit(snapshot, partial(_ask, series, half, snapshot.method.encoder))
+                return self._fit(snapshot, self._counted(snapshot, run, series, half))
             except SiteLeft:
                 if run.secure_threshold:
                     break
+            except WouldIsolate:
+                cause = "a sum without the absent sites would give away single images in"
+                break
             finally:
                 self.present = series.present
-        if snapshot.is_first_rank:
-            print(
-                f"Warning: too few sites evaluated round {snapshot.round}, so any classifier in "
-                "the run folder is that of an earlier round.",
-                flush=True,
-            )
+        self._say(
+            snapshot,
+            f"Warning: {cause} round {snapshot.round}, so any classifier in the run folder is that "
+            "of an earlier round.",
+        )
         return {}
 
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.census)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.census = Census(**state_dict)
+
+    def _counted(self, snapshot: Snapshot, run: Federated, series: Series, half: SiteHalf) -> Ask:
+        def ask(name: str, given: Sums) -> Sums:
+            weights = {} if series.has_begun else weights_of(snapshot.method.encoder)
+            return series.sum(half.sums(name), Message(weights, given))
+
+        def present() -> list[int]:
+            return [client.id for client in series.present]
+
+        census, is_first = self.census, not self.census.counts
+        apart = run.is_deployed and not run.secure_threshold
+        guarded = census.guarded(ask, len(run.clients), present, apart, self.use.limit)
+        names = [name for name, few in zip(run.data.classes, census.withheld, strict=False) if few]
+        if is_first and names:
+            self._say(
+                snapshot,
+                f"The classifier leaves out {census.withheld[:-1].sum():.0f} labels of "
+                f"{listed(names, 10)}, as a class needs {FEWEST_IMAGES} labels"
+                f"{' at a site that does not mask' * apart} for its sum to hide each.",
+            )
+        return guarded
+
     def _fit(self, snapshot: Snapshot, ask: Ask) -> dict[str, float]:
-        head = self_trained(fit_head(ask, self.steps), ask, self.use.self_training)
+        snapshot.head = head = fit_head(ask, self.steps, self.use.self_training)
         scores = score_head(head, ask) if head else {}
-        snapshot.head = head
         return {f"classifier/{name}": value for name, value in scores.items()}
 
-
-def _ask(series: Series, half: SiteHalf, encoder: nn.Module, name: str, given: Sums) -> Sums:
-    weights = {} if series.has_begun else weights_of(encoder)
-    return series.sum(half.sums(name), Message(weights, given))
+    def _say(self, snapshot: Snapshot, line: str) -> None:
+        if snapshot.is_first_rank:
+            print(line, flush=True)

@@ -34,6 +34,9 @@ class Saver(Checkpoint):
         identity: Goes into the checkpoint, for a resume to check against.
         stop_round: Stop once this round is done.
         stop_time: Stop after the round in which `time.monotonic` passes this.
+
+    Attributes:
+        loses_no_round: Whether every round is finished and saved, as none can be repeated.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Saver(Checkpoint):
         self.stop_round, self.stop_time = stop_round, stop_time
         self.saved_round: int | None = None
         self.stopped_by: str | None = None
+        self.loses_no_round = False
         self._round = 0
         self._next_save = 0.0
 
@@ -60,10 +64,11 @@ class Saver(Checkpoint):
         if trainer.ckpt_path is None:
             self._save(trainer)
         self.saved_round = self._round
+        self.signals.may_interrupt &= not self.loses_no_round
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._round_started = time.monotonic()
-        if self.saved_round == self._round:
+        if self.saved_round == self._round and not self.loses_no_round:
             self._allow_interruption(trainer)
 
     def on_train_batch_end(
@@ -78,6 +83,7 @@ class Saver(Checkpoint):
             self.stopped_by = _reason_for_stopping(trainer)
         stop = trainer.should_stop or self._round >= self.stop_round or now >= self.stop_time
         due = now >= self._next_save or now - self._round_started > _LONG_ROUND_S
+        due = due or self.loses_no_round
         number, any_stop, any_due = Ranks.of(trainer).maximum(self.signals.number, stop, due)
         self.signals.number = self.signals.number or number
         trainer.should_stop = bool(number or any_stop)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.classifier.sums import NEVER, Ask, least_loss
+from fedssl.classifier.sums import NEVER, Ask, Sums, least_loss
 from fedssl.evaluation.logistic import Whitened
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 
@@ -17,7 +17,7 @@ STEPS = 30
 # With fewer labels, ridge regression was the better on every set that was tried.
 LABELS_A_FEATURE = 20
 
-_PENALTIES = torch.logspace(-1.5, 1.5, 7, dtype=torch.float64)  # times the features' mean variance
+_PENALTIES = torch.logspace(-1.5, 1.5, 7).tolist()  # times the features' mean variance
 _L2 = 1e-3
 
 
@@ -34,33 +34,54 @@ class Head(NamedTuple):
         return Head(self.weight * factor, self.bias * factor)
 
 
-@torch.no_grad()
-def fit_head(ask: Ask, steps: int = STEPS) -> Head | None:
-    """Ridge regression, in two exchanges. With many labels, logistic regression gets `steps`
-    more, and takes its place if it does better on validation.
+class Ridge:
+    """Ridge regression from the labels' moments, at any penalty.
 
-    None if there is no label. A class without one is never predicted.
+    Attributes:
+        head: With the penalty and the sharpness that best predict each label from all the others.
+        loss: The sum of those predictions' losses.
+        unknown: The logit that keeps a class without labels from being predicted.
     """
-    sums = ask("moments", {})
-    counts = sums["counts"]
-    if not (total := counts.sum()):
+
+    def __init__(self, ask: Ask, counts: Tensor) -> None:
+        sums, self.counts, self.unlabelled = ask("moments", {}), counts[:-1], counts[-1]
+        self.sums, self.gram, total = sums["sums"], sums["gram"], self.counts.sum()
+        self.mean, self.unknown = self.sums.sum(0) / total, torch.where(self.counts > 0, 0, NEVER)
+        self.scatter = self.gram - total * self.mean.outer(self.mean)
+        spreads, self.axes = torch.linalg.eigh(self.scatter)
+        self.spreads, self.variance = spreads.clamp(min=0), (spreads.sum() / total).clamp(min=1e-9)
+        self.aims = ((self.sums - self.counts.outer(self.mean)) @ self.axes).T
+        found = list(map(least_loss, ask("left_out", self.given(*_PENALTIES))["losses"]))
+        (self.loss, sharpness), penalty = min(zip(found, _PENALTIES, strict=True))
+        self.head = self.at(penalty).times(sharpness)
+
+    def at(self, penalty: float) -> Head:
+        weight = (self.axes @ (self._gain(penalty)[:, None] * self.aims)).T
+        return Head(weight, self.counts / self.counts.sum() - weight @ self.mean + self.unknown)
+
+    def given(self, *penalties: float) -> Sums:
+        """What a site needs to leave out each of its labels."""
+        gains = torch.stack(list(map(self._gain, penalties)))
+        shared = {name: getattr(self, name) for name in ("mean", "axes", "aims", "counts")}
+        return shared | {"gains": gains}
+
+    def _gain(self, penalty: float) -> Tensor:
+        return 1 / (self.spreads + self.variance * penalty)
+
+
+def with_many_labels(ridge: Ridge, ask: Ask, steps: int) -> Head | None:
+    """Logistic regression in `steps` exchanges, if it does better than ridge on validation."""
+    total = ridge.counts.sum()
+    if not steps or total < LABELS_A_FEATURE * len(ridge.mean):
         return None
-    is_known, mean = counts > 0, sums["sums"].sum(1) / total
-    unknown = torch.where(is_known, 0, NEVER)
-    if is_known.sum() == 1:
-        return Head(torch.zeros_like(sums["sums"].T), unknown.double())
-    scatter = sums["gram"] - total * mean.outer(mean)
-    weight, bias = _ridge(ask, mean, scatter, sums["sums"] - mean.outer(counts), counts)
-    ridge = Head(weight, bias + unknown)
-    if not steps or total < LABELS_A_FEATURE * len(mean):
-        return ridge
-    to_beat = score_head(ridge, ask)
+    to_beat = score_head(ridge.head, ask)
     if to_beat.get("val_images", 0) < FEWEST_TO_VALIDATE:
-        return ridge
-    blunt = _logistic(ask, mean, scatter / total, counts, unknown, steps).times(0.05)
+        return None
+    moments = ridge.mean, ridge.scatter / total, ridge.counts
+    blunt = _logistic(ask, *moments, ridge.unknown, steps).times(0.05)
     logistic = blunt.times(least_loss(ask("validation", blunt._asdict())["losses"])[1])
     is_better = score_head(logistic, ask)["val_accuracy"] > to_beat["val_accuracy"]
-    return logistic if is_better else ridge
+    return logistic if is_better else None
 
 
 def score_head(head: Head, ask: Ask) -> dict[str, float]:
@@ -73,18 +94,6 @@ def score_head(head: Head, ask: Ask) -> dict[str, float]:
             scores[f"{prefix}accuracy"] = float(right.sum()) / count
             scores[f"{prefix}calibration_error"] = float((right - confidence).abs().sum()) / count
     return scores
-
-
-def _ridge(ask: Ask, mean: Tensor, scatter: Tensor, aims: Tensor, counts: Tensor) -> Head:
-    """With the penalty and the sharpness that best predict each label from all the others."""
-    spreads, axes = torch.linalg.eigh(scatter)
-    variance = (spreads.sum() / counts.sum()).clamp(min=1e-9)
-    gains, aims = 1 / (spreads.clamp(min=0) + variance * _PENALTIES[:, None]), axes.T @ aims
-    given = {"mean": mean, "axes": axes, "gains": gains, "aims": aims, "counts": counts}
-    found = list(map(least_loss, ask("left_out", given)["losses"]))
-    best = found.index(min(found))
-    weight = (axes @ (gains[best, :, None] * aims)).T
-    return Head(weight, counts / counts.sum() - weight @ mean).times(found[best][1])
 
 
 def _logistic(

@@ -1,5 +1,6 @@
 """The sites' half of the classifier and of `sites.csv`, for those that are in this process."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -8,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedssl.classifier.head import Head, fit_head
-from fedssl.classifier.self_training import rows_to_guess, self_trained
+from fedssl.classifier.fitting import fit_head
+from fedssl.classifier.head import Head
+from fedssl.classifier.self_training import rows_to_guess
 from fedssl.classifier.sums import Answerer, Sums
 from fedssl.evaluation.fairness import ClientTest, Score
 from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.evaluation.risk import Labelled
 from fedssl.exchange.query import Question
-from fedssl.exchange.steps.secure_sum import MOST_SITES
+from fedssl.exchange.steps.secure_sum import LARGEST_GROUP
 from fedssl.federation import Client, Federation, Message, Pooled
 from fedssl.federation.solo import train_alone
 from fedssl.runtime.schedules import Progress
@@ -47,13 +49,15 @@ class SiteHalf:
     features: Features
     use: LabelUse
     untouched: Features | None = None
-    _answerers: dict[tuple[int, ...], Answerer] = field(default_factory=dict)
+    _answerers: dict[object, Answerer] = field(default_factory=dict)
 
     def sums(self, name: str) -> Question:
         """Each site rounds its own answer in any masked run that could be deployed."""
         run = self.run
         apart = (
-            isinstance(run, Federation) and run.secure_threshold and len(run.clients) <= MOST_SITES
+            isinstance(run, Federation)
+            and run.secure_threshold
+            and len(run.clients) <= LARGEST_GROUP
         )
         apart = apart and all((owners >= 0).all() for owners in self._owners.values())
         return Question(name, partial(self._sums, name), at_once=not apart)
@@ -62,17 +66,38 @@ class SiteHalf:
         """It is given the run's first weights, and its last head."""
         return Question(name, partial(self._row, at if name == ALONE else None), is_summed=False)
 
-    def answerer(self, members: Sequence[int]) -> Answerer:
-        """For these places among the clients. Images that belong to none count too."""
-        if (key := tuple(members)) not in self._answerers:
+    def answerer(
+        self, members: Sequence[int], share: float = 1, is_open: Tensor | None = None
+    ) -> Answerer:
+        """For these places among the clients. Images that belong to none count too.
+
+        Args:
+            share: How much of the labels it uses.
+            is_open: For each class, and last for the images to guess at, whether it has them.
+        """
+        if (
+            key := (*members, share, is_open is None or tuple(is_open.tolist()))
+        ) not in self._answerers:
             rows = {split: self._rows(split, [*members, -1]) for split in ("train", "val", "test")}
-            splits = self._splits(self.features, rows, members)
+            rows["train"] = own = rows["train"][: math.floor(share * len(rows["train"]) + 0.5)]
+            if is_open is not None:
+                rows["train"] = own[is_open[self.run.data.train.labels[own]]]
+            guessing = members if is_open is None or is_open[-1] else []
+            splits = self._splits(self.features, rows, guessing)
             self._answerers[key] = Answerer(splits, len(self.run.data.classes))
         return self._answerers[key]
 
     def _sums(self, name: str, clients: Sequence[Client], message: Message) -> Sums:
+        """The clients are of one group of the census."""
         members = [client.id - self.run.assignment.first for client in clients]
-        return self.answerer(members).answer(name, message.extras)
+        given = dict(message.extras)
+        groups, share = given.pop("groups"), float(given.pop("share"))
+        if name != "census":
+            is_open = given.pop("is_open")[groups[clients[0].id]]
+            return self.answerer(members, share, is_open).answer(name, given)
+        own = self.answerer(members, share).counts()["counts"]
+        is_own = torch.arange(int(groups.max()) + 1) == groups[clients[0].id]
+        return {"counts": is_own[:, None] * own}
 
     def _row(self, alone: Progress | None, clients: Sequence[Client], message: Message) -> Sums:
         run, (client,) = self.run, clients
@@ -105,12 +130,11 @@ class SiteHalf:
     def _splits(
         self, features: Features, rows: dict[str, Tensor], members: Sequence[int]
     ) -> dict[str, Labelled]:
-        is_guessed = torch.full([len(self.run.data.train)], self.use.self_training > 0)
+        is_guessed = torch.full([len(self.run.data.train)], self.use.is_allowed)
         is_guessed[self._usable["train"]] = False
-        held = (torch.from_numpy(self.run.assignment.members[member]) for member in members)
-        guessed = torch.cat(
-            [rows_to_guess(own[is_guessed[own] & self.use.is_allowed]) for own in held]
-        )
+        held = [self.run.assignment.members[member] for member in members if self.use.self_training]
+        parts = (rows_to_guess(own[is_guessed[own]]) for own in map(torch.from_numpy, held))
+        guessed = torch.cat([torch.zeros(0, dtype=torch.int64), *parts])
         splits = {split: features.labelled(split, chosen) for split, chosen in rows.items()}
         return splits | {"unlabelled": features.labelled("train", guessed)}
 
@@ -142,5 +166,4 @@ class SiteHalf:
 
 def own_head(splits: dict[str, Labelled], classes: int, self_training: int = 0) -> Head | None:
     """The head that a site can fit without the others, from its `train` and `unlabelled`."""
-    ask = Answerer(splits, classes).answer
-    return self_trained(fit_head(ask, steps=0), ask, self_training)
+    return fit_head(Answerer(splits, classes).answer, 0, self_training)

@@ -1,6 +1,6 @@
 """A site's answers to the questions about a head. Each is a sum over its images."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -8,17 +8,21 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from fedssl.evaluation.risk import Labelled
+from fedssl.runtime.seeding import stream
 
 Sums = dict[str, Tensor]
 # Puts the named question to every site, and adds up their answers.
 Ask = Callable[[str, Sums], Sums]
 
 # The first brings the encoder. The last three are those of self-training.
-QUESTIONS = ("moments", "left_out", "slope", "validation", "scores", "folds", "guesses", "held_out")
+QUESTIONS = (
+    *("census", "moments", "left_out", "slope", "validation", "scores"),
+    *("unlabelled", "guesses", "blends"),
+)
 NEVER = -1e4  # the logit of a class without labels
 
 _LOG_SHARPNESSES = torch.linspace(0, 4.5, 10)
-_BINS, _FOLDS = 10, 5
+_BINS = 10
 
 
 class Answerer:
@@ -32,25 +36,23 @@ class Answerer:
         }
 
     def answer(self, question: str, given: Sums) -> Sums:
-        return {name: getattr(self, name) for name in QUESTIONS}[question](**given)
+        return {name: getattr(self, name) for name in ("counts", *QUESTIONS[1:])}[question](**given)
+
+    def counts(self) -> Sums:
+        """Of the labels in each class, and last of the images to guess at."""
+        counts = self.splits["train"][1].bincount(minlength=self.classes + 1).double()
+        counts[-1] = len(self.splits.get("unlabelled", [[]])[0])
+        return {"counts": counts}
 
     def moments(self) -> Sums:
-        return moments_of(*self.splits["train"], self.classes)
-
-    def left_out(
-        self, mean: Tensor, axes: Tensor, gains: Tensor, aims: Tensor, counts: Tensor
-    ) -> Sums:
-        """The loss at each penalty and sharpness, of each image under the head fitted without it.
-
-        Ridge regression gives that head's outputs in closed form, from the image's leverage.
-        """
         features, labels = self.splits["train"]
-        inputs, targets = (features - mean) @ axes, F.one_hot(labels, self.classes)
-        losses = []
-        for gain in gains:
-            errors = targets - inputs @ (gain[:, None] * aims) - counts / counts.sum()
-            leverages = inputs.square() @ gain + 1 / counts.sum()
-            losses.append(losses_by_sharpness(targets - errors / (1 - leverages[:, None]), labels))
+        members = F.one_hot(labels, self.classes).double()
+        return {"sums": members.T @ features, "gram": features.T @ features}
+
+    def left_out(self, **ridge: Tensor) -> Sums:
+        """The loss at each penalty and sharpness, of each label under the head that lacks it."""
+        labels = self.splits["train"][1]
+        losses = [losses_by_sharpness(outputs, labels) for outputs in self._left_out(**ridge)]
         return {"losses": torch.stack(losses)}
 
     def slope(self, weight: Tensor, bias: Tensor) -> Sums:
@@ -78,48 +80,52 @@ class Answerer:
             sums[split] = terms.new_zeros(3, _BINS).index_add_(1, bins, terms)
         return sums
 
-    def folds(self) -> Sums:
-        """The moments of each fold of the labels, and those of the unlabelled images."""
-        features, labels = self.splits["train"]
-        inside = F.one_hot(_fold_of(features), _FOLDS).T.bool()
-        others = self.splits["unlabelled"][0]
-        each = [moments_of(features[rows], labels[rows], self.classes) for rows in inside]
-        return {
-            "counts": torch.stack([fold["counts"] for fold in each]),
-            "sums": torch.stack([fold["sums"].T for fold in each]),
-            "gram": torch.stack([fold["gram"] for fold in each]),
-            "unlabelled": others.new_tensor([len(others)]),
-            "unlabelled_gram": others.T @ others,
-        }
-
-    def guesses(self, weight: Tensor, bias: Tensor) -> Sums:
-        """For each head, the number and the sum of the unlabelled images in each class."""
+    def unlabelled(self) -> Sums:
         features = self.splits["unlabelled"][0]
-        guessed = [
-            F.linear(features, *head).argmax(dim=1) for head in zip(weight, bias, strict=True)
-        ]
-        blank = torch.zeros_like(weight[0])
-        return {
-            "counts": torch.stack([g.bincount(minlength=self.classes).double() for g in guessed]),
-            "sums": torch.stack([blank.index_add(0, g, features) for g in guessed]),
-        }
+        return {"gram": features.T @ features}
 
-    def held_out(self, weight: Tensor, bias: Tensor) -> Sums:
-        """By kind of head and sharpness, the loss of each label under the head that lacks it."""
+    def guesses(self, weight: Tensor, bias: Tensor, jitter: Tensor, step: Tensor) -> Sums:
+        """For each class, the sum of the images' chances of it, and of their features by those."""
+        features, is_known = self.splits["unlabelled"][0], bias > NEVER / 100
+        shakes = _shakes(features, self.classes, int(step)) * is_known
+        shakes -= shakes.sum(1, keepdim=True) / is_known.sum() * is_known
+        chances = F.linear(features, weight, bias).softmax(dim=1) + jitter * shakes
+        return {"counts": chances.sum(0), "sums": chances.T @ features}
+
+    def blends(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        centres: Tensor,
+        precision: Tensor,
+        influence: Tensor,
+        shares: Tensor,
+        **ridge: Tensor,
+    ) -> Sums:
+        """The same as `left_out`, for ridge regression mixed with each share of a discriminant.
+
+        A label's own logit loses what it gained from the label's pull on its class's centre.
+        """
         features, labels = self.splits["train"]
-        logits, folds = features.new_empty(len(bias), len(labels), self.classes), _fold_of(features)
-        for fold in range(_FOLDS):
-            logits[:, folds == fold] = (
-                features[folds == fold] @ weight[:, fold].mT + bias[:, [fold]]
-            )
-        is_known = can_be_predicted(logits[0], labels)
-        losses = [losses_by_sharpness(each[is_known], labels[is_known]) for each in logits]
+        offsets = features - centres[labels]
+        pulls = influence[labels] * (offsets @ precision * offsets).sum(1)
+        guessed = F.linear(features, weight, bias) - pulls[:, None] * F.one_hot(
+            labels, self.classes
+        )
+        (outputs,) = self._left_out(**ridge)
+        losses = [losses_by_sharpness(outputs.lerp(guessed, share), labels) for share in shares]
         return {"losses": torch.stack(losses)}
 
-
-def moments_of(features: Tensor, labels: Tensor, classes: int) -> Sums:
-    members = F.one_hot(labels, classes).double()
-    return {"counts": members.sum(0), "sums": features.T @ members, "gram": features.T @ features}
+    def _left_out(
+        self, mean: Tensor, axes: Tensor, gains: Tensor, aims: Tensor, counts: Tensor
+    ) -> Iterator[Tensor]:
+        """Ridge regression gives those outputs in closed form, from each image's leverage."""
+        features, labels = self.splits["train"]
+        inputs, targets = (features - mean) @ axes, F.one_hot(labels, self.classes)
+        for gain in gains:
+            errors = targets - inputs @ (gain[:, None] * aims) - counts / counts.sum()
+            leverages = inputs.square() @ gain + 1 / counts.sum()
+            yield targets - errors / (1 - leverages[:, None]).clamp(min=1e-9)
 
 
 def can_be_predicted(logits: Tensor, labels: Tensor) -> Tensor:
@@ -141,7 +147,8 @@ def least_loss(losses: Tensor) -> tuple[float, float]:
     return float(curve.min()), float(places[curve.argmin()].exp())
 
 
-def _fold_of(features: Tensor) -> Tensor:
-    """By a late digit of a projection, so that it does not matter which site has the image."""
-    direction = torch.arange(features.shape[1], dtype=features.dtype).square().sin()
-    return (features @ direction * 1000).floor().long() % _FOLDS
+def _shakes(features: Tensor, classes: int, step: int) -> Tensor:
+    """Of variance 1, and as good as random to whoever lacks the features. They follow from those
+    alone, so it does not matter which site has an image."""
+    directions = stream(0, "jitter", step).standard_normal((features.shape[1], classes))
+    return 2**0.5 * (features @ torch.from_numpy(directions) * 100).sin()

@@ -13,6 +13,7 @@ class DataFacts:
     Attributes:
         images: How many there are for training.
         notes: What the user should know about how they were read.
+        has_own_range: Whether `range` tells of their values, and not only of their type.
     """
 
     classes: list[str]
@@ -22,6 +23,7 @@ class DataFacts:
     levels: Levels
     label_fraction: float
     notes: list[str] = field(default_factory=list)
+    has_own_range: bool = False
 
     @property
     def range(self) -> tuple[float, float] | None:

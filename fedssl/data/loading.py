@@ -69,13 +69,16 @@ class Loader:
         self._found_range = False
 
     @property
+    def has_own_range(self) -> bool:
+        return self._found_range and self.levels.range not in (None, (0, 1), (0, 255))
+
+    @property
     def notes(self) -> list[str]:
         notes = [f"{item}, for one, {remark}." for remark, item in self._remarks.items()]
-        if self._found_range and self.levels.range not in (None, (0, 1), (0, 255)):
+        if self.has_own_range:
             low, high = self.levels.range or ()
             notes.append(
-                f"Raw values from {low:g} to {high:g} span black to white. That comes from all "
-                "clients' images, outside any privacy budget: --data.range sets it."
+                f"Raw values from {low:g} to {high:g} span black to white: --data.range sets that."
             )
         return notes
 

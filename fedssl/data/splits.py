@@ -156,6 +156,7 @@ class ImageData(Configurable, DataFacts):
         self.public = load_images(splits["public"], loader, public_source or title)
         self.public.labels.fill_(UNLABELLED)
         self.images, self.image_size, self.levels = len(self.train), size, loader.levels
+        self.has_own_range = loader.has_own_range
         if self.range:  # so that the run's stored options repeat it
             self.made_with["range"] = [float(end) for end in self.range]
         self.notes += [*loader.notes, *self._untrained_classes()]

@@ -146,7 +146,7 @@ class Answers:
             if self._receiving.drops_nonfinite and report.drop_if_broken(update, log):
                 yield None
             else:
-                report.add(update, log)
+                report.add(update, log, self._query.is_update)
                 yield update
 
     def _counted(self, queue: Sequence[Client]) -> Replies:

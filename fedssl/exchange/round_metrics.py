@@ -39,12 +39,12 @@ class RoundMetrics:
         """As it travels, before any step has decoded it."""
         self._totals["comm/bytes_up"] += senders * size_in_bytes(update.delta, update.extras)
 
-    def add(self, update: Update, log: TrainingLog) -> None:
+    def add(self, update: Update, log: TrainingLog, is_update: bool) -> None:
         length = self.length(update.delta)
         rest = {name: change for name, change in update.delta.items() if name not in self._trained}
         self._sizes += [(log, size) for size in (length, norm(rest), norm(update.extras))]
         self._sizes.append((log, update.weight))
-        if log.images:
+        if log.trained and is_update:
             self._totals.update({"train/clients": log.trained, "train/images": log.images})
             self._logged += [(name, log.rows, value) for name, value in log.metrics.items()]
             if update.delta and not log.is_sum:

@@ -70,8 +70,8 @@ class Federated(Configurable, Rounds):
         views: The augmentations; `Views()` by default.
         privacy: Differential privacy for each client; none by default.
         compression: How a client's update is made smaller; not at all by default.
-        secure_aggregation: Whether the server learns only the sum of the updates. A simulation
-            rounds them as a deployment does, but needs no masks.
+        secure_aggregation: Whether the server learns only the sum of the updates. That is the
+            default of a deployment. A simulation rounds them in the same way, but needs no masks.
         secure_threshold: The share of the cohort that must reply for that sum to be opened.
         clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
         participation: The share of the clients sampled each round. It replaces that number.
@@ -91,6 +91,8 @@ class Federated(Configurable, Rounds):
 
     # Whether client k is the data's site k.
     has_real_sites = True
+    # Whether the sites are on other machines.
+    is_deployed = False
 
     def __init__(
         self,
@@ -154,8 +156,10 @@ class Federated(Configurable, Rounds):
         self.account = None
         if privacy:
             name, has_statistics = type(self.algorithm).__name__, bool(self.trial.values)
-            sampled = self.clients_per_round, count
-            self.account = Account(privacy, *sampled, list(trained), name, has_statistics)
+            sampled, is_watched = (self.clients_per_round, count), self.is_deployed or elsewhere > 0
+            self.account = Account(
+                privacy, *sampled, list(trained), name, has_statistics, is_watched
+            )
         self._connect()
         self._check()
 
@@ -169,8 +173,8 @@ class Federated(Configurable, Rounds):
     def query_named(self, name: str) -> Query | None:
         """For a site on another machine, which answers only what its own code defines."""
         known = {query.name: query for query in (self._statistics, EMBEDDINGS_QUERY)}
-        task = getattr(self.algorithm, name, None)
-        return self.query_of(task) if task else known.get(name)
+        task = None if name.startswith("__") else getattr(self.algorithm, name, None)
+        return self.query_of(task) if callable(task) else known.get(name)
 
     def update_steps(self) -> Sequence[UpdateStep]:
         """All that an update goes through, in the order that a client applies it."""
@@ -179,7 +183,7 @@ class Federated(Configurable, Rounds):
     def run_algorithm(self, round: Round) -> Weights:
         if not round.progress.done and (frozen := frozen_tensors(self.method)):
             round.log("comm/frozen_bytes", size_in_bytes(frozen) * len(self.clients))
-        if not self.method.adapter.trains:
+        if not self.method.adapter.trains or (self.account and not self.account.open(round)):
             return {}
         if self.method.meets_cohort:
             share_embeddings(round)
@@ -293,17 +297,18 @@ class Federated(Configurable, Rounds):
         if not isinstance(self.compression, Uncompressed):
             compressing = Compressing(self.compression, trained, is_clipped=bool(self.privacy))
         if (threshold := self.secure_threshold) is not None:
-            secure = SecureSum(self.weights, trained, self.weigh, threshold, self.trial.metrics)
+            rules = threshold, self.trial.metrics, bool(self.privacy)
+            secure = SecureSum(self.weights, trained, self.weigh, *rules)
         self.protection = Protection(self.account, compressing, secure)
 
     def _check(self) -> None:
         algorithm, method, cohort = self.algorithm, self.method, self.clients_per_round
         if self.account:
-            check_private(self.account, algorithm, method, self.trial)
+            check_private(self.account, algorithm, method, self.trial, self.data)
         if secure := self.protection.secure_sum:
             compression = type(self.compression).__name__ if self.protection.compressing else None
             check_secure(secure, algorithm, compression, cohort)
-            if self.account:
+            if self.account and not self.account.is_watched:
                 check_secret_cohort(self.account, secure, self.dropout)
         if (flag := hidden_by(self.update_steps())) and self.drops_nonfinite:
             raise UsageError(

@@ -1,5 +1,6 @@
 """The settings that cannot go together, each refused in one line before training."""
 
+from fedssl.data.facts import DataFacts
 from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Account
 from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS, SecureSum
@@ -11,27 +12,36 @@ from fedssl.models import MomentVerification
 from fedssl.site.passes import Trial
 from fedssl.site.weights import split_weights
 
+_OFF = "or give --secure_aggregation false"
+
 
 def check_secure(step: SecureSum, algorithm: Average, compression: str | None, cohort: int) -> None:
     if cohort < FEWEST_CLIENTS:
         raise UsageError(
             f"--secure_aggregation cannot hide an update among {cohort}: have "
-            f"{FEWEST_CLIENTS} clients or more in --clients_per_round"
+            f"{FEWEST_CLIENTS} clients or more in --clients_per_round, {_OFF}"
         )
     if algorithm.needs_single_updates:
         raise UsageError(
             f"--secure_aggregation cannot cover --algorithm {type(algorithm).__name__}, as its "
-            "server needs single updates: use Average, FedProx or Scaffold"
+            f"server needs single updates: use Average, FedProx or Scaffold, {_OFF}"
         )
     if compression:
         raise UsageError(
             f"--secure_aggregation masks every value, which leaves --compression {compression} "
-            "nothing to save: drop one, or try --adapter LoRA"
+            f"nothing to save: try --adapter LoRA in its place, {_OFF}"
         )
 
 
-def check_private(account: Account, algorithm: Average, method: Method, trial: Trial) -> None:
+def check_private(
+    account: Account, algorithm: Average, method: Method, trial: Trial, data: DataFacts
+) -> None:
     name = type(method).__name__
+    if data.has_own_range:
+        raise UsageError(
+            "--privacy cannot cover a range of raw values that is found from the images: give "
+            "--data.range, such as 0,4095"
+        )
     if algorithm.needs_single_updates:
         raise account.refusal("its server needs_single_updates, not only their sum")
     if overrides(algorithm, Average, "client_methods", "scored_models"):

@@ -1,5 +1,5 @@
-"""The same training with the images staying at each site, as a Flower app.
+"""The same training with the images staying at each site, over Flower's Fleet API.
 
-`fedssl.flower.server:app` and `fedssl.flower.relay:app` are its two halves.
-`fedssl.flower.node:app` does a site's work without a resident worker.
+A kit runs `hub.py` and `server.py` at the server, and `client.py` at each site. On a Flower that
+is already there, `fedssl.flower.server:app` and `fedssl.flower.node:app` are an app's two halves.
 """

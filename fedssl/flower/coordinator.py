@@ -1,22 +1,22 @@
 """A federation whose clients are played by their own machines."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
 from fedssl.exchange.query import Delivery, Query
-from fedssl.exchange.steps.secure_sum import MOST_SITES
 from fedssl.federation import Average, Client, Federated, Weights
 from fedssl.federation.overriding import overrides
 from fedssl.flower.link import Link
 from fedssl.flower.records import COUNT
 from fedssl.flower.roster import Roster
+from fedssl.flower.terms import Terms
 from fedssl.flower.transport import FlowerTransport
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.methods import Method
 from fedssl.models import UserVerification
-from fedssl.options.layers import Layer
 from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
 
@@ -25,25 +25,25 @@ class Coordinator(Federated):
     """It knows who the sites are, and takes in those that come later.
 
     Args:
-        flags: What configures the sites.
         keep: The share of its images that each trains on.
         roster_file: Where to note the sites that join. With None, none may.
     """
+
+    is_deployed = True
 
     def __init__(
         self,
         link: Link,
         roster: Roster,
-        flags: Layer,
+        terms: Terms,
         keep: float,
-        quorum: float,
         roster_file: Path | None,
         **kwargs: Any,
     ) -> None:
         super().__init__(clients=roster.founders().clients(keep), **kwargs)
-        self.link, self.roster, self.flags = link, roster, flags
+        self.link, self.roster, self.terms = link, roster, terms
         self.keep, self.roster_file = keep, roster_file
-        self.transport = FlowerTransport(link, self, self._request, quorum)
+        self.transport = FlowerTransport(link, self, self._request, terms)
         self._turned_away: set[int] = set()
 
     def on_train_epoch_start(self) -> None:
@@ -79,9 +79,11 @@ class Coordinator(Federated):
         if obstacle:
             self._turned_away.add(node)
             print(f"Site {site} cannot join, as {obstacle}.", flush=True)
-        elif reply := self.link.ask(COUNT, {name: Payload({"flags": self.flags})}, 0).get(name):
+        elif reply := self.link.ask(COUNT, {name: Payload({"terms": asdict(self.terms)})}, 0).get(
+            name
+        ):
             assert self.roster_file is not None
-            self.roster = self.roster.joined_by(name, reply.facts, self.current_epoch)
+            self.roster = self.roster.joined_by(name, reply.facts["images"], self.current_epoch)
             self.roster.write(self.roster_file)
             print(f"Site {site} joins in round {self.current_epoch + 1}.", flush=True)
         else:  # reading its images may take longer than a round's deadline
@@ -89,16 +91,13 @@ class Coordinator(Federated):
 
     def _against_joining(self) -> str | None:
         obstacles = {
-            "join is false in the run config": self.roster_file is None,
+            "join is false in run.toml": self.roster_file is None,
             "--privacy counts on a fixed number of clients": self.privacy,
             "the --algorithm counts on a fixed set of clients": overrides(
                 self.algorithm, Average, "run_round", "send", "aggregate"
             ),
             "each client has a learned vector; use --method.user_vectors moments": isinstance(
                 getattr(self.method, "verifier", None), UserVerification
-            ),
-            f"--secure_aggregation takes {MOST_SITES} sites at most": (
-                self.secure_threshold and len(self.roster.names) >= MOST_SITES
             ),
         }
         return next((reason for reason, applies in obstacles.items() if applies), None)
@@ -109,12 +108,10 @@ class Coordinator(Federated):
         if known is None or known.answer != query.answer:
             raise UsageError(self._refusal(f"its task {query.name} is no method of its class"))
         return VisitRequest(
-            flags=self.flags,
             scaling=getattr(self.method.encoder, "scaling", {}),
             run=self.roster.run,
             client=client.id,
             clients=len(self.clients),
-            checksum=self.roster.checksums[client.id],
             done=at.done,
             rounds=at.total,
             task=query.name,

@@ -1,7 +1,8 @@
-"""The certificate by which sites know the server, and the keys by which it knows them."""
+"""The certificates by which sites know the server, and the keys by which it knows them."""
 
 import ipaddress
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -11,29 +12,47 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_pem_private_key,
 )
 
-DAYS_VALID = 365
+DAYS_VALID, _DAYS_OF_AUTHORITY = 365, 3650
+_AUTHORITY = x509.Name.from_rfc4514_string("CN=fedssl authority")
+Pair = tuple[bytes, bytes]
 
 
-def server_keys(host: str) -> tuple[bytes, bytes]:
-    """A private key and its self-signed certificate, for this host and for loopback."""
-    key, now = ec.generate_private_key(ec.SECP384R1()), datetime.now(UTC)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedssl")])
+def authority_keys() -> Pair:
+    """A private key and its certificate. Sites trust that, so a renewal need not reach them."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    signs_certificates = x509.KeyUsage(*[False] * 5, True, True, False, False)
+    powers = [x509.BasicConstraints(ca=True, path_length=0), signs_certificates]
+    return _certified(key, _AUTHORITY, key, _DAYS_OF_AUTHORITY, powers)
+
+
+def server_keys(host: str, authority_key: bytes) -> Pair:
+    """A private key and its certificate for this host."""
+    key, name = ec.generate_private_key(ec.SECP384R1()), x509.Name.from_rfc4514_string("CN=fedssl")
     hosts = x509.SubjectAlternativeName(map(_named, dict.fromkeys([host, "127.0.0.1"])))
-    period = now - timedelta(days=1), now + timedelta(days=DAYS_VALID)  # clocks differ
-    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
-    builder = builder.not_valid_before(period[0]).not_valid_after(period[1])
-    certificate = builder.add_extension(hosts, critical=False).sign(key, hashes.SHA256())
-    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return private, certificate.public_bytes(Encoding.PEM)
+    return _certified(key, name, load_pem_private_key(authority_key, None), DAYS_VALID, [hosts])
 
 
-def site_keys() -> tuple[bytes, bytes]:
+def site_keys() -> Pair:
     """A private key and its public one, as `ssh-keygen -t ecdsa -b 384` writes them."""
     key = ec.generate_private_key(ec.SECP384R1())
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
     return private, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+
+
+def _certified(key: Any, name: x509.Name, signer: Any, days: int, extensions: list[Any]) -> Pair:
+    now, serial = datetime.now(UTC), x509.random_serial_number()
+    builder = x509.CertificateBuilder(_AUTHORITY, name, key.public_key(), serial)
+    builder = builder.not_valid_before(now - timedelta(days=1))  # clocks differ
+    builder = builder.not_valid_after(now + timedelta(days=days))
+    own = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
+    issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    for extension in [*extensions, own, issuer]:
+        builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return private, builder.sign(signer, hashes.SHA256()).public_bytes(Encoding.PEM)
 
 
 def _named(host: str) -> x509.GeneralName:

@@ -1,72 +1,78 @@
 """The folders with which a server and its sites start: keys, settings and a few short scripts."""
 
 import json
+import os
 import re
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from multiprocessing.managers import BaseManager
 from pathlib import Path
+from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.flower.keys import server_keys, site_keys
+from fedssl.flower.keys import authority_keys, server_keys, site_keys
+from fedssl.flower.terms import Terms
 
-FIRST_SITE_PORT = 9094
-
-_OPENING = """\
+SOCKET = "hub.socket"
+# By the role's command, its actions. Each has a script.
+ACTIONS = {
+    "server": {
+        "start": "Listens for the sites, and keeps running.",
+        "run": "Trains, with the settings in run.toml. To go on with a run: --resume run",
+        "register": "Adds a site of the given name, and lists those that are admitted.",
+        "renew": "Makes a new certificate, which the sites accept as it is.",
+    },
+    "site": {
+        "start": "Answers the server, as far as site.toml allows, and keeps running.",
+        "review": "Shows what the run asks of this site, and what site.toml refuses.",
+    },
+}
+_SCRIPT = """\
 #!/bin/sh
 # {purpose}
-set -e
-here=$(cd "$(dirname "$0")" && pwd)
-export FLWR_HOME="$here/.flwr" FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
-export FLWR_SUPEREXEC_TASK_POLL_INTERVAL="${{FLWR_SUPEREXEC_TASK_POLL_INTERVAL:-0.2}}"
+cd "$(dirname "$0")" && exec fedssl {role} {action} "$@"
 """
-_START_SERVER = """\
-exec flower-superlink --host {listen} --port {port} --database "$here/flower.db" \\
-  --ssl-certfile "$here/server.pem" --ssl-ca-certfile "$here/server.pem" \\
-  --ssl-keyfile "$here/server.key" --enable-supernode-auth \\
-  --disable-runtime-dependency-installation "$@"
-"""
-# Flower wants the whole path of the certificate, which is known only where the script runs.
-_CONNECT = """\
-mkdir -p "$FLWR_HOME"
-printf '[superlink.sites]\\naddress = "127.0.0.1:{port}"\\nroot-certificates = "%s"\\n' \\
-  "$(printf %s "$here/server.pem" | sed 's/["\\\\]/\\\\&/g')" > "$FLWR_HOME/config.toml"
-"""
-_REGISTER = """\
-[ $# -gt 0 ] || set -- "$here"/sites/*.pub
-for key; do flwr supernode register "$key" sites; done
-"""
-_RUN = 'exec flwr run "$here/app" sites --stream --run-config "$here/run.toml"\n'
-_START_SITE = """\
-exec flower-supernode --superlink {host}:{port} --port {own_port} \\
-  --root-certificates "$here/server.pem" --auth-supernode-private-key "$here/site.key" \\
-  --node-config "$here/site.toml" "$@"
-"""
-_APP = """\
-[project]
-name = "fedssl-sites"
-version = "1.0.0"
-description = "Trains one encoder across the sites."
-license = "MIT"
-dependencies = []
+_UNIT = """\
+# For this folder as /opt/fedssl/{role}, owned by the user fedssl, beside /opt/fedssl/venv.
+[Unit]
+Description={purpose}
+Wants=network-online.target
+After=network-online.target{after}
 
-[tool.flwr.app]
-publisher = "fedssl"
-
-[tool.flwr.app.components]
-serverapp = "fedssl_server:app"
-clientapp = "fedssl_site:app"
-
-[tool.flwr.app.config]
+[Service]
+User=fedssl
+ExecStart=/opt/fedssl/{role}/{action}.sh
+Restart={restart}
+RestartSec=10
+Environment=PATH=/opt/fedssl/venv/bin:/usr/bin:/bin HOME=/opt/fedssl/{role}
+UMask=0077
+NoNewPrivileges=yes
+PrivateTmp=yes
+ProtectSystem=strict
+ReadWritePaths=/opt/fedssl/{role}
+"""
+_POLICY = """
+# What this site allows. ./review.sh holds a run against it.
+masking = true
+fewest_sites = 3
+queries = ["training", "statistics", "classifier"]
+approved = []
 """
 
-Settings = Mapping[str, str | float | bool]
+Settings = Mapping[str, Any]
+
+
+class Switchboard(BaseManager):
+    """How a run calls the hub."""
 
 
 @dataclass(frozen=True)
 class Kit:
-    """`server/` stays with the server, and each folder in `sites/` goes to its site."""
+    """`server` stays with the server, and each folder in `sites` goes to its site."""
 
-    folder: Path
+    server: Path
+    sites: Path
     host: str
     port: int
 
@@ -75,62 +81,73 @@ class Kit:
             raise UsageError(f"--host {self.host!r} is no host: give a name or an IPv4 address")
 
     @property
-    def server(self) -> Path:
-        return self.folder / "server"
+    def interface(self) -> str:
+        return "127.0.0.1" if self.host in ("127.0.0.1", "localhost") else "0.0.0.0"
 
     def site(self, name: str) -> Path:
-        safe = re.sub(r"^\.|[/\\\0%]", lambda found: f"%{ord(found[0]):02X}", name)
-        return self.folder / "sites" / safe
+        return self.sites / re.sub(r"^\.|[/\\\0%]", lambda found: f"%{ord(found[0]):02X}", name)
 
-    def write_server(self, run: Settings, modules: Mapping[str, bytes]) -> None:
-        """`run` is the run config, and `modules` the user's own, which Flower sends to sites."""
-        key, certificate = server_keys(self.host)
-        listen = "127.0.0.1" if self.host in ("127.0.0.1", "localhost") else "0.0.0.0"
-        start = _START_SERVER.format(listen=listen, port=self.port)
-        connect = _CONNECT.format(port=self.port)
-        _write(self.server / "server.key", key, mode=0o600)
-        _write(self.server / "server.pem", certificate)
-        _write(self.server / "run.toml", _toml(run))
-        _script(self.server / "start.sh", "Starts the server, and keeps running.", start)
-        _script(self.server / "register.sh", "Admits these keys, or all.", connect + _REGISTER)
-        _script(self.server / "run.sh", "Trains, with the settings in run.toml.", connect + _RUN)
-        app = {
-            **modules,
-            "pyproject.toml": _APP.encode() + _toml({**run, "flags": ""}),
-            "fedssl_server.py": naming_app("fedssl.flower.server").encode(),
-            "fedssl_site.py": naming_app("fedssl.flower.relay").encode(),
-        }
-        for name, content in app.items():
-            _write(self.server / "app" / name, content)
+    def write_server(self, run: Settings, terms: Terms, files: Mapping[str, bytes]) -> None:
+        """`files` are the config and the user's own modules."""
+        key, certificate = authority_keys()
+        own = {"authority.key": key, "authority.pem": certificate, "run.toml": _toml(run)}
+        own["server.toml"] = _toml({"host": self.host, "port": self.port})
+        _write_folder(self.server, "server", {**files, **own})
+        _write(self.server / "terms.json", terms.as_file())
+        self.renew()
 
-    def write_site(self, name: str, settings: Settings, own_port: int = FIRST_SITE_PORT) -> None:
-        """`settings` is its node config, and `own_port` one that it opens to itself."""
+    def renew(self) -> None:
+        key, certificate = server_keys(self.host, (self.server / "authority.key").read_bytes())
+        _write(self.server / "server.key", key)
+        _write(
+            self.server / "server.pem", certificate + (self.server / "authority.pem").read_bytes()
+        )
+
+    def write_site(self, name: str, settings: Settings, policy: Settings | None = None) -> None:
+        """Without `policy`, it has the strict one."""
         folder, (private, public) = self.site(name), site_keys()
-        start = _START_SITE.format(host=self.host, port=self.port, own_port=own_port)
-        _write(folder / "site.key", private, mode=0o600)
-        _write(folder / "server.pem", (self.server / "server.pem").read_bytes())
-        _write(folder / "site.toml", _toml({"name": name, **settings}))
-        _script(folder / "start.sh", "Starts the site, with the settings in site.toml.", start)
+        text = _toml({"name": name, "server": f"{self.host}:{self.port}", **settings})
+        files = {
+            "site.key": private,
+            "site.toml": text + (_POLICY.encode() if policy is None else _toml(policy)),
+            "server.pem": (self.server / "authority.pem").read_bytes(),
+            "terms.json": (self.server / "terms.json").read_bytes(),
+        }
+        _write_folder(folder, "site", files)
         _write(self.server / "sites" / f"{folder.name}.pub", public)
 
 
-def naming_app(module: str) -> str:
-    """Flower reads the text for the name, and does not count an import alone."""
-    return f'from {module} import app\n\n__all__ = ["app"]\n'
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"cannot read {path} ({error}): mend it, or run this in its folder of the kit"
+        ) from error
 
 
 def _toml(settings: Settings) -> bytes:
-    lines = (
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()
-    )
+    lines = (f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in settings.items())
     return "".join(lines).encode()
 
 
-def _script(path: Path, purpose: str, lines: str) -> None:
-    _write(path, (_OPENING.format(purpose=purpose) + lines).encode(), mode=0o755)
+def _write_folder(folder: Path, role: str, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        _write(folder / name, content)
+    for action, purpose in ACTIONS[role].items():
+        words = {"role": role, "action": action, "purpose": purpose}
+        _write(folder / f"{action}.sh", _SCRIPT.format(**words).encode(), 0o700)
+        if action == "start":
+            unit = _UNIT.format(**words, after="", restart="always")
+            unit += "\n[Install]\nWantedBy=multi-user.target\n"
+            _write(folder / f"fedssl-{role}.service", unit.encode())
+        elif action == "run":
+            unit = _UNIT.format(**words, after=" fedssl-server.service", restart="no")
+            _write(folder / "fedssl-run.service", unit.encode())
 
 
-def _write(path: Path, content: bytes, mode: int = 0o644) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch(mode, exist_ok=False)
-    path.write_bytes(content)
+def _write(path: Path, content: bytes, mode: int = 0o600) -> None:
+    for folder in reversed([each for each in path.parents if not each.exists()]):
+        folder.mkdir(0o700)
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)

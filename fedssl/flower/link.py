@@ -1,20 +1,24 @@
-"""The sites by name, over Flower's grid, whose node ids change when a node starts again."""
+"""The sites by name, over a grid of Flower's nodes."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Message as Envelope
-from flwr.common.constant import ErrorCode
-from flwr.serverapp import Grid
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.supercore.task_identity import TaskIdentity
 
 from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
 from fedssl.flower.records import HELLO
 from fedssl.flower.spool import Spool
 from fedssl.flower.wire import Payload
+from fedssl.options.limits import Count, NonNegative, Positive, Range, Share, check_fields
 from fedssl.runtime.text import printable
 from fedssl.version import __version__
 
+MAJORITY = 0.51
 _CAUSES = {
     ErrorCode.INVALID_FAB: (
         "refused the app: its --trusted-entities accepts only signed apps, and no local one"
@@ -27,58 +31,70 @@ _CAUSES = {
 _PULLED_AT_ONCE = 2  # and so held in memory
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """`run.toml`. docs/sites.md says what each setting means."""
+
+    flags: str = ""
+    sites: Count[int] = 3
+    timeout: Positive[float] = 3600
+    quorum: Share[float] = MAJORITY
+    deadline: NonNegative[float] = 0
+    join: bool = True
+    at_once: NonNegative[int] = 0
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        Range(at_most=self.timeout).check("deadline", self.deadline)
+
+
 class Link:
-    """Asks sites, and waits at most `timeout` seconds for their replies.
+    """Asks sites, and waits for their replies as the rules say.
 
     Args:
-        deadline: The seconds after which it stops waiting if enough sites have replied.
-        at_once: The most sites that work on a message at a time; 0 for all.
+        grid: A `Hub`, which knows each node's name by its key, or Flower's own grid.
     """
 
-    def __init__(
-        self, grid: Grid, timeout: float, deadline: float | None = None, at_once: int = 0
-    ) -> None:
-        self.grid, self.timeout, self.deadline = grid, timeout, deadline or timeout
-        self.at_once = at_once
+    def __init__(self, grid: Any, rules: Rules) -> None:
+        self.grid, self.rules = grid, rules
         self._names: dict[int, str] = {}
         self._failing: set[int] = set()
-        self._mismatched: dict[int, str] = {}
+        self._turned_away: dict[int, str] = {}
+
+    def begin(self) -> None:
+        """At a hub, this ends any run before. Flower's own grid comes with its run."""
+        if hasattr(self.grid, "begin"):
+            TaskIdentity.run_id, TaskIdentity.node_id = self.grid.begin(), SUPERLINK_NODE_ID
+            TaskIdentity.task_id = 0
 
     def wait_for(self, nodes: int) -> None:
-        deadline = time.monotonic() + self.timeout
+        deadline = time.monotonic() + self.rules.timeout
         while (found := len(list(self.grid.get_node_ids()))) < nodes:
             if time.monotonic() > deadline:
                 raise UsageError(
-                    f"{found} of {nodes} sites are connected after {self.timeout:g} s: start "
-                    "their SuperNodes, or change sites or timeout in the run config"
+                    f"{found} of {nodes} sites are connected after {self.rules.timeout:g} s: start "
+                    "the others, or change sites or timeout in run.toml"
                 )
-            time.sleep(1)
+            time.sleep(0.2)
 
-    def greet(self, with_classes: bool = False, is_founding: bool = False) -> list[Payload]:
-        """Learn the names of the nodes that are new. Returns their replies.
+    def greet(self, is_founding: bool = False) -> None:
+        """Learn the names of the nodes that are new, or that were turned away the last time.
 
-        A node of another version is left out. It stops a run that is founding, or has no other.
+        One that does not fit stops a run that is founding, or has no other.
         """
-        greeted = self._names.keys() | self._mismatched.keys()
-        new = [node for node in self.grid.get_node_ids() if node not in greeted]
-        asked = dict.fromkeys(new, Payload({"with_classes": with_classes}))
-        hellos = []
-        for node, reply in self._send(HELLO, asked, enough=0 if self._names else len(new)):
-            hello = Payload.unpack(reply.content)
-            name, version = hello.facts["name"], hello.facts["version"]
-            if version == __version__:
+        new = [node for node in self.grid.get_node_ids() if node not in self._names]
+        asked = dict.fromkeys(new, Payload({}))
+        for node, hello in self._send(HELLO, asked, enough=0 if self._names else len(new)):
+            name = hello.facts["name"]
+            if not (fault := self._against(node, name, hello.facts["version"])):
                 self._names[node] = name
-                hellos.append(hello)
-            else:
-                self._mismatched[node] = printable(
-                    f"{name} has fedssl {version}, and the server {__version__}: "
-                    "install the same on both"
-                )
-                print(f"Site {self._mismatched[node]}.", flush=True)
-        self._failing |= self._mismatched.keys()
-        if self._mismatched and (is_founding or not self.online()):
-            raise UsageError(f"site {next(iter(self._mismatched.values()))}")
-        return hellos
+                self._turned_away.pop(node, None)
+            elif self._turned_away.get(node) != (line := printable(f"{name} {fault}")):
+                self._turned_away[node] = line
+                print(f"Site {line}.", flush=True)
+        self._failing |= self._turned_away.keys()
+        if self._turned_away and (is_founding or not self.online()):
+            raise UsageError(f"site {next(iter(self._turned_away.values()))}")
 
     def online(self) -> dict[int, str]:
         """The nodes that have been greeted and are still there, oldest first."""
@@ -86,45 +102,63 @@ class Link:
         return {node: name for node, name in self._names.items() if node in there}
 
     def ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> Spool:
-        """The replies of the sites that gave one. Of two nodes with one name, the newer counts."""
-        nodes = {name_key(name): node for node, name in self.online().items()}
+        """The replies of the sites that gave one."""
+        nodes = {name_key(name): node for node, name in reversed(self.online().items())}
         sites = {nodes[name_key(site)]: site for site in payloads if name_key(site) in nodes}
         asked, replies = {node: payloads[site] for node, site in sites.items()}, Spool()
         for node, reply in self._send(kind, asked, len(asked) if enough is None else enough):
-            replies.put(sites[node], reply.content)
+            replies[sites[node]] = reply
         return replies
+
+    def _against(self, node: int, name: str, version: str) -> str | None:
+        admitted = self.grid.names().get(node) if hasattr(self.grid, "names") else name
+        if admitted != name:
+            return f"has the key of {admitted}: correct name in its site.toml"
+        if name_key(name) in map(name_key, self.online().values()):
+            return "and another share a name: set name in the settings of one"
+        if version != __version__:
+            return f"has fedssl {version}, and the server {__version__}: install the same on both"
+        return None
 
     def _send(
         self, kind: str, payloads: Mapping[int, Payload], enough: int
-    ) -> Iterator[tuple[int, Envelope]]:
+    ) -> Iterator[tuple[int, Payload]]:
+        timeout, at_once = self.rules.timeout, self.rules.at_once
         unasked, waiting, replied = list(payloads), dict[str, int](), set()
-        fault = f"none replied within the timeout of {self.timeout:g} s"
+        fault = f"none replied within the timeout of {timeout:g} s"
         started = last_asked = time.monotonic()
         while unasked or waiting:
-            while unasked and len(waiting) < (self.at_once or len(payloads)):
+            while unasked and len(waiting) < (at_once or len(payloads)):
                 node = unasked.pop(0)
-                envelope = Envelope(payloads[node].pack(), node, kind, ttl=self.timeout)
+                envelope = Envelope(payloads[node].pack(), node, kind, ttl=timeout)
                 waiting |= dict.fromkeys(self.grid.push_messages([envelope]), node)
                 last_asked = time.monotonic()
-            for reply in self._pull(list(waiting)):
-                node = waiting.pop(reply.metadata.reply_to_message_id)
-                if reply.has_content():
+            for envelope in self._pull(list(waiting)):
+                node = waiting.pop(envelope.metadata.reply_to_message_id)
+                if isinstance(reply := _opened(envelope), Payload):
                     replied.add(node)
                     yield node, reply
                 else:
-                    cause = _CAUSES.get(reply.error.code, f"gave {reply.error.reason}")
-                    fault = printable(f"{self._names.get(node, node)} {cause}")
+                    fault = printable(f"{self._names.get(node, node)} {reply}")
                     print(f"Site {fault}", flush=True)
-            if unasked and len(waiting) < self.at_once:
+            if unasked and len(waiting) < at_once:
                 continue
-            waited = time.monotonic() - last_asked
-            if waited > (self.deadline if len(replied) >= enough else self.timeout):
+            patience = (self.rules.deadline if len(replied) >= enough else 0) or timeout
+            if time.monotonic() - last_asked > patience:
                 break
-            time.sleep(bool(waiting) * min(0.05 + (time.monotonic() - started) / 50, 2))
+            time.sleep(bool(waiting) * min(0.03 + (time.monotonic() - started) / 50, 2))
         self._failing = (self._failing | payloads.keys()) - replied - set(unasked)
         if payloads and (online := set(self.grid.get_node_ids())) and online <= self._failing:
             raise UsageError(f"every site failed: {fault}")
 
-    def _pull(self, ids: list[str]) -> Iterator[Envelope]:
+    def _pull(self, ids: list[str]) -> Iterable[Envelope]:
         for start in range(0, len(ids), _PULLED_AT_ONCE):
             yield from self.grid.pull_messages(ids[start : start + _PULLED_AT_ONCE])
+
+
+def _opened(envelope: Envelope) -> Payload | str:
+    """Its content, or why it has none."""
+    if not envelope.has_content():
+        return _CAUSES.get(envelope.error.code, f"gave {envelope.error.reason}")
+    reply = Payload.unpack(envelope.content)
+    return f"refused, as {reply.facts['refused']}" if "refused" in reply.facts else reply

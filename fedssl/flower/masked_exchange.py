@@ -1,10 +1,11 @@
 """The server's side of secure aggregation: the three messages around the one that is masked."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+import random
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
+from fedssl.exchange.steps.secure_sum import LARGEST_GROUP
 from fedssl.flower.masking import unmask
 from fedssl.flower.records import KEYS, SHARE, UNMASK
 from fedssl.flower.wire import Payload
@@ -15,32 +16,52 @@ Ask = Callable[[str, Mapping[str, Payload], int], BySite]
 
 
 def ask_masked(
-    ask: Ask, kind: str, payloads: Mapping[str, Payload], threshold: int, enough: int
+    ask: Ask, kind: str, payloads: Mapping[str, Payload], fewest: int, enough: int
 ) -> BySite:
-    """Replies whose tensors mean nothing but in their sum; none if under `threshold` came."""
+    """Replies whose tensors mean nothing but in their sum; none if under `fewest` came."""
     about = {key: next(iter(payloads.values())).facts[key] for key in ("run", "round")}
 
     def stage(kind: str, facts: Mapping[str, dict[str, Any]], enough: int) -> dict[str, Any]:
-        if len(facts) < threshold:
+        if len(facts) < fewest:
             return {}
         asked = {site: Payload(about | own) for site, own in facts.items()}
         return {site: reply.facts["masking"] for site, reply in ask(kind, asked, enough).items()}
 
     keys = stage(KEYS, {site: {} for site in payloads}, enough)
-    invitation = {"keys": keys, "threshold": threshold}
-    sealed = stage(SHARE, {site: invitation | {"me": site} for site in keys}, enough)
-    if len(sealed) < threshold:
+    groups = groups_of(list(keys))
+    threshold = fewest if len(keys) <= LARGEST_GROUP else (LARGEST_GROUP + 1) // 2
+    invitations = {
+        site: {"me": site, "threshold": threshold, "keys": {other: keys[other] for other in group}}
+        for site, group in groups.items()
+    }
+    if len(sealed := stage(SHARE, invitations, enough)) < fewest:
         return {}
     asked = {}
     for site in sealed:
-        letters = {sender: theirs[site] for sender, theirs in sealed.items()}
+        letters = {sender: sealed[sender][site] for sender in groups[site] if sender in sealed}
         asked[site] = replace(payloads[site], facts=payloads[site].facts | {"sealed": letters})
     replies = ask(kind, asked, enough)
-    survivors = list(replies)
-    revealed = stage(UNMASK, {site: {"survivors": survivors} for site in survivors}, threshold)
-    if len(revealed) < threshold:
+    near = {site: [other for other in groups[site] if other in replies] for site in sealed}
+    waited_for = fewest if len(keys) <= LARGEST_GROUP else len(replies)
+    revealed = stage(UNMASK, {site: {"survivors": near[site]} for site in replies}, waited_for)
+    shares = {site: [revealed[o][site] for o in near[site] if o in revealed] for site in sealed}
+    if min(map(len, shares.values())) < threshold:
         return {}
-    first = replies[survivors[0]]
-    unmask(first.tensors(), keys, survivors, list(islice(revealed.values(), threshold)))
-    replies[survivors[0]] = first
+    first = replies[site := next(iter(replies))]
+    unmask(first.tensors(), keys, near, {site: own[:threshold] for site, own in shares.items()})
+    replies[site] = first
     return replies
+
+
+def groups_of(sites: Sequence[str]) -> dict[str, list[str]]:
+    """Those with whom each site shares masks, itself among them.
+
+    Very many sites stand in a ring, so the groups overlap and only the sum of all can be opened.
+    """
+    if len(sites) <= LARGEST_GROUP:
+        return {site: list(sites) for site in sites}
+    ring, reach = random.SystemRandom().sample(sites, len(sites)), (LARGEST_GROUP - 1) // 2
+    return {
+        site: [ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)]
+        for place, site in enumerate(ring)
+    }

@@ -1,4 +1,4 @@
-"""The masks of SecAgg+ (Bell et al., 2020), with every site a neighbour of every other.
+"""The masks of SecAgg+ (Bell et al., 2020), which a site shares with those of its group.
 
 Key agreement, encryption and secret sharing are Flower's. Its masks are not used, as it folds each
 seed to 32 bits for a Mersenne Twister. It all assumes a server that follows the protocol.
@@ -103,15 +103,23 @@ class Masker:
 
 
 def unmask(
-    tensors: Weights, keys: Keys, survivors: Collection[str], revealed: list[dict[str, str]]
+    tensors: Weights,
+    keys: Keys,
+    survivors: Mapping[str, Collection[str]],
+    shares: Mapping[str, list[str]],
 ) -> None:
-    """The server's half: take from these tensors all the masks that would stay in the sum."""
-    for site in revealed[0]:
-        secret = combine_shares([bytes.fromhex(shares[site]) for shares in revealed])
-        if site in survivors:
+    """The server's half: take from these tensors all the masks that would stay in the sum.
+
+    Args:
+        survivors: For each site that masked or was to, those of its group whose replies came.
+        shares: Enough of each such site's secret.
+    """
+    for site, near in survivors.items():
+        secret = combine_shares(list(map(bytes.fromhex, shares[site])))
+        if site in near:
             add_mask(tensors, secret, -1)
             continue
-        for survivor in survivors:
+        for survivor in near:
             seed = urlsafe_b64decode(_agreed(int.from_bytes(secret), keys[survivor]["masks"]))
             add_mask(tensors, seed, -_sign(survivor, site))
 

@@ -1,14 +1,11 @@
 """Who takes part in a deployed run, as kept in its folder."""
 
-import copy
 import json
 import secrets
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,13 +15,13 @@ from fedssl.federation import Client
 from fedssl.federation.subsets import kept_count
 from fedssl.flower.link import Link
 from fedssl.flower.records import COUNT
+from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload
-from fedssl.options.layers import Layer
 from fedssl.runtime.files import check_format, replacing
-from fedssl.runtime.text import listed
 from fedssl.storage import FORMAT_VERSION
 
-SetRange = Callable[[list[float]], object]
+# The run's terms, with this range of raw values if one is given.
+WithRange = Callable[[list[float] | None], Terms]
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,8 @@ class Roster:
 
     Attributes:
         run: Tells this run's states from another's at the sites.
+        images: How many each site trains on; 0 under privacy, where it does not tell.
+        checksums: Empty since the sites keep theirs, but part of an older run's fingerprint.
         joined: For each site that came later, and so stands last, the rounds done by then.
     """
 
@@ -55,52 +54,31 @@ class Roster:
 
     def clients(self, keep: float) -> list[Client]:
         """Each one's rows are those of its own site."""
-        return [Client(id, np.arange(kept_count(keep, n))) for id, n in enumerate(self.images)]
+        return [
+            Client(id, np.arange(n and kept_count(keep, n))) for id, n in enumerate(self.images)
+        ]
 
     def fingerprint(self) -> int:
         founding = {key: value for key, value in asdict(self.founders()).items() if key != "joined"}
         return zlib.crc32(json.dumps(founding).encode())
 
-    def joined_by(self, name: str, counted: Mapping[str, Any], done: int) -> "Roster":
-        images = [*self.images, counted["images"]]
-        checksums = [*self.checksums, counted["checksum"]]
+    def joined_by(self, name: str, images: int, done: int) -> "Roster":
         joined = [*self.joined, max([done, *self.joined])]
-        return Roster(self.run, [*self.names, name], images, checksums, self.classes, joined)
+        return replace(
+            self, names=[*self.names, name], images=[*self.images, images], joined=joined
+        )
 
     @classmethod
-    def call(
-        cls,
-        link: Link,
-        sites: int,
-        classes: list[str] | None,
-        flags: Callable[[list[str]], Layer],
-        set_range: SetRange = id,
-    ) -> "Roster":
-        """Ask twice, as a site's splits depend on the classes of all."""
-        hellos = [reply.facts for reply in link.greet(classes is None, is_founding=True)]
-        given = [hello["name"] for hello in hellos]
-        if len(names := in_order(given)) < len(given):
-            raise UsageError(
-                f"two of the sites {listed(sorted(given))} share a name: set name in --node-config"
-            )
-        if classes is None:
-            classes = in_order(name for hello in hellos for name in hello["classes"])
-        counts = _counts(link, names, partial(flags, classes), set_range)
-        if len(counts) < sites:
+    def call(cls, link: Link, classes: list[str], terms: WithRange) -> "Roster":
+        link.greet(is_founding=True)
+        counts = count_images(link, in_order(link.online().values()), terms)
+        if len(counts) < (sites := link.rules.sites):
             raise UsageError(f"only {len(counts)} of {sites} sites could start: see their logs")
-        images, checksums = ([each[k] for each in counts.values()] for k in ("images", "checksum"))
-        return cls(secrets.randbits(48), list(counts), images, checksums, classes)
+        return cls(secrets.randbits(48), list(counts), list(counts.values()), [], classes)
 
-    def counted_again(
-        self, link: Link, flags: Callable[[], Layer], set_range: SetRange
-    ) -> "Roster":
-        counts, roster = _counts(link, self.names, flags, set_range), copy.deepcopy(self)
-        for id, name in enumerate(self.names):
-            if name in counts:
-                roster.images[id], roster.checksums[id] = (
-                    counts[name][k] for k in ("images", "checksum")
-                )
-        return roster
+    def counted_again(self, link: Link, terms: WithRange) -> "Roster":
+        counts = dict(zip(self.names, self.images, strict=True))
+        return replace(self, images=[*(counts | count_images(link, self.names, terms)).values()])
 
     @classmethod
     def read(cls, path: Path) -> "Roster":
@@ -117,14 +95,9 @@ class Roster:
             file.write(json.dumps(stored, indent=2).encode() + b"\n")
 
 
-def _counts(
-    link: Link, names: list[str], flags: Callable[[], Layer], set_range: SetRange
-) -> dict[str, dict[str, Any]]:
-    """If the sites find ranges for their raw values, all count again with one that spans them."""
-    replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags()})))
-    found = [reply.facts.get("range") for reply in replies.values()]
-    if ranges := list(filter(None, found)):
-        set_range(agreed := [min(r[0] for r in ranges), max(r[1] for r in ranges)])
-        if found != [agreed] * len(found):
-            replies = link.ask(COUNT, dict.fromkeys(names, Payload({"flags": flags()})))
-    return {name: replies[name].facts for name in names if name in replies}
+def count_images(link: Link, names: list[str], terms: WithRange) -> dict[str, int]:
+    """If the sites find ranges for their raw values, all are then given one that spans them."""
+    replies = link.ask(COUNT, dict.fromkeys(names, Payload({"terms": asdict(terms(None))})))
+    if ranges := [found for reply in replies.values() if (found := reply.facts.get("range"))]:
+        terms([min(low for low, _ in ranges), max(high for _, high in ranges)])
+    return {name: replies[name].facts.get("images", 0) for name in names if name in replies}

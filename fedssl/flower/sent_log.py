@@ -27,6 +27,6 @@ def log_sent(path: Path, kind: str, round: int | None, reply: Payload) -> None:
         "tensors": tensors,
         "format_version": FORMAT_VERSION,
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
         print(json.dumps(entry), file=file)

@@ -1,45 +1,44 @@
 """The replies of one exchange, which wait on the disk so that memory ignores their number."""
 
+import secrets
 import tempfile
 from collections.abc import Iterator, MutableMapping
-from pathlib import Path
 
-from flwr.app import RecordDict
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 
 from fedssl.flower.records import from_bytes, to_bytes
 from fedssl.flower.wire import Payload
 
 
 class Spool(MutableMapping[str, Payload]):
-    """By the site's name. Each lookup reads the reply anew."""
+    """By the site's name. The file has no name, and each reply's key is only in memory."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="fedssl-replies-")
-        self._files: dict[str, Path] = {}
-        self._written = 0
-
-    def put(self, site: str, content: RecordDict) -> None:
-        self._written += 1
-        self._files[site] = Path(self._folder.name, str(self._written))
-        self._files[site].write_bytes(to_bytes(content))
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: dict[str, tuple[int, int, Cipher]] = {}
 
     def __setitem__(self, site: str, reply: Payload) -> None:
-        self.put(site, reply.pack())
+        cipher = Cipher(ChaCha20(secrets.token_bytes(32), bytes(16)), mode=None)
+        start, content = self._file.seek(0, 2), cipher.encryptor().update(to_bytes(reply.pack()))
+        self._places[site] = start, self._file.write(content), cipher
 
     def __getitem__(self, site: str) -> Payload:
-        return Payload.unpack(from_bytes(self._files[site].read_bytes()))
+        start, length, cipher = self._places[site]
+        self._file.seek(start)
+        return Payload.unpack(from_bytes(cipher.decryptor().update(self._file.read(length))))
 
     def __delitem__(self, site: str) -> None:
-        self._files.pop(site).unlink()
+        del self._places[site]
 
     def __contains__(self, site: object) -> bool:
-        return site in self._files
+        return site in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._places)
 
     def __del__(self) -> None:
-        self._folder.cleanup()
+        self._file.close()

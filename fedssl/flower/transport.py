@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from fedssl.errors import UsageError
@@ -12,6 +12,7 @@ from fedssl.federation import Client, Federated, Update
 from fedssl.flower.link import Link
 from fedssl.flower.masked_exchange import BySite, ask_masked
 from fedssl.flower.records import ROW, SUMS, VISIT
+from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models.freezing import frozen_tensors
 from fedssl.runtime.text import listed
@@ -27,7 +28,6 @@ class FlowerTransport:
 
     Args:
         request: What a client's site needs to know for one delivery.
-        quorum: The share of the sites that must reply to a message, or else the run stops.
     """
 
     def __init__(
@@ -35,9 +35,9 @@ class FlowerTransport:
         link: Link,
         run: Federated,
         request: Callable[[Client, Delivery], VisitRequest],
-        quorum: float,
+        terms: Terms,
     ) -> None:
-        self.link, self.run, self.request, self.quorum = link, run, request, quorum
+        self.link, self.run, self.request, self.terms = link, run, request, terms
         self._have_frozen: set[str] = set()
         self._masked_rounds = 0
 
@@ -45,10 +45,11 @@ class FlowerTransport:
         query, done, names = delivery.query, delivery.progress.done, self.run.data.site_names
         is_question = isinstance(query, Question)
         payloads, round = {}, done if is_question else done + 1
+        about = {"round": round, "terms": asdict(self.terms)}
         for client in delivery.clients:
             message, request = delivery.messages[client.id], self.request(client, delivery)
             weights = {} if request.is_held else message.weights
-            payloads[names[client.id]] = request.payload(round, weights, message.extras)
+            payloads[names[client.id]] = Payload(asdict(request) | about, weights, message.extras)
         if not isinstance(query, Question):
             replies = self._gather(VISIT, payloads, f"Round {round}", delivery.fewest)
             if payloads and delivery.fewest and (query.is_update or not replies):
@@ -66,6 +67,7 @@ class FlowerTransport:
                 facts = _MASKED | reply.facts
                 update = Update(client.id, reply.weights, facts["weight"], reply.extras)
                 log = TrainingLog.of(client, facts["images"], facts["logged"])
+                log = TrainingLog.silent(client) if self.run.privacy else log
                 yield update if is_question else update.to(self.run.device), log
 
         return [client for client in delivery.clients if names[client.id] in replies], fetch
@@ -87,7 +89,7 @@ class FlowerTransport:
         """With `fewest`, the replies are masked, and only a sum of so many has a meaning."""
         if not payloads:
             return {}
-        quorum = math.ceil(self.quorum * len(payloads) - 1e-9)
+        quorum = math.ceil(self.link.rules.quorum * len(payloads) - 1e-9)
         if fewest:
             replies = ask_masked(self._ask, kind, payloads, fewest, max(quorum, fewest))
         else:
@@ -101,7 +103,7 @@ class FlowerTransport:
             raise UsageError(
                 f"{what} is short of its quorum of {quorum}, {cause}"
                 f"{' to open the sum' * stays_masked}: bring the sites back or lower quorum in "
-                "the run config, and then resume"
+                "run.toml, and then resume"
             )
         if absent:
             print(f"{what} {'stays masked,' if stays_masked else 'goes on'} {cause}.", flush=True)

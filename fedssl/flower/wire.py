@@ -1,13 +1,17 @@
 """What travels between the server and a site, as Flower's records."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from fedssl.federation import Weights, nest, unnest
+from fedssl.federation import Weights, nest
+
+_SETS = ("weights", "extras", "frozen")
 
 
 @dataclass(frozen=True)
@@ -20,51 +24,49 @@ class Payload:
     frozen: Weights = field(default_factory=dict)
 
     def tensors(self) -> Weights:
-        sets = {"weights": self.weights, "extras": self.extras, "frozen": self.frozen}
-        return {key: t for name, each in sets.items() for key, t in nest(name, each).items()}
+        return {key: t for name in _SETS for key, t in nest(name, getattr(self, name)).items()}
 
     def pack(self) -> RecordDict:
-        tensors = self.tensors()
-        arrays = {name: Array(tensor.numpy(force=True)) for name, tensor in tensors.items()}
-        facts = ConfigRecord({"json": json.dumps(self.facts)})
-        return RecordDict({"facts": facts, "tensors": ArrayRecord(arrays)})
+        """Each set is one array, as Flower makes two calls for every array that it carries."""
+        sets = {name: tensors for name in _SETS if (tensors := getattr(self, name))}
+        facts = {"json": json.dumps(self.facts), **{name: list(sets[name]) for name in sets}}
+        content = RecordDict({"facts": ConfigRecord(facts)})
+        for name, tensors in sets.items():
+            dense = {key: np.array(t.numpy(force=True), order="C") for key, t in tensors.items()}
+            whole = Array("uint8", (), "safetensors", safetensors.numpy.save(dense))
+            content[name] = ArrayRecord({name: whole})
+        return content
 
     @classmethod
     def unpack(cls, content: RecordDict) -> "Payload":
-        arrays = content.array_records["tensors"]
-        tensors = {name: torch.tensor(array.numpy()) for name, array in arrays.items()}
-        facts = json.loads(str(content.config_records["facts"]["json"]))
-        return cls(facts, *(unnest(name, tensors) for name in ("weights", "extras", "frozen")))
+        facts: Any = content.config_records["facts"]
+        sets = {}
+        for name, record in content.array_records.items():
+            arrays = safetensors.numpy.load(record[name].data)
+            sets[name] = {key: torch.from_numpy(arrays[key]) for key in facts[name]}
+        return cls(json.loads(facts["json"]), **sets)
 
 
 @dataclass(frozen=True)
 class VisitRequest:
-    """What a site needs to play its client in one exchange.
+    """What a site needs, beside the run's terms, to play its client in one exchange.
 
     Attributes:
-        flags: The run's options, as a layer.
         scaling: The mean and std of the encoder's input.
         run: Names the site's folder of states.
-        checksum: What the site's images gave when the run began.
         task: The name of the query, or of a question about the classifier.
         state: The round whose state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
         is_held: Whether the weights are those that came with this round's first query.
     """
 
-    flags: dict[str, str]
     scaling: dict[str, list[float]]
     run: int
     client: int
     clients: int
-    checksum: int
     done: int
     rounds: int
     task: str
     state: int | None
     checkpointed: int | None
     is_held: bool = False
-
-    def payload(self, round: int, weights: Weights, extras: Weights) -> Payload:
-        """The round is for the site's log."""
-        return Payload(asdict(self) | {"round": round}, weights, extras)

@@ -3,16 +3,19 @@
 import argparse
 import copy
 import functools
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedssl.errors import UsageError
 from fedssl.options.declaring import refuse_stand_in
 from fedssl.options.layers import NO_VALUE
-from fedssl.options.limits import annotations
+from fedssl.options.limits import annotations, check_fields
+
+Made = TypeVar("Made")
 
 
 class Section:
@@ -79,6 +82,22 @@ class Section:
 @functools.cache
 def section(cls: type, prefix: str = "", skip: frozenset[str] = frozenset()) -> Section:
     return Section(cls, prefix, skip)
+
+
+def filled(cls: type[Made], settings: Mapping[str, Any], origin: str) -> Made:
+    """A dataclass from a file's settings, whose values may be typed or text."""
+    own = section(cls)
+    if unknown := settings.keys() - set(own.flags):
+        raise UsageError(f"{origin} has no setting {min(unknown)}: use {', '.join(own.flags)}")
+    if missing := own.required - settings.keys():
+        raise UsageError(f"{origin} lacks {min(missing)}: add it")
+    texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in settings.items()}
+    try:
+        made = cls(**{key: own.convert(key, text) for key, text in texts.items()})
+        check_fields(made)
+    except UsageError as error:
+        raise UsageError(f"in {origin}, {str(error).removeprefix('--')}") from error
+    return made
 
 
 class _Parser(ArgumentParser):

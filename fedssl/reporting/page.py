@@ -44,6 +44,7 @@ _SECTIONS = {
     ),
     "neighbours": ("Nearest neighbours", "By the cosine of features, among training images."),
 }
+_OF_IMAGES = ("mistakes", "views", "neighbours")
 _HEADLINE = (
     *("classifier/accuracy", "classifier/val_accuracy", "classifier/calibration_error"),
     *("probe/accuracy", "probe/val_accuracy", "probe_clients/worst_tenth", "knn/accuracy"),
@@ -51,7 +52,7 @@ _HEADLINE = (
 )
 
 
-def write_report(run: RunRecord) -> dict[str, Figure]:
+def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
     """Returns the figures, by name."""
     shown = ReportData.read(run.folder.report_data)
     with styled():
@@ -67,7 +68,8 @@ def write_report(run: RunRecord) -> dict[str, Figure]:
             "map": pictures.embedding_map(shown),
             "neighbours": pictures.neighbours(shown),
         }
-        figures = {name: figure for name, figure in drawn.items() if figure}
+        left_out = () if with_images else _OF_IMAGES
+        figures = {name: each for name, each in drawn.items() if each and name not in left_out}
         page = _template().render(
             name=printable(run.folder.path.resolve().name),
             config={flag: printable(value) for flag, value in run.config.items()},
@@ -79,7 +81,7 @@ def write_report(run: RunRecord) -> dict[str, Figure]:
             sections=_sections(figures),
             classes=list(map(printable, shown.classes)),
         )
-    with replacing(run.folder.report) as file:
+    with replacing(run.folder.report if with_images else run.folder.bare_report) as file:
         file.write(page.encode())
     return figures
 

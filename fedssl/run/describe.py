@@ -50,11 +50,6 @@ def start(
     if isinstance(experiment, Federated):
         yield from _faults(experiment)
         yield from _privacy(experiment, workspace.options.rounds)
-        if experiment.secure_threshold and config["classifier.self_training"]:
-            yield (
-                "Warning: some sums of self-training are over one image, which secure aggregation "
-                "cannot hide. --classifier.self_training 0 sends none."
-            )
     if model.global_step and not workspace.folder.checkpoint.exists():
         yield "Warning: this model was trained before, so round 0 is not its untrained state."
 
@@ -91,7 +86,7 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
 def describe_data(data: DataFacts, source: str) -> Iterator[str]:
     names = listed(data.classes) or "no labels"
     bands = {1: " in one band", 3: ""}.get(data.levels.count, f" in {data.levels.count} bands")
-    counts = f"The sites: {data.images} training"
+    counts = f"The sites: {data.images or 'untold'} training"
     if isinstance(data, ImageData):
         public = f"{len(data.public)} public, " if len(data.public) else ""
         counts = (
@@ -169,11 +164,11 @@ def _privacy(federation: Federated, rounds: int) -> Iterator[str]:
         yield (
             f"Privacy for each client: noise multiplier {private.noise_multiplier(rounds):.3g}, "
             f"so epsilon {private.epsilon(rounds, rounds):.3g} at delta {private.privacy.delta:g} "
-            f"after {rounds} rounds. It covers the weights, not the logged metrics."
+            f"after {rounds} rounds."
         )
+        if not federation.is_deployed:
+            yield "A simulation also logs exact metrics, which a deployment's sites never send."
         if len(federation.data.classes) > 1:
             yield "No classifier is made, as the sums over the labels would be outside that budget."
-        if federation.data.range:
-            yield "Unless you gave --data.range, it came from the images, outside that budget."
         if private.privacy.seed is not None:
             yield "--privacy.seed is stored with the run, which voids the guarantee."

@@ -12,7 +12,7 @@ from fedssl.errors import Diverged
 from fedssl.runtime.shortage import shortage
 from fedssl.storage import RunFolder, RunRecord
 
-_FOR_WANDB = ("holdings", "views", "spectrum", "map", "neighbours")
+_OF_THE_DATA = ("holdings", "views", "map", "neighbours")
 _PEER_FAULTS = {
     "Connection (closed|reset) by peer|Broken pipe|remote process exited": (
         "another process of this run died"
@@ -21,7 +21,7 @@ _PEER_FAULTS = {
 }
 
 
-def publish_report(folder: RunFolder, logger: RoundLogger) -> None:
+def publish_report(folder: RunFolder, logger: RoundLogger, shows_data: bool) -> None:
     from fedssl.reporting.drawing import as_file, styled
     from fedssl.reporting.page import write_report
 
@@ -29,8 +29,9 @@ def publish_report(folder: RunFolder, logger: RoundLogger) -> None:
     if logger.is_row_open and not logger.experiment.disabled:
         import wandb
 
+        sent = ["spectrum", *_OF_THE_DATA * shows_data]
         with styled():
-            files = {n: as_file(figures[n], "png") for n in _FOR_WANDB if n in figures}
+            files = {name: as_file(figures[name], "png") for name in sent if name in figures}
         images = {f"report/{n}": Image.open(io.BytesIO(file)) for n, file in files.items()}
         logger.experiment.log({name: wandb.Image(image) for name, image in images.items()})
 

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from fedssl.callbacks import FederatedClassifier, Measure
 from fedssl.callbacks.final import MeasureOnEarlyStop
 from fedssl.callbacks.guard import FiniteWeights
+from fedssl.callbacks.ledger import Ledger
 from fedssl.callbacks.model_files import ModelFiles
 from fedssl.callbacks.monitors import KnownMonitors
 from fedssl.callbacks.pooled_rounds import PooledRounds
@@ -73,12 +74,14 @@ class Run:
         if isinstance(model, Method) and not model.adapter.trains:
             raise UsageError("--adapter Frozen leaves --centralized nothing to train: drop one")
         self.model, self.pooled, self.experiment = model, pooled, experiment
-        self.is_from_flags = config is not None
         self.config = config or config_of(model, pooled, measures, callbacks, wandb, options)
         if budget := self.config.make("run").image_budget:
             self.config.given["rounds"] = rounds_for(budget, experiment)
         self.workspace = Workspace(self.config)
         self.folder, self.options = self.workspace.folder, self.workspace.options
+        self.resume_command = f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
+        if config:
+            self.resume_command = self.workspace.how_to_resume()
         self.started = time.monotonic()
         self.failure: Exception | None = None
         if measures is None:
@@ -96,6 +99,8 @@ class Run:
             model.client_folder = self.folder.clients
             if model.account:
                 model.account.check_budget(self.options.rounds)
+                if model.account.privacy.seed is None:  # or a repeated round has the same noise
+                    self.callbacks.append(Ledger(self.folder.ledger, model.account))
         method = model.method if isinstance(model, Federated) else model
         settle(self.config, method, experiment, self.workspace.hardware.device_type)
 
@@ -145,12 +150,15 @@ class Run:
                 objects = [self.model, *self.callbacks]
                 facts |= provenance(self.config, objects, folder, done or 0, self._say)
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
+            saver.loses_no_round = any(isinstance(each, Ledger) for each in callbacks)
             status = self._fit(callbacks, saver, logger, resuming=done is not None)
             if is_first:
                 # After a signal there may be only seconds left, and after a shortage no room.
                 is_calm = status <= 1 and not shortage(self.failure)
                 if options.report and is_calm and saver.saved_round is not None:
-                    publish_report(folder, logger)
+                    publish_report(
+                        folder, logger, self.workspace.tracking.shows(self.config["data.source"])
+                    )
                 logger.experiment.finish(exit_code=status)
         saved = done if saver.saved_round is None else saver.saved_round
         if is_first and status == 0:
@@ -162,11 +170,6 @@ class Run:
         self._say(*self._what_next(saved, saver.stopped_by, status))
         # A launcher kills all ranks when one fails, so only the first, which ends last, may.
         return status if is_first else 0
-
-    def how_to_resume(self) -> str:
-        if not self.is_from_flags:
-            return f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
-        return self.workspace.how_to_resume()
 
     def _writers(self) -> Iterator[Callback]:
         """Of the files that come from an evaluation."""
@@ -232,7 +235,7 @@ class Run:
         if isinstance(self.failure, Diverged):
             return [state]
         is_unfinished = status or saved != self.options.rounds
-        return [f"{state} To go on: {self.how_to_resume()}"] if is_unfinished else []
+        return [f"{state} To go on: {self.resume_command}"] if is_unfinished else []
 
     def _say(self, *lines: str) -> None:
         if self.workspace.is_first and lines:

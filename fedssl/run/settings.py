@@ -62,9 +62,12 @@ def config_of(
     return config
 
 
+def classifier_of(config: Config) -> callbacks.FederatedClassifier:
+    return config.make("classifier", **_labels(config))
+
+
 def usual_measures(config: Config) -> list[Callback]:
-    labels = {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}
-    scores = [config.make("probe"), *(config.make(n, **labels) for n in ("knn", "classifier"))]
+    scores = [config.make("probe"), config.make("knn", **_labels(config)), classifier_of(config)]
     if not config.classes["adapter"].trains:  # the others follow training
         return [*scores, config.make("rank")]
     return [
@@ -98,6 +101,10 @@ def absolute_paths(config: Config) -> dict[str, str]:
     flags += ["encoder"] * bool(config.start)
     flags += ["encoder_weights"] * bool(values.get("encoder_weights"))
     return {flag: str(Path(values[flag]).expanduser().resolve()) for flag in flags}
+
+
+def _labels(config: Config) -> dict[str, Any]:
+    return {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}
 
 
 def _parts(model: Federated | Method, pooled: Pooled | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from fedssl.data.sources import BUILT_IN
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import check_fields
@@ -22,6 +23,8 @@ class Tracking:
         entity: The user or team.
         name: The run's name; by default its folder's.
         group: A group of related runs.
+        images: Whether it gets pictures of your own data: images, features and each client's
+            classes. Those of the public sets always go.
     """
 
     mode: Changeable[Literal["online", "offline", "disabled"] | None] = None
@@ -29,6 +32,7 @@ class Tracking:
     entity: Changeable[str | None] = None
     name: Changeable[str | None] = None
     group: Changeable[str | None] = None
+    images: Changeable[bool] = False
 
     def __post_init__(self) -> None:
         check_fields(self, "wandb.")
@@ -65,6 +69,9 @@ class Tracking:
         finally:
             if wandb.run is run:  # not finished, so something went wrong
                 run.finish(exit_code=1)
+
+    def shows(self, source: str) -> bool:
+        return self.images or source in BUILT_IN
 
     def choose_mode(self) -> Any:
         # Otherwise W&B's service reports to its makers even when offline.

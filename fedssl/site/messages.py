@@ -69,6 +69,11 @@ class TrainingLog:
     is_sum: bool = False
 
     @classmethod
+    def silent(cls, client: Client) -> "TrainingLog":
+        """Of a real site under privacy, whose single update is not measured either."""
+        return cls((client.id,), 0, {}, 1, 0, is_sum=True)
+
+    @classmethod
     def of(cls, client: Client, images: int, metrics: dict[str, Scalar]) -> "TrainingLog":
         return cls((client.id,), images, metrics, int(images > 0), len(client.rows) * (images > 0))
 

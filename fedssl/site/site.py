@@ -78,7 +78,7 @@ class Site:
         self.model, self.public, self.views = trainer.model, data.public, data.views
         self.state: Weights = {}
         self.carried: Weights = {}
-        self.is_new = True
+        self.is_new, self.is_silent = True, False
         self.rng = stream(data.seed, "site", progress.done, client.id)
         self.steps, self.images_seen, self.logged = 0, 0, Tally()
         self.trainer, self._data = trainer, data
@@ -129,6 +129,8 @@ class Site:
         return difference(weights_of(self.model), self.received.weights)
 
     def log(self) -> TrainingLog:
+        if self.is_silent:
+            return TrainingLog.silent(self.client)
         return TrainingLog.of(self.client, self.images_seen, self.logged.means())
 
     def batches(self) -> Batches:

@@ -42,7 +42,9 @@ class RunFolder:
         self.report_data = self.path / "exhibits.safetensors"
         self.evaluations = self.path / "evaluations.json"
         self.sites = self.path / "sites.json"
+        self.ledger = self.path / "spent.json"
         self.report = self.path / "report.html"
+        self.bare_report = self.path / "report-without-images.html"
         self.metrics = MetricsTable(self.path / "metrics.csv")
 
     def check_unused(self) -> None:

@@ -59,9 +59,14 @@ def upgraded(stored: Mapping[str, Any]) -> Options:
     return _OF_EVERY_RUN | {flag: v for flag, v in options.items() if flag not in _REMOVED}
 
 
+def is_stored(layer: Layer) -> bool:
+    """Whether it is a run's `config.yaml`, which names every option."""
+    return {"rank.images", "knn.k", "wandb.entity", "data.proxy", "num_nodes"} <= layer.keys()
+
+
 def as_flags(layer: Layer, to_go_on: bool = False) -> Layer:
     """A run's `config.yaml` as today's flags. Any other layer stays as it is."""
-    if not {"rank.images", "knn.k", "wandb.entity", "data.proxy", "num_nodes"} <= layer.keys():
+    if not is_stored(layer):
         return layer
     options = going_on(layer) if to_go_on else upgraded(layer)
     return {

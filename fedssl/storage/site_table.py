@@ -73,4 +73,4 @@ def sites_in_words(path: Path) -> list[list[str]]:
         ]
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is not as fedssl wrote it: restore it, or move it") from error
-    return [["site", "images", "labels", *KINDS], *body]
+    return [["site", "images", "labels", *KINDS], *body] if body else []

@@ -196,6 +196,14 @@ def test_fedsc_at_alpha_one_is_local_training(data):
     assert not identical(weights(data, cls, b.FedSC()), weights(data, cls, EQUAL))
 
 
+def test_fedscs_noise_is_secret_and_accounted(data):
+    first, second = (run(data, b.SharedSpectral, b.FedSC(noise=20), cohort=2) for _ in range(2))
+    assert (first.server_state["R"] - second.server_state["R"]).std() > 20
+    epsilon = float(first.trainer.callback_metrics["privacy/correlation_epsilon"])
+    least = fedssl.privacy.exact_gaussian_sigma(epsilon, 1e-5, sensitivity=4 * (2 * 3) ** 0.5)
+    assert 0.85 < least / 20 <= 1
+
+
 def test_fedsc_sends_the_mean_of_the_others_latest_matrices(data):
     visits = watched(algorithm := b.FedSC())
     module = run(data, b.SharedSpectral, algorithm, cohort=2, gradient_clip=0.01)

@@ -74,6 +74,32 @@ def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny,
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "shown"),
+    [("--seed=0", {"spectrum"}), ("--wandb.images=true", {"spectrum", "views", "holdings"})],
+)
+def test_pictures_of_the_users_own_data_go_only_on_request(train, monkeypatch, flag, shown):
+    logged = {}
+
+    @contextmanager
+    def started(*arguments):
+        run = {"id": "a", "step": 0, "offline": False, "disabled": False}
+        yield SimpleNamespace(log=lambda row, **_: logged.update(row), finish=dict, **run)
+
+    monkeypatch.setattr(Tracking, "started", started)
+    monkeypatch.setattr("fedssl.reporting.pictures.embedding_map", lambda shown: None)
+    monkeypatch.setattr("fedssl.reporting.curves.curves", lambda run, panels: None)
+    run = train("--rounds=1", "--report=true", flag)
+    sent = {name.removeprefix("report/") for name in logged if name.startswith("report/")}
+    assert sent - {"neighbours"} == shown
+    assert ("neighbours" in sent) == ("views" in shown)
+    assert main(["report", "run", "--images=false"]) == 0
+    whole, bare = (file.read_text() for file in (run / "report.html", *run.glob("*-images.html")))
+    for section in ('id="views"', 'id="neighbours"'):
+        assert (section in whole, section in bare) == (True, False)
+
+
 def test_online_no_row_is_lost_where_the_server_is_ahead_of_a_resumed_run(train, monkeypatch):
     """As W&B behaves: a resumed run reports step 0, and drops what names a step behind its own."""
     history = []

@@ -16,7 +16,8 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 import fedssl
 from fedssl.classifier import head as summed_head
-from fedssl.classifier.head import fit_head, score_head
+from fedssl.classifier.fitting import fit_head
+from fedssl.classifier.head import score_head
 from fedssl.classifier.sums import Answerer
 from fedssl.cli import main
 from fedssl.data.sources import walking
@@ -53,7 +54,7 @@ def test_the_head_and_its_left_out_losses_are_those_of_ridge_regression():
     inputs, targets = F.normalize(features.double()).numpy(), np.eye(4)[labels]
     ask, answers = together({"train": (features, labels)}), {}
     head = fit_head(lambda name, given: answers.setdefault(name, ask(name, given)))
-    penalties = summed_head._PENALTIES.numpy() * inputs.var(axis=0).sum()
+    penalties = np.array(summed_head._PENALTIES) * inputs.var(axis=0).sum()
     for penalty, losses in zip(penalties, answers["left_out"]["losses"], strict=True):
         fits = (
             Ridge(penalty).fit(np.delete(inputs, k, 0), np.delete(targets, k, 0)) for k in range(30)

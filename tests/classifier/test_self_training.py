@@ -5,11 +5,13 @@ import torch.nn.functional as F
 from helpers import asking, blobs
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
 from fedssl.classifier import self_training, sums
-from fedssl.classifier.head import fit_head, score_head
-from fedssl.classifier.self_training import rows_to_guess, self_trained
+from fedssl.classifier.fitting import fit_head
+from fedssl.classifier.head import score_head
+from fedssl.classifier.self_training import rows_to_guess
 from fedssl.classifier.sums import Answerer
 
 
@@ -25,62 +27,42 @@ def together(splits):
 
 
 def fitted(ask, rounds=3):
-    return self_trained(fit_head(ask), ask, rounds)
+    return fit_head(ask, self_training=rounds)
 
 
 def naive_heads(labelled, labels, unlabelled, rounds):
     """Ridge regression, and the discriminant that it leads to, as functions of the inputs."""
-    penalty = self_training._RIDGE_PENALTIES[0] * labelled.var(0).sum()
+    penalty = self_training._RIDGE_PENALTY * labelled.var(0).sum()
     latest = ridge = Ridge(penalty).fit(labelled, np.eye(4)[labels]).predict
-    inputs = np.concatenate([labelled, unlabelled])
+    inputs, scale = np.concatenate([labelled, unlabelled]), self_training._SCALE
     for _ in range(rounds):
-        classes = np.concatenate([labels, latest(unlabelled).argmax(1)])
-        centres = np.stack([inputs[classes == k].mean(0) for k in range(4)])
-        residuals = inputs - centres[classes]
+        guesses = softmax(latest(unlabelled) * scale, axis=1)
+        chances = np.concatenate([np.eye(4)[labels], guesses])
+        centres = np.stack([np.average(inputs, 0, own) for own in chances.T])
+        gaps = inputs[:, None] - centres
+        scatter = np.einsum("nc,nci,ncj->ij", chances, gaps, gaps)
         shrinkage = self_training._SHRINKAGE * inputs.var(0).sum() * np.eye(24)
-        precision = np.linalg.inv((residuals.T @ residuals + shrinkage) / len(inputs))
+        precision = np.linalg.inv((scatter + shrinkage) / len(inputs))
 
         def latest(x, centres=centres, precision=precision):
             gaps = x[:, None] - centres
-            distances = np.einsum("nci,ij,ncj->nc", gaps, precision, gaps)
-            return -distances / 2 / self_training._SOFTENING
+            return -np.einsum("nci,ij,ncj->nc", gaps, precision, gaps) / 2 / scale
 
     return ridge, latest
 
 
-def test_the_head_and_its_held_out_losses_are_those_of_a_naive_loop():
-    splits, answers = splits_of(24, 600), {}
-    ask = together(splits)
-
-    def noting(question, given):
-        answers[question] = ask(question, given)
-        return answers[question]
-
-    head = fitted(noting)
-    labelled, unlabelled = (F.normalize(splits[k][0].double()) for k in ("train", "unlabelled"))
-    labels, folds = splits["train"][1].numpy(), sums._fold_of(labelled).numpy()
-    labelled, unlabelled, losses = labelled.numpy(), unlabelled.numpy(), 0
-
-    def blends(heads, inputs):
-        ridge, guessed = (each(inputs) for each in heads)
-        logits = [(1 - share) * ridge + share * guessed for share in (0, *self_training._SHARES)]
-        return torch.tensor(np.stack(logits)).log_softmax(2)
-
-    assert len(set(folds)) == 5
-    for is_out in (folds == fold for fold in range(5)):
-        heads = naive_heads(labelled[~is_out], labels[~is_out], unlabelled, 3)
-        losses -= blends(heads, labelled[is_out])[:, range(is_out.sum()), labels[is_out]].sum(1)
-    torch.testing.assert_close(
-        answers["held_out"]["losses"][[0, 3, 4, 5, 6], 0], losses, rtol=1e-5, atol=0
-    )
-
+def test_without_its_jitter_the_head_is_that_of_a_naive_loop(monkeypatch):
     def shape(logits):
         """Without what the sharpness and the softmax change."""
         return F.normalize((logits - logits.mean(1, keepdim=True)).flatten(), dim=0)
 
-    _, *guessed = blends(naive_heads(labelled, labels, unlabelled, 3), unlabelled)
-    ours = shape(head(torch.from_numpy(unlabelled)))
-    assert sum(torch.allclose(ours, shape(logits)) for logits in guessed) == 1
+    monkeypatch.setattr(self_training, "_JITTER", 0)
+    head = fitted(together(splits := splits_of(24, 600)))
+    labelled, unlabelled = (F.normalize(splits[k][0].double()) for k in ("train", "unlabelled"))
+    heads = naive_heads(labelled.numpy(), splits["train"][1].numpy(), unlabelled.numpy(), 3)
+    ridge, guessed = (torch.from_numpy(each(unlabelled.numpy())) for each in heads)
+    blends = [shape(ridge.lerp(guessed, share)) for share in self_training._SHARES]
+    assert sum(torch.allclose(shape(head(unlabelled)), blend, atol=1e-6) for blend in blends) == 1
 
 
 @given(st.sampled_from([1, 3, 9, 40]), st.integers(0, 99))
@@ -105,7 +87,7 @@ def test_guesses_make_few_labels_go_further_and_stay_calibrated():
 @pytest.mark.parametrize(("labels", "unlabelled"), [(40, 0), (40, 39), (20 * 24, 2000)])
 def test_with_few_images_to_guess_at_or_many_labels_the_head_stays(labels, unlabelled):
     head = fit_head(ask := together(splits_of(labels, unlabelled)))
-    assert self_trained(head, ask, 3) is head
+    torch.testing.assert_close(fitted(ask), head)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -113,12 +95,13 @@ def test_guesses_at_images_of_other_classes_are_set_aside(seed):
     splits = splits_of(200, 2000, seed)
     strangers = 3 * torch.randn(4, 24)[splits["unlabelled"][1]] + torch.randn(2000, 24)
     head = fit_head(ask := together(splits | {"unlabelled": (strangers, splits["unlabelled"][1])}))
-    assert self_trained(head, ask, 3) is head
+    torch.testing.assert_close(fitted(ask), head)
 
 
-def test_features_that_sum_to_zero_still_fill_every_fold():
-    features = F.normalize(F.layer_norm(blobs(500, width=24)[0].double(), [24]))
-    assert sums._fold_of(features).bincount().min() > 70
+def test_features_that_sum_to_zero_are_still_shaken_apart():
+    features = F.normalize(F.layer_norm(blobs(2000, width=24)[0].double(), [24]))
+    shakes = torch.cat([sums._shakes(features, 4, step) for step in range(2)], dim=1)
+    torch.testing.assert_close(shakes.T.cov(), torch.eye(8).double(), rtol=0, atol=0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
-"""docs/sites.md, command by command, with a real SuperLink and SuperNodes on loopback."""
+"""docs/sites.md, command by command, with a real server and sites on loopback."""
 
+import configparser
+import json
 import os
 import re
+import shlex
 import shutil
-import signal
-import socket
 import subprocess
-import sys
+import sysconfig
 import time
 import tomllib
 from contextlib import suppress
@@ -17,45 +18,22 @@ import pytest
 import torch
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key, load_ssh_public_key
-from grid import deploy
-from helpers import ROOT, rows, run_example, saved_weights, summary, write_classes
+from helpers import ROOT, run_example, saved_weights, summary, write_classes
 
+import fedssl
 from fedssl.cli import main
+from fedssl.flower.local import free_port
 
 # A group starts early, so that these long tests do not end the suite on one worker.
 pytestmark = pytest.mark.xdist_group("sites")
 
 BLOCKS = re.findall("```bash\n(.*?)```", (ROOT / "docs/sites.md").read_text("utf-8"), re.DOTALL)
-MAKE, SIMULATE, LOCAL, KIT, SERVER, SITE, RUN = BLOCKS
+MAKE, SIMULATE, LOCAL, KIT = BLOCKS
 
 
-class Shell:
-    """Runs the guide's lines on free ports. One that ends in & stays running."""
-
-    def __init__(self):
-        sockets = {port: socket.create_server(("127.0.0.1", 0)) for port in (8000, 9094, 9095)}
-        self.ports = {str(port): str(s.getsockname()[1]) for port, s in sockets.items()}
-        for each in sockets.values():
-            each.close()
-        self.started = []
-
-    def run(self, block):
-        for line in re.sub("8000|9094|9095", lambda m: self.ports[m[0]], block).splitlines():
-            if line.startswith("fedssl "):  # in this process, to save its start
-                assert main(line.split()[1:]) == 0
-            elif line.endswith("&"):
-                self.start(line.removesuffix("&"))
-            else:
-                subprocess.run(line, shell=True, check=True, timeout=400)
-
-    def start(self, line):
-        self.started.append(psutil.Popen(f"exec {line}", shell=True, start_new_session=True))
-        if "flower-superlink" in line:
-            wait_until(self.is_listening)
-
-    def is_listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", int(self.ports["8000"]))) == 0
+def run(block):
+    for line in block.splitlines():
+        assert main(shlex.split(line)[1:]) == 0
 
 
 def wait_until(condition):
@@ -65,87 +43,159 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
-def kill(process):
-    with suppress(psutil.NoSuchProcess):
-        for member in [process, *process.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                member.send_signal(signal.SIGKILL)
-
-
 @pytest.fixture
-def shell(monkeypatch, warm_python):
-    """Flower starts a program for each message, and here each is a fork."""
+def start(monkeypatch, warm_python, forks):
+    """Starts a program that stays running. Each of fedssl's and Flower's is a fork."""
     Path("bin").mkdir()
-    for program in Path(sys.executable).parent.glob("fl[ow]*r*"):
+    folder, started = Path(sysconfig.get_path("scripts")), []
+    for program in [*folder.glob("fl[ow]*r*"), folder / "fedssl"]:
         Path("bin", program.name).write_text(f'#!/bin/sh\nexec "{warm_python}" "{program}" "$@"\n')
         Path("bin", program.name).chmod(0o755)
     monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
     monkeypatch.setenv("FLWR_DISABLE_UPDATE_CHECK", "1")
     monkeypatch.delenv("FLWR_HOME", raising=False)
-    shutil.copytree(ROOT / "examples", "examples")
     Path("configs").mkdir()
     Path("configs/sites.yaml").write_text(
         f"config: {ROOT}/configs/sites.yaml\nrounds: 2\nencoder: tiny_cnn\n"
-        "server: FedAvgM\nbatch_size: 16\n"
+        "server: FedAvgM\nbatch_size: 16\nwandb.mode: disabled\n"
     )
-    yield (shell := Shell())
-    for process in shell.started:
-        kill(process)
+
+    def start(line):
+        started.append(psutil.Popen(f"exec {line}", shell=True, start_new_session=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
 
 
-def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(shell):
+def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(start):
     data = os.environ.get("FEDSSL_TEST_DATA")
     assert MAKE == "python examples/make_sites.py cifar10\n"
     run_example("make_sites", source=f"{data}/cifar10" if data else "demo", images=300)
-    shell.run(SIMULATE)
+    run(SIMULATE)
     assert summary("runs/sites")["train/clients"] == 5
     assert len(Path("site1.csv").read_text().splitlines()) == 1 + 60
     for site in ("site4", "site5"):
         shutil.rmtree(f"sites/{site}")
-    # Flower starts a program for each message, and an evaluation takes a dozen.
-    short = " --rounds 1 --classifier.enabled false"
-    before = set(psutil.pids())
-    shell.run(LOCAL.strip() + short)
-    shell.run(LOCAL.replace("deploy --local", "train").replace("deployed", "same").strip() + short)
+    short, before = " --rounds 1 --report false", set(psutil.pids())
+    run(LOCAL.strip() + short)
+    same = LOCAL.replace("deploy --local", "train").replace("deployed", "same").strip()
+    run(f"{same}{short} --secure_aggregation true")
     deployed, simulated = saved_weights("runs/deployed"), saved_weights("runs/same")
     torch.testing.assert_close(deployed, simulated, rtol=1e-4, atol=1e-5)
-    assert summary("runs/deployed")["train/loss"] == pytest.approx(
-        summary("runs/same")["train/loss"]
-    )
-    wait_until(lambda: not any(map(works_here, set(psutil.pids()) - before)))
+    for metric in ("train/loss", "classifier/accuracy"):
+        assert summary("runs/deployed")[metric] == pytest.approx(summary("runs/same")[metric])
+    wait_until(lambda: not any(map(is_of_a_kit, set(psutil.pids()) - before)))
 
 
-def works_here(pid):
+def is_of_a_kit(pid):
     with suppress(psutil.Error):
-        return Path(psutil.Process(pid).cwd()) == Path.cwd()
+        return psutil.Process(pid).environ().get("HOME") == os.environ["HOME"]
     return False
 
 
-def test_a_kit_gives_each_site_its_own_key_and_the_server_a_config_that_trains(
-    sites, refused_command
-):
-    assert main(KIT.split()[1:]) == 0
-    keys = {name: Path("kit/sites", name, "site.key") for name in ("north", "south", "east")}
-    for name, key in keys.items():
-        assert key.stat().st_mode & 0o777 == 0o600
-        public = load_ssh_public_key(Path("kit/server/sites", f"{name}.pub").read_bytes())
-        assert load_ssh_private_key(key.read_bytes(), None).public_key() == public
-        assert {file.name for file in key.parent.iterdir()} == {
-            "site.key",
-            "site.toml",
-            "server.pem",
-            "start.sh",
+def script(path, *arguments):
+    return subprocess.run([path, *arguments], capture_output=True, text=True, timeout=300)
+
+
+def test_a_kit_trains_and_classifies_under_masks_as_its_operators_run_it(start):
+    port = free_port()
+    run(KIT.replace("fl.example.org", f"127.0.0.1 --port {port}").strip() + " --report false")
+    server, names = Path("kit/server"), ("north", "south", "east")
+    for seed, name in enumerate(names):
+        images = write_classes(Path("kit/sites", name, "images"), classes=2, per_class=8, seed=seed)
+        (images / "class0").rename(images / "normal")
+        (images / "class1").rename(images / "tumour")
+    assert "not listening" in script(server / "run.sh").stderr
+    start(server / "start.sh")
+    for name in names:
+        start(f"kit/sites/{name}/start.sh")
+    reviewed = script("kit/sites/north/review.sh")
+    assert (reviewed.returncode, "under masks" in reviewed.stdout) == (0, True)
+    wait_until((server / "hub.socket").exists)
+    assert script(server / "run.sh").returncode == 0
+    assert summary(server / "run")["classifier/images"] == 9
+    assert fedssl.load_classifier(server / "run").classes == ["normal", "tumour"]
+    sent = map(
+        json.loads, (Path.home() / ".cache/fedssl/sent/north.jsonl").read_text().splitlines()
+    )
+    kinds = [entry["message"] for entry in sent]
+    assert kinds.count("query.unmask") == kinds.count("train") + kinds.count("query.sums") > 2
+    files = [file for file in Path("kit").rglob("*") if "images" not in file.parts]
+    assert not [file for file in files if file.stat().st_mode & 0o077]
+
+    # A site's own word counts at once, and the script then fails.
+    settings = Path("kit/sites/east/site.toml")
+    settings.write_text(settings.read_text().replace('"training", ', ""))
+    shutil.rmtree(server / "run")
+    failed = script(server / "run.sh")
+    assert failed.returncode == 2
+    assert "Site east refused, as the run puts training queries" in failed.stdout
+
+
+def test_a_kit_gives_each_site_its_own_key_and_can_add_one_or_renew(refused_command, monkeypatch):
+    run(KIT)
+    assert "is not empty" in refused_command(*shlex.split(KIT)[1:])
+    monkeypatch.chdir("kit/server")
+    monkeypatch.setattr(os, "umask", id)
+    first = Path("server.pem").read_bytes()
+    run("fedssl server renew\nfedssl server register west")
+    assert "already" in refused_command("server", "register", "West")
+    for folder in [*Path("../sites").iterdir(), Path("new-sites/west")]:
+        public = load_ssh_public_key(Path("sites", f"{folder.name}.pub").read_bytes())
+        assert load_ssh_private_key((folder / "site.key").read_bytes(), None).public_key() == public
+        assert {file.name for file in folder.iterdir()} == {
+            *("site.key", "site.toml", "server.pem", "terms.json"),
+            *("start.sh", "review.sh", "fedssl-site.service"),
         }
-    certificate = x509.load_pem_x509_certificate(Path("kit/sites/east/server.pem").read_bytes())
+        certificate = x509.load_pem_x509_certificate(Path("server.pem").read_bytes())
+        trusted = x509.load_pem_x509_certificate((folder / "server.pem").read_bytes())
+        certificate.verify_directly_issued_by(trusted)
     assert x509.DNSName("fl.example.org") in certificate.extensions[0].value
-    assert rows(deploy(sites, "--config=kit/server/config.yaml", "--rounds=1"))[-1]["server/lr"]
-    assert "is not empty" in refused_command(*KIT.split()[1:])
+    assert Path("server.pem").read_bytes() != first
+    unit = configparser.ConfigParser()
+    assert unit.read(["fedssl-run.service", "fedssl-server.service"])[1:]
+    assert unit["Service"]["ExecStart"].endswith("/server/start.sh")
+
+
+@pytest.mark.parametrize(
+    ("sites", "flag"),
+    [("a,b", "--seed=0"), ("a,b,c", "--algorithm=Median"), ("a,b,c", "--compression=TopK")],
+)
+def test_a_kit_that_masks_cannot_cover_needs_them_switched_off_by_name(
+    refused_command, sites, flag
+):
+    flags = ["deploy", "--kit=kit", f"--sites={sites}", "--config=configs/sites.yaml", flag]
+    assert "--secure_aggregation false" in refused_command(*flags)
+    assert main([*flags, "--secure_aggregation=false"]) == 0
+    assert "--secure_aggregation false" in Path("kit/server/run.toml").read_text()
+    assert "masking = true" in Path("kit/sites/a/site.toml").read_text()
+
+
+def test_a_simulations_config_does_not_switch_masks_off(train):
+    config = train("--rounds=1", "--clients_per_round=3") / "config.yaml"
+    flags = [f"--config={config}", "--partition=Natural", "--kit=kit", "--sites=a,b,c"]
+    assert main(["deploy", *flags]) == 0
+    assert "secure_aggregation: true" in Path("kit/server/config.yaml").read_text()
+
+
+def test_a_kit_takes_no_folders_for_classes_that_only_one_site_has():
+    for name in ("a", "b", "c"):
+        write_classes(Path("sites", name), classes=2, per_class=2)
+    for number in range(2):
+        Path(f"sites/c/class{number}").rename(f"sites/c/Patient{number}")
+    assert main(["deploy", "--kit=kit", "--data.source=sites", "--config=configs/sites.yaml"]) == 0
+    texts = b"".join(file.read_bytes() for file in Path("kit").rglob("*") if file.is_file())
+    assert (b"class1" in texts, b"Patient" in texts) == (True, False)
 
 
 def test_names_in_a_kit_stay_text(refused_command):
     names = ["../up", 'a"b $(touch x)', "Zürich"]
-    flags = ["deploy", "--kit=kit", f"--sites={','.join(names)}", "--data.image_size=16"]
+    flags = ["deploy", "--kit=kit", f"--sites={','.join(names)}", "--config=configs/sites.yaml"]
     assert "is no host" in refused_command(*flags, "--host=a;b")
     assert main(flags) == 0
     stored = [
@@ -155,35 +205,21 @@ def test_names_in_a_kit_stay_text(refused_command):
     assert not any("touch" in script.read_text() for script in Path("kit").rglob("*.sh"))
 
 
-_STALLING = """
-import os, pathlib, time, fedssl
-
-class Stalling(fedssl.Average):
-    def train(self, site):
-        if (site.client.id, site.progress.done) == (1, 1):
-            pathlib.Path("stalled").touch()
-            time.sleep(600)
-        site.fit()
-"""
-
-
-@pytest.mark.skipif(not all(map(shutil.which, ["openssl", "ssh-keygen"])), reason="makes keys")
 @pytest.mark.long
-def test_over_tls_a_killed_node_does_not_stop_the_run_and_the_server_resumes(shell):
-    for site in (1, 2):
-        write_classes(Path(f"sites/site{site}"), classes=2, per_class=10, seed=site)
-    Path("examples/flower/mine.py").write_text(_STALLING)
-    shell.run(SERVER + SITE)
-    shell.run(SITE.replace("site1", "site2").replace("9094", "9095"))
-    second = shell.started[-1]
-    shell.start(
-        RUN.replace(
-            "--out", "--method BYOL --algorithm mine.Stalling --classifier.enabled false --out"
-        ).strip()
+def test_the_two_apps_train_on_a_flower_that_is_already_there(start):
+    shutil.copytree(ROOT / "examples", "examples")
+    port = free_port()
+    Path.home().joinpath(".flwr").mkdir(parents=True)
+    connection = f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+    Path.home().joinpath(".flwr/config.toml").write_text(connection)
+    start(f"flower-superlink --insecure --port {port} --disable-runtime-dependency-installation")
+    wait_until(lambda: any(c.laddr.port == port for c in psutil.net_connections() if c.laddr))
+    write_classes(Path("sites/site1"), classes=2, per_class=10)
+    start(
+        f"flower-supernode --insecure --superlink 127.0.0.1:{port} --port {free_port()} "
+        """--node-config 'source="sites/site1" masking=false'"""
     )
-    wait_until(lambda: Path("stalled").exists() or shell.started[-1].poll() is not None)
-    kill(second)
-    assert shell.started[-1].wait(300) == 0  # Flower misses the node's heartbeat within a minute
-    shell.run(re.sub("sites=.*", 'sites=1 flags="--resume run --rounds 3"\'', RUN))
-    assert [row["train/clients"] for row in rows("run")[-3:]] == [2, 1, 1]
-    assert summary("run")["round"] == 3
+    flags = "--config configs/sites.yaml --secure_aggregation false --out run"
+    command = f"flwr run examples/flower own --stream --run-config 'sites=1 flags=\"{flags}\"'"
+    subprocess.run(command, shell=True, check=True, timeout=400)
+    assert summary("run")["round"] == 2

@@ -24,7 +24,7 @@ from scipy.stats import kstest, norm
 import fedssl
 from fedssl import FedAvg, Privacy, SimCLR
 from fedssl.cli import main
-from fedssl.exchange.privacy.account import _keyed
+from fedssl.exchange.privacy.account import secret_stream
 from fedssl.exchange.privacy.accounting import epsilon_spent, least_epsilon
 from fedssl.exchange.steps.noise import normal
 from fedssl.federation.privacy import classical_gaussian_sigma, exact_gaussian_sigma
@@ -289,5 +289,5 @@ def test_the_noise_is_normal_and_comes_from_aes_in_counter_mode():
     key, round = 0x0123456789ABCDEF_FEDCBA9876543210, 3
     aes = Cipher(algorithms.AES(key.to_bytes(16, "little")), modes.ECB()).encryptor()
     block = aes.update((round << 64).to_bytes(16, "little"))
-    assert _keyed(key, round).bit_generator.random_raw(2).tobytes() == block
-    assert kstest(normal(_keyed(key, round), (100_000,)), "norm").pvalue > 0.01
+    assert secret_stream(key, round).bit_generator.random_raw(2).tobytes() == block
+    assert kstest(normal(secret_stream(key, round), (100_000,)), "norm").pvalue > 0.01

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,10 +8,16 @@ import torch
 from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
 from grid import deploy, facts, simulate
 from helpers import SMALL, fitted, identical, rows, saved_weights, state, write_classes
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fedssl
 from fedssl.errors import Diverged
+from fedssl.exchange.steps.secure_sum import SecureSum
+from fedssl.flower import masked_exchange
 from fedssl.flower.masking import Masker, add_mask
+from fedssl.flower.wire import Payload
+from fedssl.site.messages import Client, TrainingLog, Update
 
 SECURE = ["--secure_aggregation=true", "--clients_per_round=3", "--rounds=1"]
 
@@ -104,6 +111,51 @@ def test_the_sum_opens_when_two_of_five_sites_are_lost_at_any_stage(five_sites, 
     secure = deploy(grid, *flags, "--secure_aggregation=true")
     assert rows(secure)[-1]["train/clients"] == (5 if stage == "query.unmask" else 3)
     torch.testing.assert_close(saved_weights(secure), saved_weights(plain), rtol=2e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("lost", [(), ("s3",), ("s0", "s5")])
+def test_many_sites_mask_in_overlapping_groups_whose_sum_alone_opens(monkeypatch, lost):
+    def ask(kind, payloads, enough):
+        replies = {}
+        for site, payload in payloads.items():
+            masker, facts = Masker(Path(site)), payload.facts
+            if kind == "query.keys":
+                replies[site] = Payload({"masking": masker.advertise()})
+            elif kind == "query.share":
+                assert len(facts["keys"]) == 5
+                sealed = masker.share(site, facts["keys"], facts["threshold"])
+                replies[site] = Payload({"masking": sealed})
+            elif kind == "query.unmask":
+                replies[site] = Payload({"masking": masker.reveal(facts["survivors"])})
+            elif site not in lost:
+                replies[site] = Payload({}, {"w": values[site].clone()})
+                masker.mask(replies[site].tensors(), facts["sealed"])
+        return replies
+
+    monkeypatch.setattr(masked_exchange, "LARGEST_GROUP", 6)
+    values = {f"s{number}": torch.randint(1000, (50,)) for number in range(14)}
+    asked = dict.fromkeys(values, Payload({"run": 1, "round": 1}))
+    replies = masked_exchange.ask_masked(ask, "train", asked, 9, 9)
+    total = sum(reply.weights["w"] for reply in replies.values())
+    assert torch.equal(total, sum(value for site, value in values.items() if site not in lost))
+    assert min(reply.weights["w"].abs().median() for reply in replies.values()) > 2**50
+
+
+@given(st.lists(st.sampled_from([2, 20, 500, 140_000]), min_size=3, max_size=20), st.randoms())
+def test_the_mean_keeps_its_bound_whoever_drops_out(sizes, random):
+    clients = [Client(id, np.empty(size)) for id, size in enumerate(sizes)]
+    step = SecureSum({"w": torch.zeros(99)}, ["w"], lambda client: len(client.rows), 0.6, [])
+    told = step.send(SimpleNamespace(asked=clients))
+    lightest = sorted(clients, key=step.weigh)[: step.fewest(len(sizes))]
+    for stay in (lightest, random.sample(clients, len(lightest))):
+        updates = [Update(c.id, {"w": 1e-3 * torch.randn(99)}, len(c.rows)) for c in stay]
+        logs = [TrainingLog.of(client, 1, {}) for client in stay]
+        sent = (
+            step.encode(u, [c], log, told) for u, c, log in zip(updates, stay, logs, strict=True)
+        )
+        ((mean, _),) = step.receive(zip(sent, logs, strict=True))
+        exact = sum(u.weight * u.delta["w"].double() for u in updates) / sum(map(step.weigh, stay))
+        assert (mean.delta["w"] - exact).abs().max() <= len(sizes) * 7.5e-9
 
 
 def test_under_the_threshold_nothing_is_opened_and_the_weights_stay(sites, capsys):

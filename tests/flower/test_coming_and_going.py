@@ -12,7 +12,8 @@ from helpers import identical, rows, saved_weights
 
 import fedssl
 from fedssl.callbacks import saver
-from fedssl.flower.link import Link
+from fedssl.flower import policy
+from fedssl.flower.link import Link, Rules
 from fedssl.flower.node import Node
 from fedssl.flower.server import serve
 from fedssl.flower.wire import Payload
@@ -90,9 +91,9 @@ def test_a_site_that_takes_longer_than_the_deadline_to_start_joins_later():
 
 
 def test_a_newcomer_of_another_version_is_left_out_and_a_founder_is_refused(monkeypatch, capsys):
-    def hello(node, payload, usual=Node.hello):
-        facts = usual(node, payload).facts
-        return Payload(facts | ({"version": "0.1.0"} if node.name == "site10" else {}))
+    def hello(node, usual=Node.hello):
+        facts = usual(node).facts
+        return Payload(facts | ({"version": "0.1.0"} if node.policy.site == "site10" else {}))
 
     monkeypatch.setattr(Node, "hello", hello)
     grid = starting_in_round_one(Grid("site1", "site2"), "site10")
@@ -100,6 +101,45 @@ def test_a_newcomer_of_another_version_is_left_out_and_a_founder_is_refused(monk
     assert capsys.readouterr().out.count("Site site10 has fedssl 0.1.0") == 1
     with pytest.raises(fedssl.UsageError, match="site10 has fedssl"):
         deploy(grid, out="anew")
+
+
+def test_a_site_that_corrects_its_version_gets_in_under_the_same_node_id(monkeypatch):
+    def hello(node, usual=Node.hello):
+        is_old = node.policy.site == "site10" and next(first, False)
+        return Payload(usual(node).facts | ({"version": "0.1.0"} if is_old else {}))
+
+    first = iter([True])
+    monkeypatch.setattr(Node, "hello", hello)
+    grid = starting_in_round_one(Grid("site1", "site2"), "site10")
+    assert counts(deploy(grid, EVERYONE)) == [2, 2, 3]
+
+
+def test_a_site_that_changes_its_version_stays_out_under_the_same_node_id(sites, monkeypatch):
+    def restarting(envelope):
+        is_changed = sites.site_of(envelope) == "site1" and facts(envelope).get("done")
+        monkeypatch.setattr(policy, "__version__", "9.0" if is_changed else fedssl.__version__)
+        sites.workers.clear()
+
+    sites.is_late = restarting
+    assert counts(deploy(sites, EVERYONE)) == [3, 2, 2]
+
+
+def test_by_default_a_round_needs_most_of_its_sites(sites):
+    sites.is_lost = lambda e: e.metadata.message_type == "train" and sites.site_of(e) != "site1"
+    with pytest.raises(fedssl.UsageError, match="short of its quorum of 2"):
+        serve([*FLAGS, EVERYONE], Link(sites, Rules()))
+
+
+def test_a_newer_node_does_not_take_the_place_of_a_site_of_its_name(sites, capsys):
+    def appearing(envelope):
+        if envelope.metadata.message_type == "train":
+            sites.nodes.setdefault(99, {"source": "sites/site2", "name": "site1", "masking": False})
+
+    sites.is_late = appearing
+    deploy(sites, EVERYONE)
+    asked = [e.metadata.message_type for e in sites.messages if e.metadata.dst_node_id == 99]
+    assert set(asked) == {"query.hello"}
+    assert "share a name" in capsys.readouterr().out
 
 
 def test_a_server_that_is_killed_while_it_evaluates_round_0_evaluates_it_on_resume(sites):
@@ -176,7 +216,7 @@ def test_a_site_that_crashed_or_refused_the_app_is_not_called_a_timeout(sites, c
         Message(Error(code, ""), reply_to=sites.messages[int(id)]) for id in ids
     ]
     with pytest.raises(fedssl.UsageError, match=rf"every site failed: \d+ {cause}"):
-        serve(FLAGS, Link(sites, timeout=60), 3)
+        serve(FLAGS, Link(sites, Rules()))
 
 
 def test_a_roster_of_the_first_release_resumes(sites):
@@ -194,12 +234,11 @@ def test_a_sites_log_lists_all_that_left_it(sites):
     entries = list(map(json.loads, log.read_text().splitlines()))
     assert [e["round"] for e in entries if e["message"] == "train"] == [1, 2]
     for entry, envelope in zip(entries, grid.replies, strict=True):
-        arrays = envelope.content["tensors"]
-        assert entry["facts"] == Payload.unpack(envelope.content).facts
-        assert {t["name"]: tuple(t["shape"]) for t in entry["tensors"]} == {
-            name: tuple(array.shape) for name, array in arrays.items()
-        }
-        assert entry["bytes"] == sum(array.numpy().nbytes for array in arrays.values())
+        sent = Payload.unpack(envelope.content)
+        assert entry["facts"] == sent.facts
+        shapes = {name: list(t.shape) for name, t in sent.tensors().items()}
+        assert {t["name"]: t["shape"] for t in entry["tensors"]} == shapes
+        assert entry["bytes"] == sum(t.nbytes for t in sent.tensors().values())
 
 
 def test_sites_that_take_turns_give_the_same_weights(sites):

@@ -10,7 +10,7 @@ from grid import FLAGS, Grid, deploy, facts, simulate
 from helpers import identical, rows, saved_weights, summary, write_classes
 
 import fedssl
-from fedssl.flower.link import Link
+from fedssl.flower.link import Link, Rules
 from fedssl.flower.server import serve
 from fedssl.flower.wire import Payload
 from fedssl.models import Encoder, save_encoder
@@ -33,7 +33,6 @@ pytestmark = pytest.mark.usefixtures("sites")
         "--method=AlignedSimCLR --algorithm=FeatARC",
         "--method=ClusterPrediction --algorithm=Orchestra --algorithm.server_steps=2",
         "--method=Consistency --algorithm=SemiFed --algorithm.every=2 --data.label_fraction=0.5",
-        "--privacy.noise_multiplier=0.01 --privacy.adaptive --privacy.seed=1",
         "--encoder=start.safetensors --method=BYOL",
         "--compression=TopK --norm=batch",
         "--algorithm=Median --participation=1 --faulty=0.3 --fault=noisy --fault_scale=0.5 "
@@ -152,9 +151,9 @@ def test_only_what_the_guide_lists_leaves_a_site(sites):
     run = deploy(sites, "--method=BYOL", '--data.classes=["class1", "class2"]')
     payloads = [Payload.unpack(reply.content) for reply in sites.replies]
     assert {name for payload in payloads for name in payload.facts} == {
-        *("name", "version", "classes", "images", "checksum", "range", "weight", "logged")
+        *("name", "version", "images", "range", "weight", "logged")
     }
-    assert not any(payload.facts.get("classes") or payload.extras for payload in payloads)
+    assert not any(payload.extras for payload in payloads)
     sent = {f"method.{name}" for payload in payloads for name in payload.weights}
     assert sent == {name for name in saved_weights(run) if not name.startswith("method.target")}
 
@@ -181,7 +180,7 @@ def test_what_cannot_be_carried_is_refused_by_name_before_any_message(sites, fla
 
 def test_missing_misnamed_and_broken_sites_are_named():
     with pytest.raises(fedssl.UsageError, match="1 of 2 sites are connected"):
-        serve(FLAGS, Link(Grid("site1"), timeout=0.01), sites=2)
+        serve(FLAGS, Link(Grid("site1"), Rules(sites=2, timeout=0.01)))
     with pytest.raises(fedssl.UsageError, match="share a name"):
         deploy(Grid("site1", "site1"))
     with pytest.raises(fedssl.UsageError, match="only 1 of 2 sites could start"):

@@ -1,38 +1,40 @@
 """`fedssl deploy`."""
 
-import shlex
-import signal
+import json
 import tempfile
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import yaml
 
 from fedssl.cli.commands.base import Command
-from fedssl.data.sources.listing import in_order
+from fedssl.cli.roles import need_flower
+from fedssl.data.sources import open_source
+from fedssl.data.sources.listing import in_order, name_key
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Positive, Range, Share
-from fedssl.run.building import make_parts
 from fedssl.run.config import Config
+from fedssl.run.roles import ROLES
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.text import listed, printable
-from fedssl.storage import code
+from fedssl.storage import FORMAT_VERSION, code
 
 if TYPE_CHECKING:
-    from fedssl.flower.kit import Settings
+    from fedssl.flower.link import Rules
+    from fedssl.flower.terms import Terms
 
 _MOST_LOCAL_SITES = 64
 
 _NEXT_STEPS = """\
 {kit} has a folder for the server, and one in sites/ for each of {names}.
 Give each site its own folder alone, over a channel that you trust: it holds the site's key.
-  At the server, in its folder:  ./start.sh &   and once:  ./register.sh
-  At each site, in its folder:   set source in site.toml, and then:  ./start.sh
-  At the server, to train:       ./run.sh
-Whoever can reach port {port} can make the sites run code, so open it only to them."""
+  At the server:  ./start.sh &
+  At each site:   set source in site.toml, read what ./review.sh says, and then:  ./start.sh
+  At the server:  ./run.sh"""
 
 
 @dataclass
@@ -59,82 +61,90 @@ class Deploy(Command):
     host: str = "127.0.0.1"
     port: Annotated[int, Range(at_least=1, at_most=65_535)] = 8000
     timeout: Positive[float] = 3600
-    quorum: Share[float] = 0.0
-    deadline: float | None = None
+    quorum: Share[float] = 0.51
+    deadline: Positive[float | None] = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
         if self.local == bool(self.kit):
             raise UsageError("fedssl deploy needs one of --local and --kit FOLDER: give just one")
-        if not find_spec("flwr"):
-            raise UsageError('fedssl deploy needs Flower: pip install "fedssl[flower]"')
-        Range(above=0, at_most=self.timeout).check("deadline", self.deadline)
-        from fedssl.flower.server import deployable
+        need_flower()
+        from fedssl.flower.deployable import deployable, rehearse
+        from fedssl.flower.link import Rules
 
         config = deployable(layers)
-        make_parts(config)  # so that a mistake is refused before anything starts
-        return self._try_here(config) if self.local else self._write_kit(config)
+        given = [name.strip() for name in (self.sites or "").split(",") if name.strip()]
+        folders = {} if given and self.kit else _site_folders(config)
+        if len(in_order(names := list(folders) or given)) < len(names):
+            raise UsageError(f"two of --sites {listed(names)} share a name: rename one")
+        flags = []
+        if config["data.classes"] is None and not config.make("run").resume:
+            config.given["data.classes"] = classes = _shared_classes(folders.values(), config)
+            flags.append(f"--data.classes={json.dumps(classes)}")
+            print(f"Every site is told these classes: {listed(classes, 20) or 'none'}.")
+        limits = {"timeout": self.timeout, "quorum": self.quorum, "deadline": self.deadline or 0}
+        rules, terms = Rules(sites=len(names), **limits), rehearse(config, names)
+        if self.local:
+            return self._try_here(config, terms, rules, folders, [*self.shared_flags, *flags])
+        if len(config["data.classes"] or ()) < 2:
+            print("The run will make no classifier. For one, state --data.classes.")
+        self._write_kit(config, terms, rules, names)
+        return 0
 
-    def _try_here(self, config: Config) -> int:
+    def _try_here(
+        self,
+        config: Config,
+        terms: "Terms",
+        rules: "Rules",
+        sites: dict[str, Path],
+        flags: list[str],
+    ) -> int:
         from fedssl.flower.kit import Kit
-        from fedssl.flower.local import SITES_AT_ONCE, free_ports, run_here
+        from fedssl.flower.local import free_port, running
+        from fedssl.flower.server import serve_at_hub
 
-        sites, workspace = _site_folders(config), Workspace(config)
-        out = workspace.folder.path
+        workspace = Workspace(config)
+        logs = workspace.folder.path / "logs"
         if len(sites) > _MOST_LOCAL_SITES:
             raise UsageError(
                 f"--data.source has {len(sites)} sites, and --local starts {_MOST_LOCAL_SITES} at "
                 "most: simulate them with fedssl train"
             )
-        flags = self.shared_flags + ([] if workspace.options.resume else [f"--out={out}"])
-        own = {"root": config["data.root"], "accelerator": config["accelerator"]}
-        own |= {key: config[f"data.{key}"] for key in ("proxy", "encoding")}
-        own = {key: value for key, value in own.items() if value is not None}
-        port, *own_ports = free_ports(1 + len(sites))
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            with tempfile.TemporaryDirectory(prefix="fedssl-") as folder:
-                kit = Kit(Path(folder), "127.0.0.1", port)
-                kit.write_server(
-                    self._run_config(flags, len(sites), SITES_AT_ONCE), _modules(config)
-                )
-                for (name, source), own_port in zip(sites.items(), own_ports, strict=True):
-                    kit.write_site(name, {"source": str(source), **own}, own_port)
-                print(f"Starting a server and {len(sites)} sites, with logs in {out / 'logs'}.")
-                return 0 if run_here(kit, list(sites), out / "logs") else 1
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        flags += [] if workspace.options.resume else [f"--out={workspace.folder.path}"]
+        paths = {key: config[f"data.{key}"] for key in ("root", "proxy")}
+        own = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+        own |= {"accelerator": config["accelerator"]}
+        own |= {"encoding": config["data.encoding"]} if config["data.encoding"] else {}
+        # Whoever gave these flags is every site's operator too.
+        approved = [terms.bundle_hash, *(terms.flags[role] for role in ROLES)]
+        policy = {"masking": config["secure_aggregation"], "approved": approved}
+        with tempfile.TemporaryDirectory(prefix="fedssl-") as folder:
+            kit = Kit(Path(folder, "server"), Path(folder, "sites"), "127.0.0.1", free_port())
+            kit.write_server(asdict(rules), terms, {})
+            for name, source in sites.items():
+                kit.write_site(name, {"source": str(source), **own}, policy)
+            print(f"Starting a server and {len(sites)} sites, with logs in {logs}.")
+            with running(kit, list(sites), logs):
+                return serve_at_hub(kit.server, flags, rules, "fedssl deploy --local")
 
-    def _write_kit(self, config: Config) -> int:
+    def _write_kit(self, config: Config, terms: "Terms", rules: "Rules", names: list[str]) -> None:
         from fedssl.flower.kit import Kit
 
-        given = [name.strip() for name in (self.sites or "").split(",") if name.strip()]
-        names = given or list(_site_folders(config))
-        if len(in_order(names)) < len(names):
-            raise UsageError(f"two of --sites {listed(names)} share a name: rename one")
-        kit = Kit(Path(self.kit or "").expanduser(), self.host, self.port)
-        if kit.folder.exists() and (kit.folder.is_file() or any(kit.folder.iterdir())):
-            raise UsageError(f"--kit {kit.folder} is not empty, and may hold keys: choose another")
+        folder = Path(self.kit or "").expanduser()
+        kit = Kit(folder / "server", folder / "sites", self.host, self.port)
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UsageError(f"--kit {folder} is not empty, and may hold keys: choose another")
+        flags = "--config config.yaml --out run"
+        flags += "" if config["secure_aggregation"] else " --secure_aggregation false"
+        options = config.nested() | {"format_version": FORMAT_VERSION}
+        files = code.sources_of(config.chosen_classes())
+        files["config.yaml"] = yaml.safe_dump(options, allow_unicode=True, sort_keys=False).encode()
         try:
-            flags = ["--config", "config.yaml", "--out", "run"]
-            kit.write_server(self._run_config(flags, len(names)), _modules(config))
-            options = yaml.safe_dump(config.nested(), allow_unicode=True, sort_keys=False)
-            (kit.server / "config.yaml").write_text(options, encoding="utf-8")
+            kit.write_server(asdict(rules) | {"flags": flags}, terms, files)
             for name in names:
                 kit.write_site(name, {"source": "images"})
         except OSError as error:
-            raise UsageError(f"cannot write --kit {kit.folder} ({error}): change it") from error
-        print(_NEXT_STEPS.format(kit=printable(kit.folder), names=listed(names), port=self.port))
-        return 0
-
-    def _run_config(self, flags: list[str], sites: int, at_once: int = 0) -> "Settings":
-        rules = {"timeout": self.timeout, "quorum": self.quorum, "deadline": self.deadline or 0}
-        return {
-            "flags": shlex.join(flags),
-            "sites": sites,
-            **rules,
-            "join": True,
-            "at_once": at_once,
-        }
+            raise UsageError(f"cannot write --kit {folder} ({error}): change it") from error
+        print(_NEXT_STEPS.format(kit=printable(folder), names=listed(names)))
 
 
 def _site_folders(config: Config) -> dict[str, Path]:
@@ -149,5 +159,10 @@ def _site_folders(config: Config) -> dict[str, Path]:
     return {name: found[name] for name in in_order(found)}
 
 
-def _modules(config: Config) -> code.Sources:
-    return code.sources_of(config.chosen_classes())
+def _shared_classes(folders: Iterable[Path], config: Config) -> list[str]:
+    """Those of the sites here. Folders that no other site has any of may be patients' names."""
+    root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
+    found = [open_source(folder, root, False, encoding=encoding).classes for folder in folders]
+    holders = Counter(name_key(name) for own in found for name in own)
+    shared = (own for own in found if any(holders[name_key(name)] > 1 for name in own))
+    return in_order(name for own in shared for name in own)

@@ -17,19 +17,22 @@ class Report(Command):
 
     Args:
         figures: Also write each figure as a file of this format, in the run's figures/.
+        images: With false, it writes report-without-images.html, to pass on.
     """
 
     paths = "RUN..."
 
     figures: Literal["pdf", "png", "svg"] | None = None
+    images: bool = True
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         for run in map(RunRecord, paths):
+            page = run.folder.report if self.images else run.folder.bare_report
             try:
-                figures = write_report(run)
+                figures = write_report(run, self.images)
             except OSError as error:
-                raise UsageError(f"cannot write {run.folder.report} ({error.strerror})") from error
-            print(f"Report: {run.folder.report}")
+                raise UsageError(f"cannot write {page} ({error.strerror})") from error
+            print(f"Report: {page}")
             if self.figures:
                 folder = run.folder.path / "figures"
                 for name, figure in figures.items():

@@ -24,6 +24,11 @@ class Account:
         trained: The names of the tensors that an update may change.
         algorithm: The name under which to refuse one that asks for more.
         has_statistics: Whether a sum for `cohort_mean` comes before each update.
+        is_watched: Whether others can see who is asked, as over a network. Chance then hides
+            nobody, so the clients take turns, and the budget is that of their visits.
+
+    Attributes:
+        spent_before: How many rounds were paid for by the time that this process began.
     """
 
     def __init__(
@@ -34,11 +39,13 @@ class Account:
         trained: Sequence[str],
         algorithm: str,
         has_statistics: bool,
+        is_watched: bool = False,
     ) -> None:
         self.privacy, self.cohort, self.clients = privacy, cohort, clients
         self.rate, self.trained, self.algorithm = cohort / clients, trained, algorithm
         self.count_noise = cohort / 20 if privacy.count_noise is None else privacy.count_noise
         self.statistics_share = privacy.statistics_share * has_statistics
+        self.is_watched, self.spent_before = is_watched, 0
         self._joined: list[int] = []
         self._is_update_due = self._are_statistics_due = False
 
@@ -48,8 +55,11 @@ class Account:
         """The ids of the cohort. Each round has a new secret, so there is none to store."""
         seed = self.privacy.seed
         secret = round.ranks.gather(secrets.randbits(128))[0] if seed is None else seed
-        round.secret = _keyed(secret, round.progress.done)
+        round.secret = secret_stream(secret, round.progress.done)
         self._joined = (round.secret.random(self.clients) < self.rate).nonzero()[0].tolist()
+        if self.is_watched:
+            first = round.progress.done * self.cohort
+            self._joined = sorted((first + k) % self.clients for k in range(self.cohort))
         self._is_update_due, self._are_statistics_due = True, self.statistics_share > 0
         return self._joined
 
@@ -63,7 +73,11 @@ class Account:
     def close(self, round: ServerSide) -> None:
         if self._is_update_due:
             raise self.refusal("it does not ask the round's cohort exactly once")
+
+    def open(self, round: ServerSide) -> bool:
+        """Logs what is spent with this round. Returns whether it has not been spent already."""
         round.log("privacy/epsilon", self.epsilon(round.progress.done + 1, round.progress.total))
+        return round.progress.done >= self.spent_before
 
     def steps(self, query: Query) -> list[UpdateStep]:
         privacy, bound = self.privacy, query.bound
@@ -95,11 +109,13 @@ class Account:
         privacy = self.privacy
         if privacy.epsilon is None:
             return privacy.noise_multiplier or 0.0
-        return noise_for(privacy.epsilon, self.rate, rounds, privacy.delta, privacy.accountant)
+        return noise_for(
+            privacy.epsilon, *self._exposure(rounds), privacy.delta, privacy.accountant
+        )
 
     def epsilon(self, done: int, rounds: int) -> float:
         noise, privacy = self.noise_multiplier(rounds), self.privacy
-        return epsilon_spent(noise, self.rate, done, privacy.delta, privacy.accountant)
+        return epsilon_spent(noise, *self._exposure(done), privacy.delta, privacy.accountant)
 
     def statistics_noise(self, rounds: int) -> float:
         return self.noise_multiplier(rounds) / self.statistics_share**0.5
@@ -120,9 +136,16 @@ class Account:
         self.update_noise(rounds)
         self.epsilon(rounds, rounds)
 
+    def _exposure(self, rounds: int) -> tuple[float, int]:
+        """The chance with which a client is in a sum, and in how many it may be."""
+        if self.is_watched:
+            return 1.0, -(-rounds * self.cohort // self.clients)
+        return self.rate, rounds
 
-def _keyed(key: int, round: int) -> np.random.Generator:
+
+def secret_stream(key: int | None = None, round: int = 0) -> np.random.Generator:
     """AES in counter mode. NumPy's own generators can be predicted from their output."""
     from randomgen import AESCounter
 
+    key = secrets.randbits(128) if key is None else key
     return np.random.Generator(AESCounter(key=key, counter=round << 64))

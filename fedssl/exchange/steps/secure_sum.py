@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -19,8 +20,10 @@ from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm
 
 FEWEST_CLIENTS = 3  # of two, each could subtract its own update from the sum
-MOST_SITES = 50  # opening a masked sum takes the server a time that grows with the cube of this
-# A trained weight may change by this much in a visit, and takes 32 bits.
+# The most sites that share masks. Recovering a secret takes a time that grows with its square.
+LARGEST_GROUP = 50
+# A trained weight may change by this much in a visit. It takes 32 bits, or 64 if those could miss
+# the precision that the docs promise.
 _LARGEST_CHANGE = 16
 # All else takes 64 bits, in steps of this size.
 _WIDE_UNIT = 2.0**-32
@@ -38,6 +41,7 @@ class SecureSum(UpdateStep):
         weigh: The most that a client's answer may weigh.
         threshold: The share of the clients that must reply.
         tracked: The names of the method's own metrics, which all clients must agree on.
+        is_clipped: Whether privacy bounds the answers, which rounding must then not lengthen.
     """
 
     shared: Weights
@@ -45,14 +49,17 @@ class SecureSum(UpdateStep):
     weigh: Callable[[Client], int]
     threshold: float
     tracked: Sequence[str]
+    is_clipped: bool = False
     hides_updates = "--secure_aggregation"
 
     def fewest(self, asked: int) -> int:
         return max(FEWEST_CLIENTS, math.ceil(self.threshold * asked - 1e-9))
 
     def send(self, round: ServerSide) -> Weights:
-        weight = sum(map(self.weigh, round.asked))
-        return {_COHORT: torch.tensor([len(round.asked), max(weight, 1)])}
+        """The rounding is set for all that are asked, and counts most if only the lightest stay."""
+        weights = sorted(map(self.weigh, round.asked)) or [0]
+        is_even = fmean(weights) <= 2 * fmean(weights[: self.fewest(len(weights))])
+        return {_COHORT: torch.tensor([len(round.asked), max(sum(weights), 1), is_even])}
 
     def at_client(self, update: Update, site: Site) -> Update:
         return self.encode(update, [site.client], site.log(), site.received.extras)
@@ -61,7 +68,7 @@ class SecureSum(UpdateStep):
         self, update: Update, senders: Sequence[Client], log: TrainingLog, received: Weights
     ) -> Update:
         """The update may be the sum of several, where a simulation played them at once."""
-        asked, total_weight = received[_COHORT].tolist()
+        asked, total_weight, is_even = received[_COHORT].tolist()
         count = asked / len(senders)
         narrow = {name: t for name, t in update.delta.items() if name in self.trained}
         rest = {name: t for name, t in update.delta.items() if name not in narrow}
@@ -75,7 +82,9 @@ class SecureSum(UpdateStep):
         most_weight = sum(map(self.weigh, senders))
         fits = largest * update.weight <= 0.999 * _LARGEST_CHANGE * most_weight
         fits = fits and float(_largest(wide | nest("extras", extras))) < 2**62 * _WIDE_UNIT / count
-        delta = _whole(narrow, update.weight / _unit(total_weight), torch.int32, fits)
+        kind = torch.int32 if is_even else torch.int64
+        factor = update.weight / _unit(total_weight, kind)
+        delta = _whole(narrow, factor, kind, fits, to_nearest=not self.is_clipped)
         delta |= _whole(wide, 1 / _WIDE_UNIT, torch.int64, fits)
         extras = _whole(extras, 1 / _WIDE_UNIT, torch.int64, fits)
         counts = [not fits, total_weight * len(log.clients), update.weight if fits else 0]
@@ -127,14 +136,14 @@ class SecureSum(UpdateStep):
         self, name: str, total: Tensor, total_weight: float, weight: float, device: torch.device
     ) -> Tensor:
         if name in self.trained:
-            return total.float() * (_unit(total_weight) / weight)
+            return total.float() * (_unit(total_weight, total.dtype) / weight)
         mean = host_float64(total) * (_WIDE_UNIT * total_weight / weight)
         is_counter = name in self.shared and not self.shared[name].is_floating_point()
         return to_device(mean.round().long() if is_counter else mean.float(), device)
 
 
-def _unit(total_weight: float) -> float:
-    return _LARGEST_CHANGE * total_weight / 2**31
+def _unit(total_weight: float, dtype: torch.dtype) -> float:
+    return _LARGEST_CHANGE * total_weight / 2 ** (8 * dtype.itemsize - 1)
 
 
 def _is_single(tensor: Tensor) -> bool:
@@ -147,8 +156,11 @@ def _largest(tensors: Weights) -> Tensor:
     return torch.stack(ends).abs().amax() if ends else torch.zeros(())
 
 
-def _whole(tensors: Weights, factor: float, dtype: torch.dtype, fits: bool) -> Weights:
-    """Rounding towards zero never lengthens an answer, which privacy relies on."""
+def _whole(
+    tensors: Weights, factor: float, dtype: torch.dtype, fits: bool, to_nearest: bool = False
+) -> Weights:
+    """Otherwise they are rounded towards zero."""
     if not fits:
         return {name: torch.zeros_like(t, dtype=dtype) for name, t in tensors.items()}
-    return {name: (t * factor).to(dtype) for name, t in tensors.items()}
+    scaled = ((name, t * factor) for name, t in tensors.items())
+    return {name: (t.round_() if to_nearest else t).to(dtype) for name, t in scaled}

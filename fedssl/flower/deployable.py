@@ -1,0 +1,129 @@
+"""From a run's flags to what a deployment makes of them, with every refusal that needs no site."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedssl.baselines import Alone
+from fedssl.callbacks import Measure
+from fedssl.data import Natural
+from fedssl.data.facts import DataFacts
+from fedssl.data.levels import Levels
+from fedssl.errors import UsageError
+from fedssl.federation import Client, Federated
+from fedssl.flower.terms import CLASSIFIER, NOT_FOR_SITES, STATISTICS, TRAINING, Terms
+from fedssl.methods import Method
+from fedssl.models.export import load_encoder
+from fedssl.models.published import weights_file
+from fedssl.options.declaring import is_stand_in
+from fedssl.options.layers import Layer
+from fedssl.options.limits import SEEDS, annotations
+from fedssl.run.building import configure, make_parts, take_size_of_start
+from fedssl.run.config import Config
+from fedssl.runtime.text import listed
+from fedssl.storage import code
+from fedssl.storage.migrations import is_stored
+from fedssl.version import __version__
+
+_MASKS = "secure_aggregation"
+
+
+def deployable(layers: list[Layer]) -> Config:
+    """The options of a deployment, or a refusal of those that Flower cannot carry."""
+    config = configure(layers if _resumes(layers) else _with_masks(layers))
+    _check_deployable(config)
+    SEEDS.check("seed", config["seed"])
+    take_size_of_start(config)
+    if not config["data.image_size"]:
+        raise UsageError("the sites must agree on a size: set --data.image_size")
+    return config
+
+
+def terms_of(config: Config, method: Method, classes: Sequence[str]) -> Terms:
+    """A site gets the weights in each message, so it needs only their shapes."""
+    values = config.values() | {"data.classes": list(classes)}
+    if config.start:
+        values["encoder"] = config.origin.architecture
+        values |= {} if weights_file(config.start) else {"norm": load_encoder(config.start).norm}
+    flags = {
+        flag: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for flag, value in values.items()
+        if not flag.startswith(NOT_FOR_SITES) and not is_stand_in(value)
+    }
+    sources = code.sources_of(config.classes.values())
+    has_classifier = values["classifier.enabled"] and not config.is_changed("privacy")
+    verifies = method.user_verification and method.user_vectors != "learned"
+    asked = {
+        TRAINING: method.adapter.trains,
+        STATISTICS: method.adapter.trains and (method.uses_cohort or verifies),
+        CLASSIFIER: has_classifier and len(classes) > 1,
+    }
+    bundle = {name: content.decode("latin-1") for name, content in sources.items()}
+    return Terms(flags, bundle, [kind for kind in asked if asked[kind]], __version__)
+
+
+def config_at_site(flags: Layer, own: Layer) -> Config:
+    """Nothing is downloaded or compiled there."""
+    config = Config([flags, own])
+    config.given |= dict.fromkeys({"pretrained", "compile"} & config.values().keys(), False)
+    return config
+
+
+def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
+    levels = Levels.parse(config["data.channels"], config["data.range"], config["data.fit"])
+    known = sites, images, config["data.image_size"], levels, config["data.label_fraction"]
+    notes = [f"They stay at the sites {listed(sites)}."]
+    if not classes:
+        notes.append("No classifier is made: sites send no names, so state --data.classes.")
+    return DataFacts(list(classes), *known, notes)
+
+
+def options_of(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `Federated`."""
+    options = parts | config.arguments("federation")
+    return {name: value for name, value in options.items() if name in annotations(Federated)}
+
+
+def rehearse(config: Config, sites: list[str]) -> Terms:
+    """Puts the run together as it would be for these sites, so that it refuses now what it must."""
+    terms = terms_of(config, make_parts(config)["method"], config["data.classes"] or [])
+    config, size = config_at_site(terms.flags, {}), config["batch_size"]
+    data = facts_of(config, config["data.classes"], sites, size * len(sites))
+    clients = [Client(id, np.arange(size)) for id in range(len(sites))]
+    run = Federated(clients=clients, **options_of(config, make_parts(config) | {"data": data}))
+    if run.account:
+        run.account.check_budget(config["rounds"])
+    return terms
+
+
+def _resumes(layers: list[Layer]) -> bool:
+    return any(layer.get("resume", "null") not in ("null", "None") for layer in layers)
+
+
+def _with_masks(layers: list[Layer]) -> list[Layer]:
+    """The config.yaml of a simulation says false without anyone having chosen that."""
+    named = [layer[_MASKS] for layer in layers if _MASKS in layer and not is_stored(layer)]
+    usual = {"data.source": "sites", "partition": "Natural"}
+    return [usual, *layers, {_MASKS: named[-1] if named else "true"}]
+
+
+def _check_deployable(config: Config) -> None:
+    algorithm = config.classes["algorithm"]
+    measures = [type(c).__name__ for c in config.make_callbacks() if isinstance(c, Measure)]
+    public = config["data.public_source"] or config["data.public_fraction"]
+    refusals = [
+        (algorithm.needs_public_images, "algorithm", "every site would need the public images"),
+        (issubclass(algorithm, Alone), "algorithm", "its models never leave the sites"),
+        (public, "data.public_*", "every site would need the public images"),
+        (config["centralized"], "centralized", "it pools the images"),
+        (config.classes["partition"] is not Natural, "partition", "each site is one client"),
+        (config["data.labels_by"] == "client", "data.labels_by", "it needs all sites' labels"),
+        (config["devices"] not in (None, 1), "devices", "the server is one process"),
+        (measures, f"callbacks {', '.join(measures)}", "the server has no images to measure on"),
+    ]
+    for applies, flag, reason in refusals:
+        if applies:
+            named = f"--{flag} {config.values().get(flag, '')}".strip()
+            raise UsageError(f"Flower cannot carry {named}, as {reason}: drop it, or simulate")

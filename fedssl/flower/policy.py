@@ -1,0 +1,110 @@
+"""`site.toml`: where a site's images are, and what it lets a run do with them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from fedssl.errors import UsageError
+from fedssl.flower.terms import NOT_FOR_SITES, Terms
+from fedssl.models.export import is_exported
+from fedssl.options.layers import Layer
+from fedssl.options.limits import Range
+from fedssl.options.sections import filled
+from fedssl.run.roles import ROLES
+from fedssl.runtime.text import printable
+from fedssl.version import __version__
+
+Kind = Literal["training", "statistics", "classifier"]
+
+
+class Refusal(UsageError):
+    """The server is told its text too, so that names no file of the site's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """docs/sites.md says what each setting means."""
+
+    source: str
+    name: str = ""
+    server: str = ""
+    root: str = "~/.cache/fedssl"
+    proxy: str | None = None
+    encoding: str | None = None
+    accelerator: str = "auto"
+    labels: bool = True
+    own_row: bool | None = None
+    masking: bool = True
+    fewest_sites: Annotated[int, Range(at_least=3, at_most=25)] = 3
+    queries: tuple[Kind, ...] = ("training", "statistics", "classifier")
+    approved: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Policy":
+        return filled(cls, settings, "site.toml")
+
+    @property
+    def site(self) -> str:
+        return self.name or Path(self.source).expanduser().absolute().name
+
+    @property
+    def flags(self) -> Layer:
+        """Those that only the site may choose."""
+        own = {f"data.{key}": getattr(self, key) for key in ("source", "root", "proxy", "encoding")}
+        return {f: text for f, text in own.items() if text} | {"accelerator": self.accelerator}
+
+    def file(self, folder: str, suffix: str) -> Path:
+        """Sites on one machine may share a root."""
+        name = quote(self.site, safe="", errors="surrogateescape")
+        return Path(self.root).expanduser() / folder / f"{name}{suffix}"
+
+    def objections(self, terms: Terms) -> Iterator[str]:
+        """Each with the line of site.toml that would allow it. Nothing is imported or read."""
+        if terms.version != __version__:
+            yield f"it has fedssl {__version__}, and the server {terms.version}: install the same"
+        for flag in (flag for flag in terms.flags if flag.startswith(NOT_FOR_SITES)):
+            yield f"the run sets --{flag}, which only a site may choose"
+        if (encoder := terms.flags.get("encoder")) and is_exported(encoder):
+            yield "the run names a file as --encoder, where a site takes only an architecture"
+        yield from self._against_code(terms)
+        if terms.flags.get("secure_aggregation") != "true":
+            yield from self.against_plain_answers()
+        for kind in terms.queries:
+            yield from self.against_query(kind)
+
+    def against_plain_answers(self) -> Iterator[str]:
+        if self.masking:
+            yield "the run asks for answers without masks; masking = false would allow that"
+
+    def against_query(self, kind: str) -> Iterator[str]:
+        if kind not in self.queries:
+            yield f"the run puts {kind} queries; adding that to queries would allow it"
+
+    def against_sum_of(self, sites: int) -> Iterator[str]:
+        if sites < self.fewest_sites:
+            yield (
+                f"the run would open a sum over {sites} sites, and fewest_sites is "
+                f"{self.fewest_sites}: lower that, or raise --secure_threshold"
+            )
+
+    def _against_code(self, terms: Terms) -> Iterator[str]:
+        if terms.bundle and terms.bundle_hash not in self.approved:
+            yield (
+                "the run brings a bundle of code that is not approved; read it with review.sh, and "
+                f'add "{terms.bundle_hash}" to approved'
+            )
+        for role in sorted(ROLES.keys() & terms.flags.keys()):
+            module = (name := terms.flags[role]).rpartition(".")[0].replace(".", "/")
+            is_bundled = {f"{module}.py", f"{module}/__init__.py"} & terms.bundle.keys()
+            if "." in name and not is_bundled and name not in self.approved:
+                yield (
+                    f"the run names the class {name} as --{role}; adding it to approved would "
+                    "allow that"
+                )
+
+
+def refuse(objections: Iterator[str]) -> None:
+    for objection in objections:
+        raise Refusal(printable(objection))

@@ -1,0 +1,63 @@
+"""What a run asks of a site. It comes with every message, so a site checks it every time."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+
+from fedssl.errors import UsageError
+from fedssl.options.layers import Layer
+from fedssl.runtime.files import check_format
+
+FORMAT_VERSION = 1
+TRAINING, STATISTICS, CLASSIFIER = "training", "statistics", "classifier"
+QUERIES = {
+    TRAINING: "its change to the weights, with the means of its training metrics",
+    STATISTICS: "means over its batch, such as its mean embedding",
+    CLASSIFIER: "counts of its labels, sums over its features, and counts of right answers",
+}
+# The starts of the flags that a site never takes: they are the server's, or its own to choose.
+NOT_FOR_SITES = (
+    *("accelerator", "devices", "num_nodes", "rank_timeout", "callbacks", "wandb.", "privacy.seed"),
+    *("encoder_weights", "pretrained", "compile", "data.public_source"),
+    *("data.source", "data.root", "data.download", "data.proxy", "data.encoding"),
+)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The options of a run as a site gets them, and what comes with those.
+
+    Attributes:
+        bundle: The user's own modules, each under its path, with a letter for each byte.
+        queries: The kinds of query that the run will put.
+        version: That of the server's fedssl.
+    """
+
+    flags: Layer
+    bundle: dict[str, str]
+    queries: list[str]
+    version: str
+
+    @property
+    def bundle_hash(self) -> str:
+        return hashlib.sha256(json.dumps(self.bundle, sort_keys=True).encode()).hexdigest()
+
+    def unpack_bundle(self, folder: Path) -> None:
+        for name, text in self.bundle.items():
+            parts = PurePosixPath(name.removesuffix(".py")).parts
+            if not name.endswith(".py") or not all(
+                p.replace("-", "_").isidentifier() for p in parts
+            ):
+                raise UsageError("the run's bundle holds a file that is no Python module")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode("latin-1"))
+
+    @classmethod
+    def read(cls, path: Path) -> "Terms":
+        stored = json.loads(path.read_bytes())
+        check_format(path, stored.pop("format_version", None), FORMAT_VERSION)
+        return cls(**stored)
+
+    def as_file(self) -> bytes:
+        return json.dumps(asdict(self) | {"format_version": FORMAT_VERSION}, indent=2).encode()
