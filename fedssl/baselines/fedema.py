@@ -1,10 +1,10 @@
 """FedEMA (arXiv 2204.04385)."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from fedssl.federation import Average, Site, difference, norm, trained_parameters
+from fedssl.federation import Average, FederationView, Site, difference, norm, trained_parameters
 from fedssl.methods import BYOL
 from fedssl.options.limits import NonNegative, Share
 
@@ -16,7 +16,8 @@ class FedEMA(Average):
     Args:
         scale: A fixed lambda. By default each client sets its own, once.
         first_share: The mu that a client then takes on its first return.
-        reset_absent: Whether a client that missed the last round starts anew.
+        reset_absent: Whether a client that missed the last round starts anew. With auto it
+            does where clients miss most rounds, as their own models are then stale.
     """
 
     keeps_state = True
@@ -27,11 +28,16 @@ class FedEMA(Average):
         self,
         scale: NonNegative[float | None] = None,
         first_share: Share[float] = 0.7,
-        reset_absent: bool = False,
+        reset_absent: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.scale, self.first_share, self.reset_absent = scale, first_share, reset_absent
+
+    def check(self, federation: FederationView) -> None:
+        super().check(federation)
+        if self.reset_absent == "auto":
+            self.reset_absent = 2 * federation.clients_per_round < federation.method.spec.clients
 
     def download(self, site: Site) -> None:
         received, done = site.received.weights, site.progress.done

@@ -56,7 +56,8 @@ class LinearProbe(Measure):
         metrics = _score(snapshot, probe, "probe", ranks) | {"probe/labels": len(labels)}
         if "probe/accuracy" in metrics:
             features, labels = snapshot.labelled("test")
-            low, high = wilson_interval(metrics["probe/accuracy"], len(labels))
+            worth = snapshot.data.test.worth(snapshot.labelled_rows("test"))
+            low, high = wilson_interval(metrics["probe/accuracy"], worth)
             metrics |= {"probe/accuracy_low": low, "probe/accuracy_high": high}
             metrics |= _by_client(snapshot, (probe(features).argmax(dim=1) == labels).cpu().numpy())
         return metrics

@@ -56,7 +56,7 @@ class ModelFiles(Checkpoint):
         if not metric:
             return
         data = experiment_of(trainer).data
-        labelled = len(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
+        labelled = data.val.worth(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
         value, images = float(row[metric]), int(row.get("classifier/val_images", labelled))
         if self._is_best(metric, value, images):
             self.folder.best.mkdir(exist_ok=True)

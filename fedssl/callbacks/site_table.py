@@ -12,7 +12,6 @@ from fedssl.evaluation.features import Features
 from fedssl.federation import Federated, Federation, Message
 from fedssl.runtime.metrics import publish
 from fedssl.runtime.schedules import Progress
-from fedssl.site.weights import weights_of
 from fedssl.storage import RunFolder
 from fedssl.storage.site_table import SiteRow, mean_accuracies, write_sites
 
@@ -20,15 +19,10 @@ _MOST_SIMULATED = 50
 
 
 class SiteTable(Checkpoint):
-    """Writes `sites.csv`. A `Checkpoint`, so that it runs after all measures.
-
-    Make it before any training or checkpoint changes the weights.
-    """
+    """Writes `sites.csv`. A `Checkpoint`, so that it runs after all measures."""
 
     def __init__(self, run: Federated, classifier: FederatedClassifier, folder: RunFolder) -> None:
         self.run, self.classifier, self.folder = run, classifier, folder
-        weights = weights_of(run.method)
-        self.start = {n: t.clone() for n, t in weights.items() if n not in run.method.per_image}
         self._untouched: Features | None = None
         is_usual = run.has_real_sites and run.method.origin.is_trained
         self.trains_alone = is_usual if classifier.alone is None else classifier.alone
@@ -64,10 +58,10 @@ class SiteTable(Checkpoint):
         run, rows = self.run, []
         assert snapshot.head is not None
         if self._untouched:  # its encoder has trained since, and it may lack some features
-            self._untouched.encoder = run.model_with(self.start).encoder
+            self._untouched.encoder = run.model_with(run.start).encoder
         half = SiteHalf(snapshot.experiment, snapshot.cache, self.classifier.use, self._untouched)
         question = half.row(ALONE if self.trains_alone else UNTOUCHED, at)
-        message = Message(self.start, snapshot.head._asdict())
+        message = Message(run.start, snapshot.head._asdict())
         asked = self.classifier.present[: _MOST_SIMULATED if isinstance(run, Federation) else None]
         for answer in run.sites_between_rounds(at).put(question, message, asked).each():
             if scores := {kind: figures.tolist() for kind, figures in answer.extras.items()}:

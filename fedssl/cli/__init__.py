@@ -8,7 +8,7 @@ from fedssl.cli.help import SHORT
 from fedssl.cli.train import train
 from fedssl.errors import UsageError
 from fedssl.runtime.shortage import shortage
-from fedssl.runtime.text import printable
+from fedssl.runtime.text import escape_what_cannot_be_shown, printable
 from fedssl.version import __version__
 
 
@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name in ("-h", "--help", "--version"):
         print(__version__ if name == "--version" else SHORT)
         return 0
+    escape_what_cannot_be_shown()
     try:
         if name == "--help-all":
             return train([name, *arguments])

@@ -29,7 +29,9 @@ With no flags, it trains a small demo. The common flags:
 
 The commands, each with its own --help:
   train     Train an encoder across simulated clients.
-""" + "\n".join(f"  {name:<10}{purpose}" for name, purpose in PURPOSES.items())
+""" + "\n".join(
+    f"  {name:<10}{purpose}" for name, purpose in PURPOSES.items() if name not in ("server", "site")
+)
 
 _INTRODUCTION = """\
 usage: fedssl train [--config FILE]... [flags]

@@ -20,7 +20,7 @@ from fedssl.storage.migrations import FAULTS, OLD_READING
 from fedssl.storage.record import read_options
 
 # A run stores what these came to. This file in its folder says which were left to the data.
-_SETTLED_LATER = ("data.image_size", "data.range", "clients_per_round")
+_SETTLED_LATER = ("data.image_size", "data.range", "data.alpha", "clients_per_round")
 _LEFT_OPEN, _VERSION = ".left_open.json", 1
 
 

@@ -14,6 +14,7 @@ from fedssl.data import UNLABELLED, Assignment, ImageData
 from fedssl.errors import UsageError
 from fedssl.evaluation import effective_rank, fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import worst_tenth
+from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.personalised import ClientTask
 from fedssl.evaluation.risk import Labelled, probe_error, risk_decomposition
@@ -63,24 +64,34 @@ class Probing(Protocol):
     k: int
     shots: tuple[int, ...]
     least_error: float | None
+    ranked: int
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"k": self.k, "shots": [*self.shots], "least": self.least_error}
+        return super().settings() | {
+            "k": self.k,
+            "shots": [*self.shots],
+            "least": self.least_error,
+            "ranked": self.ranked,
+        }
 
     def of(self, encoder: Encoder) -> Figures:
         classes, l2 = len(self.data.classes), self.l2
-        train = labelled_features(encoder, self.data.train, self.labels)
-        test = labelled_features(encoder, self.data.test)
+        known = Features(encoder, self.data)
+        train = known.labelled("train", labelled_rows(self.data, "train", limit=self.labels))
+        test = known.labelled("test", labelled_rows(self.data, "test"))
+        ranked = known.of("train", torch.arange(len(self.data.train))[: self.ranked])
         risk = risk_decomposition(train, test, classes, l2, self.least_error or 0.0)
         accuracy = 1 - sum(risk.values())
-        low, high = wilson_interval(accuracy, len(test[1]))
+        low, high = wilson_interval(
+            accuracy, self.data.test.worth(labelled_rows(self.data, "test"))
+        )
         figures = {
             "probe/accuracy": accuracy,
             "probe/accuracy_low": low,
             "probe/accuracy_high": high,
             "probe/labels": len(train[1]),
             "knn/accuracy": top_k_accuracy(knn_scores(test[0], *train, classes, self.k), test[1]),
-            "rank/effective": effective_rank(train[0]),
+            "rank/effective": effective_rank(ranked),
         }
         for shots in (s for s in self.shots if s <= train[1].bincount().max()):
             few = (_few(train, shots, draw) for draw in range(_DRAWS))

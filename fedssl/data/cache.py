@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from fedssl.data.pixels import MappedPixels
-from fedssl.data.sources.listing import Embedded, Indexed, Item
+from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
 
 _RECORD = np.dtype([("key", "S16"), ("checksum", "<u4")])
 
@@ -20,7 +20,7 @@ def key_of(item: Item) -> bytes:
     """It changes when the item's file does, even if a copy keeps its size and date."""
     if isinstance(item, Indexed):
         return os.urandom(16)
-    file, row = (item.file, item.row) if isinstance(item, Embedded) else (item, -1)
+    file, row = (item.file, item.row) if isinstance(item, Embedded | Frame) else (item, -1)
     try:
         status = os.stat(file)  # noqa: PTH116
     except OSError:

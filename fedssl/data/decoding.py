@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ from PIL import Image, ImageCms, ImageOps
 from fedssl.data import rasters
 from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
 from fedssl.data.rasters import Raster
-from fedssl.data.sources.listing import Embedded, Indexed, Item
+from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
 
 # By content, whatever the name. Pillow knows more, and hands some to other programs.
@@ -54,6 +55,8 @@ def in_reading_order(items: Sequence[Item], rows: Sequence[int]) -> Iterator[tup
 
         inside, places = zip(*group, strict=True)
         yield from zip(places, parquet.contents(inside), strict=True)
+    for item, row in sorted((item, row) for row in rows if isinstance(item := items[row], Frame)):
+        yield row, item.file
     for row in rows:
         if isinstance(item := items[row], Indexed):
             yield row, item.images[item.row]
@@ -74,7 +77,7 @@ def decode(
     """
     with opened(item, content, levels) as image:
         if isinstance(image, Raster):
-            notice(image)
+            notice(image := levels.settled(image))
         else:
             image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at 1/8
             if levels.scales_8_bits or not levels.is_picture:
@@ -105,9 +108,9 @@ def opened(
                 if isinstance(content, bytes)
                 else Path(content).open("rb") as file
             ):
-                yield _from_file(file, levels)
+                yield _from_file(file, levels, item)
     except RangeNeeded:
-        raise
+        raise RangeNeeded(item) from None
     except TooFewBands as error:
         raise UsageError(
             f"{item} has too few bands for --data.channels: set it to {error}, or remove the image"
@@ -127,10 +130,19 @@ def _from_array(values: np.ndarray) -> Image.Image | Raster:
     return raster
 
 
-def _from_file(file: BinaryIO, levels: Levels) -> Image.Image | Raster:
+def _from_file(file: BinaryIO, levels: Levels, item: Item) -> Image.Image | Raster:
     start, formats = file.read(132), _FORMATS
+    file.seek(0)
     if start[128:] == b"DICM":
-        return rasters.from_dicom(file)
+        from fedssl.data import dicom  # an extra
+
+        if isinstance(item, Frame):
+            return dicom.read_frame(
+                dicom.whole(item.file, os.fstat(file.fileno()).st_ctime), item.row
+            )
+        return dicom.read_frame(file)
+    if isinstance(item, Frame):
+        return rasters.from_tiff(file, levels.bands_needed, item.row)
     if start[4:8] == b"ftyp":
         _register_heif()
         formats = [*formats, "HEIF"]
@@ -169,7 +181,9 @@ def _parts(raster: Raster, levels: Levels) -> list[Image.Image]:
     mode = "L" if len(planes) == 1 else "RGB"
     if raster.alpha:
         opacity = Levels(range=(0, raster.white or 1))
-        planes.append(Image.fromarray(opacity.of(replace(raster, is_negative=False), -1)))
+        planes.append(
+            Image.fromarray(opacity.of(replace(raster, is_negative=False, no_data=None), -1))
+        )
     picture = Image.merge(mode + raster.alpha, planes)
     picture.info["icc_profile"] = raster.profile
     return [picture]

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedssl.data.images import UNLABELLED
 from fedssl.data.sources import Listing
-from fedssl.data.sources.listing import name_key
+from fedssl.data.sources.listing import Item, name_key
 from fedssl.runtime.seeding import stream
 
 
@@ -18,20 +18,20 @@ class Splitter:
 
     Attributes:
         shares: The share of the training set that each such split takes, in order.
-        has_labels: Whether the splits that are scored take only labelled images.
+        scores_unlabelled: Whether the splits that are scored take images without labels too.
     """
 
     shares: Mapping[str, float]
     limit: int | None
     seed: int
-    has_labels: bool
+    scores_unlabelled: bool = False
 
     def split(self, given: Mapping[str, Listing], *site: int) -> dict[str, Listing]:
         splits = dict(given)
         for name, share in self.shares.items():
             if name not in splits:
                 rng = stream(self.seed, f"hold out {name}", *site)
-                labelled_only = self.has_labels and name != "public"
+                labelled_only = not self.scores_unlabelled and name != "public"
                 splits["train"], splits[name] = hold_out(splits["train"], share, labelled_only, rng)
         for name, listing in splits.items():
             order = stratified_order(listing.labels, stream(self.seed, f"order {name}", *site))
@@ -88,8 +88,11 @@ def hold_out(
 ) -> tuple[Listing, Listing]:
     """What is kept, and what is held out. Each class keeps an image."""
     groups = np.arange(len(listing)) if listing.groups is None else listing.groups
-    names, first_rows = np.unique(groups, return_index=True)
-    labels = listing.labels[first_rows]
+    # A group counts as of its rarest class.
+    _, kinds, counts = np.unique(listing.labels, return_inverse=True, return_counts=True)
+    rarest_first = np.lexsort([counts[kinds], listing.labels == UNLABELLED])
+    names, first_rows = np.unique(groups[rarest_first], return_index=True)
+    labels = listing.labels[rarest_first[first_rows]]
     if labelled_only:
         names, labels = names[labels != UNLABELLED], labels[labels != UNLABELLED]
     order = stratified_order(labels, rng)
@@ -99,12 +102,26 @@ def hold_out(
     return listing.take(np.flatnonzero(~held)), listing.take(np.flatnonzero(held))
 
 
+def joined(parts: Sequence[Listing]) -> Listing:
+    columns = zip(
+        *((part.labels, part.groups, part.sites, part.keys) for part in parts), strict=True
+    )
+    labels, *more = (None if each[0] is None else np.concatenate(each) for each in columns)
+    assert labels is not None
+    return Listing([item for part in parts for item in part.items], labels, *more)
+
+
+def straddling(splits: Mapping[str, Listing]) -> tuple[Item, Item] | None:
+    """A training image and a held-out one of the same group, if there are any."""
+    train = splits["train"]
+    for held in (splits[name] for name in ("test", "val") if name in splits):
+        _, ours, theirs = np.intersect1d(train.groups, held.groups, return_indices=True)  # type: ignore[call-overload]
+        if len(ours):
+            return train.items[ours[0]], held.items[theirs[0]]
+    return None
+
+
 def _interleave(parts: Sequence[Listing]) -> Listing:
     """One listing in which each part keeps its order, and is spread from start to end."""
-    whole = Listing(
-        [item for part in parts for item in part.items],
-        np.concatenate([part.labels for part in parts]),
-        sites=np.concatenate([part.sites for part in parts if part.sites is not None]),
-    )
     positions = np.concatenate([(np.arange(len(p)) + 0.5) / max(len(p), 1) for p in parts])
-    return whole.take(np.argsort(positions, kind="stable"))
+    return joined(parts).take(np.argsort(positions, kind="stable"))

@@ -22,15 +22,23 @@ class ImageSet:
         labels: N of them, which may be `UNLABELLED`.
         sites: Where the data has sites, the number of each image's, or -1.
         names: Where each image came from.
+        groups: A number for each, which images that belong together share.
     """
 
     pixels: Pixels
     labels: Tensor
     sites: np.ndarray | None = None
     names: Sequence[str] = ()
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def worth(self, rows: Tensor | np.ndarray, weights: np.ndarray | None = None) -> float:
+        """How many independent images a score on these is as sure as. A group counts as one."""
+        groups = np.asarray(rows) if self.groups is None else self.groups[np.asarray(rows)]
+        totals = np.bincount(np.unique(groups, return_inverse=True)[1], weights)
+        return float(totals.sum() ** 2 / (totals @ totals or 1))
 
     @property
     def has_labels(self) -> bool:

@@ -25,7 +25,7 @@ _SAMPLED_IMAGES, _SAMPLED_VALUES, _MOST_BYTES_READ = 256, 2**14, 2**30
 
 
 class RangeNeeded(Exception):
-    """An image has values over 8 bits, and the data set's range is not yet known."""
+    """An image cannot be read before the data set's range, or what its fourth band is, is known."""
 
 
 class TooFewBands(ValueError):
@@ -39,16 +39,21 @@ class Levels:
     Attributes:
         channels: How many bands are read, or which, counting from 1.
         range: The raw values of black and white. Without one, each image's type gives them.
+            Within 0 to 1, they are shares of that type's scale.
         awaits_range: Whether to raise `RangeNeeded` in place of going by the type.
+        alpha: Whether a band that may be data is transparency. With None, `RangeNeeded` is raised.
     """
 
     channels: int | tuple[int, ...] = 3
     range: Ends | None = None
     awaits_range: bool = False
     fit: Fit = "crop"
+    alpha: bool | None = False
 
     @classmethod
-    def parse(cls, channels: Channels, range: RangeLike, fit: Fit = "crop") -> "Levels":
+    def parse(
+        cls, channels: Channels, range: RangeLike, fit: Fit = "crop", alpha: bool | None = None
+    ) -> "Levels":
         bands, ends = _numbers(channels), _numbers(range)
         if not bands or not all(band.is_integer() for band in bands):
             raise UsageError(
@@ -60,7 +65,7 @@ class Levels:
             raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
         is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
         chosen = int(bands[0]) if is_count else tuple(map(int, bands))
-        return cls(chosen, (ends[0], ends[1]) if ends else None, not ends, fit)
+        return cls(chosen, (ends[0], ends[1]) if ends else None, not ends, fit, alpha)
 
     @property
     def count(self) -> int:
@@ -69,7 +74,12 @@ class Levels:
     @property
     def reading(self) -> dict[str, Any]:
         """The options of `ImageData` that read other images alike."""
-        options = {"channels": self.channels, "range": self.range, "fit": self.fit}
+        options = {
+            "channels": self.channels,
+            "range": self.range,
+            "fit": self.fit,
+            "alpha": self.alpha,
+        }
         return {name: value for name, value in options.items() if value not in (3, None, "crop")}
 
     @property
@@ -87,6 +97,12 @@ class Levels:
     def scales_8_bits(self) -> bool:
         """A range that is meant for deeper files leaves the 8-bit ones among them alone."""
         return self.range is not None and self.range[0] >= 0 and 1 < self.range[1] <= 255
+
+    def settled(self, raster: Raster) -> Raster:
+        """With the data set's word on its alpha."""
+        if raster.may_be_data and self.alpha is None and self.is_picture:
+            raise RangeNeeded
+        return replace(raster, alpha="") if raster.may_be_data and not self.alpha else raster
 
     def bands_of(self, raster: Raster) -> Sequence[int]:
         """The positions of those that are read. A picture has one or three, beside its alpha."""
@@ -120,11 +136,21 @@ class Levels:
         values = raster.values[..., band]
         if raster.is_deep and self.awaits_range:
             raise RangeNeeded
+        # In 8 bits, one band alone has the value of a gap all too often.
+        has_data = (
+            raster.has_data(values) if raster.is_deep else raster.has_data(raster.values).any(2)
+        )
         if not raster.is_deep and not self.scales_8_bits:
-            return 255 - values if raster.is_negative else values
-        has_data = raster.has_data(values)
+            return (255 - values if raster.is_negative else values) * has_data
+        is_relative = self.range is None or 0 <= self.range[0] < self.range[1] <= 1
+        low, high = self.range or ((0, 1) if raster.shares is not None else _own_range(raster))
+        if is_relative and raster.shares is not None:
+            values = raster.shares[..., band]
+        elif is_relative and self.range and values.dtype.kind in "iu":
+            low, high = (end * (raster.white or 1) for end in self.range)
+        elif is_relative and raster.window:
+            low, high = raster.window
         values = np.nan_to_num(values, posinf=0, neginf=0)
-        low, high = self.range or _own_range(raster)
         if (low, high) == (0, 65_535) and values.dtype == np.uint16 and raster.bands > 1:
             levels = (values >> 8).astype(np.uint8)  # as Pillow narrows colour
         else:
@@ -135,26 +161,52 @@ class Levels:
         return (255 - levels if raster.is_negative else levels) * has_data
 
     def fitted_to(self, rasters: Iterable[Raster]) -> "Levels":
-        """With one range for all: that of their type if they use it, or else their percentiles."""
-        samples: dict[int | None, list[np.ndarray]] = defaultdict(list)
-        rng, bytes_read = np.random.default_rng(0), 0
-        for count, raster in enumerate((r for r in rasters if r.is_deep), start=1):
-            bands = list(self.bands_of(raster))
-            area, most = math.prod(raster.size), max(_SAMPLED_VALUES // len(bands), 1)
-            places = np.arange(area) if area <= most else rng.integers(area, size=most)
-            values = raster.values[*np.divmod(places, raster.size[0])][:, bands]
-            if (values := values[raster.has_data(values)]).size:
-                samples[raster.white].append(values.astype(np.float64))
+        """With what is not yet known of the data set, from a sample of its images."""
+        samples, rng, bytes_read = [], np.random.default_rng(0), 0
+        for raster in (r for r in rasters if r.is_deep or r.may_be_data):
+            samples.append(_some_pixels(raster, rng))
             bytes_read += raster.values.nbytes
-            if count == _SAMPLED_IMAGES or (bytes_read > _MOST_BYTES_READ and count >= 16):
+            if len(samples) >= (16 if bytes_read > _MOST_BYTES_READ else _SAMPLED_IMAGES):
                 break
-        found = None
+        levels, doubtful = self, [sample for sample in samples if sample.may_be_data]
+        if self.alpha is None and doubtful:
+            levels = replace(self, alpha=_is_transparency(doubtful))
+        deep = [replace(levels, alpha=bool(levels.alpha)).settled(s) for s in samples if s.is_deep]
+        if not (self.awaits_range and deep):
+            return levels
+        return replace(levels, range=levels._range_of(deep), awaits_range=False)
+
+    def _range_of(self, rasters: list[Raster]) -> Ends | None:
+        """The window that they share, that of their type if they use it, or their percentiles."""
+        if len(windows := {raster.window for raster in rasters}) == 1 and None not in windows:
+            return windows.pop()
+        are_shown = all(raster.shares is not None for raster in rasters)
+        samples: dict[int | None, list[np.ndarray]] = defaultdict(list)
+        for raster in rasters:
+            values = raster.shares if are_shown and raster.shares is not None else raster.values
+            values = values[..., list(self.bands_of(raster))]
+            if (values := values[raster.has_data(values)]).size:
+                samples[1 if are_shown else raster.white].append(values.astype(np.float64))
+        if are_shown and samples:
+            return (0, 1) if (ends := _ends(samples[1]))[1] > 1 / 4 else (0, ends[1] or 1)
         if not all(_fills(white, *_ends(values)) for white, values in samples.items()):
             low, high = _ends([part for values in samples.values() for part in values])
-            found = (low, high) if low < high else (min(low, 0), max(high, 0) or 1)
-        elif len(samples) == 1:
-            found = (0, next(iter(samples)) or 1)
-        return replace(self, range=found, awaits_range=False)
+            return (low, high) if low < high else (min(low, 0), max(high, 0) or 1)
+        return (0, next(iter(samples)) or 1) if len(samples) == 1 else None
+
+
+def _some_pixels(raster: Raster, rng: np.random.Generator) -> Raster:
+    area, most = math.prod(raster.size), max(_SAMPLED_VALUES // raster.bands, 256)
+    places = np.arange(area) if area <= most else rng.integers(area, size=most)
+    chosen = np.divmod(places[None], raster.size[0])
+    shares = None if raster.shares is None else raster.shares[chosen]
+    return replace(raster, values=raster.values[chosen], shares=shares)
+
+
+def _is_transparency(rasters: list[Raster]) -> bool:
+    """A true alpha is opaque in places, and seldom in between."""
+    last = np.concatenate([r.values[..., -1].ravel() / (r.white or 1) for r in rasters])
+    return bool((last == 1).any() and np.isin(last, [0, 1]).mean() > 0.75)
 
 
 def _ends(samples: list[np.ndarray]) -> Ends:

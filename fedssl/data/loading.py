@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -22,13 +23,13 @@ from fedssl.data.decoding import Content, Corrupt, decode, decoding, in_reading_
 from fedssl.data.levels import Levels, RangeNeeded
 from fedssl.data.pixels import Pixels
 from fedssl.data.rasters import Raster
-from fedssl.data.sources.listing import Embedded, Indexed, Item
+from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
 
 Caching = bool | Literal["auto"]
 
 # Part of the cache's name. Raise it when the same file comes to decode to other pixels.
-_DECODER_VERSION = 2
+_DECODER_VERSION = 3
 _WORTH_CACHING_BYTES = 2**24
 _RESIDENT_BYTES = 2**28
 _BLOCK_BYTES, _BLOCK_IMAGES = 2**24, 1024
@@ -43,6 +44,16 @@ def typical_size(items: Sequence[Item], levels: Levels | None = None) -> int:
     with decoding():
         sides = [min(image.size) for _, image in _readable(items[:_GLANCED_AT], levels or Levels())]
     return int(np.clip(np.median(sides or [0]), 8, _LARGEST_AUTOMATIC_SIZE))
+
+
+def fitted(levels: Levels, items: Sequence[Item], needing: Item) -> Levels:
+    """With what the first of these tell, or else the one image that could not be read without."""
+    with decoding():
+        for some in (items, [needing]):
+            levels = levels.fitted_to(
+                r for _, r in _readable(some, levels) if isinstance(r, Raster)
+            )
+    return levels
 
 
 class Loader:
@@ -62,7 +73,7 @@ class Loader:
         levels: Levels | None = None,
     ) -> None:
         self.size, self.root, self.cache, self.skip_corrupt = size, root, cache, skip_corrupt
-        self.levels = levels or Levels(awaits_range=True)
+        self.levels = levels or Levels(awaits_range=True, alpha=None)
         self.skipped: list[Item] = []
         self._image_bytes = self.levels.count * size**2
         self._remarks: dict[str, Item] = {}
@@ -85,19 +96,18 @@ class Loader:
     def load(self, items: Sequence[Item], source: object) -> tuple[Pixels, np.ndarray]:
         """The pixels, and the rows of the items that they show. `source` names their cache."""
         skipped_before = len(self.skipped)
-        try:
-            return self._load(items, source)
-        except RangeNeeded:
-            del self.skipped[skipped_before:]
-            self._find_range(items)
-            return self._load(items, source)
+        while True:
+            try:
+                return self._load(items, source)
+            except RangeNeeded as need:
+                del self.skipped[skipped_before:]
+                self._find_range(items, *need.args)
 
-    def _find_range(self, items: Sequence[Item]) -> None:
+    def _find_range(self, items: Sequence[Item], needing: Item) -> None:
         # A source may list its images class by class.
         mixed = [items[row] for row in np.random.default_rng(0).permutation(len(items))]
-        with decoding():
-            rasters = (r for _, r in _readable(mixed, self.levels) if isinstance(r, Raster))
-            self.levels, self._found_range = self.levels.fitted_to(rasters), True
+        self._found_range |= self.levels.awaits_range
+        self.levels = fitted(self.levels, mixed, needing)
         low, high = self.levels.range or (0, 1)
         if isinstance(items[0], Indexed) and -_NORMALISED < low < 0 and high < _NORMALISED:
             raise UsageError(
@@ -192,7 +202,8 @@ class Loader:
 
     def _notice(self, item: Item, image: Image.Image | Raster) -> None:
         if isinstance(image, Raster) and len(self._remarks) < _MOST_REMARKS:
-            for remark in self.levels.remarks_on(image):
+            known = replace(self.levels, alpha=bool(self.levels.alpha)).settled(image)
+            for remark in self.levels.remarks_on(known):
                 self._remarks.setdefault(remark, item)
 
     def _folder(self, source: object) -> Path:
@@ -217,7 +228,9 @@ def _readable(items: Sequence[Item], levels: Levels) -> Iterator[tuple[Item, Ima
 
 
 def _file_bytes(items: Sequence[Item]) -> int:
-    files = map(Path, {item.file if isinstance(item, Embedded) else str(item) for item in items})
+    files = map(
+        Path, {item.file if isinstance(item, Embedded | Frame) else str(item) for item in items}
+    )
     return sum(file.stat().st_size for file in files if file.is_file())
 
 

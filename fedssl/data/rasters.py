@@ -11,6 +11,7 @@ MAX_MEGAPIXELS = 250
 
 _BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES = 258, 262, 274, 277
 _SAMPLE_FORMAT, _PROFILE, _GDAL_NO_DATA = 339, 34675, 42113
+_NOTE = 270
 _WHITE_IS_ZERO, _RGB = 0, 2
 
 Alpha = Literal["", "A", "a"]
@@ -26,6 +27,9 @@ class Raster:
         bits: How many bits of each value are in use, if the file says.
         no_data: The value that marks a gap.
         pages: How many pages the file has, if only the first was read.
+        shares: The values from 0 for black to 1 for white, if the file says how they are shown.
+        window: The raw values that the file would have shown, if its units are absolute.
+        may_be_data: Whether that alpha may be a band, as TIFF writers call any fourth one alpha.
     """
 
     values: np.ndarray
@@ -35,6 +39,9 @@ class Raster:
     is_negative: bool = False
     profile: bytes | None = None
     pages: int = 1
+    shares: np.ndarray | None = None
+    window: tuple[float, float] | None = None
+    may_be_data: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -57,7 +64,7 @@ class Raster:
         return 1 if kind == "f" else {4: 65_535, 8: 255}.get(width)
 
     def has_data(self, values: np.ndarray) -> np.ndarray:
-        if self.no_data is None or not self.is_deep:
+        if self.no_data is None:
             return np.isfinite(values)
         # A float32's no-data value is often written with too few digits.
         with np.errstate(over="ignore", invalid="ignore"):
@@ -108,9 +115,11 @@ def from_deep_png(image: Image.Image, file: BinaryIO) -> Raster:
     return Raster(values, alpha, profile=image.info.get("icc_profile"))
 
 
-def from_tiff(file: BinaryIO, bands_needed: int) -> Raster:
-    """The first page, or if it has too few bands and there are more pages, those as bands."""
+def from_tiff(file: BinaryIO, bands_needed: int, frame: int = 0) -> Raster:
+    """One image of a stack. Of plain pages the first, or all as bands if that has too few."""
     from tifffile import TiffFile
+
+    from fedssl.data import stacks
 
     file.seek(0)
     with TiffFile(file, name="image") as tiff:
@@ -122,6 +131,8 @@ def from_tiff(file: BinaryIO, bands_needed: int) -> Raster:
         if pages > 1 and tiff.is_shaped and 2 * shape[2] <= min(shape[:2]):
             check_size(*shape)
             values, pages = tiff.asarray(), 1
+        elif stacks.has_named_axes(tiff.series[0]):
+            values, pages = stacks.frame_of(tiff.series[0], frame), 1
         elif 1 < bands_needed <= pages:
             check_size(page.imagewidth, page.imagelength, pages)
             values, pages = tiff.asarray().transpose(1, 2, 0), 1
@@ -139,27 +150,7 @@ def from_tiff(file: BinaryIO, bands_needed: int) -> Raster:
         )
         alphas: dict[tuple[int, ...], Alpha] = {(1,): "a", (2,): "A"}
         alpha = alphas.get(tuple(page.extrasamples), "")
-    # Writers call any fourth band alpha by default. A true one is opaque somewhere.
-    is_true = raster.values[..., -1].max() == raster.white
-    return replace(raster, alpha=alpha) if is_true else raster
-
-
-def from_dicom(file: BinaryIO) -> Raster:
-    """The first frame, in the modality's own units, such as Hounsfield's."""
-    from pydicom import dcmread
-    from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
-
-    file.seek(0)
-    study = dcmread(file)
-    check_size(study.Columns, study.Rows)
-    stored, kind = pixel_array(study, index=0), study.PhotometricInterpretation
-    if kind == "PALETTE COLOR":
-        return Raster(apply_color_lut(stored, study))
-    values = apply_modality_lut(stored, study)
-    if (padding := study.get("PixelPaddingValue")) is not None:
-        values = np.where(stored == padding, np.nan, values)
-    bits = study.get("BitsStored") if values is stored else None
-    return Raster(np.atleast_3d(values), bits=bits, is_negative=kind == "MONOCHROME1")
+    return replace(raster, alpha=alpha, may_be_data=bool(alpha))
 
 
 def is_plain_tiff(image: Any) -> bool:
@@ -169,7 +160,8 @@ def is_plain_tiff(image: Any) -> bool:
     bits = max(tags.get(_BITS, [1]))
     if photometric > _RGB or bits < 8:
         return True
-    is_single = samples == 3 if photometric == _RGB else samples == 1 and not image.is_animated
+    is_single = samples == (3 if photometric == _RGB else 1) and not image.is_animated
+    is_single = is_single and _GDAL_NO_DATA not in tags and "ImageJ" not in str(tags.get(_NOTE))
     return is_single and bits == 8 and max(tags.get(_SAMPLE_FORMAT, [1])) == 1
 
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fedssl.data.facts import DataFacts
-from fedssl.data.holding_out import Splitter, without_tiny_sites
+from fedssl.data.holding_out import Splitter, joined, straddling, without_tiny_sites
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.levels import Channels, Fit, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.listing import name_of, with_classes
+from fedssl.data.stored_split import UNUSED, as_first_formats_split, keys_of, placed, read_split
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.options.limits import BelowOne, PositiveShare, Range, Seed, Share
@@ -34,6 +35,7 @@ LabelsBy = Literal["image", "client"]
 KeepBy = Literal["sas", "random"]
 
 _TEST_FRACTION = 0.2
+_NONE = np.zeros(0, int)
 
 
 class ImageData(Configurable, DataFacts):
@@ -73,6 +75,11 @@ class ImageData(Configurable, DataFacts):
         encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
         size_multiple: The automatic image size is rounded to a multiple of this. The command line
             sets it to the patch of a ViT.
+        group: What must not straddle splits: a column's name, folder or none. By default a column
+            such as patient, DICOM's PatientID, or the folders below a class if they are many.
+        split: A run whose images stay in the splits that they had there.
+        alpha: Whether a TIFF's last band is transparency, where the file says so. By default it is
+            if nearly all of it in the training images is clear or opaque.
     """
 
     flag_prefix = "data."
@@ -102,6 +109,9 @@ class ImageData(Configurable, DataFacts):
         fit: Fit = "crop",
         encoding: Changeable[str | None] = None,
         size_multiple: Changeable[Annotated[int, Range(at_least=1, at_most=1024)]] = 1,
+        group: str | None = None,
+        split: Changeable[str | None] = None,
+        alpha: bool | None = None,
     ) -> None:
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(
@@ -110,9 +120,9 @@ class ImageData(Configurable, DataFacts):
         self.label_fraction, self.labels_by = label_fraction, labels_by
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
-        levels = Levels.parse(channels, range, fit)
+        levels = Levels.parse(channels, range, fit, alpha)
         read = partial(open_source, root=store, download=download, encoding=encoding)
-        found = source if isinstance(source, Source) else read(source, by_site=sites)
+        found = source if isinstance(source, Source) else read(source, by_site=sites, group=group)
         found = with_classes(found, classes)
         title = source if isinstance(source, str | Path) else "the data set"
         if not found.splits["train"]:
@@ -123,20 +133,19 @@ class ImageData(Configurable, DataFacts):
         has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
         held = {"test": _TEST_FRACTION, "val": val_fraction}
         held |= {"public": 0 if public_source else public_fraction}
-        splitter = Splitter(held, limit, seed, bool(has_labels))
+        splitter = Splitter(held, limit, seed)
         if sites:
             _check_sites(found, title)
-            splits = splitter.split_sites(found.splits, found.sites)
+        splits = self._split(found, splitter, sites, split, bool(has_labels))
+        if sites:
             splits, self.site_names = without_tiny_sites(splits, found.sites)
             if tiny := sorted(set(found.sites) - set(self.site_names)):
                 self.notes.append(
                     f"{len(tiny)} sites have under 2 training images, and are no clients: "
                     f"{listed(tiny)}"
                 )
-        else:
-            splits = splitter.split(found.splits)
-            if found.sites:
-                self.notes.append("The client column is used only by --partition Natural.")
+        elif found.sites:
+            self.notes.append("The client column is used only by --partition Natural.")
         if public_source is not None:
             public = read(public_source, flag="public_source")
             self.notes += public.notes
@@ -159,6 +168,7 @@ class ImageData(Configurable, DataFacts):
         self.has_own_range = loader.has_own_range
         if self.range:  # so that the run's stored options repeat it
             self.made_with["range"] = [float(end) for end in self.range]
+        self.made_with["alpha"] = self.levels.alpha
         self.notes += [*loader.notes, *self._untrained_classes()]
         if skipped := [str(item) for item in loader.skipped]:
             self.notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
@@ -195,6 +205,39 @@ class ImageData(Configurable, DataFacts):
                 checksum = checksum if part is None else zlib.crc32(part.tobytes(), checksum)
         return checksum
 
+    def _split(
+        self, source: Source, splitter: Splitter, sites: bool, run: str | None, has_labels: bool
+    ) -> dict[str, Listing]:
+        """Also notes `split_keys`, for a run to store."""
+        keys, stored = keys_of(source), read_split(Path(run).expanduser()) if run else {}
+        given, first = {}, 0
+        for name, own in source.splits.items():
+            groups = first + np.arange(len(own)) if own.groups is None else own.groups
+            given[name], first = replace(own, groups=groups, keys=keys[name]), first + len(own)
+        kept, new = placed(given, stored) if stored else ({}, given)
+        if stored is None:
+            new, splitter = as_first_formats_split(source, given, splitter, has_labels)
+        elif not stored and (pair := straddling(given)):
+            raise UsageError(
+                f"{pair[0]} is for training and {pair[1]} is held out, but they are of one group: "
+                "put each group in one split, or change --data.group"
+            )
+        splits = splitter.split_sites(new, source.sites) if sites else splitter.split(new)
+        splits = {
+            name: joined([kept.get(name, own.take(_NONE)), own]) for name, own in splits.items()
+        }
+        self.split_keys = {name: own.keys for name, own in splits.items() if own.keys is not None}
+        every = np.concatenate(list(keys.values()))
+        self.split_keys[UNUSED] = np.setdiff1d(every, np.concatenate([*self.split_keys.values()]))
+        if stored is None:  # with the groups as they are known now
+            splits = placed(given, self.split_keys)[0]
+        if run and (pair := straddling(splits)):
+            self.notes.append(
+                f"Warning: groups straddle the split that the run keeps, as with {pair[0]} and "
+                f"{pair[1]}. Its scores are too high: start a new run for true ones."
+            )
+        return splits
+
     def _untrained_classes(self) -> Iterator[str]:
         scored = np.concatenate([self.val.labels, self.test.labels])
         if others := np.setdiff1d(scored, [UNLABELLED, *self.train.labels.unique()]).tolist():
@@ -206,7 +249,9 @@ def load_images(listing: Listing, loader: Loader, source: object, sites: bool = 
     pixels, good = loader.load(listing.items, Path(str(source)).expanduser().resolve())
     kept = listing.take(good)
     labels = torch.from_numpy(kept.labels.astype(np.int64))
-    return ImageSet(pixels, labels, kept.sites if sites else None, list(map(name_of, kept.items)))
+    return ImageSet(
+        pixels, labels, kept.sites if sites else None, list(map(name_of, kept.items)), kept.groups
+    )
 
 
 def _check_sites(source: Source, title: object) -> None:

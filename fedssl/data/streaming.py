@@ -1,7 +1,7 @@
 """Images a batch at a time, in memory that does not grow with a folder's size."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fedssl.data.decoding import Content, decode, decoding, in_reading_order
-from fedssl.data.levels import Levels
+from fedssl.data.levels import Levels, RangeNeeded
+from fedssl.data.loading import fitted
 from fedssl.data.sources.listing import Item
 from fedssl.errors import UsageError
 
@@ -19,9 +20,16 @@ _BLOCK = 16_384
 
 
 def batches_of(
-    items: Iterable[Item], size: int, levels: Levels, skip: Callable[[Item, str], object]
+    items: Iterable[Item],
+    size: int,
+    levels: Levels,
+    skip: Callable[[Item, str], object],
+    sample: Callable[[], Sequence[Item]],
 ) -> Iterator[tuple[list[Item], Tensor]]:
-    """Items with their uint8 pixels. `skip` is told of each that cannot be read, and why."""
+    """Items with their uint8 pixels. `skip` is told of each that cannot be read, and why.
+
+    What the levels leave open is found as in training, from the `sample`.
+    """
 
     def attempt(item: Item, content: Content) -> np.ndarray | str:
         try:
@@ -34,7 +42,12 @@ def batches_of(
     with decoding(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while batch := list(itertools.islice(contents, count)):
             read, images = [], []
-            results = pool.map(attempt, *zip(*batch, strict=True))
+            results = None
+            while results is None:
+                try:
+                    results = list(pool.map(attempt, *zip(*batch, strict=True)))
+                except RangeNeeded as need:
+                    levels = fitted(levels, sample(), *need.args)
             for (item, _), result in zip(batch, results, strict=True):
                 if isinstance(result, str):
                     skip(item, result)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedssl.data import UNLABELLED, Assignment, ImageData
+from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
 
 
 class Score(NamedTuple):
@@ -21,6 +21,7 @@ class ClientTest(NamedTuple):
 
     rows: np.ndarray
     weights: np.ndarray
+    images: ImageSet
 
     @classmethod
     def of(cls, member: int, data: ImageData, assignment: Assignment) -> "ClientTest":
@@ -29,21 +30,21 @@ class ClientTest(NamedTuple):
         rows = np.flatnonzero(labels != UNLABELLED)
         sites = data.test.sites if assignment.is_natural else None
         if sites is not None and len(own := rows[sites[rows] == member]):
-            return cls(own, np.ones(len(own)))
+            return cls(own, np.ones(len(own)), data.test)
         held, counts = (
             data.train.labels.numpy()[assignment.members[member]],
             np.bincount(labels[rows]),
         )
         mix = np.bincount(held[held != UNLABELLED], minlength=len(counts))
         rows = rows[mix[labels[rows]] > 0]
-        return cls(rows, mix[labels[rows]] / counts[labels[rows]])
+        return cls(rows, mix[labels[rows]] / counts[labels[rows]], data.test)
 
     def score(self, is_right: np.ndarray) -> Score | None:
         """From whether each of `rows` was classified rightly. None if there are none."""
         if not (total := self.weights.sum()):
             return None
         return Score(
-            float(self.weights @ is_right / total), total**2 / (self.weights @ self.weights)
+            float(self.weights @ is_right / total), self.images.worth(self.rows, self.weights)
         )
 
 

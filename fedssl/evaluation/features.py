@@ -20,11 +20,13 @@ _CHUNK_PIXELS = 256 * 32 * 32
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode in float32 without gradients; afterwards each layer has its own mode back."""
     modes = {layer: layer.training for layer in model.modules()}
+    uses_tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     model.eval()
     try:
         with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
             yield
     finally:
+        torch.backends.cudnn.allow_tf32 = uses_tf32
         for layer, training in modes.items():
             layer.training = training
 

@@ -142,8 +142,11 @@ class Federated(Configurable, Rounds):
         self.method, *others = self.algorithm.client_methods(method)
         self.other_methods = nn.ModuleList(others)
         for each in self.methods:
+            each.expect_visits(2 * self.clients_per_round < count)
             each.initialise(data.spec(count), seed)
         self.algorithm.check(self)
+        first = weights_of(self.method).items()
+        self.start = {name: t.clone() for name, t in first if name not in self.method.per_image}
         self.stragglers, self.drops_nonfinite = Stragglers(stragglers, seed), drop_nonfinite
         if stragglers and local_steps == 1:
             raise UsageError("--stragglers take fewer steps than others: raise --local_steps")
@@ -281,10 +284,13 @@ class Federated(Configurable, Rounds):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["client_states"] = self.states.state_dict() if self.states else None
         checkpoint["server_state"] = self.server_state
+        if self.method.origin.is_trained:  # whose file may change
+            checkpoint["start"] = self.start
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.states:  # the run had none if only its new precision needs them
             self.states.load_state_dict(checkpoint["client_states"] or {"rounds": {}})
+        self.start = checkpoint.get("start", self.start)
         self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
 
     def _connect(self) -> None:

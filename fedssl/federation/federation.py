@@ -16,6 +16,7 @@ from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
 from fedssl.methods.cohort import Averaged, Cohort
 from fedssl.methods.context import Context
+from fedssl.models.freezing import frozen_tensors
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Seed
 from fedssl.runtime.devices import to_device
@@ -25,6 +26,7 @@ from fedssl.site.loss_runners import Compile, Compiled, choose_step
 from fedssl.site.messages import Client
 from fedssl.site.precision import precision_plugin
 from fedssl.site.site import TrainingData
+from fedssl.site.weights import copy_into
 
 Parallel = Literal["clients", "batch"]
 
@@ -103,6 +105,8 @@ class Federation(Federated):
 
     def open_sites(self) -> None:
         super().open_sites()
+        for method, trainer in zip(self.methods, self.client_trainers, strict=True):
+            copy_into(frozen_tensors(trainer.model), frozen_tensors(method))  # from a checkpoint
         device, drops = self.ranks.device, self.drops_nonfinite
         labels, self.public = self.visible_labels.to(device), self.data.public.pixels.to(device)
         data = TrainingData(

@@ -118,6 +118,7 @@ class Coordinator(Federated):
             state=self.states.rounds.get(client.id) if self.states else None,
             checkpointed=self.states.checkpointed.get(client.id) if self.states else None,
             is_held=client.id in delivery.holding,
+            has_first_split=client.id < len(self.roster.checksums),
         )
 
     def _refusal(self, reason: str) -> str:

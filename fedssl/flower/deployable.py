@@ -10,7 +10,6 @@ from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
 from fedssl.data import Natural
 from fedssl.data.facts import DataFacts
-from fedssl.data.levels import Levels
 from fedssl.errors import UsageError
 from fedssl.federation import Client, Federated
 from fedssl.flower.terms import CLASSIFIER, NOT_FOR_SITES, STATISTICS, TRAINING, Terms
@@ -22,6 +21,7 @@ from fedssl.options.layers import Layer
 from fedssl.options.limits import SEEDS, annotations
 from fedssl.run.building import configure, make_parts, take_size_of_start
 from fedssl.run.config import Config
+from fedssl.run.idle import idle_flags
 from fedssl.runtime.text import listed
 from fedssl.storage import code
 from fedssl.storage.migrations import is_stored
@@ -72,8 +72,7 @@ def config_at_site(flags: Layer, own: Layer) -> Config:
 
 
 def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
-    levels = Levels.parse(config["data.channels"], config["data.range"], config["data.fit"])
-    known = sites, images, config["data.image_size"], levels, config["data.label_fraction"]
+    known = sites, images, config["data.image_size"], config.levels(), config["data.label_fraction"]
     notes = [f"They stay at the sites {listed(sites)}."]
     if not classes:
         notes.append("No classifier is made: sites send no names, so state --data.classes.")
@@ -89,6 +88,8 @@ def options_of(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
 def rehearse(config: Config, sites: list[str]) -> Terms:
     """Puts the run together as it would be for these sites, so that it refuses now what it must."""
     terms = terms_of(config, make_parts(config)["method"], config["data.classes"] or [])
+    for remark in idle_flags(config):
+        print(remark)
     config, size = config_at_site(terms.flags, {}), config["batch_size"]
     data = facts_of(config, config["data.classes"], sites, size * len(sites))
     clients = [Client(id, np.arange(size)) for id in range(len(sites))]
@@ -106,7 +107,7 @@ def _with_masks(layers: list[Layer]) -> list[Layer]:
     """The config.yaml of a simulation says false without anyone having chosen that."""
     named = [layer[_MASKS] for layer in layers if _MASKS in layer and not is_stored(layer)]
     usual = {"data.source": "sites", "partition": "Natural"}
-    return [usual, *layers, {_MASKS: named[-1] if named else "true"}]
+    return [usual, *layers[:-1], layers[-1] | {_MASKS: named[-1] if named else "true"}]
 
 
 def _check_deployable(config: Config) -> None:

@@ -18,6 +18,7 @@ from fedssl.classifier.site_half import SiteHalf
 from fedssl.classifier.sums import QUESTIONS
 from fedssl.data import Assignment, ImageData
 from fedssl.data.sources import open_source
+from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
 from fedssl.exchange.simulator import reply_to
@@ -37,6 +38,7 @@ from fedssl.models.freezing import frozen_tensors
 from fedssl.run.building import make_parts
 from fedssl.run.config import Config
 from fedssl.run.settings import classifier_of
+from fedssl.runtime.files import SPLIT_FILE
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
@@ -175,7 +177,10 @@ class Node:
 
     def _build(self, request: VisitRequest, frozen: Weights) -> Federation:
         config, folder = self.config, self._folder(request)
-        folder.check(data := self._data(config))
+        folder.path.mkdir(0o700, parents=True, exist_ok=True)
+        has_begun = request.has_first_split or (folder.path / SPLIT_FILE).exists()
+        folder.check(data := self._data(config, folder.path if has_begun else None))
+        write_split(data.split_keys, folder.path)
         with seeded(config["seed"], "constructors"):
             everything, others = [np.arange(len(data.train))], request.clients - 1
             own_part = Assignment(
@@ -196,13 +201,20 @@ class Node:
         federation.open_sites()
         return federation
 
-    def _data(self, config: Config) -> ImageData:
+    def _data(self, config: Config, split: Path | None = None) -> ImageData:
         """Split as a simulation splits a site of this name."""
         policy = self.policy
         root = Path(policy.root).expanduser()
-        source = open_source(policy.source, root, download=False, encoding=policy.encoding)
+        source = open_source(
+            policy.source,
+            root,
+            download=False,
+            encoding=policy.encoding,
+            group=config["data.group"],
+        )
         splits = {k: replace(s, sites=np.zeros(len(s), int)) for k, s in source.splits.items()}
-        return config.make("data", source=replace(source, splits=splits, sites=[policy.site]))
+        source = replace(source, splits=splits, sites=[policy.site])
+        return config.make("data", source=source, split=split and str(split))
 
 
 def failure_of(error: Exception) -> Error:

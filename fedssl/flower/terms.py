@@ -19,7 +19,7 @@ QUERIES = {
 # The starts of the flags that a site never takes: they are the server's, or its own to choose.
 NOT_FOR_SITES = (
     *("accelerator", "devices", "num_nodes", "rank_timeout", "callbacks", "wandb.", "privacy.seed"),
-    *("encoder_weights", "pretrained", "compile", "data.public_source"),
+    *("encoder_weights", "pretrained", "compile", "data.public_source", "data.split"),
     *("data.source", "data.root", "data.download", "data.proxy", "data.encoding"),
 )
 

@@ -58,6 +58,7 @@ class VisitRequest:
         state: The round whose state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
         is_held: Whether the weights are those that came with this round's first query.
+        has_first_split: Whether the run began before sites stored their splits.
     """
 
     scaling: dict[str, list[float]]
@@ -70,3 +71,4 @@ class VisitRequest:
     state: int | None
     checkpointed: int | None
     is_held: bool = False
+    has_first_split: bool = False

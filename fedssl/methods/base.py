@@ -176,6 +176,9 @@ class Method(Trainable):
     def make_projector(self, feature_dim: int) -> nn.Module:
         return mlp(feature_dim, self.hidden_dim, self.projection_dim, norm=self.head_norm)
 
+    def expect_visits(self, are_rare: bool) -> None:
+        """Told by a federation: whether a client misses most of the rounds."""
+
     def on_first_visit(self) -> None:
         """Start a new client's local state. The shared weights are the global ones by now."""
 

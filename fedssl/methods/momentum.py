@@ -19,8 +19,8 @@ class MomentumMethod(Method):
     Args:
         target_momentum: The share of the target that each step keeps.
         target_state: Whether each client keeps a target of its own (local), copies it from the
-            global model at each visit (reset), or all average one (shared). By default the
-            method's own.
+            global model at each visit (reset), or all average one (shared). auto is reset
+            where a client misses most rounds, and else the method's own, as null always is.
     """
 
     client_local: tuple[str, ...] = ("target",)
@@ -31,15 +31,23 @@ class MomentumMethod(Method):
     def __init__(
         self,
         target_momentum: Share[float] = 0.99,
-        target_state: TargetState | None = None,
+        target_state: TargetState | Literal["auto"] | None = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.target_momentum = target_momentum
-        self.target_state = target_state or self.default_target_state
+        self._follows_visits = target_state == "auto" and self.default_target_state == "local"
+        self.target_state = self.default_target_state
+        if target_state and target_state != "auto":
+            self.target_state = target_state
         if self.target_state != self.default_target_state:
             others = tuple(name for name in self.client_local if name != "target")
             self.client_local = others if self.target_state == "shared" else ("target", *others)
+
+    def expect_visits(self, are_rare: bool) -> None:
+        """A target of the client's own would then hardly leave its first copy."""
+        if self._follows_visits:
+            self.target_state = "reset" if are_rare else "local"
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)

@@ -134,8 +134,8 @@ class Encoder(nn.Module):
         architecture: str,
         norm: EncoderNorm = "group",
         image_size: int = 32,
-        mean: Sequence[float] = (0.5, 0.5, 0.5),
-        std: Sequence[float] = (0.25, 0.25, 0.25),
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
         pretrained: bool = False,
         channels: int = 3,
         weights: dict[str, Tensor] | None = None,
@@ -155,7 +155,8 @@ class Encoder(nn.Module):
             )
             self.feature_dim = timm_models.feature_dim(model, architecture, image_size, channels)
             if pretrained:
-                mean, std = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
+                mean, std = mean or model.pretrained_cfg["mean"], std or model.pretrained_cfg["std"]
+        mean, std = mean or (0.5, 0.5, 0.5), std or (0.25, 0.25, 0.25)
         if len(mean) != channels:
             mean, std = [fmean(mean)] * channels, [fmean(std)] * channels
         speed_up_small_maps(self.backbone.to(memory_format=torch.channels_last))

@@ -32,6 +32,10 @@ def describe(encoder: nn.Module) -> dict[str, str]:
     return metadata
 
 
+def is_described(path: Path) -> bool:
+    return path.exists() and read_metadata(path, ENCODER_FILE).get("architecture") != "custom"
+
+
 def is_exported(encoder: str) -> bool:
     """Whether `--encoder` names a file or a run folder, and no architecture."""
     is_named = encoder in ARCHITECTURES | published.IN_TIMM or encoder.startswith(

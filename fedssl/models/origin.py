@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
@@ -42,20 +43,33 @@ class Origin:
         """The size that it was trained at, if it was."""
         if self._is_ours:
             return load_encoder(self.name).image_size
+        if (config := self._config) and config.image_size:
+            return config.image_size
         return timm_models.trained_size(self.architecture) if self.is_trained else None
 
     def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
         if self._is_ours:
             return encoder_from(self.name, image_size, channels)
         file = self._file()
+        scaling: dict[str, Any] = self._config.scaling if self._config else {}
         return Encoder(
             self.architecture,
             norm,
             image_size,
+            **scaling,
             pretrained=self.is_trained,
             channels=channels,
-            weights=published.read_weights(file) if file else None,
+            weights=published.read_weights(file, image_size) if file else None,
         )
+
+    @property
+    def _config(self) -> published.Described | None:
+        file = (
+            published.weights_file(self.weights or self.name)
+            if self.weights or is_exported(self.name)
+            else None
+        )
+        return published.described(file) if file else None
 
     @property
     def _alias(self) -> str:

@@ -18,21 +18,37 @@ from fedssl.models.sealed import FORMAT_VERSION
 from fedssl.runtime.files import replacing
 
 _TOLERANCE = 1e-3
+_AS_SHOWN = (
+    "convert it to sRGB by its colour profile, if it has one, and lay it on white: `image = "
+    'Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))'
+    '.convert("RGB")`'
+)
 
 
 def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
     """What must be done to an image before the model sees it."""
     side, count, reading = encoder.image_size, encoder.channels, encoder.reading
     chosen = reading.get("channels", count)
-    colours = {"1": "convert it to grey", "3": "convert it to sRGB"}
     bands = f"1 to {count}" if isinstance(chosen, int) else ", ".join(map(str, chosen))
-    scaling = "map raw values from {:.7g} to {:.7g} onto 0 to 255, clip and round; no-data is 0"
+    ends = reading.get("range")
+    is_relative = not ends or 0 <= ends[0] < ends[1] <= 1
+    scaling = (
+        "if it has over 8 bits, map values from {:.7g} to {:.7g} onto 0 to 255, clip and round; "
+        "no-data is 0"
+    )
+    size, square = f"({side}, {side})", f"({2 * side}, {2 * side})"
     steps = [
-        f"turn it upright by its EXIF tag, and {colours.get(str(chosen), f'take bands {bands}')}",
-        *([scaling.format(*reading["range"])] if "range" in reading else []),
-        f"stretch it to {side} x {side} (bicubic)"
+        "of DICOM, apply the modality LUT"
+        + (" and the VOI LUT, scale to 0 to 1 by that or the bits stored," * is_relative)
+        + " and invert MONOCHROME1 within the range that its bits allow",
+        *([scaling.format(*ends)] if ends else []),
+        f"of a JPEG, decode a smaller copy as Pillow does: `image.draft(None, {square})`",
+        "turn it upright by its EXIF tag: `image = ImageOps.exif_transpose(image)`",
+        f"take bands {bands}" if chosen not in (1, 3) else _AS_SHOWN,
+        *(['convert it to grey: `image = image.convert("L")`'] * (chosen == 1)),
+        f"stretch it: `image = image.resize({size}, Image.BICUBIC)`"
         if reading.get("fit") == "stretch"
-        else f"scale its shorter side to {side} (bicubic), and crop the centre to {side} x {side}",
+        else f"scale its central square: `image = ImageOps.fit(image, {size}, Image.BICUBIC)`",
         f"divide by 255, and stack as N x {count} x H x W float32",
     ]
     if is_scaled_inside:
@@ -101,7 +117,7 @@ def constructor(encoder: Encoder) -> list[str] | None:
     if name.startswith(timm_models.PREFIX):
         name, size = timm_models.arguments(name, encoder.image_size)
         size |= {"in_chans": encoder.channels} if encoder.channels != 3 else {}
-        more = "".join(f", {key}={value}" for key, value in size.items())
+        more = "".join(f", {key}={value!r}" for key, value in size.items())
         return ["import timm", f"model = timm.create_model({name!r}, num_classes=0{more})"]
     if not name.startswith("resnet"):
         return None

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +25,7 @@ IN_TIMM = {
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 _KNOWN_BY_SHAPE = [*(f"timm/resnet{depth}" for depth in (18, 34, 50, 101)), *IN_TIMM.values()]
+_OF_THE_RUN = ("num_classes", "img_size", "in_chans", "dynamic_img_size")
 _RENAMED = {
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^embeddings\.position_embeddings": "pos_embed",
@@ -73,13 +74,15 @@ def weights_file(given: str) -> Path | None:
     return path if path.suffix in SUFFIXES[1:] else None
 
 
-def read_weights(path: Path) -> Tensors:
+def read_weights(path: Path, image_size: int | None = None) -> Tensors:
     """Under timm's names. A file that would run code is refused."""
     try:
         is_pickle = path.suffix in SUFFIXES[1:]
         stored: Any = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
         stored = stored.get("state_dict", stored.get("model", stored))
-        return _as_timm({name.removeprefix("module."): t.clone() for name, t in stored.items()})
+        return _as_timm(
+            {name.removeprefix("module."): t.clone() for name, t in stored.items()}, image_size
+        )
     # A damaged pickle can raise nearly anything.
     except Exception as error:
         reason = getattr(error, "strerror", None) or type(error).__name__
@@ -89,12 +92,36 @@ def read_weights(path: Path) -> Tensors:
         ) from error
 
 
+class Described(NamedTuple):
+    """What timm's config.json says of the weights beside it."""
+
+    architecture: str
+    image_size: int | None
+    scaling: dict[str, list[float]]
+
+
+def described(path: Path) -> Described | None:
+    timm = timm_models.import_timm()
+    try:
+        settings, name, more = timm.models._hub.load_model_config_from_path(path.parent)
+        pooling = json.loads(path.with_name("config.json").read_bytes()).get("global_pool")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    name = tagged if (tagged := f"{name}.{settings.get('tag')}") in timm.list_pretrained() else name
+    timm_models.check_timm_name(timm_models.PREFIX + name)
+    more = {key: value for key, value in more.items() if key not in _OF_THE_RUN}
+    with torch.device("meta"):
+        if isinstance(pooling, str) and pooling != timm.create_model(name).global_pool:
+            more.setdefault("global_pool", pooling)
+    size = None if "dinov2" in name else settings.get("input_size", [None])[-1]
+    scaling = {key: list(settings[key]) for key in ("mean", "std") if key in settings}
+    return Described(timm_models.with_arguments(name, **more), size, scaling)
+
+
 def architecture_of(path: Path) -> str:
     """From timm's config.json beside the file, or else from the shapes in it."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        config = json.loads(path.with_name("config.json").read_bytes())
-        tag = config.get("pretrained_cfg", {}).get("tag")
-        return f"{timm_models.PREFIX}{config['architecture']}" + (f".{tag}" if tag else "")
+    if config := described(path):
+        return config.architecture
     unused = ("fc.", "head.", "mask_token")
     found = {k: t.shape for k, t in read_weights(path).items() if not k.startswith(unused)}
     for architecture in _KNOWN_BY_SHAPE:
@@ -108,7 +135,7 @@ def architecture_of(path: Path) -> str:
     )
 
 
-def _as_timm(stored: Tensors) -> Tensors:
+def _as_timm(stored: Tensors, image_size: int | None) -> Tensors:
     if "embeddings.cls_token" not in stored:
         return stored
     weights = {}
@@ -121,4 +148,8 @@ def _as_timm(stored: Tensors) -> Tensors:
             name = re.sub(old, new, name)
         if ".attention." not in name:
             weights[name] = tensor
+    if image_size:  # timm would smooth the positions as it shrinks them, which DINOv2 does not
+        grid = [image_size // weights["patch_embed.proj.weight"].shape[-1]] * 2
+        resample = timm_models.import_timm().layers.resample_abs_pos_embed
+        weights["pos_embed"] = resample(weights["pos_embed"], grid, antialias=False)
     return weights

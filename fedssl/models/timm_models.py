@@ -2,6 +2,8 @@
 
 import difflib
 import functools
+import inspect
+import json
 import textwrap
 from types import ModuleType
 from typing import Any
@@ -17,9 +19,29 @@ PREFIX = "timm/"
 _RESIZABLE = ("timm.models.vision_transformer", "timm.models.eva")
 
 
+def parsed(architecture: str) -> tuple[str, dict[str, Any]]:
+    """Its name in timm, and the arguments that may follow that as JSON."""
+    name, _, more = architecture.removeprefix(PREFIX).partition(" ")
+    try:
+        settings = dict(json.loads(more or "{}"))
+    except (ValueError, TypeError) as error:
+        raise UsageError(
+            f"--encoder {architecture} is no model of timm: remove the space"
+        ) from error
+    # Those of timm's factory itself could name a file or an address.
+    for key in settings.keys() & inspect.signature(import_timm().create_model).parameters.keys():
+        raise UsageError(f"--encoder {name} cannot take the argument {key}: remove it")
+    return name, settings
+
+
+def with_arguments(architecture: str, **more: Any) -> str:
+    name, settings = parsed(architecture)
+    return f"{PREFIX}{name} {json.dumps(settings | more)}".removesuffix(" {}")
+
+
 def check_timm_name(architecture: str) -> None:
     """Only timm's own registry counts: a hub address in a stored file must fetch nothing."""
-    timm, name = import_timm(), architecture.removeprefix(PREFIX)
+    timm, name = import_timm(), parsed(architecture)[0]
     is_tagged = "." in name
     if not timm.is_model(name) or (is_tagged and name not in timm.list_pretrained()):
         close = difflib.get_close_matches(name, timm.list_pretrained() + timm.list_models(), n=1)
@@ -27,11 +49,14 @@ def check_timm_name(architecture: str) -> None:
         raise UsageError(f"--encoder {architecture} is no model of timm; {remedy}")
 
 
-def arguments(architecture: str, image_size: int) -> tuple[str, dict[str, int]]:
-    """Its name in timm, and the image size if the model must be told."""
-    name = architecture.removeprefix(PREFIX)
-    settings = import_timm().get_pretrained_cfg(name)
-    return name, {"img_size": image_size} if settings and settings.fixed_input_size else {}
+def arguments(architecture: str, image_size: int) -> tuple[str, dict[str, Any]]:
+    """Its name in timm and its arguments, with the image size if the model must be told."""
+    name, settings = parsed(architecture)
+    return name, settings | ({"img_size": image_size} if _needs_size(name) else {})
+
+
+def _needs_size(name: str) -> bool:
+    return bool((settings := import_timm().get_pretrained_cfg(name)) and settings.fixed_input_size)
 
 
 def timm_model(
@@ -44,7 +69,7 @@ def timm_model(
     """The model without its classifier. `weights` take the place of those on the hub."""
     check_timm_name(architecture)
     timm, (name, size) = import_timm(), arguments(architecture, image_size)
-    if size and _is_resizable(name) and image_size % patch_size(architecture) == 0:
+    if _needs_size(name) and _is_resizable(name) and image_size % patch_size(architecture) == 0:
         size["dynamic_img_size"] = True
     if channels != 3:  # timm widens a pretrained first layer
         size["in_chans"] = channels
@@ -56,6 +81,11 @@ def timm_model(
         # timm lets tensors be missing whenever it drops a classifier.
         if weights and (missing := dict(model.named_parameters()).keys() - weights.keys()):
             raise ValueError(f"the file lacks {min(missing)}")
+        unused = (weights or {}).keys() - dict(
+            model.state_dict(), **dict(model.named_buffers())
+        ).keys()
+        if unused := {key for key in unused if not _may_be_left(key, model)}:
+            raise ValueError(f"the file has {min(unused)}, which this model has no place for")
     # The hub's client raises errors of several libraries.
     except Exception as error:
         remedy = "check the connection, or --pretrained" if pretrained else "choose another"
@@ -66,9 +96,15 @@ def timm_model(
     return model
 
 
+def _may_be_left(name: str, model: Any) -> bool:
+    classifiers = model.pretrained_cfg.get("classifier") or ()
+    heads = (classifiers,) if isinstance(classifiers, str) else classifiers
+    return name.startswith((*(f"{head}." for head in heads), "mask_token"))
+
+
 def trained_size(architecture: str) -> int:
     """DINOv2 is listed at the size of a short last phase. Its authors use it at 224."""
-    settings = import_timm().get_pretrained_cfg(architecture.removeprefix(PREFIX))
+    settings = import_timm().get_pretrained_cfg(parsed(architecture)[0])
     return settings.input_size[-1] if settings and "dinov2" not in architecture else 224
 
 
@@ -82,8 +118,7 @@ def has_fixed_size(architecture: str) -> bool:
     """Whether this is a model of timm that takes only the image size that it was made for."""
     if not architecture.startswith(PREFIX):
         return False
-    name, size = arguments(architecture, 0)
-    return bool(size) and not _is_resizable(name)
+    return _needs_size(name := parsed(architecture)[0]) and not _is_resizable(name)
 
 
 def _is_resizable(name: str) -> bool:
@@ -94,11 +129,11 @@ def _is_resizable(name: str) -> bool:
 def patch_size(architecture: str) -> int:
     """1 unless the model starts by cutting the image into patches."""
     check_timm_name(architecture)
-    timm, (name, size) = import_timm(), arguments(architecture, 0)
-    if not size:
+    timm, (name, settings) = import_timm(), parsed(architecture)
+    if not _needs_size(name):
         return 1
     with torch.device("meta"):  # no weights are drawn
-        layers = timm.create_model(name).modules()
+        layers = timm.create_model(name, **settings).modules()
     return next((m.patch_size[0] for m in layers if isinstance(m, timm.layers.PatchEmbed)), 1)
 
 

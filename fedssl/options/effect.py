@@ -14,11 +14,26 @@ _MATTERS_IF: dict[str, Callable[[Values], object]] = {
     "method.user_temperature": lambda values: values.get("method.user_verification"),
     "data.size_multiple": lambda values: False,  # data.image_size shows what it did
     "views.growth": lambda values: values.get("views.first_scale", 1) != 1,
+    "method.user_images": lambda values: (
+        values.get("method.user_verification") and values.get("method.user_vectors") == "cohort"
+    ),
+    "method.head_lr": lambda values: values.get("method.head_warmup"),
+    "secure_threshold": lambda values: values.get("secure_aggregation"),
+    "data.keep_by": lambda values: values.get("data.keep", 1) != 1,
+    "data.labels_by": lambda values: values.get("data.label_fraction"),
     "fault": lambda values: values.get("faulty"),
     "fault_scale": lambda values: values.get("faulty") and values.get("fault") != "nonfinite",
     # These follow from the others.
     "rounds": lambda values: not values.get("image_budget"),
     "clients_per_round": lambda values: not values.get("participation"),
+}
+# The flag that gives each of these its effect.
+SWITCHES = {
+    **{f"method.user_{name}": "method.user_verification" for name in ("vectors", "temperature")},
+    **{"method.user_images": "method.user_vectors", "method.lars_trust": "optimizer"},
+    **{"method.head_lr": "method.head_warmup", "views.growth": "views.first_scale"},
+    **{"fault": "faulty", "fault_scale": "faulty", "secure_threshold": "secure_aggregation"},
+    **{"data.keep_by": "data.keep", "data.labels_by": "data.label_fraction"},
 }
 
 

@@ -101,7 +101,7 @@ def _sections(figures: Mapping[str, Figure]) -> list[tuple[str, str, str, str]]:
 def _headline(run: RunRecord) -> list[tuple[str, str, str]]:
     rows = []
     for metric in _HEADLINE:
-        if len(values := run.curve(metric)[1]):
+        if metric in run.summary and len(values := run.curve(metric)[1]):
             style = ".1%" if is_share(metric) else ".4g"
             rows.append((metric, format(values[0], style), format(values[-1], style)))
     return rows

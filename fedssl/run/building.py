@@ -11,10 +11,12 @@ from fedssl.data import IID, ImageData
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.models.encoders import patch_size
+from fedssl.models.export import is_described
 from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
 from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
+from fedssl.run.idle import idle_flags
 from fedssl.run.run import Run
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
@@ -30,15 +32,19 @@ def configure(layers: list[Layer]) -> Config:
     if resume in ("null", "None", NO_VALUE):
         is_demo = merged.get("data.source", "demo") == "demo"
         recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
-        config = Config([recipe, *layers])
-        if not config.origin.is_trained:
-            return config
-        recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
-        return Config([recipe | _for_trained_encoder(merged, config), *layers])
+        if (config := Config([recipe, *layers])).origin.is_trained:
+            recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
+            config = Config([recipe | _for_trained_encoder(merged, config), *layers])
+        return config
     if not (folder := RunFolder(resume)).config.is_file():
         raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
     stored = folder.read_flags(to_go_on=True)
-    return Config([{f: text for f, text in stored.items() if f not in _NOT_INHERITED}, *layers])
+    config = Config([{f: text for f, text in stored.items() if f not in _NOT_INHERITED}, *layers])
+    # The file that it started from may be gone or changed. The checkpoint has all the weights.
+    has_start = (config.start or config.values().get("encoder_weights")) and folder.split.exists()
+    if has_start and folder.checkpoint.exists() and is_described(folder.encoder):
+        config.stand_ins = {"encoder": str(folder.encoder), "encoder_weights": None}
+    return config
 
 
 def _for_trained_encoder(given: Layer, config: Config) -> Layer:
@@ -57,6 +63,7 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
     SEEDS.check("seed", config["seed"])
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
+        config.remarks = list(idle_flags(config))
         if parts["privacy"] and config["centralized"]:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
         for name in ("probe", "knn", "classifier", "rank"):

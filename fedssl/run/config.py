@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProbe
 from fedssl.data import ImageData, Natural, Views
+from fedssl.data.levels import Levels
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy
 from fedssl.methods import Method
@@ -57,7 +58,11 @@ class Config:
         self._callbacks: list[Layer] = []
         self._python_callbacks: list[dict[str, Any]] = []
         self._objects: list[str] = []
+        # The encoder is made from these in place of its flags, which still tell where it came from.
+        self.stand_ins: dict[str, Any] = {}
+        self.remarks: list[str] = []
         self._dropped: dict[str, tuple[str, str]] = {}
+        self.layers = layers
         for layer in layers:
             self._apply(dict(as_flags(layer)))
         self.sections = _sections(self.classes)
@@ -92,13 +97,13 @@ class Config:
     @property
     def start(self) -> str | None:
         """The file or run that `--encoder` names, if any. A user's method may lack that flag."""
-        encoder = self.values().get("encoder")
+        encoder = (self.values() | self.stand_ins).get("encoder")
         return encoder if encoder and is_exported(encoder) else None
 
     @property
     def origin(self) -> Origin:
         """That of the encoder, before any method is made."""
-        values = self.values()
+        values = self.values() | self.stand_ins
         name = hub_name(values.get("encoder") or "resnet18")
         pretrained = self.given.get("pretrained", values.get("pretrained") or names_weights(name))
         return Origin(name, pretrained, values.get("encoder_weights"))
@@ -111,7 +116,7 @@ class Config:
             if "adapter" not in section(self.classes[name]).flags:
                 raise UsageError(_unknown("adapter", {}))
             more["adapter"] = self.make("adapter")
-        made = _instantiate(sections, self.given, more)
+        made = _instantiate(sections, self.given | self.stand_ins, more)
         # A subclass may fill in its parents' arguments, and the stored config must say so.
         for flag, value in _changed(sections, made).items():
             if not is_stand_in(value):
@@ -148,6 +153,9 @@ class Config:
     def arguments(self, name: str) -> dict[str, Any]:
         """What `make` would give the group's class."""
         return _arguments(self.sections[name], self.given)
+
+    def levels(self) -> Levels:
+        return Levels.parse(*(self[f"data.{key}"] for key in ("channels", "range", "fit", "alpha")))
 
     def is_changed(self, name: str) -> bool:
         """Whether any flag of a group differs from its default."""

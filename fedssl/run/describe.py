@@ -33,17 +33,12 @@ def start(
     if method.origin.is_trained or not isinstance(method.adapter, Full):
         yield _adapting(method, config)
     if not workspace.options.resume:
-        yield from map(printable, config.dropped())
+        yield from map(printable, [*config.dropped(), *config.remarks])
     data = experiment.data
     yield from describe_data(data, config["data.source"])
     if isinstance(experiment, Federation | Pooled) and experiment.data.keep < 1:
         kept = sum(map(len, experiment.assignment.members))
         yield f"The clients keep {kept} training images, chosen by {experiment.data.keep_by}."
-    if isinstance(experiment, Pooled) and experiment.images_per_epoch:
-        yield (
-            "Centralized: the client and server settings (server, algorithm, user "
-            "verification) are dropped; they only fix how many images a round sees."
-        )
     if budget := workspace.options.image_budget:
         yield f"The budget of {budget:,} images comes to {workspace.options.rounds} rounds."
     yield from _labels(experiment, config)
@@ -138,10 +133,10 @@ def _labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
             f"Training sees {visible} labels, and adds the label losses. "
             f"The probe and kNN use {pool}{cap}."
         )
-    if not len(data.val) + len(data.test):
-        yield "No held-out images are here, so the probe and kNN score nothing."
-    elif not can_classify(data):
+    if not can_classify(data):
         yield "The probe and kNN are off, as they need labels of two classes or more."
+    elif not len(data.val) + len(data.test):
+        yield "No held-out images are here, so the probe and kNN score nothing."
     elif not data.test.has_labels:
         yield "The test images have no labels, so only validation images are scored."
 

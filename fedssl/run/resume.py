@@ -1,6 +1,6 @@
 """What may change when a run goes on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,20 @@ def check_resumable(
     stop_round: float,
     needs_horizon: bool,
     has_image_rows: bool,
+    come_to: Collection[tuple[str, object]],
     config: Config,
 ) -> list[str]:
     """Refuse whatever would make the rest of the run differ from an uninterrupted one.
 
     Returns a line if it must differ all the same, because the run began with a fault.
+
+    Args:
+        come_to: Flags with the values that mean the same here as auto.
     """
     before, after = going_on(checkpoint["config"]), now["config"]
     for flag, value in after.items():
         is_idle = flag in _OF_VERIFICATION and not after["method.user_verification"]
+        is_idle = is_idle or (value == "auto" and (flag, before.get(flag)) in come_to)
         if before.get(flag, value) != value and not config.may_change(flag) and not is_idle:
             raise UsageError(
                 f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "

@@ -23,9 +23,12 @@ from fedssl.callbacks.report_samples import ReportSamples
 from fedssl.callbacks.saver import Saver
 from fedssl.callbacks.signals import StopSignals
 from fedssl.callbacks.site_table import SiteTable
+from fedssl.data import ImageData
+from fedssl.data.stored_split import write_split
 from fedssl.errors import Diverged, UsageError
 from fedssl.federation import Federated, Pooled
 from fedssl.methods import Method
+from fedssl.methods.momentum import MomentumMethod
 from fedssl.run import describe
 from fedssl.run.budget import rounds_for
 from fedssl.run.config import Config
@@ -37,6 +40,7 @@ from fedssl.run.tracking import Tracking
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.shortage import shortage
+from fedssl.runtime.text import escape_what_cannot_be_shown
 from fedssl.storage import RunRecord
 
 
@@ -122,6 +126,7 @@ class Run:
         identity: dict[str, Any] = {"config": self.config.values(), **self.experiment.identity()}
         with ExitStack() as stack:
             stack.enter_context(quiet_lightning())
+            escape_what_cannot_be_shown()
             if is_first:
                 stack.enter_context(folder.claimed())
                 self.workspace.check_unused()  # another process may have come while the data loaded
@@ -139,8 +144,12 @@ class Run:
                 )
                 identity["wandb_id"] = logger.experiment.id
                 folder.metrics.cut_back(-1 if done is None else done)
+                if done is not None and not self._classifiers():
+                    self._say(*folder.set_classifier_aside(done))
                 self._say(*describe.start(self.model, self.experiment, self.config, self.workspace))
                 self._say(*describe.lost_rows(folder, done))
+                if isinstance(data := self.experiment.data, ImageData):
+                    write_split(data.split_keys, folder.path)
                 folder.write_config(self.config.nested())
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
                 callbacks.append(Recorder(logger, folder.metrics))
@@ -171,14 +180,17 @@ class Run:
         # A launcher kills all ranks when one fails, so only the first, which ends last, may.
         return status if is_first else 0
 
+    def _classifiers(self) -> list[FederatedClassifier]:
+        made = (each for each in self.callbacks if isinstance(each, FederatedClassifier))
+        return [each for each in made if each.applies_to(self.experiment)]
+
     def _writers(self) -> Iterator[Callback]:
         """Of the files that come from an evaluation."""
         model, metric = self.model, self.options.keep_best
         if isinstance(model, Federated):
             # The choice of a round would tell of the validation images, outside the budget.
             metric = None if model.privacy and metric == "auto" else metric
-            classifiers = [c for c in self.callbacks if isinstance(c, FederatedClassifier)]
-            if classifiers and SiteTable.suits(model, classifiers[0]):
+            if (classifiers := self._classifiers()) and SiteTable.suits(model, classifiers[0]):
                 yield SiteTable(model, classifiers[0], self.folder)
         yield ModelFiles(self.folder, metric)
 
@@ -190,8 +202,30 @@ class Run:
         needs_horizon = isinstance(self.model, Federated) and self.model.algorithm.needs_horizon
         method = self.model.method if isinstance(self.model, Federated) else self.model
         limits = self.options.stop_round, needs_horizon, bool(method.per_image)
-        self._say(*check_resumable(checkpoint, identity, *limits, self.config))
+        algorithm = self.model.algorithm if isinstance(self.model, Federated) else None
+        same = [("algorithm.reset_absent", getattr(algorithm, "reset_absent", None))]
+        if (
+            isinstance(method, MomentumMethod)
+            and method.target_state == method.default_target_state
+        ):
+            same.append(("method.target_state", None))
+        if checkpoint["data_fingerprint"] != identity["data_fingerprint"]:
+            self._check_own_split()
+        self._say(*check_resumable(checkpoint, identity, *limits, same, self.config))
         return checkpoint["round"], checkpoint["wandb_id"]
+
+    def _check_own_split(self) -> None:
+        """Flags bring the run's split with them, but a script has made its data by now."""
+        data = self.experiment.data
+        if (
+            isinstance(data, ImageData)
+            and not data.made_with["split"]
+            and not self.folder.split.exists()
+        ):
+            raise UsageError(
+                f"{self.folder.path} began with another split: give ImageData "
+                f"split={str(self.folder.path)!r}, or point it at the original images"
+            )
 
     def _load_weights(self) -> None:
         """A script that is run again goes on to use its model, which must be the trained one."""

@@ -85,6 +85,9 @@ def settle(
     config.given["data.image_size"] = experiment.data.image_size
     if experiment.data.range:
         config.given["data.range"] = list(map(float, experiment.data.range))
+    config.given["data.alpha"] = experiment.data.levels.alpha
+    if config.make("run").resume:
+        config.given.pop("data.split", None)  # the run's own
     config.given["precision"] = resolve_precision(config["precision"], device_type)
     if "method.user_temperature" in config.values():
         config.given["method.user_temperature"] = method.user_temperature
@@ -94,11 +97,14 @@ def settle(
 
 def absolute_paths(config: Config) -> dict[str, str]:
     """Of the flags that name a file or folder to read."""
-    values, sources = config.values(), ("data.source", "data.public_source", "data.proxy")
+    values, sources = (
+        config.values(),
+        ("data.source", "data.public_source", "data.proxy", "data.split"),
+    )
     flags = [
         f for f in sources if values[f] not in (None, *BUILT_IN) and not is_stand_in(values[f])
     ]
-    flags += ["encoder"] * bool(config.start)
+    flags += ["encoder"] * bool(config.start and not config.stand_ins)
     flags += ["encoder_weights"] * bool(values.get("encoder_weights"))
     return {flag: str(Path(values[flag]).expanduser().resolve()) for flag in flags}
 

@@ -10,6 +10,7 @@ from fedssl.errors import UsageError
 
 CLASSIFIER_FILE = "classifier.safetensors"
 ENCODER_FILE = "encoder.safetensors"
+SPLIT_FILE = "split.safetensors"
 
 
 @contextmanager

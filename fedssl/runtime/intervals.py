@@ -12,10 +12,13 @@ Interval = tuple[float, float]
 FEWEST_TO_VALIDATE = 100
 
 
-def wilson_interval(share: float, count: int) -> Interval:
-    """For an accuracy on that many test images. It says nothing of other seeds."""
-    low, high = stats.binomtest(round(share * count), count).proportion_ci(method="wilson")
-    return float(low), float(high)
+def wilson_interval(share: float, count: float) -> Interval:
+    """For an accuracy on that many independent images. It says nothing of other seeds."""
+    spread = stats.norm.ppf(0.975) ** 2 / count
+    centre, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return max(float((centre - half) / (1 + spread)), 0), min(
+        float((centre + half) / (1 + spread)), 1
+    )
 
 
 def mean_interval(values: Sequence[float]) -> Interval:

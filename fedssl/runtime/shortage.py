@@ -1,6 +1,7 @@
 """Recognises a full disk or a lack of memory behind another library's error."""
 
 import errno
+import os
 import re
 
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
@@ -11,6 +12,8 @@ _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|_
 def shortage(error: BaseException | None) -> str | None:
     """One line with the remedy, if a full disk or a lack of memory lies behind the error."""
     while error is not None:
+        if found := re.search(r"\(os error (\d+)\)", str(error)):  # from safetensors
+            error = OSError(int(found[1]), os.strerror(int(found[1])))
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             return (
                 f"cannot write {error.filename or 'a file'} ({error.strerror}): make room on the "

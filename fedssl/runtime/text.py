@@ -1,11 +1,22 @@
 """Users' text, made safe to show."""
 
+import io
 import re
+import sys
 
 
 def printable(text: object) -> str:
     """Control characters, and the bytes of a file name that is not UTF-8, become a mark."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))
+
+
+def escape_what_cannot_be_shown() -> None:
+    """A console that is not UTF-8 would otherwise end the program at the first foreign name."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in (
+        "strict",
+        "surrogateescape",
+    ):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def for_spreadsheet(cell: str) -> str:

@@ -1,5 +1,6 @@
 """`evaluations.json`: what `fedssl evaluate` found, for `fedssl compare` to show."""
 
+import itertools
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -41,7 +42,13 @@ def read_evaluations(path: Path) -> dict[str, Evaluation]:
 
 
 def store_evaluation(path: Path, name: str, evaluation: Evaluation) -> None:
-    evaluations = read_evaluations(path) | {name: evaluation}
+    """An earlier one of this name stays, with a number after it, and comes first."""
+    evaluations = read_evaluations(path)
+    if earlier := evaluations.pop(name, None):
+        numbered = (f"{name} {number}" for number in itertools.count(1))
+        evaluations[next(key for key in numbered if key not in evaluations)] = earlier
+    evaluations = {key: each for key, each in evaluations.items() if each != evaluation}
+    evaluations[name] = evaluation
     stored = {name: asdict(each) for name, each in evaluations.items()}
     with replacing(path) as file:
         text = json.dumps({"format_version": FORMAT_VERSION, **stored}, indent=2)

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_file
-from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, check_format, replacing
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, SPLIT_FILE, check_format, replacing
 from fedssl.storage.metrics import MetricsTable
 from fedssl.storage.migrations import FORMAT_VERSION, as_flags
 from fedssl.version import __version__
@@ -36,6 +36,7 @@ class RunFolder:
         self.clients = self.path / "clients"
         self.encoder = self.path / ENCODER_FILE
         self.classifier = self.path / CLASSIFIER_FILE
+        self.split = self.path / SPLIT_FILE
         self.best = self.path / "best"
         self.choice = self.best / "choice.json"
         self.site_table = self.path / "sites.csv"
@@ -96,7 +97,15 @@ class RunFolder:
     def read_flags(self, to_go_on: bool = False) -> Layer:
         stored = read_file(self.config)
         check_format(self.config, stored.get("format_version", 1), FORMAT_VERSION)
-        return as_flags(stored, to_go_on)
+        has_begun = self.checkpoint.exists() or self.summary.exists()
+        return as_flags(stored, to_go_on) | ({"data.split": str(self.path)} if has_begun else {})
+
+    def set_classifier_aside(self, done: int) -> Iterator[str]:
+        """For a run that goes on without one, so that it does not pass for the last round's."""
+        self.metrics.forget(("classifier/", "sites/"))
+        for file in filter(Path.exists, [self.classifier, self.site_table]):
+            (aside := self.path / f"round-{done}").mkdir(exist_ok=True)
+            yield f"The earlier {file.name} is now {file.replace(aside / file.name)}."
 
     def write_config(self, options: Mapping[str, Any]) -> None:
         options = {**options, "format_version": FORMAT_VERSION}

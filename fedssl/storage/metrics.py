@@ -63,6 +63,10 @@ class MetricsTable:
             self._remember(row)
         self._rewrite(rows)
 
+    def forget(self, groups: tuple[str, ...]) -> None:
+        """They stay in the table, but no longer count as the latest."""
+        self.latest = {name: v for name, v in self.latest.items() if not name.startswith(groups)}
+
     def append(self, row: Mapping[str, float]) -> None:
         has_new_column = not row.keys() <= set(self.columns)
         self._remember(row)

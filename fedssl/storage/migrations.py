@@ -13,7 +13,7 @@ import yaml
 from fedssl.options.layers import Layer
 from fedssl.storage.metrics import MetricsTable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Two entries beside a migrated run's options, which are no flags. The first names the wrong
 # computations that it trained with. The second is there if its images may now be read otherwise.
@@ -37,8 +37,8 @@ _OF_A_METHOD = {
 def upgraded(stored: Mapping[str, Any]) -> Options:
     """A run's options in today's format. Their values may be typed, or the text of flags."""
     options = dict(stored)
-    if int(options.pop("format_version", 1)) > 1:
-        return options
+    if (version := int(options.pop("format_version", 1))) > 1:
+        return options | ({OLD_READING: True} if version == 2 else {})
     if "method.gradient_clip" in options:
         options["gradient_clip"] = options.pop("method.gradient_clip")
     has_method = {
@@ -54,8 +54,7 @@ def upgraded(stored: Mapping[str, Any]) -> Options:
             options["optimizer"] = "sgd"  # which is what it did
     if faults := " and ".join(_faults(options)):
         options[FAULTS] = faults
-    if not _is(options.get("data.legacy"), False):
-        options[OLD_READING] = True
+    options[OLD_READING] = True
     return _OF_EVERY_RUN | {flag: v for flag, v in options.items() if flag not in _REMOVED}
 
 

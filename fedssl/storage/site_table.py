@@ -43,7 +43,7 @@ def write_sites(rows: Sequence[SiteRow], path: Path) -> None:
             cells |= {kind + end: round(figure, 6) for end, figure in figures.items()}
         writer.writerow(cells)
     with replacing(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+        file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
 def mean_accuracies(rows: Sequence[SiteRow]) -> dict[str, float]:

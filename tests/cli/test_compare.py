@@ -317,3 +317,9 @@ def test_compare_and_report_never_import_torch(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     subprocess.run([sys.executable, "-c", script], check=True)
     assert b"/Type3" not in (run / "figures/learning.pdf").read_bytes()
+
+
+def test_names_also_rename_a_group_that_was_named_on_the_command_line(capsys):
+    write_run("a", 0, 0.5)
+    assert main(["compare", "ours=runs/a0", "--names={ours: Our method}", "--plot=null"]) == 0
+    assert "Our method" in capsys.readouterr().out

@@ -108,6 +108,26 @@ def test_a_low_fourth_band_that_its_writer_called_alpha_is_not():
     assert is_close(pixels[0], COLOUR)
 
 
+def test_one_bright_pixel_does_not_make_a_fourth_band_alpha():
+    (glaring := scaled(DIM_FOURTH, 255, "u1"))[0, 0, 3] = 255
+    pixels, data = read(tiff(scaled(DIM_FOURTH, 255, "u1")), tiff(glaring))
+    assert is_close(pixels[1], COLOUR)
+    assert data.spec().reading == {"alpha": False}
+
+
+def test_a_true_alpha_holds_for_the_whole_set_even_in_a_file_that_is_nowhere_opaque():
+    opaque, veiled = (scaled(np.dstack([COLOUR, 0 * RAMP + a]), 255, "u1") for a in (1, 0.2))
+    pixels, _ = read(*[tiff(opaque)] * 4, tiff(veiled))
+    assert is_close(pixels[4], 0.2 * COLOUR + 0.8)
+
+
+def test_a_gap_in_8_bits_is_black_but_one_full_band_is_none():
+    values = scaled(COLOUR, 250, "u1")
+    values[:4], values[4:8, :, 0] = 255, 255
+    pixels = read(tiff(values, extratags=[(42113, "s", 0, "255")]))[0][0]
+    assert (pixels[:4].max(), np.array_equal(pixels[4:], values[4:])) == (0, True)
+
+
 def test_a_fourth_band_without_a_tag_is_not_alpha():
     def write(path):
         tiff(scaled(DIM_FOURTH, 255, "u1"), byteorder="<")(path)

@@ -138,7 +138,7 @@ class Audit(Command):
                 names = pairs.images.names[row], train.names[match]
                 writer.writerow([name, *map(for_spreadsheet, names), f"{cosine:.3f}", exact])
         with output(out / "pairs.csv") as file:
-            file.write(text.getvalue().encode(errors="replace"))
+            file.write(text.getvalue().encode(errors="backslashreplace"))
         print(f"Pairs: {out / 'pairs.csv'}")
         for name in ("test", "val", "clients"):
             (path := out / f"pairs-{name}.png").unlink(missing_ok=True)  # an earlier audit's
@@ -166,13 +166,10 @@ def _print_accuracy(encoder: Encoder, config: Config, data: ImageData, copied: T
     train = labelled_features(encoder, data.train, options.labels)
     features, labels = labelled_features(encoder, data.test)
     correct = (fit_probe(*train, len(data.classes), options.l2)(features).argmax(1) == labels).cpu()
-    is_copy = torch.isin((data.test.labels != UNLABELLED).nonzero()[:, 0], copied)
-    parts = {
-        "all test images": correct,
-        "the copies": correct[is_copy],
-        "the rest": correct[~is_copy],
-    }
+    is_copy = torch.isin(rows := (data.test.labels != UNLABELLED).nonzero()[:, 0], copied)
+    parts = {"all test images": rows >= 0, "the copies": is_copy, "the rest": ~is_copy}
     for name, part in parts.items():
-        if len(part):
-            low, high = wilson_interval(accuracy := part.double().mean().item(), len(part))
+        if part.any():
+            accuracy = correct[part].double().mean().item()
+            low, high = wilson_interval(accuracy, data.test.worth(rows[part]))
             print(f"Probe accuracy on {name}: {accuracy:.2%} ({low:.1%} to {high:.1%})")

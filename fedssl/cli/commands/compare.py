@@ -112,7 +112,7 @@ class Compare(Command):
         for above, runs in parts.items():
             groups: dict[str, list[RunRecord]] = {}
             for run in runs:
-                (name,) = [named[run]] if named[run] else grouping.by(down, [run])
+                (name,) = [names(named[run])] if named[run] else grouping.by(down, [run])
                 groups.setdefault(name, []).append(run)
             blocks[above] = Comparison(groups, main, self.rank_by, names)
         grouping.by(down, [run for run in named if not named[run]])  # refuses one name for two

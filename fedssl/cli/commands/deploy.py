@@ -13,7 +13,7 @@ import yaml
 from fedssl.cli.commands.base import Command
 from fedssl.cli.roles import need_flower
 from fedssl.data.sources import open_source
-from fedssl.data.sources.listing import in_order, name_key
+from fedssl.data.sources.listing import class_key, in_order
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Positive, Range, Share
@@ -163,6 +163,6 @@ def _shared_classes(folders: Iterable[Path], config: Config) -> list[str]:
     """Those of the sites here. Folders that no other site has any of may be patients' names."""
     root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
     found = [open_source(folder, root, False, encoding=encoding).classes for folder in folders]
-    holders = Counter(name_key(name) for own in found for name in own)
-    shared = (own for own in found if any(holders[name_key(name)] > 1 for name in own))
-    return in_order(name for own in shared for name in own)
+    holders = Counter(class_key(name) for own in found for name in own)
+    shared = (own for own in found if any(holders[class_key(name)] > 1 for name in own))
+    return in_order((name for own in shared for name in own), class_key)

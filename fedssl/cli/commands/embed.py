@@ -11,7 +11,6 @@ import numpy as np
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import config_for, placed
 from fedssl.data import ImageData
-from fedssl.data.levels import Levels
 from fedssl.data.loading import Loader
 from fedssl.data.sources import open_source
 from fedssl.data.splits import load_images
@@ -34,7 +33,7 @@ class Embed(Command):
     shares = (
         *("data.source", "data.root", "data.download", "data.image_size", "data.limit"),
         *("data.sites", "data.skip_corrupt", "data.cache", "accelerator"),
-        *("data.channels", "data.range", "data.fit", "data.encoding"),
+        *("data.channels", "data.range", "data.fit", "data.alpha", "data.encoding"),
     )
 
     out: str | None = None
@@ -56,8 +55,9 @@ class Embed(Command):
             options["data.download"],
             options["data.sites"],
             encoding=options["data.encoding"],
+            group="none",
         )
-        levels = Levels.parse(*(options[f"data.{key}"] for key in ("channels", "range", "fit")))
+        levels = options.levels()
         size = options["data.image_size"] or encoder.image_size
         loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
         features = []
@@ -92,7 +92,7 @@ def _parquet(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]
 
 
 def _csv(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
-    text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+    text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
     writer = csv.writer(text)
     writer.writerow([*(name[:-1] for name in columns), *(f"f{k}" for k in range(len(features.T)))])
     for row, *cells in zip(features, *columns.values(), strict=True):
@@ -101,7 +101,7 @@ def _csv(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) ->
 
 
 def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return text.encode(errors="backslashreplace").decode()
 
 
 _WRITERS = {".npz": _npz, ".parquet": _parquet, ".csv": _csv}

@@ -21,7 +21,7 @@ from fedssl.cli.commands.inputs import (
 from fedssl.cli.finding import runs_under
 from fedssl.cli.protocols import Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.data import ImageData
-from fedssl.data.sources.listing import name_key
+from fedssl.data.sources.listing import class_key
 from fedssl.errors import UsageError
 from fedssl.evaluation.confusion import as_table, by_class
 from fedssl.evaluation.finetuning import FineTuning
@@ -58,7 +58,7 @@ class Evaluate(Command):
     """
 
     paths = "RUN..."
-    shares = ("data.", "probe.labels", "probe.l2", "knn.", "views.flip", "accelerator")
+    shares = ("data.", "probe.labels", "probe.l2", "knn.", "rank.", "views.flip", "accelerator")
 
     shots: tuple[int, ...] = (1, 10, 100)
     supervised: str | None = None
@@ -94,7 +94,7 @@ class Evaluate(Command):
             print(f"Stored for fedssl compare --metric: {listed(headline, 8)} and more.")
 
     def _config(self, source: str, layers: list[Layer]) -> Config:
-        groups = ("data.", "probe.", "knn.", "views.flip")
+        groups = ("data.", "probe.", "knn.", "rank.", "views.flip")
         config = config_for(source, load_encoder(source), layers, groups)
         if self.personalised and not (_record(source) and is_own_source(source, config)):
             raise UsageError(
@@ -112,10 +112,13 @@ class Evaluate(Command):
         for protocol in self._protocols(source, config, run):
             name, settings = prefix + protocol.name, protocol.settings()
             done = run.summary["round"] if run else 0
-            found = read_evaluations(run.folder.evaluations).get(name) if run else None
-            if not found or (found.round, found.settings) != (done, settings):
+            stored = read_evaluations(run.folder.evaluations) if run else {}
+            alike = (each for key, each in stored.items() if name in (key, key.rpartition(" ")[0]))
+            found = next((e for e in alike if (e.round, e.settings) == (done, settings)), None)
+            if not found:
                 both = protocol.of(encoder), self._of_untrained(protocol, encoder, seed, config)
                 found = Evaluation(done, settings, *(_renamed(f, "", prefix) for f in both))
+            if found != stored.get(name):
                 self._keep(run, name, found)
             trained, untrained = (_renamed(f, prefix, "") for f in (found.trained, found.untrained))
             print(*protocol.lines(trained, untrained), sep="\n", flush=True)
@@ -131,7 +134,7 @@ class Evaluate(Command):
             fitted = labelled_features(reference, data.train, probe.labels)
             least_error = probe_error(fitted, fitted, len(data.classes), probe.l2)
         clients = clients_of(run, data) if run and self.personalised else None
-        yield Probing(*shared, config.make("knn").k, self.shots, least_error)
+        yield Probing(*shared, config.make("knn").k, self.shots, least_error, config["rank.images"])
         if self.finetune:
             views = replace(config.make("views"), crop_min=_SMALLEST_CROP, jitter=0.0, grey=0.0)
             seed = run.config["seed"] if run else 0
@@ -177,8 +180,8 @@ def _by_class(source: str, config: Config, data: ImageData) -> dict[str, Any]:
     file, model = Path(source).expanduser() / CLASSIFIER_FILE, None
     if file.is_file():
         model, whose = load_classifier(file), "The run's classifier"
-        known = {name_key(name): place for place, name in enumerate(model.classes)}
-        places = [known.get(name_key(name), -1) for name in data.classes]
+        known = {class_key(name): place for place, name in enumerate(model.classes)}
+        places = [known.get(class_key(name), -1) for name in data.classes]
     if model is None or -1 in places:
         encoder, places = placed(load_encoder(source), config), [*range(len(data.classes))]
         train = labelled_features(encoder, data.train, config["probe.labels"])

@@ -47,6 +47,8 @@ class Export(Command):
             if classifier:
                 gap = portable.write_classifier_onnx(classifier, labelling)
                 print(f"{labelling}: onnxruntime's logits match torch's to {gap:.0e}.")
+            for stale in {weights, labelling} - {out / name for name in steps}:
+                stale.unlink(missing_ok=True)  # another model's
             file.write(json.dumps(steps, indent=2).encode() + b"\n")
         print(f"{onnx}: onnxruntime's features match torch's to {error:.0e}.")
         if code:

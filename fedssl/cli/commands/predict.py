@@ -2,19 +2,20 @@
 
 import csv
 import io
+import itertools
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import as_trained, placed
-from fedssl.data.levels import Levels
 from fedssl.data.sources import BUILT_IN, open_source
+from fedssl.data.sources.contents import each_frame
 from fedssl.data.sources.listing import Item, name_of
 from fedssl.data.sources.walking import Tree, each_image, is_image
 from fedssl.data.streaming import batches_of
@@ -23,7 +24,10 @@ from fedssl.evaluation import embed
 from fedssl.models.classifier import load_classifier
 from fedssl.options.layers import Layer
 from fedssl.run.config import Config
+from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import for_spreadsheet, listed, printable
+
+_SAMPLED = 2000
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Predict(Command):
 
     shares = (
         *("data.source", "data.root", "data.download", "data.encoding", "accelerator"),
-        *("data.channels", "data.range", "data.fit"),
+        *("data.channels", "data.range", "data.fit", "data.alpha"),
     )
 
     out: str = "predictions.csv"
@@ -53,9 +57,6 @@ class Predict(Command):
         if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
             raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
         classifier.to(placed(classifier.encoder, options).mean.device)
-        levels = Levels.parse(
-            options["data.channels"], options["data.range"], fit=options["data.fit"]
-        )
         items, total, notes = _images_of(options)
         labels, every = Counter[str](), 0.1 if os.isatty(2) else 30
         bar = tqdm(desc="Predicting", total=total, mininterval=every, unit=" images")
@@ -65,10 +66,12 @@ class Predict(Command):
             bar.update()
 
         with bar, output(out) as file:
-            writer = csv.writer(text := io.TextIOWrapper(file, "utf-8", "replace", newline=""))
+            writer = csv.writer(
+                text := io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+            )
             writer.writerow(["file", "label", "confidence"])
-            size, levels = classifier.encoder.image_size, replace(levels, awaits_range=False)
-            for read, pixels in batches_of(items, size, levels, skip):
+            reading = classifier.encoder.image_size, options.levels()
+            for read, pixels in batches_of(items, *reading, skip, lambda: _sample_of(options)):
                 confidence, guesses = embed(classifier, pixels).softmax(dim=1).max(dim=1)
                 names = [classifier.classes[guess] for guess in guesses.tolist()]
                 for item, name, share in zip(read, names, confidence.tolist(), strict=True):
@@ -86,16 +89,27 @@ class Predict(Command):
         print(*map(printable, notes), f"{labels.total()} images ({counts}): {out}", sep="\n")
 
 
+def _sample_of(options: Config) -> list[Item]:
+    """From all over the source, in a random order."""
+    items, total, _ = _images_of(options)
+    chosen = list(itertools.islice(items, 0, None, 1 + total // _SAMPLED))
+    return [chosen[row] for row in stream(0, "sample").permutation(len(chosen))]
+
+
 def _images_of(options: Config) -> tuple[Iterable[Item], int, list[str]]:
     """With their number, and what was left out. A folder is gone through twice, and never held."""
     name = options["data.source"]
     path = Path(name).expanduser()
     if name not in BUILT_IN and path.is_file() and is_image(path):
-        return [str(path)], 1, []
+        return (frames := list(each_frame([str(path)]))), len(frames), []
     tree = Tree(path)
-    if name not in BUILT_IN and path.is_dir() and (total := sum(1 for _ in each_image(tree))):
-        return each_image(Tree(path)), total, tree.notices()
+    if (
+        name not in BUILT_IN
+        and path.is_dir()
+        and (total := sum(1 for _ in each_frame(each_image(tree))))
+    ):
+        return each_frame(each_image(Tree(path))), total, tree.notices()
     root, encoding = Path(options["data.root"]).expanduser(), options["data.encoding"]
-    source = open_source(name, root, options["data.download"], encoding=encoding)
+    source = open_source(name, root, options["data.download"], encoding=encoding, group="none")
     items = [item for listing in source.splits.values() for item in listing.items]
     return items, len(items), source.notes

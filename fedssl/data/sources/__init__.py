@@ -1,5 +1,6 @@
 """Where images come from. Each source lists its images and leaves decoding for later."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,27 @@ def open_source(
     by_site: bool = False,
     flag: str = "source",
     encoding: str | None = None,
+    group: str | None = None,
 ) -> Source:
     """The built-in set of that name, the data at that path, or torch data sets."""
+    hints = Hints(by_site, encoding, group and group.lower())
     if not isinstance(source, str | Path):
-        return read_datasets(source)
+        return read_datasets(source, hints)
     name = str(source)
     if name == "demo":
         return make_demo()
     if name in NAMED:
-        return read_named(name, root, download)
-    path, hints = Path(name).expanduser(), Hints(by_site, encoding)
+        return replace(read_named(name, root, download), root=str(root))
+    path = Path(name).expanduser()
     if not name or not path.exists():
         raise UsageError(
             f"--data.{flag} {name} does not exist: give {', '.join(BUILT_IN)}, "
             "or the path of an image folder, a CSV manifest or Parquet files"
         )
+    return replace(_read(path, hints, flag), root=str(path if path.is_dir() else path.parent))
+
+
+def _read(path: Path, hints: Hints, flag: str) -> Source:
     if is_tiny_imagenet(path):
         return read_tiny_imagenet(path)
     if path.is_dir():
@@ -46,12 +53,12 @@ def open_source(
     if path.suffix.lower() in TABLE_SUFFIXES:
         from fedssl.data.sources import parquet  # pyarrow is slow to import
 
-        found = parquet.read_parquet({"train": [path]})
+        found = parquet.read_parquet({"train": [path]}, hints)
     elif path.suffix.lower() in manifest.SUFFIXES:
-        found = manifest.read_manifest(path, encoding)
+        found = manifest.read_manifest(path, hints)
     else:
         raise UsageError(
-            f"--data.{flag} {name} is no folder, .csv or .parquet file: unpack an archive, "
+            f"--data.{flag} {path} is no folder, .csv or .parquet file: unpack an archive, "
             "or save a spreadsheet as CSV"
         )
     if split_named_in(path.name) in ("val", "test") and list(found.splits) == ["train"]:
@@ -60,7 +67,7 @@ def open_source(
 
 
 def _read_folder(path: Path, hints: Hints) -> Source:
-    tree = walk(path)
+    tree = walk(path, hints.sites)
     if tree.tables:
         from fedssl.data.sources import parquet
 

@@ -11,20 +11,20 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from fedssl.data.sources.columns import as_split, find_columns
-from fedssl.data.sources.listing import Indexed, Source
+from fedssl.data.sources.listing import Hints, Indexed, Source
 from fedssl.data.sources.table import Table
 from fedssl.errors import UsageError
 
 _ROLES = ("image", "label", "client")
 
 
-def read_datasets(datasets: Dataset | Mapping[str, Dataset]) -> Source:
+def read_datasets(datasets: Dataset | Mapping[str, Dataset], hints: Hints) -> Source:
     """One data set, or one for each split. Each is gone through once, for its labels.
 
     An example is an image, a tuple (image, label, client) of which the last two are optional,
     or a dictionary with such keys.
     """
-    table = Table()
+    table = Table(hints)
     for name, dataset in (datasets if isinstance(datasets, Mapping) else {"": datasets}).items():
         _add(table, dataset, as_split(name, "the dictionary of data sets"))
     return table.source("The data set")
@@ -36,7 +36,7 @@ def _add(table: Table, dataset: Any, split: str) -> None:
     numberings: dict[int, int] = {}
     for row in range(len(images.examples)):
         header, values = images.fields(row)
-        table.use_columns(header, columns := find_columns(header, images.kinds))
+        columns = table.use_columns(header, images.kinds)
         origin, place = _origin(dataset, row), f"example {row} of the data set"
         names = {
             r: getattr(_features(origin).get(header[c]), "names", []) for r, c in columns.items()

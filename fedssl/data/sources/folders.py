@@ -7,11 +7,12 @@ from fedssl.data.sources.listing import (
     Entry,
     Hints,
     Source,
+    class_key,
     split_named_in,
     split_word_in,
-    tabulate,
 )
 from fedssl.data.sources.metadata import read_metadata
+from fedssl.data.sources.tabulating import tabulate
 from fedssl.data.sources.walking import REMEDIES, Names, Tree, walk
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
@@ -34,7 +35,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source:
         entries = _site_entries(root, files, notes)
     if described:
         entries = [e._replace(**described.get(str(Path(str(e.item))), {})) for e in entries]
-    source = tabulate(entries)
+    source = tabulate(entries, hints.group)
     trained = {os.path.dirname(str(e.item)) for e in entries if e.split == "train"}  # noqa: PTH120
     names = {name for folder in trained for name in Path(folder).relative_to(root).parts}
     if held := sorted(name for name in names if split_word_in(name) in ("val", "test")):
@@ -86,19 +87,24 @@ def _entries(
     )
     # Among vehicles "train" is a class. It is a split if it holds classes, or only splits join it.
     if not splits or not (all(splits.values()) or holds_classes):
-        return [Entry(_joined(root, names), "train", _class_of(names)) for names in files]
+        return [
+            Entry(_joined(root, names), "train", _class_of(names), folders=names[1:-1])
+            for names in files
+        ]
     if stray := next((name for name, split in splits.items() if not split), None):
         raise UsageError(
             f"{root / stray} is not named train, val, test or unlabelled: rename or move it"
         )
     if not training and "unlabelled" not in splits.values():
         raise UsageError(f"{root} has no train folder: add one, or give a folder of classes")
-    known = {(_class_of(names) or "").lower() for name in training for names in folders[name]}
+    known = {
+        class_key(_class_of(names) or "").lower() for name in training for names in folders[name]
+    }
     entries = []
     for name, own in folders.items():
         folder, split, labels = root / name, splits.get(name), list(map(_class_of, own))
         # Such as test/images/, which is no class.
-        has_classes = any(label and label.lower() in known for label in labels)
+        has_classes = any(label and class_key(label).lower() in known for label in labels)
         if any(labels) and not has_classes and split != "unlabelled":
             notes.append(
                 f"The images in {folder} have no labels: training has none of its classes."
@@ -109,6 +115,7 @@ def _entries(
                     _joined(folder, names),
                     split if split in ("val", "test") else "train",
                     label if has_classes and split != "unlabelled" else None,
+                    folders=names[has_classes:-1],
                 )
             )
     return entries

@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -45,6 +44,7 @@ class Hints:
 
     sites: bool = False
     encoding: str | None = None
+    group: str | None = None
 
 
 class Embedded(NamedTuple):
@@ -59,6 +59,16 @@ class Embedded(NamedTuple):
         return f"row {self.row} of {self.file}"
 
 
+class Frame(NamedTuple):
+    """One of the several images in a DICOM or TIFF file."""
+
+    file: str
+    row: int
+
+    def __str__(self) -> str:
+        return f"{self.file}#{self.row + 1}"
+
+
 class Indexed(NamedTuple):
     """An image that a sequence in memory gives on request."""
 
@@ -70,7 +80,7 @@ class Indexed(NamedTuple):
 
 
 # A path is a str, which takes a fifth of a Path's memory.
-Item = str | Embedded | Indexed
+Item = str | Embedded | Frame | Indexed
 
 
 def name_of(item: Item) -> str:
@@ -79,12 +89,17 @@ def name_of(item: Item) -> str:
 
 @dataclass(frozen=True)
 class Listing:
-    """Items with their labels and sites. A held-out split never parts the items of a group."""
+    """Items with their labels and sites. A held-out split never parts the items of a group.
+
+    Attributes:
+        keys: By which a stored split knows them.
+    """
 
     items: Sequence[Item]
     labels: np.ndarray
     groups: np.ndarray | None = None
     sites: np.ndarray | None = None
+    keys: np.ndarray | None = None
 
     @classmethod
     def of(cls, images: Any, labels: np.ndarray, groups: np.ndarray | None = None) -> "Listing":
@@ -94,8 +109,10 @@ class Listing:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Listing":
-        groups, sites = (None if part is None else part[rows] for part in (self.groups, self.sites))
-        return Listing([self.items[row] for row in rows], self.labels[rows], groups, sites)
+        more = (
+            None if each is None else each[rows] for each in (self.groups, self.sites, self.keys)
+        )
+        return Listing([self.items[row] for row in rows], self.labels[rows], *more)
 
 
 @dataclass(frozen=True)
@@ -104,6 +121,7 @@ class Source:
 
     Attributes:
         notes: What was assumed or left out, for the user to read.
+        root: The folder that its files are under.
     """
 
     splits: dict[str, Listing]
@@ -111,47 +129,36 @@ class Source:
     image_size: int | None = None
     sites: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    root: str = "."
 
 
 class Entry(NamedTuple):
+    """An image, with all that could tell its group.
+
+    Attributes:
+        folders: Those between its class's folder and its file.
+    """
+
     item: Item
     split: str = "train"
     label: str | None = None
     site: str | None = None
-
-
-def tabulate(entries: Sequence[Entry], classes: Sequence[str] | None = None) -> Source:
-    """Number the entries' classes and sites. `classes` fixes the order, if they are known."""
-    notes: list[str] = []
-    site_names, site_of = _number((entry.site for entry in entries), "sites", notes)
-    if classes is None:
-        classes, label_of = _number((entry.label for entry in entries), "classes", notes)
-    else:  # two of a set's classes may share a name, so its labels are their positions
-        label_of = {str(position): position for position in range(len(classes))}
-    by_split: dict[str, list[Entry]] = defaultdict(list, train=[])
-    for entry in entries:
-        by_split[entry.split].append(entry)
-    splits = {
-        split: Listing(
-            [entry.item for entry in own],
-            np.array([label_of.get(entry.label or "", UNLABELLED) for entry in own], np.int64),
-            sites=np.array([site_of.get(entry.site or "", -1) for entry in own], np.int64),
-        )
-        for split, own in by_split.items()
-    }
-    return Source(splits, list(classes), sites=site_names, notes=notes)
+    group: str | None = None
+    folders: tuple[str, ...] = ()
+    patient: str = ""
+    study: str = ""
 
 
 def with_classes(source: Source, classes: Sequence[str] | None) -> Source:
     """The source with these classes in place of its own; images of any other lose their label."""
     if classes is None:
         return source
-    position = {name_key(name): index for index, name in enumerate(classes)}
+    position = {class_key(name): index for index, name in enumerate(classes)}
     labels = np.array(
-        [*(position.get(name_key(n), UNLABELLED) for n in source.classes), UNLABELLED]
+        [*(position.get(class_key(n), UNLABELLED) for n in source.classes), UNLABELLED]
     )
     splits = {name: replace(s, labels=labels[s.labels]) for name, s in source.splits.items()}
-    others = [name for name in source.classes if classes and name_key(name) not in position]
+    others = [name for name in source.classes if classes and class_key(name) not in position]
     notes = [f"Images of {listed(others)} have no label: they are not in --data.classes."]
     return replace(
         source, splits=splits, classes=list(classes), notes=source.notes + notes * bool(others)
@@ -170,23 +177,17 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFKC", composed).casefold().rstrip(".\0")
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def class_key(name: str) -> str:
+    """Also the same for 1 and 01, which a spreadsheet turns into each other."""
+    return re.sub(r"^0+(?=[0-9]+$)", "", name_key(name))
+
+
+def in_order(names: Iterable[str], key_of: Callable[[str], str] = name_key) -> list[str]:
     """One spelling of each name, sorted so that class2 comes before class10."""
 
     def natural(key: str) -> tuple[list[Any], str]:
         parts = re.split(r"([0-9]{1,18})", key)
         return [int(part) if index % 2 else part for index, part in enumerate(parts)], key
 
-    spellings = {name_key(name): name for name in sorted(names)}
+    spellings = {key_of(name): name for name in sorted(names)}
     return [spellings[key] for key in sorted(spellings, key=natural)]
-
-
-def _number(
-    names: Iterable[str | None], kind: str, notes: list[str]
-) -> tuple[list[str], dict[str, int]]:
-    found = {name for name in names if name}
-    ordered = in_order(found)
-    if merged := sorted(found - set(ordered)):
-        notes.append(f"Some {kind} have several spellings, which count as one: {listed(merged)}.")
-    position = {name_key(name): index for index, name in enumerate(ordered)}
-    return ordered, {name: position[name_key(name)] for name in found}

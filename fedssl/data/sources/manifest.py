@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedssl.data.sources.columns import find_columns
-from fedssl.data.sources.listing import Source
+from fedssl.data.sources.listing import Hints, Source
 from fedssl.data.sources.table import Table
 from fedssl.errors import UsageError
 
@@ -23,16 +23,16 @@ _HUGGING_FACE_CELL = r"""\{'bytes': None, 'path': ['"](.*)['"]\}"""  # from Data
 Rows = Iterator[tuple[str, dict[str, str]]]
 
 
-def read_manifest(path: Path, encoding: str | None = None) -> Source:
+def read_manifest(path: Path, hints: Hints) -> Source:
     """Relative paths start from the manifest's folder."""
-    add_manifest(table := Table(), path, encoding)
+    add_manifest(table := Table(hints), path)
     # Sorting a sheet must not change which images are held out.
     table.entries.sort(key=lambda entry: str(entry.item))
     return table.source(path)
 
 
-def add_manifest(table: Table, path: Path, encoding: str | None) -> None:
-    text = _read_text(path, encoding, table.notes)
+def add_manifest(table: Table, path: Path) -> None:
+    text = _read_text(path, table.hints.encoding, table.notes)
     rows = _json_rows if path.suffix.lower() == ".jsonl" else _csv_rows
     for place, cells in rows(text, path, table):
         if not cells.get("image"):
@@ -71,7 +71,7 @@ def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
 
 def _csv_rows(text: str, path: Path, table: Table) -> Rows:
     skipped, delimiter, header = _find_header(text, path)
-    table.use_columns(header, columns := find_columns(header))
+    columns = table.use_columns(header)
     lines = itertools.islice(io.StringIO(text, newline=""), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -98,7 +98,7 @@ def _json_rows(text: str, path: Path, table: Table) -> Rows:
             header, values = zip(*json.loads(line).items(), strict=True)
         except (ValueError, AttributeError) as error:
             raise UsageError(f'{place} is no JSON object: write {{"path": ...}}') from error
-        table.use_columns(header, columns := find_columns(header))
+        columns = table.use_columns(header)
         cells = {role: values[at] for role, at in columns.items() if values[at] is not None}
         if isinstance(cells.get("image"), dict):  # as Dataset.to_json writes an image
             cells["image"] = cells["image"].get("path") or ""

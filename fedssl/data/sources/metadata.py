@@ -9,21 +9,21 @@ from fedssl.data.sources.walking import Tree
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
-_FIELDS = {"label": "label", "client": "site", "split": "split"}
+_FIELDS = {"label": "label", "client": "site", "split": "split", "group": "group"}
 
 
 def read_metadata(tree: Tree, hints: Hints, notes: list[str]) -> dict[str, dict[str, Any]]:
     """For each image below such a file, the fields of its `Entry` that the file has columns for."""
     described: dict[str, dict[str, Any]] = {}
     for names in sorted(tree.metadata, key=len):
-        path, table = tree.root.joinpath(*names), Table()
+        path, table = tree.root.joinpath(*names), Table(hints)
         try:
             if path.suffix == ".parquet":
                 from fedssl.data.sources.parquet import add_file
 
                 add_file(table, path)
             else:
-                add_manifest(table, path, hints.encoding)
+                add_manifest(table, path)
         except UsageError as error:  # the name is common, and the images do without it
             notes.append(f"{path} is not used: {error}.")
             continue

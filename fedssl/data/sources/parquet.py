@@ -26,7 +26,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source | None:
     """None if the folder has no tables of images. A file's name, or its folder's, is its split."""
     if not (files := _choose(tree, hints)):
         return None
-    table, splits = Table(), {file: split_named_in(str(file)) for file in files}
+    table, splits = Table(hints), {file: split_named_in(str(file)) for file in files}
     sets = {file: _set_of(file) for file in files}
     for file, split in splits.items():
         # As in client=north/, which is how pandas and Spark store a column of few values.
@@ -53,9 +53,9 @@ def read_tree(tree: Tree, hints: Hints) -> Source | None:
     return table.source(tree.root)
 
 
-def read_parquet(files: dict[str, list[Path]]) -> Source:
+def read_parquet(files: dict[str, list[Path]], hints: Hints) -> Source:
     """The files of each split. Reads all but the images' bytes."""
-    table = Table()
+    table = Table(hints)
     for split, paths in files.items():
         for path in paths:
             add_file(table, path, split)
@@ -67,10 +67,9 @@ def add_file(
 ) -> None:
     """`constants` stand for columns that the file lacks."""
     with _opened(path) as file:
-        header, columns = file.schema.names, file.columns()
+        columns = table.use_columns(header := file.schema.names, file.kinds)
         if "image" not in columns:
             raise UsageError(f"{path} has columns {header}: name its images img or image")
-        table.use_columns(header, columns)
         names = {role: header[at] for role, at in columns.items()}
         items = _items(file, names.pop("image"), table)
         if nested := [n for n in names.values() if pa.types.is_nested(file.schema.field(n).type)]:
@@ -119,9 +118,9 @@ class _File:
     def __len__(self) -> int:
         return len(self.content)
 
-    def columns(self) -> dict[str, int]:
-        kinds = {name: own.get("_type", "") for name, own in self.features.items()}
-        return find_columns(self.schema.names, kinds)
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {name: own.get("_type", "") for name, own in self.features.items()}
 
     def is_array(self, column: str) -> bool:
         return "shape" in self.features.get(column, {})
@@ -196,7 +195,7 @@ def _choose(tree: Tree, hints: Hints) -> list[Path]:
         found = []
         for file in files:
             with _opened(tree.root / file) as opened:
-                found += [file] * ("image" in opened.columns())
+                found += [file] * ("image" in find_columns(opened.schema.names, opened.kinds))
         return [file for file in found if file.suffix.lower() == ".parquet"] or found
 
     files = [Path(*names) for names in sorted(tree.tables, key=len)]

@@ -2,23 +2,28 @@
 
 import functools
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedssl.data.images import UNLABELLED
-from fedssl.data.sources.columns import as_label, as_name, as_site, as_split
+from fedssl.data.sources.columns import as_label, as_name, as_site, as_split, find_columns
 from fedssl.data.sources.listing import (
     Entry,
+    Hints,
     Item,
     Source,
+    class_key,
     in_order,
     name_key,
     split_named_in,
-    tabulate,
 )
+from fedssl.data.sources.tabulating import tabulate
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
+
+_MOST_DECIMALS = 20
 
 
 class Table:
@@ -28,7 +33,8 @@ class Table:
         roles: Which of `image`, `label`, `client` and `split` have had a column.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, hints: Hints) -> None:
+        self.hints = hints
         self.entries: list[Entry] = []
         self.notes: list[str] = []
         self.roles: set[str] = set()
@@ -43,9 +49,14 @@ class Table:
         """What `add` takes, for rows whose labels are positions among these names."""
         return self._numberings.setdefault(tuple(map(str, class_names)), len(self._numberings))
 
-    def use_columns(self, header: Sequence[str], columns: Mapping[str, int]) -> None:
+    def use_columns(
+        self, header: Sequence[str], kinds: Mapping[str, str] | None = None
+    ) -> dict[str, int]:
+        """The position of each role's column."""
+        columns = find_columns(header, kinds, self.hints.group)
         self.roles |= set(columns)
         self._unused |= {n: None for at, n in enumerate(header) if n and at not in columns.values()}
+        return columns
 
     def add(
         self,
@@ -62,7 +73,9 @@ class Table:
             self._blanks.add(blank)
         if split == "unlabelled":
             split, label = "train", None
-        entry = Entry(item, split, label, site)
+        entry = Entry(
+            item, split, label, site, (group := as_site(cells.get("group"))) and class_key(group)
+        )
         if isinstance(item, str) and (first := self._files.setdefault(item, entry)) is not entry:
             if first != entry:
                 raise UsageError(f"{place} lists {item} again, with other values: keep one line")
@@ -83,7 +96,9 @@ class Table:
 
     def source(self, title: object) -> Source:
         entries, classes = self.matched()
-        source = tabulate(entries, classes)
+        source = tabulate(entries, self.hints.group, classes)
+        if classes is None:
+            _check_classes(source.classes, title)
         if classes is None and (split := _counted_apart(source)):
             self.notes.append(
                 f"The {split} labels are bare numbers that stop before training's do. They are "
@@ -99,10 +114,14 @@ class Table:
                 f"The labels {listed(sorted(self._blanks))} count as none: rename any that is a "
                 "class."
             )
+        if any(entry.label and entry.label.lower() == "none" for entry in self.entries):
+            notes.append(
+                "The label None counts as a class: empty those cells if it means no label."
+            )
         if self._unused:
             notes.append(
                 f"{title} has columns that are not used: {listed([*map(repr, self._unused)], 20)}. "
-                "Those used are the image, label, client and split."
+                "Those used are the image, label, client, split and group."
             )
         return notes
 
@@ -119,17 +138,17 @@ class Table:
         classes: dict[tuple[str, int], tuple[str, str]] = {}
 
         def position(name: str, repeat: int = 0) -> str:
-            return classes.setdefault((name_key(name), repeat), (str(len(classes)), name))[0]
+            return classes.setdefault((class_key(name), repeat), (str(len(classes)), name))[0]
 
         positions = {}
         for numbering, names in declared.items():
             seen = Counter[str]()
             for number, name in enumerate(names):
                 if split_named_in(name) != "unlabelled":
-                    positions[numbering, str(number)] = position(name, seen[name_key(name)])
-                    seen[name_key(name)] += 1
+                    positions[numbering, str(number)] = position(name, seen[class_key(name)])
+                    seen[class_key(name)] += 1
         written = {(n, label) for n, own in labels.items() if n not in declared for label in own}
-        for name in in_order(label for _, label in written):
+        for name in in_order((label for _, label in written), class_key):
             position(name)
         positions |= {(numbering, label): position(label) for numbering, label in written}
         entries = [e._replace(label=positions.get((n, e.label or ""))) for e, n in pairs]
@@ -156,6 +175,16 @@ class Table:
                 f"Labels that come without class names are taken to number {listed(list(first))}."
             )
         return declared
+
+
+def _check_classes(classes: Sequence[str], title: object) -> None:
+    findings = Counter(part.strip() for name in classes for part in re.split("[|;]", name))
+    for name in classes:
+        if len(parts := re.split("[|;]", name)) > 1 and any(findings[p.strip()] > 1 for p in parts):
+            raise UsageError(f"{title} has several findings in the label {name!r}: give it one")
+    decimals = [name for name in classes if re.fullmatch(r"-?\d*[.,]\d+([eE][-+]?\d+)?", name)]
+    if len(decimals) > _MOST_DECIMALS:
+        raise UsageError(f"{title} has numbers as labels, such as {listed(decimals)}: give classes")
 
 
 def _counted_apart(source: Source) -> str | None:

@@ -16,7 +16,7 @@ from fedssl.runtime.text import listed
 
 TABLE_SUFFIXES = (".parquet", ".arrow")
 
-_IMAGES = {
+IMAGE_SUFFIXES = {
     *(".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".hif", ".j2k", ".jfif", ".jp2", ".jpe"),
     *(".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
@@ -65,14 +65,17 @@ class Tree:
         ]
 
 
-def walk(root: Path) -> Tree:
-    """Links are followed. A folder that several lead to is read once for each split."""
+def walk(root: Path, by_site: bool = False) -> Tree:
+    """Links are followed. A folder that several lead to is read once for each split.
+
+    With sites, each reads a held-out one for itself.
+    """
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot list {error.filename} ({error.strerror}): check --data.source")
 
     tree, dicom = Tree(root), importlib.util.find_spec("pydicom") is not None
-    visited: set[tuple[Path, str | None]] = set()
+    visited: set[tuple[Path, object]] = set()
     first_seen: dict[Path, Names] = {}
     twice: dict[Names, Names] = {}
     skipped: list[Names] = []
@@ -81,13 +84,13 @@ def walk(root: Path) -> Tree:
     lists |= dict.fromkeys(TABLE_SUFFIXES, tree.tables) | ({".dcm": tree.images} if dicom else {})
     for parent, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here, above = Path(parent).resolve(), Path(parent).relative_to(root).parts
-        visited.add((here, _split_of(above)))
+        visited.add((here, _use_of(above, by_site)))
         if first_seen.setdefault(here, above) != above:
             twice[above] = first_seen[here]
         inside, subfolders[:] = sorted(filter(_is_visible, subfolders)), []
         for name in inside:
             target, path = (here / name).resolve(), (*above, name)
-            if here.is_relative_to(target) or (target, _split_of(path)) in visited:
+            if here.is_relative_to(target) or (target, _use_of(path, by_site)) in visited:
                 skipped.append(path)
             else:
                 subfolders.append(name)
@@ -143,7 +146,7 @@ def is_image(file: Path) -> bool:
 
 def _kind_of(folder: str, name: str) -> str:
     suffix = name[name.rfind(".") :].lower() if "." in name else ""
-    if suffix in _IMAGES:
+    if suffix in IMAGE_SUFFIXES:
         return "image"
     if name in _METADATA:
         return "metadata"
@@ -161,8 +164,10 @@ def _kind_of(folder: str, name: str) -> str:
     return suffix
 
 
-def _split_of(folder: Names) -> str | None:
-    return next(filter(None, map(split_named_in, reversed(folder))), None)
+def _use_of(folder: Names, by_site: bool) -> object:
+    split = next(filter(None, map(split_named_in, reversed(folder))), None)
+    site = next((name for name in folder if not split_named_in(name)), None)
+    return (split, site) if by_site and split in ("val", "test") else split
 
 
 def _shown(names: Names) -> str:

@@ -1,0 +1,69 @@
+"""Which images belong together, as those of one patient do, and so must stay in one split."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from fedssl.data.sources.listing import Embedded, Entry, Frame
+from fedssl.errors import UsageError
+
+NO_GROUPS, BY_FOLDER = "none", "folder"
+_FEWEST_FOLDERS = 5
+
+Key = Callable[[Entry], object]
+
+
+def groups_of(entries: Sequence[Entry], choice: str | None, notes: list[str]) -> list[object]:
+    """A key for each. Every site is looked at on its own, as it would be on its own machine."""
+    if choice == NO_GROUPS:
+        return list(range(len(entries)))
+    by_site: dict[str | None, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_site[entry.site].append(entry)
+    ways = {site: _way(own, choice) for site, own in by_site.items()}
+    keys: list[object] = []
+    for row, entry in enumerate(entries):
+        file = entry.item.file if isinstance(entry.item, Frame) else None
+        key = ways[entry.site][1](entry) or file
+        keys.append((entry.site, key) if key else row)
+    if choice not in (None, BY_FOLDER) and not any(entry.group for entry in entries):
+        raise UsageError(
+            f"--data.group {choice} is no column with values: name one, folder or none"
+        )
+    if named := sorted({name for name, _ in ways.values() if name}):
+        notes.append(
+            f"The images form {len(set(keys))} groups by {' and '.join(named)}, which splits keep "
+            "whole. --data.group changes that."
+        )
+    return keys
+
+
+def _way(entries: Sequence[Entry], choice: str | None) -> tuple[str, Key]:
+    def count(key: Key) -> int:
+        return len(set(filter(None, map(key, entries))))
+
+    folders = [_at_depth(depth) for depth in range(max(len(e.folders) for e in entries))]
+    # Not a level such as images/, which every class has.
+    deep = next((key for key in folders if count(key) >= _FEWEST_FOLDERS), None)
+    if choice == BY_FOLDER:
+        return "folder", deep or _parent
+    # A column such as group may only restate the label, and an export may call all one patient.
+    restates = count(lambda e: e.group and (e.group, e.label)) <= count(lambda e: e.label)
+    if choice or (count(lambda e: e.group) and not restates):
+        return "their column", lambda entry: entry.group
+    if count(lambda entry: entry.patient) > 1:
+        return "DICOM's PatientID", lambda entry: entry.patient or entry.study
+    if deep:
+        return "the folders below each class", deep
+    if 1 < count(lambda entry: entry.study) < len(entries):
+        return "DICOM's study", lambda entry: entry.study
+    return "", lambda entry: None
+
+
+def _at_depth(depth: int) -> Key:
+    return lambda entry: entry.folders[: depth + 1] if len(entry.folders) > depth else None
+
+
+def _parent(entry: Entry) -> str:
+    item = entry.item
+    return os.path.dirname(item.name or "" if isinstance(item, Embedded) else str(item))  # noqa: PTH120
