@@ -26,6 +26,7 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 _KNOWN_BY_SHAPE = [*(f"timm/resnet{depth}" for depth in (18, 34, 50, 101)), *IN_TIMM.values()]
 _OF_THE_RUN = ("num_classes", "img_size", "in_chans", "dynamic_img_size")
+_USUAL_SIZE = 224
 _RENAMED = {
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^embeddings\.position_embeddings": "pos_embed",
@@ -148,7 +149,8 @@ def _as_timm(stored: Tensors, image_size: int | None) -> Tensors:
             name = re.sub(old, new, name)
         if ".attention." not in name:
             weights[name] = tensor
-    if image_size:  # timm would smooth the positions as it shrinks them, which DINOv2 does not
+    # timm smooths the positions as it shrinks them. DINOv2 does not, but small images gain by it.
+    if image_size and image_size >= _USUAL_SIZE:
         grid = [image_size // weights["patch_embed.proj.weight"].shape[-1]] * 2
         resample = timm_models.import_timm().layers.resample_abs_pos_embed
         weights["pos_embed"] = resample(weights["pos_embed"], grid, antialias=False)

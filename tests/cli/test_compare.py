@@ -296,7 +296,7 @@ def test_an_older_run_differs_only_where_it_behaved_otherwise(
     resumed = {"method": method | {"lars_trust": None, "label_norm": False}}
     resumed |= {"data": data | {"legacy": True}, "fingerprint": fingerprint}
     write_run("b-resumed", 1, 0.5, new="usual", **shared | resumed)
-    now = shared | {"format_version": 2, "fingerprint": 1}
+    now = shared | {"format_version": 3, "fingerprint": 1}
     write_run("c-new", 2, 0.5, facts={"if_absent": {}}, new="usual", **now)
     other = {"if_absent": {"new": "usual"}}
     write_run("d-other", 0, 0.5, facts=other, new="other", **now | {"dropout": 0.5})

@@ -52,7 +52,7 @@ def test_a_stored_architecture_cannot_name_a_file():
         Encoder(f"timm/test_vit {json.dumps({'checkpoint_path': 'x.pt'})}")
 
 
-@pytest.mark.parametrize("side", [70, 224])
+@pytest.mark.parametrize("side", [224, 280])
 def test_dinov2_gives_the_features_of_transformers(hub, side):
     from transformers import AutoModel
 
