@@ -4,25 +4,27 @@ import runpy
 import statistics
 from pathlib import Path
 
+import torch.nn.functional as F
 from jsonargparse import auto_cli
+from sklearn.linear_model import LogisticRegressionCV
 
+import fedssl
+from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.options.layers import read_arguments
 from fedssl.reporting.tables import render
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
 
-RECIPES = {
-    "LastBlocks": ["--config=configs/adapt.yaml"],
-    "LoRA": ["--config=configs/adapt_lora.yaml", "--classifier.alone=false"],
-}
-_RIDGE_ALONE = ["--adapter=Frozen", "--classifier.self_training=0"]
+_SMALL = ["--candidates=null"]
+_FROZEN = [*_SMALL, "--adapter=Frozen", "--rounds=1", "--encoder_blocks=12"]
 
 
 def main(
     sources: list[str],
     out: str = "runs/adapt",
     seeds: tuple[int, ...] = (0, 1, 2),
-    recipes: tuple[str, ...] = tuple(RECIPES),
+    images: int = 2000,
+    adapting: bool = True,
     flags: str = "",
     tuning: bool = False,
 ) -> None:
@@ -32,78 +34,71 @@ def main(
         sources: Labelled sets, as --data.source.
         out: The folder of the site folders and the runs.
         seeds: The seeds.
-        recipes: Which to run.
+        images: How many training images, and how many test images.
+        adapting: Whether to measure adaptation at 70 pixels too.
         flags: More flags of train. Give other ones another `out`.
         tuning: Whether to score on held-out training images, as one must to choose settings.
     """
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))
     columns: dict[str, list[dict[str, float]]] = {}
-    for recipe in recipes:
+    for source in sources:
         for seed in seeds:
-            for source in sources:
-                folder = Path(out, f"{Path(source).name}-{seed}{'-tuning' * tuning}")
-                _deal(source, folder, seed, tuning)
-                figures = _measured(folder, recipe, [*flags.split(), f"--seed={seed}"])
-                columns.setdefault(f"{Path(source).name}, {recipe}", []).append(figures)
+            folder = Path(out, f"{Path(source).name}-{seed}{'-tuning' * tuning}")
+            if not (folder / "sites").exists():
+                dealt = folder / "dealt"
+                example["main"](source, str(dealt), images=images, seed=seed, tuning=tuning)
+                dealt.rename(folder / "sites")
+            figures = _measured(folder, [*flags.split(), f"--seed={seed}"], adapting)
+            columns.setdefault(Path(source).name, []).append(figures)
     table = [["", *columns]]
     for figure in next(iter(columns.values()))[0]:
-        cells = ([each[figure] for each in runs if figure in each] for runs in columns.values())
-        table.append([figure, *map(_summed_up, cells)])
+        table.append(
+            [figure, *(_summed_up([r[figure] for r in runs]) for runs in columns.values())]
+        )
     print(render(table, "markdown"))
 
 
-def _deal(source: str, folder: Path, seed: int, tuning: bool) -> None:
-    if not (folder / "sites").exists():
-        example = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))
-        example["main"](source, out=str(folder / "dealt"), seed=seed, tuning=tuning)
-        (folder / "dealt").rename(folder / "sites")
-
-
-def _measured(folder: Path, recipe: str, more: list[str]) -> dict[str, float]:
-    flags = [*RECIPES[recipe], *more]
-    figures = _figures(_finished(folder, recipe, flags))
-    starts = {"untouched": [], f"{recipe}-ridge": [f"--encoder={folder / recipe}"]}
-    first, last = (
-        100
-        * _finished(folder, name, [*flags, *_RIDGE_ALONE, *start]).results["classifier/accuracy"]
-        for name, start in starts.items()
-    )
-    return figures | {
-        "No self-training: untouched": first,
-        "No self-training: adapted": last,
-        "No self-training: gain from adapting": last - first,
+def _measured(folder: Path, flags: list[str], adapting: bool) -> dict[str, float]:
+    guide = _finished(folder, "guide", flags)
+    size = fedssl.load_encoder(guide.path).image_size
+    shares = {
+        "scikit-learn, pooled": _scikit_learn(folder / "sites"),
+        "The guide": guide.results["classifier/accuracy"],
+        **{kind: guide.results[f"sites/{kind}"] for kind in ("untouched", "federated", "own")},
     }
+    if adapting:
+        small = guide if size == 70 else _finished(folder, "small", [*flags, *_SMALL])
+        frozen = _finished(folder, "frozen", [*flags, *_FROZEN]).results["classifier/accuracy"]
+        first, last = small.curve("classifier/accuracy")[1][[0, -1]]
+        shares |= {"Frozen, 70 pixels": frozen, "Its first 8 blocks": first, "Adapted": last}
+    return {name: 100 * share for name, share in shares.items()} | {"Pixels chosen": size}
 
 
 def _finished(folder: Path, name: str, flags: list[str]) -> RunRecord:
     sites, run = folder / "sites", RunFolder(folder / name)
     if not (run.summary.exists() and RunRecord(run.path).is_finished):
-        flags = [*flags, f"--data.source={sites}", f"--out={run.path}"]
-        flags = [f"--resume={run.path}"] if run.config.exists() else flags
+        flags = ["--config=configs/adapt.yaml", *flags, f"--data.source={sites}"]
+        flags = [f"--resume={run.path}"] if run.config.exists() else [*flags, f"--out={run.path}"]
         config = configure(read_arguments([*flags, "--report=false", "--wandb.mode=disabled"]))
-        make_run(config, measures=[config.make("classifier")]).fit()
+        make_run(config, only_classifier=True).fit()
     return RunRecord(run.path)
 
 
-def _figures(run: RunRecord) -> dict[str, float]:
-    first, last = 100 * run.curve("classifier/accuracy")[1][[0, -1]]
-    sites = {k.removeprefix("sites/"): 100 * v for k, v in run.results.items() if "sites/" in k}
-    figures = {f"A site's own test images: {kind}": sites[kind] for kind in sorted(sites)[::-1]}
-    if "alone" in sites:
-        figures["Gain over training alone"] = sites["federated"] - sites["alone"]
-    return figures | {
-        "All test images: untouched encoder, all labels": first,
-        "All test images: adapted": last,
-        "Gain from adapting": last - first,
-        "Calibration error": 100 * run.results["classifier/calibration_error"],
-        "MB a site and round, each way": run.results["comm/bytes_up"]
-        / run.results["train/clients"]
-        / 1e6,
-    }
+def _scikit_learn(sites: Path) -> float:
+    """On all of DINOv2-small at its usual 224 pixels, with the penalty by cross-validation."""
+    data = fedssl.ImageData(str(sites), sites=True, image_size=224, val_fraction=0, unlabelled=2)
+    method = fedssl.SimCLR(encoder="facebook/dinov2-small")
+    encoder = fedssl.Federation(method, data, partition=fedssl.IID(clients=1)).method.encoder
+    features = Features(encoder, data, is_kept=True)
+    train, test = (features.labelled(s, labelled_rows(data, s)) for s in ("train", "test"))
+    fit = LogisticRegressionCV(Cs=[1, 10, 100, 1e3, 1e4], scoring="neg_log_loss", max_iter=500)
+    fit.fit(F.normalize(train[0]).numpy(), train[1].numpy())
+    return float((fit.predict(F.normalize(test[0]).numpy()) == test[1].numpy()).mean())
 
 
 def _summed_up(values: list[float]) -> str:
     spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):.1f}{spread}" if values else ""
+    return f"{statistics.fmean(values):.1f}{spread}"
 
 
 if __name__ == "__main__":

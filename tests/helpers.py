@@ -13,6 +13,8 @@ from lightning.pytorch import Trainer
 from PIL import Image
 
 import fedssl
+from fedssl.classifier.fitted import Choices
+from fedssl.classifier.head import fit_head
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"encoder": "small_cnn", "hidden_dim": 16, "projection_dim": 8}
@@ -162,6 +164,25 @@ def asking(sites):
         return {name: sum(answer[name] for answer in answers) for name in answers[0]}
 
     return ask
+
+
+def head_of(ask, **choices):
+    fitted = fit_head(ask, Choices(**{"balanced": False} | choices), is_whole=False)
+    return fitted and fitted.head
+
+
+def score_head(head, ask):
+    tallies = ask("scores", head._asdict())
+    images = tallies["test/confusion"].sum()
+    return {
+        "accuracy": float(tallies["test/confusion"].trace() / images),
+        "calibration_error": float(tallies["test/gaps"].abs().sum() / images),
+    }
+
+
+def table(path):
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
 
 
 def blocks(page, language):

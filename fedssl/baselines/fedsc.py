@@ -1,6 +1,6 @@
 """FedSC (arXiv 2405.03949), as in the authors' code."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 from torch import Tensor
@@ -94,7 +94,7 @@ class FedSC(Average):
             state["weights"][update.client].fill_(update.weight)
         if self.noise:
             # Two such matrices are positive, and so at most sqrt(2) mu apart.
-            multiplier = self.noise / (2**0.5 * round.method.mu)
+            multiplier = self.noise / (2**0.5 * cast(float, round.method.mu))
             spent = epsilon_spent(multiplier, 1.0, round.progress.done + 1, _DELTA)
             round.log("privacy/correlation_epsilon", spent)
         return super().run_round(round)

@@ -1,35 +1,44 @@
 """The classifier that a run ships."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.classifier.census import FEWEST_IMAGES, Census, WouldIsolate
-from fedssl.classifier.fitting import fit_head
-from fedssl.classifier.head import STEPS, score_head
-from fedssl.classifier.site_half import LabelUse, SiteHalf
-from fedssl.classifier.sums import Ask, Sums
-from fedssl.exchange.series import Series, SiteLeft
-from fedssl.federation import Client, Federated, Message, Pooled
+from fedssl.classifier.fitted import STEPS, Choices, Fitted
+from fedssl.classifier.panel import Panel
+from fedssl.classifier.ridge import Head
+from fedssl.classifier.scoring import metrics_of
+from fedssl.classifier.site_half import SiteHalf, Use
+from fedssl.data.sources.listing import class_key
+from fedssl.errors import UsageError
+from fedssl.exchange.series import SiteLeft
+from fedssl.federation import Federated, Pooled
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Range
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.text import listed
-from fedssl.site.weights import weights_of
+from fedssl.storage.ledger import Spent
+
+Strictly = Annotated[float | None, Range(above=0, below=1)]
 
 
 class FederatedClassifier(Measure):
     """Fits a head from sums over the labelled features, and logs `classifier/accuracy`.
 
     Args:
-        enabled: Whether to fit it. Under --privacy it never is, as the budget does not cover it.
+        enabled: Whether to fit it. Under --privacy it is only with an epsilon of its own.
         steps: With many labels, the exchanges that a logistic head gets to beat the ridge head.
         alone: Whether each site also trains alone at the end, for sites.csv, which doubles the
-            time. By default it does where real sites start from a trained encoder.
+            time.
         self_training: With few labels, how often the head learns from its own guesses at the
             unlabelled images. 5 is enough.
+        balanced: Whether every class weighs the same, however few labels it has.
+        sensitivity: The share of the positive class, or of each finding, that must be found.
+        positive: Which of two classes that is; by default the one with fewer labels.
+        epsilon: A budget that makes it private for each image, or each group of them.
+        delta: The delta of that guarantee.
         labels: How many labelled training images fit it; by default all.
         hidden_labels: Whether it also gets the labels that --data.label_fraction hides.
     """
@@ -40,83 +49,130 @@ class FederatedClassifier(Measure):
         self,
         enabled: Changeable[bool] = True,
         steps: Changeable[Annotated[int, Range(at_least=0, at_most=10_000)]] = STEPS,
-        alone: Changeable[bool | None] = None,
+        alone: Changeable[bool | None] = False,
         self_training: Changeable[Annotated[int, Range(at_least=0, at_most=100)]] = 0,
         labels: Annotated[int | None, Range(at_least=2)] = None,
         hidden_labels: bool = False,
+        balanced: Changeable[bool] = True,
+        sensitivity: Changeable[Strictly] = None,
+        positive: Changeable[str | None] = None,
+        epsilon: Annotated[float | None, Range(at_least=0.01, at_most=1000)] = None,
+        delta: Annotated[float, Range(at_least=1e-30, below=1)] = 1e-5,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.enabled, self.steps, self.alone = enabled, steps, alone
-        self.use = LabelUse(labels, hidden_labels, self_training)
-        self.census = Census()
-        # Those that took part in the last evaluation, and so hold its features.
-        self.present: Sequence[Client] = ()
+        self.enabled, self.alone, self.positive = enabled, alone, positive
+        private = epsilon, delta, labels, hidden_labels
+        self._choices = Choices(steps, self_training, balanced, sensitivity, None, *private)
+        self.panel, self.spent = Panel(), Spent(None)
+        # That of a trained encoder before it adapts.
+        self.frozen: Fitted | None = None
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.enabled and self._choices.epsilon)
 
     def applies_to(self, run: Federated | Pooled) -> bool:
-        is_private = isinstance(run, Federated) and run.privacy
-        return self.enabled and not is_private and len(run.data.classes) > 1
+        is_barred = isinstance(run, Federated) and run.privacy and not self.is_private
+        return self.enabled and not is_barred and bool(run.data.targets or run.data.classes[1:])
+
+    def choices(self, run: Federated | Pooled) -> Choices:
+        """Or a refusal of those that do not suit the run."""
+        data, choices, names = run.data, self._choices, list(map(class_key, run.data.classes))
+        if choices.sensitivity and len(names) > 2:
+            raise UsageError("--classifier.sensitivity is for two classes, or findings: drop it")
+        if self.positive and (not choices.sensitivity or class_key(self.positive) not in names):
+            raise UsageError(
+                f"--classifier.positive needs --classifier.sensitivity and one of the classes "
+                f"{listed(data.classes)}: change it"
+            )
+        refusals = {
+            "an encoder that learns from the images: add --adapter Frozen, or --privacy": (
+                not isinstance(run, Federated) or (run.method.adapter.trains and not run.privacy)
+            ),
+            "numbers, which have no bound: leave them out of --data.targets": any(
+                target.is_number for target in data.targets
+            ),
+            "a range that is found from the images: give --data.range": data.has_own_range,
+        }
+        for reason in (reason for reason in refusals if choices.epsilon and refusals[reason]):
+            raise UsageError(f"--classifier.epsilon cannot cover {reason}")
+        return replace(
+            choices, positive=names.index(class_key(self.positive)) if self.positive else None
+        )
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         run = snapshot.experiment
-        if not self.applies_to(run):
+        if not self.applies_to(run) or not (fitted := self._fit(snapshot)):
             return {}
-        half = SiteHalf(run, snapshot.cache, self.use)
-        if isinstance(run, Pooled):
-            return self._fit(snapshot, half.answerer(range(len(run.assignment.members))).answer)
-        self.present, cause = list(run.clients), "too few sites evaluated"
-        while self.present:
-            at = Progress(snapshot.round, run.trainer.max_epochs or 0)
-            series = Series(run.sites_between_rounds(at), self.present)
-            try:
-                return self._fit(snapshot, self._counted(snapshot, run, series, half))
-            except SiteLeft:
-                if run.secure_threshold:
-                    break
-            except WouldIsolate:
-                cause = "a sum without the absent sites would give away single images in"
-                break
-            finally:
-                self.present = series.present
-        self._say(
-            snapshot,
-            f"Warning: {cause} round {snapshot.round}, so any classifier in the run folder is that "
-            "of an earlier round.",
-        )
-        return {}
+        metrics = metrics_of(fitted, run.data)
+        snapshot.fitted = snapshot.shipped = fitted
+        if isinstance(run, Federated) and run.method.origin.is_trained and not self.is_private:
+            self.frozen = self.frozen if snapshot.round and run.method.adapter.trains else fitted
+            if self.frozen and self.frozen is not fitted:
+                metrics["is_adapted"] = is_better = fitted.loss < self.frozen.loss
+                snapshot.shipped = fitted if is_better else self.frozen
+        # The run's last word is on the classifier that it ships.
+        if snapshot.shipped is not fitted and snapshot.is_last:
+            tested = {
+                k: v
+                for k, v in metrics_of(snapshot.shipped, run.data).items()
+                if k[:3] not in ("val", "cv_")
+            }
+            metrics |= {
+                f"adapted_{k}": metrics[k] for k in ("accuracy", "auroc") if k in metrics
+            } | tested
+        return {f"classifier/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self.census)
+        frozen = self.frozen and vars(self.frozen) | {"head": list(self.frozen.head)}
+        return {"census": asdict(self.panel.census), "frozen": frozen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.census = Census(**state_dict)
+        self.panel.census, frozen = Census(**state_dict["census"]), state_dict["frozen"]
+        self.frozen = frozen and Fitted(**frozen | {"head": Head(*frozen["head"])})
 
-    def _counted(self, snapshot: Snapshot, run: Federated, series: Series, half: SiteHalf) -> Ask:
-        def ask(name: str, given: Sums) -> Sums:
-            weights = {} if series.has_begun else weights_of(snapshot.method.encoder)
-            return series.sum(half.sums(name), Message(weights, given))
-
-        def present() -> list[int]:
-            return [client.id for client in series.present]
-
-        census, is_first = self.census, not self.census.counts
-        apart = run.is_deployed and not run.secure_threshold
-        guarded = census.guarded(ask, len(run.clients), present, apart, self.use.limit)
-        names = [name for name, few in zip(run.data.classes, census.withheld, strict=False) if few]
-        if is_first and names:
-            self._say(
-                snapshot,
-                f"The classifier leaves out {census.withheld[:-1].sum():.0f} labels of "
-                f"{listed(names, 10)}, as a class needs {FEWEST_IMAGES} labels"
-                f"{' at a site that does not mask' * apart} for its sum to hide each.",
+    def _fit(self, snapshot: Snapshot) -> Fitted | None:
+        run, census = snapshot.experiment, self.panel.census
+        half, is_first = SiteHalf(run, snapshot.cache, self.choices(run)), not census.counts
+        if self.is_private and not (snapshot.is_last and self._spend(snapshot)):
+            return None
+        is_deployed = isinstance(run, Federated) and run.is_deployed
+        if self.frozen and not (snapshot.method.adapter.trains or is_deployed):
+            return self.frozen
+        try:
+            fitted = self.panel.fit(half, Progress(snapshot.round, snapshot.rounds))
+        except (SiteLeft, WouldIsolate) as error:
+            cause = "too few sites evaluated"
+            if isinstance(error, WouldIsolate):
+                cause = "a sum without the absent sites would give away single images in"
+            snapshot.say(
+                f"Warning: {cause} round {snapshot.round}, so any classifier in the run folder is "
+                "that of an earlier round."
             )
-        return guarded
+            return None
+        if fitted and self.is_private:
+            fitted.tallies = {} if is_deployed else _exact_scores(half, fitted)
+        elif is_first and (few := census.withheld[:-1]).any():
+            names = [name for name, count in zip(run.data.classes, few, strict=False) if count]
+            whose = listed(names, 10) or "a site"
+            snapshot.say(
+                f"The classifier leaves out {few.sum():.0f} labels of {whose}, as a sum needs "
+                f"{FEWEST_IMAGES} images to hide each."
+            )
+        return fitted
 
-    def _fit(self, snapshot: Snapshot, ask: Ask) -> dict[str, float]:
-        snapshot.head = head = fit_head(ask, self.steps, self.use.self_training)
-        scores = score_head(head, ask) if head else {}
-        return {f"classifier/{name}": value for name, value in scores.items()}
-
-    def _say(self, snapshot: Snapshot, line: str) -> None:
+    def _spend(self, snapshot: Snapshot) -> bool:
+        if self.spent.has_classifier:
+            snapshot.say("The private classifier's budget is spent, so it is not fitted again.")
+            return False
+        self.spent.has_classifier = True
         if snapshot.is_first_rank:
-            print(line, flush=True)
+            self.spent.write()
+        return True
+
+
+def _exact_scores(half: SiteHalf, fitted: Fitted) -> dict[str, Any]:
+    """A simulation has the held-out images anyway. None of this goes into the file."""
+    members = range(len(half.run.assignment.members))
+    return half.answerer(members, Use()).scores(fitted.deciding)

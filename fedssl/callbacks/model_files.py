@@ -11,15 +11,23 @@ from lightning.pytorch.callbacks import Checkpoint
 from fedssl.callbacks.measure import snapshot_at
 from fedssl.callbacks.recorder import RoundLogger
 from fedssl.callbacks.snapshot import Snapshot, experiment_of, scored_models
+from fedssl.classifier.fitted import Fitted
+from fedssl.classifier.scoring import shown_scores
 from fedssl.data import ImageData
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import labelled_rows
+from fedssl.federation import Federated
 from fedssl.models.classifier import Classifier, save_classifier
 from fedssl.models.export import save_encoder
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
-_AUTOMATIC = ("classifier/val_accuracy", "probe/val_accuracy")
+_AUTOMATIC = (
+    "classifier/cv_loss",
+    "classifier/val_accuracy",
+    "classifier/val_auroc",
+    "probe/val_accuracy",
+)
 _LOWER_IS_BETTER = ("loss", "error", "objective")
 
 
@@ -50,14 +58,24 @@ class ModelFiles(Checkpoint):
             self._check_known([*trainer.callback_metrics, *row], round)
         if not trainer.is_global_zero:
             return
-        classifier = _classifier_of(snapshot_at(trainer, round))
-        if classifier:
-            save_classifier(classifier, self.folder.classifier)
+        snapshot, classifier = snapshot_at(trainer, round), None
+        if snapshot and snapshot.fitted and snapshot.shipped:
+            classifier = _classifier_of(snapshot, snapshot.fitted)
+            save_classifier(_classifier_of(snapshot, snapshot.shipped), self.folder.classifier)
+            if scores := shown_scores(snapshot.shipped, snapshot.data):
+                scores.write(self.folder.scores)
+        elif (
+            snapshot
+            and not round
+            and snapshot.method.origin.is_trained
+            and snapshot.method.adapter.trains
+        ):
+            save_encoder(snapshot.method.encoder, self.folder.start)  # for later labels to judge
         if not metric:
             return
         data = experiment_of(trainer).data
         labelled = data.val.worth(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
-        value, images = float(row[metric]), int(row.get("classifier/val_images", labelled))
+        value, images = float(row[metric]), int(row.get("classifier/val_groups", labelled) + 0.5)
         if self._is_best(metric, value, images):
             self.folder.best.mkdir(exist_ok=True)
             encoder = next(iter(scored_models(trainer).values())).encoder
@@ -93,7 +111,8 @@ class ModelFiles(Checkpoint):
                 raise UsageError(f"--keep_best {name} is no metric of this run; {remedy}")
 
 
-def _classifier_of(snapshot: Snapshot | None) -> Classifier | None:
-    if snapshot is None or snapshot.head is None:
-        return None
-    return Classifier(snapshot.method.encoder, *snapshot.head, snapshot.data.classes)
+def _classifier_of(snapshot: Snapshot, fitted: Fitted) -> Classifier:
+    run, encoder = snapshot.experiment, snapshot.method.encoder
+    if fitted is not snapshot.fitted and isinstance(run, Federated):
+        encoder = run.model_with(run.start).encoder
+    return Classifier(encoder, fitted.more | fitted.deciding, *run.data.outputs)

@@ -16,6 +16,9 @@ from fedssl.callbacks.recorder import RoundLogger
 _LABELS = {
     "train/loss": "loss",
     "classifier/accuracy": "classifier",
+    "classifier/balanced_accuracy": "balanced",
+    "classifier/auroc": "AUROC",
+    "classifier/mean_error": "mean error",
     "probe/accuracy": "probe",
     "head/accuracy": "head",
     "knn/accuracy": "kNN",
@@ -28,7 +31,7 @@ _SECONDS_PER_LOG_LINE = 30
 
 def headline(metrics: Mapping[str, Any]) -> dict[str, str]:
     """The few metrics worth a glance, as text under short labels."""
-    if not metrics.keys() & {"probe/accuracy", "classifier/accuracy"}:
+    if not metrics.keys() & {"probe/accuracy", "classifier/images"}:
         metrics = {name.replace("/val_", "/"): value for name, value in metrics.items()}
     return {
         label: format(round(float(metrics[name]), 6), ".1%" if "accuracy" in name else ".4g")

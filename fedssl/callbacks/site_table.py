@@ -1,36 +1,45 @@
 """Was it worth it? Each site's accuracy with and without the others, after the last round."""
 
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from fedssl.callbacks.federated_classifier import FederatedClassifier
 from fedssl.callbacks.measure import snapshot_at
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.classifier.site_half import ALONE, UNTOUCHED, SiteHalf
+from fedssl.classifier.census import FEWEST_IMAGES
+from fedssl.classifier.site_half import SiteHalf
+from fedssl.classifier.site_report import (
+    ALONE,
+    TOTALS,
+    UNTOUCHED,
+    SiteReport,
+    SiteResult,
+    row_message,
+)
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
-from fedssl.federation import Federated, Federation, Message
+from fedssl.exchange.query import Question
+from fedssl.federation import Federated, Message
+from fedssl.models.classifier import save_own_head
 from fedssl.runtime.metrics import publish
 from fedssl.runtime.schedules import Progress
 from fedssl.storage import RunFolder
-from fedssl.storage.site_table import SiteRow, mean_accuracies, write_sites
+from fedssl.storage.site_table import SiteRow, means_of, totals_of, write_sites
 
 _MOST_SIMULATED = 50
 
 
 class SiteTable(Checkpoint):
-    """Writes `sites.csv`. A `Checkpoint`, so that it runs after all measures."""
+    """Writes `sites.csv` and the sites' own heads. A `Checkpoint`, to run after all measures."""
 
     def __init__(self, run: Federated, classifier: FederatedClassifier, folder: RunFolder) -> None:
         self.run, self.classifier, self.folder = run, classifier, folder
         self._untouched: Features | None = None
-        is_usual = run.has_real_sites and run.method.origin.is_trained
-        self.trains_alone = is_usual if classifier.alone is None else classifier.alone
 
     @staticmethod
     def suits(run: Federated, classifier: FederatedClassifier) -> bool:
-        is_wanted = bool(run.has_real_sites or classifier.alone)
-        return is_wanted and classifier.applies_to(run) and not run.other_methods
+        return bool(run.has_real_sites or classifier.alone) and not run.other_methods
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (first := snapshot_at(trainer, 0)) and self.run.method.adapter.trains:
@@ -39,33 +48,60 @@ class SiteTable(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         at = Progress(trainer.current_epoch + 1, trainer.max_epochs or 0)
         snapshot = snapshot_at(trainer, at.done)
-        if not (trainer.should_stop or at.done == at.total) or not (snapshot and snapshot.head):
+        if not (trainer.should_stop or at.done == at.total) or not (snapshot and snapshot.shipped):
             return
-        if self.trains_alone and self.run.method.adapter.trains and trainer.is_global_zero:
-            print("Each site now trains alone, for sites.csv; --classifier.alone false skips that.")
+        if self.classifier.alone and self.run.method.adapter.trains:
+            snapshot.say("Each site now trains alone, for sites.csv.")
         try:
             rows = self._rows(snapshot, at)
+            means = means_of(self._totals(rows, at))
         except UsageError as error:  # which must not cost the last round
-            remedy = "Training alone must fit in timeout, and --classifier.alone false skips it"
-            print(f"Warning: sites.csv has no rows, as {error}. {remedy}.", flush=True)
-            rows = []
-        publish(trainer, at.done, {f"sites/{k}": v for k, v in mean_accuracies(rows).items()})
+            remedy = "A site's work must fit in timeout, which --classifier.alone makes much longer"
+            snapshot.say(f"Warning: sites.csv has no rows, as {error}. {remedy}.")
+            rows, means = [], {}
+        publish(trainer, at.done, {f"sites/{name}": value for name, value in means.items()})
         if trainer.is_global_zero:
-            write_sites(rows, self.folder.site_table)
+            write_sites(rows, [t.name for t in self.run.data.targets], self.folder.site_table)
 
     def _rows(self, snapshot: Snapshot, at: Progress) -> list[SiteRow]:
         """A site that declines, or does not reply, has none."""
-        run, rows = self.run, []
-        assert snapshot.head is not None
+        run, classifier, rows = self.run, self.classifier, []
+        assert snapshot.shipped is not None
+
+        def keep(result: SiteResult) -> None:
+            if snapshot.is_first_rank:
+                shared = result.given["shipped/bias"]
+                save_own_head(*result.own, shared, self.folder.path, self._name(result.client.id))
+
         if self._untouched:  # its encoder has trained since, and it may lack some features
-            self._untouched.encoder = run.model_with(run.start).encoder
-        half = SiteHalf(snapshot.experiment, snapshot.cache, self.classifier.use, self._untouched)
-        question = half.row(ALONE if self.trains_alone else UNTOUCHED, at)
-        message = Message(run.start, snapshot.head._asdict())
-        asked = self.classifier.present[: _MOST_SIMULATED if isinstance(run, Federation) else None]
-        for answer in run.sites_between_rounds(at).put(question, message, asked).each():
-            if scores := {kind: figures.tolist() for kind, figures in answer.extras.items()}:
-                id, labels = answer.client, int(scores.pop("labels")[0])
-                name = run.data.site_names[id] if run.has_real_sites else str(id)
-                rows.append(SiteRow(name, len(run.clients[id].rows), labels, scores))
+            self._untouched.use(run.model_with(run.start).encoder)
+        half = SiteHalf(snapshot.experiment, snapshot.cache, classifier.choices(run))
+        question = SiteReport(half, keep, self._untouched).row(
+            ALONE if classifier.alone else UNTOUCHED, at
+        )
+        given = row_message(snapshot.shipped, classifier.frozen, classifier.panel.census.terms)
+        asked = classifier.panel.present[: None if run.is_deployed else _MOST_SIMULATED]
+        for answer in (
+            run.sites_between_rounds(at).put(question, Message(run.start, given), asked).each()
+        ):
+            if figures := {name: values.tolist() for name, values in answer.extras.items()}:
+                rows.append(
+                    SiteRow(
+                        self._name(answer.client), len(run.clients[answer.client].rows), figures
+                    )
+                )
         return rows
+
+    def _totals(self, rows: list[SiteRow], at: Progress) -> np.ndarray:
+        """From a masked sum, if enough sites kept their rows for that sum to hide each."""
+        run, present = self.run, self.classifier.panel.present
+        is_hidden = run.is_deployed and run.secure_threshold and not self.classifier.is_private
+        if is_hidden and len(present) - len(rows) >= FEWEST_IMAGES:
+            question = Question(TOTALS, lambda clients, message: {})
+            answers = run.sites_between_rounds(at).put(question, Message(), present, needs_all=True)
+            if answers.clients:
+                return answers.total()["totals"].numpy()
+        return sum((totals_of(row.figures) for row in rows), totals_of({}))
+
+    def _name(self, client: int) -> str:
+        return self.run.data.site_names[client] if self.run.has_real_sites else str(client)

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from fedssl.callbacks.recorder import publish_media
-from fedssl.classifier.head import Head
+from fedssl.classifier.fitted import Fitted
 from fedssl.data import Batch, Batches
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
@@ -72,7 +72,8 @@ class Snapshot:
         is_private: Whether no training image and no figure of one client may be shown.
         distributions: What measures have given to `log_histogram`, by name.
         cache: The model's `Features`.
-        head: That of the classifier, once it is fitted.
+        fitted: The head of the classifier on this model, once it is fitted.
+        shipped: The same, or that of the frozen encoder if the labels prefer it.
     """
 
     def __init__(self, trainer: Trainer, round: int, method: Method) -> None:
@@ -80,11 +81,20 @@ class Snapshot:
         self.data = self.experiment.data
         self._trainer, self.is_first_rank = trainer, trainer.is_global_zero
         self.is_private = bool(getattr(self.experiment, "privacy", None))
+        self.is_private |= any(getattr(c, "is_private", False) for c in trainer.callbacks)  # type: ignore[attr-defined]
         self.distributions: dict[str, Tensor] = {}
-        self.head: Head | None = None
-        self.cache = Features(method.encoder, self.data, Ranks.of(trainer))
+        self.fitted: Fitted | None = None
+        self.shipped: Fitted | None = None
+        self.rounds = trainer.max_epochs or 0
+        self.is_last = round == self.rounds or trainer.should_stop
+        is_kept = method.origin.is_trained and (not round or self.is_last)
+        self.cache = Features(method.encoder, self.data, Ranks.of(trainer), is_kept)
         if not method.adapter.trains and method is method_of(trainer):
             self.cache = _OF_FROZEN.setdefault(self.experiment, self.cache)
+
+    def say(self, line: str) -> None:
+        if self.is_first_rank:
+            print(line, flush=True)
 
     def features(self, split: Split, limit: int | None = None) -> Tensor:
         """Encoder features of the split's first images, upright and unaugmented."""

@@ -1,12 +1,14 @@
 """Counts come first, so that no sum, and no difference of sums, is over fewer than 3 images."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from fedssl.classifier.sums import Ask, Sums
+from fedssl.classifier.ridge import Ask, Sums
+from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 
 FEWEST_IMAGES = 3
 
@@ -26,11 +28,20 @@ class Census:
         groups: That of each site, by its id.
         counts: For each group, its labels in each class, and last its images to guess at.
         share: How much of its labels each site uses. It never changes, or sums would differ.
+        with_val: Whether the validation labels are too few to choose by, and so are fitted too.
+        may_take_val: Whether they may be.
+        is_strict: Whether a group can never be parted, as counts do not tell what that would show.
     """
 
     groups: dict[int, int] = field(default_factory=dict)
     counts: list[list[float]] = field(default_factory=list)
     share: float = 1.0
+    with_val: bool = False
+    may_take_val: bool = True
+    is_strict: bool = False
+
+    def __post_init__(self) -> None:
+        self.terms: Sums = {}  # those of the last count
 
     def guarded(
         self,
@@ -50,20 +61,22 @@ class Census:
         known = len(self.counts)
         groups = torch.tensor([self.groups.get(id, known + id * apart) for id in range(sites)])
 
-        def count() -> Tensor:
-            return ask("census", {"groups": groups, "share": torch.tensor(self.share)})["counts"]
+        def terms() -> Sums:
+            settled = {name: torch.tensor(getattr(self, name)) for name in ("share", "with_val")}
+            return settled | {"groups": groups}
 
-        counts = count()
-        if not known and most and (labels := float(counts[:, :-1].sum())) > most:
-            self.share = most / labels
-            counts = count()
-        self._regroup(counts, {id: int(groups[id]) for id in present()})
+        found = ask("census", terms())
+        if not known:
+            self.share = min((most or math.inf) / max(float(found["counts"][:, :-1].sum()), 1), 1)
+            self.with_val = self.may_take_val and bool(0 < found["val"] < FEWEST_TO_VALIDATE)
+            found = ask("census", terms()) if self.share < 1 or self.with_val else found
+        self._regroup(counts := found["counts"].round(), {id: int(groups[id]) for id in present()})
         is_open = counts >= FEWEST_IMAGES
-        self.opened, self.withheld = (counts * is_open).sum(0), (counts * ~is_open).sum(0)
-        terms = {"groups": groups, "share": torch.tensor(self.share), "is_open": is_open}
+        opened, self.withheld = (counts * is_open).sum(0), (counts * ~is_open).sum(0)
+        self.terms = told = terms() | {"is_open": is_open}
 
         def guarded(question: str, given: Sums) -> Sums:
-            return {"counts": self.opened} if question == "counts" else ask(question, given | terms)
+            return {"counts": opened} if question == "counts" else ask(question, given | told)
 
         return guarded
 
@@ -72,7 +85,8 @@ class Census:
         before = torch.tensor(self.counts, dtype=counts.dtype).view(known, counts.shape[1])
         now = torch.cat([counts, counts.new_zeros(known, counts.shape[1])])[:known]
         absent, was_open = before - now, before >= FEWEST_IMAGES
-        if (was_open & (_is_too_few(now) | _is_too_few(absent.abs()))).any():
+        is_parted = (now > 0) & (absent != 0) & self.is_strict
+        if (was_open & (_is_too_few(now) | _is_too_few(absent.abs()) | is_parted)).any():
             raise WouldIsolate
         after = dict(enumerate(self.counts))
         for group in sorted(set(present.values())):

@@ -1,108 +1,89 @@
-"""A linear head from sums alone, so that it is the one that pooling the features would give.
-
-This is the server's half. The ridge solution is that of Fed3R (arXiv 2406.01116).
-"""
-
-from typing import NamedTuple
+"""The server's half of a head for classes."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.classifier.sums import NEVER, Ask, Sums, least_loss
+from fedssl.classifier.familiarity import Spread, familiarity
+from fedssl.classifier.fitted import Choices, Fitted
+from fedssl.classifier.ridge import PENALTIES, Ask, Head, Ridge, with_terms
+from fedssl.classifier.self_training import is_worth_guessing, self_trained
+from fedssl.classifier.sums import NEVER, least_loss
+from fedssl.classifier.tallies import ODDS, edge_below
 from fedssl.evaluation.logistic import Whitened
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
+from fedssl.site.messages import nest
 
-STEPS = 30
 # With fewer labels, ridge regression was the better on every set that was tried.
 LABELS_A_FEATURE = 20
-
-_PENALTIES = torch.logspace(-1.5, 1.5, 7).tolist()  # times the features' mean variance
 _L2 = 1e-3
 
 
-class Head(NamedTuple):
-    """Logits from features, which it first scales to unit length."""
+@torch.no_grad()
+def fit_head(ask: Ask, choices: Choices, is_whole: bool = True) -> Fitted | None:
+    """Ridge regression, unless another does better. None if there is no label.
 
-    weight: Tensor
-    bias: Tensor
-
-    def __call__(self, features: Tensor) -> Tensor:
-        return F.linear(F.normalize(features.to(self.weight)), self.weight, self.bias)
-
-    def times(self, factor: float) -> "Head":
-        return Head(self.weight * factor, self.bias * factor)
-
-
-class Ridge:
-    """Ridge regression from the labels' moments, at any penalty.
-
-    Attributes:
-        head: With the penalty and the sharpness that best predict each label from all the others.
-        loss: The sum of those predictions' losses.
-        unknown: The logit that keeps a class without labels from being predicted.
+    Args:
+        is_whole: Whether it also gets its scores and the test for unfamiliar images.
     """
-
-    def __init__(self, ask: Ask, counts: Tensor) -> None:
-        sums, self.counts, self.unlabelled = ask("moments", {}), counts[:-1], counts[-1]
-        self.sums, self.gram, total = sums["sums"], sums["gram"], self.counts.sum()
-        self.mean, self.unknown = self.sums.sum(0) / total, torch.where(self.counts > 0, 0, NEVER)
-        self.scatter = self.gram - total * self.mean.outer(self.mean)
-        spreads, self.axes = torch.linalg.eigh(self.scatter)
-        self.spreads, self.variance = spreads.clamp(min=0), (spreads.sum() / total).clamp(min=1e-9)
-        self.aims = ((self.sums - self.counts.outer(self.mean)) @ self.axes).T
-        found = list(map(least_loss, ask("left_out", self.given(*_PENALTIES))["losses"]))
-        (self.loss, sharpness), penalty = min(zip(found, _PENALTIES, strict=True))
-        self.head = self.at(penalty).times(sharpness)
-
-    def at(self, penalty: float) -> Head:
-        weight = (self.axes @ (self._gain(penalty)[:, None] * self.aims)).T
-        return Head(weight, self.counts / self.counts.sum() - weight @ self.mean + self.unknown)
-
-    def given(self, *penalties: float) -> Sums:
-        """What a site needs to leave out each of its labels."""
-        gains = torch.stack(list(map(self._gain, penalties)))
-        shared = {name: getattr(self, name) for name in ("mean", "axes", "aims", "counts")}
-        return shared | {"gains": gains}
-
-    def _gain(self, penalty: float) -> Tensor:
-        return 1 / (self.spreads + self.variance * penalty)
-
-
-def with_many_labels(ridge: Ridge, ask: Ask, steps: int) -> Head | None:
-    """Logistic regression in `steps` exchanges, if it does better than ridge on validation."""
-    total = ridge.counts.sum()
-    if not steps or total < LABELS_A_FEATURE * len(ridge.mean):
+    *counts, unlabelled = ask("counts", {})["counts"]
+    if not (labels := torch.stack(counts)).any():
         return None
-    to_beat = score_head(ridge.head, ask)
-    if to_beat.get("val_images", 0) < FEWEST_TO_VALIDATE:
-        return None
-    moments = ridge.mean, ridge.scatter / total, ridge.counts
-    blunt = _logistic(ask, *moments, ridge.unknown, steps).times(0.05)
-    logistic = blunt.times(least_loss(ask("validation", blunt._asdict())["losses"])[1])
-    is_better = score_head(logistic, ask)["val_accuracy"] > to_beat["val_accuracy"]
-    return logistic if is_better else None
+    is_known = (labels > 0).double()
+    weights = is_known * (labels.sum() / is_known.sum() / labels.clamp(min=1)) ** choices.balanced
+    ridge = Ridge(ask := with_terms(ask, weights=weights))
+    found = list(map(least_loss, ask("left_out", ridge.given(*PENALTIES))["losses"]))
+    (loss, sharpness), penalty = min(zip(found, PENALTIES, strict=True))
+    held_out = ridge.given(penalty) | {"sharpness": torch.tensor(sharpness)}
+    fitted = Fitted(ridge.at(penalty).times(sharpness), loss / float(ridge.mass), held_out)
+    spread = Spread(ridge.mass, ridge.mean * ridge.mass, ridge.gram)
+    if labels.sum() >= LABELS_A_FEATURE * len(ridge.mean):
+        fitted = _logistic_if_better(fitted, ridge, ask, weights, choices.steps)
+    elif is_worth_guessing(labels, unlabelled, choices.self_training):
+        spread = spread.with_unlabelled(unlabelled, ask)
+        fitted = self_trained(fitted, ridge, spread, ask, weights, choices.self_training)
+    fitted.head = Head(fitted.head.weight, fitted.head.bias + NEVER * (1 - is_known))
+    fitted.held_out["weights"] = weights
+    if choices.sensitivity:
+        odds = ask("cross_validated", fitted.held_out)["odds"]
+        fitted.more["lean"] = lean_for(odds, labels, choices)
+    if is_whole:
+        fitted.more |= familiarity(spread, ask)
+        left_out = ask("cross_validated", fitted.held_out | {"lean": fitted.lean})
+        fitted.tallies = ask("scores", fitted.deciding) | nest("cv", left_out)
+    return fitted
 
 
-def score_head(head: Head, ask: Ask) -> dict[str, float]:
-    """Accuracy and expected calibration error, with `val_` before those of validation."""
-    sums, scores = ask("scores", head._asdict()), {}
-    for split, prefix in {"test": "", "val": "val_"}.items():
-        images, right, confidence = sums[split]
-        if count := float(images.sum()):
-            scores[f"{prefix}images"] = count
-            scores[f"{prefix}accuracy"] = float(right.sum()) / count
-            scores[f"{prefix}calibration_error"] = float((right - confidence).abs().sum()) / count
-    return scores
+def lean_for(odds: Tensor, labels: Tensor, choices: Choices, edges: Tensor = ODDS) -> Tensor:
+    """Of two classes, what the positive one's logit needs to be found often enough."""
+    assert choices.sensitivity
+    positive = int(labels[1] <= labels[0]) if choices.positive is None else choices.positive
+    lean = torch.zeros(2, dtype=torch.float64)
+    lean[positive] = -edge_below(odds[positive, 1], edges, choices.sensitivity)
+    return lean
 
 
-def _logistic(
-    ask: Ask, mean: Tensor, covariance: Tensor, counts: Tensor, bias: Tensor, steps: int
-) -> Head:
+def _logistic_if_better(
+    fitted: Fitted, ridge: Ridge, ask: Ask, weights: Tensor, steps: int
+) -> Fitted:
+    def right(head: Head) -> Tensor:
+        """Of the validation images, in each class."""
+        return ask("scores", head._asdict())["val/confusion"]
+
+    to_beat = right(fitted.head) if steps and (weights > 0).sum() > 1 else torch.zeros(())
+    if to_beat.sum() < FEWEST_TO_VALIDATE:
+        return fitted
+    blunt = _logistic(ask, ridge, NEVER * (weights == 0), steps).times(0.05)
+    head = blunt.times(least_loss(ask("validation", blunt._asdict())["losses"])[1])
+    is_better = right(head).diagonal() @ weights > to_beat.diagonal() @ weights
+    return Fitted(head, fitted.loss, head._asdict()) if is_better else fitted
+
+
+def _logistic(ask: Ask, ridge: Ridge, bias: Tensor, steps: int) -> Head:
     """The probe's objective, of which few steps come near the end."""
+    mean, covariance = ridge.mean, ridge.scatter / ridge.mass
     std = covariance.diagonal().clamp(min=0).sqrt()
     std = std.masked_fill(std < 1e-6, 1.0)
-    space = Whitened(covariance / std.outer(std), int((counts > 0).sum()), _L2)
+    space = Whitened(covariance / std.outer(std), int((bias == 0).sum()), _L2)
     basis = space.basis / std[:, None]
 
     def head(solution: Tensor) -> Head:
@@ -113,6 +94,6 @@ def _logistic(
         sums = ask("slope", head(solution)._asdict())
         of_weight = (sums["weight"] - sums["bias"].outer(mean)) @ basis
         gradient = torch.cat([of_weight.T, space.constant * sums["bias"][None]])
-        return sums["loss"] / counts.sum(), gradient / counts.sum()
+        return sums["loss"] / ridge.mass, gradient / ridge.mass
 
-    return head(space.minimise(slope, len(counts), max_iter=steps, max_eval=steps))
+    return head(space.minimise(slope, len(bias), max_iter=steps, max_eval=steps))

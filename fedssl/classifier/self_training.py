@@ -7,8 +7,10 @@ jittered at the sites, so every image counts in every sum and in every differenc
 import torch
 from torch import Tensor
 
-from fedssl.classifier.head import LABELS_A_FEATURE, Head, Ridge
-from fedssl.classifier.sums import Ask, least_loss
+from fedssl.classifier.familiarity import Spread
+from fedssl.classifier.fitted import Fitted
+from fedssl.classifier.ridge import Ask, Head, Ridge
+from fedssl.classifier.sums import NEVER, least_loss
 
 _MOST_UNLABELLED = 10_000  # of one site
 # Times the features' mean variance. That ridge head makes the first guesses.
@@ -29,34 +31,38 @@ def rows_to_guess(unlabelled: Tensor) -> Tensor:
     return unlabelled[:: 1 + max(len(unlabelled) - 1, 0) // _MOST_UNLABELLED]
 
 
-def self_trained(ridge: Ridge, ask: Ask, rounds: int) -> Head | None:
-    """A better head, in `rounds` + 2 exchanges; or None, if ridge regression does as well."""
-    labels, unlabelled = ridge.counts.sum(), ridge.unlabelled
-    # With no more images than sums, some combination of the sums would be a single image.
-    fewest = max(labels, 2 * rounds * len(ridge.counts))
-    if not rounds or unlabelled < fewest or labels >= LABELS_A_FEATURE * len(ridge.mean):
-        return None
-    first = ridge.at(_RIDGE_PENALTY)
-    latest, gram = first.times(_SCALE), ridge.gram + ask("unlabelled", {})["gram"]
+def is_worth_guessing(labels: Tensor, unlabelled: Tensor, rounds: int) -> bool:
+    """With no more images than sums, some combination of the sums would be a single image."""
+    fewest = max(float(labels.sum()), 2 * rounds * len(labels))
+    return bool(rounds and (labels > 0).sum() > 1 and unlabelled >= fewest)
+
+
+def self_trained(
+    fitted: Fitted, ridge: Ridge, spread: Spread, ask: Ask, weights: Tensor, rounds: int
+) -> Fitted:
+    """A better head, in `rounds` + 1 exchanges; or the same, if ridge regression does as well."""
+    first, unknown = ridge.at(_RIDGE_PENALTY), NEVER * (weights == 0)
+    latest, jitter = first.times(_SCALE), _JITTER / (spread.mass - ridge.mass).sqrt()
     for step in range(rounds):
-        jitter = {"jitter": _JITTER / unlabelled.sqrt(), "step": torch.tensor(step)}
-        guessed = ask("guesses", latest._asdict() | jitter)
-        counts, sums = ridge.counts + guessed["counts"], ridge.sums + guessed["sums"]
-        latest, centres, precision = _discriminant(counts, sums, gram, ridge.unknown)
-    latest = Head(latest.weight / _SCALE, (latest.bias - ridge.unknown) / _SCALE + ridge.unknown)
-    influence = {"centres": centres, "precision": precision, "shares": _SHARES}
-    influence["influence"] = _INFLUENCE / _SCALE / counts.clamp(min=1)
-    given = ridge.given(_RIDGE_PENALTY) | latest._asdict() | influence
-    found = list(map(least_loss, ask("blends", given)["losses"]))
+        given = {"weight": latest.weight, "bias": latest.bias + unknown, "jitter": jitter}
+        guessed = ask("guesses", given | {"step": torch.tensor(step)})
+        counts, sums = ridge.prior * ridge.mass + guessed["counts"], ridge.sums + guessed["sums"]
+        latest, centres, precision = _discriminant(counts, sums, spread.gram, weights > 0)
+    latest = latest.times(1 / _SCALE)
+    given = ridge.given(_RIDGE_PENALTY) | latest._asdict()
+    given |= {"centres": centres, "precision": precision}
+    given["influence"] = _INFLUENCE * weights / _SCALE / counts.clamp(min=1)
+    found = list(map(least_loss, ask("left_out", given | {"shares": _SHARES})["losses"]))
     (loss, sharpness), share = min(zip(found, _SHARES.tolist(), strict=True))
-    if loss >= (1 - _MARGIN) * ridge.loss:
-        return None
-    blend = (torch.lerp(*pair, share) for pair in zip(first, latest, strict=True))
-    return Head(*blend).times(sharpness)
+    if (loss := loss / float(ridge.mass)) >= (1 - _MARGIN) * fitted.loss:
+        return fitted
+    blend = Head(*(torch.lerp(*pair, share) for pair in zip(first, latest, strict=True)))
+    chosen = {"shares": _SHARES.new_tensor([share]), "sharpness": torch.tensor(sharpness)}
+    return Fitted(blend.times(sharpness), loss, given | chosen)
 
 
 def _discriminant(
-    counts: Tensor, sums: Tensor, gram: Tensor, unknown: Tensor
+    counts: Tensor, sums: Tensor, gram: Tensor, is_known: Tensor
 ) -> tuple[Head, Tensor, Tensor]:
     """Also its centres and precision. Its priors are equal, as a class that many guesses favour
     would otherwise draw ever more."""
@@ -65,6 +71,6 @@ def _discriminant(
     variance = (gram.trace() / images - mean @ mean).clamp(min=1e-9)
     spreads, axes = torch.linalg.eigh(gram - centres.T @ sums)
     precision = axes * images / (spreads.clamp(min=0) + _SHRINKAGE * variance) @ axes.T
-    offsets = (centres - mean) * (unknown == 0)[:, None]
+    offsets = (centres - mean) * is_known[:, None]
     weight = offsets @ precision
-    return Head(weight, unknown - (weight * (mean + offsets / 2)).sum(1)), centres, precision
+    return Head(weight, -(weight * (mean + offsets / 2)).sum(1)), centres, precision

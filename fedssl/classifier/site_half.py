@@ -1,39 +1,39 @@
-"""The sites' half of the classifier and of `sites.csv`, for those that are in this process."""
+"""The sites' half of the classifier, for those that are in this process."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedssl.classifier.fitting import fit_head
-from fedssl.classifier.head import Head
+from fedssl.classifier.fitted import Choices
+from fedssl.classifier.private import SHARES, PrivateAnswerer
+from fedssl.classifier.ridge import Sums
 from fedssl.classifier.self_training import rows_to_guess
-from fedssl.classifier.sums import Answerer, Sums
-from fedssl.evaluation.fairness import ClientTest, Score
+from fedssl.classifier.sums import Answerer
+from fedssl.classifier.targets import TargetAnswerer
+from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
-from fedssl.evaluation.risk import Labelled
 from fedssl.exchange.query import Question
 from fedssl.exchange.steps.secure_sum import LARGEST_GROUP
 from fedssl.federation import Client, Federation, Message, Pooled
-from fedssl.federation.solo import train_alone
-from fedssl.runtime.schedules import Progress
-
-# The two questions for a site's row: with training alone, and without.
-ALONE, UNTOUCHED = "alone", "untouched"
 
 
-@dataclass(frozen=True)
-class LabelUse:
-    """Which labels fit a head, as the options of `FederatedClassifier` say."""
+class Use(NamedTuple):
+    """Which of a site's labels count, as the census has settled.
 
-    limit: int | None = None
-    hidden_too: bool = False
-    self_training: int = 0
-    is_allowed: bool = True
+    Attributes:
+        share: How much of them.
+        with_val: Whether those for validation join them.
+        is_open: For each class, and last for the images to guess at, whether it has them.
+    """
+
+    share: float = 1
+    with_val: bool = False
+    is_open: tuple[bool, ...] = ()
 
 
 @dataclass
@@ -41,113 +41,116 @@ class SiteHalf:
     """Features never leave it. A deployment's server uses only the names of its questions.
 
     Attributes:
-        features: Of the encoder that is evaluated.
-        untouched: Those of the encoder that the run began with, if it trains and some are known.
+        is_tested: Whether the test images are scored, for which each needs its features.
     """
 
     run: Federation | Pooled
     features: Features
-    use: LabelUse
-    untouched: Features | None = None
-    _answerers: dict[object, Answerer] = field(default_factory=dict)
+    choices: Choices
+    is_tested: bool = True
+    _answerers: dict[object, Answerer | TargetAnswerer] = field(default_factory=dict)
 
     def sums(self, name: str) -> Question:
         """Each site rounds its own answer in any masked run that could be deployed."""
         run = self.run
-        apart = (
-            isinstance(run, Federation)
-            and run.secure_threshold
-            and len(run.clients) <= LARGEST_GROUP
-        )
+        is_masked = isinstance(run, Federation) and run.secure_threshold
+        apart = is_masked and len(run.assignment.members) <= LARGEST_GROUP
         apart = apart and all((owners >= 0).all() for owners in self._owners.values())
-        return Question(name, partial(self._sums, name), at_once=not apart)
+        return Question(
+            name, partial(self._sums, name), at_once=not apart, is_noised=name in SHARES
+        )
 
-    def row(self, name: str, at: Progress) -> Question:
-        """It is given the run's first weights, and its last head."""
-        return Question(name, partial(self._row, at if name == ALONE else None), is_summed=False)
+    def answer(self, name: str, ids: Sequence[int], given: Sums) -> Sums:
+        """For these clients, which are of one group of the census."""
+        members = [id - self.run.assignment.first for id in ids]
+        if bool(self.choices.epsilon) != (name in SHARES):
+            raise UsageError(f"the question {name} does not fit --classifier.epsilon")
+        if self.choices.epsilon:
+            sharers = given["sharers"] / len(members)
+            return self._private(members).answer(name, given | {"sharers": sharers})
+        site, groups = self.answerer(members, self.use_of(ids[0], given)), given["groups"]
+        place, count = int(groups[ids[0]]), int(groups.max()) + 1
+        if isinstance(site, TargetAnswerer):
+            site.group = place, count
+        if name != "census":
+            return site.answer(name, given)
+        counts = (torch.arange(count) == place)[:, None] * site.counts({})["counts"]
+        return {"counts": counts, "val": counts.new_tensor(site.worths["val"])}
+
+    def use_of(self, id: int, given: Sums) -> Use:
+        is_open = given["is_open"][given["groups"][id]].tolist() if "is_open" in given else ()
+        return Use(float(given.get("share", 1)), bool(given.get("with_val", 0)), tuple(is_open))
+
+    def rows(self, members: Sequence[int], use: Use) -> dict[str, Tensor]:
+        """Of the labels that are fitted, by split."""
+        rows = {split: self._rows(split, members) for split in ("train", "val")[: 1 + use.with_val]}
+        rows["train"] = rows["train"][: int(use.share * len(rows["train"]) + 0.5)]
+        if use.is_open:
+            labels = {split: getattr(self.run.data, split).labels[rows[split]] for split in rows}
+            is_open = torch.tensor(use.is_open)
+            rows = {split: own[is_open[labels[split].clamp(min=0)]] for split, own in rows.items()}
+        return rows
 
     def answerer(
-        self, members: Sequence[int], share: float = 1, is_open: Tensor | None = None
-    ) -> Answerer:
-        """For these places among the clients. Images that belong to none count too.
+        self, members: Sequence[int], use: Use, alone: bool = False
+    ) -> Answerer | TargetAnswerer:
+        """For these places among the clients.
 
         Args:
-            share: How much of the labels it uses.
-            is_open: For each class, and last for the images to guess at, whether it has them.
+            alone: Whether the site fits a head for itself. If not, images of no client count too.
         """
-        if (
-            key := (*members, share, is_open is None or tuple(is_open.tolist()))
-        ) not in self._answerers:
-            rows = {split: self._rows(split, [*members, -1]) for split in ("train", "val", "test")}
-            rows["train"] = own = rows["train"][: math.floor(share * len(rows["train"]) + 0.5)]
-            if is_open is not None:
-                rows["train"] = own[is_open[self.run.data.train.labels[own]]]
-            guessing = members if is_open is None or is_open[-1] else []
-            splits = self._splits(self.features, rows, guessing)
-            self._answerers[key] = Answerer(splits, len(self.run.data.classes))
+        if (key := (*members, use, alone)) not in self._answerers:
+            data, owners = self.run.data, [*members, *[-1] * (not alone)]
+            parts = (self.features.labelled(*each) for each in self.rows(owners, use).items())
+            features, truths = map(torch.cat, zip(*parts, strict=True))
+            held = {split: self._rows(split, [] if alone else owners) for split in ("val", "test")}
+            held["val"] = held["val"][: 0 if use.with_val else None]
+            splits = {split: self.features.labelled(split, rows) for split, rows in held.items()}
+            guessed = self._to_guess(members if not use.is_open or use.is_open[-1] else [])
+            splits |= {
+                "train": (features, truths),
+                "unlabelled": self.features.labelled("train", guessed),
+            }
+            worths = {split: getattr(data, split).worth(rows) for split, rows in held.items()}
+            self._answerers[key] = (
+                TargetAnswerer(splits, data.targets, worths)
+                if data.targets
+                else Answerer(splits, len(data.classes), worths)
+            )
         return self._answerers[key]
 
     def _sums(self, name: str, clients: Sequence[Client], message: Message) -> Sums:
-        """The clients are of one group of the census."""
-        members = [client.id - self.run.assignment.first for client in clients]
-        given = dict(message.extras)
-        groups, share = given.pop("groups"), float(given.pop("share"))
-        if name != "census":
-            is_open = given.pop("is_open")[groups[clients[0].id]]
-            return self.answerer(members, share, is_open).answer(name, given)
-        own = self.answerer(members, share).counts()["counts"]
-        is_own = torch.arange(int(groups.max()) + 1) == groups[clients[0].id]
-        return {"counts": is_own[:, None] * own}
+        return self.answer(name, [client.id for client in clients], message.extras)
 
-    def _row(self, alone: Progress | None, clients: Sequence[Client], message: Message) -> Sums:
-        run, (client,) = self.run, clients
-        assert isinstance(run, Federation)
-        member, trains = client.id - run.assignment.first, run.method.adapter.trains
-        own, test = self._rows("train", [member]), ClientTest.of(member, run.data, run.assignment)
+    def _private(self, members: Sequence[int]) -> PrivateAnswerer:
+        data, rows = self.run.data, self._rows("train", [*members, -1])
+        groups = rows if data.train.groups is None else torch.from_numpy(data.train.groups)[rows]
+        return PrivateAnswerer(
+            *self.features.labelled("train", rows), groups, len(data.classes), self.choices
+        )
 
-        def score(features: Features, head: Head | None) -> Score | None:
-            if head is None or not self.use.is_allowed:
-                return None
-            found, labels = features.labelled("test", torch.from_numpy(test.rows))
-            return test.score((head(found.cpu()).argmax(dim=1) == labels.cpu()).numpy())
-
-        def on_its_own(features: Features) -> Score | None:
-            splits = self._splits(features, {"train": own}, [member])
-            return score(features, own_head(splits, len(run.data.classes), self.use.self_training))
-
-        if trains and not self.untouched:
-            self.untouched = Features(run.model_with(message.weights).encoder, run.data)
-        scores = {"untouched": on_its_own(self.untouched or self.features)}
-        scores["federated"] = score(self.features, Head(**message.extras))
-        if not trains:  # a site that is alone then has the untouched encoder
-            scores["alone"] = scores["untouched"]
-        elif alone and scores["untouched"]:
-            model = train_alone(run, client, message.weights, alone)
-            scores["alone"] = on_its_own(Features(model.encoder, run.data))
-        figures = {"labels": [len(own)], **{kind: score for kind, score in scores.items() if score}}
-        return {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
-
-    def _splits(
-        self, features: Features, rows: dict[str, Tensor], members: Sequence[int]
-    ) -> dict[str, Labelled]:
-        is_guessed = torch.full([len(self.run.data.train)], self.use.is_allowed)
+    def _to_guess(self, members: Sequence[int]) -> Tensor:
+        is_guessed = torch.full([len(self.run.data.train)], self.choices.is_allowed)
         is_guessed[self._usable["train"]] = False
-        held = [self.run.assignment.members[member] for member in members if self.use.self_training]
+        guesses = self.choices.self_training and not self.run.data.targets
+        held = [self.run.assignment.members[member] for member in members if guesses]
         parts = (rows_to_guess(own[is_guessed[own]]) for own in map(torch.from_numpy, held))
-        guessed = torch.cat([torch.zeros(0, dtype=torch.int64), *parts])
-        splits = {split: features.labelled(split, chosen) for split, chosen in rows.items()}
-        return splits | {"unlabelled": features.labelled("train", guessed)}
+        return torch.cat([torch.zeros(0, dtype=torch.int64), *parts])
 
     def _rows(self, split: str, members: Sequence[int]) -> Tensor:
         return self._usable[split][torch.from_numpy(np.isin(self._owners[split], members))]
 
     @cached_property
     def _usable(self) -> dict[str, Tensor]:
-        data, use = self.run.data, self.use
+        data, choices = self.run.data, self.choices
         rows = {split: labelled_rows(data, split) for split in ("val", "test")}
-        visible = None if use.hidden_too else self.run.visible_labels
-        rows["train"] = labelled_rows(data, "train", visible, use.limit)
-        return {split: each if use.is_allowed else each[:0] for split, each in rows.items()}
+        rows["test"] = rows["test"][: None if self.is_tested else 0]
+        visible = None if choices.hidden_too else self.run.visible_labels
+        # One label more would push another out, and so change a private sum by twice as much.
+        rows["train"] = labelled_rows(
+            data, "train", visible, None if choices.epsilon else choices.limit
+        )
+        return {split: each if choices.is_allowed else each[:0] for split, each in rows.items()}
 
     @cached_property
     def _owners(self) -> dict[str, np.ndarray]:
@@ -162,8 +165,3 @@ class SiteHalf:
                     every[held] = member
             owners[split] = every[rows.numpy()]
         return owners
-
-
-def own_head(splits: dict[str, Labelled], classes: int, self_training: int = 0) -> Head | None:
-    """The head that a site can fit without the others, from its `train` and `unlabelled`."""
-    return fit_head(Answerer(splits, classes).answer, 0, self_training)

@@ -1,150 +1,132 @@
-"""A site's answers to the questions about a head. Each is a sum over its images."""
+"""A site's answers to the questions about a head for classes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 from scipy.interpolate import CubicSpline
 from torch import Tensor
 
+from fedssl.classifier.ridge import RidgeAnswerer, Sums
+from fedssl.classifier.tallies import by_truth, class_odds, one_hot
 from fedssl.evaluation.risk import Labelled
 from fedssl.runtime.seeding import stream
+from fedssl.site.messages import nest
 
-Sums = dict[str, Tensor]
-# Puts the named question to every site, and adds up their answers.
-Ask = Callable[[str, Sums], Sums]
-
-# The first brings the encoder. The last three are those of self-training.
-QUESTIONS = (
-    *("census", "moments", "left_out", "slope", "validation", "scores"),
-    *("unlabelled", "guesses", "blends"),
-)
 NEVER = -1e4  # the logit of a class without labels
-
 _LOG_SHARPNESSES = torch.linspace(0, 4.5, 10)
 _BINS = 10
 
 
-class Answerer:
-    """Has features and labels by split: `train`, `val`, `test`, and `unlabelled` to guess at."""
+class Answerer(RidgeAnswerer):
+    """Each label counts by its class's place in the given `weights`."""
 
-    def __init__(self, splits: Mapping[str, Labelled], classes: int) -> None:
+    questions = (
+        *RidgeAnswerer.questions,
+        *("left_out", "slope", "validation", "guesses", "cross_validated", "scores"),
+    )
+
+    def __init__(
+        self, splits: Mapping[str, Labelled], classes: int, worths: Mapping[str, float] = {}
+    ) -> None:
+        super().__init__(splits, worths)
         self.classes = classes
-        self.splits = {
-            name: (F.normalize(features.cpu().double()), labels.cpu())
-            for name, (features, labels) in splits.items()
-        }
 
-    def answer(self, question: str, given: Sums) -> Sums:
-        return {name: getattr(self, name) for name in ("counts", *QUESTIONS[1:])}[question](**given)
+    def problem(self, given: Sums) -> tuple[Tensor, Tensor, Tensor]:
+        features, labels = self.splits["train"]
+        return features, one_hot(labels, self.classes), given["weights"][labels]
 
-    def counts(self) -> Sums:
+    def counts(self, given: Sums) -> Sums:
         """Of the labels in each class, and last of the images to guess at."""
         counts = self.splits["train"][1].bincount(minlength=self.classes + 1).double()
-        counts[-1] = len(self.splits.get("unlabelled", [[]])[0])
+        counts[-1] = len(self.splits["unlabelled"][0])
         return {"counts": counts}
 
-    def moments(self) -> Sums:
-        features, labels = self.splits["train"]
-        members = F.one_hot(labels, self.classes).double()
-        return {"sums": members.T @ features, "gram": features.T @ features}
-
-    def left_out(self, **ridge: Tensor) -> Sums:
-        """The loss at each penalty and sharpness, of each label under the head that lacks it."""
+    def left_out(self, given: Sums) -> Sums:
+        """The loss of each label under the head that lacks it, by that head and its sharpness."""
         labels = self.splits["train"][1]
-        losses = [losses_by_sharpness(outputs, labels) for outputs in self._left_out(**ridge)]
-        return {"losses": torch.stack(losses)}
+        each = (losses_by_sharpness(z, labels, given["weights"]) for z in self._candidates(given))
+        return {"losses": torch.stack(list(each))}
 
-    def slope(self, weight: Tensor, bias: Tensor) -> Sums:
+    def slope(self, given: Sums) -> Sums:
         """The cross-entropy and its gradient."""
-        features, labels = self.splits["train"]
-        logs = F.linear(features, weight, bias).log_softmax(dim=1)
-        errors = logs.exp() - F.one_hot(labels, self.classes)
-        loss = F.nll_loss(logs, labels, reduction="sum")
+        features, targets, weights = self.problem(given)
+        logs = F.linear(features, given["weight"], given["bias"]).log_softmax(dim=1)
+        errors, loss = (logs.exp() - targets) * weights[:, None], -weights @ (logs * targets).sum(1)
         return {"loss": loss, "weight": errors.T @ features, "bias": errors.sum(0)}
 
-    def validation(self, weight: Tensor, bias: Tensor) -> Sums:
+    def validation(self, given: Sums) -> Sums:
         features, labels = self.splits["val"]
-        logits = F.linear(features, weight, bias)
-        is_known = can_be_predicted(logits, labels)
-        return {"losses": losses_by_sharpness(logits[is_known], labels[is_known])}
+        logits = F.linear(features, given["weight"], given["bias"])
+        return {"losses": losses_by_sharpness(logits, labels, given["weights"])}
 
-    def scores(self, weight: Tensor, bias: Tensor) -> Sums:
-        """For each held-out split, in bins of confidence: the images, those right, and its sum."""
-        sums = {}
-        for split in ("val", "test"):
-            features, labels = self.splits[split]
-            confidence, guesses = F.linear(features, weight, bias).softmax(dim=1).max(dim=1)
-            terms = torch.stack([torch.ones_like(confidence), guesses == labels, confidence])
-            bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
-            sums[split] = terms.new_zeros(3, _BINS).index_add_(1, bins, terms)
-        return sums
-
-    def unlabelled(self) -> Sums:
-        features = self.splits["unlabelled"][0]
-        return {"gram": features.T @ features}
-
-    def guesses(self, weight: Tensor, bias: Tensor, jitter: Tensor, step: Tensor) -> Sums:
+    def guesses(self, given: Sums) -> Sums:
         """For each class, the sum of the images' chances of it, and of their features by those."""
-        features, is_known = self.splits["unlabelled"][0], bias > NEVER / 100
-        shakes = _shakes(features, self.classes, int(step)) * is_known
+        features, is_known = self.splits["unlabelled"][0], given["weights"] > 0
+        shakes = _shakes(features, self.classes, int(given["step"])) * is_known
         shakes -= shakes.sum(1, keepdim=True) / is_known.sum() * is_known
-        chances = F.linear(features, weight, bias).softmax(dim=1) + jitter * shakes
+        chances = F.linear(features, given["weight"], given["bias"]).softmax(dim=1)
+        chances += given["jitter"] * shakes
         return {"counts": chances.sum(0), "sums": chances.T @ features}
 
-    def blends(
-        self,
-        weight: Tensor,
-        bias: Tensor,
-        centres: Tensor,
-        precision: Tensor,
-        influence: Tensor,
-        shares: Tensor,
-        **ridge: Tensor,
-    ) -> Sums:
-        """The same as `left_out`, for ridge regression mixed with each share of a discriminant.
+    def cross_validated(self, given: Sums) -> Sums:
+        return self._tallies(self.held_out(given), "train", given)
 
-        A label's own logit loses what it gained from the label's pull on its class's centre.
+    def scores(self, given: Sums) -> Sums:
+        sums: Sums = {}
+        for split in ("val", "test"):
+            logits = F.linear(self.splits[split][0], given["weight"], given["bias"])
+            sums |= nest(split, self._tallies(logits, split, given))
+        return sums
+
+    def held_out(self, given: Sums) -> Tensor:
+        """The chosen head's logits for each label, as if it had been left out."""
+        if "gains" not in given:  # with that many labels, one more or less makes no difference
+            return F.linear(self.splits["train"][0], given["weight"], given["bias"])
+        (outputs,) = self._candidates(given)
+        return outputs * given["sharpness"] + NEVER * (given["weights"] == 0)
+
+    def _candidates(self, given: Sums) -> Iterator[Tensor]:
+        """Ridge regression at each penalty, or else mixed with each share of a discriminant.
+
+        Under that, a label's own logit loses what it gained from its pull on its class's centre.
         """
-        features, labels = self.splits["train"]
-        offsets = features - centres[labels]
-        pulls = influence[labels] * (offsets @ precision * offsets).sum(1)
-        guessed = F.linear(features, weight, bias) - pulls[:, None] * F.one_hot(
-            labels, self.classes
-        )
-        (outputs,) = self._left_out(**ridge)
-        losses = [losses_by_sharpness(outputs.lerp(guessed, share), labels) for share in shares]
-        return {"losses": torch.stack(losses)}
+        if "shares" not in given:
+            return self.outputs_left_out(given)
+        (features, labels), (outputs,) = self.splits["train"], self.outputs_left_out(given)
+        offsets = features - given["centres"][labels]
+        pulls = given["influence"][labels] * (offsets @ given["precision"] * offsets).sum(1)
+        guessed = F.linear(features, given["weight"], given["bias"])
+        guessed -= pulls[:, None] * one_hot(labels, self.classes)
+        return (outputs.lerp(guessed, share) for share in given["shares"])
 
-    def _left_out(
-        self, mean: Tensor, axes: Tensor, gains: Tensor, aims: Tensor, counts: Tensor
-    ) -> Iterator[Tensor]:
-        """Ridge regression gives those outputs in closed form, from each image's leverage."""
-        features, labels = self.splits["train"]
-        inputs, targets = (features - mean) @ axes, F.one_hot(labels, self.classes)
-        for gain in gains:
-            errors = targets - inputs @ (gain[:, None] * aims) - counts / counts.sum()
-            leverages = inputs.square() @ gain + 1 / counts.sum()
-            yield targets - errors / (1 - leverages[:, None]).clamp(min=1e-9)
-
-
-def can_be_predicted(logits: Tensor, labels: Tensor) -> Tensor:
-    """Not in a class without training labels, which would cost more than all others."""
-    return logits.gather(1, labels[:, None])[:, 0] > NEVER / 100
+    def _tallies(self, logits: Tensor, split: str, given: Sums) -> Sums:
+        labels, guesses = self.splits[split][1], (logits + given.get("lean", 0)).argmax(dim=1)
+        confidence = logits.softmax(dim=1).gather(1, guesses[:, None])[:, 0]
+        bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
+        pairs = (labels * self.classes + guesses).bincount(minlength=self.classes**2)
+        return {
+            "confusion": pairs.view(self.classes, -1).double(),
+            "gaps": logits.new_zeros(_BINS).index_add(
+                0, bins, (guesses == labels) * 1 - confidence
+            ),
+            "odds": by_truth(class_odds(logits), one_hot(labels, self.classes)),
+            "worth": logits.new_tensor(self.worths.get(split, len(labels))),
+        }
 
 
-def losses_by_sharpness(logits: Tensor, labels: Tensor) -> Tensor:
-    """The summed cross-entropy at each of a few sharpnesses."""
-    logits = logits.float()
+def losses_by_sharpness(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """The summed cross-entropy at each of a few sharpnesses. A class of weight 0 is ruled out."""
+    logits, own = (logits + NEVER * (weights == 0)).float(), weights[labels]
     each = (F.cross_entropy(logits * s, labels, reduction="none") for s in _LOG_SHARPNESSES.exp())
-    return torch.stack([losses.sum(dtype=torch.float64) for losses in each])
+    return torch.stack([losses.double() @ own for losses in each])
 
 
 def least_loss(losses: Tensor) -> tuple[float, float]:
     """The lowest loss on a curve through those, and its sharpness."""
     places = torch.linspace(0, _LOG_SHARPNESSES[-1], 200)
     curve = CubicSpline(_LOG_SHARPNESSES, losses)(places)
-    return float(curve.min()), float(places[curve.argmin()].exp())
+    return max(float(curve.min()), 0.0), float(places[curve.argmin()].exp())
 
 
 def _shakes(features: Tensor, classes: int, step: int) -> Tensor:

@@ -17,8 +17,7 @@ With no flags, it trains a small demo. The common flags:
   --config FILE           A YAML file of flags, such as configs/cifar10/quick.yaml.
   --data.source NAME      cifar10, an image folder, a CSV manifest or Parquet files.
   --method CLASS          SimCLR, BYOL, DINO and others, or your module.Class.
-  --encoder NAME          resnet18, small_cnn, timm/NAME, or a run to start from.
-  --adapter CLASS         What of it trains: Full, LoRA, LastBlocks or Frozen.
+  --encoder NAME          resnet18, timm/NAME or a run; --adapter says what of it trains.
   --partition CLASS       IID, LabelSkew and others; Natural makes a client of each site.
   --partition.clients N   How many clients; --clients_per_round N of them train in a round.
   --rounds N              With --local_epochs N, --batch_size N, --lr RATE and --seed N.

@@ -37,6 +37,11 @@ class PlannedRun:
         if self.values["precision"] != "auto":
             self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
         self.free = config.changeable() - {*CHANGEABLE_WITH_EFFECT, "data.source", *paths}
+        if self.values["candidates"]:  # the run stores what the labels chose
+            self.free |= {
+                "candidates",
+                *(flag for own in self.values["candidates"] for flag in own),
+            }
         self.left_open = [flag for flag in _SETTLED_LATER if self.values[flag] is None]
         self._defaults = config.defaults()
 

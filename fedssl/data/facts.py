@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fedssl.data.images import DataSpec
+from fedssl.data.images import DataSpec, Target
 from fedssl.data.levels import Levels
 
 
@@ -14,6 +14,8 @@ class DataFacts:
         images: How many there are for training.
         notes: What the user should know about how they were read.
         has_own_range: Whether `range` tells of their values, and not only of their type.
+        targets: The findings and numbers that are predicted, if no classes are.
+        has_chosen_column: Whether the user named what is predicted.
     """
 
     classes: list[str]
@@ -24,6 +26,14 @@ class DataFacts:
     label_fraction: float
     notes: list[str] = field(default_factory=list)
     has_own_range: bool = False
+    targets: list[Target] = field(default_factory=list)
+    has_chosen_column: bool = False
+
+    @property
+    def outputs(self) -> tuple[list[str], list[bool]]:
+        """The names of a classifier's logits, and for targets whether each is a number."""
+        names = [target.name for target in self.targets] or self.classes
+        return names, [target.is_number for target in self.targets]
 
     @property
     def range(self) -> tuple[float, float] | None:

@@ -19,11 +19,13 @@ class Splitter:
     Attributes:
         shares: The share of the training set that each such split takes, in order.
         scores_unlabelled: Whether the splits that are scored take images without labels too.
+        unlabelled: The most images without a label that a split keeps.
     """
 
     shares: Mapping[str, float]
     limit: int | None
     seed: int
+    unlabelled: int | None = None
     scores_unlabelled: bool = False
 
     def split(self, given: Mapping[str, Listing], *site: int) -> dict[str, Listing]:
@@ -35,6 +37,9 @@ class Splitter:
                 splits["train"], splits[name] = hold_out(splits["train"], share, labelled_only, rng)
         for name, listing in splits.items():
             order = stratified_order(listing.labels, stream(self.seed, f"order {name}", *site))
+            if self.unlabelled is not None:
+                lacks = listing.labels[order] == UNLABELLED
+                order = order[~lacks | (lacks.cumsum() <= self.unlabelled)]
             splits[name] = listing.take(order[: self.limit])
         return splits
 
@@ -104,7 +109,8 @@ def hold_out(
 
 def joined(parts: Sequence[Listing]) -> Listing:
     columns = zip(
-        *((part.labels, part.groups, part.sites, part.keys) for part in parts), strict=True
+        *((part.labels, part.groups, part.sites, part.keys, part.values) for part in parts),
+        strict=True,
     )
     labels, *more = (None if each[0] is None else np.concatenate(each) for each in columns)
     assert labels is not None

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +11,13 @@ from fedssl.data.pixels import Pixels
 
 UNLABELLED = -1
 MAX_CLIENTS = 100_000
+
+
+class Target(NamedTuple):
+    """A finding that an image has or lacks, or a number."""
+
+    name: str
+    is_number: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class ImageSet:
         sites: Where the data has sites, the number of each image's, or -1.
         names: Where each image came from.
         groups: A number for each, which images that belong together share.
+        values: With targets in place of classes, a row for each. It is NaN where not assessed.
     """
 
     pixels: Pixels
@@ -30,6 +38,7 @@ class ImageSet:
     sites: np.ndarray | None = None
     names: Sequence[str] = ()
     groups: np.ndarray | None = None
+    values: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

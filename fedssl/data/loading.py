@@ -86,8 +86,8 @@ class Loader:
     @property
     def notes(self) -> list[str]:
         notes = [f"{item}, for one, {remark}." for remark, item in self._remarks.items()]
-        if self.has_own_range:
-            low, high = self.levels.range or ()
+        if self.has_own_range and self.levels.range:
+            low, high = self.levels.range
             notes.append(
                 f"Raw values from {low:g} to {high:g} span black to white: --data.range sets that."
             )

@@ -19,11 +19,13 @@ from fedssl.data.levels import Channels, Fit, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
 from fedssl.data.pixels import checksums
 from fedssl.data.sources import Listing, Source, open_source
-from fedssl.data.sources.listing import name_of, with_classes
+from fedssl.data.sources.listing import Hints, name_of, with_classes
+from fedssl.data.sources.targets import columns_in, with_targets
 from fedssl.data.stored_split import UNUSED, as_first_formats_split, keys_of, placed, read_split
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable, Configurable
 from fedssl.options.limits import BelowOne, PositiveShare, Range, Seed, Share
+from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import listed
 
@@ -34,7 +36,6 @@ else:  # the flag takes its type from this
 LabelsBy = Literal["image", "client"]
 KeepBy = Literal["sas", "random"]
 
-_TEST_FRACTION = 0.2
 _NONE = np.zeros(0, int)
 
 
@@ -70,8 +71,7 @@ class ImageData(Configurable, DataFacts):
             bands, counting from 1.
         range: LOW,HIGH: the raw values that become black and white. By default, files of over
             8 bits share one range that is found from the training images.
-        fit: How an image becomes square: crop keeps its centre, and stretch keeps all of it, so
-            that random crops reach its edges.
+        fit: How an image becomes square: stretch keeps all of it, and crop only its centre.
         encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
         size_multiple: The automatic image size is rounded to a multiple of this. The command line
             sets it to the patch of a ViT.
@@ -80,6 +80,11 @@ class ImageData(Configurable, DataFacts):
         split: A run whose images stay in the splits that they had there.
         alpha: Whether a TIFF's last band is transparency, where the file says so. By default it is
             if nearly all of it in the training images is clear or opaque.
+        labels: Tables of files and their labels, which are laid over the source's own in order.
+        targets: The columns to predict: one of classes, several of 0 and 1, or numbers. A name may
+            end in its kind: :classes, :findings for several in a cell, :finding or :number.
+        test_fraction: Share of the labelled images held out as a test set, unless there is one.
+        unlabelled: The most training images without a label; with sites, of each site.
     """
 
     flag_prefix = "data."
@@ -106,12 +111,16 @@ class ImageData(Configurable, DataFacts):
         cache: Changeable[Caching] = "auto",
         channels: Channels = 3,
         range: RangeLike = None,
-        fit: Fit = "crop",
+        fit: Fit = "stretch",
         encoding: Changeable[str | None] = None,
         size_multiple: Changeable[Annotated[int, Range(at_least=1, at_most=1024)]] = 1,
         group: str | None = None,
         split: Changeable[str | None] = None,
         alpha: bool | None = None,
+        labels: Changeable[list[str] | None] = None,
+        targets: list[str] | None = None,
+        test_fraction: BelowOne[float] = 0.2,
+        unlabelled: Annotated[int | None, Range(at_least=0)] = None,
     ) -> None:
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(
@@ -122,8 +131,23 @@ class ImageData(Configurable, DataFacts):
         store = Path(root).expanduser()
         levels = Levels.parse(channels, range, fit, alpha)
         read = partial(open_source, root=store, download=download, encoding=encoding)
-        found = source if isinstance(source, Source) else read(source, by_site=sites, group=group)
-        found = with_classes(found, classes)
+        tables = [Path(path).expanduser() for path in _as_list(labels)]
+        hints = Hints(sites, encoding, group and group.lower(), bool(targets or tables))
+        found = (
+            source
+            if isinstance(source, Source)
+            else read(source, by_site=sites, group=group, has_targets=hints.has_targets)
+        )
+        had = _labelled(found)
+        found = with_classes(
+            with_targets(found, tables, columns_in(targets), classes, hints), classes
+        )
+        self.targets, self.columns, self.has_chosen_column = (
+            found.targets,
+            found.columns,
+            bool(targets),
+        )
+        self.cache_root = store if cache else None
         title = source if isinstance(source, str | Path) else "the data set"
         if not found.splits["train"]:
             raise UsageError(f"{title} has no training images: add some to a split named train")
@@ -131,9 +155,11 @@ class ImageData(Configurable, DataFacts):
         self.site_names: list[str] = []
 
         has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
-        held = {"test": _TEST_FRACTION, "val": val_fraction}
+        held = {"test": test_fraction, "val": val_fraction}
+        if tables and not had and _labelled(found) * test_fraction < FEWEST_TO_VALIDATE:
+            held = dict.fromkeys(held, 0)  # they were paid for, and are too few to score by
         held |= {"public": 0 if public_source else public_fraction}
-        splitter = Splitter(held, limit, seed)
+        splitter = Splitter(held, limit, seed, unlabelled)
         if sites:
             _check_sites(found, title)
         splits = self._split(found, splitter, sites, split, bool(has_labels))
@@ -201,7 +227,8 @@ class ImageData(Configurable, DataFacts):
         """A checksum of every pixel, label and site, by which a resumed run knows its data."""
         checksum = 0
         for split in (self.train, self.val, self.test, self.public):
-            for part in (checksums(split.pixels), split.labels.numpy(), split.sites):
+            values = None if split.values is None else split.values.numpy()
+            for part in (checksums(split.pixels), split.labels.numpy(), split.sites, values):
                 checksum = checksum if part is None else zlib.crc32(part.tobytes(), checksum)
         return checksum
 
@@ -248,10 +275,28 @@ class ImageData(Configurable, DataFacts):
 def load_images(listing: Listing, loader: Loader, source: object, sites: bool = False) -> ImageSet:
     pixels, good = loader.load(listing.items, Path(str(source)).expanduser().resolve())
     kept = listing.take(good)
-    labels = torch.from_numpy(kept.labels.astype(np.int64))
+    labels, values = torch.from_numpy(kept.labels.astype(np.int64)), None
+    if kept.values is not None:
+        labels, values = torch.full_like(labels, UNLABELLED), torch.from_numpy(kept.values)
     return ImageSet(
-        pixels, labels, kept.sites if sites else None, list(map(name_of, kept.items)), kept.groups
+        pixels,
+        labels,
+        kept.sites if sites else None,
+        list(map(name_of, kept.items)),
+        kept.groups,
+        values,
     )
+
+
+def _as_list(paths: object) -> list[str]:
+    """From Python, a single path will do."""
+    return list(map(str, paths if isinstance(paths, list | tuple) else filter(None, [paths])))
+
+
+def _labelled(source: Source) -> int:
+    """One folder of all the images is no label."""
+    count = sum(int((own.labels != UNLABELLED).sum()) for own in source.splits.values())
+    return count * bool(source.targets or source.classes[1:])
 
 
 def _check_sites(source: Source, title: object) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
+from fedssl.evaluation.features import labelled_rows
 
 
 class Score(NamedTuple):
@@ -22,15 +23,18 @@ class ClientTest(NamedTuple):
     rows: np.ndarray
     weights: np.ndarray
     images: ImageSet
+    is_shared: bool = True
 
     @classmethod
     def of(cls, member: int, data: ImageData, assignment: Assignment) -> "ClientTest":
         """Its own images, or else everyone's, with each class weighted as the client holds it."""
         labels = data.test.labels.numpy()
-        rows = np.flatnonzero(labels != UNLABELLED)
+        rows = labelled_rows(data, "test").numpy()
         sites = data.test.sites if assignment.is_natural else None
         if sites is not None and len(own := rows[sites[rows] == member]):
-            return cls(own, np.ones(len(own)), data.test)
+            return cls(own, np.ones(len(own)), data.test, False)
+        if data.targets:
+            return cls(rows, np.ones(len(rows)), data.test)
         held, counts = (
             data.train.labels.numpy()[assignment.members[member]],
             np.bincount(labels[rows]),

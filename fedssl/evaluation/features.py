@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedssl.data import UNLABELLED, ImageData
 from fedssl.data.pixels import Pixels
 from fedssl.errors import Diverged
+from fedssl.evaluation.feature_store import FeatureStore, keys_of
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.ranks import Ranks
 
@@ -50,26 +51,38 @@ def embed(encoder: nn.Module, pixels: Pixels, rows: Tensor | np.ndarray | None =
 class Features:
     """An encoder's features of a data set's images, each computed once, when it is first needed.
 
+    Args:
+        is_kept: Whether they are also kept on the disk for later runs, if the data has a cache.
+
     Attributes:
         known: For each split, which rows are filled, and the features.
     """
 
-    def __init__(self, encoder: nn.Module, data: ImageData, ranks: Ranks | None = None) -> None:
-        self.encoder, self.data, self.ranks = encoder, data, ranks or Ranks()
+    def __init__(
+        self, encoder: nn.Module, data: ImageData, ranks: Ranks | None = None, is_kept: bool = False
+    ) -> None:
+        self.data, self.ranks, self.is_kept = data, ranks or Ranks(), is_kept
         self.known: dict[str, tuple[Tensor, Tensor]] = {}
+        self.use(encoder)
+
+    def use(self, encoder: nn.Module) -> None:
+        """Another copy of the same encoder."""
+        self.encoder = encoder
+        self._store: FeatureStore | None = None
 
     def of(self, split: str, rows: Tensor) -> Tensor:
         """Ranks share out the work, so every rank must ask."""
         new = rows[~self.known[split][0][rows]] if split in self.known else rows
         if len(new) or split not in self.known:
-            pixels = getattr(self.data, split).pixels
-            mine = embed(self.encoder, pixels, new[self.ranks.share(len(new))])
+            mine = self._embed(getattr(self.data, split).pixels, new[self.ranks.share(len(new))])
             self.fill(split, new, self.ranks.gather_rows(mine, len(new)))
         return self.known[split][1][rows]
 
     def labelled(self, split: str, rows: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.of(split, rows)
-        return features, getattr(self.data, split).labels[rows].to(features.device)
+        """With their labels, or their rows of findings and numbers."""
+        features, images = self.of(split, rows), getattr(self.data, split)
+        truths = images.labels if images.values is None else images.values
+        return features, truths[rows].to(features.device)
 
     def fill(self, split: str, rows: Tensor, features: Tensor) -> None:
         if not features.isfinite().all():
@@ -80,12 +93,24 @@ class Features:
             self.known[split] = torch.zeros(count, dtype=torch.bool), blank
         self.known[split][0][rows], self.known[split][1][rows] = True, features
 
+    def _embed(self, pixels: Pixels, rows: Tensor) -> Tensor:
+        if not (self.is_kept and self.data.cache_root and len(rows)):
+            return embed(self.encoder, pixels, rows)
+        store = self._store = self._store or FeatureStore(self.data.cache_root, self.encoder)
+        keys = keys_of(pixels, rows)
+        if new := [place for place, key in enumerate(keys) if key not in store.known]:
+            store.add([keys[place] for place in new], embed(self.encoder, pixels, rows[new]))
+        device = next(self.encoder.parameters()).device
+        return to_device(torch.stack([store.known[key] for key in keys]), device)
+
 
 def labelled_rows(
     data: ImageData, split: str, visible: Tensor | None = None, limit: int | None = None
 ) -> Tensor:
     """The first that have a label. Where training sees some labels, only `visible` ones count."""
-    labels = getattr(data, split).labels
+    labels, values = getattr(data, split).labels, getattr(data, split).values
+    if values is not None:
+        return (~values.isnan()).any(1).nonzero()[:limit, 0]
     if split == "train" and data.label_fraction and visible is not None:
         labels = visible
     return (labels != UNLABELLED).nonzero()[:limit, 0]

@@ -22,7 +22,7 @@ class Protection:
     def steps(self, query: Query | Question) -> Sequence[UpdateStep]:
         """In the order that a site applies them."""
         if isinstance(query, Question):
-            if self.account:
+            if self.account and query.is_summed and not query.is_noised:
                 raise UsageError(f"--privacy has no budget for the question {query.name}")
             return [self.secure_sum] if self.secure_sum and query.is_summed else []
         steps = list(query.steps)

@@ -43,12 +43,15 @@ class Question:
         answer: The total over some clients: at a real site, over itself.
         is_summed: If not, each answer is seen, unmasked, and a site may decline with an empty one.
         at_once: Whether a simulation may answer for all clients together, to save time.
+        is_noised: Whether the sites noise their answers. Such a sum needs no budget of the run's,
+            and may lack some of them.
     """
 
     name: str
     answer: Callable[[Sequence[Client], Message], Weights]
     is_summed: bool = True
     at_once: bool = False
+    is_noised: bool = False
 
     is_update: ClassVar[bool] = False
 

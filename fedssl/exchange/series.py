@@ -27,8 +27,9 @@ class Series:
 
     def sum(self, question: Question, message: Message) -> Weights:
         asked, has_begun = self.present, self.has_begun
-        answers = self.sites.put(question, message, asked, needs_all=has_begun)
+        needs_all = has_begun and not question.is_noised
+        answers = self.sites.put(question, message, asked, needs_all)
         self.present, self.has_begun = answers.clients, True
-        if not self.present or (has_begun and len(self.present) < len(asked)):
+        if not self.present or (needs_all and len(self.present) < len(asked)):
             raise SiteLeft
         return answers.total()

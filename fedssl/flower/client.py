@@ -40,7 +40,7 @@ class Signer:
     """Signs with the server's time, as Flower refuses a clock that is 5 seconds ahead."""
 
     def __init__(self, private_key: bytes) -> None:
-        self.key: Any = load_ssh_private_key(private_key, None)
+        self.key = cast(Any, load_ssh_private_key(private_key, None))
         self.public, self.offset = public_key_to_bytes(self.key.public_key()), timedelta()
 
     def intercept(self, context: Any, call_next: Any) -> httpx.Response:
@@ -90,8 +90,10 @@ class SiteClient:
             self._leave()
 
     def _connect(self) -> Address:
-        asked = {"public_key": self.signer.public, "heartbeat_interval": HEARTBEAT_MIN_INTERVAL}
-        node_id = self.fleet.ActivateNode(fleet.ActivateNodeRequest(**asked)).node_id
+        asked = fleet.ActivateNodeRequest(
+            public_key=self.signer.public, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
+        )
+        node_id = self.fleet.ActivateNode(asked).node_id
         self._say(f"{self.policy.site} is connected to {self.policy.server}.")
         return Address(node_id=node_id)
 

@@ -10,9 +10,10 @@ from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
 from fedssl.data import Natural
 from fedssl.data.facts import DataFacts
+from fedssl.data.sources.targets import CLASSES, FINDING, columns_in, targets_for
 from fedssl.errors import UsageError
 from fedssl.federation import Client, Federated
-from fedssl.flower.terms import CLASSIFIER, NOT_FOR_SITES, STATISTICS, TRAINING, Terms
+from fedssl.flower.terms import CLASSIFIER, STATISTICS, TRAINING, Terms, is_for_sites
 from fedssl.methods import Method
 from fedssl.models.export import load_encoder
 from fedssl.models.published import weights_file
@@ -22,6 +23,7 @@ from fedssl.options.limits import SEEDS, annotations
 from fedssl.run.building import configure, make_parts, take_size_of_start
 from fedssl.run.config import Config
 from fedssl.run.idle import idle_flags
+from fedssl.run.settings import classifier_of
 from fedssl.runtime.text import listed
 from fedssl.storage import code
 from fedssl.storage.migrations import is_stored
@@ -47,18 +49,24 @@ def terms_of(config: Config, method: Method, classes: Sequence[str]) -> Terms:
     if config.start:
         values["encoder"] = config.origin.architecture
         values |= {} if weights_file(config.start) else {"norm": load_encoder(config.start).norm}
+    # Each site must read its table as the same kind, whatever happens to be in it.
+    usual = CLASSES if len(columns := columns_in(values["data.targets"])) < 2 else FINDING
+    values["data.targets"] = [f"{name}:{kind or usual}" for name, kind in columns] or None
     flags = {
         flag: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for flag, value in values.items()
-        if not flag.startswith(NOT_FOR_SITES) and not is_stand_in(value)
+        if is_for_sites(flag) and not is_stand_in(value)
     }
     sources = code.sources_of(config.classes.values())
-    has_classifier = values["classifier.enabled"] and not config.is_changed("privacy")
+    has_classifier = values["classifier.enabled"] and (
+        values["classifier.epsilon"] or not config.is_changed("privacy")
+    )
     verifies = method.user_verification and method.user_vectors != "learned"
     asked = {
         TRAINING: method.adapter.trains,
         STATISTICS: method.adapter.trains and (method.uses_cohort or verifies),
-        CLASSIFIER: has_classifier and len(classes) > 1,
+        CLASSIFIER: has_classifier
+        and (classes[1:] or targets_for(columns_in(values["data.targets"]), classes)),
     }
     bundle = {name: content.decode("latin-1") for name, content in sources.items()}
     return Terms(flags, bundle, [kind for kind in asked if asked[kind]], __version__)
@@ -74,9 +82,17 @@ def config_at_site(flags: Layer, own: Layer) -> Config:
 def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
     known = sites, images, config["data.image_size"], config.levels(), config["data.label_fraction"]
     notes = [f"They stay at the sites {listed(sites)}."]
-    if not classes:
+    targets = targets_for(columns_in(config["data.targets"]), classes)
+    if not classes and not targets:
         notes.append("No classifier is made: sites send no names, so state --data.classes.")
-    return DataFacts(list(classes), *known, notes)
+    return DataFacts(
+        [] if targets else list(classes),
+        *known,
+        notes,
+        False,
+        targets,
+        bool(config["data.targets"]),
+    )
 
 
 def options_of(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +110,8 @@ def rehearse(config: Config, sites: list[str]) -> Terms:
     data = facts_of(config, config["data.classes"], sites, size * len(sites))
     clients = [Client(id, np.arange(size)) for id in range(len(sites))]
     run = Federated(clients=clients, **options_of(config, make_parts(config) | {"data": data}))
+    if (classifier := classifier_of(config)).applies_to(run):
+        classifier.choices(run)
     if run.account:
         run.account.check_budget(config["rounds"])
     return terms
@@ -107,6 +125,7 @@ def _with_masks(layers: list[Layer]) -> list[Layer]:
     """The config.yaml of a simulation says false without anyone having chosen that."""
     named = [layer[_MASKS] for layer in layers if _MASKS in layer and not is_stored(layer)]
     usual = {"data.source": "sites", "partition": "Natural"}
+    layers = layers[layers[:1] == [usual] :]
     return [usual, *layers[:-1], layers[-1] | {_MASKS: named[-1] if named else "true"}]
 
 

@@ -190,7 +190,7 @@ def listen(host: str, port: int) -> None:
     logging.getLogger("flwr").setLevel(logging.WARNING)
     hub = Hub(Path("sites"))
     hub.keep_house()
-    tls = {"ssl_certfile": "server.pem", "ssl_keyfile": "server.key"}
+    tls: dict[str, Any] = {"ssl_certfile": "server.pem", "ssl_keyfile": "server.key"}
     quiet: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "warning"}
     config = uvicorn.Config(for_sites_only(hub), host, port, **tls | quiet)
     try:

@@ -23,7 +23,7 @@ Pair = tuple[bytes, bytes]
 def authority_keys() -> Pair:
     """A private key and its certificate. Sites trust that, so a renewal need not reach them."""
     key = ec.generate_private_key(ec.SECP384R1())
-    signs_certificates = x509.KeyUsage(*[False] * 5, True, True, False, False)
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     powers = [x509.BasicConstraints(ca=True, path_length=0), signs_certificates]
     return _certified(key, _AUTHORITY, key, _DAYS_OF_AUTHORITY, powers)
 

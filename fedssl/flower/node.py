@@ -15,12 +15,13 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fedssl.classifier.site_half import SiteHalf
-from fedssl.classifier.sums import QUESTIONS
+from fedssl.classifier.site_report import ALONE, TOTALS, UNTOUCHED, SiteReport
 from fedssl.data import Assignment, ImageData
 from fedssl.data.sources import open_source
 from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
+from fedssl.exchange.query import Question
 from fedssl.exchange.simulator import reply_to
 from fedssl.exchange.steps.withholding import Withholding
 from fedssl.federation import Federation, Message, Weights
@@ -31,6 +32,7 @@ from fedssl.flower.masking import Masker
 from fedssl.flower.policy import Policy, Refusal, refuse
 from fedssl.flower.sent_log import log_sent
 from fedssl.flower.site_folder import SiteFolder
+from fedssl.flower.site_results import SiteResults
 from fedssl.flower.terms import CLASSIFIER, STATISTICS, TRAINING, Terms
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
@@ -75,10 +77,10 @@ class Node:
         data = self._data(self.config)
         for note in data.notes:
             print(printable(note), flush=True)
-        if not self.config.is_changed("privacy"):
+        if not (self.config.is_changed("privacy") or self.config["classifier.epsilon"]):
             return Payload({"images": len(data.train), "range": data.range})
         if data.has_own_range:
-            raise Refusal("under --privacy its images need a --data.range")
+            raise Refusal("under a privacy budget its images need a --data.range")
         return Payload({})
 
     def visit(self, payload: Payload) -> Payload:
@@ -107,26 +109,36 @@ class Node:
 
     def question(self, kind: str, payload: Payload) -> Payload:
         refuse(self.policy.against_query(CLASSIFIER))
-        request = VisitRequest(**payload.facts)
-        run, name = self._federation(request, payload.frozen), request.task
-        if (name in QUESTIONS) != (kind == records.SUMS) or run.privacy:
+        request, classifier = VisitRequest(**payload.facts), classifier_of(self.config)
+        run, name, folder = (
+            self._federation(request, payload.frozen),
+            request.task,
+            self._folder(request),
+        )
+        is_fitting, is_row = kind == records.SUMS and name != TOTALS, name in (ALONE, UNTOUCHED)
+        if is_row != (kind == records.ROW) or not classifier.applies_to(run):
             raise Refusal(f"the run's terms have no query {printable(name)}")
-        use = replace(classifier_of(self.config).use, limit=None, is_allowed=self.policy.labels)
-        folder, own_row = self._folder(request), self.policy.own_row
-        if kind == records.SUMS and payload.weights and run.method.adapter.trains:
+        if is_fitting and payload.weights and run.method.adapter.trains:
             copy_into(weights_of(run.method.encoder), payload.weights)
             folder.forget_features()
-        with folder.keeping(Features(run.method.encoder, run.data)) as features:
-            half = SiteHalf(run, features, use)
-            if kind == records.SUMS:
+        choices = replace(classifier.choices(run), limit=None, is_allowed=self.policy.labels)
+        is_kept = not run.method.adapter.trains or request.done in (0, request.rounds)
+        with folder.keeping(Features(run.method.encoder, run.data, is_kept=is_kept)) as features:
+            half, results = SiteHalf(run, features, choices), SiteResults(self.policy, request.run)
+            if is_row:
+                question = SiteReport(half, results.keep).row(
+                    name, Progress(request.done, request.rounds)
+                )
+            elif is_fitting or choices.epsilon:
                 question = half.sums(name)
-            elif own_row or (own_row is None and not run.secure_threshold):
-                question = half.row(name, Progress(request.done, request.rounds))
             else:
-                return Payload({})
+                question = Question(name, lambda clients, message: results.totals())
             message = Message(payload.weights, payload.extras)
             update, _ = reply_to(question, run.clients, message, run.protection.steps(question))
-        return Payload({}, extras=update.extras)
+        agrees = not run.secure_threshold if self.policy.own_row is None else self.policy.own_row
+        return Payload(
+            {}, extras=update.extras if not is_row or (agrees and not choices.epsilon) else {}
+        )
 
     def _reply(self, kind: str, message: Payload) -> Payload:
         facts = message.facts
@@ -211,6 +223,7 @@ class Node:
             download=False,
             encoding=policy.encoding,
             group=config["data.group"],
+            has_targets=bool(config["data.targets"] or policy.tables),
         )
         splits = {k: replace(s, sites=np.zeros(len(s), int)) for k, s in source.splits.items()}
         source = replace(source, splits=splits, sites=[policy.site])

@@ -1,5 +1,6 @@
 """`site.toml`: where a site's images are, and what it lets a run do with them."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fedssl.errors import UsageError
-from fedssl.flower.terms import NOT_FOR_SITES, Terms
+from fedssl.flower.terms import Terms, is_for_sites
 from fedssl.models.export import is_exported
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Range
@@ -31,6 +32,8 @@ class Policy:
     name: str = ""
     server: str = ""
     root: str = "~/.cache/fedssl"
+    results: str = "results"
+    tables: tuple[str, ...] = ()
     proxy: str | None = None
     encoding: str | None = None
     accelerator: str = "auto"
@@ -53,6 +56,7 @@ class Policy:
     def flags(self) -> Layer:
         """Those that only the site may choose."""
         own = {f"data.{key}": getattr(self, key) for key in ("source", "root", "proxy", "encoding")}
+        own["data.labels"] = json.dumps(self.tables) if self.tables else None
         return {f: text for f, text in own.items() if text} | {"accelerator": self.accelerator}
 
     def file(self, folder: str, suffix: str) -> Path:
@@ -64,7 +68,7 @@ class Policy:
         """Each with the line of site.toml that would allow it. Nothing is imported or read."""
         if terms.version != __version__:
             yield f"it has fedssl {__version__}, and the server {terms.version}: install the same"
-        for flag in (flag for flag in terms.flags if flag.startswith(NOT_FOR_SITES)):
+        for flag in (flag for flag in terms.flags if not is_for_sites(flag)):
             yield f"the run sets --{flag}, which only a site may choose"
         if (encoder := terms.flags.get("encoder")) and is_exported(encoder):
             yield "the run names a file as --encoder, where a site takes only an architecture"

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context
@@ -17,10 +18,13 @@ from fedssl.flower.terms import Terms
 from fedssl.options.layers import read_arguments, read_file
 from fedssl.options.sections import filled
 from fedssl.run.building import make_parts
+from fedssl.run.candidates import chosen
+from fedssl.run.config import Config
 from fedssl.run.run import Run
 from fedssl.run.settings import classifier_of
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
+from fedssl.storage import RunFolder
 from fedssl.storage.migrations import OLD_READING, going_on
 
 app = ServerApp()
@@ -57,32 +61,19 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
         command: What the user runs to go on, before the flags.
     """
     config, rules = deployable(read_arguments(arguments)), link.rules
-    workspace, precision = Workspace(config), config["precision"]
-    folder = workspace.folder
+    workspace = Workspace(config)
+    folder, callbacks = workspace.folder, config.make_callbacks()
+    make_parts(config)  # or a refusal, before any waiting
+    roster = Roster.read(folder.sites) if workspace.options.resume else None
+    with folder.claimed():  # before it ends a run that is under way
+        link.begin()
+    print(f"Waiting for {rules.sites} sites.", flush=True)
+    link.wait_for(rules.sites)
+    print("They are connected, and now read their images.", flush=True)
+    config = chosen(config, deployable, partial(_coordinator, link, None, None))
     with seeded(config["seed"], "constructors"):
-        parts, callbacks = make_parts(config), config.make_callbacks()
-        roster = Roster.read(folder.sites) if workspace.options.resume else None
-        classes = roster.classes if roster else config["data.classes"] or []
-
-        def terms(range: list[float] | None) -> Terms:
-            config.given |= {"data.range": range} if range else {}
-            return terms_of(config, parts["method"], classes)
-
-        with folder.claimed():  # before it ends a run that is under way
-            link.begin()
-        print(f"Waiting for {rules.sites} sites.", flush=True)
-        link.wait_for(rules.sites)
-        print("They are connected, and now read their images.", flush=True)
-        if roster:  # a run that has no checkpoint yet evaluates before its first round
-            link.greet()
-            if OLD_READING in going_on(read_file(folder.config)):
-                roster = roster.counted_again(link, terms)
-        roster = roster or Roster.call(link, classes, terms)
-        founders = roster.founders()
-        data = facts_of(config, classes, founders.names, sum(founders.images))
-        keep, file = float(config["data.keep"]), folder.sites if rules.join else None
-        options = options_of(config, parts | {"data": data})
-        federation = Coordinator(link, roster, terms(None), keep, file, **options)
+        federation = _coordinator(link, folder, roster, config)
+    precision, roster = config["precision"], federation.roster
     run = Run(federation, measures=[classifier_of(config)], callbacks=callbacks, config=config)
     run.resume_command = f"{command} --resume {shlex.quote(str(folder.path))}"
     config.given["precision"] = precision  # each site settles auto for its own device
@@ -90,3 +81,26 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
         workspace.check_unused()
         roster.write(folder.sites)
     return run.train()
+
+
+def _coordinator(
+    link: Link, folder: RunFolder | None, roster: Roster | None, config: Config
+) -> Coordinator:
+    """With the sites of the roster, or else with all that are there."""
+    parts, classes = make_parts(config), roster.classes if roster else config["data.classes"] or []
+
+    def terms(range: list[float] | None) -> Terms:
+        config.given |= {"data.range": range} if range else {}
+        return terms_of(config, parts["method"], classes)
+
+    if roster and folder:  # a run that has no checkpoint yet evaluates before its first round
+        link.greet()
+        if OLD_READING in going_on(read_file(folder.config)):
+            roster = roster.counted_again(link, terms)
+    roster = roster or Roster.call(link, classes, terms)
+    founders = roster.founders()
+    data = facts_of(config, classes, founders.names, sum(founders.images))
+    keep, file = float(config["data.keep"]), folder.sites if folder and link.rules.join else None
+    return Coordinator(
+        link, roster, terms(None), keep, file, **options_of(config, parts | {"data": data})
+    )

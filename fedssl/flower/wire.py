@@ -29,7 +29,8 @@ class Payload:
     def pack(self) -> RecordDict:
         """Each set is one array, as Flower makes two calls for every array that it carries."""
         sets = {name: tensors for name in _SETS if (tensors := getattr(self, name))}
-        facts = {"json": json.dumps(self.facts), **{name: list(sets[name]) for name in sets}}
+        facts: dict[str, Any] = {name: list(sets[name]) for name in sets}
+        facts["json"] = json.dumps(self.facts)
         content = RecordDict({"facts": ConfigRecord(facts)})
         for name, tensors in sets.items():
             dense = {key: np.array(t.numpy(force=True), order="C") for key, t in tensors.items()}

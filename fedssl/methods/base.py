@@ -39,6 +39,8 @@ class Method(Trainable):
         pretrained: Whether a timm encoder starts from its published weights, which it downloads.
             It does by default if the name has the tag of some weights.
         encoder_weights: A file with the weights of that timm encoder, in place of a download.
+        encoder_blocks: Keeps only so many of a ViT's first blocks. Its features are then the class
+            token and the mean of the patches.
         norm: The normalisation layers of a ResNet or CNN. Other encoders keep their own.
         adapter: Which part of the encoder trains; `Full()` by default.
         frozen_statistics: Whether the encoder's BatchNorm keeps the statistics that it came with.
@@ -85,6 +87,7 @@ class Method(Trainable):
         encoder: str = "resnet18",
         pretrained: bool = False,
         encoder_weights: str | None = None,
+        encoder_blocks: Count[int | None] = None,
         norm: EncoderNorm = "group",
         adapter: Adapter | None = None,
         frozen_statistics: bool = False,
@@ -103,6 +106,7 @@ class Method(Trainable):
         self._refuse_unused_objective()
         self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
         self.weights_file = encoder_weights and str(encoder_weights)
+        self.encoder_blocks = encoder_blocks
         self.origin.check()
         self.norm, self.hidden_dim = norm, hidden_dim
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
@@ -199,7 +203,7 @@ class Method(Trainable):
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.architecture, self.pretrained, self.weights_file)
+        return Origin(self.architecture, self.pretrained, self.weights_file, self.encoder_blocks)
 
     @property
     def meets_cohort(self) -> bool:

@@ -24,7 +24,7 @@ from fedssl.runtime.schedules import Progress, Schedule, rate_factor
 
 # An optimiser must hold its rates as float32, with room for Adam's correction.
 _MAX_RATE = 1e30
-_OF_ENCODER = ("encoder", "pretrained", "encoder_weights", "norm")
+_OF_ENCODER = ("encoder", "pretrained", "encoder_weights", "encoder_blocks", "norm")
 _OF_OPTIMISER = ("lr", "optimizer", "momentum", "weight_decay", "gradient_clip")
 _OF_SCHEDULE = ("schedule", "warmup")
 

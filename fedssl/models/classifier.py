@@ -1,57 +1,152 @@
 """An encoder with its head and class names, as one safetensors file that describes itself."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError
 from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import Encoder
-from fedssl.models.export import blank_encoder, describe, read_metadata
+from fedssl.models.export import CLASSIFIER_VERSION, blank_encoder, describe, read_metadata
 from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.runtime.files import CLASSIFIER_FILE
+from fedssl.runtime.text import listed
+
+_BUFFERS = ("lean", "centre", "whitening", "farthest")
+
+
+class Prediction(NamedTuple):
+    """A row for each image.
+
+    Attributes:
+        probabilities: Of each class or finding. The column of a number holds that number.
+        choices: The place of its class, or whether it has each finding.
+        unfamiliar: Whether it lies farther out than nearly all of the sites' images.
+    """
+
+    logits: Tensor
+    probabilities: Tensor
+    choices: Tensor
+    unfamiliar: Tensor
 
 
 class Classifier(nn.Module):
-    """Maps float images in 0..1, N x C x H x W, to logits whose softmax is calibrated.
+    """Maps float images in 0..1, N x C x H x W, to calibrated logits. `predict` gives more.
+
+    Args:
+        tensors: `weight` and `bias`, and perhaps `lean` and the test for unfamiliar images.
 
     Attributes:
-        classes: The name of each logit's class.
+        classes: The name of each logit's class, finding or number.
+        numbers: For findings and numbers, whether each is a number. For classes it is empty.
     """
 
+    lean: Tensor
+    centre: Tensor | None
+    whitening: Tensor
+    farthest: Tensor
+
     def __init__(
-        self, encoder: Encoder, weight: Tensor, bias: Tensor, classes: Sequence[str]
+        self,
+        encoder: Encoder,
+        tensors: Mapping[str, Tensor],
+        classes: Sequence[str],
+        numbers: Sequence[bool] = (),
     ) -> None:
         super().__init__()
-        self.encoder, self.classes = encoder, list(classes)
-        self.weight, self.bias = nn.Parameter(weight.float()), nn.Parameter(bias.float())
+        self.encoder, self.classes, self.numbers = encoder, list(classes), list(numbers)
+        self.weight, self.bias = (nn.Parameter(tensors[n].float()) for n in ("weight", "bias"))
+        known = {"lean": torch.zeros_like(self.bias), **tensors}
+        for name in _BUFFERS:
+            self.register_buffer(name, known[name].float() if name in known else None)
 
     def forward(self, images: Tensor) -> Tensor:
         return F.linear(F.normalize(self.encoder(images)), self.weight, self.bias)
 
+    def predict(self, images: Tensor) -> Prediction:
+        return self.judge(self.encoder(images))
+
+    def judge(self, features: Tensor) -> Prediction:
+        logits = F.linear(features := F.normalize(features), self.weight, self.bias)
+        unfamiliar = torch.zeros_like(logits[:, 0], dtype=torch.bool)
+        if self.centre is not None:
+            unfamiliar = ((features - self.centre) @ self.whitening).square().sum(1) > self.farthest
+        if not self.numbers:
+            return Prediction(logits, logits.softmax(1), (logits + self.lean).argmax(1), unfamiliar)
+        values = logits.where(torch.tensor(self.numbers, device=logits.device), logits.sigmoid())
+        return Prediction(logits, values, logits + self.lean > 0, unfamiliar)
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The probability from which each finding is called, or a class of set sensitivity."""
+        is_set = [not number for number in self.numbers] or (self.lean != 0).tolist()
+        leans = self.lean if self.numbers else 2 * self.lean - self.lean.sum()
+        each = zip(self.classes, (-leans).sigmoid().tolist(), is_set, strict=True)
+        return {name: threshold for name, threshold, applies in each if applies}
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        facts = {"classes": self.classes, "numbers": self.numbers, "thresholds": self.thresholds}
+        return {name: json.dumps(value) for name, value in facts.items() if value}
+
 
 def save_classifier(classifier: Classifier, path: Path) -> None:
-    metadata = describe(classifier.encoder) | {"classes": json.dumps(classifier.classes)}
-    save_sealed(merged(classifier.state_dict()), path, metadata)
+    metadata = describe(classifier.encoder) | classifier.metadata
+    save_sealed(merged(classifier.state_dict()), path, metadata, CLASSIFIER_VERSION)
 
 
-def load_classifier(path: str | PathLike[str]) -> Classifier:
-    """The classifier in that file or run folder, on the CPU and in eval mode."""
+def save_own_head(weight: Tensor, bias: Tensor, shared: Tensor, folder: Path, site: str) -> None:
+    """With the bias of the shared head, by which it knows its classifier."""
+    (path := _head_file(folder, site)).parent.mkdir(parents=True, exist_ok=True)
+    save_sealed({"weight": weight.float(), "bias": bias.float(), "shared": shared.float()}, path)
+
+
+def load_classifier(path: str | PathLike[str], site: str | None = None) -> Classifier:
+    """The classifier in that file or run folder, on the CPU and in eval mode.
+
+    Args:
+        site: The name of a site whose own head it should have.
+    """
     path = Path(path).expanduser()
     if path.is_dir() and not (path := path / CLASSIFIER_FILE).exists():
         raise UsageError(
             f"{path.parent} holds no {CLASSIFIER_FILE}: train with labels of two classes or more, "
-            "and without --privacy. --encoder RUN --adapter Frozen only fits the head"
+            "and without --privacy, or make one with fedssl refit"
         )
     metadata = read_metadata(path, CLASSIFIER_FILE)
     if "classes" not in metadata:
         raise UsageError(f"{path} is no classifier: give a run's folder, or its {CLASSIFIER_FILE}")
-    encoder, weights = blank_encoder(path, metadata), load_sealed(path)
-    classes = json.loads(metadata["classes"])
-    classifier = Classifier(encoder, weights["weight"], weights["bias"], classes)
-    classifier.load_state_dict(weights)
+    encoder, tensors = blank_encoder(path, metadata), load_sealed(path)
+    if site is not None:
+        tensors |= _own_head(path.parent, site, tensors["bias"])
+    names = json.loads(metadata["classes"]), json.loads(metadata.get("numbers", "[]"))
+    classifier = Classifier(encoder, tensors, *names)
+    classifier.load_state_dict(classifier.state_dict() | tensors)
     return classifier.eval()
+
+
+def _head_file(folder: Path, site: str) -> Path:
+    return folder / "heads" / f"{quote(site, safe='', errors='surrogateescape')}.safetensors"
+
+
+def _own_head(folder: Path, site: str, shared: Tensor) -> dict[str, Tensor]:
+    if not (path := _head_file(folder, site)).exists():
+        known = sorted(unquote(file.stem) for file in path.parent.glob("*.safetensors"))
+        raise UsageError(
+            f"--site {site} has no head in {folder}: "
+            + (
+                f"give one of {listed(known, 10)}"
+                if known
+                else "drop it, or give the site's results"
+            )
+        )
+    if not torch.equal((own := load_sealed(path)).pop("shared"), shared):
+        raise UsageError(f"{path} was made for another round's classifier: drop --site")
+    return own

@@ -145,6 +145,7 @@ class Encoder(nn.Module):
         self.reading: Mapping[str, Any] = {}
         self.architecture, self.norm, self.image_size = architecture, norm, image_size
         check_architecture(architecture, pretrained)
+        self.is_cut = False
         if architecture in ARCHITECTURES:
             self.backbone, self.feature_dim = ARCHITECTURES[architecture](norm, image_size)
             if channels != 3:
@@ -154,6 +155,8 @@ class Encoder(nn.Module):
                 architecture, image_size, pretrained, channels, weights
             )
             self.feature_dim = timm_models.feature_dim(model, architecture, image_size, channels)
+            self.is_cut = timm_models.BLOCKS in timm_models.parsed(architecture)[1]
+            self.feature_dim *= 1 + self.is_cut
             if pretrained:
                 mean, std = mean or model.pretrained_cfg["mean"], std or model.pretrained_cfg["std"]
         mean, std = mean or (0.5, 0.5, 0.5), std or (0.25, 0.25, 0.25)
@@ -169,7 +172,11 @@ class Encoder(nn.Module):
         """With `patches` it returns `tokens`, so that hooks on the module see those calls too."""
         images = (images.contiguous(memory_format=torch.channels_last) - self.mean) / self.std
         if patches is None:
-            return self.backbone(images)
+            return (
+                timm_models.both_tokens(self.backbone, images)
+                if self.is_cut
+                else self.backbone(images)
+            )
         if isinstance(self.backbone, vit.TinyViT):
             return self.backbone.tokens(images, patches)
         return timm_models.tokens(self.backbone, images, patches)
@@ -186,7 +193,8 @@ class Encoder(nn.Module):
 
     @property
     def has_tokens(self) -> bool:
-        return isinstance(self.backbone, vit.TinyViT) or timm_models.has_tokens(self.backbone)
+        is_vit = isinstance(self.backbone, vit.TinyViT) or timm_models.has_tokens(self.backbone)
+        return is_vit and not self.is_cut
 
     def tokens(self, images: Tensor, patches: Tensor) -> Tensor:
         """What a ViT makes of only some patches: N x K numbers, counted row by row.

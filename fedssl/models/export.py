@@ -16,6 +16,8 @@ from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
 from fedssl.runtime.files import ENCODER_FILE, check_format
 
+CLASSIFIER_VERSION = 2  # the first had only the weight and the bias of its head
+
 
 def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:
     """Write the weights, with the architecture and the input scaling as metadata."""
@@ -94,7 +96,8 @@ def read_metadata(path: Path, wanted: str) -> dict[str, str]:
             metadata = file.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise UsageError(f"cannot read {path} ({error}): give a run's {wanted}") from error
-    check_format(path, metadata.get("format_version"), FORMAT_VERSION)
+    newest = CLASSIFIER_VERSION if "classes" in metadata else FORMAT_VERSION
+    check_format(path, metadata.get("format_version"), newest)
     return metadata
 
 

@@ -12,11 +12,12 @@ from fedssl.models.export import encoder_from, is_exported, load_encoder
 
 @dataclass(frozen=True)
 class Origin:
-    """What `--encoder`, `--pretrained` and `--encoder_weights` say together."""
+    """What `--encoder`, `--pretrained`, `--encoder_weights` and `--encoder_blocks` say together."""
 
     name: str
     pretrained: bool = False
     weights: str | None = None
+    blocks: int | None = None
 
     def check(self) -> None:
         if self.weights and not self._alias.startswith(timm_models.PREFIX):
@@ -24,6 +25,8 @@ class Origin:
                 f"--encoder_weights fills a model of timm, which {self.name} is not: use "
                 "--encoder timm/NAME, or give the file as --encoder"
             )
+        if self.blocks and not self._whole.startswith(timm_models.PREFIX):
+            raise UsageError(f"--encoder_blocks is for a ViT of timm, not {self.name}: drop it")
         if not is_exported(self.name):
             check_architecture(self._alias, self.pretrained)
 
@@ -33,6 +36,12 @@ class Origin:
 
     @property
     def architecture(self) -> str:
+        if not self.blocks or self._is_ours:
+            return self._whole
+        return timm_models.with_arguments(self._whole, **{timm_models.BLOCKS: self.blocks})
+
+    @property
+    def _whole(self) -> str:
         if not is_exported(self.name):
             return self._alias
         file = published.weights_file(self.name)

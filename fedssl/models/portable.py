@@ -62,16 +62,26 @@ def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
 
 def write_onnx(encoder: Encoder, path: Path) -> float:
     """Returns the largest difference of onnxruntime's features from torch's, over their size."""
-    return _write_onnx(encoder, encoder, "features", {}, path)
+    return _write_onnx(encoder, encoder, ["features"], {}, path)
 
 
 def write_classifier_onnx(classifier: Classifier, path: Path) -> float:
-    classes = {"classes": json.dumps(classifier.classes)}
-    return _write_onnx(classifier, classifier.encoder, "logits", classes, path)
+    outputs = ["logits", "probabilities", "choices", "unfamiliar"]
+    model = _Predicting(classifier).eval()
+    return _write_onnx(model, classifier.encoder, outputs, classifier.metadata, path)
+
+
+class _Predicting(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.classifier.predict(images))
 
 
 def _write_onnx(
-    model: nn.Module, encoder: Encoder, output: str, metadata: dict[str, str], path: Path
+    model: nn.Module, encoder: Encoder, outputs: list[str], metadata: dict[str, str], path: Path
 ) -> float:
     try:
         import onnxruntime
@@ -86,7 +96,7 @@ def _write_onnx(
             model,
             (images[:2],),
             input_names=["images"],
-            output_names=[output],
+            output_names=outputs,
             dynamic_shapes=({0: "batch"},),
             verbose=False,
         )
@@ -98,13 +108,13 @@ def _write_onnx(
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        expected = model(images)
+        expected = model(images)[0 if outputs[1:] else ...]
     parts = [session.run(None, {"images": part.numpy()})[0] for part in images.split([1, 4])]
     error = (torch.cat(list(map(torch.from_numpy, parts))) - expected).abs().max()
     if not (error := float(error / expected.abs().max().clamp(min=1e-12))) <= _TOLERANCE:
         raise UsageError(
-            f"{encoder.architecture} as ONNX is {error:.1e} away from torch's {output}, so it was "
-            "not written: use fedssl.load_encoder"
+            f"{encoder.architecture} as ONNX is {error:.1e} away from torch's {outputs[0]}, so it "
+            "was not written: use fedssl.load_encoder"
         )
     with replacing(path) as file:
         file.write(content)
@@ -117,8 +127,17 @@ def constructor(encoder: Encoder) -> list[str] | None:
     if name.startswith(timm_models.PREFIX):
         name, size = timm_models.arguments(name, encoder.image_size)
         size |= {"in_chans": encoder.channels} if encoder.channels != 3 else {}
+        blocks = size.pop(timm_models.BLOCKS, None)
         more = "".join(f", {key}={value!r}" for key, value in size.items())
-        return ["import timm", f"model = timm.create_model({name!r}, num_classes=0{more})"]
+        cut = [
+            f"model.blocks = model.blocks[:{blocks}]",
+            "# Its features are the class token of forward_features, and then the patches' mean.",
+        ]
+        return [
+            "import timm",
+            f"model = timm.create_model({name!r}, num_classes=0{more})",
+            *cut * bool(blocks),
+        ]
     if not name.startswith("resnet"):
         return None
     norm = "norm_layer=lambda width: nn.GroupNorm(32, width)" if encoder.norm == "group" else ""

@@ -14,10 +14,13 @@ FORMAT_VERSION = 1
 
 
 def save_sealed(
-    tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Tensor],
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    version: int = FORMAT_VERSION,
 ) -> None:
     own = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
-    described = {**UNSEALED, **(metadata or {}), "format_version": str(FORMAT_VERSION)}
+    described = {**UNSEALED, **(metadata or {}), "format_version": str(version)}
     seal(content := bytearray(save(own, described)))
     with replacing(path) as file:
         file.write(content)

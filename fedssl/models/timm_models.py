@@ -15,6 +15,8 @@ from fedssl.errors import UsageError
 from fedssl.models.vit import select
 
 PREFIX = "timm/"
+# The one argument of an architecture that is not timm's own.
+BLOCKS = "first_blocks"
 # The families that can stretch their position embeddings to views of other sizes.
 _RESIZABLE = ("timm.models.vision_transformer", "timm.models.eva")
 
@@ -73,6 +75,7 @@ def timm_model(
         size["dynamic_img_size"] = True
     if channels != 3:  # timm widens a pretrained first layer
         size["in_chans"] = channels
+    blocks = size.pop(BLOCKS, None)
     overlay = {"state_dict": weights, "custom_load": False} if weights else None
     try:
         model = timm.create_model(
@@ -93,7 +96,19 @@ def timm_model(
             f"--encoder {architecture} cannot be made ({textwrap.shorten(str(error), 300)}): "
             + ("check --encoder_weights" if weights else remedy)
         ) from error
+    if blocks:
+        if not has_tokens(model) or not model.num_prefix_tokens or blocks > len(model.blocks):
+            raise UsageError(
+                f"--encoder_blocks {blocks} needs a ViT with a class token and that many: drop it"
+            )
+        model.blocks = model.blocks[:blocks]
     return model
+
+
+def both_tokens(model: Any, images: Tensor) -> Tensor:
+    """Before its last block, a ViT has not yet gathered all that matters in its class token."""
+    found = model.forward_features(images)
+    return torch.cat([found[:, 0], found[:, model.num_prefix_tokens :].mean(dim=1)], dim=1)
 
 
 def _may_be_left(name: str, model: Any) -> bool:
@@ -133,6 +148,7 @@ def patch_size(architecture: str) -> int:
     if not _needs_size(name):
         return 1
     with torch.device("meta"):  # no weights are drawn
+        settings.pop(BLOCKS, None)
         layers = timm.create_model(name, **settings).modules()
     return next((m.patch_size[0] for m in layers if isinstance(m, timm.layers.PatchEmbed)), 1)
 

@@ -86,7 +86,7 @@ def section(cls: type, prefix: str = "", skip: frozenset[str] = frozenset()) -> 
 
 def filled(cls: type[Made], settings: Mapping[str, Any], origin: str) -> Made:
     """A dataclass from a file's settings, whose values may be typed or text."""
-    own = section(cls)
+    own = section(cls)  # type: ignore[arg-type]
     if unknown := settings.keys() - set(own.flags):
         raise UsageError(f"{origin} has no setting {min(unknown)}: use {', '.join(own.flags)}")
     if missing := own.required - settings.keys():

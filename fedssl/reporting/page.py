@@ -11,11 +11,13 @@ from fedssl.reporting.best import about_best
 from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.symptoms import symptoms
+from fedssl.reporting.verdict import verdict
 from fedssl.runtime.files import replacing
 from fedssl.runtime.text import printable
 from fedssl.storage import RunRecord
 from fedssl.storage.report_data import ReportData
-from fedssl.storage.site_table import sites_in_words
+from fedssl.storage.scores import Scores
+from fedssl.storage.site_table import read_sites, sites_in_words
 
 # Each figure's heading, and how to read it.
 _SECTIONS = {
@@ -46,7 +48,8 @@ _SECTIONS = {
 }
 _OF_IMAGES = ("mistakes", "views", "neighbours")
 _HEADLINE = (
-    *("classifier/accuracy", "classifier/val_accuracy", "classifier/calibration_error"),
+    *("classifier/accuracy", "classifier/balanced_accuracy", "classifier/auroc"),
+    *("classifier/mean_error", "classifier/val_accuracy", "classifier/calibration_error"),
     *("probe/accuracy", "probe/val_accuracy", "probe_clients/worst_tenth", "knn/accuracy"),
     *("head/accuracy", "rank/effective", "train/loss", "privacy/epsilon"),
 )
@@ -55,6 +58,7 @@ _HEADLINE = (
 def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
     """Returns the figures, by name."""
     shown = ReportData.read(run.folder.report_data)
+    sites, scores = read_sites(run.folder.site_table), Scores.read(run.folder.scores)
     with styled():
         drawn = {
             "mistakes": pictures.mistakes(shown),
@@ -75,7 +79,10 @@ def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
             config={flag: printable(value) for flag, value in run.config.items()},
             round=run.summary["round"],
             warnings=_warnings(run),
-            sites=[list(map(printable, row)) for row in sites_in_words(run.folder.site_table)],
+            verdict=list(map(printable, verdict(run.summary, sites))),
+            sites=_printable(sites_in_words(sites)),
+            scored=scores and scores.of,
+            scores=_printable(scores.table(is_whole=True)) if scores else [],
             best=" ".join(about_best(run.folder.read_choice(), run.summary["round"])),
             headline=_headline(run),
             sections=_sections(figures),
@@ -84,6 +91,10 @@ def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
     with replacing(run.folder.report if with_images else run.folder.bare_report) as file:
         file.write(page.encode())
     return figures
+
+
+def _printable(table: list[list[str]]) -> list[list[str]]:
+    return [list(map(printable, row)) for row in table]
 
 
 def _template() -> jinja2.Template:

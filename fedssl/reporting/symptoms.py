@@ -59,9 +59,12 @@ def _skipped_steps(rows: Rows) -> Iterator[str]:
 
 
 def _lost_accuracy(rows: Rows) -> Iterator[str]:
-    for metric in ("probe/val_accuracy", "probe/accuracy"):
+    """Not on a validation set that is too small, nor within the test set's interval."""
+    has_few = any("classifier/cv_loss" in row for row in rows)
+    for metric in ("probe/val_accuracy", "probe/accuracy")[has_few:]:
         measured = [row for row in rows if metric in row]
-        if measured and measured[0]["round"] == 0 and measured[-1][metric] < measured[0][metric]:
+        first = measured[0] if measured else {"round": 1}
+        if first["round"] == 0 and measured[-1][metric] < first.get(f"{metric}_low", first[metric]):
             yield (
                 f"{metric} ended at {measured[-1][metric]:.1%}, under round 0's "
                 f"{measured[0][metric]:.1%}; try a lower --lr or --server.lr, or more --rounds"

@@ -14,10 +14,12 @@ from fedssl.models.encoders import patch_size
 from fedssl.models.export import is_described
 from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
 from fedssl.options.limits import SEEDS
+from fedssl.run.candidates import chosen
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
 from fedssl.run.idle import idle_flags
 from fedssl.run.run import Run
+from fedssl.run.settings import classifier_of
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunFolder
@@ -56,11 +58,16 @@ def _for_trained_encoder(given: Layer, config: Config) -> Layer:
     return layer
 
 
-def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
+def make_run(
+    config: Config, measures: Sequence[Callback] | None = None, only_classifier: bool = False
+) -> Run:
     """The cheap parts come first, so that a mistake in them does not wait for the data."""
     started = time.monotonic()
     Workspace(config)
     SEEDS.check("seed", config["seed"])
+    list(idle_flags(config))  # or a refusal
+    config = chosen(config, configure, _make_trial)
+    measures = [classifier_of(config)] if only_classifier else measures
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
         config.remarks = list(idle_flags(config))
@@ -68,10 +75,7 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
         for name in ("probe", "knn", "classifier", "rank"):
             config.make(name)
-        take_size_of_start(config)
-        if not config["data.image_size"]:
-            config.given.setdefault("data.size_multiple", patch_size(config.origin.architecture))
-        data, pooled = config.make("data"), None
+        data, pooled = _make_data(config), None
         if config["centralized"]:
             pooled = Pooled.matching(_federation_to_match(config, data, parts))
         else:
@@ -94,6 +98,19 @@ def make_parts(config: Config) -> dict[str, Any]:
 def take_size_of_start(config: Config) -> None:
     if not config["data.image_size"] and (size := config.origin.image_size):
         config.given["data.image_size"] = size
+
+
+def _make_data(config: Config) -> ImageData:
+    take_size_of_start(config)
+    if not config["data.image_size"]:
+        config.given.setdefault("data.size_multiple", patch_size(config.origin.architecture))
+    return config.make("data")
+
+
+def _make_trial(config: Config) -> Federation:
+    """Who holds a label makes no difference to the head."""
+    method, data = config.make("method"), _make_data(config)
+    return Federation(method, data, partition=IID(clients=1), seed=config["seed"])
 
 
 def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any]) -> Federation:

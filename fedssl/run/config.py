@@ -37,13 +37,14 @@ from fedssl.storage.migrations import as_flags
 
 _PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder", "clients", "elsewhere"])
 _AS_THE_PROBE = frozenset(["every", "labels", "hidden_labels"])
-# A layer that sets the first cancels an earlier layer's second, which would hide or contradict it.
+# A layer that sets the first cancels an earlier layer's others, which would hide or contradict it.
 _CANCELS = {
-    "local_epochs": "local_steps",
-    "rounds": "image_budget",
-    "clients_per_round": "participation",
-    "privacy.epsilon": "privacy.noise_multiplier",
-    "privacy.noise_multiplier": "privacy.epsilon",
+    "local_epochs": ["local_steps"],
+    "rounds": ["image_budget"],
+    "clients_per_round": ["participation"],
+    "privacy.epsilon": ["privacy.noise_multiplier"],
+    "privacy.noise_multiplier": ["privacy.epsilon"],
+    "encoder": ["encoder_blocks", "candidates"],
 }
 # The key under which a run from Python names the objects that no flag describes.
 _OBJECTS = "python_objects"
@@ -106,7 +107,7 @@ class Config:
         values = self.values() | self.stand_ins
         name = hub_name(values.get("encoder") or "resnet18")
         pretrained = self.given.get("pretrained", values.get("pretrained") or names_weights(name))
-        return Origin(name, pretrained, values.get("encoder_weights"))
+        return Origin(name, pretrained, values.get("encoder_weights"), values.get("encoder_blocks"))
 
     def make(self, name: str, **more: Any) -> Any:
         """The object that a group of flags describes."""
@@ -203,8 +204,8 @@ class Config:
         for flag in ROLES.keys() & layer.keys():
             self._switch(flag, ROLES[flag].find(layer.pop(flag)))
         for flag in _CANCELS.keys() & layer.keys():
-            if layer[flag] not in ("null", "None"):
-                self._texts.pop(_CANCELS[flag], None)
+            for other in _CANCELS[flag] if layer[flag] not in ("null", "None") else ():
+                self._texts.pop(other, None)
         for flag, text in layer.items():
             if flag.startswith("callbacks"):
                 self._edit_callbacks(flag.partition("#")[0], text)

@@ -12,11 +12,13 @@ from fedssl.models.adapters import Full
 from fedssl.reporting.best import about_best
 from fedssl.reporting.symptoms import symptoms
 from fedssl.reporting.tables import render
+from fedssl.reporting.verdict import verdict
 from fedssl.run.config import Config
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder
-from fedssl.storage.site_table import sites_in_words
+from fedssl.storage.scores import Scores
+from fedssl.storage.site_table import read_sites, sites_in_words
 
 
 def start(
@@ -45,6 +47,11 @@ def start(
     if isinstance(experiment, Federated):
         yield from _faults(experiment)
         yield from _privacy(experiment, workspace.options.rounds)
+    if epsilon := config["classifier.epsilon"]:
+        yield (
+            f"The classifier is fitted once, at the end, with epsilon {epsilon:g} at delta "
+            f"{config['classifier.delta']:g} for each image, or each group of them."
+        )
     if model.global_step and not workspace.folder.checkpoint.exists():
         yield "Warning: this model was trained before, so round 0 is not its untrained state."
 
@@ -62,7 +69,10 @@ def lost_rows(folder: RunFolder, done: int | None) -> Iterator[str]:
 def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) -> Iterator[str]:
     """Each headline metric's first and last value, and what went wrong."""
     table = folder.metrics
-    yield f"\n{done} of {rounds} rounds done in {seconds:.0f} s."
+    sites = read_sites(folder.site_table)
+    yield ""
+    yield from verdict(table.latest, sites)
+    yield f"{done} of {rounds} rounds done in {seconds:.0f} s."
     if table.first["round"]:
         yield f"  The first values are from round {table.first['round']} or later."
     first = headline(table.first)
@@ -72,8 +82,10 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
         yield f"  Updates that were dropped as not finite: {dropped:.0f}"
     if (evaluated := table.latest_round.get("rank/effective", done)) != done:
         yield f"  The last evaluation was at round {evaluated}."
-    if sites := sites_in_words(folder.site_table):
-        yield f"Test accuracy at each site, with 95% intervals:\n{render(sites)}"
+    if scores := Scores.read(folder.scores):
+        yield f"The classifier on {scores.of}:\n{render(scores.table())}"
+    if sites:
+        yield f"Test scores at each site, with 95% intervals:\n{render(sites_in_words(sites))}"
     yield from about_best(folder.read_choice(), done)
     yield from symptoms(table.read())
 
@@ -88,9 +100,11 @@ def describe_data(data: DataFacts, source: str) -> Iterator[str]:
             f"{printable(source)}: {data.images} training, {public}{len(data.val)} validation "
             f"and {len(data.test)} test"
         )
-    yield (
-        f"{counts} images of {data.image_size} pixels{bands}; {len(data.classes)} classes ({names})"
-    )
+    kinds = f"{len(data.classes)} classes ({names})"
+    if data.targets:
+        each = [f"{name} as a number" if is_number else name for name, is_number in data.targets]
+        kinds = f"{len(each)} targets ({listed(each, 10)})"
+    yield f"{counts} images of {data.image_size} pixels{bands}; {kinds}"
     yield from map(printable, data.notes)
 
 
@@ -163,7 +177,7 @@ def _privacy(federation: Federated, rounds: int) -> Iterator[str]:
         )
         if not federation.is_deployed:
             yield "A simulation also logs exact metrics, which a deployment's sites never send."
-        if len(federation.data.classes) > 1:
-            yield "No classifier is made, as the sums over the labels would be outside that budget."
+        if federation.data.classes[1:]:
+            yield "A classifier is outside that budget, and made only with --classifier.epsilon."
         if private.privacy.seed is not None:
             yield "--privacy.seed is stored with the run, which voids the guarantee."

@@ -26,8 +26,10 @@ class RunOptions:
         resume: A run folder to go on with.
         stop_after: A round, or a duration such as 90m, 2h or 01:30:00, at which to save and stop.
         keep_best: The metric whose best round is also kept, in best/. auto is the validation
-            accuracy, where there is one and no --privacy; null keeps none.
+            accuracy or, with few labels, their left-out loss, unless the run is private; null
+            keeps none.
         report: Whether to write report.html, and the sample images that it shows.
+        candidates: Sets of flags, such as encoders and sizes, of which the labels choose one.
     """
 
     rounds: Changeable[Count[int]] = 100
@@ -39,6 +41,7 @@ class RunOptions:
     stop_after: Changeable[str | None] = None
     keep_best: Changeable[str | None] = "auto"
     report: Changeable[bool] = True
+    candidates: list[dict[str, bool | int | float | str | None]] | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -28,21 +28,23 @@ def check_resumable(
         come_to: Flags with the values that mean the same here as auto.
     """
     before, after = going_on(checkpoint["config"]), now["config"]
+    is_same_data = checkpoint["data_fingerprint"] == now["data_fingerprint"]
     for flag, value in after.items():
         is_idle = flag in _OF_VERIFICATION and not after["method.user_verification"]
         is_idle = is_idle or (value == "auto" and (flag, before.get(flag)) in come_to)
+        is_idle = is_idle or (flag == "data.fit" and is_same_data)  # as square images are
         if before.get(flag, value) != value and not config.may_change(flag) and not is_idle:
             raise UsageError(
                 f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "
                 "or start a new run with --config on this one's config.yaml"
             )
     notes = [f"It began with {before[FAULTS]}, and goes on without."] if FAULTS in before else []
-    if checkpoint["data_fingerprint"] != now["data_fingerprint"]:
+    if not is_same_data:
         names = {Path(options["data.source"]).name for options in (before, after)}
         if OLD_READING not in before or len(names) > 1:
             raise UsageError(
                 f"the images in {after['data.source']} are not the ones that this run began with: "
-                "point --data.source at the original data"
+                "give the original --data.source, or use fedssl refit for new labels or sites"
             )
         if has_image_rows and "assignment" in now and checkpoint["assignment"] != now["assignment"]:
             raise UsageError(

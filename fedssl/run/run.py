@@ -42,6 +42,7 @@ from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.shortage import shortage
 from fedssl.runtime.text import escape_what_cannot_be_shown
 from fedssl.storage import RunRecord
+from fedssl.storage.ledger import Spent
 
 
 class Run:
@@ -99,12 +100,16 @@ class Run:
         for callback in self.callbacks:
             if isinstance(callback, Measure):
                 callback.every = callback.every or self.options.eval_every
+        spent = Spent(self.folder.ledger)
+        for classifier in self.classifiers():
+            classifier.choices(experiment)  # or a refusal, before any training
+            classifier.spent = spent
         if isinstance(model, Federated):
             model.client_folder = self.folder.clients
             if model.account:
                 model.account.check_budget(self.options.rounds)
                 if model.account.privacy.seed is None:  # or a repeated round has the same noise
-                    self.callbacks.append(Ledger(self.folder.ledger, model.account))
+                    self.callbacks.append(Ledger(spent, model.account))
         method = model.method if isinstance(model, Federated) else model
         settle(self.config, method, experiment, self.workspace.hardware.device_type)
 
@@ -144,7 +149,7 @@ class Run:
                 )
                 identity["wandb_id"] = logger.experiment.id
                 folder.metrics.cut_back(-1 if done is None else done)
-                if done is not None and not self._classifiers():
+                if done is not None and not self.classifiers():
                     self._say(*folder.set_classifier_aside(done))
                 self._say(*describe.start(self.model, self.experiment, self.config, self.workspace))
                 self._say(*describe.lost_rows(folder, done))
@@ -180,7 +185,7 @@ class Run:
         # A launcher kills all ranks when one fails, so only the first, which ends last, may.
         return status if is_first else 0
 
-    def _classifiers(self) -> list[FederatedClassifier]:
+    def classifiers(self) -> list[FederatedClassifier]:
         made = (each for each in self.callbacks if isinstance(each, FederatedClassifier))
         return [each for each in made if each.applies_to(self.experiment)]
 
@@ -189,8 +194,9 @@ class Run:
         model, metric = self.model, self.options.keep_best
         if isinstance(model, Federated):
             # The choice of a round would tell of the validation images, outside the budget.
-            metric = None if model.privacy and metric == "auto" else metric
-            if (classifiers := self._classifiers()) and SiteTable.suits(model, classifiers[0]):
+            is_private = model.privacy or any(each.is_private for each in self.classifiers())
+            metric = None if is_private and metric == "auto" else metric
+            if (classifiers := self.classifiers()) and SiteTable.suits(model, classifiers[0]):
                 yield SiteTable(model, classifiers[0], self.folder)
         yield ModelFiles(self.folder, metric)
 

@@ -95,7 +95,7 @@ def settle(
         config.given["clients_per_round"] = experiment.clients_per_round
 
 
-def absolute_paths(config: Config) -> dict[str, str]:
+def absolute_paths(config: Config) -> dict[str, Any]:
     """Of the flags that name a file or folder to read."""
     values, sources = (
         config.values(),
@@ -106,7 +106,14 @@ def absolute_paths(config: Config) -> dict[str, str]:
     ]
     flags += ["encoder"] * bool(config.start and not config.stand_ins)
     flags += ["encoder_weights"] * bool(values.get("encoder_weights"))
-    return {flag: str(Path(values[flag]).expanduser().resolve()) for flag in flags}
+    paths: dict[str, Any] = {flag: _absolute(values[flag]) for flag in flags}
+    if tables := values["data.labels"]:
+        paths["data.labels"] = list(map(_absolute, [tables] if isinstance(tables, str) else tables))
+    return paths
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().resolve())
 
 
 def _labels(config: Config) -> dict[str, Any]:

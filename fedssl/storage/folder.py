@@ -37,6 +37,8 @@ class RunFolder:
         self.encoder = self.path / ENCODER_FILE
         self.classifier = self.path / CLASSIFIER_FILE
         self.split = self.path / SPLIT_FILE
+        self.start = self.path / "start.safetensors"
+        self.scores = self.path / "scores.json"
         self.best = self.path / "best"
         self.choice = self.best / "choice.json"
         self.site_table = self.path / "sites.csv"
@@ -103,7 +105,9 @@ class RunFolder:
     def set_classifier_aside(self, done: int) -> Iterator[str]:
         """For a run that goes on without one, so that it does not pass for the last round's."""
         self.metrics.forget(("classifier/", "sites/"))
-        for file in filter(Path.exists, [self.classifier, self.site_table]):
+        for file in filter(
+            Path.exists, [self.classifier, self.site_table, self.scores, self.path / "heads"]
+        ):
             (aside := self.path / f"round-{done}").mkdir(exist_ok=True)
             yield f"The earlier {file.name} is now {file.replace(aside / file.name)}."
 

@@ -25,7 +25,7 @@ _REMOVED = {"data.legacy"} | {
     f"method.{name}" for name in ("whole_patches", "label_norm", "label_share", "fresh_queue")
 }
 # What the first release did, where a run that does not name the option would now do otherwise.
-_OF_EVERY_RUN = {"compression": "Uncompressed", "adapter": "Full"}
+_OF_EVERY_RUN = {"compression": "Uncompressed", "adapter": "Full", "data.fit": "crop"}
 _OF_A_METHOD = {
     "method.user_vectors": "learned",
     "method.frozen_statistics": False,

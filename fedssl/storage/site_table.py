@@ -2,75 +2,119 @@
 
 import csv
 import io
-import statistics
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fedssl.errors import UsageError
-from fedssl.runtime.files import replacing
 from fedssl.runtime.intervals import wilson_interval
-from fedssl.runtime.text import for_spreadsheet
+from fedssl.runtime.tables import write_table
 
-KINDS = ("untouched", "alone", "federated")
-
+KINDS = ("untouched", "alone", "frozen", "federated", "own")
+# Each is the first kind less the next that is known, on the same test images.
+GAINS = {
+    "joining": ("federated", "alone", "untouched"),
+    "adapting": ("federated", "frozen"),
+    "own_gain": ("own", "federated"),
+}
 _COLUMNS = [
-    *("site", "images", *KINDS),
-    *(f"{kind}_{end}" for kind in KINDS for end in ("low", "high")),
+    *("site", "images", *KINDS, *GAINS),
+    *(f"{name}_{end}" for name in (*KINDS, *GAINS) for end in ("low", "high")),
     *("labels", "test_images"),
 ]
+_Z = 1.96
+
+Figures = Mapping[str, Sequence[float]]
 
 
 class SiteRow(NamedTuple):
-    """`scores` has an accuracy and its number of test images for each kind that is known."""
+    """`figures` has `labels`, and those of each kind and gain that is known.
+
+    For a kind they are its score and the images that it is as sure as. For a gain they are its
+    size, its variance, and whether other sites were scored on the same images.
+    """
 
     site: str
     images: int
-    labels: int
-    scores: Mapping[str, Sequence[float]]
+    figures: Figures
 
 
-def write_sites(rows: Sequence[SiteRow], path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    for site, images, labels, scores in rows:
-        cells = {"site": for_spreadsheet(site), "images": images, "labels": labels}
-        for kind, (accuracy, tested) in scores.items():
-            cells["test_images"] = count = max(round(tested), 1)
-            low, high = wilson_interval(accuracy, count)
-            figures = {"": accuracy, "_low": min(low, accuracy), "_high": max(high, accuracy)}
-            cells |= {kind + end: round(figure, 6) for end, figure in figures.items()}
-        writer.writerow(cells)
-    with replacing(path) as file:
-        file.write(text.getvalue().encode(errors="backslashreplace"))
+def write_sites(rows: Sequence[SiteRow], targets: Sequence[str], path: Path) -> None:
+    lines = []
+    for site, images, figures in rows:
+        cells: dict[str, object] = {
+            "site": site,
+            "images": images,
+            "labels": int(figures["labels"][0]),
+        }
+        for name in (name for name in (*KINDS, *GAINS) if figures.get(name)):
+            value, spread = figures[name][:2]
+            low, high = value - _Z * spread**0.5, value + _Z * spread**0.5
+            if name in KINDS:
+                cells["test_images"] = count = max(round(spread), 1)
+                low, high = wilson_interval(value, count)
+            ends = {"": value, "_low": min(low, value), "_high": max(high, value)}
+            cells |= {name + end: round(figure, 6) for end, figure in ends.items()}
+        for kind in KINDS:
+            pairs = zip(targets, figures.get(f"{kind}/targets", ()), strict=False)
+            cells |= {f"{kind}:{name}": round(v, 6) for name, v in pairs if math.isfinite(v)}
+        lines.append(cells)
+    columns = list(dict.fromkeys([*_COLUMNS, *(name for line in lines for name in line)]))
+    write_table(path, [columns, *([line.get(name, "") for name in columns] for line in lines)])
 
 
-def mean_accuracies(rows: Sequence[SiteRow]) -> dict[str, float]:
-    """Over the sites that have every kind which any has, so that the means can be compared."""
-    kinds = [kind for kind in KINDS if any(kind in row.scores for row in rows)]
-    whole = [row.scores for row in rows if len(row.scores) == len(kinds)]
-    return {kind: statistics.fmean(s[kind][0] for s in whole) for kind in kinds if whole}
+def totals_of(figures: Figures) -> np.ndarray:
+    """A site's part in the means. One without labels has none, so that they can be compared."""
+    totals = np.zeros((len(KINDS) + len(GAINS), 5))
+    for row, name in zip(totals, (*KINDS, *GAINS), strict=True):
+        if figures.get(name) and figures.get("untouched"):
+            row[:2] = 1, figures[name][0]
+            if name in GAINS:
+                gain, variance, is_shared = figures[name]
+                row[2:] = variance * (not is_shared), variance**0.5 * is_shared, gain < 0
+    return totals
 
 
-def sites_in_words(path: Path) -> list[list[str]]:
-    """The table to show, with its header; empty if the run has none."""
+def means_of(totals: np.ndarray) -> dict[str, float]:
+    means = {}
+    for (sites, total, apart, shared, losing), name in zip(totals, (*KINDS, *GAINS), strict=True):
+        if sites := round(sites):
+            means[name], half = total / sites, _Z * math.sqrt(apart + shared**2) / sites
+            if name in GAINS:
+                means |= {f"{name}_low": means[name] - half, f"{name}_high": means[name] + half}
+                means[f"{name}_losers"] = round(losing)
+    return means
 
-    def cell(row: dict[str, str], kind: str) -> str:
-        if not row[kind]:
+
+def read_sites(path: Path) -> list[dict[str, str]]:
+    if not path.exists():
+        return []
+    rows = list(csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig"))))
+    try:
+        for row in rows:
+            row["site"] = row["site"].removeprefix("'")
+            sum(float(cell or 0) for name, cell in row.items() if name != "site")
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is not as fedssl wrote it: restore it, or move it") from error
+    return rows
+
+
+def sites_in_words(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """The table to show, with its header; empty without rows."""
+
+    def cell(row: Mapping[str, str], kind: str) -> str:
+        if not row.get(kind):
             return "-"
+        if kind not in KINDS:
+            return f"{float(row[kind]):.3f}"
         accuracy, low, high = (100 * float(row[kind + end]) for end in ("", "_low", "_high"))
         return f"{accuracy:.1f}% ({low:.0f} to {high:.0f})"
 
-    if not path.exists():
-        return []
-    try:
-        rows = csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig")))
-        body = [
-            [row["site"].removeprefix("'"), row["images"], row["labels"]]
-            + [cell(row, kind) for kind in KINDS]
-            for row in rows
-        ]
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is not as fedssl wrote it: restore it, or move it") from error
-    return [["site", "images", "labels", *KINDS], *body] if body else []
+    targets = [name for name in rows[0] if name.startswith("federated:")] if rows else []
+    kinds = [kind for kind in (*KINDS, *targets) if any(row.get(kind) for row in rows)]
+    header = ["site", "images", "labels", *(kind.removeprefix("federated:") for kind in kinds)]
+    body = [[*(row[name] for name in header[:3]), *(cell(row, k) for k in kinds)] for row in rows]
+    return [header, *body] if body else []

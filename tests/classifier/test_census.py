@@ -3,13 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import blobs, summary, write_classes
+from helpers import blobs, head_of, summary, write_classes
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fedssl
 from fedssl.classifier.census import Census, WouldIsolate
-from fedssl.classifier.fitting import fit_head
 from fedssl.classifier.sums import Answerer
 from fedssl.exchange.series import Series
 
@@ -38,7 +37,7 @@ def test_guesses_that_have_nearly_settled_give_away_no_image(seed):
     torch.manual_seed(seed)
     splits, transcript = {"train": images(40, 1), "unlabelled": images(600, 2)}, []
     site = Answerer(splits, 4)
-    fit_head(noting, self_training=20)
+    head_of(noting, self_training=20)
     assert len(transcript) > 20
     assert likeness(transcript, torch.cat([features for features, _ in splits.values()])) < 0.8
 
@@ -52,8 +51,13 @@ def test_a_class_of_one_label_is_in_no_sum_of_a_run(train, tmp_path, monkeypatch
     for file in sorted((source / "class2").iterdir())[1:]:
         file.unlink()
     monkeypatch.setattr(Series, "sum", noting)
-    run = train(f"--data.source={source}", "--adapter=Frozen", "--rounds=1")
-    train_set = fedssl.ImageData(source).train
+    run = train(
+        f"--data.source={source}",
+        "--adapter=Frozen",
+        "--classifier.balanced=false",
+        "--data.val_fraction=0",
+    )
+    train_set = fedssl.ImageData(source, val_fraction=0).train
     features = F.normalize(fedssl.load_encoder(run)(train_set.pixels / 255).detach().double())
     assert likeness(transcript, features) < 0.8
     others = features[train_set.labels < 2]
@@ -77,7 +81,7 @@ def test_as_sites_come_and_go_no_combination_of_sums_is_under_three_images(held,
         groups = given["groups"]
         if question == "census":
             blank = torch.zeros(int(groups.max()) + 1, 2).double()
-            return {"counts": blank.index_add(0, groups[present], held[present])}
+            return {"counts": blank.index_add(0, groups[present], held[present]), "val": 0}
         sent = [[s for s in present if given["is_open"][groups[s], k]] for k in range(2)]
         for k, sites in enumerate(sent):
             for seen in [[site] for site in sites] if apart else [sites]:

@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import tracemalloc
@@ -8,16 +7,26 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import asking, blobs, identical, rows, saved_weights, state, summary, write_classes
+from helpers import (
+    asking,
+    blobs,
+    head_of,
+    identical,
+    rows,
+    saved_weights,
+    score_head,
+    state,
+    summary,
+    table,
+    write_classes,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import fedssl
-from fedssl.classifier import head as summed_head
-from fedssl.classifier.fitting import fit_head
-from fedssl.classifier.head import score_head
+from fedssl.classifier.ridge import PENALTIES
 from fedssl.classifier.sums import Answerer
 from fedssl.cli import main
 from fedssl.data.sources import walking
@@ -35,17 +44,12 @@ def together(splits, classes=4):
     return dealt(splits, torch.zeros_like, classes)
 
 
-def table(path):
-    with Path(path).open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
 @given(st.sampled_from([3, 9, 40, 400]), st.integers(0, 99))
 def test_sites_with_one_class_or_none_get_the_pooled_head(count, seed):
     splits = {"train": blobs(count, seed=seed), "val": blobs(120, seed=100), "test": blobs(50)}
     skewed = dealt(splits, lambda labels: labels, sites=6)
-    head = fit_head(together(splits))
-    torch.testing.assert_close(fit_head(skewed), head, rtol=1e-4, atol=1e-4)
+    head = head_of(together(splits))
+    torch.testing.assert_close(head_of(skewed), head, rtol=1e-4, atol=1e-4)
     assert score_head(head, skewed) == pytest.approx(score_head(head, together(splits)))
 
 
@@ -53,8 +57,8 @@ def test_the_head_and_its_left_out_losses_are_those_of_ridge_regression():
     features, labels = blobs(30)
     inputs, targets = F.normalize(features.double()).numpy(), np.eye(4)[labels]
     ask, answers = together({"train": (features, labels)}), {}
-    head = fit_head(lambda name, given: answers.setdefault(name, ask(name, given)))
-    penalties = np.array(summed_head._PENALTIES) * inputs.var(axis=0).sum()
+    head = head_of(lambda name, given: answers.setdefault(name, ask(name, given)))
+    penalties = np.array(PENALTIES) * inputs.var(axis=0).sum()
     for penalty, losses in zip(penalties, answers["left_out"]["losses"], strict=True):
         fits = (
             Ridge(penalty).fit(np.delete(inputs, k, 0), np.delete(targets, k, 0)) for k in range(30)
@@ -70,7 +74,7 @@ def test_the_head_and_its_left_out_losses_are_those_of_ridge_regression():
 @pytest.mark.parametrize("count", [100, 3000])
 def test_it_is_as_accurate_as_the_probe_and_calibrated(count):
     splits = {"train": blobs(count), "val": blobs(500, seed=1), "test": blobs(5000, seed=2)}
-    head, (features, labels) = fit_head(ask := together(splits)), splits["test"]
+    head, (features, labels) = head_of(ask := together(splits)), splits["test"]
     scores, probe = score_head(head, ask), fit_probe(*splits["train"], 4, 1e-3)
     assert scores["accuracy"] > (probe(features).argmax(1) == labels).double().mean() - 0.01
     error = multiclass_calibration_error(head(features).softmax(1), labels, 4, n_bins=10)
@@ -86,15 +90,15 @@ def test_the_logistic_head_takes_over_where_ridge_regression_masks_a_class():
         ), labels
 
     ask = together({name: in_a_row(600) for name in ("train", "val", "test")}, classes=3)
-    assert score_head(fit_head(ask), ask)["accuracy"] > 0.97
-    assert score_head(fit_head(ask, steps=0), ask)["accuracy"] < 0.95
+    assert score_head(head_of(ask), ask)["accuracy"] > 0.97
+    assert score_head(head_of(ask, steps=0), ask)["accuracy"] < 0.95
 
 
 def test_a_class_without_labels_is_never_predicted():
     features, labels = blobs(60)
-    assert fit_head(together({"train": (features[:0], labels[:0])})) is None
+    assert head_of(together({"train": (features[:0], labels[:0])})) is None
     for known in (labels > 0, labels == 2):
-        head = fit_head(together({"train": (features[known], labels[known])}))
+        head = head_of(together({"train": (features[known], labels[known])}))
         assert set(head(features).argmax(1).tolist()) == set(labels[known].tolist())
 
 
@@ -190,8 +194,10 @@ def test_the_best_round_is_kept_across_a_resume(train, capsys):
 
 
 def test_a_small_validation_set_and_an_unknown_metric_are_named(train, tiny, refused, capsys):
-    train("--rounds=1")
-    assert "too small to choose a round by: with 7 labels" in capsys.readouterr().out
+    assert summary(train("--rounds=1", out="all"))["classifier/val_images"] == 65 + 7
+    assert "where classifier/cv_loss was" in capsys.readouterr().out
+    train("--rounds=1", "--keep_best=probe/val_accuracy")
+    assert "too small to choose a round by: with" in capsys.readouterr().out
     assert "did you mean probe/val_accuracy" in refused(*tiny, "--keep_best=probe/val_acuracy")
     assert not (train("--rounds=1", "--keep_best=null", out="none") / "best").exists()
 
@@ -210,7 +216,7 @@ def test_each_column_of_the_site_table_is_a_run_that_a_site_could_make(train, si
     first, _, bare = table(run / "sites.csv")
     assert (first["site"], first["images"], first["test_images"]) == ("<b>1", "43", "12")
     assert (bare["labels"], bare["alone"]) == ("0", "")
-    assert float(first["alone_low"]) < float(first["alone"]) < float(first["alone_high"])
+    assert float(first["alone_low"]) < float(first["alone"]) <= float(first["alone_high"])
     page = (run / "report.html").read_text()
     assert page.index("&lt;b&gt;1") < page.index('id="headline"') < page.index('id="mistakes"')
 

@@ -2,15 +2,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import asking, blobs
+from helpers import asking, blobs, head_of, score_head
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
 from fedssl.classifier import self_training, sums
-from fedssl.classifier.fitting import fit_head
-from fedssl.classifier.head import score_head
 from fedssl.classifier.self_training import rows_to_guess
 from fedssl.classifier.sums import Answerer
 
@@ -27,7 +25,7 @@ def together(splits):
 
 
 def fitted(ask, rounds=3):
-    return fit_head(ask, self_training=rounds)
+    return head_of(ask, self_training=rounds)
 
 
 def naive_heads(labelled, labels, unlabelled, rounds):
@@ -86,7 +84,7 @@ def test_guesses_make_few_labels_go_further_and_stay_calibrated():
 
 @pytest.mark.parametrize(("labels", "unlabelled"), [(40, 0), (40, 39), (20 * 24, 2000)])
 def test_with_few_images_to_guess_at_or_many_labels_the_head_stays(labels, unlabelled):
-    head = fit_head(ask := together(splits_of(labels, unlabelled)))
+    head = head_of(ask := together(splits_of(labels, unlabelled)))
     torch.testing.assert_close(fitted(ask), head)
 
 
@@ -94,7 +92,7 @@ def test_with_few_images_to_guess_at_or_many_labels_the_head_stays(labels, unlab
 def test_guesses_at_images_of_other_classes_are_set_aside(seed):
     splits = splits_of(200, 2000, seed)
     strangers = 3 * torch.randn(4, 24)[splits["unlabelled"][1]] + torch.randn(2000, 24)
-    head = fit_head(ask := together(splits | {"unlabelled": (strangers, splits["unlabelled"][1])}))
+    head = head_of(ask := together(splits | {"unlabelled": (strangers, splits["unlabelled"][1])}))
     torch.testing.assert_close(fitted(ask), head)
 
 

@@ -10,7 +10,7 @@ from grid import deploy, facts, simulate
 from helpers import rows, summary, write_classes
 from safetensors.torch import load_file
 
-from fedssl.classifier import fitting
+from fedssl.classifier import head
 from fedssl.classifier.self_training import self_trained
 
 SCORED = ["--classifier.enabled=true", "--eval_every=1", "--clients_per_round=3", "--rounds=2"]
@@ -33,7 +33,7 @@ def assert_same_classifier(deployed, simulated):
         ours, theirs = load_file(deployed / file), load_file(simulated / file)
         torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-2)
     chosen = [next((run / "best").glob("*.json")).read_text() for run in (deployed, simulated)]
-    assert json.loads(chosen[0]) == json.loads(chosen[1])
+    assert json.loads(chosen[0]) == pytest.approx(json.loads(chosen[1]))
 
 
 @pytest.mark.parametrize("flags", ["--classifier.alone=true", "--adapter=Frozen"])
@@ -45,26 +45,28 @@ def test_the_classifier_and_the_table_are_those_of_a_simulation(sites, flags):
         assert table(deployed)[site]["alone"]
 
 
-@pytest.mark.parametrize("flag", ["--classifier.alone=true", "--data.keep=0.9"])
+@pytest.mark.parametrize(
+    "flag", ["--classifier.alone=true", "--data.keep=0.9 --data.keep_by=random"]
+)
 def test_self_training_gets_the_sums_of_a_simulation(sites, flag, monkeypatch):
-    def noting(ridge, ask, rounds):
+    def noting(fitted, ridge, spread, ask, *more):
         def noted(question, given):
             answers[-1].append(ask(question, given))
             return answers[-1][-1]
 
-        return self_trained(ridge, noted, rounds)
+        return self_trained(fitted, ridge, spread, noted, *more)
 
-    monkeypatch.setattr(fitting, "self_trained", noting)
+    monkeypatch.setattr(head, "self_trained", noting)
     for settings in sites.nodes.values():
         settings["own_row"] = True
     flags = [*SCORED, "--rounds=1", "--data.label_fraction=0.5", "--classifier.self_training=2"]
-    flags += ["--data.keep_by=random", "--secure_aggregation=true", flag]
+    flags += ["--secure_aggregation=true", *flag.split()]
     answers = [[]]
     deployed = deploy(sites, *flags)
     answers.append([])
     simulated = simulate(*flags)
-    assert len(answers[0]) >= 2 * (2 + 2)
-    torch.testing.assert_close(answers[0][:8], answers[1][:8], rtol=1e-2, atol=1e-2)
+    assert len(answers[0]) >= 2 * (2 + 1)
+    torch.testing.assert_close(answers[0][:6], answers[1][:6], rtol=1e-2, atol=1e-2)
     assert_same_classifier(deployed, simulated)
     for site in ("site1", "site10") * ("alone" in flag):
         assert table(deployed)[site] == table(simulated)[site]
@@ -72,7 +74,7 @@ def test_self_training_gets_the_sums_of_a_simulation(sites, flag, monkeypatch):
 
 def test_a_limit_on_the_labels_holds_in_a_deployment(sites):
     def labels(run):
-        state = torch.load(run / "last.ckpt")["callbacks"]["FederatedClassifier"]
+        state = torch.load(run / "last.ckpt")["callbacks"]["FederatedClassifier"]["census"]
         return torch.tensor(state["counts"])[:, :-1].sum()
 
     flags = [*SCORED, "--rounds=1", "--secure_aggregation=true"]

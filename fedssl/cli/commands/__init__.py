@@ -11,6 +11,8 @@ PURPOSES = {
     "compare": "Put runs in a table and a plot, with intervals over seeds.",
     "evaluate": "Probe or fine-tune finished encoders, on any labelled set.",
     "predict": "Label images with a run's classifier.",
+    "suggest": "Choose which images to label, and write a table to fill in.",
+    "refit": "Fit a new classifier on a run's encoder, for more labels, classes or sites.",
     "embed": "Write an encoder's features of a set of images.",
     "export": "Write the encoder and classifier as ONNX, and for torchvision or timm.",
     "deploy": "Run a deployment on this machine, or write the kits for real ones.",

@@ -1,6 +1,7 @@
 """`fedssl deploy`."""
 
 import json
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
@@ -13,12 +14,14 @@ import yaml
 from fedssl.cli.commands.base import Command
 from fedssl.cli.roles import need_flower
 from fedssl.data.sources import open_source
-from fedssl.data.sources.listing import class_key, in_order
+from fedssl.data.sources.listing import Hints, class_key, in_order
+from fedssl.data.sources.targets import FINDINGS, NUMBER, columns_in, with_targets
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Positive, Range, Share
 from fedssl.run.config import Config
 from fedssl.run.roles import ROLES
+from fedssl.run.settings import absolute_paths
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import FORMAT_VERSION, code
@@ -70,6 +73,7 @@ class Deploy(Command):
         need_flower()
         from fedssl.flower.deployable import deployable, rehearse
         from fedssl.flower.link import Rules
+        from fedssl.flower.terms import CLASSIFIER
 
         config = deployable(layers)
         given = [name.strip() for name in (self.sites or "").split(",") if name.strip()]
@@ -78,14 +82,16 @@ class Deploy(Command):
             raise UsageError(f"two of --sites {listed(names)} share a name: rename one")
         flags = []
         if config["data.classes"] is None and not config.make("run").resume:
-            config.given["data.classes"] = classes = _shared_classes(folders.values(), config)
-            flags.append(f"--data.classes={json.dumps(classes)}")
-            print(f"Every site is told these classes: {listed(classes, 20) or 'none'}.")
-        limits = {"timeout": self.timeout, "quorum": self.quorum, "deadline": self.deadline or 0}
-        rules, terms = Rules(sites=len(names), **limits), rehearse(config, names)
+            stated = _stated(folders.values(), config)
+            config.given |= stated
+            flags += [f"--{flag}={json.dumps(value)}" for flag, value in stated.items()]
+            names_told = listed([name for own in stated.values() for name in own], 20)
+            print(f"Every site is told what to predict: {names_told or 'nothing'}.")
+        deadline, terms = self.deadline or 0, rehearse(config, names)
+        rules = Rules(sites=len(names), timeout=self.timeout, quorum=self.quorum, deadline=deadline)
         if self.local:
             return self._try_here(config, terms, rules, folders, [*self.shared_flags, *flags])
-        if len(config["data.classes"] or ()) < 2:
+        if CLASSIFIER not in terms.queries and config["classifier.enabled"]:
             print("The run will make no classifier. For one, state --data.classes.")
         self._write_kit(config, terms, rules, names)
         return 0
@@ -111,12 +117,15 @@ class Deploy(Command):
             )
         flags += [] if workspace.options.resume else [f"--out={workspace.folder.path}"]
         paths = {key: config[f"data.{key}"] for key in ("root", "proxy")}
-        own = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
-        own |= {"accelerator": config["accelerator"]}
+        own: dict[str, object] = {
+            key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path
+        }
+        tables = absolute_paths(config).get("data.labels", [])
+        own |= {"accelerator": config["accelerator"], "tables": tables}
         own |= {"encoding": config["data.encoding"]} if config["data.encoding"] else {}
         # Whoever gave these flags is every site's operator too.
         approved = [terms.bundle_hash, *(terms.flags[role] for role in ROLES)]
-        policy = {"masking": config["secure_aggregation"], "approved": approved}
+        policy = {"masking": config["secure_aggregation"], "approved": approved, "own_row": True}
         with tempfile.TemporaryDirectory(prefix="fedssl-") as folder:
             kit = Kit(Path(folder, "server"), Path(folder, "sites"), "127.0.0.1", free_port())
             kit.write_server(asdict(rules), terms, {})
@@ -124,7 +133,10 @@ class Deploy(Command):
                 kit.write_site(name, {"source": str(source), **own}, policy)
             print(f"Starting a server and {len(sites)} sites, with logs in {logs}.")
             with running(kit, list(sites), logs):
-                return serve_at_hub(kit.server, flags, rules, "fedssl deploy --local")
+                status = serve_at_hub(kit.server, flags, rules, "fedssl deploy --local")
+            for heads in kit.sites.glob("*/results/*/heads"):
+                shutil.copytree(heads, workspace.folder.path / "heads", dirs_exist_ok=True)
+            return status
 
     def _write_kit(self, config: Config, terms: "Terms", rules: "Rules", names: list[str]) -> None:
         from fedssl.flower.kit import Kit
@@ -159,10 +171,29 @@ def _site_folders(config: Config) -> dict[str, Path]:
     return {name: found[name] for name in in_order(found)}
 
 
-def _shared_classes(folders: Iterable[Path], config: Config) -> list[str]:
-    """Those of the sites here. Folders that no other site has any of may be patients' names."""
+def _stated(folders: Iterable[Path], config: Config) -> dict[str, list[str]]:
+    """The classes or targets of the sites here. Names that no other site has may be patients'."""
     root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
-    found = [open_source(folder, root, False, encoding=encoding).classes for folder in folders]
+    tables = [Path(path).expanduser() for path in config["data.labels"] or ()]
+    columns, hints = columns_in(config["data.targets"]), Hints(False, encoding, "none", True)
+    sources = [
+        with_targets(
+            open_source(folder, root, False, False, "source", encoding, "none", True),
+            tables,
+            columns,
+            None,
+            hints,
+        )
+        for folder in folders
+    ]
+    kinds: dict[str, str] = {}
+    for name, kind in columns_in([column for source in sources for column in source.columns]):
+        kinds[name] = kind if kind in (NUMBER, FINDINGS) else kinds.get(name, str(kind))
+    stated = {"data.targets": [f"{name}:{kind}" for name, kind in kinds.items()]}
+    if len(kinds) > 1 or NUMBER in kinds.values():
+        return stated | {"data.classes": []}
+    found = [[t.name for t in source.targets] or source.classes for source in sources]
     holders = Counter(class_key(name) for own in found for name in own)
     shared = (own for own in found if any(holders[class_key(name)] > 1 for name in own))
-    return in_order((name for own in shared for name in own), class_key)
+    classes = in_order((name for own in shared for name in own), class_key)
+    return {"data.classes": classes} | (stated if columns or FINDINGS in kinds.values() else {})

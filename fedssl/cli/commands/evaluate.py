@@ -9,7 +9,9 @@ from typing import Annotated, Any
 import torch
 
 from fedssl.callbacks.classifiers import can_classify
-from fedssl.classifier.site_half import own_head
+from fedssl.classifier.fitted import Choices
+from fedssl.classifier.head import fit_head
+from fedssl.classifier.sums import Answerer
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import (
     config_for,
@@ -185,14 +187,16 @@ def _by_class(source: str, config: Config, data: ImageData) -> dict[str, Any]:
     if model is None or -1 in places:
         encoder, places = placed(load_encoder(source), config), [*range(len(data.classes))]
         train = labelled_features(encoder, data.train, config["probe.labels"])
-        head = own_head({"train": train}, len(places))
-        assert head is not None
+        fitted = fit_head(
+            Answerer({"train": train}, len(places)).answer, Choices(steps=0), is_whole=False
+        )
+        assert fitted is not None
         model, whose = (
-            Classifier(encoder, *head, data.classes),
+            Classifier(encoder, fitted.deciding, data.classes),
             "A classifier fitted on these labels",
         )
     logits, labels = labelled_features(model.to(config.make("hardware").device_type), data.test)
-    guesses, labels = logits.argmax(dim=1).cpu(), torch.tensor(places)[labels.cpu()]
+    guesses, labels = (logits + model.lean).argmax(dim=1).cpu(), torch.tensor(places)[labels.cpu()]
     scores = by_class(guesses, labels, model.classes)
     print(f"{whose} is right on {(guesses == labels).double().mean():.1%} of the test images:")
     print(render(list(as_table(scores))))

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.models import load_encoder, portable
-from fedssl.models.classifier import load_classifier
-from fedssl.models.export import read_metadata
+from fedssl.cli.commands.inputs import shipped_model
+from fedssl.models import portable
 from fedssl.options.layers import Layer
-from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 
 
 @dataclass
@@ -25,11 +23,7 @@ class Export(Command):
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         run = Path(paths[0]).expanduser()
-        is_classifier = run.is_file() and "classes" in read_metadata(run, ENCODER_FILE)
-        classifier = (
-            load_classifier(run) if is_classifier or (run / CLASSIFIER_FILE).exists() else None
-        )
-        encoder = classifier.encoder if classifier and is_classifier else load_encoder(run)
+        encoder, classifier = shipped_model(paths[0])
         out = Path(self.out or (run if run.is_dir() else run.parent) / "export").expanduser()
         onnx, weights = out / "encoder.onnx", out / "backbone.safetensors"
         code = portable.constructor(encoder)
@@ -40,6 +34,9 @@ class Export(Command):
         labelling = out / "classifier.onnx"
         if classifier:
             steps[labelling.name] = steps[onnx.name] | {"classes": classifier.classes}
+            steps[labelling.name] |= (
+                {"thresholds": classifier.thresholds} if classifier.thresholds else {}
+            )
         with output(out / "preprocessing.json") as file:
             error = portable.write_onnx(encoder, onnx)
             if code:

@@ -10,11 +10,14 @@ from fedssl.data.levels import Levels
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.evaluation.risk import Labelled
-from fedssl.models import Encoder
+from fedssl.models import Encoder, load_encoder
+from fedssl.models.classifier import Classifier, load_classifier
+from fedssl.models.export import read_metadata
 from fedssl.options.layers import Layer
 from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
 
 _FOR_TRAINING = ("data.label_fraction", "data.keep", "data.keep_by", "data.proxy")
@@ -35,8 +38,19 @@ def config_for(run: str, encoder: Encoder, layers: list[Layer], groups: tuple[st
 
 def as_trained(encoder: Encoder) -> Layer:
     """The flags that read any images as this encoder's training images were."""
-    options = {"image_size": encoder.image_size, "channels": encoder.channels, **encoder.reading}
-    return {f"data.{name}": json.dumps(value) for name, value in options.items()}
+    options = {"image_size": encoder.image_size, "channels": encoder.channels, "fit": "crop"}
+    options |= encoder.reading
+    return {f"data.{name}": json.dumps(value).strip('"') for name, value in options.items()}
+
+
+def shipped_model(run: str) -> tuple[Encoder, Classifier | None]:
+    """The classifier of a run or file and its encoder, or else only the run's encoder."""
+    path = Path(run).expanduser()
+    if (path / CLASSIFIER_FILE).exists() or (
+        path.is_file() and "classes" in read_metadata(path, ENCODER_FILE)
+    ):
+        return (classifier := load_classifier(path)).encoder, classifier
+    return load_encoder(path), None
 
 
 def say_what_is_scored(run: str | None, config: Config, data: ImageData) -> None:

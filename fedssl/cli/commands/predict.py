@@ -4,9 +4,11 @@ import csv
 import io
 import itertools
 import os
+import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +23,8 @@ from fedssl.data.sources.walking import Tree, each_image, is_image
 from fedssl.data.streaming import batches_of
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
-from fedssl.models.classifier import load_classifier
+from fedssl.evaluation.features import evaluating
+from fedssl.models.classifier import Classifier, Prediction, load_classifier
 from fedssl.options.layers import Layer
 from fedssl.run.config import Config
 from fedssl.runtime.seeding import stream
@@ -35,7 +38,10 @@ class Predict(Command):
     """Label every image of --data.source with a run's classifier.
 
     Args:
-        out: The CSV file, with the columns file, label and confidence.
+        out: The CSV file, with the columns file, label, confidence and unfamiliar. With findings or
+            numbers, it has a column for each in place of the middle two.
+        probabilities: Whether to add a column p_NAME for each class.
+        site: The name of a site whose own head to use.
     """
 
     shares = (
@@ -44,9 +50,11 @@ class Predict(Command):
     )
 
     out: str = "predictions.csv"
+    probabilities: bool = False
+    site: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        classifier, out = load_classifier(paths[0]), Path(self.out).expanduser()
+        classifier, out = load_classifier(paths[0], self.site), Path(self.out).expanduser()
         given = {
             f: text for layer in layers for f, text in layer.items() if f.startswith(self.shares)
         }
@@ -56,9 +64,13 @@ class Predict(Command):
         source = options["data.source"]
         if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
             raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
+        if _is_filled_in(out):
+            raise UsageError(
+                f"--out {out} holds a table that predict did not write: choose another"
+            )
         classifier.to(placed(classifier.encoder, options).mean.device)
         items, total, notes = _images_of(options)
-        labels, every = Counter[str](), 0.1 if os.isatty(2) else 30
+        labels, unfamiliar, every = Counter[str](), 0, 0.1 if os.isatty(2) else 30
         bar = tqdm(desc="Predicting", total=total, mininterval=every, unit=" images")
 
         def skip(item: Item, reason: str) -> None:
@@ -69,14 +81,15 @@ class Predict(Command):
             writer = csv.writer(
                 text := io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
             )
-            writer.writerow(["file", "label", "confidence"])
+            writer.writerow(map(for_spreadsheet, ["file", *self._header(classifier)]))
             reading = classifier.encoder.image_size, options.levels()
             for read, pixels in batches_of(items, *reading, skip, lambda: _sample_of(options)):
-                confidence, guesses = embed(classifier, pixels).softmax(dim=1).max(dim=1)
-                names = [classifier.classes[guess] for guess in guesses.tolist()]
-                for item, name, share in zip(read, names, confidence.tolist(), strict=True):
-                    writer.writerow([*map(for_spreadsheet, (name_of(item), name)), f"{share:.6f}"])
-                labels.update(names)
+                with evaluating(classifier):
+                    found = classifier.judge(embed(classifier.encoder, pixels))
+                for item, cells in zip(read, self._cells(classifier, found), strict=True):
+                    writer.writerow(map(for_spreadsheet, (name_of(item), *cells)))
+                    labels["" if classifier.numbers else cells[0]] += 1
+                unfamiliar += int(found.unfamiliar.sum())
                 bar.update(len(read))
             text.detach()
             if not labels:
@@ -85,8 +98,36 @@ class Predict(Command):
                 )
         skipped = total - labels.total()
         notes += [f"{skipped} files could not be read, and have no row."] * bool(skipped)
-        counts = listed([f"{name} {count}" for name, count in labels.most_common()], 10)
+        notes += [
+            f"{unfamiliar} images are unlike those of the sites, and marked unfamiliar."
+        ] * bool(unfamiliar)
+        counts = listed(
+            [f"{name} {n}" for name, n in labels.most_common() if name] or classifier.classes, 10
+        )
         print(*map(printable, notes), f"{labels.total()} images ({counts}): {out}", sep="\n")
+
+    def _header(self, classifier: Classifier) -> list[str]:
+        if classifier.numbers:
+            return [*classifier.classes, "unfamiliar"]
+        each = [f"p_{name}" for name in classifier.classes if self.probabilities]
+        return ["label", "confidence", "unfamiliar", *each]
+
+    def _cells(self, classifier: Classifier, found: Prediction) -> Iterator[list[str]]:
+        """A classifier from before the test for unfamiliar images leaves that cell empty."""
+        for values, choice, is_far in zip(*(part.tolist() for part in found[1:]), strict=True):
+            mark = "" if classifier.centre is None else str(is_far).lower()
+            if classifier.numbers:
+                yield [*(f"{value:.6g}" for value in values), mark]
+            else:
+                each = [f"{value:.6f}" for value in values if self.probabilities]
+                yield [classifier.classes[choice], f"{values[choice]:.6f}", mark, *each]
+
+
+def _is_filled_in(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        header = file.readline(2**16).strip()
+        return bool(header) and not re.match(rb"file,(label,confidence|.*,unfamiliar$)", header)
+    return False
 
 
 def _sample_of(options: Config) -> list[Item]:

@@ -26,9 +26,10 @@ def open_source(
     flag: str = "source",
     encoding: str | None = None,
     group: str | None = None,
+    has_targets: bool = False,
 ) -> Source:
     """The built-in set of that name, the data at that path, or torch data sets."""
-    hints = Hints(by_site, encoding, group and group.lower())
+    hints = Hints(by_site, encoding, group and group.lower(), has_targets)
     if not isinstance(source, str | Path):
         return read_datasets(source, hints)
     name = str(source)
@@ -73,4 +74,7 @@ def _read_folder(path: Path, hints: Hints) -> Source:
 
         if source := parquet.read_tree(tree, hints):
             return source
-    return folders.read_tree(tree, hints)
+    if hints.has_targets:
+        del tree.unread[".csv"]
+    tables = [path.joinpath(*names) for names in sorted(tree.sheets)]
+    return replace(folders.read_tree(tree, hints), tables=tables)

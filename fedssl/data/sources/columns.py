@@ -10,8 +10,9 @@ from fedssl.errors import UsageError
 # In order of preference, in lower case and without separators.
 _ALIASES = {
     "image": "img image path filepath imagepath imgpath filename file imagefile imagename jpg png "
-    "imagefilename",
-    "label": "label labels finelabel class classname category target character",
+    "imagefilename imageid imageindex",
+    "label": "label labels finelabel class classname category target character diagnosis dx "
+    "finding findings findinglabels",
     "client": "client clientid site siteid sitename writerid userid hospital center centre",
     "split": "split set subset",
 }
@@ -32,9 +33,11 @@ def find_columns(
 
     `kinds` has the columns' Hugging Face types, which tell images and labels of any name.
     """
-    names = list(map(_plain, header))
+    names = list(map(plain_name, header))
     found = {role: [a for a in aliases.split() if a in names] for role, aliases in _ALIASES.items()}
     columns = {role: names.index(aliases[0]) for role, aliases in found.items() if aliases}
+    if "image" not in columns and kinds is None and "id" in names:  # of a file, in a sheet
+        columns["image"] = names.index("id")
     types = [(kinds or {}).get(name) for name in header]
     images = [at for at, kind in enumerate(types) if kind in ("Image", "Array2D", "Array3D")]
     if images and columns.get("image") not in images:
@@ -45,7 +48,7 @@ def find_columns(
     unused = [
         name if at not in columns.values() or group else None for at, name in enumerate(names)
     ]
-    for name in [_plain(group)] if group else _GROUPS:
+    for name in [plain_name(group)] if group else _GROUPS:
         if name in unused:
             return columns | {"group": unused.index(name)}
     return columns
@@ -78,5 +81,5 @@ def as_split(cell: object, place: object, default: str = "train") -> str:
     raise UsageError(f"{place} has the split {cell!r}: write train, val or test, or leave it empty")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())

@@ -35,7 +35,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source:
         entries = _site_entries(root, files, notes)
     if described:
         entries = [e._replace(**described.get(str(Path(str(e.item))), {})) for e in entries]
-    source = tabulate(entries, hints.group)
+    source = tabulate(entries, hints)
     trained = {os.path.dirname(str(e.item)) for e in entries if e.split == "train"}  # noqa: PTH120
     names = {name for folder in trained for name in Path(folder).relative_to(root).parts}
     if held := sorted(name for name in names if split_word_in(name) in ("val", "test")):

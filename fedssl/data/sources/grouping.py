@@ -13,8 +13,14 @@ _FEWEST_FOLDERS = 5
 Key = Callable[[Entry], object]
 
 
-def groups_of(entries: Sequence[Entry], choice: str | None, notes: list[str]) -> list[object]:
-    """A key for each. Every site is looked at on its own, as it would be on its own machine."""
+def groups_of(
+    entries: Sequence[Entry], choice: str | None, may_come_later: bool, notes: list[str]
+) -> list[object]:
+    """A key for each. Every site is looked at on its own, as it would be on its own machine.
+
+    Args:
+        may_come_later: Whether a table of labels may yet bring the chosen column.
+    """
     if choice == NO_GROUPS:
         return list(range(len(entries)))
     by_site: dict[str | None, list[Entry]] = defaultdict(list)
@@ -26,7 +32,7 @@ def groups_of(entries: Sequence[Entry], choice: str | None, notes: list[str]) ->
         file = entry.item.file if isinstance(entry.item, Frame) else None
         key = ways[entry.site][1](entry) or file
         keys.append((entry.site, key) if key else row)
-    if choice not in (None, BY_FOLDER) and not any(entry.group for entry in entries):
+    if choice not in (None, BY_FOLDER) and not may_come_later and not any(e.group for e in entries):
         raise UsageError(
             f"--data.group {choice} is no column with values: name one, folder or none"
         )

@@ -4,11 +4,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedssl.data.images import UNLABELLED
+from fedssl.data.images import UNLABELLED, Target
 from fedssl.runtime.text import listed
 
 # A name of an earlier group counts before one of a later group, as in train_dev.
@@ -45,6 +46,7 @@ class Hints:
     sites: bool = False
     encoding: str | None = None
     group: str | None = None
+    has_targets: bool = False
 
 
 class Embedded(NamedTuple):
@@ -93,6 +95,7 @@ class Listing:
 
     Attributes:
         keys: By which a stored split knows them.
+        values: Their findings and numbers. The labels then only guide the splits.
     """
 
     items: Sequence[Item]
@@ -100,6 +103,7 @@ class Listing:
     groups: np.ndarray | None = None
     sites: np.ndarray | None = None
     keys: np.ndarray | None = None
+    values: np.ndarray | None = None
 
     @classmethod
     def of(cls, images: Any, labels: np.ndarray, groups: np.ndarray | None = None) -> "Listing":
@@ -110,7 +114,8 @@ class Listing:
 
     def take(self, rows: np.ndarray) -> "Listing":
         more = (
-            None if each is None else each[rows] for each in (self.groups, self.sites, self.keys)
+            None if each is None else each[rows]
+            for each in (self.groups, self.sites, self.keys, self.values)
         )
         return Listing([self.items[row] for row in rows], self.labels[rows], *more)
 
@@ -122,6 +127,8 @@ class Source:
     Attributes:
         notes: What was assumed or left out, for the user to read.
         root: The folder that its files are under.
+        tables: Its own, which may have columns to predict.
+        columns: Those that are predicted, each with its kind as in `--data.targets`.
     """
 
     splits: dict[str, Listing]
@@ -130,6 +137,9 @@ class Source:
     sites: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     root: str = "."
+    tables: list[Path] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
 
 
 class Entry(NamedTuple):
@@ -151,7 +161,7 @@ class Entry(NamedTuple):
 
 def with_classes(source: Source, classes: Sequence[str] | None) -> Source:
     """The source with these classes in place of its own; images of any other lose their label."""
-    if classes is None:
+    if classes is None or source.targets:
         return source
     position = {class_key(name): index for index, name in enumerate(classes)}
     labels = np.array(

@@ -6,9 +6,11 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from fedssl.data.sources.columns import find_columns
+from fedssl.data.sources.columns import as_name, find_columns
 from fedssl.data.sources.listing import Hints, Source
 from fedssl.data.sources.table import Table
 from fedssl.errors import UsageError
@@ -28,7 +30,7 @@ def read_manifest(path: Path, hints: Hints) -> Source:
     add_manifest(table := Table(hints), path)
     # Sorting a sheet must not change which images are held out.
     table.entries.sort(key=lambda entry: str(entry.item))
-    return table.source(path)
+    return replace(table.source(path), tables=[path])
 
 
 def add_manifest(table: Table, path: Path) -> None:
@@ -69,35 +71,68 @@ def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _csv_rows(text: str, path: Path, table: Table) -> Rows:
+def read_sheet(
+    path: Path, encoding: str | None, notes: list[str]
+) -> tuple[list[str], Iterator[tuple[str, list[str]]]]:
+    """Its header, and each line that has anything: where it is, and a cell for each column."""
+    if not path.is_file():
+        raise UsageError(f"{path} is no file: check --data.labels")
+    text = _read_text(path, encoding, notes)
+    if path.suffix.lower() != ".jsonl":
+        return _sheet(text, path)
+    objects = list(_objects(text, path))
+    header = list({name: None for _, own in objects for name in own})
+    cells = ((place, [_as_cell(own.get(name)) for name in header]) for place, own in objects)
+    return header, cells
+
+
+def _as_cell(value: object) -> str:
+    return "|".join(map(str, value)) or "none" if isinstance(value, list) else as_name(value) or ""
+
+
+def _sheet(text: str, path: Path) -> tuple[list[str], Iterator[tuple[str, list[str]]]]:
     skipped, delimiter, header = _find_header(text, path)
+
+    def lines() -> Iterator[tuple[str, list[str]]]:
+        rest = itertools.islice(io.StringIO(text, newline=""), skipped, None)
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
+        try:
+            for row in reader:
+                cells = [cell.strip() for cell in row] + [""] * (len(header) - len(row))
+                if not any(cells) or row == header or row[0].startswith("# "):
+                    continue
+                place = f"line {skipped + reader.line_num} of {path}"
+                if any(cells[len(header) :]):
+                    raise UsageError(
+                        f"{place} has more cells than the header: quote any with {delimiter!r}"
+                    )
+                yield place, cells
+        except csv.Error as error:
+            raise UsageError(f"{path} is not valid CSV ({error}): check its quotes") from error
+
+    return header, lines()
+
+
+def _csv_rows(text: str, path: Path, table: Table) -> Rows:
+    header, lines = _sheet(text, path)
     columns = table.use_columns(header)
-    lines = itertools.islice(io.StringIO(text, newline=""), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = {role: row[at].strip() if at < len(row) else "" for role, at in columns.items()}
-            if not any(cells.values()) or row == header or row[0].startswith("# "):
-                continue
-            place = f"line {skipped + reader.line_num} of {path}"
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise UsageError(
-                    f"{place} has more cells than the header: quote any that holds {delimiter!r}"
-                )
-            yield place, cells
-    except csv.Error as error:
-        raise UsageError(f"{path} is not valid CSV ({error}): check its quotes") from error
+    rows = ((place, {role: row[at] for role, at in columns.items()}) for place, row in lines)
+    return ((place, cells) for place, cells in rows if any(cells.values()))
+
+
+def _objects(text: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+        if line.strip():
+            place = f"line {number} of {path}"
+            try:
+                yield place, dict(json.loads(line).items())
+            except (ValueError, AttributeError) as error:
+                raise UsageError(f'{place} is no JSON object: write {{"path": ...}}') from error
 
 
 def _json_rows(text: str, path: Path, table: Table) -> Rows:
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        if not line.strip():
-            continue
-        place = f"line {number} of {path}"
-        try:
-            header, values = zip(*json.loads(line).items(), strict=True)
-        except (ValueError, AttributeError) as error:
-            raise UsageError(f'{place} is no JSON object: write {{"path": ...}}') from error
+    for place, own in _objects(text, path):
+        header, values = list(own), list(own.values())
         columns = table.use_columns(header)
         cells = {role: values[at] for role, at in columns.items() if values[at] is not None}
         if isinstance(cells.get("image"), dict):  # as Dataset.to_json writes an image

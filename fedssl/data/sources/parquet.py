@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedssl.data.sources.columns import find_columns
+from fedssl.data.sources.columns import as_name, find_columns
 from fedssl.data.sources.listing import Embedded, Hints, Item, Source, split_named_in
 from fedssl.data.sources.table import Table
 from fedssl.data.sources.walking import Tree
@@ -86,6 +86,14 @@ def add_file(
     for row, item in enumerate(items):
         own = shared | {role: column[row] for role, column in cells.items()}
         table.add(item, own, Embedded(str(path), "", row), split, numbering)
+
+
+def plain_columns(path: Path) -> dict[str, list[str]]:
+    """Those that hold a number or a word for each row, as text."""
+    with _opened(path) as file:
+        kinds = (pa.types.is_primitive, pa.types.is_string)
+        names = [field.name for field in file.schema if any(fits(field.type) for fits in kinds)]
+        return {name: [as_name(c) or "" for c in file.read(name).to_pylist()] for name in names}
 
 
 def contents(items: Sequence[Embedded]) -> Iterator[bytes | np.ndarray]:

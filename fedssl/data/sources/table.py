@@ -1,8 +1,8 @@
 """Rows of images with a label, a client and a split. Every source that has rows gives them here."""
 
 import functools
+import itertools
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,10 +20,11 @@ from fedssl.data.sources.listing import (
     split_named_in,
 )
 from fedssl.data.sources.tabulating import tabulate
+from fedssl.data.sources.walking import Tree, each_image
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
-_MOST_DECIMALS = 20
+_MOST_SEARCHED = 2_000_000
 
 
 class Table:
@@ -44,6 +45,7 @@ class Table:
         self._blanks: set[str] = set()
         self._unused: dict[str, None] = {}
         self._names_in = functools.cache(_names_in)
+        self._below = functools.cache(_images_below)
 
     def numbering(self, class_names: Sequence[object]) -> int:
         """What `add` takes, for rows whose labels are positions among these names."""
@@ -92,13 +94,16 @@ class Table:
         for part in file.parts:
             names = self._names_in(found)
             found /= names.get(part) or names.get(name_key(part).lower(), part)
-        return str(found) if os.path.isfile(found) else None  # noqa: PTH113
+        if os.path.isfile(found):  # noqa: PTH113
+            return str(found)
+        files = self._below(folder).get(class_key(cell), [])
+        if len(files) > 1:
+            raise UsageError(f"{cell} may be {files[0]} or {files[1]}: give its path")
+        return files[0] if files else None
 
     def source(self, title: object) -> Source:
         entries, classes = self.matched()
-        source = tabulate(entries, self.hints.group, classes)
-        if classes is None:
-            _check_classes(source.classes, title)
+        source = tabulate(entries, self.hints, classes)
         if classes is None and (split := _counted_apart(source)):
             self.notes.append(
                 f"The {split} labels are bare numbers that stop before training's do. They are "
@@ -118,10 +123,10 @@ class Table:
             notes.append(
                 "The label None counts as a class: empty those cells if it means no label."
             )
-        if self._unused:
+        if self._unused and not self.hints.has_targets:
             notes.append(
                 f"{title} has columns that are not used: {listed([*map(repr, self._unused)], 20)}. "
-                "Those used are the image, label, client, split and group."
+                "To predict some, name them in --data.targets."
             )
         return notes
 
@@ -177,16 +182,6 @@ class Table:
         return declared
 
 
-def _check_classes(classes: Sequence[str], title: object) -> None:
-    findings = Counter(part.strip() for name in classes for part in re.split("[|;]", name))
-    for name in classes:
-        if len(parts := re.split("[|;]", name)) > 1 and any(findings[p.strip()] > 1 for p in parts):
-            raise UsageError(f"{title} has several findings in the label {name!r}: give it one")
-    decimals = [name for name in classes if re.fullmatch(r"-?\d*[.,]\d+([eE][-+]?\d+)?", name)]
-    if len(decimals) > _MOST_DECIMALS:
-        raise UsageError(f"{title} has numbers as labels, such as {listed(decimals)}: give classes")
-
-
 def _counted_apart(source: Source) -> str | None:
     """A split whose labels are 0, 1, ... and fewer than the classes."""
     if source.classes != list(map(str, range(len(source.classes)))):
@@ -202,3 +197,12 @@ def _names_in(folder: Path) -> dict[str, str]:
     """Each name under itself, and under its caseless form."""
     names = [path.name for path in folder.glob("*")]
     return {name_key(name).lower(): name for name in names} | {name: name for name in names}
+
+
+def _images_below(folder: Path) -> dict[str, list[str]]:
+    """By their names, with and without the suffix, for a table that has only those."""
+    found = defaultdict(list)
+    for file in itertools.islice(each_image(Tree(folder)), _MOST_SEARCHED):
+        for name in {Path(file).name, Path(file).stem}:
+            found[class_key(name)].append(file)
+    return found

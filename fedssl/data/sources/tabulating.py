@@ -8,14 +8,14 @@ import numpy as np
 from fedssl.data.images import UNLABELLED
 from fedssl.data.sources.contents import opened_up
 from fedssl.data.sources.grouping import groups_of
-from fedssl.data.sources.listing import Entry, Listing, Source, class_key, in_order, name_key
+from fedssl.data.sources.listing import Entry, Hints, Listing, Source, class_key, in_order, name_key
 from fedssl.runtime.text import listed
 
 
 def tabulate(
-    entries: Sequence[Entry], group: str | None, classes: Sequence[str] | None = None
+    entries: Sequence[Entry], hints: Hints, classes: Sequence[str] | None = None
 ) -> Source:
-    """`group` is the user's choice, and `classes` fixes their order, if they are known."""
+    """`classes` fixes their order, if they are known."""
     notes: list[str] = []
     entries = opened_up(entries, notes)
     site_names, site_of = _number((entry.site for entry in entries), "sites", name_key, notes)
@@ -24,7 +24,10 @@ def tabulate(
     else:  # two of a set's classes may share a name, so its labels are their positions
         label_of = {str(position): position for position in range(len(classes))}
     numbers: dict[object, int] = {}
-    groups = [numbers.setdefault(key, len(numbers)) for key in groups_of(entries, group, notes)]
+    groups = [
+        numbers.setdefault(key, len(numbers))
+        for key in groups_of(entries, hints.group, hints.has_targets, notes)
+    ]
     whole = Listing(
         [entry.item for entry in entries],
         np.array([label_of.get(entry.label or "", UNLABELLED) for entry in entries], np.int64),

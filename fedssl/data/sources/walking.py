@@ -28,7 +28,9 @@ _UNREAD = {
 # What to do about each kind of file that is left out.
 REMEDIES = {
     **dict.fromkeys(_UNREAD, "convert them to PNG, JPEG or TIFF"),
-    **dict.fromkeys([".csv", ".jsonl"], "to use a manifest, give its own path"),
+    **dict.fromkeys(
+        [".csv", ".jsonl"], "name their columns in --data.targets, or give one as the source"
+    ),
     **dict.fromkeys([".zip", ".tar"], "unpack any that holds images"),
     **dict.fromkeys(TABLE_SUFFIXES, "give their own folder, and name their images img or image"),
     ".dcm": 'pip install pydicom, or ".[dicom]"',
@@ -47,6 +49,7 @@ class Tree:
 
     Attributes:
         metadata: The files that describe images, as in a Hugging Face image folder.
+        sheets: The CSV files, which may hold labels.
         unread: A count of the files that are left out, by suffix, with the tables until they
             are read.
     """
@@ -55,6 +58,7 @@ class Tree:
     images: list[Names] = field(default_factory=list)
     tables: list[Names] = field(default_factory=list)
     metadata: list[Names] = field(default_factory=list)
+    sheets: list[Names] = field(default_factory=list)
     unread: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
@@ -98,6 +102,8 @@ def walk(root: Path, by_site: bool = False) -> Tree:
         for name, kind in kinds.items():
             if kind in lists:
                 lists[kind].append((*above, name))
+            if kind == ".csv" or name == "metadata.csv":
+                tree.sheets.append((*above, name))
             if kind == "broken link":
                 bare.append((*above, name))
             elif kind in REMEDIES and not (kind == ".dcm" and dicom):

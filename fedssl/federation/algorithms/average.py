@@ -27,6 +27,9 @@ class FederationView(Protocol):
     server_state: Weights
     clients: list[Client]
 
+    @property
+    def clients_per_round(self) -> int: ...
+
     def model_with(self, weights: Weights, client: int = 0) -> Method: ...
 
     def client_model(self, client: Client) -> Method: ...

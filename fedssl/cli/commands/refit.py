@@ -1,0 +1,87 @@
+"""`fedssl refit`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedssl.callbacks.doubts import Doubts
+from fedssl.cli.commands.base import Command
+from fedssl.cli.commands.inputs import as_trained, shipped_model
+from fedssl.errors import UsageError
+from fedssl.models import save_encoder
+from fedssl.options.layers import Layer
+from fedssl.run.building import configure, make_run
+from fedssl.storage import RunFolder
+
+# A new class, site or kind of label must not be held to what the run had.
+_NOT_KEPT = ("data.classes", "data.label_fraction", "data.keep", "data.proxy", "data.public_")
+_KEPT = ("data.", "classifier.", "seed", "secure_", "wandb.mode")
+
+
+@dataclass
+class Refit(Command):
+    """Fit a new classifier on a run's encoder, for more labels, classes or sites.
+
+    Args:
+        out: The folder of the new run.
+    """
+
+    shares = (*_KEPT, "wandb.", "partition", "probe.labels", "accelerator", "report")
+
+    out: str | None = None
+
+    def run(self, paths: list[str], layers: list[Layer]) -> int:
+        old, new = RunFolder(paths[0]), RunFolder(self.out)
+        encoder, classifier = shipped_model(paths[0])
+        new.check_unused()
+        stored = old.read_flags() if old.summary.is_file() else as_trained(encoder)
+        kept = {
+            f: v for f, v in stored.items() if f.startswith(_KEPT) and not f.startswith(_NOT_KEPT)
+        }
+        typed = {flag: text for layer in layers for flag, text in layer.items()}
+        if "data.source" not in typed and (old.sites.exists() or "data.source" not in kept):
+            raise UsageError(f"{paths[0]} does not say where its images are: give --data.source")
+        if old.sites.exists():  # its splits stayed at the sites
+            kept.pop("data.split", None)
+        if kept.get("classifier.epsilon", "null") != "null" and "classifier.epsilon" not in typed:
+            raise UsageError("a refit spends a budget anew: give --classifier.epsilon, or null")
+        if typed.get("classifier.epsilon", "null") != "null" and not _is_private_or_frozen(stored):
+            raise UsageError(
+                f"--classifier.epsilon cannot cover the encoder of {paths[0]}, which learned from "
+                "the images: train with --adapter Frozen"
+            )
+        has_sites = stored.get("partition") == "Natural"
+        kept |= {"partition": "Natural"} if has_sites else {"partition.clients": "1"}
+        kept |= {
+            "secure_aggregation": kept.get("secure_aggregation", "false") if has_sites else "false"
+        }
+        kept |= {"adapter": "Frozen", "rounds": "1", "participation": "1", "keep_best": "null"}
+        kept |= {
+            "classifier.enabled": "true",
+            "classifier.alone": "false",
+            "method.hidden_dim": "4",
+        }
+        try:
+            new.path.mkdir(parents=True, exist_ok=True)
+            save_encoder(encoder, new.start)
+        except OSError as error:
+            raise UsageError(f"cannot write to {new.path} ({error}): change --out") from error
+        starts = [new.start, *[old.start] * (classifier is None and old.start.exists())]
+        kept["encoder"] = str(new.start)
+        kept["candidates"] = json.dumps([{"encoder": str(start)} for start in starts])
+        try:
+            run = make_run(configure([kept, *layers, {"out": str(new.path)}]), only_classifier=True)
+            if not (classifiers := run.classifiers()):
+                raise UsageError("the images have no labels of two classes: give --data.labels")
+        except UsageError:
+            new.start.unlink()
+            raise
+        run.callbacks.append(Doubts(classifiers[0], Path(new.path, "doubts.csv")))
+        return run.train()
+
+
+def _is_private_or_frozen(stored: Layer) -> bool:
+    budgets = (stored.get(f"privacy.{name}", "null") for name in ("epsilon", "noise_multiplier"))
+    return stored.get("adapter", "Frozen") == "Frozen" or any(
+        b not in ("null", "0.0") for b in budgets
+    )

@@ -1,0 +1,267 @@
+"""What is to be predicted: one class an image, or several findings and numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedssl.data.holding_out import joined
+from fedssl.data.images import UNLABELLED, Target
+from fedssl.data.sources.columns import as_label, as_name, as_site, plain_name
+from fedssl.data.sources.label_tables import GROUP, LABEL, Finder, Row, embedded_rows, rows_of
+from fedssl.data.sources.listing import Hints, Listing, Source, class_key, in_order
+from fedssl.data.sources.manifest import read_sheet
+from fedssl.errors import UsageError
+from fedssl.runtime.text import listed
+
+CLASSES, FINDINGS, FINDING, NUMBER = KINDS = "classes", "findings", "finding", "number"
+_MOST_GRADES, _MOST_TARGETS = 20, 1000
+_YES, _NO = (
+    ("1", "true", "yes", "y", "x", "wahr", "ja"),
+    ("0", "false", "no", "n", "falsch", "nein"),
+)
+_NOTHING = ("none", "no finding", "no findings")
+Column = tuple[str, str | None]
+
+
+def columns_in(given: str | Sequence[str] | None) -> list[Column]:
+    """Each name with its kind, if that follows it after a colon."""
+    texts = given.split(",") if isinstance(given, str) else given or ()
+    parts = [text.strip().rpartition(":") for text in texts if text.strip()]
+    return [
+        (name, kind) if kind in KINDS and name else (name + mark + kind, None)
+        for name, mark, kind in parts
+    ]
+
+
+def targets_for(columns: Sequence[Column], names: Sequence[str]) -> list[Target]:
+    """Without a look at any table. `names` are those of the findings, if they share one cell."""
+    if len(columns) == 1 and columns[0][1] in (None, CLASSES, FINDINGS):
+        return [Target(name) for name in names if columns[0][1] == FINDINGS]
+    return [Target(name, kind == NUMBER) for name, kind in columns]
+
+
+def with_targets(
+    source: Source,
+    tables: Sequence[Path],
+    columns: Sequence[Column],
+    names: Sequence[str] | None,
+    hints: Hints,
+) -> Source:
+    """The source with the tables' labels over its own, read as classes or as targets.
+
+    Args:
+        names: The run's classes or findings, if it states them.
+    """
+    if not (tables or columns or _kind_of(source.classes, LABEL) != CLASSES):
+        return source
+    whole, notes = joined(list(source.splits.values())), list(source.notes)
+    wanted = {plain_name(name) for name, _ in columns}
+    own_tables = [path for path in source.tables if wanted and _has_any(path, wanted, hints)]
+    offered, rows = (
+        _read(whole, [*own_tables, *tables], hints, notes) if tables or columns else ([], [])
+    )
+    offered = offered or [n for p in source.tables for n in _header(p, hints) if columns]
+    keys = [plain_name(name) for name, _ in columns] or [_obvious(rows, offered, bool(tables))]
+    if keys == ["label"] and "label" not in map(plain_name, offered):
+        keys = [LABEL]
+    for name, kind in columns:
+        if not kind and plain_name(name) not in map(plain_name, offered) and keys != [LABEL]:
+            raise UsageError(
+                f"--data.targets {name} is no column: choose among {listed(offered, 20) or 'none'}"
+            )
+    cells, places = _cells(rows, keys, len(whole))
+    if keys == [LABEL] or not columns:  # the source's own labels stay where no table has one
+        own = np.array([*source.classes, None], object)[whole.labels]
+        cells[:, 0] = np.where(cells[:, 0] == None, own, cells[:, 0])  # noqa: E711
+    columns = columns or [(next((n for n in offered if plain_name(n) == keys[0]), "label"), None)]
+    alone = len(columns) == 1
+    columns = [
+        (name, kind or _kind_of(set(filter(None, own)), name, alone))
+        for (name, kind), own in zip(columns, cells.T, strict=True)
+    ]
+    whole = replace(whole, groups=_regrouped(whole, rows, hints, notes))
+    source = replace(source, notes=notes, columns=[f"{name}:{kind}" for name, kind in columns])
+    if columns[0][1] == CLASSES:
+        return _as_classes(source, whole, cells[:, 0])
+    return _as_targets(source, whole, columns, cells, places, names)
+
+
+def _header(path: Path, hints: Hints) -> list[str]:
+    """Empty for a file that lists no images."""
+    try:
+        return read_sheet(path, hints.encoding, [])[0]
+    except UsageError:
+        return []
+
+
+def _has_any(path: Path, columns: set[str], hints: Hints) -> bool:
+    return not columns.isdisjoint(map(plain_name, _header(path, hints)))
+
+
+def _read(
+    whole: Listing, tables: Sequence[Path], hints: Hints, notes: list[str]
+) -> tuple[list[str], list[tuple[int, Row]]]:
+    if not tables:
+        return embedded_rows(whole.items)
+    finder, offered, rows = Finder(whole.items), dict[str, None](), list[tuple[int, Row]]()
+    for path in tables:
+        names, own = rows_of(path, finder, hints.encoding, hints.group, notes)
+        offered, rows = offered | dict.fromkeys(names), rows + list(own)
+    return list(offered), rows
+
+
+def _obvious(rows: Sequence[tuple[int, Row]], offered: Sequence[str], are_given: bool) -> str:
+    if not are_given or not rows or any(LABEL in row.cells for _, row in rows):
+        return LABEL
+    if len(offered) != 1:
+        choices = listed(list(offered), 20) or "none"
+        raise UsageError(f"--data.labels has no label column: give --data.targets, from {choices}")
+    return plain_name(offered[0])
+
+
+def _cells(
+    rows: Sequence[tuple[int, Row]], keys: Sequence[str], images: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """And where each was read. A later table corrects an earlier one."""
+    cells, places = np.full((2, images, len(keys)), None)
+    for image, row in rows:
+        for column, key in enumerate(keys):
+            text = row.cells.get(key)
+            # Only among numbers is -1 a value.
+            if (cell := "-1" if as_name(text) == "-1" and key != LABEL else as_label(text)) is None:
+                continue
+            before, place = cells[image, column], places[image, column]
+            if (
+                before
+                and class_key(before) != class_key(cell)
+                and _file_of(place) == _file_of(row.place)
+            ):
+                raise UsageError(f"{row.place} says {cell} where {place} says {before}: keep one")
+            cells[image, column], places[image, column] = cell, row.place
+    return cells, places
+
+
+def _file_of(place: str) -> str:
+    return place.partition(" of ")[2]
+
+
+def _kind_of(values: Iterable[str], column: str, is_alone: bool = True) -> str:
+    values = list(values)
+    numbers = [_number(value) for value in values]
+    if not is_alone:
+        is_binary = all(value.lower() in (*_YES, *_NO, "-1") for value in values)
+        return FINDING if is_binary or np.isnan(numbers).mean() > 0.5 else NUMBER
+    parts = Counter(class_key(part) for value in values for part in _findings_in(value))
+    if any(
+        len(own := _findings_in(v)) > 1 and max(parts[class_key(p)] for p in own) > 1
+        for v in values
+    ):
+        return FINDINGS
+    decimals = sum(not number.is_integer() for number in numbers if np.isfinite(number))
+    is_measured = decimals > _MOST_GRADES or (
+        column not in (LABEL, "label") and len(values) > _MOST_GRADES
+    )
+    return NUMBER if is_measured and np.isnan(numbers).mean() < 0.1 else CLASSES
+
+
+def _as_classes(source: Source, whole: Listing, cells: np.ndarray) -> Source:
+    classes = in_order((cell for cell in cells if cell and cell != "-1"), class_key)
+    if set(classes) == set(source.classes):
+        classes = source.classes
+    position = {class_key(name): place for place, name in enumerate(classes)}
+    labels = np.array([position.get(class_key(cell or ""), UNLABELLED) for cell in cells], np.int64)
+    return _cut(replace(source, classes=classes), replace(whole, labels=labels))
+
+
+def _as_targets(
+    source: Source,
+    whole: Listing,
+    columns: Sequence[Column],
+    cells: np.ndarray,
+    places: np.ndarray,
+    names: Sequence[str] | None,
+) -> Source:
+    if columns[0][1] == FINDINGS:
+        found = [
+            {class_key(part): part for part in _findings_in(cell or "")} for cell in cells[:, 0]
+        ]
+        names = names or in_order((name for own in found for name in own.values()), class_key)
+        values = np.array([[class_key(name) in own for name in names] for own in found], np.float32)
+        values[cells[:, 0] == None] = np.nan  # noqa: E711
+    else:
+        values = np.full(cells.shape, np.nan, np.float32)
+        for image, column in zip(*cells.nonzero(), strict=True):
+            place = places[image, column] or str(whole.items[image])
+            values[image, column] = _value(cells[image, column], columns[column], place)
+    if len(targets := targets_for(columns, names or ())) > _MOST_TARGETS:
+        raise UsageError(
+            f"there are {len(targets)} targets, over the limit of {_MOST_TARGETS}: name fewer"
+        )
+    # Held-out splits keep the share of each image's rarest finding.
+    is_found = (values == 1) & [not target.is_number for target in targets]
+    rarest = np.where(is_found, is_found.sum(0), np.inf).argmin(1) + 1
+    labels = np.where(np.isnan(values).all(1), UNLABELLED, rarest * is_found.any(1))
+    return _cut(
+        replace(source, classes=[], targets=targets), replace(whole, labels=labels, values=values)
+    )
+
+
+def _value(cell: str, column: Column, place: str) -> float:
+    name, kind = column
+    if kind == NUMBER and np.isfinite(number := _number(cell)):
+        return number
+    if kind == FINDING and cell.lower() in (*_YES, *_NO, "-1"):
+        return np.nan if cell == "-1" else float(cell.lower() in _YES)
+    wanted = "a number" if kind == NUMBER else "1 or 0"
+    raise UsageError(f"{place} has {cell!r} for {name}: write {wanted}, or leave it empty")
+
+
+def _number(cell: str) -> float:
+    """With a point or a comma before its decimals."""
+    is_plain = re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?", cell)
+    return float(cell.replace(",", ".")) if is_plain else np.nan
+
+
+def _findings_in(cell: str) -> list[str]:
+    parts = (part.strip() for part in re.split("[|;]", cell))
+    return [part for part in parts if part and part.lower() not in _NOTHING]
+
+
+def _regrouped(
+    whole: Listing, rows: Sequence[tuple[int, Row]], hints: Hints, notes: list[str]
+) -> np.ndarray | None:
+    """A table's column of patients joins the groups that are known."""
+    named = {
+        image: class_key(name) for image, row in rows if (name := as_site(row.cells.get(GROUP)))
+    }
+    if not named or hints.group == "none":
+        return whole.groups
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    groups = np.arange(len(whole)) if whole.groups is None else whole.groups
+    sites, numbers = (
+        np.zeros(len(whole)) if whole.sites is None else whole.sites,
+        dict[object, int](),
+    )
+    theirs = [
+        numbers.setdefault((sites[image], name), len(numbers)) for image, name in named.items()
+    ]
+    size = int(groups.max()) + 1
+    links = np.ones(len(theirs)), (groups[list(named)], size + np.array(theirs))
+    merged = connected_components(coo_array(links, (size + len(numbers),) * 2), directed=False)[1][
+        groups
+    ]
+    if len(set(merged)) < len(set(groups)):
+        notes.append(f"By the table's column, the images form {len(set(merged))} groups.")
+    return merged
+
+
+def _cut(source: Source, whole: Listing) -> Source:
+    ends = np.cumsum(list(map(len, source.splits.values())))
+    parts = map(whole.take, np.split(np.arange(len(whole)), ends[:-1]))
+    return replace(source, splits=dict(zip(source.splits, parts, strict=True)))

@@ -1,0 +1,75 @@
+"""`--candidates`: the labels choose what a run starts from."""
+
+import json
+import math
+from collections.abc import Callable
+
+from fedssl.classifier.census import WouldIsolate
+from fedssl.classifier.panel import Panel
+from fedssl.classifier.site_half import SiteHalf
+from fedssl.evaluation.features import Features
+from fedssl.exchange.series import SiteLeft
+from fedssl.federation import Federated
+from fedssl.options.layers import Layer
+from fedssl.reporting.tables import render
+from fedssl.run.config import Config
+from fedssl.run.settings import classifier_of
+from fedssl.runtime.ranks import Ranks
+from fedssl.runtime.schedules import Progress
+from fedssl.runtime.seeding import seeded
+
+Configure = Callable[[list[Layer]], Config]
+# Only the labelled images are read, and nothing trains.
+_FOR_A_TRIAL = {"adapter": "Frozen", "data.unlabelled": "2", "classifier.self_training": "0"}
+_FOR_A_TRIAL |= {"classifier.steps": "0", "data.keep": "1", "participation": "1"}
+
+
+def chosen(config: Config, configure: Configure, make: Callable[[Config], Federated]) -> Config:
+    """The config of the candidate whose labels, each left out in turn, have the least loss.
+
+    Args:
+        make: Gives a config's federation, wherever its sites are.
+    """
+    if not config["candidates"]:
+        return config
+    layers: dict[str, list[Layer]] = {}
+    for candidate in config["candidates"]:
+        own = layers_with(config, candidate)
+        values = configure(own).values()
+        layers.setdefault(" ".join(f"--{flag} {values[flag]}" for flag in candidate), own)
+    if len(layers) == 1 or config.is_changed("privacy") or config["classifier.epsilon"]:
+        return configure(next(iter(layers.values())))  # the choice would be outside the budget
+    losses = {}
+    for name, own in layers.items():
+        with seeded(config["seed"], "constructors"):
+            losses[name] = loss = _loss(trial := configure([*own, _FOR_A_TRIAL]), make(trial))
+        if math.isnan(loss):
+            print("There are no labels to choose among --candidates by, so the first is taken.")
+            return configure(next(iter(layers.values())))
+    ranking = sorted(layers, key=losses.__getitem__)
+    table = [["candidate", "left-out loss"], *([name, f"{losses[name]:.3f}"] for name in ranking)]
+    if config.make("hardware").is_first_rank():
+        print(f"The labels choose the first of these:\n{render(table)}", flush=True)
+    return configure(layers[ranking[0]])
+
+
+def layers_with(config: Config, candidate: dict[str, object]) -> list[Layer]:
+    """Its flags come right after the file that lists it, so that later ones still count."""
+    place = max(k for k, layer in enumerate(config.layers) if "candidates" in layer)
+    own = {flag: v if isinstance(v, str) else json.dumps(v) for flag, v in candidate.items()}
+    return [*config.layers[: place + 1], own | {"candidates": "null"}, *config.layers[place + 1 :]]
+
+
+def _loss(config: Config, run: Federated) -> float:
+    classifier = classifier_of(config)
+    if not classifier.applies_to(run):
+        return math.nan
+    run.to(config.make("hardware").device_type).prepare(Ranks(device=run.device), 1)
+    run.open_sites()
+    features = Features(run.method.encoder, run.data, is_kept=True)  # type: ignore[arg-type]
+    half = SiteHalf(run, features, classifier.choices(run), is_tested=False)  # type: ignore[arg-type]
+    try:
+        fitted = Panel().fit(half, Progress(0, 1), is_whole=False)
+    except (SiteLeft, WouldIsolate):
+        return math.inf
+    return fitted.loss if fitted else math.nan

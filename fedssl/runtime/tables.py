@@ -1,0 +1,21 @@
+"""CSV files that a spreadsheet opens safely."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedssl.runtime.files import replacing
+from fedssl.runtime.text import for_spreadsheet
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    cells = ([for_spreadsheet(str(cell)) for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(cells)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    with replacing(path) as file:
+        file.write(as_csv(rows))
