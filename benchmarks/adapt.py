@@ -4,6 +4,7 @@ import runpy
 import statistics
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from jsonargparse import auto_cli
 from sklearn.linear_model import LogisticRegressionCV
@@ -39,6 +40,7 @@ def main(
         flags: More flags of train. Give other ones another `out`.
         tuning: Whether to score on held-out training images, as one must to choose settings.
     """
+    torch.set_float32_matmul_precision("medium")  # oneDNN, which on AMD is much faster than MKL
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))
     columns: dict[str, list[dict[str, float]]] = {}
     for source in sources:
@@ -60,7 +62,7 @@ def main(
 
 def _measured(folder: Path, flags: list[str], adapting: bool) -> dict[str, float]:
     guide = _finished(folder, "guide", flags)
-    size = fedssl.load_encoder(guide.path).image_size
+    size = fedssl.load_encoder(folder / "guide").image_size
     shares = {
         "scikit-learn, pooled": _scikit_learn(folder / "sites"),
         "The guide": guide.results["classifier/accuracy"],

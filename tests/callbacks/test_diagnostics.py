@@ -89,7 +89,8 @@ def test_accuracy_by_client_and_skew_by_hand():
     members = np.split(np.arange(8), [2, 6])
 
     def scores(sites):
-        data = SimpleNamespace(train=ImageSet(None, held), test=ImageSet(None, labels, sites))
+        splits = {"train": ImageSet(None, held), "test": ImageSet(None, labels, sites)}
+        data = SimpleNamespace(targets=[], **splits)
         assignment = fedssl.Assignment(members, is_natural=True)
         tests = [ClientTest.of(member, data, assignment) for member in range(3)]
         return [test.score(is_right[test.rows]) for test in tests]

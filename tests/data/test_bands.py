@@ -112,7 +112,7 @@ def test_one_bright_pixel_does_not_make_a_fourth_band_alpha():
     (glaring := scaled(DIM_FOURTH, 255, "u1"))[0, 0, 3] = 255
     pixels, data = read(tiff(scaled(DIM_FOURTH, 255, "u1")), tiff(glaring))
     assert is_close(pixels[1], COLOUR)
-    assert data.spec().reading == {"alpha": False}
+    assert data.spec().reading == {"alpha": False, "fit": "stretch"}
 
 
 def test_a_true_alpha_holds_for_the_whole_set_even_in_a_file_that_is_nowhere_opaque():
@@ -303,12 +303,13 @@ def test_turns_and_flips_give_the_eight_symmetries_and_bands_keep_their_ratios()
 
 def test_a_sideways_uncompressed_tiff_that_is_not_square_is_not_scrambled():
     upright = scaled(np.pad(RAMP, [(0, 0), (8, 8)]), 255, "u1")
-    assert is_close(read(tiff(np.rot90(upright), extratags=[(274, "H", 1, 6)]))[0][0], GREY)
+    sideways = tiff(np.rot90(upright), extratags=[(274, "H", 1, 6)])
+    assert is_close(read(sideways, fit="crop")[0][0], GREY)
 
 
 def test_stretching_keeps_the_sides_that_cropping_loses():
     wide = png(np.pad(np.zeros((SIDE, 60), np.uint8), [(0, 0), (30, 30)], constant_values=255))
-    assert read(wide)[0].max() == 0
-    pixels, data = read(wide, fit="stretch")
+    assert read(wide, fit="crop")[0].max() == 0
+    pixels, data = read(wide)
     assert (pixels[0, 0, :, 0] > 127).tolist() == [True] * 10 + [False] * 20 + [True] * 10
     assert data.spec().reading == {"fit": "stretch"}

@@ -1,0 +1,118 @@
+"""The figures of docs/labels.md and of the private classifier: `python -m benchmarks.labels`."""
+
+import statistics
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+from jsonargparse import auto_cli
+from torch import Tensor
+
+import fedssl
+from fedssl.classifier.fitted import Choices, Fitted
+from fedssl.classifier.head import fit_head
+from fedssl.classifier.private import PrivateAnswerer, fit_privately
+from fedssl.classifier.suggesting import choose
+from fedssl.classifier.sums import Answerer
+from fedssl.evaluation.features import Features, embed
+from fedssl.evaluation.risk import Labelled
+
+_COUNTS = (50, 100, 150, 200)
+
+
+def suggested(runs: dict[str, str], picture: str = "docs/images/suggested.png") -> None:
+    """Accuracy against labels, in batches of 50. Each of 5 seeds draws four fifths of the images.
+
+    Args:
+        runs: For each labelled set, as --data.source, a run whose encoder was adapted to it.
+    """
+    figure, plots = plt.subplots(1, len(runs), figsize=(8, 3), squeeze=False, layout="constrained")
+    for plot, (source, run) in zip(plots[0], runs.items(), strict=True):
+        train, test = _features(source, run, 2000)
+        for name in ("suggested", "random"):
+            curves = torch.tensor([_curve(train, test, name == "random", s) for s in range(5)])
+            plot.errorbar(_COUNTS, curves.mean(0), curves.std(0), marker="o", capsize=3, label=name)
+            print(Path(source).name, name, *map(_summed_up, curves.T.tolist()), sep=" | ")
+        plot.set(
+            title=Path(source).name, xlabel="labels", ylabel="test accuracy, %", xticks=_COUNTS
+        )
+    plots[0, 0].legend()
+    figure.savefig(picture, dpi=100)
+
+
+def private(source: str, run: str) -> None:
+    """The private head on 10,000 labels, with 3 draws of its noise."""
+    train, test = _features(source, run, 10_000)
+    classes = int(train[1].max()) + 1
+    plain = fit_head(Answerer({"train": train}, classes).answer, Choices(), is_whole=False)
+    print(f"no noise | {_accuracy(plain, test):.1f}")
+    for choices in (Choices(epsilon=8), Choices(epsilon=1)):
+        site = PrivateAnswerer(*train, torch.arange(len(train[1])), classes, choices)
+
+        def ask(question: str, given: dict[str, Tensor], site: PrivateAnswerer = site):  # type: ignore[no-untyped-def]
+            return site.answer(question, given | {"sharers": torch.tensor(1.0)})
+
+        fits = [fit_privately(ask, choices, has_findings=False) for _ in range(3)]
+        print(choices.epsilon, _summed_up([_accuracy(fit, test) for fit in fits]), sep=" | ")
+
+
+def unfamiliar(run: str, sources: list[str]) -> None:
+    """The share of blanks, of noise and of each source's test images that the classifier marks."""
+    classifier = fedssl.load_classifier(run)
+    shape = (100, 3, size := classifier.encoder.image_size, size)
+    kinds = {
+        "blanks": torch.randint(256, (100, 3, 1, 1), dtype=torch.uint8).expand(shape),
+        "noise": torch.randint(256, shape, dtype=torch.uint8),
+    }
+    kinds |= {s: fedssl.ImageData(s, limit=300, image_size=size).test.pixels for s in sources}
+    for kind, pixels in kinds.items():
+        marked = classifier.judge(embed(classifier.encoder, pixels)).unfamiliar
+        print(f"{Path(kind).name} | {100 * marked.double().mean():.1f}")
+
+
+def _features(source: str, run: str, images: int) -> tuple[Labelled, Labelled]:
+    encoder = fedssl.load_encoder(run)
+    data = fedssl.ImageData(source, limit=images, val_fraction=0, image_size=encoder.image_size)
+    features = Features(encoder, data, is_kept=True)
+    return (
+        features.labelled("train", torch.arange(len(data.train))),
+        features.labelled("test", torch.arange(len(data.test))),
+    )
+
+
+def _curve(train: Labelled, test: Labelled, at_random: bool, seed: int) -> list[float]:
+    (features, labels), classes = train, int(train[1].max()) + 1
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    free, known, doubts, curve = order[: 4 * len(order) // 5], order[:0], None, []
+    for _ in _COUNTS:
+        picks = (
+            range(50) if at_random else choose(features[free], features[known], doubts, free, 50)
+        )
+        known = torch.cat([known, free[list(picks)]])
+        free = free[~torch.isin(free, known)]
+        # As in a run, a class needs three labels.
+        used = known[labels[known].bincount()[labels[known]] >= 3]
+        splits = {
+            "train": (features[used], labels[used]),
+            "unlabelled": (features[free], labels[free]),
+        }
+        fitted = fit_head(Answerer(splits, classes).answer, Choices(self_training=5), False)
+        assert fitted
+        first, second = fitted.head(features[free]).softmax(1).topk(2).values.float().T
+        doubts = 1 - (first - second)
+        curve.append(_accuracy(fitted, test))
+    return curve
+
+
+def _accuracy(fitted: Fitted | None, test: Labelled) -> float:
+    assert fitted
+    return 100 * float((fitted.head(test[0]).argmax(1) == test[1]).double().mean())
+
+
+def _summed_up(values: list[float]) -> str:
+    return f"{statistics.fmean(values):.1f} ± {statistics.stdev(values):.1f}"
+
+
+if __name__ == "__main__":
+    torch.set_float32_matmul_precision("medium")  # oneDNN, which on AMD is much faster than MKL
+    auto_cli([suggested, private, unfamiliar])
