@@ -21,6 +21,7 @@ from fedssl.runtime.schedules import Progress
 from fedssl.runtime.text import listed
 from fedssl.storage.ledger import Spent
 
+WHOLE = {f"{kind}_fraction": "0" for kind in ("test", "val", "label", "public")} | {"limit": "null"}
 Strictly = Annotated[float | None, Range(above=0, below=1)]
 
 
@@ -86,10 +87,20 @@ class FederatedClassifier(Measure):
                 f"--classifier.positive needs --classifier.sensitivity and one of the classes "
                 f"{listed(data.classes)}: change it"
             )
+        given = getattr(data, "made_with", {})
+        shares = " ".join(f"--data.{k} {v}" for k, v in WHOLE.items() if given.get(k))
         refusals = {
             "an encoder that learns from the images: add --adapter Frozen, or --privacy": (
-                not isinstance(run, Federated) or (run.method.adapter.trains and not run.privacy)
+                not isinstance(run, Federated)
+                or (
+                    run.method.adapter.trains
+                    and not (run.privacy and run.privacy.noise_multiplier != 0)
+                )
             ),
+            "a run's encoder, which may have learned from them: start from a published one": (
+                isinstance(run, Federated) and run.method.origin.is_ours
+            ),
+            f"a random share of the images, which one more would reshuffle: give {shares}": shares,
             "numbers, which have no bound: leave them out of --data.targets": any(
                 target.is_number for target in data.targets
             ),
@@ -134,7 +145,7 @@ class FederatedClassifier(Measure):
 
     def _fit(self, snapshot: Snapshot) -> Fitted | None:
         run, census = snapshot.experiment, self.panel.census
-        half, is_first = SiteHalf(run, snapshot.cache, self.choices(run)), not census.counts
+        half, is_first = SiteHalf(run, snapshot.cache, self.choices(run)), not snapshot.round
         if self.is_private and not (snapshot.is_last and self._spend(snapshot)):
             return None
         is_deployed = isinstance(run, Federated) and run.is_deployed
@@ -158,7 +169,7 @@ class FederatedClassifier(Measure):
             whose = listed(names, 10) or "a site"
             snapshot.say(
                 f"The classifier leaves out {few.sum():.0f} labels of {whose}, as a sum needs "
-                f"{FEWEST_IMAGES} images to hide each."
+                f"{FEWEST_IMAGES} images to hide each.{' So there is none.' * (not fitted)}"
             )
         return fitted
 

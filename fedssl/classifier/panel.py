@@ -24,6 +24,8 @@ def fit_for(
 ) -> Fitted | None:
     if data.targets:
         return fit_targets(ask, data.targets, choices, is_whole, hides)
+    if hides and ask("counts", {})["counts"][:-1].count_nonzero() < 2:
+        return None  # it would be always right about its one class
     return fit_head(ask, choices, is_whole)
 
 

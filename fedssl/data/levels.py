@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -177,9 +177,10 @@ class Levels:
         return replace(levels, range=levels._range_of(deep), awaits_range=False)
 
     def _range_of(self, rasters: list[Raster]) -> Ends | None:
-        """The window that they share, that of their type if they use it, or their percentiles."""
-        if len(windows := {raster.window for raster in rasters}) == 1 and None not in windows:
-            return windows.pop()
+        """The window that most share, that of their type if they use it, or their percentiles."""
+        ((window, count),) = Counter(raster.window for raster in rasters).most_common(1)
+        if window and 2 * count > len(rasters):
+            return window
         are_shown = all(raster.shares is not None for raster in rasters)
         samples: dict[int | None, list[np.ndarray]] = defaultdict(list)
         for raster in rasters:

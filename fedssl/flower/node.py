@@ -118,9 +118,10 @@ class Node:
         is_fitting, is_row = kind == records.SUMS and name != TOTALS, name in (ALONE, UNTOUCHED)
         if is_row != (kind == records.ROW) or not classifier.applies_to(run):
             raise Refusal(f"the run's terms have no query {printable(name)}")
-        if is_fitting and payload.weights and run.method.adapter.trains:
-            copy_into(weights_of(run.method.encoder), payload.weights)
-            folder.forget_features()
+        if run.method.adapter.trains:  # the encoder comes once, and the site may restart after it
+            if weights := payload.weights if is_fitting else {}:
+                folder.forget_features()
+            copy_into(weights_of(run.method.encoder), folder.kept("scored", weights))
         choices = replace(classifier.choices(run), limit=None, is_allowed=self.policy.labels)
         is_kept = not run.method.adapter.trains or request.done in (0, request.rounds)
         with folder.keeping(Features(run.method.encoder, run.data, is_kept=is_kept)) as features:

@@ -8,6 +8,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedssl.classifier.census import Census
 from fedssl.errors import UsageError
 from fedssl.flower.coordinator import Coordinator
 from fedssl.flower.deployable import deployable, facts_of, options_of, terms_of
@@ -18,7 +19,7 @@ from fedssl.flower.terms import Terms
 from fedssl.options.layers import read_arguments, read_file
 from fedssl.options.sections import filled
 from fedssl.run.building import make_parts
-from fedssl.run.candidates import chosen
+from fedssl.run.candidates import CHANGED_SITES, chosen
 from fedssl.run.config import Config
 from fedssl.run.run import Run
 from fedssl.run.settings import classifier_of
@@ -70,11 +71,22 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
     print(f"Waiting for {rules.sites} sites.", flush=True)
     link.wait_for(rules.sites)
     print("They are connected, and now read their images.", flush=True)
-    config = chosen(config, deployable, partial(_coordinator, link, None, None))
-    with seeded(config["seed"], "constructors"):
+    census, founders = Census(), set()
+
+    def called(folder: RunFolder | None, roster: Roster | None, config: Config) -> Coordinator:
+        """The census knows sites by their places, so all that share it need the same ones."""
         federation = _coordinator(link, folder, roster, config)
+        founders.add(tuple(federation.data.site_names))
+        if len(founders) > 1:
+            raise UsageError(CHANGED_SITES)
+        return federation
+
+    config = chosen(config, deployable, partial(called, None, None), census)
+    with seeded(config["seed"], "constructors"):
+        federation, classifier = called(folder, roster, config), classifier_of(config)
+    classifier.panel.census = census
     precision, roster = config["precision"], federation.roster
-    run = Run(federation, measures=[classifier_of(config)], callbacks=callbacks, config=config)
+    run = Run(federation, measures=[classifier], callbacks=callbacks, config=config)
     run.resume_command = f"{command} --resume {shlex.quote(str(folder.path))}"
     config.given["precision"] = precision  # each site settles auto for its own device
     with folder.claimed():

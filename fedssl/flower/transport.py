@@ -99,7 +99,9 @@ class FlowerTransport:
         cause = (
             f"as fewer than {fewest} sites replied" if stays_masked else f"without {listed(absent)}"
         )
-        if len(replies) < quorum:
+        # An evaluation's sums need all of their sites, so one that leaves voids every reply.
+        is_skipped = stays_masked and kind == SUMS and quorum < len(payloads)
+        if len(replies) < quorum and not is_skipped:
             raise UsageError(
                 f"{what} is short of its quorum of {quorum}, {cause}"
                 f"{' to open the sum' * stays_masked}: bring the sites back or lower quorum in "

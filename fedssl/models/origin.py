@@ -36,7 +36,7 @@ class Origin:
 
     @property
     def architecture(self) -> str:
-        if not self.blocks or self._is_ours:
+        if not self.blocks or self.is_ours:
             return self._whole
         return timm_models.with_arguments(self._whole, **{timm_models.BLOCKS: self.blocks})
 
@@ -50,14 +50,14 @@ class Origin:
     @property
     def image_size(self) -> int | None:
         """The size that it was trained at, if it was."""
-        if self._is_ours:
+        if self.is_ours:
             return load_encoder(self.name).image_size
         if (config := self._config) and config.image_size:
             return config.image_size
         return timm_models.trained_size(self.architecture) if self.is_trained else None
 
     def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
-        if self._is_ours:
+        if self.is_ours:
             return encoder_from(self.name, image_size, channels)
         file = self._file()
         scaling: dict[str, Any] = self._config.scaling if self._config else {}
@@ -85,7 +85,7 @@ class Origin:
         return published.IN_TIMM.get(self.name, self.name)
 
     @property
-    def _is_ours(self) -> bool:
+    def is_ours(self) -> bool:
         return is_exported(self.name) and not published.weights_file(self.name)
 
     def _file(self) -> Path | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from fedssl.callbacks.federated_classifier import WHOLE
 from fedssl.data import IID, ImageData
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
@@ -34,6 +35,8 @@ def configure(layers: list[Layer]) -> Config:
     if resume in ("null", "None", NO_VALUE):
         is_demo = merged.get("data.source", "demo") == "demo"
         recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
+        if merged.get("classifier.epsilon", "null") != "null":
+            recipe = recipe | {f"data.{name}": text for name, text in WHOLE.items()}
         if (config := Config([recipe, *layers])).origin.is_trained:
             recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
             config = Config([recipe | _for_trained_encoder(merged, config), *layers])

@@ -4,9 +4,10 @@ import json
 import math
 from collections.abc import Callable
 
-from fedssl.classifier.census import WouldIsolate
+from fedssl.classifier.census import Census, WouldIsolate
 from fedssl.classifier.panel import Panel
 from fedssl.classifier.site_half import SiteHalf
+from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
 from fedssl.exchange.series import SiteLeft
 from fedssl.federation import Federated
@@ -22,18 +23,25 @@ Configure = Callable[[list[Layer]], Config]
 # Only the labelled images are read, and nothing trains.
 _FOR_A_TRIAL = {"adapter": "Frozen", "data.unlabelled": "2", "classifier.self_training": "0"}
 _FOR_A_TRIAL |= {"classifier.steps": "0", "data.keep": "1", "participation": "1"}
+CHANGED_SITES = "a site came or went while --candidates were tried: start the run again"
 
 
-def chosen(config: Config, configure: Configure, make: Callable[[Config], Federated]) -> Config:
+def chosen(
+    config: Config,
+    configure: Configure,
+    make: Callable[[Config], Federated],
+    census: Census | None = None,
+) -> Config:
     """The config of the candidate whose labels, each left out in turn, have the least loss.
 
     Args:
         make: Gives a config's federation, wherever its sites are.
+        census: That of the run, if a server sees the trials' sums and the run's alike.
     """
     if not config["candidates"]:
         return config
     layers: dict[str, list[Layer]] = {}
-    for candidate in config["candidates"]:
+    for candidate in open_candidates(config):
         own = layers_with(config, candidate)
         values = configure(own).values()
         layers.setdefault(" ".join(f"--{flag} {values[flag]}" for flag in candidate), own)
@@ -42,7 +50,9 @@ def chosen(config: Config, configure: Configure, make: Callable[[Config], Federa
     losses = {}
     for name, own in layers.items():
         with seeded(config["seed"], "constructors"):
-            losses[name] = loss = _loss(trial := configure([*own, _FOR_A_TRIAL]), make(trial))
+            losses[name] = loss = _loss(
+                trial := configure([*own, _FOR_A_TRIAL]), make(trial), census
+            )
         if math.isnan(loss):
             print("There are no labels to choose among --candidates by, so the first is taken.")
             return configure(next(iter(layers.values())))
@@ -53,14 +63,26 @@ def chosen(config: Config, configure: Configure, make: Callable[[Config], Federa
     return configure(layers[ranking[0]])
 
 
+def open_candidates(config: Config) -> list[dict[str, object]]:
+    """Without what later layers or the typed flags have settled."""
+    if not config["candidates"]:
+        return []
+    later = config.layers[min(_place(config) + 1, len(config.layers) - 1) :]
+    settled = {flag for layer in later for flag in layer}
+    return [{f: v for f, v in own.items() if f not in settled} for own in config["candidates"]]
+
+
 def layers_with(config: Config, candidate: dict[str, object]) -> list[Layer]:
-    """Its flags come right after the file that lists it, so that later ones still count."""
-    place = max(k for k, layer in enumerate(config.layers) if "candidates" in layer)
     own = {flag: v if isinstance(v, str) else json.dumps(v) for flag, v in candidate.items()}
-    return [*config.layers[: place + 1], own | {"candidates": "null"}, *config.layers[place + 1 :]]
+    after = _place(config) + 1
+    return [*config.layers[:after], own | {"candidates": "null"}, *config.layers[after:]]
 
 
-def _loss(config: Config, run: Federated) -> float:
+def _place(config: Config) -> int:
+    return max(k for k, layer in enumerate(config.layers) if "candidates" in layer)
+
+
+def _loss(config: Config, run: Federated, census: Census | None) -> float:
     classifier = classifier_of(config)
     if not classifier.applies_to(run):
         return math.nan
@@ -69,7 +91,7 @@ def _loss(config: Config, run: Federated) -> float:
     features = Features(run.method.encoder, run.data, is_kept=True)  # type: ignore[arg-type]
     half = SiteHalf(run, features, classifier.choices(run), is_tested=False)  # type: ignore[arg-type]
     try:
-        fitted = Panel().fit(half, Progress(0, 1), is_whole=False)
-    except (SiteLeft, WouldIsolate):
-        return math.inf
+        fitted = Panel(census or Census()).fit(half, Progress(0, 1), is_whole=False)
+    except (SiteLeft, WouldIsolate) as error:
+        raise UsageError(CHANGED_SITES) from error
     return fitted.loss if fitted else math.nan

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from grid import deploy
-from helpers import asking, blobs, rows, summary
+from helpers import asking, blobs, rows, summary, write_classes
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import norm
@@ -75,9 +75,16 @@ def test_with_many_labels_it_is_nearly_as_good_as_without_noise():
     assert ours > theirs - 0.03
 
 
-def test_a_run_spends_it_once_and_only_on_a_frozen_encoder(train, tiny, refused):
-    assert "--adapter Frozen" in refused(*tiny, "--classifier.epsilon=8")
-    run = train("--classifier.epsilon=8", "--adapter=Frozen", "--eval_every=1")
+def test_a_run_spends_it_once_and_only_on_a_frozen_encoder(train, tiny, refused, refused_command):
+    for split in ("train", "test"):
+        write_classes(Path("own", split), 3, 12)
+    flags = ["--classifier.epsilon=8", "--adapter=Frozen"]
+    for more in ([], ["--privacy.noise_multiplier=0"]):
+        assert "--adapter Frozen" in refused(*tiny, "--classifier.epsilon=8", *more)
+    assert "reshuffle" in refused(*tiny, *flags, "--data.test_fraction=0.2")
+    run = train(*flags, "--eval_every=1", "--data.source=own")
+    assert "may have learned" in refused(*tiny, *flags, "--encoder=run")
+    assert "cannot be private" in refused_command("refit", "run", "--out=new")
     assert sum("classifier/accuracy" in row for row in rows(run)) == 1
     assert fedssl.load_classifier(run).centre is not None
     assert not (run / "best").exists()

@@ -34,6 +34,6 @@ def test_a_refit_takes_a_new_class_and_doubts_a_wrong_label(train, tmp_path):
     source = write_classes(tmp_path / "more", classes=4, per_class=40)
     (source / "class0/0.png").rename(source / "class3/wrong.png")
     whole = ["--data.test_fraction=0", "--data.val_fraction=0"]
-    assert main(["refit", "run", "--data.source=more", "--out=new", *whole]) == 0
+    assert main(["refit", "run/best", "--data.source=more", "--out=new", *whole]) == 0
     assert summary("new")["classifier/val_images"] == 160 - 18  # the run's test images stay out
     assert any(row["file"].endswith("wrong.png") for row in table("new/doubts.csv")[:5])

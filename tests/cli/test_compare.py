@@ -284,7 +284,10 @@ def test_runs_that_start_from_other_seeds_encoders_form_one_group(capsys, part):
 def test_an_older_run_differs_only_where_it_behaved_otherwise(
     optimizer, labels, fingerprint, names, compare
 ):
-    method, data = {"class_path": "SimCLR", "label_weight": 1}, {"label_fraction": labels, "fit": "crop"}
+    method, data = (
+        {"class_path": "SimCLR", "label_weight": 1},
+        {"label_fraction": labels, "fit": "crop"},
+    )
     shared = {
         "optimizer": optimizer,
         "weight_decay": 0,

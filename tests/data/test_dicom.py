@@ -107,7 +107,8 @@ def test_a_window_that_the_files_share_is_used(modality):
     head = np.where(RAMP < 0.2, 0, np.where(RAMP > 0.8, 2500, 1024 + 80 * RAMP))
     for number in range(2):
         write(f"{number}", head, **modality, WindowCenter=[40, 500], WindowWidth=[80, 2000])
-    (seen, _), _ = all_read()
+    write("odd", head, **modality, WindowCenter=35, WindowWidth=400)
+    seen = all_read()[0][0]
     assert np.abs(seen - 255 * ((np.rint(head) - 1024) / 80).clip(0, 1)).max() <= 3.5
 
 

@@ -71,3 +71,17 @@ def test_a_name_that_two_folders_have_is_refused():
     write_classes(Path("images/more"), 1, 1)
     with pytest.raises(UsageError, match="give its path"):
         read("id,label\n0,a\n")
+
+
+@pytest.mark.parametrize("way", ["manifest", "table", "two sites"])
+def test_patients_that_only_folders_or_several_sites_tell_stay_whole(way):
+    files = sorted(write_classes(Path("scans"), 20, 4).glob("*/*"))
+    rows = [f"{file},{'ab'[k // 4 % 2]}" for k, file in enumerate(files)]
+    if way == "two sites":
+        rows = [f"{row},s{k % 2},{k // 4}" for k, row in enumerate(rows)]
+    header = "path,label" + ",site,patient" * (way == "two sites")
+    Path("all.csv").write_text("\n".join([header, *rows]))
+    source, more = ("scans", {"labels": ["all.csv"]}) if way == "table" else ("all.csv", {})
+    data = fedssl.ImageData(source, **more)
+    train, test = ({Path(name).parent for name in own.names} for own in (data.train, data.test))
+    assert (data.classes, len(test), train & test) == (["a", "b"], 4, set())

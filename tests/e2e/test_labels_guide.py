@@ -70,6 +70,8 @@ def test_two_batches_of_suggestions_lead_to_a_classifier(train, monkeypatch, ref
     for command in ("suggest", "predict"):
         refused_command(command, "runs/second", "--data.source=sites", "--out=first.csv")
     assert Path("first.csv").read_bytes() == before
+    Path("predictions.csv").write_bytes(Path("predictions.csv").read_bytes() + b"a.png,mine\n")
+    assert "filled in" in refused_command("predict", "runs/second", "--data.source=sites")
 
 
 def test_a_resume_on_other_labels_names_refit(train, refused):

@@ -144,3 +144,23 @@ def test_if_a_site_leaves_midway_the_fit_starts_again_unless_that_would_expose_i
 def test_a_dropout_by_chance_leaves_no_site_out_of_a_sum(sites, is_secure):
     run = deploy(sites, *SCORED, "--dropout=0.5", f"--secure_aggregation={is_secure}")
     assert len({row["classifier/images"] for row in scores(run)}) == 1
+
+
+def test_a_site_that_restarts_between_messages_ends_with_the_servers_classifier(sites):
+    sites.is_late = lambda envelope: sites.workers.clear()
+    ours = load_file(deploy(sites, *SCORED, "--rounds=1") / "classifier.safetensors")
+    theirs = load_file(next(Path("results").glob("*/classifier.safetensors")))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_under_the_default_quorum_a_sum_that_stays_masked_only_skips_the_evaluation(sites):
+    sites.is_lost = lambda e: facts(e).get("task") == "left_out" and sites.site_of(e) == "site1"
+    run = deploy(sites, *SCORED, "--rounds=1", "--secure_aggregation=true", quorum=0.51)
+    assert summary(run)["round"] == 1
+
+
+def test_candidates_are_tried_under_masks_as_in_a_simulation(sites, capsys):
+    two = "--candidates=[{norm: group}, {norm: batch}]"
+    flags = [*SCORED, "--rounds=1", "--secure_aggregation=true", two]
+    assert_same_classifier(deploy(sites, *flags), simulate(*flags))
+    assert capsys.readouterr().out.count("The labels choose") == 2

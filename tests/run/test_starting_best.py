@@ -1,9 +1,11 @@
 """The labels choose among the candidates, and between the frozen and the adapted encoder."""
 
 import json
+from pathlib import Path
 
 import pytest
-from helpers import identical, rows, state, summary
+import yaml
+from helpers import identical, rows, state, summary, write_classes
 from lightning.pytorch import Callback
 
 import fedssl
@@ -46,3 +48,23 @@ def test_an_encoder_that_training_made_worse_is_not_shipped(train, start, capsys
     assert identical(state(fedssl.load_classifier(run).encoder), state(fedssl.load_encoder(start)))
     assert last["classifier/accuracy"] == pytest.approx(first["classifier/accuracy"])
     assert "the classifier has the frozen encoder" in capsys.readouterr().out
+
+
+def test_a_kit_keeps_typed_flags_over_its_candidates(refused_command):
+    two = "[{rounds: 4, norm: group}, {rounds: 1, norm: batch}]"
+    Path("two.yaml").write_text(f"encoder: tiny_cnn\ncandidates: {two}")
+    flags = ["deploy", "--kit=kit", "--config=two.yaml", "--rounds=7"]
+    flags += ["--data.image_size=16", "--data.source=sites", "--partition=Natural"]
+    for site, classes in enumerate([2, 2, 3]):
+        write_classes(Path(f"sites/{site}"), classes, 3)
+    assert "may be patients'" in refused_command(*flags)
+    assert main([*flags, "--data.classes=class0,class1"]) == 0
+    stored = yaml.safe_load(Path("kit/server/config.yaml").read_text())
+    assert (stored["rounds"], stored["candidates"]) == (7, [{"norm": "group"}, {"norm": "batch"}])
+
+
+def test_with_one_class_of_enough_labels_there_is_no_classifier(train, capsys):
+    for file in sorted(write_classes(Path("few"), 2, 12).glob("class1/*"))[2:]:
+        file.unlink()
+    assert not (train("--data.source=few") / "classifier.safetensors").exists()
+    assert "So there is none" in capsys.readouterr().out

@@ -19,6 +19,7 @@ from fedssl.data.sources.targets import FINDINGS, NUMBER, columns_in, with_targe
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Positive, Range, Share
+from fedssl.run.candidates import open_candidates
 from fedssl.run.config import Config
 from fedssl.run.roles import ROLES
 from fedssl.run.settings import absolute_paths
@@ -82,7 +83,7 @@ class Deploy(Command):
             raise UsageError(f"two of --sites {listed(names)} share a name: rename one")
         flags = []
         if config["data.classes"] is None and not config.make("run").resume:
-            stated = _stated(folders.values(), config)
+            stated = _stated(folders.values(), config, self.local)
             config.given |= stated
             flags += [f"--{flag}={json.dumps(value)}" for flag, value in stated.items()]
             names_told = listed([name for own in stated.values() for name in own], 20)
@@ -148,6 +149,7 @@ class Deploy(Command):
         flags = "--config config.yaml --out run"
         flags += "" if config["secure_aggregation"] else " --secure_aggregation false"
         options = config.nested() | {"format_version": FORMAT_VERSION}
+        options["candidates"] = open_candidates(config) or None
         files = code.sources_of(config.chosen_classes())
         files["config.yaml"] = yaml.safe_dump(options, allow_unicode=True, sort_keys=False).encode()
         try:
@@ -171,7 +173,7 @@ def _site_folders(config: Config) -> dict[str, Path]:
     return {name: found[name] for name in in_order(found)}
 
 
-def _stated(folders: Iterable[Path], config: Config) -> dict[str, list[str]]:
+def _stated(folders: Iterable[Path], config: Config, stays_here: bool) -> dict[str, list[str]]:
     """The classes or targets of the sites here. Names that no other site has may be patients'."""
     root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
     tables = [Path(path).expanduser() for path in config["data.labels"] or ()]
@@ -194,6 +196,11 @@ def _stated(folders: Iterable[Path], config: Config) -> dict[str, list[str]]:
         return stated | {"data.classes": []}
     found = [[t.name for t in source.targets] or source.classes for source in sources]
     holders = Counter(class_key(name) for own in found for name in own)
-    shared = (own for own in found if any(holders[class_key(name)] > 1 for name in own))
+    shared = [own for own in found if any(holders[class_key(name)] > 1 for name in own)]
     classes = in_order((name for own in shared for name in own), class_key)
+    if not stays_here and any(len(own) < len(classes) for own in shared):
+        raise UsageError(
+            "the sites' folders have different names, which may be patients', and a kit would "
+            f"tell them to all: give --data.classes, from {listed(classes, 20)}"
+        )
     return {"data.classes": classes} | (stated if columns or FINDINGS in kinds.values() else {})

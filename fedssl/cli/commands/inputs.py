@@ -57,7 +57,7 @@ def say_what_is_scored(run: str | None, config: Config, data: ImageData) -> None
     print(*describe_data(data, config["data.source"]), sep="\n")
     if run is None:
         return
-    folder = _folder_of(run)
+    folder = folder_of(run)
     if not is_own_source(run, config) or folder.sites.exists():
         print("This may not be the run's own split, so its encoder may have seen test images.")
     elif RunRecord(folder.path).summary["data_fingerprint"] != data.fingerprint():
@@ -70,14 +70,15 @@ def is_own_source(run: str, config: Config) -> bool:
     return bool(_stored_if_on(run, config["data.source"]))
 
 
-def _folder_of(run: str) -> RunFolder:
+def folder_of(run: str) -> RunFolder:
     path = Path(run).expanduser()
-    return RunFolder(path if path.is_dir() else path.parent)
+    around = RunFolder((path := path if path.is_dir() else path.parent).parent)
+    return around if around.best == path and around.summary.is_file() else RunFolder(path)
 
 
 def _stored_if_on(run: str, source: str | None) -> Layer:
     """The run's options, if it has any, and if it trained on that source where one is given."""
-    folder = _folder_of(run)
+    folder = folder_of(run)
     stored = folder.read_flags() if folder.summary.is_file() else {}
     spellings = source and (source, str(Path(source).expanduser().resolve()))
     return stored if not spellings or stored.get("data.source") in spellings else {}

@@ -1,10 +1,10 @@
 """`fedssl predict`."""
 
 import csv
+import hashlib
 import io
 import itertools
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -64,10 +64,8 @@ class Predict(Command):
         source = options["data.source"]
         if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
             raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
-        if _is_filled_in(out):
-            raise UsageError(
-                f"--out {out} holds a table that predict did not write: choose another"
-            )
+        if out.is_file() and out.stat().st_size and not _receipt(out, options).exists():
+            raise UsageError(f"--out {out} may have been filled in: move it, or choose another")
         classifier.to(placed(classifier.encoder, options).mean.device)
         items, total, notes = _images_of(options)
         labels, unfamiliar, every = Counter[str](), 0, 0.1 if os.isatty(2) else 30
@@ -96,6 +94,9 @@ class Predict(Command):
                 raise UsageError(
                     f"--data.source {source} holds no image that can be read: add some"
                 )
+        with suppress(OSError):
+            (receipt := _receipt(out, options)).parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
         skipped = total - labels.total()
         notes += [f"{skipped} files could not be read, and have no row."] * bool(skipped)
         notes += [
@@ -123,11 +124,11 @@ class Predict(Command):
                 yield [classifier.classes[choice], f"{values[choice]:.6f}", mark, *each]
 
 
-def _is_filled_in(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        header = file.readline(2**16).strip()
-        return bool(header) and not re.match(rb"file,(label,confidence|.*,unfamiliar$)", header)
-    return False
+def _receipt(table: Path, options: Config) -> Path:
+    """An empty file that is named by the table's bytes, so that any edit can be told."""
+    with table.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Path(options["data.root"]).expanduser() / "predictions" / digest
 
 
 def _sample_of(options: Config) -> list[Item]:

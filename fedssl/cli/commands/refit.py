@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedssl.callbacks.doubts import Doubts
 from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import as_trained, shipped_model
+from fedssl.cli.commands.inputs import as_trained, folder_of, shipped_model
 from fedssl.errors import UsageError
 from fedssl.models import save_encoder
 from fedssl.options.layers import Layer
@@ -31,7 +31,7 @@ class Refit(Command):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
-        old, new = RunFolder(paths[0]), RunFolder(self.out)
+        old, new = folder_of(paths[0]), RunFolder(self.out)
         encoder, classifier = shipped_model(paths[0])
         new.check_unused()
         stored = old.read_flags() if old.summary.is_file() else as_trained(encoder)
@@ -43,12 +43,10 @@ class Refit(Command):
             raise UsageError(f"{paths[0]} does not say where its images are: give --data.source")
         if old.sites.exists():  # its splits stayed at the sites
             kept.pop("data.split", None)
-        if kept.get("classifier.epsilon", "null") != "null" and "classifier.epsilon" not in typed:
-            raise UsageError("a refit spends a budget anew: give --classifier.epsilon, or null")
-        if typed.get("classifier.epsilon", "null") != "null" and not _is_private_or_frozen(stored):
+        if (kept | typed).get("classifier.epsilon", "null") != "null":
             raise UsageError(
-                f"--classifier.epsilon cannot cover the encoder of {paths[0]}, which learned from "
-                "the images: train with --adapter Frozen"
+                "a refit cannot be private: train anew with --adapter Frozen, which is as quick, "
+                "or give --classifier.epsilon null"
             )
         has_sites = stored.get("partition") == "Natural"
         kept |= {"partition": "Natural"} if has_sites else {"partition.clients": "1"}
@@ -78,10 +76,3 @@ class Refit(Command):
             raise
         run.callbacks.append(Doubts(classifiers[0], Path(new.path, "doubts.csv")))
         return run.train()
-
-
-def _is_private_or_frozen(stored: Layer) -> bool:
-    budgets = (stored.get(f"privacy.{name}", "null") for name in ("epsilon", "noise_multiplier"))
-    return stored.get("adapter", "Frozen") == "Frozen" or any(
-        b not in ("null", "0.0") for b in budgets
-    )

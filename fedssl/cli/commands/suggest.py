@@ -10,7 +10,7 @@ import torch
 
 from fedssl.classifier.suggesting import choose
 from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import as_trained, placed, shipped_model
+from fedssl.cli.commands.inputs import as_trained, folder_of, placed, shipped_model
 from fedssl.data import ImageData
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
@@ -49,7 +49,7 @@ class Suggest(Command):
                 f"--out {out} must be a new .csv file, as one may be filled in: choose another"
             )
         encoder, classifier = shipped_model(paths[0])
-        config = self._config(RunFolder(paths[0]), as_trained(encoder), layers)
+        config = self._config(folder_of(paths[0]), as_trained(encoder), layers)
         data: ImageData = config.make("data")
         known = labelled_rows(data, "train")
         rows = torch.from_numpy(np.setdiff1d(np.arange(len(data.train)), known))

@@ -4,34 +4,29 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from fedssl.data.sources.listing import Embedded, Entry, Frame
+from fedssl.data.sources.listing import Embedded, Entry, Frame, Hints
 from fedssl.errors import UsageError
 
 NO_GROUPS, BY_FOLDER = "none", "folder"
-_FEWEST_FOLDERS = 5
+FEWEST_FOLDERS = 5
 
 Key = Callable[[Entry], object]
 
 
-def groups_of(
-    entries: Sequence[Entry], choice: str | None, may_come_later: bool, notes: list[str]
-) -> list[object]:
-    """A key for each. Every site is looked at on its own, as it would be on its own machine.
-
-    Args:
-        may_come_later: Whether a table of labels may yet bring the chosen column.
-    """
+def groups_of(entries: Sequence[Entry], hints: Hints, notes: list[str]) -> list[object]:
+    """A key for each. Sites that are clients are looked at apart, as on their own machines."""
+    choice, may_come_later = hints.group, hints.has_targets  # in a table of labels
     if choice == NO_GROUPS:
         return list(range(len(entries)))
     by_site: dict[str | None, list[Entry]] = defaultdict(list)
     for entry in entries:
-        by_site[entry.site].append(entry)
+        by_site[entry.site if hints.sites else None].append(entry)
     ways = {site: _way(own, choice) for site, own in by_site.items()}
     keys: list[object] = []
     for row, entry in enumerate(entries):
         file = entry.item.file if isinstance(entry.item, Frame) else None
-        key = ways[entry.site][1](entry) or file
-        keys.append((entry.site, key) if key else row)
+        key = ways[site := entry.site if hints.sites else None][1](entry) or file
+        keys.append((site, key) if key else row)
     if choice not in (None, BY_FOLDER) and not may_come_later and not any(e.group for e in entries):
         raise UsageError(
             f"--data.group {choice} is no column with values: name one, folder or none"
@@ -39,7 +34,8 @@ def groups_of(
     if named := sorted({name for name, _ in ways.values() if name}):
         notes.append(
             f"The images form {len(set(keys))} groups by {' and '.join(named)}, which splits keep "
-            "whole. --data.group changes that."
+            f"whole{', and too few to hold out a share' * (len(set(keys)) < 3)}. --data.group "
+            "changes that."
         )
     return keys
 
@@ -48,16 +44,20 @@ def _way(entries: Sequence[Entry], choice: str | None) -> tuple[str, Key]:
     def count(key: Key) -> int:
         return len(set(filter(None, map(key, entries))))
 
+    def restates(key: Key) -> bool:
+        """A column such as group may be the label again, and so may an export's one patient."""
+        return count(lambda e: key(e) and (key(e), e.label)) <= count(lambda e: e.label)
+
     folders = [_at_depth(depth) for depth in range(max(len(e.folders) for e in entries))]
     # Not a level such as images/, which every class has.
-    deep = next((key for key in folders if count(key) >= _FEWEST_FOLDERS), None)
+    deep = next(
+        (key for key in folders if count(key) >= FEWEST_FOLDERS and not restates(key)), None
+    )
     if choice == BY_FOLDER:
         return "folder", deep or _parent
-    # A column such as group may only restate the label, and an export may call all one patient.
-    restates = count(lambda e: e.group and (e.group, e.label)) <= count(lambda e: e.label)
-    if choice or (count(lambda e: e.group) and not restates):
+    if choice or (count(lambda e: e.group) and not restates(lambda e: e.group)):
         return "their column", lambda entry: entry.group
-    if count(lambda entry: entry.patient) > 1:
+    if count(lambda entry: entry.patient) > 1 and not (deep and restates(lambda e: e.patient)):
         return "DICOM's PatientID", lambda entry: entry.patient or entry.study
     if deep:
         return "the folders below each class", deep

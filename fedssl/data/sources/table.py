@@ -75,9 +75,11 @@ class Table:
             self._blanks.add(blank)
         if split == "unlabelled":
             split, label = "train", None
-        entry = Entry(
-            item, split, label, site, (group := as_site(cells.get("group"))) and class_key(group)
-        )
+        group = (name := as_site(cells.get("group"))) and class_key(name)
+        # With the split, as a table's folders may be mere shards that all splits share.
+        parts = Path(item).parts[:-1] if isinstance(item, str) else ()
+        folders = (split, *(part for part in parts if part != label)) if parts else ()
+        entry = Entry(item, split, label, site, group, folders=folders)
         if isinstance(item, str) and (first := self._files.setdefault(item, entry)) is not entry:
             if first != entry:
                 raise UsageError(f"{place} lists {item} again, with other values: keep one line")

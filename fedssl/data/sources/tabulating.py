@@ -24,10 +24,7 @@ def tabulate(
     else:  # two of a set's classes may share a name, so its labels are their positions
         label_of = {str(position): position for position in range(len(classes))}
     numbers: dict[object, int] = {}
-    groups = [
-        numbers.setdefault(key, len(numbers))
-        for key in groups_of(entries, hints.group, hints.has_targets, notes)
-    ]
+    groups = [numbers.setdefault(key, len(numbers)) for key in groups_of(entries, hints, notes)]
     whole = Listing(
         [entry.item for entry in entries],
         np.array([label_of.get(entry.label or "", UNLABELLED) for entry in entries], np.int64),

@@ -11,6 +11,7 @@ import numpy as np
 from fedssl.data.holding_out import joined
 from fedssl.data.images import UNLABELLED, Target
 from fedssl.data.sources.columns import as_label, as_name, as_site, plain_name
+from fedssl.data.sources.grouping import FEWEST_FOLDERS
 from fedssl.data.sources.label_tables import GROUP, LABEL, Finder, Row, embedded_rows, rows_of
 from fedssl.data.sources.listing import Hints, Listing, Source, class_key, in_order
 from fedssl.data.sources.manifest import read_sheet
@@ -74,20 +75,30 @@ def with_targets(
                 f"--data.targets {name} is no column: choose among {listed(offered, 20) or 'none'}"
             )
     cells, places = _cells(rows, keys, len(whole))
-    if keys == [LABEL] or not columns:  # the source's own labels stay where no table has one
-        own = np.array([*source.classes, None], object)[whole.labels]
+    own = np.array([*source.classes, None], object)[whole.labels]
+    if tables and _are_patients(own, cells[:, 0]):
+        rows = [*((k, Row("", {GROUP: name})) for k, name in enumerate(own) if name), *rows]
+    elif keys == [LABEL] or not columns:  # the source's own labels stay where no table has one
         cells[:, 0] = np.where(cells[:, 0] == None, own, cells[:, 0])  # noqa: E711
     columns = columns or [(next((n for n in offered if plain_name(n) == keys[0]), "label"), None)]
     alone = len(columns) == 1
     columns = [
-        (name, kind or _kind_of(set(filter(None, own)), name, alone))
-        for (name, kind), own in zip(columns, cells.T, strict=True)
+        (name, kind or _kind_of(set(filter(None, values)), name, alone))
+        for (name, kind), values in zip(columns, cells.T, strict=True)
     ]
     whole = replace(whole, groups=_regrouped(whole, rows, hints, notes))
     source = replace(source, notes=notes, columns=[f"{name}:{kind}" for name, kind in columns])
     if columns[0][1] == CLASSES:
         return _as_classes(source, whole, cells[:, 0])
     return _as_targets(source, whole, columns, cells, places, names)
+
+
+def _are_patients(folders: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the source's classes are really groups: the tables never agree with them."""
+    pairs = {(class_key(f), class_key(k)) for f, k in zip(folders, labels, strict=True) if f and k}
+    own, given = ({pair[side] for pair in pairs} for side in (0, 1))
+    # One label for each folder, and one folder for each label, only renames the classes.
+    return len(own) >= FEWEST_FOLDERS and own.isdisjoint(given) and len(pairs) > len(given)
 
 
 def _header(path: Path, hints: Hints) -> list[str]:
@@ -245,7 +256,7 @@ def _regrouped(
 
     groups = np.arange(len(whole)) if whole.groups is None else whole.groups
     sites, numbers = (
-        np.zeros(len(whole)) if whole.sites is None else whole.sites,
+        np.zeros(len(whole)) if whole.sites is None or not hints.sites else whole.sites,
         dict[object, int](),
     )
     theirs = [
@@ -257,7 +268,7 @@ def _regrouped(
         groups
     ]
     if len(set(merged)) < len(set(groups)):
-        notes.append(f"By the table's column, the images form {len(set(merged))} groups.")
+        notes.append(f"By the table of labels, the images form {len(set(merged))} groups.")
     return merged
 
 
