@@ -72,7 +72,11 @@ def _measured(folder: Path, flags: list[str], adapting: bool) -> dict[str, float
         small = guide if size == 70 else _finished(folder, "small", [*flags, *_SMALL])
         frozen = _finished(folder, "frozen", [*flags, *_FROZEN]).results["classifier/accuracy"]
         first, last = small.curve("classifier/accuracy")[1][[0, -1]]
-        shares |= {"Frozen, 70 pixels": frozen, "Its first 8 blocks": first, "Adapted": last}
+        shares |= {"Frozen, 70 pixels": frozen, "Its first 8 blocks": first}
+        shares |= {
+            "Adapted": small.results.get("classifier/adapted_accuracy", last),
+            "Shipped": last,
+        }
     return {name: 100 * share for name, share in shares.items()} | {"Pixels chosen": size}
 
 

@@ -6,16 +6,18 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 from jsonargparse import auto_cli
-from torch import Tensor
 
 import fedssl
 from fedssl.classifier.fitted import Choices, Fitted
 from fedssl.classifier.head import fit_head
 from fedssl.classifier.private import PrivateAnswerer, fit_privately
+from fedssl.classifier.ridge import Sums
 from fedssl.classifier.suggesting import choose
 from fedssl.classifier.sums import Answerer
 from fedssl.evaluation.features import Features, embed
 from fedssl.evaluation.risk import Labelled
+from fedssl.models import Encoder
+from fedssl.models.origin import Origin
 
 _COUNTS = (50, 100, 150, 200)
 
@@ -28,7 +30,7 @@ def suggested(runs: dict[str, str], picture: str = "docs/images/suggested.png") 
     """
     figure, plots = plt.subplots(1, len(runs), figsize=(8, 3), squeeze=False, layout="constrained")
     for plot, (source, run) in zip(plots[0], runs.items(), strict=True):
-        train, test = _features(source, run, 2000)
+        train, test = _features(source, fedssl.load_encoder(run), 2000)
         for name in ("suggested", "random"):
             curves = torch.tensor([_curve(train, test, name == "random", s) for s in range(5)])
             plot.errorbar(_COUNTS, curves.mean(0), curves.std(0), marker="o", capsize=3, label=name)
@@ -40,16 +42,17 @@ def suggested(runs: dict[str, str], picture: str = "docs/images/suggested.png") 
     figure.savefig(picture, dpi=100)
 
 
-def private(source: str, run: str) -> None:
-    """The private head on 10,000 labels, with 3 draws of its noise."""
-    train, test = _features(source, run, 10_000)
+def private(source: str) -> None:
+    """The private head on 10,000 labels and the guide's first candidate, with 3 draws of noise."""
+    encoder = Origin("facebook/dinov2-small", pretrained=True, blocks=8).encoder("group", 70, 3)
+    train, test = _features(source, encoder, 10_000)
     classes = int(train[1].max()) + 1
     plain = fit_head(Answerer({"train": train}, classes).answer, Choices(), is_whole=False)
     print(f"no noise | {_accuracy(plain, test):.1f}")
     for choices in (Choices(epsilon=8), Choices(epsilon=1)):
         site = PrivateAnswerer(*train, torch.arange(len(train[1])), classes, choices)
 
-        def ask(question: str, given: dict[str, Tensor], site: PrivateAnswerer = site):  # type: ignore[no-untyped-def]
+        def ask(question: str, given: Sums, site: PrivateAnswerer = site) -> Sums:
             return site.answer(question, given | {"sharers": torch.tensor(1.0)})
 
         fits = [fit_privately(ask, choices, has_findings=False) for _ in range(3)]
@@ -70,8 +73,7 @@ def unfamiliar(run: str, sources: list[str]) -> None:
         print(f"{Path(kind).name} | {100 * marked.double().mean():.1f}")
 
 
-def _features(source: str, run: str, images: int) -> tuple[Labelled, Labelled]:
-    encoder = fedssl.load_encoder(run)
+def _features(source: str, encoder: Encoder, images: int) -> tuple[Labelled, Labelled]:
     data = fedssl.ImageData(source, limit=images, val_fraction=0, image_size=encoder.image_size)
     features = Features(encoder, data, is_kept=True)
     return (

@@ -17,7 +17,7 @@ def seconds_a_step(network: nn.Module, images: torch.Tensor) -> float:
 
 
 def main(views: int = 48, size: int = 64) -> None:
-    """The forward and backward pass, as in configs/adapt.yaml.
+    """The forward and backward pass of a pretrained ResNet-18's last blocks.
 
     Args:
         views: The images in a step.

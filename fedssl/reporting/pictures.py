@@ -22,7 +22,7 @@ def holdings(shown: ReportData) -> Figure | None:
     if "classes" not in shown.arrays:
         return None
     counts, turns = shown.arrays["classes"], shown.arrays.get("rotations")
-    names = [*shown.classes, "no label"]
+    names = [*shown.classes, "no label" if shown.classes else "images"]
     used = len(names) - (not counts[:, -1].any())
     maps = {"Classes": (counts[:, :used], names[:used])}
     if turns is not None:
