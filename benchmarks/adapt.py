@@ -74,7 +74,7 @@ def _measured(folder: Path, flags: list[str], adapting: bool) -> dict[str, float
         first, last = small.curve("classifier/accuracy")[1][[0, -1]]
         shares |= {"Frozen, 70 pixels": frozen, "Its first 8 blocks": first}
         shares |= {
-            "Adapted": small.results.get("classifier/adapted_accuracy", last),
+            "Adapted": small.results.get("classifier/adapted_accuracy") or last,
             "Shipped": last,
         }
     return {name: 100 * share for name, share in shares.items()} | {"Pixels chosen": size}

@@ -14,6 +14,7 @@ from fedssl.classifier.private import PrivateAnswerer, fit_privately
 from fedssl.classifier.ridge import Sums
 from fedssl.classifier.suggesting import choose
 from fedssl.classifier.sums import Answerer
+from fedssl.data.pixels import Pixels
 from fedssl.evaluation.features import Features, embed
 from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder
@@ -63,7 +64,7 @@ def unfamiliar(run: str, sources: list[str]) -> None:
     """The share of blanks, of noise and of each source's test images that the classifier marks."""
     classifier = fedssl.load_classifier(run)
     shape = (100, 3, size := classifier.encoder.image_size, size)
-    kinds = {
+    kinds: dict[str, Pixels] = {
         "blanks": torch.randint(256, (100, 3, 1, 1), dtype=torch.uint8).expand(shape),
         "noise": torch.randint(256, shape, dtype=torch.uint8),
     }

@@ -120,6 +120,8 @@ def become(arguments, folder, environment):
     import numpy as np
     import torch
 
+    # The old stream remembers whether the server's own output could seek.
+    sys.stdout = os.fdopen(1, "w", 1 if arguments[0] == "-u" else -1, closefd=False)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
