@@ -9,7 +9,7 @@ rows:
   KernelInfoNCE: --config configs/methods/kernel_infonce.yaml
   SpectralCL: --config configs/methods/spectral.yaml
   SimSiam: --config configs/methods/simsiam.yaml
-  BYOL: --config configs/methods/byol.yaml
+  BYOL: --config configs/methods/byol.yaml --method.target_state local
   SogCLR: --config configs/methods/sogclr.yaml
   ISogCLR: --config configs/methods/isogclr.yaml
   MoCo: --config configs/methods/moco.yaml
