@@ -70,6 +70,12 @@ def without_tiny_sites(
     return kept, [site for site, number in zip(sites, numbers, strict=False) if number >= 0]
 
 
+def capped(listing: Listing, limit: int, sites: int | None) -> Listing:
+    """Its first images, or those of each of so many sites."""
+    parts = [np.arange(len(listing))] if sites is None else rows_by_site(listing.sites, sites)
+    return listing.take(np.sort(np.concatenate([rows[:limit] for rows in parts])))
+
+
 def rows_by_site(sites: np.ndarray | None, count: int) -> list[np.ndarray]:
     """Each site's rows, in order, and last those of no site."""
     assert sites is not None

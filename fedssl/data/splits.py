@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from fedssl.data.facts import DataFacts
-from fedssl.data.holding_out import Splitter, joined, straddling, without_tiny_sites
+from fedssl.data.holding_out import Splitter, capped, joined, straddling, without_tiny_sites
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.levels import Channels, Fit, Levels, RangeLike
 from fedssl.data.loading import Caching, Loader, typical_size
@@ -253,6 +253,9 @@ class ImageData(Configurable, DataFacts):
         splits = {
             name: joined([kept.get(name, own.take(_NONE)), own]) for name, own in splits.items()
         }
+        if stored and splitter.limit:  # which may be lower than the run's
+            count = len(source.sites) if sites else None
+            splits = {name: capped(own, splitter.limit, count) for name, own in splits.items()}
         self.split_keys = {name: own.keys for name, own in splits.items() if own.keys is not None}
         every = np.concatenate(list(keys.values()))
         self.split_keys[UNUSED] = np.setdiff1d(every, np.concatenate([*self.split_keys.values()]))

@@ -266,7 +266,11 @@ def test_bands_train_resume_and_are_read_alike_afterwards(scenes, train, refused
     assert main(["train", "--resume", str(run)]) == 0
     assert summary(run)["probe/accuracy"] == 1
     encoder = fedssl.load_encoder(run)
-    assert encoder.reading == {"channels": 5, "range": pytest.approx([2, 3980], abs=10)}
+    assert encoder.reading == {
+        "channels": 5,
+        "fit": "stretch",
+        "range": pytest.approx([2, 3980], abs=10),
+    }
     for source in ("scenes", "scenes/0"):  # alone, the dim class would get another range
         assert main(["embed", str(run), f"--data.source={source}", f"--out={source}.npz"]) == 0
     np.testing.assert_allclose(

@@ -99,7 +99,8 @@ def test_a_resumed_server_takes_the_sites_back_to_its_checkpoint(sites):
         deploy(sites, "--resume=deployed")
     resumed = deploy(Grid("site2", "site10", "site1"), "--resume=deployed")
     assert identical(saved_weights(resumed), saved_weights(whole))
-    assert all(len(list(own.iterdir())) <= 3 for own in Path.home().glob(".cache/fedssl/sites/*"))
+    folders = Path.home().glob(".cache/fedssl/sites/*")
+    assert {len(list(own.glob("client*"))) for own in folders} == {2}
 
 
 def test_the_weights_travel_once_a_round_even_to_a_site_that_restarts_in_between(sites):
@@ -211,7 +212,11 @@ def test_sites_agree_on_one_range_for_their_bands():
             values = torch.arange(16 * 16 * 5).view(16, 16, 5).roll(number) % 2 * high
             tifffile.imwrite(folder / f"{number}.tif", values.short().numpy())
     deployed = deploy(Grid("dim", "bright"), "--data.channels=5", "--rounds=1")
-    assert fedssl.load_encoder(deployed).reading == {"channels": 5, "range": [0, 3000]}
+    assert fedssl.load_encoder(deployed).reading == {
+        "channels": 5,
+        "fit": "stretch",
+        "range": [0, 3000],
+    }
     for name in ("site1", "site2", "site10"):
         shutil.rmtree(Path("sites", name))
     simulated = simulate("--data.channels=5", "--rounds=1")
