@@ -38,7 +38,11 @@ def main(sites: int = 3, rounds: int = 10, flags: str = "") -> None:
             _write_noise(Path(folder, "sites", f"site{site}"))
         for way, command in _WAYS.items():
             run = RunFolder(Path(folder, way))
-            places = [f"--data.source={folder}/sites", f"--data.root={folder}", f"--out={run.path}"]
+            places = [
+                f"--data.source={folder}/sites",
+                f"--data.root={folder}/cache",
+                f"--out={run.path}",
+            ]
             if fedssl([*shlex.split(f"{command} {_FLAGS} {flags} --rounds {rounds}"), *places]):
                 raise SystemExit(f"{way}: the run failed")
             rows = run.metrics.read()[1 - rounds :]
