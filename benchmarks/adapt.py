@@ -54,9 +54,7 @@ def main(
             columns.setdefault(Path(source).name, []).append(figures)
     table = [["", *columns]]
     for figure in next(iter(columns.values()))[0]:
-        table.append(
-            [figure, *(_summed_up([r[figure] for r in runs]) for runs in columns.values())]
-        )
+        table.append([figure, *(summed_up([r[figure] for r in runs]) for runs in columns.values())])
     print(render(table, "markdown"))
 
 
@@ -102,7 +100,7 @@ def _scikit_learn(sites: Path) -> float:
     return float((fit.predict(F.normalize(test[0]).numpy()) == test[1].numpy()).mean())
 
 
-def _summed_up(values: list[float]) -> str:
+def summed_up(values: list[float]) -> str:
     spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
     return f"{statistics.fmean(values):.1f}{spread}"
 

@@ -1,6 +1,5 @@
 """The figures of docs/labels.md and of the private classifier: `python -m benchmarks.labels`."""
 
-import statistics
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -8,6 +7,7 @@ import torch
 from jsonargparse import auto_cli
 
 import fedssl
+from benchmarks.adapt import summed_up
 from fedssl.classifier.fitted import Choices, Fitted
 from fedssl.classifier.head import fit_head
 from fedssl.classifier.private import PrivateAnswerer, fit_privately
@@ -35,7 +35,7 @@ def suggested(runs: dict[str, str], picture: str = "docs/images/suggested.png") 
         for name in ("suggested", "random"):
             curves = torch.tensor([_curve(train, test, name == "random", s) for s in range(5)])
             plot.errorbar(_COUNTS, curves.mean(0), curves.std(0), marker="o", capsize=3, label=name)
-            print(Path(source).name, name, *map(_summed_up, curves.T.tolist()), sep=" | ")
+            print(Path(source).name, name, *map(summed_up, curves.T.tolist()), sep=" | ")
         plot.set(
             title=Path(source).name, xlabel="labels", ylabel="test accuracy, %", xticks=_COUNTS
         )
@@ -57,7 +57,7 @@ def private(source: str) -> None:
             return site.answer(question, given | {"sharers": torch.tensor(1.0)})
 
         fits = [fit_privately(ask, choices, has_findings=False) for _ in range(3)]
-        print(choices.epsilon, _summed_up([_accuracy(fit, test) for fit in fits]), sep=" | ")
+        print(choices.epsilon, summed_up([_accuracy(fit, test) for fit in fits]), sep=" | ")
 
 
 def unfamiliar(run: str, sources: list[str]) -> None:
@@ -110,10 +110,6 @@ def _curve(train: Labelled, test: Labelled, at_random: bool, seed: int) -> list[
 def _accuracy(fitted: Fitted | None, test: Labelled) -> float:
     assert fitted
     return 100 * float((fitted.head(test[0]).argmax(1) == test[1]).double().mean())
-
-
-def _summed_up(values: list[float]) -> str:
-    return f"{statistics.fmean(values):.1f} ± {statistics.stdev(values):.1f}"
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ import base64
 import io
 from collections.abc import Sequence
 
-import jinja2
 import numpy as np
 from PIL import Image
 
+from fedssl.reporting.templates import template
 from fedssl.runtime.text import printable
 
 
@@ -16,9 +16,9 @@ def contact_sheet(
 ) -> bytes:
     """The images are as the encoder sees them, in the order of the table's lines."""
     shown = zip(map(_picture, pixels), map(printable, names), map(printable, guesses), strict=True)
-    loader = jinja2.PackageLoader("fedssl.reporting", "")
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("contact_sheet.html")
-    return template.render(table=printable(table), images=list(shown)).encode()
+    return (
+        template("contact_sheet.html").render(table=printable(table), images=list(shown)).encode()
+    )
 
 
 def _picture(image: np.ndarray) -> str:

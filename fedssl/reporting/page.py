@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping
 
-import jinja2
 from matplotlib.figure import Figure
 
 from fedssl.reporting import curves, pictures
@@ -11,6 +10,7 @@ from fedssl.reporting.best import about_best
 from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.symptoms import symptoms
+from fedssl.reporting.templates import template
 from fedssl.reporting.verdict import verdict
 from fedssl.runtime.files import replacing
 from fedssl.runtime.text import printable
@@ -74,7 +74,7 @@ def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
         }
         left_out = () if with_images else _OF_IMAGES
         figures = {name: each for name, each in drawn.items() if each and name not in left_out}
-        page = _template().render(
+        page = template("page.html").render(
             name=printable(run.folder.path.resolve().name),
             config={flag: printable(value) for flag, value in run.config.items()},
             round=run.summary["round"],
@@ -95,11 +95,6 @@ def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
 
 def _printable(table: list[list[str]]) -> list[list[str]]:
     return [list(map(printable, row)) for row in table]
-
-
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("fedssl.reporting", "")
-    return jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
 
 
 def _sections(figures: Mapping[str, Figure]) -> list[tuple[str, str, str, str]]:
