@@ -1,14 +1,13 @@
 """One table as text, Markdown, LaTeX or CSV. In each, a cell's text stays text."""
 
-import csv
-import io
 import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
-from fedssl.runtime.text import for_spreadsheet, printable
+from fedssl.runtime.tables import csv_text
+from fedssl.runtime.text import printable
 
 Format = Literal["text", "markdown", "latex", "csv"]
 Cells = Sequence[Sequence[str]]
@@ -117,6 +116,4 @@ def _in_latex(cell: str) -> str:
 
 
 def _csv(table: Cells) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(for_spreadsheet, row) for row in table)
-    return text.getvalue().rstrip("\n")
+    return csv_text(table).rstrip("\n")
