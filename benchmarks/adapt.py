@@ -4,7 +4,6 @@ import runpy
 import statistics
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
 from jsonargparse import auto_cli
 from sklearn.linear_model import LogisticRegressionCV
@@ -40,7 +39,6 @@ def main(
         flags: More flags of train. Give other ones another `out`.
         tuning: Whether to score on held-out training images, as one must to choose settings.
     """
-    torch.set_float32_matmul_precision("medium")  # oneDNN, which on AMD is much faster than MKL
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/few_label_sites.py"))
     columns: dict[str, list[dict[str, float]]] = {}
     for source in sources:

@@ -113,5 +113,4 @@ def _accuracy(fitted: Fitted | None, test: Labelled) -> float:
 
 
 if __name__ == "__main__":
-    torch.set_float32_matmul_precision("medium")  # oneDNN, which on AMD is much faster than MKL
     auto_cli([suggested, private, unfamiliar])

@@ -4,32 +4,40 @@ import itertools
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import auto_cli
 
-from fedssl.cli.jobs import run_all
+from benchmarks.write_up import Folders, slug, write_up
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
-from fedssl.reporting.comparison import Comparison
-from fedssl.reporting.drawing import styled
-from fedssl.reporting.group_plots import compared
-from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.storage import RunRecord
+from fedssl.sweeps.training import launcher_for, planned_in, train_all
 
 TABLES = Path(__file__).with_name("tables")
+TUNED_BY = "probe/val_accuracy"
+
+Runs = dict[Path, list[str]]
 
 
 def cells(table: dict[str, Any], budget: str) -> dict[str, dict[str, list[str]]]:
     """The flags of each row in each section. A section takes one entry from each of `settings`."""
-    sections = {}
+    sections, drawn = {}, table.get("figure", {})
     for choices in itertools.product(*(axis.items() for axis in table.get("settings", []))):
-        before = " ".join([table["budgets"][budget], *(flags for _, flags in choices)])
-        sections[", ".join(name for name, _ in choices)] = {
-            row: shlex.split(f"{before} {flags}") for row, flags in table["rows"].items()
+        section, before = ", ".join(name for name, _ in choices), [flags for _, flags in choices]
+        more = {
+            row: drawn["flags"] for row in drawn.get("rows", ()) if section in drawn["sections"]
+        }
+        sections[section] = {
+            row: shlex.split(
+                " ".join([table["budgets"][budget], more.get(row, ""), *before, flags])
+            )
+            for row, flags in table["rows"].items()
+            if re.search(table.get("only", {}).get(section, ""), row)
         }
     return sections
 
@@ -42,6 +50,7 @@ def main(
     data: str | None = None,
     flags: str = "",
     jobs: int = 1,
+    slurm: dict[str, str] | None = None,
     out: str = "runs/tables",
 ) -> None:
     """Finished cells are skipped and interrupted ones resumed, so run it again to go on.
@@ -54,6 +63,7 @@ def main(
         data: A folder with copies of the named sets, such as cifar10/, to use without a download.
         flags: More flags for every run, as one string: --flags="--devices 2".
         jobs: Runs at a time.
+        slurm: Makes each run a job of Slurm, with these options of sbatch: "{gpus: '1'}".
         out: Where the runs, table.md and the curves go, under NAME-BUDGET.
     """
     path = Path(name) if Path(name).is_file() else TABLES / f"{name}.yaml"
@@ -63,50 +73,62 @@ def main(
     budget = budget or next(iter(table["budgets"]))
     if budget not in table["budgets"]:
         raise UsageError(f"--budget must be one of {', '.join(table['budgets'])}")
-    root = Path(out, f"{path.stem}-{budget}")
-    folders: dict[str, dict[str, list[Path]]] = {}
+    root, sections = Path(out, f"{path.stem}-{budget}"), cells(table, budget)
+    wanted = [(s, row) for s in sections for row in sections[s] if re.search(only, f"{s}: {row}")]
+    if not wanted:
+        raise UsageError(f"--only {only} finds no cell: see the names in {path}")
+
+    def flags_of(section: str, row: str, trial: str, seed: int) -> list[str]:
+        own = [*sections[section][row], *shlex.split(f"{trial} {flags}"), f"--seed={seed}"]
+        return own + _local_source(own, data)
+
+    def train(runs: Runs) -> list[Path]:
+        plans = planned_in(runs)
+        return train_all(plans, launcher_for(plans.values(), jobs, root, slurm))
+
+    first = next(iter(sections))
+    trials = {row: table["trials"][row] for _, row in wanted if "trials" in table}
+    best = _tuned(trials, lambda row, trial: flags_of(first, row, trial, 0), train, root)
+    folders: Folders = {}
     runs = {}
     # Seed by seed, so that a table that is cut short has every cell.
-    for seed in range(seeds or table["seeds"]):
-        for section, rows in cells(table, budget).items():
-            for row, own in rows.items():
-                if re.search(only, f"{section}: {row}"):
-                    folder = root / _slug(f"{section} {row}") / f"seed{seed}"
-                    own = [*own, *shlex.split(flags), f"--seed={seed}"]
-                    runs[folder] = own + _local_source(own, data)
-                    folders.setdefault(section, {}).setdefault(row, []).append(folder)
-    if not runs:
-        raise UsageError(f"--only {only} finds no cell: see the names in {path}")
-    failed = run_all(runs, jobs)
-    parts = []
-    for section, rows_folders in folders.items():
-        done = {r: [RunRecord(f) for f in fs if f not in failed] for r, fs in rows_folders.items()}
-        if groups := {row: records for row, records in done.items() if records}:
-            parts.append(_write_up(table, section, Comparison(groups, "probe/accuracy"), root))
-    text = "\n\n".join([*parts, *(f"Failed: {folder}" for folder in failed)])
+    for seed, (section, row) in itertools.product(range(seeds or table["seeds"]), wanted):
+        tried, trial = best.get(row, (None, ""))
+        folder = root / slug(f"{section} {row}") / f"seed{seed}"
+        folder = tried if tried and (section, seed) == (first, 0) else folder
+        runs[folder] = flags_of(section, row, trial, seed)
+        folders.setdefault(section, {}).setdefault(row, []).append(folder)
+    failed = train(runs)
+    text = write_up(table, folders, failed, {row: trial for row, (_, trial) in best.items()}, root)
     (root / "table.md").write_text(f"{text}\n", encoding="utf-8")
     print(f"\n{text}\n\nWritten to {root}")
     sys.exit(bool(failed))
 
 
-def _write_up(table: dict[str, Any], section: str, comparison: Comparison, root: Path) -> str:
-    header, *rows = comparison.table(table.get("also", []))
-    if published := table.get("published", {}).get(section):
-        header.append("Published, at the paper's budget")
-        rows = [[*row, str(published.get(row[0], ""))] for row in rows]
-    with styled():
-        compared(comparison).savefig(root / f"{_slug(section) or 'curves'}.png", dpi=110)
-    heading = [f"## {section}"] if section else []
-    return "\n\n".join([*heading, render([header, *rows], "markdown"), *comparison.notes()])
+def _tuned(
+    trials: dict[str, list[str]],
+    flags_of: Callable[[str, str], list[str]],
+    train: Callable[[Runs], list[Path]],
+    root: Path,
+) -> dict[str, tuple[Path, str]]:
+    """Each row's best trial and its folder. One that diverges has lost."""
+    if len(set(map(len, trials.values()))) > 1:
+        raise UsageError("the rows have different numbers of trials: give each as many")
+    tried = {
+        row: {root / "trials" / slug(row) / slug(trial): trial for trial in own}
+        for row, own in trials.items()
+    }
+    runs = {folder: flags_of(row, t) for row, own in tried.items() for folder, t in own.items()}
+    failed = train(runs)
+    scores = {
+        folder: 0 if folder in failed else RunRecord(folder).summary[TUNED_BY] for folder in runs
+    }
+    return {row: max(own.items(), key=lambda pair: scores[pair[0]]) for row, own in tried.items()}
 
 
 def _local_source(flags: list[str], data: str | None) -> list[str]:
     copy = data and Path(data, Config(read_arguments(flags))["data.source"])
     return [f"--data.source={copy}"] if copy and copy.exists() else []
-
-
-def _slug(text: str) -> str:
-    return "-".join(re.findall(r"[a-z0-9.]+", text.lower()))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import gc
 import os
 import shutil
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -103,16 +103,16 @@ def train(tiny):
 @pytest.fixture
 def sweeps_in_process(monkeypatch):
     """A sweep trains in this process. Holds the names of the folders that it has started."""
-    from fedssl.cli import jobs
+    from fedssl.sweeps import jobs
 
     started = []
 
     def at_once(command, **streams):
         started.append(Path(command[-1].partition("=")[2]).name)
-        return SimpleNamespace(wait=lambda: 0, returncode=main(command[3:]))
+        status = main(command[3:])
+        return SimpleNamespace(poll=lambda: status, returncode=status)
 
     monkeypatch.setattr(jobs, "subprocess", SimpleNamespace(Popen=at_once))
-    monkeypatch.setattr(jobs, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
     return started
 
 

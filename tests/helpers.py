@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+import yaml
 from lightning.pytorch import Trainer
 from PIL import Image
 
@@ -187,3 +188,10 @@ def table(path):
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def write_sweep(method, more=None, /, **parameters):
+    metric = {"name": "probe/val_accuracy", "goal": "maximize"}
+    sweep = {"method": method, "metric": metric, "parameters": parameters} | (more or {})
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
+    return Path("sweep.yaml")

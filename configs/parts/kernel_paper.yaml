@@ -1,5 +1,6 @@
 # The defaults of the kernel-InfoNCE authors' code (arXiv 2303.15103). A round is an epoch.
 centralized: true
+server: FedAvg
 encoder: resnet50
 norm: batch
 rounds: 400

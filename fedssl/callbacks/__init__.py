@@ -3,6 +3,7 @@
 from fedssl.callbacks.classifiers import KNN, HeadAccuracy, LinearProbe
 from fedssl.callbacks.diagnostics import Geometry, MutualInformation, Spectrum, TargetProgress
 from fedssl.callbacks.federated_classifier import FederatedClassifier
+from fedssl.callbacks.halving import Halving
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.rank import EffectiveRank
 from fedssl.callbacks.snapshot import Snapshot
@@ -13,6 +14,7 @@ __all__ = [
     "EffectiveRank",
     "FederatedClassifier",
     "Geometry",
+    "Halving",
     "HeadAccuracy",
     "LinearProbe",
     "Measure",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from fedssl.callbacks.snapshot import Snapshot, Split
 from fedssl.data import ImageData
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import ClientTest, worst_tenth
-from fedssl.options.limits import Count, NonNegative, Range
+from fedssl.options.amounts import Amount
+from fedssl.options.limits import NonNegative
 from fedssl.runtime.intervals import wilson_interval
 
+NEIGHBOURS = 20
 _SCORED: dict[Split, str] = {"test": "", "val": "val_"}
 
 
@@ -29,7 +31,8 @@ class LinearProbe(Measure):
     The test accuracy comes with its Wilson interval, and by client.
 
     Args:
-        labels: How many labelled training images fit the probe and the kNN; by default all.
+        labels: How many labelled training images fit the probe and the kNN, or up to 1 what share
+            of them; by default all.
         l2: The penalty on the probe's weights.
         hidden_labels: Whether they also get the labels that --data.label_fraction hides.
     """
@@ -38,7 +41,7 @@ class LinearProbe(Measure):
 
     def __init__(
         self,
-        labels: Annotated[int | None, Range(at_least=2)] = None,
+        labels: Amount = None,
         l2: NonNegative[float] = 1e-3,
         hidden_labels: bool = False,
         **kwargs: Any,
@@ -68,7 +71,7 @@ class KNN(Measure):
 
     Args:
         labels: How many labelled training images may be neighbours; by default all.
-        k: The number of neighbours that vote.
+        k: The number of neighbours that vote. With 0 there is no kNN.
         hidden_labels: Whether the labels that --data.label_fraction hides count too.
     """
 
@@ -76,8 +79,8 @@ class KNN(Measure):
 
     def __init__(
         self,
-        labels: Annotated[int | None, Range(at_least=2)] = None,
-        k: Count[int] = 20,
+        labels: Amount = None,
+        k: NonNegative[int] = NEIGHBOURS,
         hidden_labels: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -85,7 +88,7 @@ class KNN(Measure):
         self.labels, self.k, self.hidden_labels = labels, k, hidden_labels
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
-        if not can_classify(snapshot.data):
+        if not self.k or not can_classify(snapshot.data):
             return {}
         bank, labels = snapshot.labelled("train", self.labels, self.hidden_labels)
         classes = len(snapshot.data.classes)

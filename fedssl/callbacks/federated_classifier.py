@@ -15,6 +15,7 @@ from fedssl.data.sources.listing import class_key
 from fedssl.errors import UsageError
 from fedssl.exchange.series import SiteLeft
 from fedssl.federation import Federated, Pooled
+from fedssl.options.amounts import Amount
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Range
 from fedssl.runtime.schedules import Progress
@@ -52,7 +53,7 @@ class FederatedClassifier(Measure):
         steps: Changeable[Annotated[int, Range(at_least=0, at_most=10_000)]] = STEPS,
         alone: Changeable[bool | None] = False,
         self_training: Changeable[Annotated[int, Range(at_least=0, at_most=100)]] = 0,
-        labels: Annotated[int | None, Range(at_least=2)] = None,
+        labels: Amount = None,
         hidden_labels: bool = False,
         balanced: Changeable[bool] = True,
         sensitivity: Changeable[Strictly] = None,

@@ -1,5 +1,7 @@
 """Turns everything that a round logged into one row, for `metrics.csv` and W&B."""
 
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,8 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from fedssl.storage import MetricsTable
+
+_EIGENVALUE = re.compile(r"spectrum_(\w+)/(\d+)")
 
 
 class RoundLogger(Logger):
@@ -81,5 +85,24 @@ class Recorder(Checkpoint):
         step = max(round, run.step) if run.offline else None
         # The last row stays open for the report's pictures.
         is_last = round == trainer.max_epochs or trainer.should_stop
-        run.log(row | self.logger.media, step=step, commit=not is_last)
+        shown = {name: value for name, value in row.items() if not _EIGENVALUE.fullmatch(name)}
+        shown |= {name: self.table.totals[name] for name in ("total/images", "total/bytes")}
+        if is_last and not run.disabled:
+            self.logger.media |= _spectrum_chart(self.table.latest)
+        run.log(shown | self.logger.media, step=step, commit=not is_last)
         self.logger.is_row_open = is_last
+
+
+def _spectrum_chart(metrics: Mapping[str, float]) -> dict[str, Any]:
+    """One chart, where each eigenvalue would otherwise get its own."""
+    import wandb
+
+    lines: dict[str, dict[int, float]] = {}
+    for name, value in sorted(metrics.items()):
+        if (found := _EIGENVALUE.fullmatch(name)) and value > 0:
+            lines.setdefault(found[1], {})[int(found[2])] = math.log10(value)
+    if not lines:
+        return {}
+    places, values = [[*own] for own in lines.values()], [[*own.values()] for own in lines.values()]
+    title = "log10 of the k-th eigenvalue"
+    return {"spectrum": wandb.plot.line_series(places, values, [*lines], title, "k")}

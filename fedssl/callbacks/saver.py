@@ -118,7 +118,7 @@ class Saver(Checkpoint):
 
 
 def _reason_for_stopping(trainer: Trainer) -> str:
-    for stopper in trainer.early_stopping_callbacks:
-        if reason := stopper.stopping_reason_message:
-            return f"EarlyStopping: {reason.removesuffix(' Signaling Trainer to stop.')}"
+    for stopper in trainer.callbacks:  # type: ignore[attr-defined]
+        if reason := getattr(stopper, "stopping_reason_message", None):
+            return f"{type(stopper).__name__}: {reason.removesuffix(' Signaling Trainer to stop.')}"
     return "A callback asked for it."

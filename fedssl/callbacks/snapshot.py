@@ -101,7 +101,7 @@ class Snapshot:
         return self.cache.of(split, torch.arange(len(getattr(self.data, split)))[:limit])
 
     def labelled(
-        self, split: Split, limit: int | None = None, hidden_labels: bool = False
+        self, split: Split, limit: float | None = None, hidden_labels: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Features and labels of the split's first labelled images.
 
@@ -110,7 +110,7 @@ class Snapshot:
         return self.cache.labelled(split, self.labelled_rows(split, limit, hidden_labels))
 
     def labelled_rows(
-        self, split: Split, limit: int | None = None, hidden_labels: bool = False
+        self, split: Split, limit: float | None = None, hidden_labels: bool = False
     ) -> Tensor:
         visible = None if hidden_labels else self.experiment.visible_labels
         return labelled_rows(self.data, split, visible, limit)

@@ -1,6 +1,5 @@
 """Counts come first, so that no sum, and no difference of sums, is over fewer than 3 images."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedssl.classifier.ridge import Ask, Sums
+from fedssl.options.amounts import how_many
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 
 FEWEST_IMAGES = 3
@@ -49,14 +49,14 @@ class Census:
         sites: int,
         present: Callable[[], Sequence[int]],
         apart: bool,
-        most: int | None,
+        most: float | None,
     ) -> Ask:
         """Counts, and returns a way to ask that leaves out what is too few.
 
         Args:
             present: The ids of those that replied.
             apart: Whether the server sees each site's own sums.
-            most: How many labels all may use together.
+            most: How many labels all may use together, or what share.
         """
         known = len(self.counts)
         groups = torch.tensor([self.groups.get(id, known + id * apart) for id in range(sites)])
@@ -67,7 +67,8 @@ class Census:
 
         found = ask("census", terms())
         if not known:
-            self.share = min((most or math.inf) / max(float(found["counts"][:, :-1].sum()), 1), 1)
+            labels = max(float(found["counts"][:, :-1].sum()), 1)
+            self.share = min((how_many(most, labels) or labels) / labels, 1)
             self.with_val = self.may_take_val and bool(0 < found["val"] < FEWEST_TO_VALIDATE)
             found = ask("census", terms()) if self.share < 1 or self.with_val else found
         self._regroup(counts := found["counts"].round(), {id: int(groups[id]) for id in present()})

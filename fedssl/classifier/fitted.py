@@ -26,7 +26,7 @@ class Choices:
     positive: int | None = None
     epsilon: float | None = None
     delta: float = 1e-5
-    limit: int | None = None
+    limit: float | None = None
     hidden_too: bool = False
     is_allowed: bool = True
 

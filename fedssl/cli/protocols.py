@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedssl.cli.commands.inputs import labelled_features
-from fedssl.data import UNLABELLED, Assignment, ImageData
+from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
 from fedssl.errors import UsageError
 from fedssl.evaluation import effective_rank, fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import worst_tenth
@@ -34,12 +34,17 @@ class Protocol:
     name: ClassVar[str]
 
     data: ImageData
-    labels: int | None
+    labels: float | None
     l2: float
 
     def settings(self) -> dict[str, Any]:
         """All that its figures depend on, beside the run."""
         return {"data": self.data.fingerprint(), "labels": self.labels, "l2": self.l2}
+
+    @property
+    def prefix(self) -> str:
+        """Of its stored metrics."""
+        return ""
 
     def identity(self) -> object:
         """The same for two that give an encoder the same figures."""
@@ -139,18 +144,52 @@ class Tuned(Protocol):
     def of(self, encoder: Encoder) -> Figures:
         train, classes = self.data.train, len(self.data.classes)
         probe = fit_probe(*labelled_features(encoder, train, self.labels), classes, self.l2)
-        rows = np.flatnonzero(train.labels != UNLABELLED)[: self.labels]
+        rows = labelled_rows(self.data, "train", limit=self.labels).numpy()
         model = self.tuning.fit(encoder, probe, train.pixels, rows, train.labels)
-        splits = {"accuracy": self.data.test, "val_accuracy": self.data.val}
         return {
             f"finetune/{name}": top_k_accuracy(*labelled_features(model, images))
-            for name, images in splits.items()
-            if images.has_labels
+            for name, images in _scored(self.data).items()
         }
 
     def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         yield f"Fine-tuned for {self.tuning.epochs} epochs"
         yield from _side_by_side(figures, untrained)
+
+
+@dataclass
+class FewLabels(Protocol):
+    """A probe and perhaps fine-tuning, on a subset that keeps the classes' proportions."""
+
+    name = "labels"
+
+    tuning: FineTuning | None
+
+    @property
+    def prefix(self) -> str:
+        amount = self.labels or 1
+        return f"{100 * amount:g}%/" if amount <= 1 else f"{amount:.0f}/"
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | _settings_of(self.tuning)
+
+    def of(self, encoder: Encoder) -> Figures:
+        train = labelled_features(encoder, self.data.train, self.labels)
+        probe = fit_probe(*train, len(self.data.classes), self.l2)
+        figures: Figures = {"probe/labels": len(train[1])}
+        for name, images in _scored(self.data).items():
+            features, labels = labelled_features(encoder, images)
+            figures[f"probe/{name}"] = top_k_accuracy(probe(features), labels)
+        if self.tuning:
+            figures |= Tuned(self.data, self.labels, self.l2, self.tuning).of(encoder)
+        return figures
+
+    def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+        yield f"With {figures['probe/labels']} of the labels"
+        for name, words in [("probe", "probe"), ("finetune", "fine-tuned")][
+            : 1 + bool(self.tuning)
+        ]:
+            key = f"{name}/accuracy"
+            yield f"  {words:<24}{figures[key]:6.1%}; untrained {untrained[key]:.1%}"
 
 
 @dataclass
@@ -196,6 +235,11 @@ class Personalised(Protocol):
             figures[f"personalised/{kind}accuracy"] = float(accuracies.mean())
             figures[f"personalised/{kind}worst_tenth"] = worst_tenth(accuracies)
         return figures
+
+
+def _scored(data: ImageData) -> dict[str, ImageSet]:
+    splits = {"accuracy": data.test, "val_accuracy": data.val}
+    return {name: images for name, images in splits.items() if images.has_labels}
 
 
 def _settings_of(tuning: FineTuning | None) -> dict[str, Any]:

@@ -11,7 +11,9 @@ from fedssl.data import UNLABELLED, ImageData
 from fedssl.data.pixels import Pixels
 from fedssl.errors import Diverged
 from fedssl.evaluation.feature_store import FeatureStore, keys_of
+from fedssl.options.amounts import how_many
 from fedssl.runtime.devices import to_device
+from fedssl.runtime.products import quick_products
 from fedssl.runtime.ranks import Ranks
 
 _CHUNK_PIXELS = 256 * 32 * 32
@@ -24,7 +26,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     uses_tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     model.eval()
     try:
-        with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
+        device = next(model.parameters()).device
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), quick_products():
             yield
     finally:
         torch.backends.cudnn.allow_tf32 = uses_tf32
@@ -105,12 +108,11 @@ class Features:
 
 
 def labelled_rows(
-    data: ImageData, split: str, visible: Tensor | None = None, limit: int | None = None
+    data: ImageData, split: str, visible: Tensor | None = None, limit: float | None = None
 ) -> Tensor:
     """The first that have a label. Where training sees some labels, only `visible` ones count."""
     labels, values = getattr(data, split).labels, getattr(data, split).values
-    if values is not None:
-        return (~values.isnan()).any(1).nonzero()[:limit, 0]
     if split == "train" and data.label_fraction and visible is not None:
         labels = visible
-    return (labels != UNLABELLED).nonzero()[:limit, 0]
+    rows = (labels != UNLABELLED if values is None else (~values.isnan()).any(1)).nonzero()[:, 0]
+    return rows[: how_many(limit, len(rows))]

@@ -58,12 +58,16 @@ class Pooled(Configurable, LightningDataModule):
         self.visible_labels = data.visible_labels(self.assignment.members, seed)
 
     @classmethod
-    def matching(cls, federation: Federation) -> "Pooled":
-        """The same images, with an epoch as long as the federation's mean round."""
+    def matching(cls, federation: Federation, as_one: bool = False) -> "Pooled":
+        """The same images, with an epoch as long as the federation's mean round.
+
+        Args:
+            as_one: Whether a batch is as large as those of a whole cohort together.
+        """
         return cls(
             federation.data,
             views=federation.views,
-            batch_size=federation.plan.batch_size,
+            batch_size=federation.plan.batch_size * (federation.clients_per_round if as_one else 1),
             images_per_epoch=max(round(federation.images_per_round()), 2),
             assignment=federation.assignment,
             compile=federation.client_compile,

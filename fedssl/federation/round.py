@@ -21,6 +21,7 @@ from fedssl.exchange.steps import ServerSide
 from fedssl.federation.servers import Server
 from fedssl.methods import Method
 from fedssl.runtime.metrics import publish
+from fedssl.runtime.products import quick_products
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
@@ -49,6 +50,7 @@ class Rounds(LightningModule):
     ranks: Ranks
     seed: int
 
+    @quick_products()
     def training_step(self, batch: int, batch_idx: int) -> None:
         started = time.perf_counter()
         progress = Progress(self.current_epoch, self.trainer.max_epochs or 0)

@@ -37,6 +37,10 @@ class Server(Configurable):
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must override optimizer")
 
+    @property
+    def only_averages(self) -> bool:
+        return type(self) is FedAvg and (self.lr, self.schedule, self.warmup) == (1, "constant", 0)
+
     def rate(self, progress: Progress) -> float:
         return self.lr * rate_factor(self.schedule, progress, self.warmup, self.hold)
 

@@ -41,6 +41,7 @@ from fedssl.run.building import make_parts
 from fedssl.run.config import Config
 from fedssl.run.settings import classifier_of
 from fedssl.runtime.files import SPLIT_FILE
+from fedssl.runtime.products import quick_products
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
@@ -58,6 +59,7 @@ class Node:
         self._terms: Terms | None = None
         self._built: tuple[object, Federation] | None = None
 
+    @quick_products()
     def answer(self, kind: str, content: RecordDict) -> RecordDict:
         """Every reply is made here: held against the policy, masked, and logged."""
         message = Payload.unpack(content)

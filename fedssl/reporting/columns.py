@@ -21,6 +21,8 @@ _LOWER_IS_BETTER = re.compile(
     "loss|error|objective|epsilon|alignment|uniformity|(^|/)(comm|time|total|risk|drift)/"
 )
 _USUAL: dict[str, Statistic] = {"comm": "mean", "time": "median", "total": "total"}
+_SHORT = {"knn": "kNN", "finetune": "tuned", "personalised": "personal", "val_accuracy": "val"}
+_SHORT |= dict.fromkeys(("accuracy", "effective", "train", "total", "comm"), "")
 
 
 def is_share(metric: str) -> bool:
@@ -95,8 +97,17 @@ class Column:
         words = {"last": "last", "total": "total"}.get(self.statistic, f"{self.statistic} a round")
         return f"{self.metric} ({', '.join(filter(None, [words, self.unit[0]]))})"
 
-    def heading(self, names: Names) -> str:
-        return names.words.get(self.metric, self.meaning)
+    @property
+    def short(self) -> str:
+        """For a paper's table: `1%/finetune/val_accuracy` is `1% tuned val`."""
+        if self.metric.startswith("total/bytes"):
+            return " ".join(["MB", *self.metric.split("_")[1:]])
+        parts = [_SHORT.get(part, part.replace("_", " ")) for part in self.metric.split("/")]
+        text = " ".join(filter(None, parts)) or self.metric
+        return text if text.startswith("kNN") else text[0].upper() + text[1:]
+
+    def heading(self, names: Names, is_short: bool = False) -> str:
+        return names.words.get(self.metric, self.short if is_short else self.meaning)
 
     def shown(self, value: float, sign: str = "") -> str:
         if math.isnan(value):
@@ -167,6 +178,10 @@ class Cost(Column):
     def meaning(self) -> str:
         unit, scale = self.score.unit
         return f"{self.unit[0]} to {self.target / scale:g}{unit}"
+
+    @property
+    def short(self) -> str:
+        return self.meaning
 
 
 def _known(sample: dict[str, float]) -> list[float]:

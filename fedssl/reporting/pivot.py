@@ -23,7 +23,7 @@ def brief_table(blocks: Blocks, also: Sequence[Column] = ()) -> list[list[str]]:
     for above, block in blocks.items():
         groups = [block.groups.get(name, ()) for name in rows]
         for column in (block.column, *also):
-            header.append(Heading(column.heading(block.names), above, column.meaning))
+            header.append(Heading(column.heading(block.names, True), above, column.meaning))
             trained.append(column.cells(groups))
             cells = column.cells(groups, True) if is_share(column.metric) else [""] * len(rows)
             kinds = [_kind_of_start(runs, column) for runs in groups]

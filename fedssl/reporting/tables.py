@@ -12,6 +12,7 @@ from fedssl.runtime.text import printable
 Format = Literal["text", "markdown", "latex", "csv"]
 Cells = Sequence[Sequence[str]]
 
+_ROOMY = 4  # more columns fit a page only with narrow gaps
 # pdflatex reads no Greek.
 _GREEK = {
     unicodedata.lookup(f"GREEK {case} LETTER {name.replace('lambda', 'lamda')}"): rf"$\{name}$"
@@ -90,9 +91,11 @@ def _markdown(table: Cells) -> str:
 def _latex(table: Cells) -> str:
     header, *body = (" & ".join(map(_in_latex, row)) + r" \\" for row in table)
     renamed = {c: c.meaning for c in table[0] if isinstance(c, Heading) and c != c.meaning}
+    count = len(table[0]) - 1
+    columns = rf"@{{}}l*{{{count}}}{{@{{\enspace}}r}}@{{}}" if count > _ROOMY else "l" + "r" * count
     return "\n".join(
         [
-            rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}} % needs \usepackage{{booktabs}}",
+            rf"\begin{{tabular}}{{{columns}}} % needs \usepackage{{booktabs}}",
             *(printable(f"% {name} is {meaning}") for name, meaning in renamed.items()),
             *(r"\toprule", *_spanning(table[0]), header, r"\midrule"),
             *(*body, r"\bottomrule", r"\end{tabular}"),

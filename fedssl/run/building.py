@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from fedssl.callbacks.federated_classifier import WHOLE
+from fedssl.callbacks.server_steps import ServerSteps
 from fedssl.data import IID, ImageData
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
@@ -68,7 +69,7 @@ def make_run(
     started = time.monotonic()
     Workspace(config)
     SEEDS.check("seed", config["seed"])
-    list(idle_flags(config))  # or a refusal
+    list(idle_flags(config))  # a refusal, before the candidates are tried
     config = chosen(config, configure, _make_trial)
     measures = [classifier_of(config)] if only_classifier else measures
     with seeded(config["seed"], "constructors"):
@@ -80,7 +81,9 @@ def make_run(
             config.make(name)
         data, pooled = _make_data(config), None
         if config["centralized"]:
-            pooled = Pooled.matching(_federation_to_match(config, data, parts))
+            has_steps = not parts["server"].only_averages
+            pooled = Pooled.matching(_federation_to_match(config, data, parts), as_one=has_steps)
+            callbacks = [ServerSteps(parts["server"])] * has_steps + callbacks
         else:
             model = config.make("federation", data=data, **parts)
     if pooled:

@@ -126,7 +126,7 @@ def _adapting(method: Method, config: Config) -> str:
 
 def _who(experiment: Federated | Pooled, config: Config) -> str:
     if isinstance(experiment, Pooled):
-        return f"pooled, {experiment.images_per_epoch or 'all'} images a round"
+        return f"pooled, {experiment.images_per_epoch or 'all'} images a round, {config['server']}"
     algorithm = "" if config["algorithm"] == "Average" else f"{config['algorithm']}, "
     return (
         f"{experiment.clients_per_round} of {len(experiment.clients)} "
@@ -142,7 +142,8 @@ def _labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
     if data.label_fraction:
         visible = int((experiment.visible_labels != UNLABELLED).sum())
         pool = "all labels, hidden ones too" if config["probe.hidden_labels"] else "those alone"
-        cap = f", {config['probe.labels']} at most" if config["probe.labels"] else ""
+        most = config["probe.labels"]
+        cap = f", {f'{most:.1%} of them' if most <= 1 else most} at most" if most else ""
         yield (
             f"Training sees {visible} labels, and adds the label losses. "
             f"The probe and kNN use {pool}{cap}."

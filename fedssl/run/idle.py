@@ -9,7 +9,7 @@ from fedssl.runtime.text import listed
 from fedssl.storage.migrations import is_stored
 
 _OF_A_FEDERATION = (
-    *("algorithm", "server", "compression", "secure_", "fault", "drop_nonfinite", "one_batch"),
+    *("algorithm", "compression", "secure_", "fault", "drop_nonfinite", "one_batch"),
     *("parallel", "method.user_", "classifier.alone"),
 )
 
@@ -24,7 +24,7 @@ def idle_flags(config: Config) -> Iterator[str]:
     given = {flag for layer in layers if not is_stored(layer) for flag in layer}
     if values["centralized"]:
         if dropped := sorted(flag for flag in given if flag.startswith(_OF_A_FEDERATION)):
-            yield f"--centralized has no clients or server, and drops --{listed(dropped, 20)}."
+            yield f"--centralized has no clients, and drops --{listed(dropped, 20)}."
         return
     for flag in sorted((given & SWITCHES.keys() & values.keys()) - with_effect(values).keys()):
         line = f"--{flag} does nothing with --{SWITCHES[flag]} {values.get(SWITCHES[flag])}"

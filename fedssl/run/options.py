@@ -20,7 +20,7 @@ class RunOptions:
     Args:
         rounds: Rounds to train. It is also the horizon of every schedule.
         image_budget: Images to train on in all. It sets the rounds, to the nearest whole one.
-        centralized: Train on pooled data instead, seeing as many images in each round.
+        centralized: Train on pooled data instead, with the same optimisers and images a round.
         eval_every: Rounds between evaluations. Round 0 and the last are always evaluated.
         out: The run folder. By default a new one under runs/.
         resume: A run folder to go on with.

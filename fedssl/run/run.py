@@ -38,6 +38,7 @@ from fedssl.run.resume import check_resumable
 from fedssl.run.settings import config_of, settle, usual_measures
 from fedssl.run.tracking import Tracking
 from fedssl.run.workspace import Workspace
+from fedssl.runtime.products import quick_products
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.shortage import shortage
 from fedssl.runtime.text import escape_what_cannot_be_shown
@@ -173,6 +174,10 @@ class Run:
                     publish_report(
                         folder, logger, self.workspace.tracking.shows(self.config["data.source"])
                     )
+                is_done = not status and (saver.saved_round == options.rounds or saver.stopped_by)
+                if is_done and self.workspace.tracking.artifact:
+                    name = f"encoder-{logger.experiment.id}"
+                    logger.experiment.log_artifact(folder.encoder, name, "model")
                 logger.experiment.finish(exit_code=status)
         saved = done if saver.saved_round is None else saver.saved_round
         if is_first and status == 0:
@@ -256,7 +261,7 @@ class Run:
         )
         checkpoint = self.folder.checkpoint if resuming else None
         try:
-            with saver.signals.handled():
+            with saver.signals.handled(), quick_products():
                 trainer.fit(self.model, datamodule=self.pooled, ckpt_path=checkpoint)
         except Exception as error:
             if (line := in_one_line(error, trainer)) is None:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from fedssl import callbacks
 from fedssl.data.sources import BUILT_IN
 from fedssl.errors import UsageError
-from fedssl.federation import Federated, Pooled
+from fedssl.federation import FedAvg, Federated, Pooled
 from fedssl.methods import Method
 from fedssl.options.declaring import is_stand_in
 from fedssl.run.config import Config
@@ -123,6 +123,6 @@ def _labels(config: Config) -> dict[str, Any]:
 def _parts(model: Federated | Method, pooled: Pooled | None) -> dict[str, Any]:
     if not isinstance(model, Federated):
         assert pooled is not None
-        return {"method": model, "data": pooled.data, "views": pooled.views}
+        return {"method": model, "data": pooled.data, "views": pooled.views, "server": FedAvg()}
     names = ("method", "data", "views", "partition", "algorithm", "server", "compression")
     return {name: getattr(model, name) for name in (*names, "privacy")} | {"federation": model}

@@ -12,6 +12,8 @@ from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import check_fields
 
+_AXES = {"rounds": "round", "images": "total/images", "bytes": "total/bytes"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tracking:
@@ -23,6 +25,10 @@ class Tracking:
         entity: The user or team.
         name: The run's name; by default its folder's.
         group: A group of related runs.
+        tags: Labels to filter runs by.
+        job_type: The kind of run; by default train.
+        x: The axis of its charts. The others can be chosen in W&B.
+        artifact: Whether it gets the encoder when the run has finished.
         images: Whether it gets pictures of your own data: images, features and each client's
             classes. Those of the public sets always go.
     """
@@ -32,6 +38,10 @@ class Tracking:
     entity: Changeable[str | None] = None
     name: Changeable[str | None] = None
     group: Changeable[str | None] = None
+    tags: Changeable[list[str] | None] = None
+    job_type: Changeable[str | None] = None
+    x: Changeable[Literal["rounds", "images", "bytes"]] = "rounds"
+    artifact: Changeable[bool] = False
     images: Changeable[bool] = False
 
     def __post_init__(self) -> None:
@@ -39,7 +49,7 @@ class Tracking:
 
     @contextmanager
     def started(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
-        """The W&B run, with rounds as its axis. It never prompts."""
+        """The W&B run. It never prompts."""
         import wandb
 
         mode = self.choose_mode()
@@ -50,6 +60,8 @@ class Tracking:
                 entity=self.entity,
                 name=self.name or os.environ.get("WANDB_NAME", folder.resolve().name),
                 group=self.group,
+                tags=self.tags,
+                job_type=self.job_type or os.environ.get("WANDB_JOB_TYPE", "train"),
                 dir=os.environ.get("WANDB_DIR", folder),
                 id=run_id,
                 resume="allow" if run_id and mode == "online" else None,
@@ -58,8 +70,9 @@ class Tracking:
         # A sweep has locked its own parameters, and warns of each one that is set again.
         news = {k: v for k, v in config.items() if k not in run.config or run.config[k] != v}
         run.config.update(news, allow_val_change=True)
-        run.define_metric("round")
-        run.define_metric("*", step_metric="round")
+        for axis in _AXES.values():
+            run.define_metric(axis)
+        run.define_metric("*", step_metric=_AXES[self.x])
         if mode == "online":
             print(f"W&B: {run.url}")
         elif mode == "offline":

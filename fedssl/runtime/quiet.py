@@ -9,6 +9,8 @@ from contextlib import contextmanager
 warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
 # BatchNorm whose statistics are frozen.
 warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+# Lightning says so wherever Slurm is installed.
+warnings.filterwarnings("ignore", message="The `srun` command is available")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import yaml
 from fedssl.options.layers import Layer
 from fedssl.storage.metrics import MetricsTable
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # Two entries beside a migrated run's options, which are no flags. The first names the wrong
 # computations that it trained with. The second is there if its images may now be read otherwise.
@@ -37,7 +37,11 @@ _OF_A_METHOD = {
 def upgraded(stored: Mapping[str, Any]) -> Options:
     """A run's options in today's format. Their values may be typed, or the text of flags."""
     options = dict(stored)
-    if (version := int(options.pop("format_version", 1))) > 1:
+    version = int(options.pop("format_version", 1))
+    if version < 4 and _is(options.get("centralized"), True):  # it took no step of a server
+        options = {flag: v for flag, v in options.items() if not flag.startswith("server.")}
+        options["server"] = "FedAvg"
+    if version > 1:
         return options | ({OLD_READING: True} if version == 2 else {})
     if "method.gradient_clip" in options:
         options["gradient_clip"] = options.pop("method.gradient_clip")

@@ -23,7 +23,7 @@ FLOORS = [
     {"classifier"},
     {"baselines", "callbacks"},
     {"run"},
-    {"flower", "testing", "public"},
+    {"flower", "testing", "public", "sweeps"},
     {"checking"},
     {"cli"},
 ]
@@ -112,4 +112,6 @@ def test_help_compare_and_report_start_without_torch(train):
 @pytest.mark.slow
 def test_a_plain_training_loads_no_library_that_it_does_not_use(tiny):
     unused = {"opacus", "imagehash", "pillow_heif", "pi_heif", "lightly", "timm", "sklearn", "flwr"}
-    assert not (unused | {"pandas", "pyarrow", "onnx"}) & modules_loaded_by("train", *tiny)
+    assert not (unused | {"pandas", "pyarrow", "onnx", "optuna"}) & modules_loaded_by(
+        "train", *tiny
+    )

@@ -6,7 +6,7 @@ from typing import Any
 PURPOSES = {
     "inspect": "Show what was understood of the data, before any training.",
     "audit": "Find copies of an image across clients and splits.",
-    "sweep": "Run a grid or random sweep on this machine.",
+    "sweep": "Run a grid, random or Bayesian sweep, here or on Slurm.",
     "report": "Write a run's report.html again.",
     "compare": "Put runs in a table and a plot, with intervals over seeds.",
     "evaluate": "Probe or fine-tune finished encoders, on any labelled set.",

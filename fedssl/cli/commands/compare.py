@@ -79,6 +79,14 @@ class Compare(Command):
             notes += [f"{above}: {test}" if above else test for test in block.tests()]
         for above, own in said.items():
             notes += [n if all(n in s for s in said.values()) else f"{above}: {n}" for n in own]
+        columns = [next(iter(blocks.values())).column, *also] * is_brief
+        names = next(iter(blocks.values())).names
+        if short := [
+            f"{c.short} is {c.meaning}"
+            for c in columns
+            if c.heading(names, True) == c.short != c.meaning
+        ]:
+            notes.append(f"{'; '.join(short)}.")
         notes += self._about_figures(blocks, target)
         aside = sys.stdout if self.format == "text" else sys.stderr
         print("", *map(printable, dict.fromkeys(notes)), sep="\n", file=aside)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import torch
 
-from fedssl.callbacks.classifiers import can_classify
+from fedssl.callbacks.classifiers import NEIGHBOURS, can_classify
 from fedssl.classifier.fitted import Choices
 from fedssl.classifier.head import fit_head
 from fedssl.classifier.sums import Answerer
@@ -21,7 +21,8 @@ from fedssl.cli.commands.inputs import (
     say_what_is_scored,
 )
 from fedssl.cli.finding import runs_under
-from fedssl.cli.protocols import Figures, Personalised, Probing, Protocol, Tuned
+from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Protocol, Tuned
+from fedssl.cli.uploading import upload
 from fedssl.data import ImageData
 from fedssl.data.sources.listing import class_key
 from fedssl.errors import UsageError
@@ -49,6 +50,8 @@ class Evaluate(Command):
 
     Args:
         shots: Labels a class for the probes with few labels. Each is the mean of five draws.
+        labels: Shares or counts of the labels, such as 1%%,10%%. Each gets a probe, and with
+            --finetune is fine-tuned on, in place of all the labels.
         supervised: A Supervised run of the same architecture on all labels. Its training error
             is the approximation term, which is otherwise taken as 0.
         out: A JSON file for the figures.
@@ -60,9 +63,19 @@ class Evaluate(Command):
     """
 
     paths = "RUN..."
-    shares = ("data.", "probe.labels", "probe.l2", "knn.", "rank.", "views.flip", "accelerator")
+    shares = (
+        "data.",
+        "probe.labels",
+        "probe.l2",
+        "knn.",
+        "rank.",
+        "views.flip",
+        "wandb.",
+        "accelerator",
+    )
 
     shots: tuple[int, ...] = (1, 10, 100)
+    labels: list[str | float] | None = None
     supervised: str | None = None
     out: str | None = None
     finetune: Annotated[int, Range(at_least=0, at_most=10_000)] = 0
@@ -74,6 +87,7 @@ class Evaluate(Command):
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         for shots in self.shots:
             Range(at_least=1).check("shots", shots)
+        self._amounts = list(dict.fromkeys(map(_amount, self.labels or ())))
         sources = list(dict.fromkeys(source for path in paths for source in _encoders_in(path)))
         # A mistake shows before the first evaluation, not after many.
         configs = {source: self._config(source, layers) for source in sources}
@@ -84,7 +98,7 @@ class Evaluate(Command):
         for source, config in configs.items():
             if len(sources) > 1:
                 print(f"{printable(source)}:")
-            results[source] = dict(self._evaluate(source, config))
+            results[source] = dict(self._evaluate(source, config, layers))
             if len(sources) == 1:
                 results[source]["by_class"] = _by_class(source, config, self._load(config))
         if self.out:
@@ -93,7 +107,7 @@ class Evaluate(Command):
                 file.write(json.dumps(results[paths[0]] if is_one else results, indent=2).encode())
                 file.write(b"\n")
         if headline := [metric for metric in self._stored if metric.endswith("/accuracy")]:
-            print(f"Stored for fedssl compare --metric: {listed(headline, 8)} and more.")
+            print(f"Stored for fedssl compare --metric: {printable(listed(headline, 8))} and more.")
 
     def _config(self, source: str, layers: list[Layer]) -> Config:
         groups = ("data.", "probe.", "knn.", "rank.", "views.flip")
@@ -105,13 +119,14 @@ class Evaluate(Command):
             )
         return config
 
-    def _evaluate(self, source: str, config: Config) -> Figures:
+    def _evaluate(self, source: str, config: Config, layers: list[Layer]) -> Figures:
         encoder, run = placed(load_encoder(source), config), _record(source)
         seed = run.config["seed"] if run else 0
         other = "" if is_own_source(source, config) else Path(config["data.source"]).resolve().stem
-        prefix = f"{self.prefix or other}/".lstrip("/")
+        of_data = f"{self.prefix or other}/".lstrip("/")
         figures: Figures = {}
         for protocol in self._protocols(source, config, run):
+            prefix = of_data + protocol.prefix
             name, settings = prefix + protocol.name, protocol.settings()
             done = run.summary["round"] if run else 0
             stored = read_evaluations(run.folder.evaluations) if run else {}
@@ -124,7 +139,10 @@ class Evaluate(Command):
                 self._keep(run, name, found)
             trained, untrained = (_renamed(f, prefix, "") for f in (found.trained, found.untrained))
             print(*protocol.lines(trained, untrained), sep="\n", flush=True)
-            figures |= trained | _renamed(untrained, "", "untrained/")
+            figures |= _renamed(trained, "", protocol.prefix)
+            figures |= _renamed(untrained, "", f"untrained/{protocol.prefix}")
+        if run:
+            upload(_renamed(figures, "", of_data), run, layers)
         return figures
 
     def _protocols(self, source: str, config: Config, run: RunRecord | None) -> Iterator[Protocol]:
@@ -136,11 +154,15 @@ class Evaluate(Command):
             fitted = labelled_features(reference, data.train, probe.labels)
             least_error = probe_error(fitted, fitted, len(data.classes), probe.l2)
         clients = clients_of(run, data) if run and self.personalised else None
-        yield Probing(*shared, config.make("knn").k, self.shots, least_error, config["rank.images"])
+        yield Probing(
+            *shared, config["knn.k"] or NEIGHBOURS, self.shots, least_error, config["rank.images"]
+        )
         if self.finetune:
             views = replace(config.make("views"), crop_min=_SMALLEST_CROP, jitter=0.0, grey=0.0)
             seed = run.config["seed"] if run else 0
             tuning = FineTuning(self.finetune, self.finetune_lr, views, seed)
+        yield from (FewLabels(data, amount, probe.l2, tuning) for amount in self._amounts)
+        if tuning and not self._amounts:
             yield Tuned(*shared, tuning)
         if clients:
             yield Personalised(*shared, *clients, self.clients, tuning)
@@ -201,6 +223,16 @@ def _by_class(source: str, config: Config, data: ImageData) -> dict[str, Any]:
     print(f"{whose} is right on {(guesses == labels).double().mean():.1%} of the test images:")
     print(render(list(as_table(scores))))
     return scores
+
+
+def _amount(given: str | float) -> float:
+    text = str(given).strip()
+    try:
+        amount = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise UsageError(f"--labels cannot be {text!r}: give shares or counts, as 1%,500") from None
+    Range(above=0, at_most=1 if text.endswith("%") else None).check("labels", amount)
+    return round(amount, 12)
 
 
 def _encoders_in(path: str) -> list[str]:

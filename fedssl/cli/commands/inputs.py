@@ -13,6 +13,7 @@ from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.export import read_metadata
+from fedssl.options.amounts import how_many
 from fedssl.options.layers import Layer
 from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
@@ -92,8 +93,9 @@ def placed(encoder: Encoder, config: Config) -> Encoder:
     return encoder.to(config.make("hardware").device_type)
 
 
-def labelled_features(encoder: nn.Module, images: ImageSet, limit: int | None = None) -> Labelled:
-    rows = (images.labels != UNLABELLED).nonzero()[:limit, 0]
+def labelled_features(encoder: nn.Module, images: ImageSet, limit: float | None = None) -> Labelled:
+    rows = (images.labels != UNLABELLED).nonzero()[:, 0]
+    rows = rows[: how_many(limit, len(rows))]
     features = embed(encoder, images.pixels, rows)
     return features, images.labels[rows].to(features.device)
 

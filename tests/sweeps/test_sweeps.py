@@ -1,53 +1,16 @@
-import shlex
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
-from helpers import ROOT, identical, saved_weights, summary
-from scipy import stats
+from helpers import ROOT, identical, saved_weights, summary, write_sweep
 
-from benchmarks import table
-from fedssl.cli import jobs, main
-from fedssl.cli.sweeps import SweepFile
+from fedssl.cli import main
 from fedssl.errors import UsageError
-from fedssl.options.layers import read_arguments
-from fedssl.run.building import configure, make_parts
 from fedssl.storage import RunRecord
-
-
-def write_sweep(method, **parameters):
-    metric = {"name": "probe/val_accuracy", "goal": "maximize"}
-    sweep = {"method": method, "metric": metric, "parameters": parameters}
-    Path("sweep.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
-    return Path("sweep.yaml")
-
-
-def test_a_grid_is_the_product_of_its_axes():
-    server = {"parameters": {"lr": {"values": [1, 2]}}}
-    file = write_sweep("grid", server=server, seed={"min": 0, "max": 1}, lr={"value": 3})
-    expected = [{"server.lr": lr, "seed": seed, "lr": 3} for lr in (1, 2) for seed in (0, 1)]
-    assert SweepFile(file).settings(None, 0) == expected
-
-
-@pytest.mark.parametrize(
-    ("spec", "law"),
-    [
-        ({"min": 1.0, "max": 3.0}, stats.uniform(1, 2)),
-        (
-            {"distribution": "log_uniform_values", "min": "1e-4", "max": 1},
-            stats.loguniform(1e-4, 1),
-        ),
-        ({"distribution": "log_uniform", "min": -2, "max": 0}, stats.loguniform(np.exp(-2), 1)),
-        ({"distribution": "normal", "mu": 2, "sigma": 3}, stats.norm(2, 3)),
-    ],
-)
-def test_random_draws_follow_their_law_whatever_the_count(spec, law):
-    sweep = SweepFile(write_sweep("random", lr=spec))
-    trials = sweep.settings(500, 0)
-    assert stats.kstest([trial["lr"] for trial in trials], law.cdf).pvalue > 0.01
-    assert sweep.settings(3, 0) == trials[:3] != sweep.settings(3, 1)
+from fedssl.sweeps.search import Search
+from fedssl.sweeps.sweep_file import SweepFile
+from fedssl.sweeps.training import planned_in
 
 
 @pytest.fixture
@@ -79,7 +42,7 @@ def test_a_sweep_that_grows_or_is_reordered_trains_only_what_is_new(sweep, image
     assert sweep(lr=[0.1, 0.2], seed=[0]) == ["000", "001"]
     assert sweep(seed=[1, 0], lr=[0.2, "1e-1"]) == ["002", "003"]
     settings = [
-        [RunRecord(run).config[f] for f in ("lr", "seed")] for run in sorted(Path("s").iterdir())
+        [RunRecord(run).config[f] for f in ("lr", "seed")] for run in sorted(Path("s").glob("0*"))
     ]
     assert settings == [[0.1, 0], [0.2, 0], [0.2, 1], [0.1, 1]]
     assert sweep("--eval_every=7", lr=[0.2, 0.2]) == []
@@ -117,13 +80,14 @@ def test_a_run_that_a_callback_stopped_is_finished(sweep, train):
 
 def test_runs_in_given_folders_are_refused_if_those_hold_others(tiny, train):
     with pytest.raises(UsageError, match=r"holds a run with --data\.limit 20, not None"):
-        jobs.run_all({train("--data.limit=20"): tiny})
+        planned_in({train("--data.limit=20"): tiny})
 
 
 @pytest.mark.parametrize(
     ("method", "parameters", "words"),
     [
-        ("bayes", {"lr": {"value": 1}}, "use grid or random"),
+        ("annealing", {"lr": {"value": 1}}, "use grid, random or bayes"),
+        ("random", {"lr": {"min": 2.0, "max": 1.0}}, "has no values"),
         ("random", {"lr": {"value": 1}}, "--count"),
         ("grid", {"lr": {"min": 0.1, "max": 1.0}}, "continuous"),
         ("grid", {"lr": {"values": [1, -1]}}, "--lr"),
@@ -136,35 +100,9 @@ def test_a_bad_sweep_is_refused_before_its_first_run(method, parameters, words, 
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("path", sorted(table.TABLES.iterdir()), ids=lambda path: path.stem)
-def test_every_cell_of_every_table_is_a_valid_run(path):
-    described = yaml.safe_load(path.read_bytes())
-    for budget in described["budgets"]:
-        sections = table.cells(described, budget)
-        for flags in (flags for rows in sections.values() for flags in rows.values()):
-            make_parts(configure(read_arguments(flags)))
-        for section, figures in described.get("published", {}).items():
-            assert figures.keys() <= sections[section].keys()
-
-
-def test_a_table_keeps_published_figures_in_a_column_of_their_own(tiny, train, forks):
-    described = {"seeds": 1, "budgets": {"tiny": shlex.join(tiny)}, "published": {"": {"B": 85.0}}}
-    Path("mine.yaml").write_text(yaml.safe_dump(described | {"rows": {"A": "", "B": "--lr 0.2"}}))
-    train(out="runs/tables/mine-tiny/a/seed0")
-    with pytest.raises(SystemExit, match="False"):
-        table.main("mine.yaml")
-    header, _, _, row = Path("runs/tables/mine-tiny/table.md").read_text().splitlines()[:4]
-    accuracy = summary("runs/tables/mine-tiny/b/seed0")["probe/accuracy"]
-    assert header.endswith("| Published, at the paper's budget |")
-    assert row.endswith("| 85.0 |")
-    assert f"| {100 * accuracy:.1f} |" in row
-    assert Path("runs/tables/mine-tiny/curves.png").exists()
-
-
 def test_the_shipped_sweeps_expand():
     for path in ROOT.glob("configs/sweeps/*.yaml"):
         sweep = SweepFile(path)
         assert "val_" in sweep.metric
-        for trial in sweep.settings(None, 0):
-            flags = [*sweep.fixed, *(f"--{name}={value}" for name, value in trial.items())]
-            assert configure(read_arguments(flags))["data.val_fraction"] > 0
+        for plan in Search(sweep, [], Path("s"), None, 0).checked():
+            assert plan.values["data.val_fraction"] > 0

@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.data import ImageData
-from fedssl.errors import UsageError
 from fedssl.options.effect import CHANGEABLE_WITH_EFFECT, with_effect
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_parts
 from fedssl.run.settings import absolute_paths
-from fedssl.runtime.files import check_format, replacing
 from fedssl.site.precision import resolve_precision
 from fedssl.storage import RunFolder, RunRecord, code
+from fedssl.storage.claims import SETTLED_LATER, Claim
 from fedssl.storage.migrations import FAULTS, OLD_READING
 from fedssl.storage.record import read_options
 
-# A run stores what these came to. This file in its folder says which were left to the data.
-_SETTLED_LATER = ("data.image_size", "data.range", "data.alpha", "clients_per_round")
-_LEFT_OPEN, _VERSION = ".left_open.json", 1
-
 
 class PlannedRun:
-    """The run that some flags ask for. Making one checks them."""
+    """The run that some flags ask for. Making one checks them.
+
+    Attributes:
+        free: The flags in which a stored run may differ, and still be this one.
+        origin: What its claim says of its sweep.
+    """
 
     def __init__(self, flags: Sequence[str]) -> None:
         self.flags, self.config = list(flags), configure(read_arguments(flags))
@@ -42,13 +42,14 @@ class PlannedRun:
                 "candidates",
                 *(flag for own in self.values["candidates"] for flag in own),
             }
-        self.left_open = [flag for flag in _SETTLED_LATER if self.values[flag] is None]
-        self._defaults = config.defaults()
+        self.left_open = [flag for flag in SETTLED_LATER if self.values[flag] is None]
+        self._defaults, self.key = config.defaults(), json.dumps(self.values, sort_keys=True)
+        self.origin: dict[str, Any] = {}
 
     def differences(self, folder: Path) -> Iterator[tuple[str, Any, Any]]:
         """Each flag in which the folder's run differs, with its value there and here."""
-        stored = self._defaults | _stored(folder, (folder / "config.yaml").stat().st_mtime_ns)
-        theirs, was_open = with_effect(stored), _left_open(folder)
+        stored = self._defaults | options_in(folder)
+        theirs, was_open = with_effect(stored), Claim.on(folder).flags
         for flag, value in with_effect(self.values).items():
             if flag in self.free or theirs.get(flag, value) == value:
                 continue
@@ -72,8 +73,8 @@ class PlannedRun:
 
     def claim(self, folder: Path) -> None:
         """Before a new run starts there."""
-        with replacing(folder / _LEFT_OPEN) as file:
-            file.write(json.dumps({"format_version": _VERSION, "flags": self.left_open}).encode())
+        if not RunFolder(folder).config.exists():
+            Claim(self.left_open, self.values, **self.origin).write(folder)
 
 
 def place(
@@ -81,14 +82,14 @@ def place(
 ) -> dict[Path, PlannedRun]:
     """Each plan's folder: the one that holds its run, or else the next free number.
 
-    PairedRuns with the same settings are one. An option that may change on resume, such as the
+    Runs with the same settings are one. An option that may change on resume, such as the
     precision, tells runs apart only if it is swept.
     """
     varied = {f for t in plans for f, v in t.values.items() if plans[0].values.get(f, v) != v}
-    unclaimed = held = runs_in(root)
+    unclaimed = runs_in(root)
     numbered = (root / f"{number:03}" for number in itertools.count())
-    free = (folder for folder in numbered if folder not in held)
-    distinct = {json.dumps(plan.values, sort_keys=True): plan for plan in plans}
+    free = (folder for folder in numbered if not folder.exists())
+    distinct = {plan.key: plan for plan in plans}
     found = {}
     # One that leaves an option open also fits an old run that set it, so it chooses last.
     for key, plan in sorted(distinct.items(), key=lambda pair: len(pair[1].left_open)):
@@ -99,19 +100,16 @@ def place(
 
 
 def runs_in(root: Path) -> list[Path]:
-    return sorted(config.parent for config in root.glob("*/config.yaml"))
+    """Those that have only been claimed too."""
+    folders = sorted(root.glob("*/"), key=lambda folder: (len(folder.name), folder))
+    return [each for each in folders if RunFolder(each).config.exists() or Claim.on(each).options]
 
 
-def _left_open(folder: Path) -> Collection[str]:
-    """A run that does not say may have left any of them open."""
-    if not (path := folder / _LEFT_OPEN).exists():
-        return _SETTLED_LATER
-    try:
-        record = json.loads(path.read_bytes())
-        check_format(path, record["format_version"], _VERSION)
-        return list(record["flags"])
-    except (UnicodeError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({error}): delete it") from error
+def options_in(folder: Path) -> dict[str, Any]:
+    config = RunFolder(folder).config
+    return (
+        _stored(folder, config.stat().st_mtime_ns) if config.exists() else Claim.on(folder).options
+    )
 
 
 @functools.lru_cache(maxsize=10_000)

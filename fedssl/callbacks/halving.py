@@ -1,0 +1,75 @@
+"""A sweep's `early_terminate`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fedssl.callbacks.recorder import RoundLogger
+from fedssl.options.declaring import Configurable
+from fedssl.options.limits import Count, Range
+from fedssl.storage import RunFolder
+from fedssl.storage.claims import Claim
+
+
+class Halving(Configurable, Callback):
+    """Stops a run of a sweep that is not among the best of those that have come as far.
+
+    Args:
+        monitor: The metric. Its values are numbered from 0.
+        mode: Whether it is best at its max or its min.
+        first: The number of the first value at which runs are compared.
+        eta: One run in so many goes on, and each comparison comes so many times later.
+        brackets: How many comparisons there are; by default until the run ends.
+        strict: Whether a run has only that value to show, and not its best so far.
+    """
+
+    flag_prefix = "callbacks."
+
+    def __init__(
+        self,
+        monitor: str = "probe/val_accuracy",
+        mode: Literal["max", "min"] = "max",
+        first: Count[int] = 1,
+        eta: Annotated[float, Range(at_least=1.1, at_most=1000)] = 3.0,
+        brackets: Annotated[int | None, Range(at_least=1, at_most=100)] = None,
+        strict: bool = False,
+    ) -> None:
+        self.monitor, self.mode, self.eta, self.strict = monitor, mode, eta, strict
+        self.steps = {int(first * eta**k) for k in range(brackets or 100)}
+        self.stopping_reason_message: str | None = None
+        self._values: list[float] | None = None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        logger, is_behind = trainer.logger, False
+        if isinstance(logger, RoundLogger) and trainer.is_global_zero:
+            logged = {**logger.row, **trainer.logged_metrics}
+            if self.monitor in logged and trainer.current_epoch + 1 != trainer.max_epochs:
+                is_behind = self._is_behind(Path(logger.folder), float(logged[self.monitor]))
+        if trainer.strategy.broadcast(is_behind):
+            trainer.should_stop = True
+            self.stopping_reason_message = f"its {self.monitor} fell behind the sweep's other runs."
+
+    def _is_behind(self, folder: Path, value: float) -> bool:
+        import optuna
+
+        own = self._values = [*(self._values or self._curve(folder)), float(f"{value:.7g}")]
+        if (step := len(own) - 1) not in self.steps or (sweep := Claim.on(folder).sweep) is None:
+            return False
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        rule = optuna.pruners.PercentilePruner(100 / self.eta, math.ceil(self.eta) - 1)
+        study = optuna.create_study(direction=f"{self.mode}imize", pruner=rule)
+        for other in folder.parent.glob("*/"):
+            is_peer = other != folder and Claim.on(other).sweep == sweep
+            if is_peer and len(curve := self._curve(other)) > step:
+                at_step = {step: curve[step]}
+                study.add_trial(optuna.trial.create_trial(value=0, intermediate_values=at_step))
+        trial = study.ask()
+        trial.report(own[-1] if self.strict else {"max": max, "min": min}[self.mode](own), step)
+        return trial.should_prune()
+
+    def _curve(self, folder: Path) -> list[float]:
+        return [
+            row[self.monitor] for row in RunFolder(folder).metrics.read() if self.monitor in row
+        ]

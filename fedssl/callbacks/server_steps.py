@@ -1,0 +1,44 @@
+"""Gives pooled training the optimiser that a federation has on its server."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from fedssl.federation import Server
+from fedssl.runtime.schedules import Progress
+
+
+class ServerSteps(Callback):
+    """After each epoch, the server steps on the epoch's change, as it would on a round's."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self._restored: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trained = [weight for weight in pl_module.parameters() if weight.requires_grad]
+        self._optimizer = self.server.optimizer(self._trained)
+        if self._restored:
+            self._optimizer.load_state_dict(self._restored)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = [weight.detach().clone() for weight in self._trained]
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        if not trainer.is_last_batch:
+            return
+        for weight, before in zip(self._trained, self._before, strict=True):
+            weight.grad = before - weight
+            weight.copy_(before)
+        for group in self._optimizer.param_groups:
+            group["lr"] = self.server.rate(Progress(trainer.current_epoch, trainer.max_epochs or 0))
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restored = state_dict

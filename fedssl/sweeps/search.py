@@ -1,0 +1,154 @@
+"""Which runs a sweep has, and which come next. Its run folders are all that it remembers."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock
+from optuna.trial import TrialState, create_trial
+
+from fedssl.errors import UsageError
+from fedssl.runtime.seeding import stream
+from fedssl.storage import RunRecord
+from fedssl.storage.claims import Claim
+from fedssl.sweeps.jobs import is_finished
+from fedssl.sweeps.planned_runs import PlannedRun, options_in, place, runs_in
+from fedssl.sweeps.sweep_file import Settings, SweepFile
+
+_RANDOM_STARTS, _ATTEMPTS, _CHECKED = 5, 200, 20
+
+
+class Search:
+    """Several may fill one folder at a time: each claims its runs there under a lock.
+
+    Args:
+        flags: For every run.
+        count: The most runs. Those in the folder that a draw could have given count too.
+        seed: Of the draws.
+    """
+
+    def __init__(
+        self, file: SweepFile, flags: Sequence[str], root: Path, count: int | None, seed: int
+    ) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.file, self.root, self.seed, self.count = file, root, seed, file.count(count)
+        self.flags = [*file.fixed, *flags]
+        self.runs: dict[Path, PlannedRun] = {}
+        self._space = {name: each.space for name, each in file.parameters.items()}
+        self._points: dict[Path, dict[str, Any]] = {}
+        self._seen: set[Path] = set()
+        self._taken: set[str] = set()
+
+    def checked(self) -> list[PlannedRun]:
+        """A grid's runs, or else a sample, so that a mistake shows now and not hours later."""
+        if self.file.method == "grid":
+            return list(map(self._plan, self.file.grid(self.count)))
+        draws = itertools.islice(self._draws(0, has_model=False), min(self.count, _CHECKED))
+        return [self._plan(self._settings(points)) for points in draws]
+
+    def begin(self, checked: Sequence[PlannedRun]) -> None:
+        """Claim the runs that depend on no result."""
+        with self._locked():
+            if self.file.method == "grid":
+                self.runs = place(checked, self.root, self.file.parameters)
+                for folder, plan in self.runs.items():
+                    plan.claim(folder)
+                if repeats := len(checked) - len(self.runs):
+                    print(f"{repeats} runs repeat another's settings, and are left out.")
+                return
+            self._read_folders()
+            while self.file.method == "random" and self._claim_next():
+                pass
+
+    def grow(self) -> bool:
+        """Claim one more run, if the sweep waits for results to choose it."""
+        if self.file.method != "bayes" or len(self.runs) >= self.count:
+            return False
+        with self._locked():
+            self._read_folders()
+            return self._claim_next()
+
+    def _plan(self, settings: Settings) -> PlannedRun:
+        own = [f"--{flag}={value}" for flag, value in settings.items()]
+        plan = PlannedRun([*self.flags, *own, *self.file.stopping])
+        if plan.config.given.keys() & {"out", "resume"}:
+            raise UsageError(f"{self.file.path} sets out or resume: give fedssl sweep --out")
+        plan.free -= self.file.parameters.keys()
+        if not (plan.values["wandb.group"] or os.environ.get("WANDB_RUN_GROUP")):
+            plan.flags.append(f"--wandb.group={self.root.resolve().name}")
+        shared = sorted(f for f in self.flags if f[2:].partition("=")[0] not in plan.free)
+        plan.origin = {"settings": settings, "sweep": shared, "draws": self.seed}
+        return plan
+
+    def _read_folders(self) -> None:
+        """Take in the runs that other workers have claimed, now or earlier."""
+        for folder in (each for each in runs_in(self.root) if each not in self._seen):
+            self._seen.add(folder)
+            claim, parameters = Claim.on(folder), self.file.parameters
+            stored = options_in(folder) | claim.settings
+            points = {name: each.point_of(stored.get(name)) for name, each in parameters.items()}
+            if None in points.values() or claim.draws not in (None, self.seed):
+                continue
+            with suppress(UsageError):  # it is another sweep's
+                plan = self._plan({name: stored.get(name) for name in parameters})
+                if len(self.runs) < self.count and not any(plan.differences(folder)):
+                    self._add(folder, plan, points)
+
+    def _claim_next(self) -> bool:
+        if len(self.runs) >= self.count:
+            return False
+        for points in self._draws(len(self.runs), self.file.method == "bayes"):
+            with suppress(UsageError):  # as when two values do not go together
+                if (plan := self._plan(self._settings(points))).key not in self._taken:
+                    numbered = (self.root / f"{n:03}" for n in itertools.count(len(self._seen)))
+                    plan.claim(folder := next(each for each in numbered if not each.exists()))
+                    self._add(folder, plan, points)
+                    return True
+        print(f"{self.file.path} gives no other settings after {len(self.runs)} runs.")
+        self.count = len(self.runs)
+        return False
+
+    def _add(self, folder: Path, plan: PlannedRun, points: dict[str, Any]) -> None:
+        self.runs[folder], self._points[folder] = plan, points
+        self._seen.add(folder)
+        self._taken.add(plan.key)
+
+    def _draws(self, number: int, has_model: bool) -> Iterator[dict[str, Any]]:
+        """For that run: Optuna's best guess, and then points at random in case it is taken."""
+        seed = int(stream(self.seed, "sweep", number).integers(2**32))
+        if has_model:
+            guide = optuna.samplers.GPSampler(n_startup_trials=_RANDOM_STARTS, seed=seed)
+            goal = "maximize" if self.file.maximises else "minimize"
+            study = optuna.create_study(sampler=guide, direction=goal)
+            study.add_trials(self._history())
+            yield study.ask(self._space).params
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
+        yield from (study.ask(self._space).params for _ in range(_ATTEMPTS))
+
+    def _history(self) -> Iterable[optuna.trial.FrozenTrial]:
+        """The search avoids the neighbours of a run that has no result, or none yet."""
+        for folder, points in self._points.items():
+            score = RunRecord(folder).summary.get(self.file.metric) if is_finished(folder) else None
+            if score is None or math.isnan(score):
+                yield create_trial(
+                    state=TrialState.RUNNING, params=points, distributions=self._space
+                )
+            else:
+                yield create_trial(value=score, params=points, distributions=self._space)
+
+    def _settings(self, points: dict[str, Any]) -> Settings:
+        return {name: each.at(points[name]) for name, each in self.file.parameters.items()}
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.root} ({error}): change --out") from error
+        with FileLock(self.root / ".lock"):
+            yield

@@ -1,0 +1,120 @@
+"""Jobs on a Slurm cluster, through submitit."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from fedssl.errors import UsageError
+from fedssl.sweeps.jobs import LOG, Job
+
+_LONGEST_ARRAY = 1000  # unless a cluster allows more
+_LONGEST_POLL_S, _SAVING_S, _MOST_REQUEUES = 30, 120, 1000
+_OURS = {"array", "nodes", "ntasks", "ntasks_per_node", "output", "error", "no_requeue"}
+
+
+class Slurm:
+    """Submits arrays, with one run in each job.
+
+    Args:
+        folder: For the scripts and Slurm's own logs.
+        options: sbatch's, by their long names.
+    """
+
+    def __init__(self, at_once: int, folder: Path, options: Mapping[str, str | bool]) -> None:
+        if not shutil.which("sbatch") or not shutil.which("srun"):
+            raise UsageError("--cluster slurm finds no sbatch here: run it on a login node")
+        for name, value in options.items():
+            if name in _OURS or not re.fullmatch(r"\w+", name) or not str(value).isprintable():
+                raise UsageError(f"--slurm.{name} cannot be given so: drop it")
+        self.at_once, self._wait = at_once, 1.0
+        self._queued: dict[Job, submitit.Job] = {}
+        self._executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
+        self._executor.update_parameters(
+            job_name="fedssl",
+            time=60,  # a run that needs longer is requeued
+            wckey=None,
+            signal_delay_s=_SAVING_S,
+            stderr_to_stdout=True,
+            array_parallelism=at_once,
+            additional_parameters={"requeue": True, **options},
+        )
+
+    def room(self) -> int:
+        return max(self.at_once - len(self._queued), 0) if self._queued else _LONGEST_ARRAY
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        try:
+            with self._executor.batch():
+                new = {job: self._executor.submit(OnNode(), job) for job in jobs}
+        except FailedJobError as error:
+            raise UsageError(f"sbatch refused the jobs ({error}): check --slurm.*") from error
+        self._queued, self._wait = self._queued | new, 1.0
+        print(f"Submitted {len(jobs)} as Slurm's job {_array_of(new[jobs[0]])}.", flush=True)
+
+    def ended(self) -> dict[Job, int | None]:
+        time.sleep(self._wait)
+        self._wait = min(self._wait * 1.1, _LONGEST_POLL_S)
+        # submitit would ask sacct, which needs accounting and is slow to hear of a killed job.
+        if (alive := _squeue("--me", "--array", "--format=%i")) is None:
+            return {}
+        gone = [job for job, queued in self._queued.items() if queued.job_id not in alive]
+        return {job: _status(job, self._queued.pop(job)) for job in gone}
+
+    def stop(self) -> None:
+        if self._queued:
+            subprocess.run(["scancel", *set(map(_array_of, self._queued.values()))], check=False)
+
+
+class OnNode(submitit.helpers.Checkpointable):
+    """A job's work. Told to leave, the run saves, and the job goes back into the queue."""
+
+    def __call__(self, job: Job) -> int | None:
+        # Slurm signals every process of a job, so the run must inherit that it ignores this one.
+        requeue = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        cores = os.environ.get("SLURM_CPUS_PER_TASK", os.environ.get("SLURM_CPUS_ON_NODE", "1"))
+        if not (run := job.start({"OMP_NUM_THREADS": cores})):
+            return None
+        for number in (signal.SIGUSR2, signal.SIGTERM):
+            signal.signal(number, lambda *_: run.terminate())
+        status = run.wait()
+        job.release()
+        # One that was cancelled, or that Slurm has requeued by itself, is no longer running.
+        if status in (128 + signal.SIGTERM, -signal.SIGTERM) and _is_running():
+            signal.signal(signal.SIGUSR2, requeue)
+            signal.raise_signal(signal.SIGUSR2)
+        return status
+
+
+def _is_running() -> bool:
+    job = submitit.JobEnvironment().job_id
+    return _squeue(f"--jobs={job}", "--format=%T") == ["RUNNING"]
+
+
+def _status(job: Job, queued: submitit.Job) -> int | None:
+    """Where the run could not say why it ended, its log gets the place that does."""
+    if queued.paths.result_pickle.exists() and not queued.exception():
+        status = queued.result()
+        if status is None or status in range(3):
+            return status
+    with (job.folder / LOG).open("a") as log:
+        print(f"error: Slurm's job {queued.job_id} was ended: see {queued.paths.stdout}", file=log)
+    return 1
+
+
+def _squeue(*options: str) -> list[str] | None:
+    """None if the controller does not answer."""
+    command = ["squeue", "--noheader", "--all", *options]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return None if answer.returncode else answer.stdout.split()
+
+
+def _array_of(queued: submitit.Job) -> str:
+    return queued.job_id.partition("_")[0]

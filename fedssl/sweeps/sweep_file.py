@@ -1,0 +1,88 @@
+"""A W&B sweep file, read without its server."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedssl.errors import UsageError
+from fedssl.options.layers import read_file
+from fedssl.sweeps.parameters import MAX_RUNS, parameters_in
+
+Settings = dict[str, Any]
+
+_MALFORMED = KeyError, TypeError, ValueError, AttributeError, ArithmeticError, yaml.YAMLError
+
+
+class SweepFile:
+    """A sweep's definition.
+
+    Attributes:
+        fixed: The flags in its `command`.
+        metric: The name of its metric, if it has one.
+        stopping: The flags that its `early_terminate` comes to.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        read_file(path)  # refuses what is too large, too deep or not YAML
+        try:
+            sweep = yaml.safe_load(path.read_bytes())
+            self.method, self.run_cap = str(sweep["method"]).lower(), int(sweep.get("run_cap") or 0)
+            self.parameters = dict(parameters_in(sweep["parameters"]))
+            goal = sweep.get("metric") or {}
+            self.metric = str(goal.get("name", ""))
+            self.maximises = {"maximize": True, "minimize": False}[
+                str(goal.get("goal", "minimize")).lower().replace("ise", "ize")
+            ]
+            words = [str(word) for word in sweep.get("command") or ()]
+            self.stopping = self._stopping(rule) if (rule := sweep.get("early_terminate")) else []
+        except UsageError:
+            raise
+        except _MALFORMED as error:
+            raise UsageError(
+                f"{path} is no sweep ({error!r}): give it a method, and parameters with values or "
+                "with min, max and a distribution, as in configs/sweeps/quick.yaml"
+            ) from error
+        if self.method not in ("grid", "random", "bayes"):
+            raise UsageError(f"{path} has method {self.method}: use grid, random or bayes")
+        if not self.metric and (self.method == "bayes" or self.stopping):
+            raise UsageError(f"{path} needs a metric for bayes or early_terminate: give it one")
+        # What comes before the first flag starts the program, and here that is always fedssl.
+        flags = itertools.dropwhile(lambda word: not word.startswith("--"), words)
+        self.fixed = [word for word in flags if not word.startswith("${")]
+
+    def count(self, asked: int | None) -> int:
+        """The number of its runs."""
+        count = asked or self.run_cap
+        if self.method == "grid":
+            count = len(self.grid(count or MAX_RUNS + 1))
+        elif not count:
+            raise UsageError(f"{self.path} is {self.method} and has no run_cap: give --count")
+        if not 0 < count <= MAX_RUNS:
+            raise UsageError(
+                f"{self.path} must give 1 to {MAX_RUNS:,} runs: trim it, or set --count"
+            )
+        return count
+
+    def grid(self, most: int) -> list[Settings]:
+        try:
+            points = itertools.product(*(each.grid() for each in self.parameters.values()))
+            chosen = itertools.islice(points, min(most, MAX_RUNS + 1))
+        except ValueError as error:
+            raise UsageError(
+                f"{self.path} has a parameter that a grid cannot use ({error}): give it values"
+            ) from error
+        return [dict(zip(self.parameters, values, strict=True)) for values in chosen]
+
+    def _stopping(self, rule: Settings) -> list[str]:
+        if str(rule["type"]).lower() != "hyperband" or not rule.keys() & {"min_iter", "max_iter"}:
+            raise UsageError(
+                f"early_terminate in {self.path} needs type: hyperband, and min_iter or max_iter"
+            )
+        eta, most = float(rule.get("eta", 3)), None if "min_iter" in rule else int(rule["s"])
+        first = rule["min_iter"] if most is None else max(rule["max_iter"] // eta**most, 1)
+        own = {"monitor": self.metric, "mode": "max" if self.maximises else "min", "eta": eta}
+        own |= {"first": first, "brackets": most, "strict": rule.get("strict", False)}
+        return ["--callbacks+=Halving", *(f"--callbacks.{name}={v}" for name, v in own.items())]

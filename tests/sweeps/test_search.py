@@ -1,0 +1,179 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import rows, summary, write_sweep
+from scipy import stats
+
+from fedssl.cli import main
+from fedssl.storage import RunFolder, RunRecord
+from fedssl.sweeps import search
+from fedssl.sweeps.parameters import Choice, Number
+from fedssl.sweeps.planned_runs import PlannedRun
+from fedssl.sweeps.sweep_file import SweepFile
+from fedssl.sweeps.training import launcher_for
+
+OPEN = ["data.image_size", "data.range", "data.alpha"]
+RATE = {"distribution": "log_uniform_values", "min": "1e-4", "max": 1}
+
+
+def begun(file, count, root="s", seed=0, flags=()):
+    found = search.Search(SweepFile(file), flags, Path(root), count, seed)
+    found.begin(found.checked())
+    return found
+
+
+def rates(found):
+    return [plan.values["lr"] for plan in found.runs.values()]
+
+
+def test_a_grid_is_the_product_of_its_axes():
+    server = {"parameters": {"lr": {"values": [1, 2]}}}
+    file = write_sweep("grid", server=server, seed={"min": 0, "max": 1}, lr={"value": 3})
+    expected = [{"server.lr": lr, "seed": seed, "lr": 3} for lr in (1, 2) for seed in (0, 1)]
+    assert SweepFile(file).grid(100) == expected
+    assert Number({"distribution": "q_uniform", "min": 0.1, "max": 0.3, "q": 0.1}).grid() == [
+        0.1,
+        0.2,
+        0.3,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "draw"),
+    [
+        ({"min": 1.0, "max": 3.0}, lambda rng: rng.uniform(1, 3)),
+        ({"min": 1, "max": 3}, lambda rng: rng.integers(1, 4)),
+        (RATE, lambda rng: 10 ** rng.uniform(-4, 0)),
+        ({"distribution": "log_uniform", "min": -2, "max": 0}, lambda r: np.exp(r.uniform(-2, 0))),
+        (
+            {"distribution": "inv_log_uniform", "min": 1, "max": 2},
+            lambda r: np.exp(-r.uniform(1, 2)),
+        ),
+        ({"distribution": "normal", "mu": 2, "sigma": 3}, lambda rng: rng.normal(2, 3)),
+        (
+            {"distribution": "q_log_normal", "mu": 2, "q": 4},
+            lambda r: 4 * round(r.lognormal(2) / 4),
+        ),
+        ({"values": [1, 5], "probabilities": [0.9, 0.1]}, lambda r: r.choice([1, 5], p=[0.9, 0.1])),
+    ],
+)
+def test_a_parameter_follows_its_law_and_finds_its_values_again(spec, draw):
+    parameter, rng = (Choice if "values" in spec else Number)(spec), np.random.default_rng(0)
+    values = [parameter.at(point) for point in rng.random(500)]
+    assert stats.ks_2samp(values, [draw(rng) for _ in range(500)]).pvalue > 0.01
+    again = [parameter.at(parameter.point_of(value)) for value in values[:20]]
+    assert again == pytest.approx(values[:20])
+    assert parameter.point_of("other") is None
+
+
+def test_random_draws_are_the_same_whatever_the_count_and_do_not_repeat(capsys):
+    file = write_sweep("random", lr=RATE)
+    first, whole = rates(begun(file, 3)), rates(begun(file, 40, "whole"))
+    assert stats.kstest(np.log10(whole), stats.uniform(-4, 4).cdf).pvalue > 0.01
+    assert first == whole[:3] != rates(begun(file, 3, seed=1))
+    assert rates(begun(file, 5)) == whole[:5]
+    assert sorted(rates(begun(write_sweep("random", lr={"values": [1, 2]}), 5, "t"))) == [1, 2]
+    assert "no other settings after 2 runs" in capsys.readouterr().out
+
+
+def test_bayes_comes_nearer_to_the_best_than_random_draws(monkeypatch):
+    def miss(rate):
+        return abs(math.log10(rate) + 3)
+
+    def record(folder):
+        return type(
+            "Run", (), {"summary": {"probe/val_accuracy": -miss(found.runs[folder].values["lr"])}}
+        )
+
+    monkeypatch.setattr(search, "is_finished", lambda folder: True)
+    monkeypatch.setattr(search, "RunRecord", record)
+    found = begun(write_sweep("bayes", lr=RATE), 30)
+    assert not found.runs
+    while found.grow():
+        pass
+    assert len(found.runs) == 30
+    assert np.median(list(map(miss, rates(found)[15:]))) < 0.4  # at random it is 1
+
+
+def test_two_workers_share_the_count_and_never_a_folder():
+    file = write_sweep("bayes", lr=RATE)
+    one, other = begun(file, 3), begun(file, 3, flags=["--eval_every=7"])
+    assert [each.grow() for each in (one, other, one, other)] == [True, True, True, False]
+    assert [*one.runs] == [*other.runs] == [Path("s", name) for name in ("000", "001", "002")]
+    assert len(set(rates(one))) == 3
+    assert rates(one) == rates(other)
+
+
+@pytest.mark.parametrize("method", ["random", "bayes"])
+def test_stored_runs_count_if_a_draw_could_have_given_them(method, train, tiny, sweeps_in_process):
+    for name, flags in enumerate(["--lr=0.0123", "--lr=2", "--lr=0.01 --batch_size=4"]):
+        run = train("--rounds=1", *flags.split(), out=f"s/00{name}")
+        (run / ".left_open.json").write_text(json.dumps({"format_version": 1, "flags": OPEN}))
+    file = write_sweep(
+        method,
+        lr=RATE,
+        optimizer={"values": ["SGD", "adam"]},
+        algorithm={"values": ["average", "FedProx"]},
+    )
+    assert main(["sweep", str(file), "--out=s", "--count=2", *tiny, "--rounds=1"]) == 0
+    assert sweeps_in_process == ["003"]
+
+
+def test_two_processes_fill_one_sweep_and_train_each_run_once(tiny, forks):
+    file = write_sweep("grid", seed={"values": [0, 1, 2]})
+    command = [sys.executable, "-m", "fedssl", "sweep", file, "--out=s", *tiny]
+    workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    said = [worker.communicate(timeout=200)[0] for worker in workers]
+    assert all("3 of 3 runs are in s" in words for words in said)
+    assert "".join(said).count(": done") == 3
+    assert [RunRecord(run).config["seed"] for run in sorted(Path("s").glob("0*"))] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("rule", "last"),
+    [
+        ({"min_iter": 2}, [5, 5, 2, 5]),
+        ({"max_iter": 8, "s": 1}, [5, 5, 4, 5]),
+        ({"min_iter": 5}, [5] * 4),
+    ],
+)
+def test_early_termination_stops_the_runs_that_are_behind(rule, last, tiny, sweeps_in_process):
+    Path("scored.py").write_text(
+        "from fedssl.callbacks import Measure\n"
+        "class Score(Measure):\n"
+        "    def measure(self, snapshot):\n"
+        "        return {'score': snapshot.round * snapshot.method.lr}\n"
+    )
+    more = {"metric": {"name": "score", "goal": "maximize"}}
+    more["early_terminate"] = {"type": "hyperband", "eta": 2, **rule}
+    file = write_sweep("grid", more, lr={"values": [0.02, 0.03, 0.01, 0.04]})
+    flags = [*tiny, "--rounds=5", "--callbacks=scored.Score", "--callbacks.every=1"]
+    for _ in range(2):
+        assert main(["sweep", str(file), "--out=s", *flags]) == 0
+    assert sweeps_in_process == ["000", "001", "002", "003"]
+    assert [summary(f"s/{name}")["round"] for name in sweeps_in_process] == last
+    assert ("fell behind" in summary("s/002").get("stopped_by", "")) == (last[2] < 5)
+    assert "probe/accuracy" in rows("s/002")[-1]
+    assert RunFolder("s/002").encoder.exists()
+
+
+@pytest.mark.parametrize(
+    ("visible", "flag", "jobs", "expected"),
+    [
+        ("", "--seed=0", 3, ["0", "1", "2"]),
+        ("7,5,GPU-a,2", "--devices=2", 3, ["7,5", "GPU-a,2", "7,5"]),
+        ("", "--devices=auto", 2, [None, None]),
+    ],
+)
+def test_each_job_has_its_own_gpus(visible, flag, jobs, expected, monkeypatch):
+    plans = [PlannedRun([flag])]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    shares = launcher_for(plans, jobs, Path("s"), None).shares
+    assert [share.get("CUDA_VISIBLE_DEVICES") for share in shares] == expected
