@@ -126,6 +126,8 @@ def become(arguments, folder, environment):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None  # or it would ignore the new TMPDIR
+    # Each process removes W&B's staging folder as it ends.
+    sys.modules["wandb.sdk.data_types._private"].MEDIA_TMP.name = tempfile.mkdtemp()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     np.random.seed()
     torch.seed()

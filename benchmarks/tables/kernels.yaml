@@ -4,7 +4,7 @@
 seeds: 3
 budgets:
   paper: --config configs/parts/kernel_paper.yaml
-  quick: --config configs/cifar10/quick.yaml --centralized
+  quick: --config configs/cifar10/quick.yaml --centralized --server FedAvg
 settings:
   - CIFAR-10: --config configs/parts/cifar10.yaml
     CIFAR-100: --config configs/parts/cifar100.yaml

@@ -56,7 +56,8 @@ class Views:
         blur: Chance of a Gaussian blur, over a tenth of the image's side.
         first_scale: The share of their side that training views have at first. Small ones are
             quicker: half the side takes about a third of the time.
-        growth: The share of the rounds over which they then grow to their full side.
+        growth: The share of the rounds over which they then grow to their full side. With null
+            they stay small.
     """
 
     crop_min: float = 0.2
@@ -72,7 +73,7 @@ class Views:
     grey: Share[float] = 0.2
     blur: Share[float] = 0.0
     first_scale: Annotated[float, Range(at_least=0.25, at_most=1)] = 1.0
-    growth: PositiveShare[float] = 0.7
+    growth: PositiveShare[float | None] = 0.7
 
     def __post_init__(self) -> None:
         check_fields(self, "views.")
@@ -84,7 +85,9 @@ class Views:
 
     def scale(self, progress: Progress) -> float:
         """The share of their full side that training views have in this round, in eighths."""
-        grown = min(progress.done / (self.growth * progress.total), 1) if progress.total else 1
+        grown = 0.0
+        if self.growth:
+            grown = min(progress.done / (self.growth * progress.total), 1) if progress.total else 1
         return round(8 * (self.first_scale + (1 - self.first_scale) * grown)) / 8
 
     def draw(self, shape: Sequence[int], rng: np.random.Generator) -> Draws:

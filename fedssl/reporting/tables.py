@@ -12,7 +12,7 @@ from fedssl.runtime.text import printable
 Format = Literal["text", "markdown", "latex", "csv"]
 Cells = Sequence[Sequence[str]]
 
-_ROOMY = 4  # more columns fit a page only with narrow gaps
+_ROOMY = 4  # more columns fit a page only with narrow gaps and small spreads
 # pdflatex reads no Greek.
 _GREEK = {
     unicodedata.lookup(f"GREEK {case} LETTER {name.replace('lambda', 'lamda')}"): rf"$\{name}$"
@@ -92,7 +92,10 @@ def _latex(table: Cells) -> str:
     header, *body = (" & ".join(map(_in_latex, row)) + r" \\" for row in table)
     renamed = {c: c.meaning for c in table[0] if isinstance(c, Heading) and c != c.meaning}
     count = len(table[0]) - 1
-    columns = rf"@{{}}l*{{{count}}}{{@{{\enspace}}r}}@{{}}" if count > _ROOMY else "l" + "r" * count
+    columns = "l" + "r" * count
+    if count > _ROOMY:
+        columns = rf"@{{}}l*{{{count}}}{{@{{\enspace}}r}}@{{}}"
+        body = [re.sub(r" (\$\\pm\$) ([\d.,]+)", r"{\\scriptsize\1\2}", row) for row in body]
     return "\n".join(
         [
             rf"\begin{{tabular}}{{{columns}}} % needs \usepackage{{booktabs}}",

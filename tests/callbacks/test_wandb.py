@@ -1,6 +1,7 @@
 """Real offline W&B runs, read back from their files. Each needs a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from fedssl.cli import main
 from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
+from fedssl.storage import RunRecord
 
 SWEEPS = sorted(ROOT.glob("configs/sweeps/*.yaml"))
 
@@ -62,9 +64,13 @@ def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny,
     run_script("--resume=run")
     first, second = map(read_back, sorted(Path("run/wandb").glob("offline-run-*/*.wandb")))
     history = first.history + second.history
-    assert [{k: v for k, v in row.items() if "histogram" not in k} for row in history] == rows(
-        "run"
-    )
+    totals = [(row.pop("total/images"), row.pop("total/bytes")) for row in history]
+    assert totals == [(c["total/images"], c["total/bytes"]) for c in RunRecord("run").costs]
+    assert any(key.startswith("spectrum_table") for key in history[-1])
+    assert [
+        {k: v for k, v in row.items() if not re.search("histogram|spectrum_table", k)}
+        for row in history
+    ] == [{k: v for k, v in row.items() if not k.startswith("spectrum_")} for row in rows("run")]
     assert first.steps + second.steps == [0, 1, 2, 3]
     assert first.run.run_id == second.run.run_id
     assert (first.run.project, first.axes["*"]) == ("fedssl", "round")
@@ -110,7 +116,8 @@ def test_online_no_row_is_lost_where_the_server_is_ahead_of_a_resumed_run(train,
 
     @contextmanager
     def started(*arguments):
-        yield SimpleNamespace(id="a", step=0, offline=False, log=log, finish=lambda exit_code: None)
+        run = {"id": "a", "step": 0, "offline": False, "disabled": False}
+        yield SimpleNamespace(log=log, finish=lambda exit_code: None, **run)
 
     monkeypatch.setattr(Tracking, "started", started)
     train("--rounds=3", "--stop_after=1")
@@ -123,6 +130,26 @@ def test_individual_temperatures_reach_wandb_as_a_histogram(tiny, forks):
     run_script(*tiny, "--wandb.mode=offline", "--method=ISogCLR", "--out=run")
     last = read_back(next(Path("run/wandb").glob("offline-run-*/*.wandb"))).history[-1]
     assert (last["round"], sum(last["temperature/histogram.values"])) == (2, 65)
+
+
+def test_tags_axes_the_encoder_and_an_evaluation_reach_wandb(tiny, forks):
+    more = ["--wandb.tags=a,b", "--wandb.x=bytes", "--wandb.artifact", "--wandb.group=g"]
+    run_script(*tiny, "--wandb.mode=offline", *more, "--out=run")
+    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    found = read_back(file)
+    assert (list(found.run.tags), found.run.job_type, found.axes["*"]) == (
+        ["a", "b"],
+        "train",
+        "total/bytes",
+    )
+    (model,) = [r.artifact for r in wandb_records(file) if r.artifact.type == "model"]
+    assert [entry.path for entry in model.manifest.contents] == ["encoder.safetensors"]
+    command = [sys.executable, "-m", "fedssl", "evaluate", "run", "--labels=50%", "--shots=1"]
+    logged_in = {"WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_API_KEY": "0" * 40}
+    subprocess.run(command, env=os.environ | logged_in, check=True, timeout=100)
+    (other,) = map(read_back, set(Path("run/wandb").glob("offline-run-*/*.wandb")) - {file})
+    assert (other.run.job_type, other.run.run_group, other.config["rounds"]) == ("evaluate", "g", 2)
+    assert other.history[0]["50%/probe/accuracy"] == RunRecord("run").results["50%/probe/accuracy"]
 
 
 def test_a_run_as_a_sweep_agent_starts_it(tiny, forks):

@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -184,11 +185,12 @@ def test_a_pivot_in_latex_has_the_best_in_bold_and_a_spread_in_every_column(comp
     compare(*flags, "--out=table.tex", "--plot=figure.pdf")
     assert Path("table.tex").read_text("utf-8").replace(r" $\pm$ ", "±").splitlines()[1:] == [
         "% Probe is probe/accuracy (last, %)",
+        "% MB is total/bytes (total, MB)",
         r"\toprule",
         r"\multicolumn{1}{c}{} & \multicolumn{2}{c}{$\alpha$=0.1} & "
         r"\multicolumn{2}{c}{$\alpha$=10} \\",
         r"\cmidrule(lr){2-3} \cmidrule(lr){4-5}",
-        r" & Probe & total/bytes (total, MB) & Probe & total/bytes (total, MB) \\",
+        r" & Probe & MB & Probe & MB \\",
         r"\midrule",
         r"Untrained & 25.5±0.7 &  & 25.5±0.7 &  \\",
         r"Theirs & 51.0±1.4 & 6±0 & \textbf{61.0±1.4} & 6±0 \\",
@@ -326,3 +328,21 @@ def test_names_also_rename_a_group_that_was_named_on_the_command_line(capsys):
     write_run("a", 0, 0.5)
     assert main(["compare", "ours=runs/a0", "--names={ours: Our method}", "--plot=null"]) == 0
     assert "Our method" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_six_columns_with_their_default_headings_fit_a_page(compare):
+    write_grid()
+    more = ["finetune/accuracy", "personalised/accuracy"]
+    for file in Path("runs").glob("*/summary.json"):
+        found = json.loads(file.read_text())
+        file.write_text(json.dumps(found | dict.fromkeys(more, found["probe/accuracy"])))
+    said = compare("--columns=alpha", f"--also={','.join(more)}", "--out=table.tex").out
+    assert "Tuned is finetune/accuracy (last, %)" in said
+    assert " & Probe & Tuned & Personal & Probe" in Path("table.tex").read_text()
+    page = (
+        r"\documentclass{article}\usepackage{booktabs}\begin{document}\noindent\small\input{table}"
+    )
+    Path("page.tex").write_text(page + r"\end{document}")
+    log = subprocess.run(["pdflatex", "-halt-on-error", "page"], capture_output=True, check=True)
+    assert not re.findall(b"Overfull.*", log.stdout)

@@ -123,3 +123,30 @@ def test_mistakes_get_one_line(train, refused_command):
     assert "upgrade fedssl" in refused_command("evaluate", run)
     (run / "evaluations.json").write_text('{"format_version": 1, "probe": 3}')
     assert "delete it" in refused_command("compare", run)
+
+
+def test_shares_of_the_labels_get_a_probe_and_fine_tuning_and_all_are_kept(train, data):
+    run = train()
+    figures = evaluate(run, "--labels=10%,0.5,9", "--finetune=1")
+    assert [figures[f"{name}/probe/labels"] for name in ("10%", "50%", "9")] == [6, 32, 9]
+    assert data.train.labels[:6].bincount().tolist() == [2, 2, 2]
+    encoder = fedssl.load_encoder(run)
+    oracle = make_pipeline(StandardScaler(), LogisticRegression(C=1 / (32 * 1e-3), tol=1e-8))
+    oracle.fit(embed(encoder, data.train.pixels[:32]), data.train.labels[:32])
+    expected = oracle.score(embed(encoder, data.test.pixels), data.test.labels)
+    assert figures["50%/probe/accuracy"] == pytest.approx(expected)
+    alone = evaluate(run, "--probe.labels=0.5", "--finetune=1")
+    assert (alone["probe/labels"], alone["finetune/accuracy"]) == (
+        32,
+        figures["50%/finetune/accuracy"],
+    )
+    kept = {f"{n}/{kind}/accuracy" for n in ("10%", "50%", "9") for kind in ("probe", "finetune")}
+    assert {name: RunRecord(run).results[name] for name in kept}.items() <= figures.items()
+
+
+def test_a_run_takes_a_share_of_the_labels_too(train, refused_command):
+    last = rows(run := train("--probe.labels=0.2", "--knn.k=0"))[-1]
+    assert (last["probe/labels"], "knn/accuracy" in last) == (13, False)
+    assert "knn/accuracy" in evaluate(run)
+    for amount in ("0", "200%", "some"):
+        assert "--labels" in refused_command("evaluate", run, f"--labels={amount}")

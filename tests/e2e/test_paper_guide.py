@@ -20,7 +20,7 @@ LINES = [
     if language == "bash"
     for line in block.replace("\\\n", "").splitlines()
 ]
-SHORTER = {"evaluate": ["--shots=[]"], "--finetune": ["--finetune=1", "--clients=2"]}
+SHORTER = {"tune.yaml": ["--count=2", "--clients_per_round=3"], "evaluate": ["--shots=[]"], "--finetune": ["--finetune=1", "--clients=2"]}
 
 
 def amend(file, change):
@@ -47,7 +47,7 @@ def test_the_commands_give_a_table_that_compiles_and_a_figure(sweeps_in_process,
     (latex,) = [line for line in LINES if line[0] != "fedssl"]
     for line in (line for line in LINES if line is not latex):
         assert main(line[1:] + [f for word in line for f in SHORTER.get(word, ())]) == 0, line
-    assert len(sweeps_in_process) == 8
+    assert len(sweeps_in_process) == 8 + 2
     assert "One shard a client: With prototypes against SimCLR" in capsys.readouterr().out
     assert Path("runs/try/code/idea.py").read_text() == Path("idea.py").read_text()
     for file, columns in [("table", 4), ("more", 6)]:

@@ -62,7 +62,7 @@ def test_a_paused_run_or_its_config_reaches_the_weights_that_it_would_have(name,
     assert digest(old) != expected
     assert main(["train", *how.split()]) == 0
     run = Path("new" if "new" in how else "old")
-    assert (summary(run)["round"], summary(run)["format_version"]) == (3, 3)
+    assert (summary(run)["round"], summary(run)["format_version"]) == (3, 4)
     assert digest(run) == expected
     assert "older fedssl" not in capsys.readouterr().out
 
@@ -101,7 +101,7 @@ def test_a_class_gets_no_flag_that_the_second_release_did_not_store():
 
 def test_a_config_of_a_later_format_is_refused(train, refused):
     config = train("--stop_after=1") / "config.yaml"
-    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"format_version": 4}))
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"format_version": 5}))
     assert "upgrade fedssl" in refused("--resume=run")
 
 

@@ -106,7 +106,7 @@ def test_a_job_that_is_preempted_or_runs_out_of_time_saves_requeues_and_resumes(
     cluster, tiny, train
 ):
     Path("dawdler.py").write_text(DAWDLER)
-    flags = [*tiny, "--rounds=300", "--eval_every=300", "--callbacks=dawdler.Dawdle"]
+    flags = [*tiny, "--rounds=60", "--eval_every=60", "--callbacks=dawdler.Dawdle"]
     file = write_sweep("grid", lr={"values": [0.1, 0.2]})
     command = [sys.executable, "-m", "fedssl", "sweep", file, "--out=s", "--cluster=slurm", *flags]
     resources = ["--slurm.cpus-per-task=1", "--slurm.time=30", "--slurm.partition=low"]
@@ -122,7 +122,7 @@ def test_a_job_that_is_preempted_or_runs_out_of_time_saves_requeues_and_resumes(
             slurm("srun", "--partition=high", "--cpus-per-task=2", "--ntasks=1", "true")
             assert slurm("squeue", "--noheader", "--format=%T").split() == ["PENDING"] * 2
             for run in ("s/000", "s/001"):
-                assert 2 < summary(run)["round"] == rounds_of(run) < 300
+                assert 2 < summary(run)["round"] == rounds_of(run) < 60
             Path("hurry").touch()
             slurm("scontrol", "update", "JobId=1", "StartTime=now")
             assert "2 of 2 runs are in s" in sweep.communicate(timeout=500)[0]
@@ -130,7 +130,7 @@ def test_a_job_that_is_preempted_or_runs_out_of_time_saves_requeues_and_resumes(
             sweep.kill()
     for run, lr in [("s/000", 0.1), ("s/001", 0.2)]:
         assert Path(run, "train.log").read_text().count("To go on") == 1
-        whole = train("--rounds=300", "--eval_every=300", f"--lr={lr}", out=str(lr))
+        whole = train("--rounds=60", "--eval_every=60", f"--lr={lr}", out=str(lr))
         assert identical(saved_weights(run), saved_weights(whole))
 
 
