@@ -15,6 +15,7 @@ from fedssl.reporting.tables import render
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
 
+_SIZES = 112, 224
 _SMALL = ["--candidates=null"]
 _FROZEN = [*_SMALL, "--adapter=Frozen", "--rounds=1", "--encoder_blocks=12"]
 
@@ -35,7 +36,7 @@ def main(
         out: The folder of the site folders and the runs.
         seeds: The seeds.
         images: How many training images, and how many test images.
-        adapting: Whether to measure adaptation at 70 pixels too.
+        adapting: Whether to measure adaptation and the frozen encoders too.
         flags: More flags of train. Give other ones another `out`.
         tuning: Whether to score on held-out training images, as one must to choose settings.
     """
@@ -65,14 +66,17 @@ def _measured(folder: Path, flags: list[str], adapting: bool) -> dict[str, float
         **{kind: guide.results[f"sites/{kind}"] for kind in ("untouched", "federated", "own")},
     }
     if adapting:
-        small = guide if size == 70 else _finished(folder, "small", [*flags, *_SMALL])
-        frozen = _finished(folder, "frozen", [*flags, *_FROZEN]).results["classifier/accuracy"]
+        is_small = size == _SIZES[0]
+        small = guide if is_small else _finished(folder, "small", [*flags, *_SMALL])
         first, last = small.curve("classifier/accuracy")[1][[0, -1]]
-        shares |= {"Frozen, 70 pixels": frozen, "Its first 8 blocks": first}
-        shares |= {
-            "Adapted": small.results.get("classifier/adapted_accuracy") or last,
-            "Shipped": last,
-        }
+        shares["Its first 8 blocks"] = first
+        shares["Adapted"] = small.results.get("classifier/adapted_accuracy") or last
+        shares["Shipped"] = last
+        for side in _SIZES:
+            frozen = _finished(
+                folder, f"frozen{side}", [*flags, *_FROZEN, f"--data.image_size={side}"]
+            )
+            shares[f"Frozen, {side} pixels"] = frozen.results["classifier/accuracy"]
     return {name: 100 * share for name, share in shares.items()} | {"Pixels chosen": size}
 
 

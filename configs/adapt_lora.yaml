@@ -1,7 +1,6 @@
 # adapt.yaml for a slow link: only low-rank changes and the projector travel.
 config: adapt.yaml
 candidates: null
-lr: 0.002
 adapter:
   class_path: LoRA
   rank: 104

@@ -15,6 +15,7 @@ from fedssl.options.layers import Layer
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.settings import classifier_of
+from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
@@ -23,6 +24,8 @@ Configure = Callable[[list[Layer]], Config]
 # Only the labelled images are read, and nothing trains.
 _FOR_A_TRIAL = {"adapter": "Frozen", "data.unlabelled": "2", "classifier.self_training": "0"}
 _FOR_A_TRIAL |= {"classifier.steps": "0", "data.keep": "1", "participation": "1"}
+# A trial sees a candidate before it adapts, which takes up to about a third off its loss.
+_AFTER_ADAPTING = 2 / 3
 CHANGED_SITES = "a site came or went while --candidates were tried: start the run again"
 
 
@@ -56,10 +59,15 @@ def chosen(
         if math.isnan(loss):
             print("There are no labels to choose among --candidates by, so the first is taken.")
             return configure(next(iter(layers.values())))
-    ranking = sorted(layers, key=losses.__getitem__)
-    table = [["candidate", "left-out loss"], *([name, f"{losses[name]:.3f}"] for name in ranking)]
-    if config.make("hardware").is_first_rank():
-        print(f"The labels choose the first of these:\n{render(table)}", flush=True)
+    trains = {name: configure(own).classes["adapter"].trains for name, own in layers.items()}
+    hoped = {name: loss * (_AFTER_ADAPTING if trains[name] else 1) for name, loss in losses.items()}
+    ranking = sorted(layers, key=hoped.__getitem__)
+    table = [["candidate", "left-out loss", "expected after training"]]
+    table += [[name, f"{losses[name]:.3f}", f"{hoped[name]:.3f}"] for name in ranking]
+    table = [row[: 1 + len(set(trains.values()))] for row in table]
+    with quiet_lightning():
+        if config.make("hardware").is_first_rank():
+            print(f"The labels choose the first of these:\n{render(table)}", flush=True)
     return configure(layers[ranking[0]])
 
 

@@ -20,7 +20,11 @@ LINES = [
     if language == "bash"
     for line in block.replace("\\\n", "").splitlines()
 ]
-SHORTER = {"tune.yaml": ["--count=2", "--clients_per_round=3"], "evaluate": ["--shots=[]"], "--finetune": ["--finetune=1", "--clients=2"]}
+SHORTER = {
+    "tune.yaml": ["--count=2", "--clients_per_round=3"],
+    "evaluate": ["--shots=[]"],
+    "--finetune": ["--finetune=1", "--clients=2"],
+}
 
 
 def amend(file, change):
