@@ -5,6 +5,7 @@ import difflib
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from fedssl.callbacks.halving import Halving
 from fedssl.callbacks.measure import Measure
 from fedssl.errors import UsageError
 
@@ -27,9 +28,10 @@ class KnownMonitors(Callback):
 def check_monitors(trainer: Trainer, groups: tuple[str, ...] = ("",)) -> None:
     logged = list(trainer.callback_metrics)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if not isinstance(callback, EarlyStopping | ModelCheckpoint):
+        if not isinstance(callback, EarlyStopping | ModelCheckpoint | Halving):
             continue
-        name = callback.monitor if getattr(callback, "strict", True) else None
+        is_lax = isinstance(callback, EarlyStopping) and not callback.strict
+        name = None if is_lax else callback.monitor
         if name and name.startswith(groups) and name not in logged:
             close = difflib.get_close_matches(name, logged, n=1)
             remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"

@@ -90,4 +90,7 @@ class Panel:
         choices, data = half.choices, half.run.data
         self.census.may_take_val = not (choices.limit or data.label_fraction)
         self.census.is_strict = bool(data.targets)
-        return self.census.guarded(ask, sites, present, apart, choices.limit)
+        # A simulation has taken its share of the labels already.
+        is_deployed = isinstance(half.run, Federated) and half.run.is_deployed
+        most = choices.limit if is_deployed or (choices.limit or 0) > 1 else None
+        return self.census.guarded(ask, sites, present, apart, most)

@@ -22,7 +22,8 @@ _LOWER_IS_BETTER = re.compile(
 )
 _USUAL: dict[str, Statistic] = {"comm": "mean", "time": "median", "total": "total"}
 _SHORT = {"knn": "kNN", "finetune": "tuned", "personalised": "personal", "val_accuracy": "val"}
-_SHORT |= dict.fromkeys(("accuracy", "effective", "train", "total", "comm"), "")
+_SHORT |= dict.fromkeys(("accuracy", "effective", "total", "comm"), "")
+_SHORT |= {"time": "", "round_s": "seconds a round"}
 
 
 def is_share(metric: str) -> bool:

@@ -93,7 +93,7 @@ def _latex(table: Cells) -> str:
     renamed = {c: c.meaning for c in table[0] if isinstance(c, Heading) and c != c.meaning}
     count = len(table[0]) - 1
     columns = "l" + "r" * count
-    if count > _ROOMY:
+    if count > _ROOMY and isinstance(table[0][-1], Heading):
         columns = rf"@{{}}l*{{{count}}}{{@{{\enspace}}r}}@{{}}"
         body = [re.sub(r" (\$\\pm\$) ([\d.,]+)", r"{\\scriptsize\1\2}", row) for row in body]
     return "\n".join(

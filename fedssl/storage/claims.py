@@ -21,14 +21,14 @@ class Claim:
         flags: Those of `SETTLED_LATER` that were left open. Without a claim, any may have been.
         options: Every option, as planned.
         settings: The sweep's parameters, as its file spells them.
-        sweep: The flags that all runs of the sweep share.
+        sweep: A hash of what all runs of the sweep share.
         draws: The seed from which the settings were drawn.
     """
 
     flags: list[str] = field(default_factory=lambda: [*SETTLED_LATER])
     options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    sweep: list[str] | None = None
+    sweep: str | None = None
     draws: int | None = None
 
     @classmethod

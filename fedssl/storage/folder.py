@@ -33,6 +33,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.summary = self.path / "summary.json"
         self.checkpoint = self.path / "last.ckpt"
+        self.lock = self.path / ".lock"
         self.clients = self.path / "clients"
         self.encoder = self.path / ENCODER_FILE
         self.classifier = self.path / CLASSIFIER_FILE
@@ -61,7 +62,7 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Make the folder, and keep other processes from training in it."""
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self.lock, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()

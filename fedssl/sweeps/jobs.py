@@ -26,7 +26,10 @@ class Job:
         lock = FileLock(self.folder / ".worker", timeout=0)
         try:
             lock.acquire()
+            with FileLock(RunFolder(self.folder).lock, timeout=0):  # a run may outlive its worker
+                pass
         except Timeout:
+            lock.release()
             return False
         self._lock = lock
         return True

@@ -63,6 +63,8 @@ class Number(Parameter):
         usual = {"min": "nan", "max": "nan", "mu": 0, "sigma": 1, "a": 1, "b": 1, "q": 1}
         # YAML reads 1e-5 as text.
         low, high, mu, sigma, a, b, q = (float(spec.get(key, v)) for key, v in usual.items())
+        if high == low:  # scipy takes no empty range
+            high = math.nextafter(low, math.inf)
         laws = {
             "int_uniform": lambda: stats.randint(int(low), int(high) + 1),
             "uniform": lambda: stats.uniform(low, high - low),
@@ -76,7 +78,7 @@ class Number(Parameter):
         }
         self.law = laws[self.kind.removeprefix("q_")]()
         self.step = q if self.kind.startswith("q_") else int(self.kind == "int_uniform")
-        if math.isnan(self.law.median()):
+        if math.isnan(self.law.median()) or not q > 0:
             raise ValueError(f"{spec} has no values")
 
     def at(self, point: Any) -> Any:
@@ -102,9 +104,10 @@ def parameters_in(tree: Spec, above: str = "") -> Iterator[tuple[str, Parameter]
     for name, spec in tree.items():
         if "parameters" in spec:
             yield from parameters_in(spec["parameters"], f"{above}{name}.")
+        elif "value" in spec or "values" in spec:
+            yield f"{above}{name}", Choice(spec)
         else:
-            is_choice = "value" in spec or "values" in spec
-            yield f"{above}{name}", Choice(spec) if is_choice else Number(spec)
+            yield f"{above}{name}", Number(spec)
 
 
 def _spelled(value: Any) -> object:

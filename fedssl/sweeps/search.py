@@ -1,7 +1,8 @@
 """Which runs a sweep has, and which come next. Its run folders are all that it remembers."""
 
+import hashlib
 import itertools
-import math
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,10 +14,13 @@ from filelock import FileLock
 from optuna.trial import TrialState, create_trial
 
 from fedssl.errors import UsageError
+from fedssl.options.layers import read_arguments
 from fedssl.runtime.seeding import stream
+from fedssl.runtime.text import printable
 from fedssl.storage import RunRecord
 from fedssl.storage.claims import Claim
 from fedssl.sweeps.jobs import is_finished
+from fedssl.sweeps.parameters import Choice
 from fedssl.sweeps.planned_runs import PlannedRun, options_in, place, runs_in
 from fedssl.sweeps.sweep_file import Settings, SweepFile
 
@@ -43,13 +47,19 @@ class Search:
         self._points: dict[Path, dict[str, Any]] = {}
         self._seen: set[Path] = set()
         self._taken: set[str] = set()
+        self._layers, self._has_skipped = read_arguments(self.flags), False
 
     def checked(self) -> list[PlannedRun]:
-        """A grid's runs, or else a sample, so that a mistake shows now and not hours later."""
+        """A grid's runs, or else one with each listed value, so that a mistake shows at once."""
         if self.file.method == "grid":
             return list(map(self._plan, self.file.grid(self.count)))
-        draws = itertools.islice(self._draws(0, has_model=False), min(self.count, _CHECKED))
-        return [self._plan(self._settings(points)) for points in draws]
+        draws = list(map(self._settings, itertools.islice(self._draws(0, False), _CHECKED)))
+        listed = [
+            {name: value}
+            for name, each in self.file.parameters.items()
+            for value in (each.values if isinstance(each, Choice) else ())
+        ]
+        return [self._first_valid(draw | own for draw in draws) for own in listed or [{}]]
 
     def begin(self, checked: Sequence[PlannedRun]) -> None:
         """Claim the runs that depend on no result."""
@@ -81,9 +91,23 @@ class Search:
         plan.free -= self.file.parameters.keys()
         if not (plan.values["wandb.group"] or os.environ.get("WANDB_RUN_GROUP")):
             plan.flags.append(f"--wandb.group={self.root.resolve().name}")
-        shared = sorted(f for f in self.flags if f[2:].partition("=")[0] not in plan.free)
-        plan.origin = {"settings": settings, "sweep": shared, "draws": self.seed}
+        # Their texts, as a swept class would change what they come to.
+        fixed = {f: p.grid() for f, p in self.file.parameters.items() if isinstance(p, Choice)}
+        idle = plan.free - {"eval_every"}
+        shared = [{f: t for f, t in own.items() if f not in idle} for own in self._layers]
+        shared.append({flag: str(values) for flag, values in fixed.items() if len(values) == 1})
+        sweep = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
+        plan.origin = {"settings": settings, "sweep": sweep, "draws": self.seed}
         return plan
+
+    def _first_valid(self, options: Iterable[Settings]) -> PlannedRun:
+        refusals = []
+        for settings in options:
+            try:
+                return self._plan(settings)
+            except UsageError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
     def _read_folders(self) -> None:
         """Take in the runs that other workers have claimed, now or earlier."""
@@ -103,12 +127,23 @@ class Search:
         if len(self.runs) >= self.count:
             return False
         for points in self._draws(len(self.runs), self.file.method == "bayes"):
-            with suppress(UsageError):  # as when two values do not go together
-                if (plan := self._plan(self._settings(points))).key not in self._taken:
-                    numbered = (self.root / f"{n:03}" for n in itertools.count(len(self._seen)))
-                    plan.claim(folder := next(each for each in numbered if not each.exists()))
-                    self._add(folder, plan, points)
-                    return True
+            try:
+                plan = self._plan(self._settings(points))
+            except UsageError as error:  # as when two values do not go together
+                if not self._has_skipped:
+                    print(
+                        f"Draws that cannot run are left out. One is refused as {printable(error)}."
+                    )
+                self._has_skipped = True
+                continue
+            if plan.key not in self._taken:
+                others = sorted(self._seen - self.runs.keys())
+                same = (each for each in others if not any(plan.differences(each)))
+                numbered = (self.root / f"{n:03}" for n in itertools.count(len(self._seen)))
+                folder = next(same, None) or next(each for each in numbered if not each.exists())
+                plan.claim(folder)
+                self._add(folder, plan, points)
+                return True
         print(f"{self.file.path} gives no other settings after {len(self.runs)} runs.")
         self.count = len(self.runs)
         return False
@@ -132,9 +167,16 @@ class Search:
 
     def _history(self) -> Iterable[optuna.trial.FrozenTrial]:
         """The search avoids the neighbours of a run that has no result, or none yet."""
+        metric = self.file.metric
         for folder, points in self._points.items():
-            score = RunRecord(folder).summary.get(self.file.metric) if is_finished(folder) else None
-            if score is None or math.isnan(score):
+            results = RunRecord(folder).summary if is_finished(folder) else {metric: None}
+            if metric not in results:
+                raise UsageError(
+                    f"{folder} has no {metric}: make the metric of {self.file.path} a column of "
+                    "its metrics.csv"
+                )
+            score = results[metric]
+            if score is None:
                 yield create_trial(
                     state=TrialState.RUNNING, params=points, distributions=self._space
                 )

@@ -13,10 +13,11 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from fedssl.errors import UsageError
-from fedssl.sweeps.jobs import LOG, Job
+from fedssl.sweeps.jobs import LOG, Job, is_finished
 
 _LONGEST_ARRAY = 1000  # unless a cluster allows more
 _LONGEST_POLL_S, _SAVING_S, _MOST_REQUEUES = 30, 120, 1000
+_JOB_ID = ".slurm_job"
 _OURS = {"array", "nodes", "ntasks", "ntasks_per_node", "output", "error", "no_requeue"}
 
 
@@ -51,22 +52,36 @@ class Slurm:
         return max(self.at_once - len(self._queued), 0) if self._queued else _LONGEST_ARRAY
 
     def start(self, jobs: Sequence[Job]) -> None:
+        """A job that an earlier command left in the queue is waited for, and not sent again."""
+        alive, self._wait = self._alive() or (), 1.0
+        for job in jobs:
+            if (file := job.folder / _JOB_ID).exists() and (id := file.read_text()) in alive:
+                self._queued[job] = submitit.SlurmJob(self._executor.folder, id)
+        if not (jobs := [job for job in jobs if job not in self._queued]):
+            return
         try:
             with self._executor.batch():
                 new = {job: self._executor.submit(OnNode(), job) for job in jobs}
         except FailedJobError as error:
             raise UsageError(f"sbatch refused the jobs ({error}): check --slurm.*") from error
-        self._queued, self._wait = self._queued | new, 1.0
+        self._queued |= new
+        for job, queued in new.items():
+            (job.folder / _JOB_ID).write_text(queued.job_id)
         print(f"Submitted {len(jobs)} as Slurm's job {_array_of(new[jobs[0]])}.", flush=True)
 
     def ended(self) -> dict[Job, int | None]:
         time.sleep(self._wait)
         self._wait = min(self._wait * 1.1, _LONGEST_POLL_S)
-        # submitit would ask sacct, which needs accounting and is slow to hear of a killed job.
-        if (alive := _squeue("--me", "--array", "--format=%i")) is None:
+        if (alive := self._alive()) is None:
+            print("squeue does not answer. The sweep waits for it.", flush=True)
+            self._wait = _LONGEST_POLL_S
             return {}
         gone = [job for job, queued in self._queued.items() if queued.job_id not in alive]
         return {job: _status(job, self._queued.pop(job)) for job in gone}
+
+    def _alive(self) -> list[str] | None:
+        """submitit would ask sacct, which needs accounting and is slow to hear of a killed job."""
+        return _squeue("--me", "--array", "--format=%i")
 
     def stop(self) -> None:
         if self._queued:
@@ -104,6 +119,8 @@ def _status(job: Job, queued: submitit.Job) -> int | None:
         status = queued.result()
         if status is None or status in range(3):
             return status
+    if is_finished(job.folder):  # a shared disk may show the result late
+        return 0
     with (job.folder / LOG).open("a") as log:
         print(f"error: Slurm's job {queued.job_id} was ended: see {queued.paths.stdout}", file=log)
     return 1

@@ -145,7 +145,11 @@ def test_tags_axes_the_encoder_and_an_evaluation_reach_wandb(tiny, forks):
     (model,) = [r.artifact for r in wandb_records(file) if r.artifact.type == "model"]
     assert [entry.path for entry in model.manifest.contents] == ["encoder.safetensors"]
     command = [sys.executable, "-m", "fedssl", "evaluate", "run", "--labels=50%", "--shots=1"]
-    logged_in = {"WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_API_KEY": "0" * 40}
+    logged_in = {
+        "WANDB_MODE": "online",
+        "WANDB_BASE_URL": "http://127.0.0.1:9",
+        "WANDB_API_KEY": "0" * 40,
+    }
     subprocess.run(command, env=os.environ | logged_in, check=True, timeout=100)
     (other,) = map(read_back, set(Path("run/wandb").glob("offline-run-*/*.wandb")) - {file})
     assert (other.run.job_type, other.run.run_group, other.config["rounds"]) == ("evaluate", "g", 2)

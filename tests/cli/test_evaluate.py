@@ -147,6 +147,8 @@ def test_shares_of_the_labels_get_a_probe_and_fine_tuning_and_all_are_kept(train
 def test_a_run_takes_a_share_of_the_labels_too(train, refused_command):
     last = rows(run := train("--probe.labels=0.2", "--knn.k=0"))[-1]
     assert (last["probe/labels"], "knn/accuracy" in last) == (13, False)
+    counted = rows(train("--probe.labels=13", out="counted"))[-1]
+    assert last["classifier/cv_loss"] == counted["classifier/cv_loss"]
     assert "knn/accuracy" in evaluate(run)
     for amount in ("0", "200%", "some"):
         assert "--labels" in refused_command("evaluate", run, f"--labels={amount}")

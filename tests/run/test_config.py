@@ -11,6 +11,7 @@ from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
 from fedssl.run.options import RunOptions
 from fedssl.run.roles import ROLES
+from fedssl.storage import RunFolder
 
 
 def configure(*flags):
@@ -262,6 +263,5 @@ def test_shipped_configs_are_found_from_any_folder_and_survive_being_stored(path
     for flag, value in dotted(yaml.safe_load(path.read_text())):
         found = config[flag]
         assert found == (float(value) if isinstance(found, float) else value), flag
-    assert (
-        configure(write("stored.yaml", yaml.safe_dump(config.nested()))).values() == config.values()
-    )
+    RunFolder(".").write_config(config.nested())
+    assert configure("--config=config.yaml").values() == config.values()

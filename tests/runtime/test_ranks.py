@@ -81,7 +81,7 @@ def assert_same_to_rounding(run, alone):
         assert summary(run)[name] == pytest.approx(summary(alone)[name], rel=1e-3)
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.long)])
 def results(request, warm_python, image_folder, tmp_path_factory):
     """Three ranks split a batch unevenly, which two never do, as it has two views an image."""
     out = tmp_path_factory.mktemp("ranks")

@@ -14,6 +14,7 @@ import fedssl
 from fedssl import BYOL, Batch, DataSpec
 from fedssl.callbacks import saver
 from fedssl.cli import main
+from fedssl.runtime.products import quick_products
 
 
 def client_states(run):
@@ -34,6 +35,7 @@ def test_byols_loss_matches_lightly():
     assert_same_loss(method.loss(Batch(views, rows, rows, rows[0])), reference, trained)
 
 
+@quick_products()  # so that the loop rounds as a round does
 def test_federated_byol_equals_a_loop_that_keeps_every_target_in_memory(data):
     steps = []
 

@@ -13,6 +13,7 @@ from scipy import stats
 from fedssl.cli import main
 from fedssl.storage import RunFolder, RunRecord
 from fedssl.sweeps import search
+from fedssl.sweeps.jobs import Job, is_finished
 from fedssl.sweeps.parameters import Choice, Number
 from fedssl.sweeps.planned_runs import PlannedRun
 from fedssl.sweeps.sweep_file import SweepFile
@@ -177,3 +178,47 @@ def test_each_job_has_its_own_gpus(visible, flag, jobs, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     shares = launcher_for(plans, jobs, Path("s"), None).shares
     assert [share.get("CUDA_VISIBLE_DEVICES") for share in shares] == expected
+
+
+def test_other_draws_take_over_a_run_with_the_same_settings():
+    file = write_sweep("random", lr={"values": [0.1, 0.2]})
+    assert begun(file, 2).runs.keys() == begun(file, 2, seed=1).runs.keys()
+
+
+def test_a_value_that_never_works_is_refused_whatever_the_count(refused_command):
+    names = {"values": ["Average", "Median", "FedProx", "TrimmedMean", "FedProks"]}
+    assert "FedProks" in refused_command(
+        "sweep", write_sweep("random", algorithm=names), "--count=1"
+    )
+
+
+def test_draws_that_cannot_run_are_left_out(capsys):
+    found = begun(write_sweep("random", lr={"min": -1.0, "max": 1.0}, seed={"min": 1, "max": 1}), 6)
+    assert (len(found.runs), min(rates(found)) > 0) == (6, True)
+    assert capsys.readouterr().out.count("--lr must be") == 1
+
+
+def test_runs_are_peers_only_while_their_shared_config_is_the_same():
+    def sweep(text, *flags):
+        Path("base.yaml").write_text(text)
+        file = SweepFile(write_sweep("grid", method={"values": ["SimCLR", "BYOL"]}))
+        plans = search.Search(file, ["--config=base.yaml", *flags], Path("s"), None, 0).checked()
+        (shared,) = {plan.origin["sweep"] for plan in plans}
+        return shared
+
+    assert sweep("lr: 1") == sweep("lr: 1", "--accelerator=cpu")
+    assert len({sweep("lr: 1"), sweep("lr: 2"), sweep("lr: 1", "--eval_every=3")}) == 3
+
+
+@pytest.mark.parametrize("more", [{}, {"early_terminate": {"type": "hyperband", "min_iter": 1}}])
+def test_a_misspelt_metric_costs_one_run_at_most(more, tiny, sweeps_in_process, capsys):
+    file = write_sweep("bayes", more | {"metric": {"name": "probe/val_acuracy"}}, lr=RATE)
+    assert main(["sweep", str(file), "--out=s", "--count=2", *tiny])
+    assert sum(map(is_finished, Path("s").glob("0*"))) == (not more)
+    assert "probe/val_acuracy" in "".join(capsys.readouterr())
+
+
+def test_a_run_that_outlived_its_worker_is_not_taken():
+    with RunFolder("s/000").claimed():
+        assert not Job(Path("s/000"), []).is_free()
+    assert Job(Path("s/000"), []).is_free()

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -142,6 +143,15 @@ def test_a_bayesian_sweep_submits_as_results_come_and_ctrl_c_cancels(cluster, ti
     assert "sbatch refused" in capsys.readouterr().err
     assert main([*flags, "--count=3"]) == 0
     assert "3 of 3 runs are in s" in capsys.readouterr().out
+    held = [*flags, "--count=1", "--out=held", "--slurm.hold"]
+    with subprocess.Popen([sys.executable, "-m", "fedssl", *held]) as sweep:
+        wait_until(Path("held/000/.slurm_job").exists)
+        sweep.kill()
+    threading.Timer(
+        4, slurm, ["scontrol", "release", Path("held/000/.slurm_job").read_text()]
+    ).start()
+    assert main(held) == 0
+    assert "Submitted" not in capsys.readouterr().out
     endless = [sys.executable, "-m", "fedssl", *flags, "--count=1", "--rounds=100000", "--out=t"]
     with subprocess.Popen(endless) as sweep:
         wait_until(lambda: rounds_of("t/000") > 2)

@@ -9,9 +9,14 @@ from fedssl.testing import contract_test
 
 pytestmark = [pytest.mark.xdist_group("contract"), pytest.mark.usefixtures("forks")]
 
-test_shipped = contract_test(
-    {path.stem: [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split()] for path in FILES}
-)
+CASES = {
+    path.stem: [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split()] for path in FILES
+}
+# Between them these have every kind of state and exchange.
+BROADEST = "byol", "moments", "scaffold", "private", "median", "isogclr", "fedema", "orchestra"
+
+test_shipped = contract_test({name: CASES.pop(name) for name in BROADEST})
+test_the_other_shipped = pytest.mark.long(contract_test(CASES))
 
 
 class Leaky(fedssl.SimCLR):

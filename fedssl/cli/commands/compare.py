@@ -40,7 +40,7 @@ class Compare(Command):
         names: Your words for metrics, flags, values and groups: a YAML map, or a file with one.
         lower_is_better: Metrics of your own of which the lowest is the best.
         x: The figure's x axis, and what --target counts.
-        target: A score, such as 0.6 or 60%%. Adds a column of what it cost to reach it.
+        target: A score, such as 0.6 or 60%. Adds a column of what it cost to reach it.
         format: Of the table. With any but text, the notes go to standard error.
         out: A file for the table too: .tex, .md, .csv or .txt.
         plot: Where the picture goes, as .png, .svg or .pdf; null for none.

@@ -22,7 +22,7 @@ from fedssl.cli.commands.inputs import (
 )
 from fedssl.cli.finding import runs_under
 from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Protocol, Tuned
-from fedssl.cli.uploading import upload
+from fedssl.cli.uploading import tracking_for, upload
 from fedssl.data import ImageData
 from fedssl.data.sources.listing import class_key
 from fedssl.errors import UsageError
@@ -36,6 +36,7 @@ from fedssl.options.limits import Count, PositiveShare, Range
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.finished import clients_of, untrained_like
+from fedssl.run.tracking import Tracking
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder, RunRecord
@@ -50,7 +51,7 @@ class Evaluate(Command):
 
     Args:
         shots: Labels a class for the probes with few labels. Each is the mean of five draws.
-        labels: Shares or counts of the labels, such as 1%%,10%%. Each gets a probe, and with
+        labels: Shares or counts of the labels, such as 1%,10%. Each gets a probe, and with
             --finetune is fine-tuned on, in place of all the labels.
         supervised: A Supervised run of the same architecture on all labels. Its training error
             is the approximation term, which is otherwise taken as 0.
@@ -91,6 +92,7 @@ class Evaluate(Command):
         sources = list(dict.fromkeys(source for path in paths for source in _encoders_in(path)))
         # A mistake shows before the first evaluation, not after many.
         configs = {source: self._config(source, layers) for source in sources}
+        trackings = {s: tracking_for(run, layers) for s in sources if (run := _record(s))}
         self._data: dict[str, ImageData] = {}
         self._untrained: dict[str, Figures] = {}
         self._stored: dict[str, None] = {}
@@ -98,7 +100,7 @@ class Evaluate(Command):
         for source, config in configs.items():
             if len(sources) > 1:
                 print(f"{printable(source)}:")
-            results[source] = dict(self._evaluate(source, config, layers))
+            results[source] = dict(self._evaluate(source, config, trackings.get(source)))
             if len(sources) == 1:
                 results[source]["by_class"] = _by_class(source, config, self._load(config))
         if self.out:
@@ -119,7 +121,7 @@ class Evaluate(Command):
             )
         return config
 
-    def _evaluate(self, source: str, config: Config, layers: list[Layer]) -> Figures:
+    def _evaluate(self, source: str, config: Config, tracking: Tracking | None) -> Figures:
         encoder, run = placed(load_encoder(source), config), _record(source)
         seed = run.config["seed"] if run else 0
         other = "" if is_own_source(source, config) else Path(config["data.source"]).resolve().stem
@@ -141,8 +143,8 @@ class Evaluate(Command):
             print(*protocol.lines(trained, untrained), sep="\n", flush=True)
             figures |= _renamed(trained, "", protocol.prefix)
             figures |= _renamed(untrained, "", f"untrained/{protocol.prefix}")
-        if run:
-            upload(_renamed(figures, "", of_data), run, layers)
+        if run and tracking:
+            upload(_renamed(figures, "", of_data), run, tracking)
         return figures
 
     def _protocols(self, source: str, config: Config, run: RunRecord | None) -> Iterator[Protocol]:

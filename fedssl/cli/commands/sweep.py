@@ -79,8 +79,7 @@ def _ranked(runs: list[RunRecord], file: SweepFile) -> RunRecord | None:
     scored = [run for run in runs if run.summary.get(file.metric) is not None]
     if file.metric and runs and not scored:
         print(f"Warning: no run has {printable(file.metric)}: name a column of metrics.csv.")
-    if file.stopping:
-        scored = [run for run in scored if "stopped_by" not in run.summary] or scored
+    scored = [r for r in scored if "Halving" not in r.summary.get("stopped_by", "")] or scored
     if not scored:
         return None
     scored.sort(key=lambda run: run.summary[file.metric], reverse=file.maximises)
