@@ -8,8 +8,10 @@ import fedssl
 from benchmarks.workload import LR, Stopwatch, Workload, load
 from fedssl.data import Batches, BatchPlan
 from fedssl.run.allocator import keep_freed_memory
+from fedssl.runtime.products import quick_products
 
 
+@quick_products()
 def run(workload: Workload) -> None:
     keep_freed_memory()
     watch, rng = Stopwatch(workload), np.random.default_rng(0)

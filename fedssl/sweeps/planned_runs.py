@@ -31,9 +31,11 @@ class PlannedRun:
         self.flags, self.config = list(flags), configure(read_arguments(flags))
         config = self.config
         config.make("run")
-        make_parts(config)  # a user's class may fill in its parents' arguments
+        method = make_parts(config)["method"]  # a user's class may fill in its parents' arguments
         paths = absolute_paths(config)
         self.values = config.values() | paths
+        if "method.user_temperature" in self.values:
+            self.values["method.user_temperature"] = method.user_temperature
         if self.values["precision"] != "auto":
             self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
         self.free = config.changeable() - {*CHANGEABLE_WITH_EFFECT, "data.source", *paths}

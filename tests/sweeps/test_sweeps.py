@@ -106,3 +106,10 @@ def test_the_shipped_sweeps_expand():
         assert "val_" in sweep.metric
         for plan in Search(sweep, [], Path("s"), None, 0).checked():
             assert plan.values["data.val_fraction"] > 0
+
+
+@pytest.mark.parametrize(
+    "flags", ["--method.user_verification=1", "--centralized", "--image_budget=40 --participation=1"]
+)
+def test_a_finished_run_is_found_whatever_it_settled_by_itself(sweep, flags):
+    assert [sweep(*flags.split(), seed=[0]) for _ in range(2)] == [["000"], []]
