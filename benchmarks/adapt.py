@@ -97,9 +97,12 @@ def _scikit_learn(sites: Path) -> float:
     encoder = fedssl.Federation(method, data, partition=fedssl.IID(clients=1)).method.encoder
     features = Features(encoder, data, is_kept=True)
     train, test = (features.labelled(s, labelled_rows(data, s)) for s in ("train", "test"))
-    fit = LogisticRegressionCV(Cs=[1, 10, 100, 1e3, 1e4], scoring="neg_log_loss", max_iter=500)
-    fit.fit(F.normalize(train[0]).numpy(), train[1].numpy())
+    fit = cross_validated().fit(F.normalize(train[0]).numpy(), train[1].numpy())
     return float((fit.predict(F.normalize(test[0]).numpy()) == test[1].numpy()).mean())
+
+
+def cross_validated() -> LogisticRegressionCV:
+    return LogisticRegressionCV(Cs=[1, 10, 100, 1e3, 1e4], scoring="neg_log_loss", max_iter=500)
 
 
 def summed_up(values: list[float]) -> str:

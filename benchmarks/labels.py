@@ -1,13 +1,16 @@
 """The figures of docs/labels.md and of the private classifier: `python -m benchmarks.labels`."""
 
+import statistics
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+import torch.nn.functional as F
 from jsonargparse import auto_cli
+from sklearn.metrics import roc_auc_score
 
 import fedssl
-from benchmarks.adapt import summed_up
+from benchmarks.adapt import cross_validated, summed_up
 from fedssl.classifier.fitted import Choices, Fitted
 from fedssl.classifier.head import fit_head
 from fedssl.classifier.private import PrivateAnswerer, fit_privately
@@ -15,7 +18,7 @@ from fedssl.classifier.ridge import Sums
 from fedssl.classifier.suggesting import choose
 from fedssl.classifier.sums import Answerer
 from fedssl.data.pixels import Pixels
-from fedssl.evaluation.features import Features, embed
+from fedssl.evaluation.features import Features, embed, labelled_rows
 from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder
 from fedssl.models.origin import Origin
@@ -44,7 +47,7 @@ def suggested(runs: dict[str, str], picture: str = "docs/images/suggested.png") 
 
 
 def private(source: str) -> None:
-    """The private head on 10,000 labels and the guide's first candidate, with 3 draws of noise."""
+    """The private head on 10,000 labels and 8 blocks of DINOv2 at 70 pixels, over 3 draws."""
     encoder = Origin("facebook/dinov2-small", pretrained=True, blocks=8).encoder("group", 70, 3)
     train, test = _features(source, encoder, 10_000)
     classes = int(train[1].max()) + 1
@@ -72,6 +75,20 @@ def unfamiliar(run: str, sources: list[str]) -> None:
     for kind, pixels in kinds.items():
         marked = classifier.judge(embed(classifier.encoder, pixels)).unfamiliar
         print(f"{Path(kind).name} | {100 * marked.double().mean():.1f}")
+
+
+def findings(source: str, targets: list[str], labels: int = 300) -> None:
+    """The mean AUROC of pooled scikit-learn on frozen DINOv2, with a run's split and labels."""
+    data = fedssl.ImageData(source, targets=targets, image_size=224, val_fraction=0)
+    encoder = Origin("facebook/dinov2-small", pretrained=True).encoder("group", 224, 3)
+    features, areas = Features(encoder, data, is_kept=True), []
+    train = features.labelled("train", labelled_rows(data, "train", limit=labels))
+    test = features.labelled("test", labelled_rows(data, "test"))
+    for column in (k for k, target in enumerate(data.targets) if not target.is_number):
+        fit = cross_validated().fit(F.normalize(train[0]).numpy(), train[1][:, column].numpy())
+        scores = fit.decision_function(F.normalize(test[0]).numpy())
+        areas.append(roc_auc_score(test[1][:, column].numpy(), scores))
+    print(f"{statistics.fmean(areas):.3f}")
 
 
 def _features(source: str, encoder: Encoder, images: int) -> tuple[Labelled, Labelled]:
@@ -113,4 +130,4 @@ def _accuracy(fitted: Fitted | None, test: Labelled) -> float:
 
 
 if __name__ == "__main__":
-    auto_cli([suggested, private, unfamiliar])
+    auto_cli([suggested, private, unfamiliar, findings])

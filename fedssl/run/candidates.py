@@ -24,7 +24,8 @@ Configure = Callable[[list[Layer]], Config]
 # Only the labelled images are read, and nothing trains.
 _FOR_A_TRIAL = {"adapter": "Frozen", "data.unlabelled": "2", "classifier.self_training": "0"}
 _FOR_A_TRIAL |= {"classifier.steps": "0", "data.keep": "1", "participation": "1"}
-# A trial sees a candidate before it adapts, which takes up to about a third off its loss.
+# A trial sees a candidate before it adapts, which takes up to about a third off its loss on
+# classes. On findings and numbers it took off next to nothing.
 _AFTER_ADAPTING = 2 / 3
 CHANGED_SITES = "a site came or went while --candidates were tried: start the run again"
 
@@ -50,21 +51,21 @@ def chosen(
         layers.setdefault(" ".join(f"--{flag} {values[flag]}" for flag in candidate), own)
     if len(layers) == 1 or config.is_changed("privacy") or config["classifier.epsilon"]:
         return configure(next(iter(layers.values())))  # the choice would be outside the budget
-    losses = {}
+    losses, factors = {}, {}
     for name, own in layers.items():
         with seeded(config["seed"], "constructors"):
-            losses[name] = loss = _loss(
-                trial := configure([*own, _FOR_A_TRIAL]), make(trial), census
-            )
+            run = make(trial := configure([*own, _FOR_A_TRIAL]))
+            losses[name] = loss = _loss(trial, run, census)
+        adapts = configure(own).classes["adapter"].trains and not run.data.targets
+        factors[name] = _AFTER_ADAPTING if adapts else 1
         if math.isnan(loss):
             print("There are no labels to choose among --candidates by, so the first is taken.")
             return configure(next(iter(layers.values())))
-    trains = {name: configure(own).classes["adapter"].trains for name, own in layers.items()}
-    hoped = {name: loss * (_AFTER_ADAPTING if trains[name] else 1) for name, loss in losses.items()}
+    hoped = {name: loss * factors[name] for name, loss in losses.items()}
     ranking = sorted(layers, key=hoped.__getitem__)
     table = [["candidate", "left-out loss", "expected after training"]]
     table += [[name, f"{losses[name]:.3f}", f"{hoped[name]:.3f}"] for name in ranking]
-    table = [row[: 1 + len(set(trains.values()))] for row in table]
+    table = [row[: 1 + len(set(factors.values()))] for row in table]
     with quiet_lightning():
         if config.make("hardware").is_first_rank():
             print(f"The labels choose the first of these:\n{render(table)}", flush=True)

@@ -10,6 +10,8 @@ from lightning.pytorch import Callback
 
 import fedssl
 from fedssl.cli import main
+from fedssl.run import candidates
+from fedssl.storage import RunRecord
 
 
 @pytest.fixture
@@ -68,3 +70,13 @@ def test_with_one_class_of_enough_labels_there_is_no_classifier(train, capsys):
         file.unlink()
     assert not (train("--data.source=few") / "classifier.safetensors").exists()
     assert "So there is none" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("loss", "adapter"), [(1.4, "Full"), (1.6, "Frozen")])
+def test_a_candidate_that_adapts_is_allowed_half_as_much_loss_again(
+    train, start, monkeypatch, loss, adapter
+):
+    losses = iter([1, loss])
+    monkeypatch.setattr(candidates, "_loss", lambda *_: next(losses))
+    run = train(f"--encoder={start}", "--candidates=[{adapter: Frozen}, {adapter: Full}]")
+    assert RunRecord(run).config["adapter"] == adapter
