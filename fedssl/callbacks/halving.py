@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -44,7 +44,7 @@ class Halving(Configurable, Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logger, is_behind = trainer.logger, False
         if isinstance(logger, RoundLogger) and trainer.is_global_zero:
-            logged = {**logger.row, **trainer.logged_metrics}
+            logged: dict[str, Any] = {**logger.row, **trainer.logged_metrics}
             if self.monitor in logged and trainer.current_epoch + 1 != trainer.max_epochs:
                 is_behind = self._is_behind(Path(logger.folder), float(logged[self.monitor]))
         if trainer.strategy.broadcast(is_behind):
@@ -59,7 +59,9 @@ class Halving(Configurable, Callback):
             return False
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         rule = optuna.pruners.PercentilePruner(100 / self.eta, math.ceil(self.eta) - 1)
-        study = optuna.create_study(direction=f"{self.mode}imize", pruner=rule)
+        study = optuna.create_study(
+            direction="maximize" if self.mode == "max" else "minimize", pruner=rule
+        )
         for other in folder.parent.glob("*/"):
             is_peer = other != folder and Claim.on(other).sweep == sweep
             if is_peer and len(curve := self._curve(other)) > step:

@@ -26,7 +26,7 @@ class ServerSteps(Callback):
         self._before = [weight.detach().clone() for weight in self._trained]
 
     @torch.no_grad()
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if not trainer.is_last_batch:
             return
         for weight, before in zip(self._trained, self._before, strict=True):

@@ -158,8 +158,9 @@ class Search:
         seed = int(stream(self.seed, "sweep", number).integers(2**32))
         if has_model:
             guide = optuna.samplers.GPSampler(n_startup_trials=_RANDOM_STARTS, seed=seed)
-            goal = "maximize" if self.file.maximises else "minimize"
-            study = optuna.create_study(sampler=guide, direction=goal)
+            study = optuna.create_study(
+                sampler=guide, direction="maximize" if self.file.maximises else "minimize"
+            )
             study.add_trials(self._history())
             yield study.ask(self._space).params
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))

@@ -83,6 +83,10 @@ class SweepFile:
             )
         eta, most = float(rule.get("eta", 3)), None if "min_iter" in rule else int(rule["s"])
         first = rule["min_iter"] if most is None else max(rule["max_iter"] // eta**most, 1)
-        own = {"monitor": self.metric, "mode": "max" if self.maximises else "min", "eta": eta}
+        own: Settings = {
+            "monitor": self.metric,
+            "mode": "max" if self.maximises else "min",
+            "eta": eta,
+        }
         own |= {"first": first, "brackets": most, "strict": rule.get("strict", False)}
         return ["--callbacks+=Halving", *(f"--callbacks.{name}={v}" for name, v in own.items())]

@@ -52,7 +52,7 @@ def train_all(
     if runs:
         print(f"{len(met)} of {len(runs)} runs are already done.", flush=True)
     waiting: list[Job] = []
-    running, failed = 0, []
+    running, failed = 0, list[Path]()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         while True:

@@ -31,6 +31,12 @@ DEVICE = stand_in.DEVICE
 ROUNDED = {"kernel_infonce", "moco_kernel", "ldawa", "mae"}
 
 
+@pytest.fixture(autouse=True)
+def usual_products(monkeypatch):
+    """As on any machine with a GPU, so that the CPU rounds as the stand-in does."""
+    monkeypatch.setattr("fedssl.runtime.products._is_quicker_and_exact", lambda: False)
+
+
 class Counts(Callback):
     """What the last round waited for and launched, and what any step of any round waited for."""
 
