@@ -163,7 +163,7 @@ class Run:
             facts = {"data_fingerprint": identity["data_fingerprint"]}
             if is_first:
                 objects = [self.model, *self.callbacks]
-                facts["wandb_mode"] = self.workspace.tracking.choose_mode()
+                facts["wandb_mode"] = self.workspace.wandb_mode
                 facts |= provenance(self.config, objects, folder, done or 0, self._say)
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
             saver.loses_no_round = any(isinstance(each, Ledger) for each in callbacks)

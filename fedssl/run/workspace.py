@@ -28,7 +28,7 @@ class Workspace:
             self.is_first = self.hardware.is_first_rank()
         if self.is_first:
             self.check_unused()
-            self.tracking.choose_mode()
+            self.wandb_mode = self.tracking.choose_mode()
 
     def check_unused(self) -> None:
         if not self.options.resume:

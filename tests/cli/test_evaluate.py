@@ -148,7 +148,7 @@ def test_a_run_takes_a_share_of_the_labels_too(train, refused_command):
     last = rows(run := train("--probe.labels=0.2", "--knn.k=0"))[-1]
     assert (last["probe/labels"], "knn/accuracy" in last) == (13, False)
     counted = rows(train("--probe.labels=13", out="counted"))[-1]
-    assert last["classifier/cv_loss"] == counted["classifier/cv_loss"]
+    assert last["classifier/calibration_error"] == counted["classifier/calibration_error"]
     assert "knn/accuracy" in evaluate(run)
     for amount in ("0", "200%", "some"):
         assert "--labels" in refused_command("evaluate", run, f"--labels={amount}")
