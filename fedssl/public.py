@@ -1,15 +1,11 @@
 """What `import fedssl` offers."""
 
 from fedssl import baselines, callbacks, losses
-from fedssl.data import (
+from fedssl.data import Assignment, Batch, Crops, DataSpec, ImageData, Views
+from fedssl.data.partitions import (
     IID,
-    Assignment,
-    Batch,
     ClassDirichlet,
     CovariateShift,
-    Crops,
-    DataSpec,
-    ImageData,
     JointShift,
     KClasses,
     LabelSkew,
@@ -17,7 +13,6 @@ from fedssl.data import (
     Partition,
     QuantitySkew,
     Shards,
-    Views,
 )
 from fedssl.errors import Diverged, UsageError
 from fedssl.exchange.steps import UpdateStep

@@ -14,7 +14,7 @@ from fedssl.evaluation import embed
 from fedssl.federation import Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.numerics import in_float32, refilled, unit
 from fedssl.methods import BYOL, Method
-from fedssl.models import check_architecture
+from fedssl.models.encoders import check_architecture
 from fedssl.options.limits import NonNegative, Range
 
 

@@ -14,7 +14,7 @@ from fedssl.federation import Pooled
 from fedssl.losses.infonce import cosine_logits
 from fedssl.methods import SimCLR
 from fedssl.methods.momentum import MomentumMethod
-from fedssl.models import UserVerification
+from fedssl.models.heads import UserVerification
 from fedssl.runtime.metrics import Tally
 
 _CRITIC_TEMPERATURE = 0.1

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot, method_of
-from fedssl.evaluation import negative_hardness
+from fedssl.evaluation.information import negative_hardness
 from fedssl.methods import Method, SimCLR
 from fedssl.runtime.metrics import Tally, publish
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from fedssl.data import IID, Batches, ImageData
+from fedssl.data import Batches, ImageData
+from fedssl.data.partitions import IID
 from fedssl.federation import Federation
 from fedssl.methods import SimCLR
 from fedssl.run.hardware import Hardware

@@ -13,23 +13,11 @@ def grey(images: Tensor) -> Tensor:
 
 
 def mix(images: Tensor, own: Tensor, of_grey: Tensor, of_mean: Tensor) -> Tensor:
-    """These shares of each image, of its grey and of its mean grey: any of the next three."""
+    """Shares of each image, its grey and its mean grey: any brightness, saturation or contrast."""
     own, of_grey, of_mean = (shares.view(-1, 1, 1, 1) for shares in (own, of_grey, of_mean))
     greys = grey(images)
     mean = greys.mean(dim=(2, 3), keepdim=True)
     return torch.addcmul(greys.mul_(of_grey).add_(mean.mul_(of_mean)), images, own).clamp_(0, 1)
-
-
-def brightness(images: Tensor, factors: Tensor) -> Tensor:
-    return mix(images, factors, 0 * factors, 0 * factors)
-
-
-def contrast(images: Tensor, factors: Tensor) -> Tensor:
-    return mix(images, factors, 0 * factors, 1 - factors)
-
-
-def saturation(images: Tensor, factors: Tensor) -> Tensor:
-    return mix(images, factors, 1 - factors, 0 * factors)
 
 
 def hue(images: Tensor, turns: Tensor) -> Tensor:

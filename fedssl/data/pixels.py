@@ -1,6 +1,8 @@
 """Images too many for memory, read from a mapped file as they are needed."""
 
+import hashlib
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -99,3 +101,15 @@ def checksums(pixels: Pixels) -> np.ndarray:
     if isinstance(pixels, MappedPixels):
         return pixels.checksums
     return np.array([zlib.crc32(image.tobytes()) for image in pixels.numpy()], dtype=np.uint32)
+
+
+def in_blocks(pixels: Pixels) -> Iterator[Tensor]:
+    """A few at a time, so that mapped ones are never all in memory."""
+    return (pixels[start : start + 256] for start in range(0, len(pixels), 256))
+
+
+def digests(pixels: Pixels, size: int = 16) -> np.ndarray:
+    """That many bytes for each image, which are equal if the pixels are."""
+    images = (image for block in in_blocks(pixels) for image in block.cpu().numpy())
+    each = (hashlib.blake2b(image.tobytes(), digest_size=size).digest() for image in images)
+    return np.fromiter(each, f"S{size}", len(pixels))

@@ -13,13 +13,11 @@ _MOST_SHOWN = 20
 def by_class(guesses: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
     """Lists in the order of the classes. A row of `confusion` is a label, and a column a guess."""
     pair, numbers = (labels.cpu(), guesses.cpu()), np.arange(len(classes))
-    scores = precision_recall_fscore_support(*pair, labels=numbers, zero_division=0)
+    columns = precision_recall_fscore_support(*pair, labels=numbers, zero_division=0)
+    scores = zip(("precision", "recall", "f1", "images"), columns, strict=True)
     return {
         "classes": list(classes),
-        **{
-            k: v.tolist()
-            for k, v in zip(("precision", "recall", "f1", "images"), scores, strict=True)
-        },
+        **{name: column.tolist() for name, column in scores},
         "confusion": confusion_matrix(*pair, labels=numbers).tolist(),
     }
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fedssl.data import colour, geometry
-from fedssl.data.pixels import Pixels
+from fedssl.data.pixels import Pixels, in_blocks
 
 THRESHOLD = 0.85
 
@@ -36,7 +36,7 @@ _WINDOWS = torch.tensor(list(_windows()), dtype=torch.float32)
 
 def thumbnails(pixels: Pixels) -> Tensor:
     """N x 1 x 32 x 32, grey and uint8."""
-    greys = (colour.grey(pixels[at : at + 256].float()) for at in range(0, len(pixels), 256))
+    greys = (colour.grey(block.float()) for block in in_blocks(pixels))
     small = (F.interpolate(grey, (_SIDE, _SIDE), mode="bilinear", antialias=True) for grey in greys)
     return torch.cat([block.round().byte() for block in small])
 

@@ -1,14 +1,11 @@
 """Finding copies of images, a block of pairs at a time."""
 
-import hashlib
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from fedssl.data.pixels import Pixels
+from fedssl.data.pixels import Pixels, in_blocks
 
 _BLOCK = 2048
 
@@ -17,14 +14,9 @@ def perceptual_hashes(pixels: Pixels, side: int = 8) -> Tensor:
     """pHash of side^2 bits as unit rows, whose cosine is 1 - 2 x the share of bits that differ."""
     import imagehash
 
-    bits = [imagehash.phash(_as_picture(image), side).hash for image in _each(pixels)]
+    images = (image for block in in_blocks(pixels) for image in block.numpy())
+    bits = [imagehash.phash(_as_picture(image), side).hash for image in images]
     return (2 * torch.from_numpy(np.array(bits)).float().reshape(-1, side**2) - 1) / side
-
-
-def digests(pixels: Pixels) -> np.ndarray:
-    """Equal for images whose pixels are."""
-    each = (hashlib.blake2b(image.tobytes(), digest_size=16).digest() for image in _each(pixels))
-    return np.fromiter(each, "S16", len(pixels))
 
 
 def nearest(queries: Tensor, bank: Tensor, owners: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -36,11 +28,10 @@ def nearest(queries: Tensor, bank: Tensor, owners: Tensor | None = None) -> tupl
     for start in range(0, len(queries), _BLOCK):
         mine = slice(start, start + _BLOCK)
         for offset in range(0, len(bank), _BLOCK):
-            cosines = queries[mine] @ bank[offset : offset + _BLOCK].T
+            theirs = slice(offset, offset + _BLOCK)
+            cosines = queries[mine] @ bank[theirs].T
             if owners is not None:
-                cosines.masked_fill_(
-                    owners[mine, None] == owners[offset : offset + _BLOCK], -torch.inf
-                )
+                cosines.masked_fill_(owners[mine, None] == owners[theirs], -torch.inf)
             # Finding where the maximum lies costs several times more than its value.
             better = (cosines.amax(dim=1) > best[mine]).nonzero()[:, 0]
             best[start + better], places = cosines[better].max(dim=1)
@@ -63,8 +54,3 @@ def exact_copies(queries: np.ndarray, bank: np.ndarray, owners: Tensor | None = 
 def _as_picture(image: np.ndarray) -> Image.Image:
     is_colour = len(image) == 3
     return Image.fromarray(image.transpose(1, 2, 0) if is_colour else image.mean(0, np.float32))
-
-
-def _each(pixels: Pixels) -> Iterator[np.ndarray]:
-    for start in range(0, len(pixels), 256):
-        yield from pixels[start : start + 256].numpy()

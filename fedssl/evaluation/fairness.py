@@ -35,10 +35,8 @@ class ClientTest(NamedTuple):
             return cls(own, np.ones(len(own)), data.test, False)
         if data.targets:
             return cls(rows, np.ones(len(rows)), data.test)
-        held, counts = (
-            data.train.labels.numpy()[assignment.members[member]],
-            np.bincount(labels[rows]),
-        )
+        held = data.train.labels.numpy()[assignment.members[member]]
+        counts = np.bincount(labels[rows])
         mix = np.bincount(held[held != UNLABELLED], minlength=len(counts))
         rows = rows[mix[labels[rows]] > 0]
         return cls(rows, mix[labels[rows]] / counts[labels[rows]], data.test)

@@ -1,16 +1,21 @@
 """Features of stored images."""
 
+import hashlib
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, ImageData
-from fedssl.data.pixels import Pixels
-from fedssl.errors import Diverged
-from fedssl.evaluation.feature_store import FeatureStore, keys_of
+from fedssl.data.pixels import Pixels, digests, subset
+from fedssl.errors import Diverged, UsageError
+from fedssl.models.adapters.lora import merged
+from fedssl.models.export import describe
+from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.options.amounts import how_many
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.products import quick_products
@@ -49,6 +54,31 @@ def embed(encoder: nn.Module, pixels: Pixels, rows: Tensor | np.ndarray | None =
         return torch.cat(
             [encoder(to_device(pixels[part], device) / 255) for part in chosen.split(chunk)]
         )
+
+
+class FeatureStore:
+    """A trained encoder's features on the disk, by the images' pixels, for a refit in seconds.
+
+    Each batch is a file of its own, so any number of processes can add to it.
+    """
+
+    def __init__(self, root: Path, encoder: nn.Module) -> None:
+        described = {key: text for key, text in describe(encoder).items() if key != "reading"}
+        digest = hashlib.blake2b(ascii(described).encode(), digest_size=12)
+        for _, tensor in sorted(merged(encoder.state_dict()).items()):
+            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+        self.folder, self.known = root / "features" / digest.hexdigest(), dict[int, Tensor]()
+        for file in self.folder.glob("*.safetensors"):
+            with suppress(UsageError):  # a damaged one is computed again
+                stored = load_sealed(file)
+                self.known |= zip(stored["keys"].tolist(), stored["features"], strict=True)
+
+    def add(self, keys: list[int], features: Tensor) -> None:
+        self.known |= zip(keys, features.cpu(), strict=True)
+        with suppress(OSError):  # it is only a cache
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            tensors = {"keys": torch.tensor(keys), "features": features.cpu()}
+            save_sealed(tensors, self.folder / f"{secrets.token_hex(8)}.safetensors")
 
 
 class Features:
@@ -100,7 +130,7 @@ class Features:
         if not (self.is_kept and self.data.cache_root and len(rows)):
             return embed(self.encoder, pixels, rows)
         store = self._store = self._store or FeatureStore(self.data.cache_root, self.encoder)
-        keys = keys_of(pixels, rows)
+        keys = digests(subset(pixels, rows.numpy()), 8).view(">i8").tolist()
         if new := [place for place, key in enumerate(keys) if key not in store.known]:
             store.add([keys[place] for place in new], embed(self.encoder, pixels, rows[new]))
         device = next(self.encoder.parameters()).device

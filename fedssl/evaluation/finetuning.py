@@ -29,7 +29,7 @@ class FineTuning:
         self, encoder: nn.Module, probe: Probe, pixels: Pixels, rows: np.ndarray, labels: Tensor
     ) -> nn.Module:
         """A new model from images to logits. `labels` has one for each of `pixels`."""
-        model = nn.Sequential(copy.deepcopy(encoder), _Head(probe)).requires_grad_().train()
+        model = copy.deepcopy(nn.Sequential(encoder, probe)).requires_grad_().train()
         rng, device = stream(self.seed, "fine-tuning"), probe.weight.device
         steps = BatchPlan(_BATCH_SIZE, self.epochs).draw(rows, rng)
         optimizer = torch.optim.AdamW(model.parameters(), self.lr)
@@ -45,18 +45,3 @@ class FineTuning:
         if not all(weight.isfinite().all() for weight in model.parameters()):
             raise UsageError(f"fine-tuning diverged: lower --finetune_lr from {self.lr}")
         return model.eval()
-
-
-class _Head(nn.Module):
-    """The probe, with weights that can be trained."""
-
-    def __init__(self, probe: Probe) -> None:
-        super().__init__()
-        self.mean, self.std = probe.mean, probe.std
-        self.weight, self.bias = (
-            nn.Parameter(probe.weight.clone()),
-            nn.Parameter(probe.bias.clone()),
-        )
-
-    def forward(self, features: Tensor) -> Tensor:
-        return Probe(self.mean, self.std, self.weight, self.bias)(features)

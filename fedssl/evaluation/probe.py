@@ -1,11 +1,11 @@
 """The linear probe: multinomial logistic regression on frozen features, solved to convergence."""
 
 import warnings
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from fedssl.evaluation.logistic import Whitened
 from fedssl.runtime.devices import host_float64, to_device
@@ -14,16 +14,15 @@ _GRADIENT_TOLERANCE = 1e-5
 _MAX_ITERATIONS = 2000
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(nn.Module):
     """A linear classifier on standardised features."""
 
-    mean: Tensor
-    std: Tensor
-    weight: Tensor
-    bias: Tensor
+    def __init__(self, mean: Tensor, std: Tensor, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.mean, self.std = mean, std
+        self.weight, self.bias = (nn.Parameter(t, requires_grad=False) for t in (weight, bias))
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, (features - self.mean) / self.std, self.weight)
 
 
@@ -55,3 +54,9 @@ def fit_probe(features: Tensor, labels: Tensor, classes: int, l2: float) -> Prob
         warnings.warn("the linear probe did not converge: raise --probe.l2", stacklevel=3)
     solution = to_device(solution.float(), inputs.device)
     return Probe(mean, std, basis @ solution[:-1], space.constant * solution[-1])
+
+
+def top_k_accuracy(scores: Tensor, labels: Tensor, k: int = 1) -> float:
+    """The share of rows whose label is among their k highest scores."""
+    classes = scores.shape[1]
+    return multiclass_accuracy(scores, labels, classes, average="micro", top_k=k).item()

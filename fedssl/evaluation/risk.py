@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from fedssl.evaluation.probe import fit_probe
-from fedssl.evaluation.scores import top_k_accuracy
+from fedssl.evaluation.probe import fit_probe, top_k_accuracy
 
 Labelled = tuple[Tensor, Tensor]
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
-from fedssl.data import MappedPixels
+from fedssl.data.pixels import MappedPixels
 from fedssl.errors import UsageError
 from fedssl.exchange.query import GIVEN, Delivery, Fetch, Query, Question
 from fedssl.exchange.steps import Replies, UpdateStep

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fedssl.data import IID, Assignment, ImageData, Partition
+from fedssl.data import Assignment, ImageData
+from fedssl.data.partitions import IID, Partition
 from fedssl.exchange.answers import Receiving
 from fedssl.exchange.one_batch import OneBatch
 from fedssl.exchange.simulator import Simulator

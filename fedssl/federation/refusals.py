@@ -8,7 +8,7 @@ from fedssl.federation.algorithms import Average
 from fedssl.federation.overriding import overrides
 from fedssl.methods import Method
 from fedssl.methods.momentum import MomentumMethod
-from fedssl.models import MomentVerification
+from fedssl.models.heads import MomentVerification
 from fedssl.site.passes import Trial
 from fedssl.site.weights import split_weights
 

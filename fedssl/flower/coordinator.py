@@ -16,7 +16,7 @@ from fedssl.flower.terms import Terms
 from fedssl.flower.transport import FlowerTransport
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.methods import Method
-from fedssl.models import UserVerification
+from fedssl.models.heads import UserVerification
 from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
-from fedssl.data import Natural
 from fedssl.data.facts import DataFacts
+from fedssl.data.partitions import Natural
 from fedssl.data.sources.targets import CLASSES, FINDING, columns_in, targets_for
 from fedssl.errors import UsageError
 from fedssl.federation import Client, Federated

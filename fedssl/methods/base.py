@@ -15,10 +15,11 @@ from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
 from fedssl.methods.trained_defaults import with_trained_defaults
-from fedssl.models import CohortVerification, EncoderNorm, HeadNorm, MomentVerification, mlp
+from fedssl.models import mlp
 from fedssl.models.adapters import Adapter, Full
-from fedssl.models.encoders import check_size
+from fedssl.models.encoders import EncoderNorm, check_size
 from fedssl.models.freezing import freeze, hold_statistics
+from fedssl.models.heads import CohortVerification, HeadNorm, MomentVerification
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name
 from fedssl.options.limits import Count, NonNegative, Positive, Range

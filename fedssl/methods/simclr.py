@@ -7,7 +7,7 @@ from torch import Tensor
 from fedssl.losses.infonce import cosine_logits, info_nce
 from fedssl.losses.labels import same_label
 from fedssl.methods.base import Method
-from fedssl.models import Temperature, TemperatureSchedule
+from fedssl.models.temperature import Temperature, TemperatureSchedule
 from fedssl.options.limits import Positive
 from fedssl.runtime.schedules import Progress
 

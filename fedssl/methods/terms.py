@@ -9,7 +9,7 @@ from fedssl import losses
 from fedssl.data import Batch, DataSpec
 from fedssl.losses.numerics import unit
 from fedssl.methods.context import Context
-from fedssl.models import CohortVerification, MomentVerification, UserVerification
+from fedssl.models.heads import CohortVerification, MomentVerification, UserVerification
 
 
 class Owner(Protocol):

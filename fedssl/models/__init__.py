@@ -1,35 +1,7 @@
 """Encoders and heads."""
 
-from fedssl.models.encoders import (
-    ARCHITECTURES,
-    Encoder,
-    EncoderNorm,
-    check_architecture,
-    fitting_size,
-)
+from fedssl.models.encoders import Encoder
 from fedssl.models.export import load_encoder, save_encoder
-from fedssl.models.heads import (
-    CohortVerification,
-    HeadNorm,
-    MomentVerification,
-    UserVerification,
-    mlp,
-)
-from fedssl.models.temperature import Temperature, TemperatureSchedule
+from fedssl.models.heads import mlp
 
-__all__ = [
-    "ARCHITECTURES",
-    "CohortVerification",
-    "Encoder",
-    "EncoderNorm",
-    "HeadNorm",
-    "MomentVerification",
-    "Temperature",
-    "TemperatureSchedule",
-    "UserVerification",
-    "check_architecture",
-    "fitting_size",
-    "load_encoder",
-    "mlp",
-    "save_encoder",
-]
+__all__ = ["Encoder", "load_encoder", "mlp", "save_encoder"]

@@ -139,14 +139,9 @@ def _head_file(folder: Path, site: str) -> Path:
 def _own_head(folder: Path, site: str, shared: Tensor) -> dict[str, Tensor]:
     if not (path := _head_file(folder, site)).exists():
         known = sorted(unquote(file.stem) for file in path.parent.glob("*.safetensors"))
-        raise UsageError(
-            f"--site {site} has no head in {folder}: "
-            + (
-                f"give one of {listed(known, 10)}"
-                if known
-                else "drop it, or give the site's results"
-            )
-        )
+        names = listed(known, 10)
+        remedy = f"give one of {names}" if known else "drop it, or give the site's results"
+        raise UsageError(f"--site {site} has no head in {folder}: {remedy}")
     if not torch.equal((own := load_sealed(path)).pop("shared"), shared):
         raise UsageError(f"{path} was made for another round's classifier: drop --site")
     return own

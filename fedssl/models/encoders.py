@@ -113,9 +113,8 @@ def _redraw_first_layer(backbone: nn.Module, channels: int) -> None:
     """For that many bands, with outputs as large as before."""
     first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
     spread = first.weight.detach().std() * (3 / channels) ** 0.5
-    first.weight = nn.Parameter(
-        spread * torch.randn(len(first.weight), channels, *first.kernel_size)
-    )
+    shape = len(first.weight), channels, *first.kernel_size
+    first.weight = nn.Parameter(spread * torch.randn(shape))
     first.in_channels = channels
 
 
@@ -171,12 +170,10 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
         """With `patches` it returns `tokens`, so that hooks on the module see those calls too."""
         images = (images.contiguous(memory_format=torch.channels_last) - self.mean) / self.std
+        if patches is None and self.is_cut:
+            return timm_models.both_tokens(self.backbone, images)
         if patches is None:
-            return (
-                timm_models.both_tokens(self.backbone, images)
-                if self.is_cut
-                else self.backbone(images)
-            )
+            return self.backbone(images)
         if isinstance(self.backbone, vit.TinyViT):
             return self.backbone.tokens(images, patches)
         return timm_models.tokens(self.backbone, images, patches)

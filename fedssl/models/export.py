@@ -25,13 +25,11 @@ def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:
 
 
 def describe(encoder: nn.Module) -> dict[str, str]:
-    described = ["architecture", "norm", "image_size"]
-    metadata = {"architecture": "custom"}
-    if type(encoder) is Encoder:
-        metadata = {name: str(getattr(encoder, name)) for name in described}
-        metadata |= {name: json.dumps(values) for name, values in encoder.scaling.items()}
-        metadata |= {"reading": json.dumps(encoder.reading)} if encoder.reading else {}
-    return metadata
+    if type(encoder) is not Encoder:
+        return {"architecture": "custom"}
+    plain = {name: str(getattr(encoder, name)) for name in ("architecture", "norm", "image_size")}
+    nested = {**encoder.scaling, "reading": encoder.reading}
+    return plain | {name: json.dumps(value) for name, value in nested.items() if value}
 
 
 def is_described(path: Path) -> bool:
@@ -40,12 +38,9 @@ def is_described(path: Path) -> bool:
 
 def is_exported(encoder: str) -> bool:
     """Whether `--encoder` names a file or a run folder, and no architecture."""
-    is_named = encoder in ARCHITECTURES | published.IN_TIMM or encoder.startswith(
-        timm_models.PREFIX
-    )
-    return not is_named and (
-        encoder.endswith(published.SUFFIXES) or Path(encoder).expanduser().exists()
-    )
+    if encoder in ARCHITECTURES | published.IN_TIMM or encoder.startswith(timm_models.PREFIX):
+        return False
+    return encoder.endswith(published.SUFFIXES) or Path(encoder).expanduser().exists()
 
 
 def encoder_from(path: str, image_size: int, channels: int = 3) -> Encoder:
@@ -108,14 +103,9 @@ def blank_encoder(path: Path, metadata: dict[str, str]) -> Encoder:
             f"{path} holds a method's own encoder: build that module, and give its "
             "load_state_dict the result of safetensors.torch.load_file"
         )
+    norm, size = cast(EncoderNorm, metadata["norm"]), int(metadata["image_size"])
+    mean, std = json.loads(metadata["mean"]), json.loads(metadata["std"])
     with torch.random.fork_rng(devices=[]):
-        encoder = Encoder(
-            metadata["architecture"],
-            cast(EncoderNorm, metadata["norm"]),
-            int(metadata["image_size"]),
-            json.loads(metadata["mean"]),
-            json.loads(metadata["std"]),
-            channels=len(json.loads(metadata["mean"])),
-        )
+        encoder = Encoder(metadata["architecture"], norm, size, mean, std, channels=len(mean))
     encoder.reading = json.loads(metadata.get("reading", "{}"))
     return encoder

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
@@ -35,10 +34,34 @@ class Origin:
         return bool(self.pretrained or self.weights or is_exported(self.name))
 
     @property
+    def is_ours(self) -> bool:
+        return is_exported(self.name) and not published.weights_file(self.name)
+
+    @property
     def architecture(self) -> str:
         if not self.blocks or self.is_ours:
             return self._whole
         return timm_models.with_arguments(self._whole, **{timm_models.BLOCKS: self.blocks})
+
+    @property
+    def image_size(self) -> int | None:
+        """The size that it was trained at, if it was."""
+        if self.is_ours:
+            return load_encoder(self.name).image_size
+        if (file := self._file) and (size := published.described(file).image_size):
+            return size
+        return timm_models.trained_size(self.architecture) if self.is_trained else None
+
+    def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
+        if self.is_ours:
+            return encoder_from(self.name, image_size, channels)
+        config = published.described(file) if (file := self._file) else published.Described()
+        if not file and self.pretrained and self.name in published.IN_TIMM:  # timm gets the others
+            file = published.download(self.name)
+        weights = published.read_weights(file, image_size) if file else None
+        return Encoder(
+            self.architecture, norm, image_size, *config.scaling, self.is_trained, channels, weights
+        )
 
     @property
     def _whole(self) -> str:
@@ -48,51 +71,12 @@ class Origin:
         return published.architecture_of(file) if file else load_encoder(self.name).architecture
 
     @property
-    def image_size(self) -> int | None:
-        """The size that it was trained at, if it was."""
-        if self.is_ours:
-            return load_encoder(self.name).image_size
-        if (config := self._config) and config.image_size:
-            return config.image_size
-        return timm_models.trained_size(self.architecture) if self.is_trained else None
-
-    def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
-        if self.is_ours:
-            return encoder_from(self.name, image_size, channels)
-        file = self._file()
-        scaling: dict[str, Any] = self._config.scaling if self._config else {}
-        return Encoder(
-            self.architecture,
-            norm,
-            image_size,
-            **scaling,
-            pretrained=self.is_trained,
-            channels=channels,
-            weights=published.read_weights(file, image_size) if file else None,
-        )
-
-    @property
-    def _config(self) -> published.Described | None:
-        file = (
-            published.weights_file(self.weights or self.name)
-            if self.weights or is_exported(self.name)
-            else None
-        )
-        return published.described(file) if file else None
-
-    @property
     def _alias(self) -> str:
         return published.IN_TIMM.get(self.name, self.name)
 
     @property
-    def is_ours(self) -> bool:
-        return is_exported(self.name) and not published.weights_file(self.name)
-
     def _file(self) -> Path | None:
-        """None where there are no weights, or timm fetches them."""
+        """That of the published weights, if they are on this machine."""
         if self.weights:
             return published.weights_file(self.weights) or Path(self.weights).expanduser()
-        if is_exported(self.name):
-            return published.weights_file(self.name)
-        is_converted = self.pretrained and self.name in published.IN_TIMM
-        return published.download(self.name) if is_converted else None
+        return published.weights_file(self.name) if is_exported(self.name) else None

@@ -12,7 +12,7 @@ from torch import nn
 
 from fedssl.errors import UsageError
 from fedssl.models import timm_models
-from fedssl.models.classifier import Classifier
+from fedssl.models.classifier import Classifier, Prediction
 from fedssl.models.encoders import Encoder
 from fedssl.models.sealed import FORMAT_VERSION
 from fedssl.runtime.files import replacing
@@ -53,22 +53,8 @@ def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
     ]
     if is_scaled_inside:
         return {"image_size": side, "mean": [0] * count, "std": [1] * count, "steps": steps}
-    return {
-        "image_size": side,
-        **encoder.scaling,
-        "steps": [*steps, "subtract mean, divide by std"],
-    }
-
-
-def write_onnx(encoder: Encoder, path: Path) -> float:
-    """Returns the largest difference of onnxruntime's features from torch's, over their size."""
-    return _write_onnx(encoder, encoder, ["features"], {}, path)
-
-
-def write_classifier_onnx(classifier: Classifier, path: Path) -> float:
-    outputs = ["logits", "probabilities", "choices", "unfamiliar"]
-    model = _Predicting(classifier).eval()
-    return _write_onnx(model, classifier.encoder, outputs, classifier.metadata, path)
+    steps.append("subtract mean, divide by std")
+    return {"image_size": side, **encoder.scaling, "steps": steps}
 
 
 class _Predicting(nn.Module):
@@ -80,20 +66,23 @@ class _Predicting(nn.Module):
         return tuple(self.classifier.predict(images))
 
 
-def _write_onnx(
-    model: nn.Module, encoder: Encoder, outputs: list[str], metadata: dict[str, str], path: Path
-) -> float:
+def write_onnx(model: Encoder | Classifier, path: Path) -> float:
+    """Returns how far onnxruntime's features or logits are from torch's, over their size."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401 - torch's exporter needs it
     except ImportError:
         raise UsageError('fedssl export needs its extra: pip install ".[onnx]"') from None
+    if isinstance(model, Classifier):
+        encoder, outputs, metadata = model.encoder, list(Prediction._fields), model.metadata
+    else:
+        encoder, outputs, metadata = model, ["features"], {}
     side = encoder.image_size
     images = torch.rand(5, encoder.channels, side, side, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            model,
+            _Predicting(model).eval() if isinstance(model, Classifier) else model,
             (images[:2],),
             input_names=["images"],
             output_names=outputs,
@@ -108,7 +97,7 @@ def _write_onnx(
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        expected = model(images)[0 if outputs[1:] else ...]
+        expected = model(images)
     parts = [session.run(None, {"images": part.numpy()})[0] for part in images.split([1, 4])]
     error = (torch.cat(list(map(torch.from_numpy, parts))) - expected).abs().max()
     if not (error := float(error / expected.abs().max().clamp(min=1e-12))) <= _TOLERANCE:
@@ -125,34 +114,26 @@ def constructor(encoder: Encoder) -> list[str] | None:
     """Python that builds `model` from torchvision or timm; None for an architecture of ours."""
     name = encoder.architecture
     if name.startswith(timm_models.PREFIX):
-        name, size = timm_models.arguments(name, encoder.image_size)
-        size |= {"in_chans": encoder.channels} if encoder.channels != 3 else {}
-        blocks = size.pop(timm_models.BLOCKS, None)
-        more = "".join(f", {key}={value!r}" for key, value in size.items())
+        name, settings = timm_models.arguments(name, encoder.image_size, encoder.channels)
+        blocks = settings.pop(timm_models.BLOCKS, None)
+        more = "".join(f", {key}={value!r}" for key, value in settings.items())
+        code = ["import timm", f"model = timm.create_model({name!r}, num_classes=0{more})"]
         cut = [
             f"model.blocks = model.blocks[:{blocks}]",
             "# Its features are the class token of forward_features, and then the patches' mean.",
         ]
-        return [
-            "import timm",
-            f"model = timm.create_model({name!r}, num_classes=0{more})",
-            *cut * bool(blocks),
-        ]
+        return code + cut if blocks else code
     if not name.startswith("resnet"):
         return None
     norm = "norm_layer=lambda width: nn.GroupNorm(32, width)" if encoder.norm == "group" else ""
-    small_stem = [
-        f"model.conv1 = nn.Conv2d({encoder.channels}, 64, 3, padding=1, bias=False)",
-        "model.maxpool = nn.Identity()",
-    ]
-    is_small = isinstance(encoder.backbone.maxpool, torch.nn.Identity)
-    wide_stem = f"model.conv1 = nn.Conv2d({encoder.channels}, 64, 7, 2, padding=3, bias=False)"
-    return [
-        *("import torchvision", "from torch import nn"),
-        f"model = torchvision.models.{name}({norm})",
-        *(small_stem if is_small else [wide_stem] * (encoder.channels != 3)),
-        "model.fc = nn.Identity()",
-    ]
+    code = ["import torchvision", "from torch import nn"]
+    code.append(f"model = torchvision.models.{name}({norm})")
+    if isinstance(encoder.backbone.maxpool, nn.Identity):
+        code.append(f"model.conv1 = nn.Conv2d({encoder.channels}, 64, 3, padding=1, bias=False)")
+        code.append("model.maxpool = nn.Identity()")
+    elif encoder.channels != 3:
+        code.append(f"model.conv1 = nn.Conv2d({encoder.channels}, 64, 7, 2, padding=3, bias=False)")
+    return [*code, "model.fc = nn.Identity()"]
 
 
 def write_backbone(encoder: Encoder, path: Path) -> None:

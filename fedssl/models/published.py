@@ -81,9 +81,8 @@ def read_weights(path: Path, image_size: int | None = None) -> Tensors:
         is_pickle = path.suffix in SUFFIXES[1:]
         stored: Any = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
         stored = stored.get("state_dict", stored.get("model", stored))
-        return _as_timm(
-            {name.removeprefix("module."): t.clone() for name, t in stored.items()}, image_size
-        )
+        weights = {name.removeprefix("module."): t.clone() for name, t in stored.items()}
+        return _as_timm(weights, image_size)
     # A damaged pickle can raise nearly anything.
     except Exception as error:
         reason = getattr(error, "strerror", None) or type(error).__name__
@@ -94,20 +93,20 @@ def read_weights(path: Path, image_size: int | None = None) -> Tensors:
 
 
 class Described(NamedTuple):
-    """What timm's config.json says of the weights beside it."""
+    """What timm's config.json says of the weights beside it, if there is one."""
 
-    architecture: str
-    image_size: int | None
-    scaling: dict[str, list[float]]
+    architecture: str | None = None
+    image_size: int | None = None
+    scaling: tuple[list[float] | None, list[float] | None] = None, None
 
 
-def described(path: Path) -> Described | None:
+def described(path: Path) -> Described:
     timm = timm_models.import_timm()
     try:
         settings, name, more = timm.models._hub.load_model_config_from_path(path.parent)
         pooling = json.loads(path.with_name("config.json").read_bytes()).get("global_pool")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
+        return Described()
     name = tagged if (tagged := f"{name}.{settings.get('tag')}") in timm.list_pretrained() else name
     timm_models.check_timm_name(timm_models.PREFIX + name)
     more = {key: value for key, value in more.items() if key not in _OF_THE_RUN}
@@ -115,14 +114,14 @@ def described(path: Path) -> Described | None:
         if isinstance(pooling, str) and pooling != timm.create_model(name).global_pool:
             more.setdefault("global_pool", pooling)
     size = None if "dinov2" in name else settings.get("input_size", [None])[-1]
-    scaling = {key: list(settings[key]) for key in ("mean", "std") if key in settings}
+    scaling = settings.get("mean"), settings.get("std")
     return Described(timm_models.with_arguments(name, **more), size, scaling)
 
 
 def architecture_of(path: Path) -> str:
     """From timm's config.json beside the file, or else from the shapes in it."""
-    if config := described(path):
-        return config.architecture
+    if named := described(path).architecture:
+        return named
     unused = ("fc.", "head.", "mask_token")
     found = {k: t.shape for k, t in read_weights(path).items() if not k.startswith(unused)}
     for architecture in _KNOWN_BY_SHAPE:

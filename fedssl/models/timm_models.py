@@ -51,10 +51,14 @@ def check_timm_name(architecture: str) -> None:
         raise UsageError(f"--encoder {architecture} is no model of timm; {remedy}")
 
 
-def arguments(architecture: str, image_size: int) -> tuple[str, dict[str, Any]]:
+def arguments(architecture: str, image_size: int, channels: int) -> tuple[str, dict[str, Any]]:
     """Its name in timm and its arguments, with the image size if the model must be told."""
     name, settings = parsed(architecture)
-    return name, settings | ({"img_size": image_size} if _needs_size(name) else {})
+    if _needs_size(name):
+        settings["img_size"] = image_size
+    if channels != 3:  # timm widens a pretrained first layer
+        settings["in_chans"] = channels
+    return name, settings
 
 
 def _needs_size(name: str) -> bool:
@@ -65,30 +69,21 @@ def timm_model(
     architecture: str,
     image_size: int,
     pretrained: bool,
-    channels: int = 3,
-    weights: dict[str, Tensor] | None = None,
+    channels: int,
+    weights: dict[str, Tensor] | None,
 ) -> Any:
     """The model without its classifier. `weights` take the place of those on the hub."""
-    check_timm_name(architecture)
-    timm, (name, size) = import_timm(), arguments(architecture, image_size)
+    timm, (name, settings) = import_timm(), arguments(architecture, image_size, channels)
     if _needs_size(name) and _is_resizable(name) and image_size % patch_size(architecture) == 0:
-        size["dynamic_img_size"] = True
-    if channels != 3:  # timm widens a pretrained first layer
-        size["in_chans"] = channels
-    blocks = size.pop(BLOCKS, None)
+        settings["dynamic_img_size"] = True
+    blocks = settings.pop(BLOCKS, None)
     overlay = {"state_dict": weights, "custom_load": False} if weights else None
     try:
         model = timm.create_model(
-            name, pretrained=pretrained, pretrained_cfg_overlay=overlay, num_classes=0, **size
+            name, pretrained=pretrained, pretrained_cfg_overlay=overlay, num_classes=0, **settings
         )
-        # timm lets tensors be missing whenever it drops a classifier.
-        if weights and (missing := dict(model.named_parameters()).keys() - weights.keys()):
-            raise ValueError(f"the file lacks {min(missing)}")
-        unused = (weights or {}).keys() - dict(
-            model.state_dict(), **dict(model.named_buffers())
-        ).keys()
-        if unused := {key for key in unused if not _may_be_left(key, model)}:
-            raise ValueError(f"the file has {min(unused)}, which this model has no place for")
+        if weights:
+            _check_fit(weights, model)
     # The hub's client raises errors of several libraries.
     except Exception as error:
         remedy = "check the connection, or --pretrained" if pretrained else "choose another"
@@ -111,10 +106,16 @@ def both_tokens(model: Any, images: Tensor) -> Tensor:
     return torch.cat([found[:, 0], found[:, model.num_prefix_tokens :].mean(dim=1)], dim=1)
 
 
-def _may_be_left(name: str, model: Any) -> bool:
+def _check_fit(weights: dict[str, Tensor], model: Any) -> None:
+    """timm lets tensors be missing or left over whenever it drops a classifier."""
+    if missing := dict(model.named_parameters()).keys() - weights.keys():
+        raise ValueError(f"the file lacks {min(missing)}")
     classifiers = model.pretrained_cfg.get("classifier") or ()
     heads = (classifiers,) if isinstance(classifiers, str) else classifiers
-    return name.startswith((*(f"{head}." for head in heads), "mask_token"))
+    may_be_left = (*(f"{head}." for head in heads), "mask_token")
+    unused = weights.keys() - model.state_dict().keys() - dict(model.named_buffers()).keys()
+    if unused := {name for name in unused if not name.startswith(may_be_left)}:
+        raise ValueError(f"the file has {min(unused)}, which this model has no place for")
 
 
 def trained_size(architecture: str) -> int:

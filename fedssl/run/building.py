@@ -9,7 +9,8 @@ from lightning.pytorch import Callback
 
 from fedssl.callbacks.federated_classifier import WHOLE
 from fedssl.callbacks.server_steps import ServerSteps
-from fedssl.data import IID, ImageData
+from fedssl.data import ImageData
+from fedssl.data.partitions import IID
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.models.encoders import patch_size

@@ -9,8 +9,9 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProbe
-from fedssl.data import ImageData, Natural, Views
+from fedssl.data import ImageData, Views
 from fedssl.data.levels import Levels
+from fedssl.data.partitions import Natural
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Privacy
 from fedssl.methods import Method

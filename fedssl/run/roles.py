@@ -8,7 +8,8 @@ from types import ModuleType
 
 import lightning.pytorch.callbacks
 
-from fedssl import baselines, callbacks, data, federation, methods
+from fedssl import baselines, callbacks, federation, methods
+from fedssl.data import partitions
 from fedssl.errors import UsageError
 from fedssl.models import adapters
 from fedssl.options.declaring import refuse_stand_in
@@ -74,7 +75,7 @@ ROLES = {
     for role in [
         Role("method", methods.Method, methods.SimCLR, (methods, baselines)),
         Role("adapter", adapters.Adapter, adapters.Full, (adapters,)),
-        Role("partition", data.Partition, data.IID, (data,)),
+        Role("partition", partitions.Partition, partitions.IID, (partitions,)),
         Role("algorithm", federation.Average, federation.Average, (federation, baselines)),
         Role("compression", federation.Compression, federation.Uncompressed, (federation,)),
         Role("server", federation.Server, federation.FedAdam, (federation,)),

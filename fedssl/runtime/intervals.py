@@ -16,9 +16,8 @@ def wilson_interval(share: float, count: float) -> Interval:
     """For an accuracy on that many independent images. It says nothing of other seeds."""
     spread = stats.norm.ppf(0.975) ** 2 / count
     centre, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return max(float((centre - half) / (1 + spread)), 0), min(
-        float((centre + half) / (1 + spread)), 1
-    )
+    low, high = (float(end / (1 + spread)) for end in (centre - half, centre + half))
+    return max(low, 0), min(high, 1)
 
 
 def mean_interval(values: Sequence[float]) -> Interval:

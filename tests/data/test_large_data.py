@@ -7,7 +7,8 @@ import pytest
 from helpers import identical, saved_weights, summary, write_classes
 
 import fedssl
-from fedssl.data import MappedPixels, loading
+from fedssl.data import loading
+from fedssl.data.pixels import MappedPixels
 
 
 @pytest.fixture

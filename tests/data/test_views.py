@@ -28,9 +28,9 @@ def assert_matches(ours, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("ours", "theirs", "low", "high"),
     [
-        (colour.brightness, tv.adjust_brightness, 0, 2),
-        (colour.contrast, tv.adjust_contrast, 0, 2),
-        (colour.saturation, tv.adjust_saturation, 0, 2),
+        (lambda x, f: colour.mix(x, f, 0 * f, 0 * f), tv.adjust_brightness, 0, 2),
+        (lambda x, f: colour.mix(x, f, 0 * f, 1 - f), tv.adjust_contrast, 0, 2),
+        (lambda x, f: colour.mix(x, f, 1 - f, 0 * f), tv.adjust_saturation, 0, 2),
         (colour.hue, tv.adjust_hue, -0.5, 0.5),
     ],
 )

@@ -10,14 +10,8 @@ from sklearn.metrics import top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
-from fedssl.evaluation import (
-    effective_rank,
-    fit_probe,
-    knn,
-    knn_scores,
-    negative_hardness,
-    top_k_accuracy,
-)
+from fedssl.evaluation import effective_rank, fit_probe, knn, knn_scores, top_k_accuracy
+from fedssl.evaluation.information import negative_hardness
 from fedssl.losses.infonce import cosine_logits
 
 

@@ -11,7 +11,8 @@ from oracles import assert_same_loss
 
 import fedssl
 from fedssl import DINO, MAE
-from fedssl.models import Encoder, fitting_size, vit
+from fedssl.models import Encoder, vit
+from fedssl.models.encoders import fitting_size
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_run
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fedssl
 from fedssl.models import Encoder, save_encoder
-from fedssl.models.adapters.blocks import blocks_of
+from fedssl.models.adapters.base import blocks_of
 from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import sync_batch_norm
 from fedssl.models.freezing import frozen_tensors

@@ -19,7 +19,7 @@ from fedssl.cli.commands.inputs import (
     placed,
     say_what_is_scored,
 )
-from fedssl.data import UNLABELLED, ImageData, ImageSet
+from fedssl.data import UNLABELLED, ImageData, ImageSet, pixels
 from fedssl.errors import UsageError
 from fedssl.evaluation import cropped_copies, duplicates, embed, fit_probe
 from fedssl.losses.numerics import unit
@@ -107,7 +107,7 @@ class Audit(Command):
             codes = {name: unit(own - centre) for name, own in features.items()}
         else:
             codes = {name: duplicates.perceptual_hashes(own.pixels) for name, own in sets.items()}
-        digests = {name: duplicates.digests(own.pixels) for name, own in sets.items()}
+        digests = {name: pixels.digests(own.pixels) for name, own in sets.items()}
         threshold, found = self.threshold or (0.97 if embedder else 0.8), {}
         uses_crops = self.crops and not embedder
         small = {k: cropped_copies.thumbnails(own.pixels) for k, own in sets.items() if uses_crops}

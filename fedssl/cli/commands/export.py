@@ -42,7 +42,7 @@ class Export(Command):
             if code:
                 portable.write_backbone(encoder, weights)
             if classifier:
-                gap = portable.write_classifier_onnx(classifier, labelling)
+                gap = portable.write_onnx(classifier, labelling)
                 print(f"{labelling}: onnxruntime's logits match torch's to {gap:.0e}.")
             for stale in {weights, labelling} - {out / name for name in steps}:
                 stale.unlink(missing_ok=True)  # another model's

@@ -1,8 +1,7 @@
 """Ways to share a training set among simulated clients."""
 
-from fedssl.data.partitions.base import IID, Assignment, Partition
+from fedssl.data.partitions.base import IID, Assignment, Natural, Partition
 from fedssl.data.partitions.few_classes import KClasses, Shards
-from fedssl.data.partitions.natural import Natural
 from fedssl.data.partitions.shifts import CovariateShift, JointShift, LabelSkew
 from fedssl.data.partitions.unequal import ClassDirichlet, QuantitySkew
 

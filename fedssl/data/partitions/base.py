@@ -1,4 +1,4 @@
-"""What a partition is, and the plainest one."""
+"""What a partition is, the two plainest ones, and the draws that the others share."""
 
 import warnings
 import zlib
@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedssl.data.holding_out import rows_by_site
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.pixels import Pixels, turned
 from fedssl.errors import UsageError
@@ -93,6 +94,19 @@ class IID(Partition):
         return Assignment(np.array_split(rng.permutation(len(labels)), self.clients))
 
 
+class Natural(Partition):
+    """Each site folder, or each value in the client column, is a client. Their number and
+    --partition.seed are not used."""
+
+    def __call__(self, images: ImageSet, seed: int = 0) -> Assignment:
+        if images.sites is None:
+            raise UsageError("--partition Natural needs sites: give ImageData sites=True")
+        members = rows_by_site(images.sites, int(images.sites.max()) + 1)[:-1]
+        if min(map(len, members)) < 2:
+            raise UsageError("--data.skip_corrupt leaves a site under 2 training images: remove it")
+        return Assignment(members, is_natural=True)
+
+
 def _checked(given: Iterable[ArrayLike], images: int, name: str) -> list[np.ndarray]:
     """As arrays of row numbers. Much federated code keeps them as sets, in a dictionary."""
     lists = given.values() if isinstance(given, Mapping) else given
@@ -111,3 +125,13 @@ def _checked(given: Iterable[ArrayLike], images: int, name: str) -> list[np.ndar
             stacklevel=3,
         )
     return members
+
+
+def log_dirichlet(alpha: float, prior: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The logarithm of a Dirichlet draw, up to a constant.
+
+    Small concentrations underflow to exact zeros, which would leave a client no second choice
+    when its class runs out. So this uses Gamma(a) = Gamma(a + 1) x Uniform^(1 / a), in logs.
+    """
+    concentration = np.clip(alpha * prior, 1e-100, 1e100)
+    return np.log(rng.gamma(concentration + 1)) - rng.exponential(size=len(prior)) / concentration

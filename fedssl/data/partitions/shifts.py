@@ -3,10 +3,12 @@
 from typing import Annotated, Any
 
 import numpy as np
+from scipy.special import softmax
 
-from fedssl.data.partitions.base import IID, Assignment, Partition
-from fedssl.data.partitions.dirichlet import log_dirichlet, softmax
+from fedssl.data.partitions.base import IID, Assignment, Partition, log_dirichlet
 from fedssl.options.limits import Positive, Range
+
+Bins = Annotated[int, Range(at_least=1, at_most=360)]
 
 
 class LabelSkew(Partition):
@@ -45,12 +47,7 @@ class CovariateShift(IID):
         bins: The number of equal ranges of angle in the full circle.
     """
 
-    def __init__(
-        self,
-        alpha: Positive[float] = 0.1,
-        bins: Annotated[int, Range(at_least=1, at_most=360)] = 10,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, alpha: Positive[float] = 0.1, bins: Bins = 10, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.alpha, self.bins = alpha, bins
 
@@ -65,12 +62,7 @@ class JointShift(LabelSkew):
         bins: The number of equal ranges of angle in the full circle.
     """
 
-    def __init__(
-        self,
-        alpha: float = 0.1,
-        bins: Annotated[int, Range(at_least=1, at_most=360)] = 10,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, alpha: float = 0.1, bins: Bins = 10, **kwargs: Any) -> None:
         super().__init__(alpha=alpha, **kwargs)
         self.bins = bins
 

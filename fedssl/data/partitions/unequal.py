@@ -3,9 +3,10 @@
 from typing import Annotated, Any
 
 import numpy as np
+from scipy.special import softmax
 
-from fedssl.data.partitions.base import Assignment, Partition
-from fedssl.data.partitions.dirichlet import log_dirichlet, softmax
+from fedssl.data.holding_out import rows_by_site
+from fedssl.data.partitions.base import Assignment, Partition, log_dirichlet
 from fedssl.options.limits import Positive, Range
 
 
@@ -37,11 +38,8 @@ class QuantitySkew(Partition):
             owners[rows] = np.searchsorted(
                 shares.cumsum()[:-1] * len(rows), np.arange(len(rows)) + 0.5
             )
-        sizes = np.bincount(owners, minlength=self.clients)
         shuffled = rng.permutation(len(labels))
-        members = np.split(
-            shuffled[np.argsort(owners[shuffled], kind="stable")], sizes.cumsum()[:-1]
-        )
+        members = [shuffled[rows] for rows in rows_by_site(owners[shuffled], self.clients)[:-1]]
         return Assignment(_fill_up(members, min(self.min_size, len(labels) // self.clients), rng))
 
 

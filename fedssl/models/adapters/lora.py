@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from fedssl.models.adapters.base import Adapter
-from fedssl.models.adapters.blocks import WEIGHTED, last_layers
+from fedssl.models.adapters.base import WEIGHTED, Adapter, last_layers
 from fedssl.options.limits import Count
 
 _ORIGINAL = "parametrizations.weight.original"
