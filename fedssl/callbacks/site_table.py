@@ -19,8 +19,8 @@ from fedssl.classifier.site_report import (
 )
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import Question
-from fedssl.federation import Federated, Message
+from fedssl.exchange.query import Query
+from fedssl.federation import Federated, Message, Update
 from fedssl.models.classifier import save_own_head
 from fedssl.runtime.metrics import publish
 from fedssl.runtime.schedules import Progress
@@ -81,9 +81,8 @@ class SiteTable(Checkpoint):
         )
         given = row_message(snapshot.shipped, classifier.frozen, classifier.panel.census.terms)
         asked = classifier.panel.present[: None if run.is_deployed else _MOST_SIMULATED]
-        for answer in (
-            run.sites_between_rounds(at).put(question, Message(run.start, given), asked).each()
-        ):
+        message = Message(run.start, given)
+        for answer in run.sites_between_rounds(at).each(question, lambda _: message, asked):
             if figures := {name: values.tolist() for name, values in answer.extras.items()}:
                 rows.append(
                     SiteRow(
@@ -97,10 +96,11 @@ class SiteTable(Checkpoint):
         run, present = self.run, self.classifier.panel.present
         is_hidden = run.is_deployed and run.secure_threshold and not self.classifier.is_private
         if is_hidden and len(present) - len(rows) >= FEWEST_IMAGES:
-            question = Question(TOTALS, lambda clients, message: {})
-            answers = run.sites_between_rounds(at).put(question, Message(), present, needs_all=True)
-            if answers.clients:
-                return answers.total()["totals"].numpy()
+            question = Query(TOTALS, "classifier", lambda site: Update(site.client.id))
+            sites = run.sites_between_rounds(at)
+            answers = sites.ask(question, lambda _: Message(), present, needs_all=True)
+            if answers.replying:
+                return answers.sum().delta["totals"].numpy()
         return sum((totals_of(row.figures) for row in rows), totals_of({}))
 
     def _name(self, client: int) -> str:

@@ -17,9 +17,9 @@ from fedssl.classifier.sums import Answerer
 from fedssl.classifier.targets import TargetAnswerer
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
-from fedssl.exchange.query import Question
+from fedssl.exchange.query import Query
 from fedssl.exchange.steps.secure_sum import LARGEST_GROUP
-from fedssl.federation import Client, Federation, Message, Pooled
+from fedssl.federation import Federation, Pooled, Site, Update
 
 
 class Use(NamedTuple):
@@ -50,15 +50,14 @@ class SiteHalf:
     is_tested: bool = True
     _answerers: dict[object, Answerer | TargetAnswerer] = field(default_factory=dict)
 
-    def sums(self, name: str) -> Question:
+    def sums(self, name: str) -> Query:
         """Each site rounds its own answer in any masked run that could be deployed."""
         run = self.run
         is_masked = isinstance(run, Federation) and run.secure_threshold
         apart = is_masked and len(run.assignment.members) <= LARGEST_GROUP
         apart = apart and all((owners >= 0).all() for owners in self._owners.values())
-        return Question(
-            name, partial(self._sums, name), at_once=not apart, is_noised=name in SHARES
-        )
+        answer = partial(self._sums, name)
+        return Query(name, "classifier", answer, at_once=not apart, is_noised=name in SHARES)
 
     def answer(self, name: str, ids: Sequence[int], given: Sums) -> Sums:
         """For these clients, which are of one group of the census."""
@@ -119,8 +118,9 @@ class SiteHalf:
             )
         return self._answerers[key]
 
-    def _sums(self, name: str, clients: Sequence[Client], message: Message) -> Sums:
-        return self.answer(name, [client.id for client in clients], message.extras)
+    def _sums(self, name: str, site: Site) -> Update:
+        ids = [client.id for client in site.clients]
+        return Update(ids[0], extras=self.answer(name, ids, site.received.extras))
 
     def _private(self, members: Sequence[int]) -> PrivateAnswerer:
         data, rows = self.run.data, self._rows("train", [*members, -1])

@@ -1,6 +1,6 @@
 """What the classifier is worth to one site. All of it is computed there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,8 +18,8 @@ from fedssl.classifier.sums import Answerer
 from fedssl.classifier.targets import TargetAnswerer
 from fedssl.evaluation.fairness import ClientTest
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import Question
-from fedssl.federation import Client, Federation, Message, nest, unnest
+from fedssl.exchange.query import Query
+from fedssl.federation import Client, Federation, Message, Site, Update, nest, unnest
 from fedssl.federation.solo import train_alone
 from fedssl.runtime.schedules import Progress
 from fedssl.storage.site_table import GAINS
@@ -65,11 +65,13 @@ class SiteReport:
     keep: Callable[[SiteResult], object]
     untouched: Features | None = None
 
-    def row(self, name: str, at: Progress) -> Question:
-        return Question(name, partial(self._row, at if name == ALONE else None), is_summed=False)
+    def row(self, name: str, at: Progress) -> Query:
+        answer = partial(self._row, at if name == ALONE else None)
+        return Query(name, "classifier", answer, is_summed=False)
 
-    def _row(self, alone: Progress | None, clients: Sequence[Client], message: Message) -> Sums:
-        run, (client,), given = self.half.run, clients, message.extras
+    def _row(self, alone: Progress | None, asked: Site) -> Update:
+        client, message = asked.client, asked.received
+        run, given = self.half.run, message.extras
         assert isinstance(run, Federation)
         member, first = client.id - run.assignment.first, self._first(run, message)
         use = self.half.use_of(client.id, given)
@@ -99,7 +101,7 @@ class SiteReport:
             figures |= _figures(run, member, scored)
         sums = {name: torch.tensor(value, dtype=torch.float64) for name, value in figures.items()}
         self.keep(SiteResult(client, half, given, own, sums))
-        return sums
+        return Update(client.id, extras=sums)
 
     def _first(self, run: Federation, message: Message) -> SiteHalf:
         if not run.method.adapter.trains:

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from fedssl.data import Batch
 from fedssl.data.batches import stacked
-from fedssl.exchange.query import Delivery, Question
-from fedssl.exchange.simulator import Simulator
-from fedssl.exchange.steps import Replies
-from fedssl.exchange.steps.secure_sum import SecureSum
+from fedssl.exchange.query import Delivery
+from fedssl.exchange.simulator import Simulator, sent_up
+from fedssl.exchange.steps import Replies, Reply
 from fedssl.methods.cohort import Recording
 from fedssl.runtime.devices import to_device
 from fedssl.site.cohort import IMAGES
-from fedssl.site.messages import Client, TrainingLog, Update
+from fedssl.site.messages import Client, Update
 from fedssl.site.passes import FirstPass
 from fedssl.site.site import Site
 from fedssl.site.tape import Tape
@@ -37,10 +36,9 @@ class OneBatch(Simulator):
         self._first: dict[tuple[int, ...], FirstPass] = {}
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
-        if isinstance(delivery.query, Question):
+        if delivery.query.is_question:
             return super().replies(delivery, queue)
-        message, at = delivery.messages, delivery.progress
-        sites = [Site(c, message[c.id], at, self.trainers[0], self.data) for c in queue]
+        sites = [self.site(c, delivery.messages[c.id], delivery.progress) for c in queue]
         sizes = {tuple(map(len, site.batches().steps)) for site in sites}
         if self.works and len(sizes) == 1 and any(sizes):
             try:
@@ -53,11 +51,12 @@ class OneBatch(Simulator):
         self._first = {}
         return super().replies(delivery, queue)
 
-    def _answer(self, delivery: Delivery, sites: list[Site]) -> tuple[Update, TrainingLog]:
+    def _answer(self, delivery: Delivery, sites: list[Site]) -> Reply:
         clients, site = [each.client for each in sites], sites[0]
         ids, weights = tuple(client.id for client in clients), list(map(self.weigh, clients))
         key, sizes = (delivery.progress.done, *ids), [len(client.rows) for client in clients]
         first, self._first = self._first.get(key), {}
+        site.together = clients
         site.load(site.received.weights)
         if first is None:
             first = FirstPass(stacked([each.batches() for each in sites]), Tape(site.model.encoder))
@@ -68,16 +67,12 @@ class OneBatch(Simulator):
             site.first_passes = [first]
             with site.model.using(loss=partial(self._loss, shares)):
                 site.fit()
-            update = Update(ids[0], site.change(), sum(weights))
-            log = TrainingLog(ids, images, site.logged.means(), len(ids), sum(sizes), is_sum=True)
+            update, site.images_seen = Update(ids[0], site.change(), sum(weights)), images
         else:
             self._first = {key: first}
             extras = {IMAGES: torch.tensor(images, dtype=torch.float64)}
             update = Update(ids[0], self._record(site, first, shares[0]), sum(weights), extras)
-            log = TrainingLog(ids, 0, {}, 0, 0, is_sum=True)
-        if isinstance(secure := delivery.steps[-1], SecureSum):
-            update = secure.encode(update, clients, log, site.received.extras)
-        return update, log
+        return sent_up(update, site, delivery.steps)
 
     def _record(self, site: Site, first: FirstPass, shares: Tensor) -> Weights:
         assert first.tape is not None

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Account
-from fedssl.exchange.query import Query, Question
+from fedssl.exchange.query import Query
 from fedssl.exchange.steps import UpdateStep, WeightedMean
 from fedssl.exchange.steps.compressing import Compressing
 from fedssl.exchange.steps.secure_sum import SecureSum
+from fedssl.exchange.steps.sums import ExactSum
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,16 @@ class Protection:
     compressing: Compressing | None = None
     secure_sum: SecureSum | None = None
 
-    def steps(self, query: Query | Question) -> Sequence[UpdateStep]:
+    def steps(self, query: Query) -> Sequence[UpdateStep]:
         """In the order that a site applies them."""
-        if isinstance(query, Question):
-            if self.account and query.is_summed and not query.is_noised:
-                raise UsageError(f"--privacy has no budget for the question {query.name}")
-            return [self.secure_sum] if self.secure_sum and query.is_summed else []
         steps = list(query.steps)
-        if self.account:
+        if query.is_question:
+            if not query.is_summed:
+                return []
+            if self.account and not query.is_noised:
+                raise UsageError(f"--privacy has no budget for the question {query.name}")
+            steps = [ExactSum()]
+        elif self.account:
             steps = [step for step in steps if not isinstance(step, WeightedMean)]
             steps += self.account.steps(query)
         if self.compressing and query.is_update:

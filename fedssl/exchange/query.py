@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from typing import Literal, Protocol
 
 from fedssl.exchange.steps import Replies, UpdateStep, WeightedMean
 from fedssl.runtime.schedules import Progress
@@ -10,8 +10,7 @@ from fedssl.site.messages import Client, Message
 from fedssl.site.site import Task
 from fedssl.site.weights import Weights
 
-# A question's own tensors travel under this name, beside those of the steps.
-GIVEN = "given"
+Kind = Literal["training", "statistics", "classifier"]
 
 
 @dataclass(frozen=True)
@@ -19,41 +18,37 @@ class Query:
     """A site on another machine is told the name, and finds the rest in its own code.
 
     Attributes:
+        kind: Training is an algorithm's, and may change the site's state. Statistics prepare it,
+            and the site then holds on to the weights. The classifier's questions come between
+            rounds, leave the client's model alone, and are answered with extras.
         answer: Runs at the site.
-        like: The names and shapes of the tensors that a sum of the answers has.
-        steps: What an answer goes through before it is protected.
-        bound: The longest that an answer can be. Privacy needs that of all but updates.
-        is_update: Whether it is an algorithm's, and so may change the site's state. Any other
-            query prepares such a one, for which the site then holds on to the weights.
+        like: The names and shapes of the tensors that a sum of the deltas has.
+        steps: What a delta goes through before it is protected.
+        bound: The longest that an answer can be. Privacy needs that of statistics.
+        is_summed: If a question is not, each answer is seen, unmasked, and a site may decline with
+            an empty one.
+        at_once: Whether a simulation may answer a question for all clients together, to save time.
+        is_noised: Whether the sites noise their answers to a question. Such a sum needs no budget
+            of the run's, and may lack some of them.
     """
 
     name: str
+    kind: Kind
     answer: Task
     like: Weights = field(default_factory=dict)
-    steps: Sequence[UpdateStep] = field(default_factory=lambda: [WeightedMean()])
+    steps: Sequence[UpdateStep] = (WeightedMean(),)
     bound: float | None = None
-    is_update: bool = False
-
-
-@dataclass(frozen=True)
-class Question:
-    """A query between rounds, which trains nothing. Its answers keep double precision.
-
-    Attributes:
-        answer: The total over some clients: at a real site, over itself.
-        is_summed: If not, each answer is seen, unmasked, and a site may decline with an empty one.
-        at_once: Whether a simulation may answer for all clients together, to save time.
-        is_noised: Whether the sites noise their answers. Such a sum needs no budget of the run's,
-            and may lack some of them.
-    """
-
-    name: str
-    answer: Callable[[Sequence[Client], Message], Weights]
     is_summed: bool = True
     at_once: bool = False
     is_noised: bool = False
 
-    is_update: ClassVar[bool] = False
+    @property
+    def is_update(self) -> bool:
+        return self.kind == "training"
+
+    @property
+    def is_question(self) -> bool:
+        return self.kind == "classifier"
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ class Delivery:
         fewest: How many must reply for a masked sum to be opened.
     """
 
-    query: Query | Question
+    query: Query
     steps: Sequence[UpdateStep]
     clients: Sequence[Client]
     messages: Mapping[int, Message]

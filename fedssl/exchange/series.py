@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedssl.exchange.query import Question
+from fedssl.exchange.query import Query
 from fedssl.exchange.sites import Sites
 from fedssl.site.messages import Client, Message
 from fedssl.site.weights import Weights
@@ -25,11 +25,11 @@ class Series:
     def __init__(self, sites: Sites, among: Sequence[Client]) -> None:
         self.sites, self.present, self.has_begun = sites, among, False
 
-    def sum(self, question: Question, message: Message) -> Weights:
+    def sum(self, question: Query, message: Message) -> Weights:
         asked, has_begun = self.present, self.has_begun
         needs_all = has_begun and not question.is_noised
-        answers = self.sites.put(question, message, asked, needs_all)
-        self.present, self.has_begun = answers.clients, True
+        answers = self.sites.ask(question, lambda _: message, asked, needs_all)
+        self.present, self.has_begun = answers.replying, True
         if not self.present or (needs_all and len(self.present) < len(asked)):
             raise SiteLeft
-        return answers.total()
+        return answers.sum().delta

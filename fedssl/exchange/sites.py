@@ -1,14 +1,14 @@
 """The server's way to the sites: `Sites.sum` for what may be hidden, `Sites.each` for the rest."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from fedssl.exchange.answers import Answers, Receiving
 from fedssl.exchange.protection import Protection
-from fedssl.exchange.query import GIVEN, Delivery, Query, Question, Transport
-from fedssl.exchange.steps import ServerSide, Total, UpdateStep
+from fedssl.exchange.query import Delivery, Query, Transport
+from fedssl.exchange.steps import ServerSide, Total
+from fedssl.exchange.uploads import Receiving, Uploads
 from fedssl.runtime.seeding import stream
-from fedssl.site.messages import Client, Message, Update, nest, size_in_bytes
+from fedssl.site.messages import Client, Message, Update, size_in_bytes
 from fedssl.site.weights import Weights
 
 Given = Callable[[Client], Message]
@@ -16,7 +16,7 @@ Given = Callable[[Client], Message]
 
 @dataclass(eq=False)
 class Sites:
-    """The sites in one round, over either transport.
+    """The sites in one round, or in one series of questions, over either transport.
 
     Attributes:
         dropout: The chance that a site is silent for the whole round.
@@ -27,31 +27,40 @@ class Sites:
     protection: Protection
     receiving: Receiving
     round: ServerSide
-    dropout: float
-    seed: int
+    dropout: float = 0.0
+    seed: int = 0
     told: dict[int, Weights] = field(default_factory=dict)
     _held: dict[int, Weights] = field(default_factory=dict)
     _lost: set[int] = field(default_factory=set)
 
     def sum(self, query: Query, given: Given, among: Sequence[Client]) -> Total:
-        """The weighted mean of the answers: clipped, rounded, masked and noised as the run asks."""
+        """The mean, or a question's sum: clipped, rounded, masked and noised as the run asks."""
         return self.ask(query, given, among).sum()
 
     def each(self, query: Query, given: Given, among: Sequence[Client]) -> Iterator[Update]:
         """The single answers, which secure aggregation and privacy refuse."""
-        return self.ask(query, given, among).each()
+        return iter(self.ask(query, given, among))
 
-    def ask(self, query: Query, given: Given, among: Sequence[Client]) -> Answers:
-        """The first half of both, for who must know which sites reply before choosing."""
+    def ask(
+        self, query: Query, given: Given, among: Sequence[Client], needs_all: bool = False
+    ) -> Uploads:
+        """The first half of both, for who must know which sites reply before choosing.
+
+        Args:
+            needs_all: Whether a masked sum that lacks any of them must stay closed.
+        """
         round, ids = self.round, [client.id for client in among]
-        if self.protection.account:
+        if self.protection.account and not query.is_question:
             self.protection.account.admit(query, ids)
-        steps, for_steps, fewest = self._protect(query, among)
+        steps, round.asked = self.protection.steps(query), among
+        for_steps = {name: t for step in steps for name, t in step.send(round).items()}
+        fewest = max((step.fewest(len(among)) for step in steps), default=0)
+        fewest = max(fewest, len(among)) if fewest and needs_all else fewest
         messages, holding = {}, set()
         for client in (client for client in among if client.id not in self._lost):
             message = given(client)
             extras = message.extras | for_steps | self.told.get(client.id, {})
-            messages[client.id] = replace(message, extras=extras)
+            messages[client.id] = Message(message.weights, extras)
             if message.weights and self._held.get(client.id) is message.weights:
                 holding.add(client.id)
             else:
@@ -65,33 +74,7 @@ class Sites:
             # A site that misses the preparation has no part in what follows from it.
             self._held = {client.id: messages[client.id].weights for client in replying}
             self._lost |= set(ids) - self._held.keys()
-        return Answers(query, steps, replying, fetch, round, self.receiving)
-
-    def put(
-        self, question: Question, message: Message, among: Sequence[Client], needs_all: bool = False
-    ) -> Answers:
-        """Only a real failure keeps a site from answering. Leaving one out on purpose would give
-        away its part, as the difference between two sums.
-
-        Args:
-            needs_all: Whether a masked sum that lacks any of them must stay closed.
-        """
-        steps, for_steps, fewest = self._protect(question, among)
-        fewest = max(fewest, len(among)) if fewest and needs_all else fewest
-        message = replace(message, extras=nest(GIVEN, message.extras) | for_steps)
-        messages = {client.id: message for client in among}
-        willing = among if len(among) >= fewest else []
-        delivery = Delivery(question, steps, willing, messages, (), fewest, self.round.progress)
-        replying, fetch = self.transport.deliver(delivery)
-        return Answers(question, steps, replying, fetch, self.round, self.receiving)
-
-    def _protect(
-        self, query: Query | Question, among: Sequence[Client]
-    ) -> tuple[Sequence[UpdateStep], Weights, int]:
-        """The steps of each answer, what those need at a site, and how many must reply."""
-        steps, self.round.asked = self.protection.steps(query), among
-        for_steps = {name: t for step in steps for name, t in step.send(self.round).items()}
-        return steps, for_steps, max((step.fewest(len(among)) for step in steps), default=0)
+        return Uploads(delivery, replying, fetch, round, self.receiving)
 
     def _drops_out(self, client: Client) -> bool:
         keys = self.round.progress.done, client.id

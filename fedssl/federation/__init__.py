@@ -2,6 +2,7 @@
 
 from fedssl.exchange.compression import Compression, Int8, TopK, Uncompressed
 from fedssl.exchange.privacy import Privacy
+from fedssl.exchange.uploads import Uploads
 from fedssl.federation.algorithms import (
     Average,
     FederationView,
@@ -14,7 +15,7 @@ from fedssl.federation.federated import Federated
 from fedssl.federation.federation import Federation
 from fedssl.federation.muon import FedMuon
 from fedssl.federation.pooled import Pooled
-from fedssl.federation.round import Round, Uploads
+from fedssl.federation.round import Round
 from fedssl.federation.servers import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi, Server
 from fedssl.site.messages import Client, Message, Update, nest, unnest
 from fedssl.site.site import Site

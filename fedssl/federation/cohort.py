@@ -23,7 +23,8 @@ def statistics_query(trial: Trial, weigh: Callable[[Client], int], device: torch
     like = {name: to_device(value, device) for name, value in trial.values.items()}
     bounds = [bound for bound in trial.bounds.values() if bound is not None]
     bound = math.hypot(*bounds) if len(bounds) == len(like) else None
-    return Query("cohort statistics", partial(_statistics, like, weigh), like, bound=bound)
+    answer = partial(_statistics, like, weigh)
+    return Query("cohort statistics", "statistics", answer, like, bound=bound)
 
 
 def share_statistics(round: Round, query: Query, batch_size: int) -> None:
@@ -62,7 +63,7 @@ def _mean_embedding(site: Site) -> Update:
     return Update(site.client.id, extras={"mean": mean})
 
 
-EMBEDDINGS_QUERY = Query("cohort embeddings", _mean_embedding)
+EMBEDDINGS_QUERY = Query("cohort embeddings", "statistics", _mean_embedding)
 
 
 def share_embeddings(round: Round) -> None:

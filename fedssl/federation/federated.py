@@ -14,7 +14,6 @@ from fedssl.data import BatchPlan, Views
 from fedssl.data.batches import MAX_EPOCHS, MAX_STEPS, BatchSize
 from fedssl.data.facts import DataFacts
 from fedssl.errors import UsageError
-from fedssl.exchange.answers import Receiving, hidden_by
 from fedssl.exchange.compression import Compression, Uncompressed
 from fedssl.exchange.privacy import Account, Privacy
 from fedssl.exchange.protection import Protection
@@ -25,6 +24,7 @@ from fedssl.exchange.steps import ServerSide, UpdateStep
 from fedssl.exchange.steps.compressing import Compressing
 from fedssl.exchange.steps.faults import Fault, Faults
 from fedssl.exchange.steps.secure_sum import SecureSum
+from fedssl.exchange.uploads import Receiving, hidden_by
 from fedssl.federation.algorithms import Average
 from fedssl.federation.cohort import (
     EMBEDDINGS_QUERY,
@@ -171,7 +171,7 @@ class Federated(Configurable, Rounds):
 
     def query_of(self, task: Task) -> Query:
         name = getattr(task, "__name__", repr(task))
-        return Query(name, task, self.weights, self._own_steps, is_update=True)
+        return Query(name, "training", task, self.weights, self._own_steps)
 
     def query_named(self, name: str) -> Query | None:
         """For a site on another machine, which answers only what its own code defines."""
@@ -211,11 +211,11 @@ class Federated(Configurable, Rounds):
         return [self.plan.step_sizes(len(client.rows)) for client in self.clients]
 
     def sites_between_rounds(self, progress: Progress) -> Sites:
-        """For questions. Every rank puts them to all sites."""
+        """For questions, which every rank puts to all sites. None drops out by chance, as that
+        would give away its part as the difference between two sums."""
         alone = Ranks(device=self.ranks.device)
         side = ServerSide(progress, self.server_state, alone, RoundMetrics(progress.done, alone))
-        receiving = Receiving(alone, self.plan, None, False)
-        return Sites(self.transport, self.protection, receiving, side, self.dropout, self.seed)
+        return Sites(self.transport, self.protection, Receiving(alone), side)
 
     @property
     def methods(self) -> list[Method]:
@@ -257,7 +257,7 @@ class Federated(Configurable, Rounds):
 
     def prepare(self, ranks: Ranks, rounds: int) -> None:
         """Make what a checkpoint will fill."""
-        self.ranks, algorithm = ranks, self.algorithm
+        self.ranks, self.sharing_clients, algorithm = ranks, ranks, self.algorithm
         has_loss_scale = resolve_precision(self.client_precision, ranks.device.type) == "16-mixed"
         keeps = algorithm.keeps_state or algorithm.keeps_weights or has_loss_scale
         keeps = keeps or any(step.keeps_state for step in self.update_steps())
@@ -270,7 +270,9 @@ class Federated(Configurable, Rounds):
     def open_sites(self) -> None:
         """Once the weights are on their device."""
         self._connect()
-        self.receiving = Receiving(self.ranks, self.plan, self.states, self.drops_nonfinite)
+        self.receiving = Receiving(
+            self.sharing_clients, self._cost, self.states, self.drops_nonfinite
+        )
 
     def train_dataloader(self) -> range:
         return range(1)
@@ -292,6 +294,9 @@ class Federated(Configurable, Rounds):
             self.states.load_state_dict(checkpoint["client_states"] or {"rounds": {}})
         self.start = checkpoint.get("start", self.start)
         self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
+
+    def _cost(self, client: Client) -> float:
+        return self.plan.images_seen(len(client.rows))
 
     def _connect(self) -> None:
         """Make the queries and their protection, for the weights where they now are."""

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fedssl.data import Assignment, ImageData
 from fedssl.data.partitions import IID, Partition
-from fedssl.exchange.answers import Receiving
 from fedssl.exchange.one_batch import OneBatch
 from fedssl.exchange.simulator import Simulator
 from fedssl.federation.federated import Federated
@@ -113,7 +112,6 @@ class Federation(Federated):
         data = TrainingData(
             self.pixels, labels, self.public, self.views, self.plan, self.seed, self.stragglers
         )
-        self.receiving = Receiving(self.sharing_clients, self.plan, self.states, drops)
         reuses = may_reuse_passes(self.algorithm, self.client_trainers[0].model.train())
         reuses = reuses and not isinstance(self.client_trainers[0].model.context.loss, Compiled)
         parts = self.methods, self.client_trainers, data, self.states, self.algorithm.keeps_weights

@@ -5,19 +5,19 @@
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
 from lightning.pytorch import LightningModule
 
 from fedssl.data import Pixels, Views
-from fedssl.exchange.answers import Answers, Change, NothingLeft, Receiving
 from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import Query, Transport
 from fedssl.exchange.round_metrics import RoundMetrics
 from fedssl.exchange.sites import Sites
 from fedssl.exchange.steps import ServerSide
+from fedssl.exchange.uploads import NothingLeft, Receiving, Uploads
 from fedssl.federation.servers import Server
 from fedssl.methods import Method
 from fedssl.runtime.metrics import publish
@@ -26,7 +26,7 @@ from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded, stream
-from fedssl.site.messages import Client, Message, Update
+from fedssl.site.messages import Client, Message
 from fedssl.site.site import Task
 from fedssl.site.weights import Weights, add_into
 
@@ -130,54 +130,6 @@ class Round(ServerSide):
 
     def exchange(
         self, clients: Sequence[Client], send: Callable[[Client], Message], task: Task
-    ) -> "Uploads":
+    ) -> Uploads:
         """Send each client its message, and have those that do not drop out run the task."""
-        return Uploads(self.sites.ask(self._query_of(task), send, clients))
-
-
-class Uploads:
-    """The clients' updates. A client works when its update is needed, so use them just once.
-
-    Under secure aggregation or privacy, the only way is `mean` without `of`.
-
-    Attributes:
-        weight: After `mean`, the sum of the updates' weights.
-    """
-
-    def __init__(self, answers: Answers) -> None:
-        self._answers = answers
-
-    def __len__(self) -> int:
-        if self._answers.hidden_by == "--privacy":  # whose noise does not cover the count
-            self._answers.refuse_if_hidden()
-        return len(self._answers.clients)
-
-    def __bool__(self) -> bool:
-        """Whether there is anything to combine. A hidden sum must not tell that nobody came."""
-        return bool(self._answers.clients or self._answers.hidden_by)
-
-    def __iter__(self) -> Iterator[Update]:
-        """Each update in the cohort's order. Among several ranks, each is sent to all."""
-        return self._answers.each()
-
-    def mean(self, of: Change | None = None, like: Weights | None = None) -> Weights:
-        """The weighted mean of the deltas; empty if they weigh nothing.
-
-        Args:
-            of: Turns each update into the one to average.
-            like: The names and shapes of the deltas, if not those of the weights.
-        """
-        total = self._answers.sum(of, like)
-        self.weight, self._extras = total.weight, total.extras
-        return total.delta if total.weight else {}
-
-    @property
-    def extras(self) -> dict[int, Weights]:
-        """After `mean`, each client's extras, by id."""
-        if any(self._extras.values()):
-            self._answers.refuse_if_hidden()
-        return self._extras
-
-    def collect(self, of: Change | None = None) -> dict[int, Weights]:
-        """Each client's extras, by id. `of` sees each update first, on the rank that made it."""
-        return self._answers.each_extras(of)
+        return self.sites.ask(self._query_of(task), send, clients)

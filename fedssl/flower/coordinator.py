@@ -6,7 +6,7 @@ from typing import Any
 
 from fedssl.data.sources.listing import name_key
 from fedssl.errors import UsageError
-from fedssl.exchange.query import Delivery, Query
+from fedssl.exchange.query import Delivery
 from fedssl.federation import Average, Client, Federated, Weights
 from fedssl.federation.overriding import overrides
 from fedssl.flower.link import Link
@@ -104,7 +104,7 @@ class Coordinator(Federated):
 
     def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
         query, at = delivery.query, delivery.progress
-        known = self.query_named(query.name) if isinstance(query, Query) else query
+        known = query if query.is_question else self.query_named(query.name)
         if known is None or known.answer != query.answer:
             raise UsageError(self._refusal(f"its task {query.name} is no method of its class"))
         return VisitRequest(

@@ -21,8 +21,7 @@ from fedssl.data.sources import open_source
 from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import Question
-from fedssl.exchange.simulator import reply_to
+from fedssl.exchange.query import Query
 from fedssl.exchange.steps.withholding import Withholding
 from fedssl.federation import Federation, Message, Weights
 from fedssl.flower import records
@@ -33,7 +32,7 @@ from fedssl.flower.policy import Policy, Refusal, refuse
 from fedssl.flower.sent_log import log_sent
 from fedssl.flower.site_folder import SiteFolder
 from fedssl.flower.site_results import SiteResults
-from fedssl.flower.terms import CLASSIFIER, STATISTICS, TRAINING, Terms
+from fedssl.flower.terms import CLASSIFIER, Terms
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
@@ -43,7 +42,6 @@ from fedssl.run.settings import classifier_of
 from fedssl.runtime.files import SPLIT_FILE
 from fedssl.runtime.products import quick_products
 from fedssl.runtime.ranks import Ranks
-from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
 from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
@@ -90,19 +88,16 @@ class Node:
         federation = self._federation(request, payload.frozen)
         if (query := federation.query_named(request.task)) is None:
             raise Refusal(f"its code has no query {printable(request.task)}")
-        refuse(self.policy.against_query(TRAINING if query.is_update else STATISTICS))
+        refuse(self.policy.against_query(query.kind))
         if federation.states:
             _go_back(federation.states, request)
         weights, steps = payload.weights, federation.protection.steps(query)
         if request.is_held or not query.is_update:
             weights = self._folder(request).held(request.done, weights)
-        update, log = federation.simulator.visit(
-            federation.clients[0],
-            Message(weights, payload.extras).to(federation.device),
-            query,
-            [Withholding(), *steps] if federation.privacy else steps,
-            Progress(request.done, request.rounds),
-        )
+        message = Message(weights, payload.extras).to(federation.device)
+        site = federation.simulator.site(federation.clients[0], message, request.progress)
+        steps = [Withholding(), *steps] if federation.privacy else steps
+        update, log = federation.simulator.visit(site, query, steps)
         if federation.states:
             federation.states.flush()
         logged = {name: float(value) for name, value in log.metrics.items()}
@@ -112,11 +107,8 @@ class Node:
     def question(self, kind: str, payload: Payload) -> Payload:
         refuse(self.policy.against_query(CLASSIFIER))
         request, classifier = VisitRequest(**payload.facts), classifier_of(self.config)
-        run, name, folder = (
-            self._federation(request, payload.frozen),
-            request.task,
-            self._folder(request),
-        )
+        run, name = self._federation(request, payload.frozen), request.task
+        folder = self._folder(request)
         is_fitting, is_row = kind == records.SUMS and name != TOTALS, name in (ALONE, UNTOUCHED)
         if is_row != (kind == records.ROW) or not classifier.applies_to(run):
             raise Refusal(f"the run's terms have no query {printable(name)}")
@@ -129,15 +121,14 @@ class Node:
         with folder.keeping(Features(run.method.encoder, run.data, is_kept=is_kept)) as features:
             half, results = SiteHalf(run, features, choices), SiteResults(self.policy, request.run)
             if is_row:
-                question = SiteReport(half, results.keep).row(
-                    name, Progress(request.done, request.rounds)
-                )
+                question = SiteReport(half, results.keep).row(name, request.progress)
             elif is_fitting or choices.epsilon:
                 question = half.sums(name)
             else:
-                question = Question(name, lambda clients, message: results.totals())
+                question = Query(name, "classifier", results.totals)
             message = Message(payload.weights, payload.extras)
-            update, _ = reply_to(question, run.clients, message, run.protection.steps(question))
+            site = run.simulator.site(run.clients[0], message, request.progress)
+            update, _ = run.simulator.visit(site, question, run.protection.steps(question))
         agrees = not run.secure_threshold if self.policy.own_row is None else self.policy.own_row
         return Payload(
             {}, extras=update.extras if not is_row or (agrees and not choices.epsilon) else {}

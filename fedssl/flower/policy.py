@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from fedssl.errors import UsageError
+from fedssl.exchange.query import Kind
 from fedssl.flower.terms import Terms, is_for_sites
 from fedssl.models.export import is_exported
 from fedssl.options.layers import Layer
@@ -16,8 +17,6 @@ from fedssl.options.sections import filled
 from fedssl.run.roles import ROLES
 from fedssl.runtime.text import printable
 from fedssl.version import __version__
-
-Kind = Literal["training", "statistics", "classifier"]
 
 
 class Refusal(UsageError):

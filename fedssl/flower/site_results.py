@@ -5,9 +5,8 @@ from pathlib import Path
 import torch
 
 from fedssl.classifier.doubts import write_doubts
-from fedssl.classifier.ridge import Sums
 from fedssl.classifier.site_report import SiteResult
-from fedssl.federation import unnest
+from fedssl.federation import Site, Update, unnest
 from fedssl.flower.policy import Policy
 from fedssl.models.classifier import Classifier, save_classifier, save_own_head
 from fedssl.models.sealed import load_sealed, save_sealed
@@ -38,5 +37,5 @@ class SiteResults:
         save_sealed({"totals": torch.from_numpy(totals_of(figures))}, self._totals)
         print(printable(f"The classifier and this site's own head are in {self.path}."), flush=True)
 
-    def totals(self) -> Sums:
-        return load_sealed(self._totals)
+    def totals(self, site: Site) -> Update:
+        return Update(site.client.id, extras=load_sealed(self._totals))

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.exchange.query import Delivery, Fetch, Question
+from fedssl.exchange.query import Delivery, Fetch
 from fedssl.exchange.steps import Replies
 from fedssl.federation import Client, Federated, Update
 from fedssl.flower.link import Link
@@ -43,14 +43,13 @@ class FlowerTransport:
 
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
         query, done, names = delivery.query, delivery.progress.done, self.run.data.site_names
-        is_question = isinstance(query, Question)
-        payloads, round = {}, done if is_question else done + 1
+        payloads, round = {}, done if query.is_question else done + 1
         about = {"round": round, "terms": asdict(self.terms)}
         for client in delivery.clients:
             message, request = delivery.messages[client.id], self.request(client, delivery)
             weights = {} if request.is_held else message.weights
             payloads[names[client.id]] = Payload(asdict(request) | about, weights, message.extras)
-        if not isinstance(query, Question):
+        if not query.is_question:
             replies = self._gather(VISIT, payloads, f"Round {round}", delivery.fewest)
             if payloads and delivery.fewest and (query.is_update or not replies):
                 self._count_masked_rounds(not replies, delivery.fewest)
@@ -66,9 +65,9 @@ class FlowerTransport:
                 reply = replies.pop(names[client.id])
                 facts = _MASKED | reply.facts
                 update = Update(client.id, reply.weights, facts["weight"], reply.extras)
-                log = TrainingLog.of(client, facts["images"], facts["logged"])
+                log = TrainingLog.of([client], facts["images"], facts["logged"])
                 log = TrainingLog.silent(client) if self.run.privacy else log
-                yield update if is_question else update.to(self.run.device), log
+                yield update if query.is_question else update.to(self.run.device), log
 
         return [client for client in delivery.clients if names[client.id] in replies], fetch
 

@@ -10,6 +10,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedssl.federation import Weights, nest
+from fedssl.runtime.schedules import Progress
 
 _SETS = ("weights", "extras", "frozen")
 
@@ -73,3 +74,7 @@ class VisitRequest:
     checkpointed: int | None
     is_held: bool = False
     has_first_split: bool = False
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.done, self.rounds)

@@ -1,6 +1,7 @@
 """All that crosses the wire: named tensors, down to a client and back up."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -62,20 +63,23 @@ class TrainingLog:
     """
 
     clients: tuple[int, ...]
-    images: int
-    metrics: dict[str, Scalar]
-    trained: int
-    rows: int
+    images: int = 0
+    metrics: dict[str, Scalar] = field(default_factory=dict)
+    trained: int = 0
+    rows: int = 0
     is_sum: bool = False
 
     @classmethod
     def silent(cls, client: Client) -> "TrainingLog":
         """Of a real site under privacy, whose single update is not measured either."""
-        return cls((client.id,), 0, {}, 1, 0, is_sum=True)
+        return cls((client.id,), trained=1, is_sum=True)
 
     @classmethod
-    def of(cls, client: Client, images: int, metrics: dict[str, Scalar]) -> "TrainingLog":
-        return cls((client.id,), images, metrics, int(images > 0), len(client.rows) * (images > 0))
+    def of(
+        cls, clients: Sequence[Client], images: int, metrics: dict[str, Scalar]
+    ) -> "TrainingLog":
+        sizes = [len(client.rows) for client in clients if images]
+        return cls(tuple(client.id for client in clients), images, metrics, len(sizes), sum(sizes))
 
 
 def nest(name: object, tensors: Weights) -> Weights:

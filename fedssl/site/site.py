@@ -1,9 +1,9 @@
 """A client's side of one exchange."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -38,7 +38,7 @@ class TrainingData:
     views: Views
     plan: BatchPlan
     seed: int
-    stragglers: Stragglers = field(default_factory=Stragglers)
+    stragglers: Stragglers
 
     @cached_property
     def labels_on_host(self) -> Tensor:
@@ -63,6 +63,7 @@ class Site:
         steps: The training steps taken so far in this exchange. One that fp16 skipped is none.
         first_passes: What is kept from recording the values of `cohort_mean`, for the next fit.
         room_for_graphs: The bytes that those may take.
+        together: Where a simulation answers for several clients at once, all of those.
     """
 
     def __init__(
@@ -84,8 +85,14 @@ class Site:
         self.trainer, self._data = trainer, data
         self.first_passes: list[FirstPass] = []
         self.room_for_graphs = 0
+        self.together: Sequence[Client] = ()
         self._cohort = unnest(COHORT, received.extras)
         self._training_rng = stream(data.seed, "batches", progress.done, client.id)
+
+    @property
+    def clients(self) -> Sequence[Client]:
+        """Those that it answers for."""
+        return self.together or [self.client]
 
     @property
     def images(self) -> Pixels:
@@ -131,7 +138,8 @@ class Site:
     def log(self) -> TrainingLog:
         if self.is_silent:
             return TrainingLog.silent(self.client)
-        return TrainingLog.of(self.client, self.images_seen, self.logged.means())
+        log = TrainingLog.of(self.clients, self.images_seen, self.logged.means())
+        return replace(log, is_sum=bool(self.together))
 
     def batches(self) -> Batches:
         """The very batches that the next `fit` trains on."""

@@ -112,15 +112,16 @@ class RunningMean:
 
     def add(self, weights: Weights, weight: float) -> None:
         sums, terms = ([source[name] for name in self.floats] for source in (self.sums, weights))
-        torch._foreach_add_(sums, terms, alpha=weight)
+        if sums:
+            torch._foreach_add_(sums, terms, alpha=weight)
         if self.counters:
             sums, terms = ([of[name] for name in self.counters] for of in (self.sums, weights))
             torch._foreach_maximum_(sums, terms)
         self.total_weight += weight
 
-    def result(self, ranks: Ranks | None = None) -> Weights:
-        """The mean of what all ranks added; zeros if nothing was. It uses up the sums."""
-        divide(self.total(ranks or Ranks()), self.total_weight or 1)
+    def result(self) -> Weights:
+        """The mean; zeros if nothing was added. It uses up the sums."""
+        divide(self.sums, self.total_weight or 1)
         return self.sums
 
     def total(self, ranks: Ranks) -> Weights:

@@ -17,7 +17,7 @@ from fedssl.exchange.steps.secure_sum import SecureSum
 from fedssl.flower import masked_exchange
 from fedssl.flower.masking import Masker, add_mask
 from fedssl.flower.wire import Payload
-from fedssl.site.messages import Client, TrainingLog, Update
+from fedssl.site.messages import Client, Message, TrainingLog, Update
 
 SECURE = ["--secure_aggregation=true", "--clients_per_round=3", "--rounds=1"]
 
@@ -149,10 +149,12 @@ def test_the_mean_keeps_its_bound_whoever_drops_out(sizes, random):
     lightest = sorted(clients, key=step.weigh)[: step.fewest(len(sizes))]
     for stay in (lightest, random.sample(clients, len(lightest))):
         updates = [Update(c.id, {"w": 1e-3 * torch.randn(99)}, len(c.rows)) for c in stay]
-        logs = [TrainingLog.of(client, 1, {}) for client in stay]
-        sent = (
-            step.encode(u, [c], log, told) for u, c, log in zip(updates, stay, logs, strict=True)
-        )
+        logs = [TrainingLog.of([client], 1, {}) for client in stay]
+        sites = [
+            SimpleNamespace(clients=[client], log=lambda log=log: log, received=Message({}, told))
+            for client, log in zip(stay, logs, strict=True)
+        ]
+        sent = map(step.at_client, updates, sites)
         ((mean, _),) = step.receive(zip(sent, logs, strict=True))
         exact = sum(u.weight * u.delta["w"].double() for u in updates) / sum(map(step.weigh, stay))
         assert (mean.delta["w"] - exact).abs().max() <= len(sizes) * 7.5e-9

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.accelerators import MPSAccelerator
 
 from fedssl.cli import main
-from fedssl.exchange.answers import share_out
+from fedssl.exchange.uploads import share_out
 from fedssl.federation import Client
 from fedssl.run.hardware import Hardware
 from fedssl.runtime.ranks import Ranks

@@ -95,7 +95,7 @@ class Account:
                 return self.update_noise(round.progress.total) * float(round.state["clip"])
             return self.statistics_noise(round.progress.total) * bound
 
-        return [limit, Noise(deviation, self.cohort), WeightedMean(equal=True)]
+        return [limit, Noise(deviation, self.cohort), WeightedMean()]
 
     def refusal(self, reason: str) -> UsageError:
         return UsageError(

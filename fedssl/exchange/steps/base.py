@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedssl.errors import UsageError
 from fedssl.exchange.round_metrics import RoundMetrics
 from fedssl.runtime.metrics import Scalar
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
-from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
+from fedssl.site.messages import Client, TrainingLog, Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights
 
-Replies = Iterator[tuple[Update, TrainingLog]]
+Reply = tuple[Update, TrainingLog]
+Replies = Iterator[Reply]
 
 
 @dataclass(frozen=True)
@@ -81,23 +81,3 @@ class UpdateStep:
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
         return total
-
-
-def add_up(replies: Replies) -> tuple[list[int], Weights, Weights]:
-    """Who replied, and the plain sums of their deltas and of their extras, in the first's place."""
-    clients: list[int] = []
-    sums: Weights = {}
-    for update, log in replies:
-        tensors = nest("delta", update.delta) | nest("extras", update.extras)
-        if not clients:
-            sums = tensors
-        elif {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in sums.items()}:
-            raise UsageError(
-                "--secure_aggregation sums what the clients send, and this --algorithm has them "
-                "send different tensors: give all the same names and shapes"
-            )
-        else:
-            for name, total in sums.items():
-                total += tensors[name]
-        clients += log.clients
-    return clients, unnest("delta", sums), unnest("extras", sums)

@@ -18,7 +18,7 @@ from fedssl.site.weights import Weights, norm
 
 @dataclass
 class Clipping(UpdateStep):
-    """Clips the change to these tensors as one vector. Nothing else may leave the client.
+    """Clips the change to these tensors as one vector, which weighs 1. Nothing else may be sent.
 
     Attributes:
         algorithm: The name under which to refuse one that sends more.
@@ -48,7 +48,7 @@ class Clipping(UpdateStep):
         delta, clip = self.sent(update.delta), float(site.received.extras["clip"])
         clipped, length = _clipped(delta, clip)
         extras = {} if self.quantile is None else {"vote": (length <= clip).float() - 0.5}
-        return replace(update, delta=clipped, extras=extras)
+        return Update(update.client, clipped, 1, extras)
 
     def sent(self, like: Weights) -> Weights:
         return {name: like[name] for name in self.names}
@@ -66,12 +66,12 @@ class Clipping(UpdateStep):
 
 @dataclass
 class Bounding(UpdateStep):
-    """Holds an answer to the length that its query declares. Nothing else leaves the client."""
+    """Holds an answer to the length that its query declares, and to weight 1, with no extras."""
 
     bound: float
 
     def at_client(self, update: Update, site: Site) -> Update:
-        return replace(update, delta=_clipped(update.delta, self.bound)[0], extras={})
+        return Update(update.client, _clipped(update.delta, self.bound)[0], 1)
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
         return replace(total, extras={})

@@ -12,7 +12,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from fedssl.exchange.steps.base import Replies, ServerSide, UpdateStep, add_up
+from fedssl.exchange.steps.base import Replies, Reply, ServerSide, UpdateStep
+from fedssl.exchange.steps.sums import add_up
 from fedssl.runtime.devices import host_float64, read, to_device
 from fedssl.runtime.metrics import Scalar
 from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
@@ -62,13 +63,9 @@ class SecureSum(UpdateStep):
         return {_COHORT: torch.tensor([len(round.asked), max(sum(weights), 1), is_even])}
 
     def at_client(self, update: Update, site: Site) -> Update:
-        return self.encode(update, [site.client], site.log(), site.received.extras)
-
-    def encode(
-        self, update: Update, senders: Sequence[Client], log: TrainingLog, received: Weights
-    ) -> Update:
         """The update may be the sum of several, where a simulation played them at once."""
-        asked, total_weight, is_even = received[_COHORT].tolist()
+        asked, total_weight, is_even = site.received.extras[_COHORT].tolist()
+        senders, log = site.clients, site.log()
         count = asked / len(senders)
         narrow = {name: t for name, t in update.delta.items() if name in self.trained}
         rest = {name: t for name, t in update.delta.items() if name not in narrow}
@@ -95,24 +92,24 @@ class SecureSum(UpdateStep):
 
     def receive(self, replies: Replies) -> Replies:
         """One reply for all that came: the weighted mean of the deltas, and the extras' sum."""
-        clients, deltas, extras = add_up(replies)
-        if not clients:
-            return
+        return (self._decoded(update, log.clients) for update, log in add_up(replies))
+
+    def _decoded(self, summed: Update, clients: tuple[int, ...]) -> Reply:
         device = next(iter(self.shared.values())).device
-        figures = (host_float64(extras.pop(_FIGURES)) * _METRIC_UNIT).tolist()
+        figures = (host_float64(summed.extras.pop(_FIGURES)) * _METRIC_UNIT).tolist()
         unfit, total_weights, weight, images, trained, rows, *logged = figures
         total_weight = total_weights / len(clients)
         delta = {
             name: self._mean(name, total, total_weight, weight or 1, device)
-            for name, total in deltas.items()
+            for name, total in summed.delta.items()
         }
-        extras = {name: host_float64(t) * _WIDE_UNIT for name, t in extras.items()}
+        extras = {name: host_float64(t) * _WIDE_UNIT for name, t in summed.extras.items()}
         singles = {n: to_device(t.float(), device) for n, t in unnest(_SINGLE, extras).items()}
         named = zip(self._names, logged[::2], logged[1::2], strict=True)
         metrics: dict[str, Scalar] = {name: total / held for name, total, held in named if held}
-        log = TrainingLog(tuple(clients), round(images), metrics, round(trained), round(rows), True)
+        log = TrainingLog(clients, round(images), metrics, round(trained), round(rows), True)
         extras = unnest(_DOUBLE, extras) | singles
-        yield Update(clients[0], delta, math.nan if unfit else weight, extras), log
+        return Update(clients[0], delta, math.nan if unfit else weight, extras), log
 
     @property
     def _names(self) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal, Protocol
 from fedssl.errors import UsageError
 from fedssl.exchange.privacy import Privacy
 from fedssl.exchange.steps import UpdateStep, WeightedMean
-from fedssl.federation.round import Round, Uploads
+from fedssl.exchange.uploads import Uploads
+from fedssl.federation.round import Round
 from fedssl.federation.servers import FedAvg, Server
 from fedssl.methods import Method
 from fedssl.options.declaring import Configurable

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fedssl.errors import UsageError
+from fedssl.exchange.uploads import Uploads
 from fedssl.federation.algorithms.average import Average, FederationView
-from fedssl.federation.round import Round, Uploads
+from fedssl.federation.round import Round
 from fedssl.options.limits import Range
 from fedssl.site.weights import Weights
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from fedssl.errors import UsageError
+from fedssl.exchange.uploads import Uploads
 from fedssl.federation.algorithms.average import Average, FederationView
-from fedssl.federation.round import Round, Uploads
+from fedssl.federation.round import Round
 from fedssl.site.messages import Client, Message, Update, nest, unnest
 from fedssl.site.site import Site
 from fedssl.site.weights import (

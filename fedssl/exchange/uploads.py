@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedssl.data import BatchPlan
 from fedssl.errors import UsageError
-from fedssl.exchange.query import Fetch, Query, Question
+from fedssl.exchange.query import Delivery, Fetch
 from fedssl.exchange.steps import Replies, ServerSide, Total, UpdateStep
-from fedssl.exchange.steps.base import add_up
 from fedssl.runtime.ranks import Ranks
 from fedssl.site.client_states import ClientStates
-from fedssl.site.messages import Client, TrainingLog, Update
+from fedssl.site.messages import Client, Update
 from fedssl.site.weights import RunningMean, Weights
 
 Change = Callable[[Update], Update]
@@ -30,37 +28,75 @@ class Receiving:
 
     Attributes:
         ranks: Those that share out the clients.
-        plan: Tells what each client costs them.
+        cost: What a client costs its rank. Those that cost the same keep their order.
     """
 
     ranks: Ranks
-    plan: BatchPlan
-    states: ClientStates | None
-    drops_nonfinite: bool
+    cost: Callable[[Client], float] = lambda client: 0
+    states: ClientStates | None = None
+    drops_nonfinite: bool = False
 
 
-class Answers:
-    """A simulated site works when its answer is needed, so they can be used just once.
+class Uploads:
+    """The clients' answers. A client works when its answer is needed, so use them just once.
 
-    Every rank gets the same from each way of using them, and nothing that is not finite.
+    Every rank gets the same from each way of using them, and nothing that is not finite. Under
+    secure aggregation or privacy, the only way is `mean` or `sum`, without `of`.
 
     Attributes:
-        hidden_by: The flag, if any, under which the server may see nothing but their sum.
+        replying: The clients that reply.
+        weight: After `mean`, the sum of the updates' weights.
     """
 
     def __init__(
         self,
-        query: Query | Question,
-        steps: Sequence[UpdateStep],
-        clients: Sequence[Client],
+        delivery: Delivery,
+        replying: Sequence[Client],
         fetch: Fetch,
         round: ServerSide,
         receiving: Receiving,
     ) -> None:
-        self.clients, self.hidden_by = clients, hidden_by(steps)
-        self._query, self._steps, self._fetch, self._round = query, steps, fetch, round
+        self.replying, self._hidden_by = replying, hidden_by(delivery.steps)
+        self._query, self._steps = delivery.query, delivery.steps
+        self._fetch, self._round = fetch, round
         self._receiving, self._ranks, self._is_used = receiving, receiving.ranks, False
         self._dropped_before = round.report.totals["train/dropped"]
+
+    def __len__(self) -> int:
+        if self._hidden_by == "--privacy":  # whose noise does not cover the count
+            self._refuse_if_hidden()
+        return len(self.replying)
+
+    def __bool__(self) -> bool:
+        """Whether there is anything to combine. A hidden sum must not tell that nobody came."""
+        return bool(self.replying or self._hidden_by)
+
+    def __iter__(self) -> Iterator[Update]:
+        """Each update in the clients' order. Among several ranks, each is sent to all."""
+        self._take(singly=True)
+        mine = self._received(self.replying[self._ranks.rank :: self._ranks.size])
+        for _ in range(0, len(self.replying), self._ranks.size):
+            updates = list(filter(None, itertools.islice(mine, 1)))
+            self._settle()
+            yield from self._gather(updates)
+
+    def mean(self, of: Change | None = None, like: Weights | None = None) -> Weights:
+        """The weighted mean of the deltas; empty if they weigh nothing. `sum` has the arguments."""
+        total = self.sum(of, like)
+        self.weight, self._extras = total.weight, total.extras
+        return total.delta if total.weight else {}
+
+    @property
+    def extras(self) -> dict[int, Weights]:
+        """After `mean`, each client's extras, by id."""
+        if any(self._extras.values()):
+            self._refuse_if_hidden()
+        return self._extras
+
+    def collect(self, of: Change | None = None) -> dict[int, Weights]:
+        """Each client's extras, by id. `of` sees each update first, on the rank that took it in."""
+        self._take(singly=True)
+        return self._use(of or (lambda update: update))
 
     def sum(self, of: Change | None = None, like: Weights | None = None) -> Total:
         """It takes memory for one answer, and one all-reduce.
@@ -69,7 +105,6 @@ class Answers:
             of: Turns each answer into the one to add, and so must see them singly.
             like: The names and shapes of the deltas, if not the query's.
         """
-        assert isinstance(self._query, Query)
         self._take(singly=bool(of))
         like, report = like or self._query.like, self._round.report
         for step in self._steps:
@@ -84,7 +119,7 @@ class Answers:
                 lengths.append((update.weight, report.length(update.delta)))
             return update
 
-        extras = self._extras(add)
+        extras = self._use(add)
         total = Total(running.total(self._ranks), running.total_weight, extras)
         if self._query.is_update:
             report.add_drift(lengths, total.delta)
@@ -92,32 +127,10 @@ class Answers:
             total = step.at_server(total, self._round)
         return total
 
-    def total(self) -> Weights:
-        """The plain sum of the answers to a question. It takes memory for one."""
-        self._take(singly=False)
-        log = TrainingLog((0,), 0, {}, 0, 0)
-        total = add_up((update, log) for update in self._received(self.clients) if update)[2]
-        self._settle()
-        return total
-
-    def each(self) -> Iterator[Update]:
-        """In the clients' order. Among several ranks, each is sent to all."""
-        self._take(singly=True)
-        mine = self._received(self.clients[self._ranks.rank :: self._ranks.size])
-        for _ in range(0, len(self.clients), self._ranks.size):
-            updates = list(filter(None, itertools.islice(mine, 1)))
-            self._settle()
-            yield from self._gather(updates)
-
-    def each_extras(self, of: Change | None = None) -> dict[int, Weights]:
-        """By the client's id. `of` sees each answer first, on the rank that took it in."""
-        self._take(singly=True)
-        return self._extras(of or (lambda update: update))
-
-    def refuse_if_hidden(self) -> None:
-        if self.hidden_by:
+    def _refuse_if_hidden(self) -> None:
+        if self._hidden_by:
             raise UsageError(
-                f"{self.hidden_by} hides single updates, and the --algorithm reads them: "
+                f"{self._hidden_by} hides single updates, and the --algorithm reads them: "
                 "have it call uploads.mean() alone, with no argument"
             )
 
@@ -125,14 +138,13 @@ class Answers:
         if self._is_used:
             raise RuntimeError("a round's uploads can be used once: keep list(uploads) instead")
         if singly:
-            self.refuse_if_hidden()
+            self._refuse_if_hidden()
         self._is_used = True
 
-    def _extras(self, use: Change) -> dict[int, Weights]:
+    def _use(self, use: Change) -> dict[int, Weights]:
         """Use this rank's share of the answers. Returns the extras of all ranks."""
-        plan, ranks = self._receiving.plan, self._ranks
-        shares = share_out(self.clients, lambda c: plan.images_seen(len(c.rows)), ranks.size)
-        updates = filter(None, self._received(shares[ranks.rank]))
+        shares = share_out(self.replying, self._receiving.cost, self._ranks.size)
+        updates = filter(None, self._received(shares[self._ranks.rank]))
         mine = [Update(update.client, extras=use(update).extras) for update in updates]
         self._settle()
         return {u.client: u.extras for u in sorted(self._gather(mine), key=lambda u: u.client)}
@@ -159,7 +171,7 @@ class Answers:
         visited = report.settle()
         if states and self._query.is_update:
             states.adopt(report.round, visited)
-        if report.totals["train/dropped"] - self._dropped_before == len(self.clients) > 0:
+        if report.totals["train/dropped"] - self._dropped_before == len(self.replying) > 0:
             raise NothingLeft
 
     def _gather(self, mine: list[Update]) -> list[Update]:
