@@ -18,9 +18,11 @@ else:
             return import_module(f"fedssl.{name}")
         # jsonargparse looks here for each command's class, and those two must not load torch.
         if name == "__all__" or not (name.startswith("_") or name in ("Compare", "Report")):
-            public = import_module("fedssl.public")
-            if hasattr(public, name):
-                return getattr(public, name)
+            public = vars(import_module("fedssl.public"))
+            if name == "__all__":
+                return ["__version__", *(own for own in public if not own.startswith("_"))]
+            if name in public:
+                return public[name]
         raise AttributeError(f"module 'fedssl' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

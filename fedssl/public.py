@@ -1,137 +1,70 @@
-"""What `import fedssl` offers."""
+"""What `import fedssl` offers. The `as` tells type checkers that a name is public."""
 
-from fedssl import baselines, callbacks, losses
-from fedssl.data import Assignment, Batch, Crops, DataSpec, ImageData, Views
-from fedssl.data.partitions import (
-    IID,
-    ClassDirichlet,
-    CovariateShift,
-    JointShift,
-    KClasses,
-    LabelSkew,
-    Natural,
-    Partition,
-    QuantitySkew,
-    Shards,
-)
-from fedssl.errors import Diverged, UsageError
-from fedssl.exchange.steps import UpdateStep
-from fedssl.federation import (
-    Average,
-    Compression,
-    FedAdagrad,
-    FedAdam,
-    FedAvg,
-    FedAvgM,
-    Federation,
-    FedMuon,
-    FedProx,
-    FedYogi,
-    Int8,
-    Median,
-    Message,
-    Pooled,
-    Privacy,
-    Round,
-    Scaffold,
-    Server,
-    Site,
-    TopK,
-    TrimmedMean,
-    Update,
-    privacy,
-)
-from fedssl.methods import (
-    BYOL,
-    DINO,
-    MAE,
-    BarlowTwins,
-    ISogCLR,
-    KernelInfoNCE,
-    Method,
-    MoCo,
-    SimCLR,
-    SimSiam,
-    SogCLR,
-    SpectralCL,
-    Supervised,
-    VICReg,
-)
-from fedssl.models import load_encoder
-from fedssl.models.adapters import Adapter, Frozen, Full, LastBlocks, LoRA
-from fedssl.models.classifier import load_classifier
-from fedssl.run.run import Run
-from fedssl.run.tracking import Tracking
-from fedssl.version import __version__
-
-__all__ = [
-    "BYOL",
-    "DINO",
-    "IID",
-    "MAE",
-    "Adapter",
-    "Assignment",
-    "Average",
-    "BarlowTwins",
-    "Batch",
-    "ClassDirichlet",
-    "Compression",
-    "CovariateShift",
-    "Crops",
-    "DataSpec",
-    "Diverged",
-    "FedAdagrad",
-    "FedAdam",
-    "FedAvg",
-    "FedAvgM",
-    "FedMuon",
-    "FedProx",
-    "FedYogi",
-    "Federation",
-    "Frozen",
-    "Full",
-    "ISogCLR",
-    "ImageData",
-    "Int8",
-    "JointShift",
-    "KClasses",
-    "KernelInfoNCE",
-    "LabelSkew",
-    "LastBlocks",
-    "LoRA",
-    "Median",
-    "Message",
-    "Method",
-    "MoCo",
-    "Natural",
-    "Partition",
-    "Pooled",
-    "Privacy",
-    "QuantitySkew",
-    "Round",
-    "Run",
-    "Scaffold",
-    "Server",
-    "Shards",
-    "SimCLR",
-    "SimSiam",
-    "Site",
-    "SogCLR",
-    "SpectralCL",
-    "Supervised",
-    "TopK",
-    "Tracking",
-    "TrimmedMean",
-    "Update",
-    "UpdateStep",
-    "UsageError",
-    "VICReg",
-    "Views",
-    "__version__",
-    "baselines",
-    "callbacks",
-    "load_classifier",
-    "load_encoder",
-    "losses",
-    "privacy",
-]
+from fedssl import baselines as baselines
+from fedssl import callbacks as callbacks
+from fedssl import losses as losses
+from fedssl.data import Assignment as Assignment
+from fedssl.data import Batch as Batch
+from fedssl.data import Crops as Crops
+from fedssl.data import DataSpec as DataSpec
+from fedssl.data import ImageData as ImageData
+from fedssl.data import Views as Views
+from fedssl.data.partitions import IID as IID
+from fedssl.data.partitions import ClassDirichlet as ClassDirichlet
+from fedssl.data.partitions import CovariateShift as CovariateShift
+from fedssl.data.partitions import JointShift as JointShift
+from fedssl.data.partitions import KClasses as KClasses
+from fedssl.data.partitions import LabelSkew as LabelSkew
+from fedssl.data.partitions import Natural as Natural
+from fedssl.data.partitions import Partition as Partition
+from fedssl.data.partitions import QuantitySkew as QuantitySkew
+from fedssl.data.partitions import Shards as Shards
+from fedssl.errors import Diverged as Diverged
+from fedssl.errors import UsageError as UsageError
+from fedssl.exchange.steps import UpdateStep as UpdateStep
+from fedssl.federation import Average as Average
+from fedssl.federation import Compression as Compression
+from fedssl.federation import FedAdagrad as FedAdagrad
+from fedssl.federation import FedAdam as FedAdam
+from fedssl.federation import FedAvg as FedAvg
+from fedssl.federation import FedAvgM as FedAvgM
+from fedssl.federation import Federation as Federation
+from fedssl.federation import FedMuon as FedMuon
+from fedssl.federation import FedProx as FedProx
+from fedssl.federation import FedYogi as FedYogi
+from fedssl.federation import Int8 as Int8
+from fedssl.federation import Median as Median
+from fedssl.federation import Message as Message
+from fedssl.federation import Pooled as Pooled
+from fedssl.federation import Privacy as Privacy
+from fedssl.federation import Round as Round
+from fedssl.federation import Scaffold as Scaffold
+from fedssl.federation import Server as Server
+from fedssl.federation import Site as Site
+from fedssl.federation import TopK as TopK
+from fedssl.federation import TrimmedMean as TrimmedMean
+from fedssl.federation import Update as Update
+from fedssl.federation import privacy as privacy
+from fedssl.methods import BYOL as BYOL
+from fedssl.methods import DINO as DINO
+from fedssl.methods import MAE as MAE
+from fedssl.methods import BarlowTwins as BarlowTwins
+from fedssl.methods import ISogCLR as ISogCLR
+from fedssl.methods import KernelInfoNCE as KernelInfoNCE
+from fedssl.methods import Method as Method
+from fedssl.methods import MoCo as MoCo
+from fedssl.methods import SimCLR as SimCLR
+from fedssl.methods import SimSiam as SimSiam
+from fedssl.methods import SogCLR as SogCLR
+from fedssl.methods import SpectralCL as SpectralCL
+from fedssl.methods import Supervised as Supervised
+from fedssl.methods import VICReg as VICReg
+from fedssl.models import load_encoder as load_encoder
+from fedssl.models.adapters import Adapter as Adapter
+from fedssl.models.adapters import Frozen as Frozen
+from fedssl.models.adapters import Full as Full
+from fedssl.models.adapters import LastBlocks as LastBlocks
+from fedssl.models.adapters import LoRA as LoRA
+from fedssl.models.classifier import load_classifier as load_classifier
+from fedssl.run.run import Run as Run
+from fedssl.run.tracking import Tracking as Tracking

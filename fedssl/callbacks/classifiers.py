@@ -13,8 +13,7 @@ from fedssl.callbacks.snapshot import Snapshot, Split
 from fedssl.data import ImageData
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import ClientTest, worst_tenth
-from fedssl.options.amounts import Amount
-from fedssl.options.limits import NonNegative
+from fedssl.options.limits import Amount, NonNegative
 from fedssl.runtime.intervals import wilson_interval
 
 NEIGHBOURS = 20

@@ -15,9 +15,8 @@ from fedssl.data.sources.listing import class_key
 from fedssl.errors import UsageError
 from fedssl.exchange.series import SiteLeft
 from fedssl.federation import Federated, Pooled
-from fedssl.options.amounts import Amount
 from fedssl.options.declaring import Changeable
-from fedssl.options.limits import Range
+from fedssl.options.limits import Amount, Range
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.text import listed
 from fedssl.storage.ledger import Spent

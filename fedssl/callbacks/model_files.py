@@ -1,7 +1,6 @@
 """Writes the classifier of each evaluation, and keeps the files of the best round."""
 
 import difflib
-import json
 import math
 from typing import Any
 
@@ -19,7 +18,7 @@ from fedssl.evaluation.features import labelled_rows
 from fedssl.federation import Federated
 from fedssl.models.classifier import Classifier, save_classifier
 from fedssl.models.export import save_encoder
-from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, replacing
+from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, write_json
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
 _AUTOMATIC = (
@@ -85,9 +84,7 @@ class ModelFiles(Checkpoint):
             else:
                 (self.folder.best / CLASSIFIER_FILE).unlink(missing_ok=True)
             choice = {"round": round, "metric": metric, "value": value, "val_images": images}
-            with replacing(self.folder.choice) as file:
-                text = json.dumps(choice | {"format_version": FORMAT_VERSION}, indent=2)
-                file.write(text.encode() + b"\n")
+            write_json(self.folder.choice, choice, FORMAT_VERSION, indent=2)
 
     def _is_best(self, metric: str, value: float, images: int) -> bool:
         """Of equals, the later. A score that more sites took part in replaces any of fewer."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedssl.classifier.ridge import Ask, Sums
-from fedssl.options.amounts import how_many
+from fedssl.options.limits import how_many
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 
 FEWEST_IMAGES = 3

@@ -16,7 +16,7 @@ from fedssl.errors import Diverged, UsageError
 from fedssl.models.adapters.lora import merged
 from fedssl.models.export import describe
 from fedssl.models.sealed import load_sealed, save_sealed
-from fedssl.options.amounts import how_many
+from fedssl.options.limits import how_many
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.products import quick_products
 from fedssl.runtime.ranks import Ranks

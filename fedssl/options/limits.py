@@ -48,6 +48,17 @@ Share = Annotated[_Number, Range(at_least=0, at_most=1)]
 PositiveShare = Annotated[_Number, Range(above=0, at_most=1)]
 BelowOne = Annotated[_Number, Range(at_least=0, below=1)]
 Seed = Annotated[_Number, SEEDS]
+# Of labels: a count, or a share of those that there are.
+Amount = Positive[int | float | None]
+
+_FEWEST_LABELS = 2
+
+
+def how_many(amount: float | None, total: float) -> int | None:
+    """Up to 1 it is a share. None stays, as no limit."""
+    if amount is None:
+        return None
+    return max(round(amount * total if amount <= 1 else amount), _FEWEST_LABELS)
 
 
 def check_choice(flag: str, value: object, choices: Collection[object]) -> None:

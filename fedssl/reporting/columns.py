@@ -78,7 +78,7 @@ class Column:
     def at_start(self, run: RunRecord) -> float:
         """At round 0, or else of the untrained encoder in the same evaluation."""
         if self.metric in run.evaluated:
-            return run.evaluated[self.metric].untrained
+            return run.evaluated[self.metric].untrained.get(self.metric, math.nan)
         has_start = run.rows and not run.rows[0]["round"]
         return run.rows[0].get(self.metric, math.nan) if has_start else math.nan
 

@@ -1,12 +1,15 @@
 """Writing files so that a crash leaves the old version or the new, never a part."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from fedssl.errors import UsageError
+
+_Made = TypeVar("_Made")
 
 CLASSIFIER_FILE = "classifier.safetensors"
 ENCODER_FILE = "encoder.safetensors"
@@ -40,3 +43,20 @@ def check_format(what: object, found: object, supported: int) -> None:
         raise UsageError(f"{what} has no format version: give a file that fedssl wrote")
     if int(str(found)) > supported:
         raise UsageError(f"{what} has format {found}, newer than {supported}: upgrade fedssl")
+
+
+def write_json(path: Path, entries: Mapping[str, Any], version: int, **style: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps({"format_version": version, **entries}, **style).encode() + b"\n")
+
+
+def read_json(path: Path, supported: int, make: Callable[..., _Made], remedy: str) -> _Made:
+    """What `make` gives with the file's entries as keywords, or with none if there is no file."""
+    if not path.exists():
+        return make()
+    try:
+        entries = json.loads(path.read_bytes())
+        check_format(path, entries.pop("format_version", None), supported)
+        return make(**entries)
+    except (OSError, UnicodeError, json.JSONDecodeError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged ({error}): {remedy}") from error

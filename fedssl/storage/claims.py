@@ -1,12 +1,10 @@
 """What a sweep writes into a folder before the run starts there."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedssl.errors import UsageError
-from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.files import read_json, write_json
 
 # A run stores what these came to, and not whether they were left to the data.
 SETTLED_LATER = ("data.image_size", "data.range", "data.alpha", "clients_per_round")
@@ -33,18 +31,8 @@ class Claim:
 
     @classmethod
     def on(cls, folder: Path) -> "Claim":
-        if not (path := folder / _FILE).exists():
-            return cls()
-        try:
-            record = json.loads(path.read_bytes())
-            check_format(path, record.pop("format_version"), _VERSION)
-            return cls(**record)
-        except (UnicodeError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged ({error}): delete it") from error
+        return read_json(folder / _FILE, _VERSION, cls, "delete it")
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / _FILE) as file:
-            file.write(
-                json.dumps({"format_version": _VERSION, **asdict(self)}, default=str).encode()
-            )
+        write_json(folder / _FILE, asdict(self), _VERSION, default=str)

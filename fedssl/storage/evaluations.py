@@ -1,13 +1,11 @@
 """`evaluations.json`: what `fedssl evaluate` found, for `fedssl compare` to show."""
 
 import itertools
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from fedssl.errors import UsageError
-from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
 
@@ -22,23 +20,11 @@ class Evaluation:
     untrained: dict[str, float]
 
 
-class Evaluated(NamedTuple):
-    """One metric of an `Evaluation`."""
-
-    trained: float
-    untrained: float
-    settings: dict[str, Any]
-
-
 def read_evaluations(path: Path) -> dict[str, Evaluation]:
-    if not path.exists():
-        return {}
-    try:
-        stored = json.loads(path.read_bytes())
-        check_format(path, stored.pop("format_version", None), FORMAT_VERSION)
+    def make(**stored: Any) -> dict[str, Evaluation]:
         return {name: Evaluation(**fields) for name, fields in stored.items()}
-    except (OSError, UnicodeError, json.JSONDecodeError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged ({error}): delete it, and evaluate again") from error
+
+    return read_json(path, FORMAT_VERSION, make, "delete it, and evaluate again")
 
 
 def store_evaluation(path: Path, name: str, evaluation: Evaluation) -> None:
@@ -50,6 +36,4 @@ def store_evaluation(path: Path, name: str, evaluation: Evaluation) -> None:
     evaluations = {key: each for key, each in evaluations.items() if each != evaluation}
     evaluations[name] = evaluation
     stored = {name: asdict(each) for name, each in evaluations.items()}
-    with replacing(path) as file:
-        text = json.dumps({"format_version": FORMAT_VERSION, **stored}, indent=2)
-        file.write(text.encode() + b"\n")
+    write_json(path, stored, FORMAT_VERSION, indent=2)

@@ -1,6 +1,5 @@
 """The files of one run."""
 
-import json
 import math
 import platform
 import secrets
@@ -16,7 +15,15 @@ from filelock import FileLock, Timeout
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_file
-from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, SPLIT_FILE, check_format, replacing
+from fedssl.runtime.files import (
+    CLASSIFIER_FILE,
+    ENCODER_FILE,
+    SPLIT_FILE,
+    check_format,
+    read_json,
+    replacing,
+    write_json,
+)
 from fedssl.storage.metrics import MetricsTable
 from fedssl.storage.migrations import FORMAT_VERSION, as_flags
 from fedssl.version import __version__
@@ -90,12 +97,7 @@ class RunFolder:
 
     def read_choice(self) -> dict[str, Any]:
         """Which round is in `best/`, and why. Empty if none is."""
-        try:
-            choice = json.loads(self.choice.read_bytes()) if self.choice.exists() else {}
-        except ValueError as error:
-            raise UsageError(f"{self.choice} is damaged ({error}): delete it") from error
-        check_format(self.choice, choice.get("format_version", 1), FORMAT_VERSION)
-        return choice
+        return read_json(self.choice, FORMAT_VERSION, dict, "delete it")
 
     def read_flags(self, to_go_on: bool = False) -> Layer:
         stored = read_file(self.config)
@@ -107,7 +109,7 @@ class RunFolder:
         """For a run that goes on without one, so that it does not pass for the last round's."""
         self.metrics.forget(("classifier/", "sites/"))
         for file in filter(
-            Path.exists, [self.classifier, self.site_table, self.scores, self.path / "heads"]
+            Path.exists, [self.classifier, self.site_table, self.scores, self.heads]
         ):
             (aside := self.path / f"round-{done}").mkdir(exist_ok=True)
             yield f"The earlier {file.name} is now {file.replace(aside / file.name)}."
@@ -135,7 +137,5 @@ class RunFolder:
             **self.metrics.totals,
             **facts,
             "versions": {"fedssl": __version__, "python": platform.python_version(), **versions},
-            "format_version": FORMAT_VERSION,
         }
-        with replacing(self.summary) as file:
-            file.write(json.dumps(summary, indent=2).encode() + b"\n")
+        write_json(self.summary, summary, FORMAT_VERSION, indent=2)

@@ -1,10 +1,8 @@
 """`spent.json`: what of a privacy budget is paid for. It is written before anything can leave."""
 
-import json
 from pathlib import Path
 
-from fedssl.errors import UsageError
-from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.files import read_json, write_json
 
 _FORMAT_VERSION = 1
 
@@ -13,16 +11,11 @@ class Spent:
     """Without a path, it is only in memory."""
 
     def __init__(self, path: Path | None) -> None:
-        try:
-            stored = json.loads(path.read_bytes()) if path and path.exists() else {}
-        except ValueError as error:
-            raise UsageError(f"{path} is damaged ({error}): restore it") from error
-        check_format(path, stored.get("format_version", 1), _FORMAT_VERSION)
+        stored = read_json(path, _FORMAT_VERSION, dict, "restore it") if path else {}
         self.path, self.rounds = path, stored.get("rounds", 0)
         self.has_classifier = stored.get("classifier", False)
 
     def write(self) -> None:
         entry = {"rounds": self.rounds, "classifier": self.has_classifier}
         if self.path:
-            with replacing(self.path) as file:
-                file.write(json.dumps(entry | {"format_version": _FORMAT_VERSION}).encode() + b"\n")
+            write_json(self.path, entry, _FORMAT_VERSION)

@@ -45,11 +45,8 @@ def upgraded(stored: Mapping[str, Any]) -> Options:
         return options | ({OLD_READING: True} if version == 2 else {})
     if "method.gradient_clip" in options:
         options["gradient_clip"] = options.pop("method.gradient_clip")
-    has_method = {
-        "encoder",
-        "warmup",
-        "method.label_contrast",
-    } <= options.keys()  # a user's may not
+    # A user's method may not take those of the base.
+    has_method = {"encoder", "warmup", "method.label_contrast"} <= options.keys()
     if has_method and "data.legacy" not in options:
         options = _OF_A_METHOD | options
     if _is(options.get("method.lars_trust"), None):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import yaml
 
 from fedssl.errors import UsageError
 from fedssl.runtime.files import check_format
-from fedssl.storage.evaluations import Evaluated, read_evaluations
+from fedssl.storage.evaluations import Evaluation, read_evaluations
 from fedssl.storage.folder import RunFolder
 from fedssl.storage.metrics import Row, add_costs
 from fedssl.storage.migrations import FORMAT_VERSION, upgraded
@@ -51,12 +50,12 @@ class RunRecord:
         return list(itertools.accumulate([{}, *self.rows], add_costs))[1:]
 
     @cached_property
-    def evaluated(self) -> dict[str, Evaluated]:
+    def evaluated(self) -> dict[str, Evaluation]:
         """What `fedssl evaluate` stored, unless the run has trained since or measures it itself."""
         return {
-            metric: Evaluated(value, each.untrained.get(metric, math.nan), each.settings)
+            metric: each
             for each in read_evaluations(self.folder.evaluations).values()
-            for metric, value in each.trained.items()
+            for metric in each.trained
             if each.round == self.summary["round"] and metric not in self.summary
         }
 
@@ -65,7 +64,7 @@ class RunRecord:
         """Every number that is known of it: last values, totals and evaluations."""
         numbers = {name: v for name, v in self.summary.items() if isinstance(v, int | float)}
         totals = self.costs[-1] if "total/images" not in numbers and self.costs else {}
-        return totals | {name: each.trained for name, each in self.evaluated.items()} | numbers
+        return totals | {name: e.trained[name] for name, e in self.evaluated.items()} | numbers
 
     @property
     def is_finished(self) -> bool:
@@ -75,6 +74,18 @@ class RunRecord:
         """The rounds at which it was measured, and its values."""
         rows = [row for row in self.rows if metric in row]
         return np.array([row["round"] for row in rows]), np.array([row[metric] for row in rows])
+
+
+def runs_under(path: str) -> list[Path]:
+    """A folder of runs, such as a sweep's, stands for all of them."""
+    folder = Path(path).expanduser()
+    if folder.is_file():  # as a shell's * may bring
+        return []
+    found = [summary.parent for summary in sorted(folder.rglob("summary.json"))]
+    # A run may keep its best round in a folder of its own.
+    if runs := [run for run in found if run == folder or run.parent not in found]:
+        return runs
+    raise UsageError(f"{path} holds no run: give folders that have a summary.json")
 
 
 def read_options(path: Path) -> dict[str, Any]:

@@ -5,8 +5,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from fedssl.errors import UsageError
-from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
 _MOST_SHOWN = 20
@@ -41,14 +40,9 @@ class Scores(NamedTuple):
         if len(rows) > _MOST_SHOWN and confusion:
             rows.sort(key=lambda row: r if math.isfinite(r := self.columns["recall"][row]) else 2)
             rows, confusion = rows[: None if is_whole else 10], []
+        subject = "class" if self.confusion else "target"
         guesses = (f"as {k}" for k in range(len(confusion)))
-        table = [
-            [
-                "class" if self.confusion else "target",
-                *(k.replace("_", " ") for k in columns),
-                *guesses,
-            ]
-        ]
+        table = [[subject, *(k.replace("_", " ") for k in columns), *guesses]]
         for row in rows:
             figures = (_shown(values[row], _STYLES.get(k, ".1%")) for k, values in columns.items())
             name = f"{row} {self.names[row]}" if confusion else self.names[row]
@@ -58,19 +52,13 @@ class Scores(NamedTuple):
     def write(self, path: Path) -> None:
         # JSON has no spelling for NaN.
         plain = json.loads(json.dumps(self._asdict()), parse_constant=lambda _: None)
-        with replacing(path) as file:
-            file.write(json.dumps(plain | {"format_version": FORMAT_VERSION}).encode() + b"\n")
+        write_json(path, plain, FORMAT_VERSION)
 
     @classmethod
     def read(cls, path: Path) -> "Scores | None":
         if not path.exists():
             return None
-        try:
-            stored = json.loads(path.read_bytes())
-            check_format(path, stored.pop("format_version", None), FORMAT_VERSION)
-            scores = cls(**stored)
-        except (json.JSONDecodeError, UnicodeError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged ({error}): delete it") from error
+        scores = read_json(path, FORMAT_VERSION, cls, "delete it")
         known = {
             k: [math.nan if v is None else v for v in own] for k, own in scores.columns.items()
         }

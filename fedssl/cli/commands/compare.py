@@ -8,7 +8,6 @@ from pathlib import Path
 import yaml
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.finding import runs_under
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_file
 from fedssl.options.limits import check_choice
@@ -21,6 +20,7 @@ from fedssl.reporting.pivot import Blocks, brief_table, row_names
 from fedssl.reporting.tables import Format, render
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunRecord
+from fedssl.storage.record import runs_under
 
 _FORMATS: dict[str, Format] = {".tex": "latex", ".md": "markdown", ".csv": "csv", ".txt": "text"}
 

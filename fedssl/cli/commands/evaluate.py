@@ -20,7 +20,6 @@ from fedssl.cli.commands.inputs import (
     placed,
     say_what_is_scored,
 )
-from fedssl.cli.finding import runs_under
 from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.cli.uploading import tracking_for, upload
 from fedssl.data import ImageData
@@ -41,6 +40,7 @@ from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder, RunRecord
 from fedssl.storage.evaluations import Evaluation, read_evaluations, store_evaluation
+from fedssl.storage.record import runs_under
 
 _SMALLEST_CROP = 0.6
 

@@ -13,9 +13,8 @@ from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.export import read_metadata
-from fedssl.options.amounts import how_many
 from fedssl.options.layers import Layer
-from fedssl.options.limits import SEEDS
+from fedssl.options.limits import SEEDS, how_many
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
