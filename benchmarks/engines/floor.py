@@ -7,7 +7,7 @@ import torch.distributed as dist
 import fedssl
 from benchmarks.workload import LR, Stopwatch, Workload, load
 from fedssl.data import Batches, BatchPlan
-from fedssl.run.allocator import keep_freed_memory
+from fedssl.run.hardware import keep_freed_memory
 from fedssl.runtime.products import quick_products
 
 

@@ -5,14 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 
 from fedssl.data import Batches, ImageData
 from fedssl.data.partitions import IID
 from fedssl.federation import Federation
 from fedssl.methods import SimCLR
 from fedssl.run.hardware import Hardware
-from fedssl.runtime.quiet import quiet_lightning
 from fedssl.site.precision import PrecisionName, precision_plugin
 
 _CLIENTS, _STEPS, _ROUNDS = 2, 4, 4
@@ -36,16 +34,7 @@ def time_round(hardware: Hardware, precision: PrecisionName) -> dict[str, float]
         next(federation.parameters()).sum().item()  # waits for the device
         ends.append(time.perf_counter())
 
-    with quiet_lightning():
-        hardware.make_trainer(
-            "32",
-            max_epochs=_ROUNDS,
-            callbacks=[LambdaCallback(on_train_epoch_end=note_time)],
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        ).fit(federation)
+    hardware.rehearse(federation, _ROUNDS, note_time)
     _take_bare_steps(federation, precision, note_time)
     rounds, bare = np.diff(np.reshape(ends, (2, _ROUNDS))).min(axis=1).tolist()
     return {"round_s": rounds, "bare_steps_s": bare}

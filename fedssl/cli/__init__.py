@@ -4,8 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from fedssl.cli import commands
-from fedssl.cli.help import SHORT
-from fedssl.cli.train import train
+from fedssl.cli.train import SHORT, train
 from fedssl.errors import UsageError
 from fedssl.runtime.shortage import shortage
 from fedssl.runtime.text import escape_what_cannot_be_shown, printable

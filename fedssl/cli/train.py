@@ -1,34 +1,58 @@
-"""`fedssl train`."""
+"""`fedssl train`, and the help. The short one needs no torch."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from fedssl.cli import help
-from fedssl.options.layers import Layer, read_arguments
+from fedssl.cli.commands import PURPOSES
+from fedssl.options.layers import CLASS_FLAGS, read_arguments
 
-if TYPE_CHECKING:
-    from fedssl.run.config import Config
+SHORT = """\
+usage: python train.py [--config FILE] [flags], or fedssl COMMAND [flags]
+
+With no flags, it trains a small demo. The common flags:
+  --config FILE           A YAML file of flags, such as configs/cifar10/quick.yaml.
+  --data.source NAME      cifar10, an image folder, a CSV manifest or Parquet files.
+  --method CLASS          SimCLR, BYOL, DINO and others, or your module.Class.
+  --encoder NAME          resnet18, timm/NAME or a run; --adapter says what of it trains.
+  --partition CLASS       IID, LabelSkew and others; Natural makes a client of each site.
+  --partition.clients N   How many clients; --clients_per_round N of them train in a round.
+  --rounds N              With --local_epochs N, --batch_size N, --lr RATE and --seed N.
+  --devices N             GPUs or CPU processes; see --accelerator and --precision.
+  --out FOLDER            Where the run goes; --resume FOLDER goes on with one.
+
+--help-all lists every flag, and --method BYOL --help those of one class.
+
+The commands, each with its own --help:
+  train     Train an encoder across simulated clients.
+""" + "\n".join(
+    f"  {name:<10}{purpose}" for name, purpose in PURPOSES.items() if name not in ("server", "site")
+)
+
+_INTRODUCTION = """\
+usage: fedssl train [--config FILE]... [flags]
+
+Later files override earlier ones, and flags override files. While --data.source is demo,
+configs/demo.yaml lies beneath them all. Choose a class to see its flags: --method SimSiam --help.
+
+  --config FILE         A YAML file whose keys are these flags. Shipped ones are under configs/.
+  --callbacks+ CLASS    One more Lightning callback, as module.Class. A following
+                        --callbacks.NAME VALUE sets its argument."""
 
 
 def train(arguments: Sequence[str]) -> int:
     """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
     layers = read_arguments(arguments)
     asked = {name for name in ("h", "help", "help_all") if layers[-1].pop(name, None)}
-    chosen = [role for role in help.ROLES if role in layers[-1]]
+    chosen = [flag for flag in CLASS_FLAGS if flag in layers[-1]]
+    if asked and not chosen and "help_all" not in asked:
+        print(SHORT)
+        return 0
+    from fedssl.run.building import configure, make_run  # which loads torch, for seconds
+
+    config = configure(layers)
+    if not asked:
+        return make_run(config).train()
     if "help_all" in asked:
-        print(help.help_text(configure(layers)))
-    elif asked and chosen:
-        print(help.flags_of(chosen, configure(layers)))
-    elif asked:
-        print(help.SHORT)
+        print(_INTRODUCTION, config.help(config.sections), sep="\n\n")
     else:
-        from fedssl.run.building import make_run
-
-        return make_run(configure(layers)).train()
+        print(config.help(chosen))
     return 0
-
-
-def configure(layers: list[Layer]) -> "Config":
-    from fedssl.run import building  # which loads torch, for seconds
-
-    return building.configure(layers)

@@ -20,9 +20,8 @@ from fedssl.models.published import weights_file
 from fedssl.options.declaring import is_stand_in
 from fedssl.options.layers import Layer
 from fedssl.options.limits import SEEDS, annotations
-from fedssl.run.building import configure, make_parts, take_size_of_start
+from fedssl.run.building import configure, idle_flags, make_parts, take_size_of_start
 from fedssl.run.config import Config
-from fedssl.run.idle import idle_flags
 from fedssl.run.settings import classifier_of
 from fedssl.runtime.text import listed
 from fedssl.storage import code

@@ -17,22 +17,9 @@ Layer = dict[str, str]
 
 NO_VALUE = "\0"  # a flag that stands alone; no real argument can hold this character
 
-_GROUPS = {
-    "adapter",
-    "algorithm",
-    "classifier",
-    "compression",
-    "data",
-    "knn",
-    "method",
-    "partition",
-    "privacy",
-    "probe",
-    "rank",
-    "server",
-    "views",
-    "wandb",
-}
+# The flags that name a class. They and the other groups have flags beneath them.
+CLASS_FLAGS = ("method", "adapter", "partition", "algorithm", "server", "compression")
+_GROUPS = {*CLASS_FLAGS, "classifier", "data", "knn", "privacy", "probe", "rank", "views", "wandb"}
 _MAX_BYTES = 2**20
 _MAX_VALUES = 10_000
 _MAX_DEPTH = 20
@@ -55,15 +42,24 @@ def read_arguments(arguments: Sequence[str]) -> list[Layer]:
     return [*files, flags]
 
 
+def merged(layers: Sequence[Layer], starts: tuple[str, ...] = ("",)) -> Layer:
+    """The last text of each flag that has one of these starts."""
+    return {f: text for layer in layers for f, text in layer.items() if f.startswith(starts)}
+
+
+def is_set(layer: Layer, flag: str) -> bool:
+    """Whether it has a value there, other than any spelling of null."""
+    return layer.get(flag, "null").lower() not in ("null", "none")
+
+
 def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments that belong to no flag, and the others."""
     paths: list[str] = []
     flags: list[str] = []
     for before, argument in itertools.pairwise(["", *arguments]):
         is_value = before.startswith("--") and "=" not in before
-        (flags if is_value or argument.startswith("--") or argument == "-h" else paths).append(
-            argument
-        )
+        is_flag = argument.startswith("--") or argument == "-h"
+        (flags if is_flag or is_value else paths).append(argument)
     return paths, flags
 
 

@@ -2,44 +2,57 @@
 
 import argparse
 import copy
-import functools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache, lru_cache, partial
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedssl.errors import UsageError
-from fedssl.options.declaring import refuse_stand_in
+from fedssl.options.declaring import MAY_CHANGE, refuse_stand_in
 from fedssl.options.layers import NO_VALUE
 from fedssl.options.limits import annotations, check_fields
 
 Made = TypeVar("Made")
+Names = tuple[str, ...]
+
+_OTHER_SPELLINGS = {"none": "null", "inf": ".inf", "-inf": "-.inf", "0": "false", "1": "true"}
 
 
 class Section:
-    """The flags `--prefix.argument` of one class, or `--argument` where there is no prefix."""
+    """The flags `--prefix.argument` of one class, or `--argument` where there is no prefix.
 
-    def __init__(self, cls: type, prefix: str = "", skip: frozenset[str] = frozenset()) -> None:
+    Args:
+        skip: The arguments that are no flags.
+        bare: Those whose flags go without the prefix.
+    """
+
+    def __init__(self, cls: type, prefix: str = "", skip: Names = (), bare: Names = ()) -> None:
         self.cls, self.prefix = cls, prefix
-        self._parser = _Parser()
-        self.flags = self._parser.add_class_arguments(
-            cls, prefix or None, as_group=False, skip=set(skip), fail_untyped=False
-        )
-        self.required = self._parser.without_default
+        self._parser = ArgumentParser(exit_on_error=False, add_help=False, usage=argparse.SUPPRESS)
+        add = partial(self._parser.add_class_arguments, cls, as_group=False, fail_untyped=False)
+        self.flags = add(prefix or None, skip={*skip, *bare})
+        if bare:
+            self.flags = add(skip={*skip, *map(self.argument, self.flags)}) + self.flags
+        self.required = {action.dest for action in self._parser._actions if action.required}
+        for action in self._parser._actions:
+            action.required = False  # as flags are read one by one
         defaults = self._parser.get_defaults()
         self.defaults = {flag: defaults.get(flag) for flag in self.flags}
         # A site gets the same hundred flags with every message, and a sweep with every run.
-        self._converted = functools.lru_cache(1024)(self._convert)
+        self._converted = lru_cache(1024)(self._convert)
 
-    def marks(self, flag: str) -> tuple[Any, ...]:
-        """What `Annotated` says of the argument, here and in the classes above."""
-        marked = (hint for hint in self._hints(flag) if get_origin(hint) is Annotated)
-        return tuple(mark for hint in marked for mark in get_args(hint)[1:])
+    def may_change(self, flag: str) -> bool:
+        """Whether the argument is `Changeable`, here or in the classes above."""
+        return any(MAY_CHANGE in get_args(hint) for hint in self._hints(flag))
 
     def argument(self, flag: str) -> str:
         return flag.removeprefix(f"{self.prefix}.")
+
+    def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.argument(flag): given[flag] for flag in self.flags if flag in given}
 
     def convert(self, flag: str, text: str) -> Any:
         """The value of the declared type that the text spells."""
@@ -54,12 +67,9 @@ class Section:
         for spelling in _spellings(text):
             try:
                 value = self._parser.parse_args([f"--{flag}={spelling}"], defaults=False)[flag]
-                # YAML would read 010 as eight, and 1:30 as ninety.
-                return (
-                    type(value)(spelling.replace(".inf", "inf"))
-                    if type(value) in (int, float)
-                    else value
-                )
+                if type(value) in (int, float):  # YAML would read 010 as eight, and 1:30 as ninety
+                    return type(value)(spelling.replace(".inf", "inf"))
+                return value
             except (ArgumentError, ValueError):
                 continue
         raise UsageError(f"--{flag} cannot be {text!r}: give {self._wanted(flag)}")
@@ -74,14 +84,11 @@ class Section:
     def _wanted(self, flag: str) -> str:
         hint = next(self._hints(flag), type(self.defaults[flag]))
         hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
-        return f"a value of type {hint.__name__ if isinstance(hint, type) else hint}".replace(
-            "typing.", ""
-        )
+        name = hint.__name__ if isinstance(hint, type) else str(hint)
+        return f"a value of type {name.replace('typing.', '')}"
 
 
-@functools.cache
-def section(cls: type, prefix: str = "", skip: frozenset[str] = frozenset()) -> Section:
-    return Section(cls, prefix, skip)
+section = cache(Section)
 
 
 def filled(cls: type[Made], settings: Mapping[str, Any], origin: str) -> Made:
@@ -100,24 +107,6 @@ def filled(cls: type[Made], settings: Mapping[str, Any], origin: str) -> Made:
     return made
 
 
-class _Parser(ArgumentParser):
-    """Requires nothing, as flags are read one by one."""
-
-    def __init__(self, **options: Any) -> None:
-        self.without_default: set[str] = set()
-        quiet: dict[str, Any] = {
-            "exit_on_error": False,
-            "add_help": False,
-            "usage": argparse.SUPPRESS,
-        }
-        super().__init__(**quiet | options)
-
-    def add_argument(self, *names: str, **options: Any) -> Any:
-        if options.pop("required", False):
-            self.without_default.add(names[0].removeprefix("--"))
-        return super().add_argument(*names, **options)
-
-
 def _spellings(text: str) -> Iterator[str]:
     """The text, then what a sweep agent or a person may have meant by it."""
     if text == "None":
@@ -125,9 +114,7 @@ def _spellings(text: str) -> Iterator[str]:
     yield text
     lower = text.strip().lower()
     yield lower
-    yield {"none": "null", "inf": ".inf", "-inf": "-.inf", "0": "false", "1": "true"}.get(
-        lower, lower
-    )
+    yield _OTHER_SPELLINGS.get(lower, lower)
     with suppress(ValueError):
         number = float(text)
         yield str(int(number)) if number.is_integer() else repr(number)

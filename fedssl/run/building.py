@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -15,33 +15,39 @@ from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.models.encoders import patch_size
 from fedssl.models.export import is_described
-from fedssl.options.layers import NO_VALUE, Layer, read_file, shipped_config
+from fedssl.options.effect import switched_off_by
+from fedssl.options.layers import NO_VALUE, Layer, is_set, merged, read_file, shipped_config
 from fedssl.options.limits import SEEDS
 from fedssl.run.candidates import chosen
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
-from fedssl.run.idle import idle_flags
 from fedssl.run.run import Run
 from fedssl.run.settings import classifier_of
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
+from fedssl.runtime.text import listed
 from fedssl.storage import RunFolder
+from fedssl.storage.migrations import is_stored
 
 _NOT_INHERITED = {"stop_after", *(field.name for field in dataclasses.fields(Hardware))}
+_OF_A_FEDERATION = (
+    *("algorithm", "compression", "secure_", "fault", "drop_nonfinite", "one_batch"),
+    *("parallel", "method.user_", "classifier.alone"),
+)
 
 
 def configure(layers: list[Layer]) -> Config:
     """The user's files and flags, over the resumed run's options or else the demo's recipe."""
-    merged = {flag: text for layer in layers for flag, text in layer.items()}
-    resume = merged.get("resume", "null")
+    given = merged(layers)
+    resume = given.get("resume", "null")
     if resume in ("null", "None", NO_VALUE):
-        is_demo = merged.get("data.source", "demo") == "demo"
+        is_demo = given.get("data.source", "demo") == "demo"
         recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
-        if merged.get("classifier.epsilon", "null") != "null":
+        if is_set(given, "classifier.epsilon"):
             recipe = recipe | {f"data.{name}": text for name, text in WHOLE.items()}
         if (config := Config([recipe, *layers])).origin.is_trained:
             recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
-            config = Config([recipe | _for_trained_encoder(merged, config), *layers])
+            config = Config([recipe | _for_trained_encoder(given, config), *layers])
         return config
     if not (folder := RunFolder(resume)).config.is_file():
         raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
@@ -70,12 +76,11 @@ def make_run(
     started = time.monotonic()
     Workspace(config)
     SEEDS.check("seed", config["seed"])
-    list(idle_flags(config))  # a refusal, before the candidates are tried
     config = chosen(config, configure, _make_trial)
     measures = [classifier_of(config)] if only_classifier else measures
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
-        config.remarks = list(idle_flags(config))
+        config.remarks = list(idle_flags(config))  # now that the method has filled in its own
         if parts["privacy"] and config["centralized"]:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
         for name in ("probe", "knn", "classifier", "rank"):
@@ -100,6 +105,26 @@ def make_parts(config: Config) -> dict[str, Any]:
     names = ("method", "partition", "algorithm", "server", "compression", "views")
     parts = {name: config.make(name) for name in names}
     return parts | {"privacy": config.make("privacy") if config.is_changed("privacy") else None}
+
+
+def idle_flags(config: Config) -> Iterator[str]:
+    """A line for each flag of a file that does nothing. One that was typed is refused, unless its
+    switch was typed too, as in a sweep over both."""
+    layers, values = config.layers, config.values()
+    typed = layers[-1] if layers and not is_stored(layers[-1]) else {}
+    if config.make("run").resume:
+        return
+    given = {flag for layer in layers if not is_stored(layer) for flag in layer}
+    if values["centralized"]:
+        if dropped := sorted(flag for flag in given if flag.startswith(_OF_A_FEDERATION)):
+            yield f"--centralized has no clients, and drops --{listed(dropped, 20)}."
+        return
+    for flag in sorted(given & values.keys()):
+        if switch := switched_off_by(flag, values):
+            line = f"--{flag} does nothing with --{switch} {values.get(switch)}"
+            if flag in typed and switch not in typed:
+                raise UsageError(f"{line}: change that, or drop it")
+            yield f"{line}."
 
 
 def take_size_of_start(config: Config) -> None:

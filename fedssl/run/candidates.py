@@ -15,12 +15,10 @@ from fedssl.options.layers import Layer
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.settings import classifier_of
-from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
 
-Configure = Callable[[list[Layer]], Config]
 # Only the labelled images are read, and nothing trains.
 _FOR_A_TRIAL = {"adapter": "Frozen", "data.unlabelled": "2", "classifier.self_training": "0"}
 _FOR_A_TRIAL |= {"classifier.steps": "0", "data.keep": "1", "participation": "1"}
@@ -32,7 +30,7 @@ CHANGED_SITES = "a site came or went while --candidates were tried: start the ru
 
 def chosen(
     config: Config,
-    configure: Configure,
+    configure: Callable[[list[Layer]], Config],
     make: Callable[[Config], Federated],
     census: Census | None = None,
 ) -> Config:
@@ -49,8 +47,9 @@ def chosen(
         own = layers_with(config, candidate)
         values = configure(own).values()
         layers.setdefault(" ".join(f"--{flag} {values[flag]}" for flag in candidate), own)
+    first = next(iter(layers.values()))
     if len(layers) == 1 or config.is_changed("privacy") or config["classifier.epsilon"]:
-        return configure(next(iter(layers.values())))  # the choice would be outside the budget
+        return configure(first)  # the choice would be outside the budget
     losses, factors = {}, {}
     for name, own in layers.items():
         with seeded(config["seed"], "constructors"):
@@ -60,15 +59,14 @@ def chosen(
         factors[name] = _AFTER_ADAPTING if adapts else 1
         if math.isnan(loss):
             print("There are no labels to choose among --candidates by, so the first is taken.")
-            return configure(next(iter(layers.values())))
+            return configure(first)
     hoped = {name: loss * factors[name] for name, loss in losses.items()}
     ranking = sorted(layers, key=hoped.__getitem__)
     table = [["candidate", "left-out loss", "expected after training"]]
     table += [[name, f"{losses[name]:.3f}", f"{hoped[name]:.3f}"] for name in ranking]
     table = [row[: 1 + len(set(factors.values()))] for row in table]
-    with quiet_lightning():
-        if config.make("hardware").is_first_rank():
-            print(f"The labels choose the first of these:\n{render(table)}", flush=True)
+    if config.make("hardware").is_first_rank():
+        print(f"The labels choose the first of these:\n{render(table)}", flush=True)
     return configure(layers[ranking[0]])
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -19,25 +19,17 @@ from fedssl.models.adapters import Full
 from fedssl.models.export import is_exported
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name, names_weights
-from fedssl.options.declaring import (
-    MAY_CHANGE,
-    Configurable,
-    is_stand_in,
-    plain,
-    refuse_stand_in,
-    stand_in,
-)
-from fedssl.options.layers import Layer, read_entries
+from fedssl.options.declaring import Configurable, is_stand_in, plain, refuse_stand_in, stand_in
+from fedssl.options.layers import Layer, is_set, read_entries
 from fedssl.options.sections import Section, section
 from fedssl.run.hardware import Hardware
 from fedssl.run.options import RunOptions
 from fedssl.run.roles import CALLBACK, ROLES
-from fedssl.run.switching import lost_in_switch
 from fedssl.run.tracking import Tracking
 from fedssl.storage.migrations import as_flags
 
-_PARTS = frozenset([*ROLES, "data", "views", "privacy", "client_folder", "clients", "elsewhere"])
-_AS_THE_PROBE = frozenset(["every", "labels", "hidden_labels"])
+_PARTS = (*ROLES, "data", "views", "privacy", "client_folder", "clients", "elsewhere")
+_AS_THE_PROBE = ("every", "labels", "hidden_labels")
 # A layer that sets the first cancels an earlier layer's others, which would hide or contradict it.
 _CANCELS = {
     "local_epochs": ["local_steps"],
@@ -59,7 +51,7 @@ class Config:
         self._texts: Layer = {}
         self._callbacks: list[Layer] = []
         self._python_callbacks: list[dict[str, Any]] = []
-        self._objects: list[str] = []
+        self.python_objects: list[str] = []
         # The encoder is made from these in place of its flags, which still tell where it came from.
         self.stand_ins: dict[str, Any] = {}
         self.remarks: list[str] = []
@@ -81,17 +73,14 @@ class Config:
         config.sections = _sections(config.classes)
         for name, made in objects.items():
             config.given |= _changed(config.sections[name], made)
-            if type(made) is not config.sections[name][0].cls:
-                config.note_object(type(made).__name__)
+            if type(made) is not config.sections[name].cls:
+                config.python_objects.append(type(made).__name__)
         config._python_callbacks = list(map(_entry_for, callbacks))
         return config
 
     def give(self, layer: Layer) -> None:
         """Give values to flags of the classes that are chosen."""
-        self.given |= _convert(layer, self._parts())
-
-    def note_object(self, description: str) -> None:
-        self._objects.append(description)
+        self.given |= _convert(layer, self.sections.values())
 
     def __getitem__(self, flag: str) -> Any:
         return self.values()[flag]
@@ -112,32 +101,27 @@ class Config:
 
     def make(self, name: str, **more: Any) -> Any:
         """The object that a group of flags describes."""
-        sections = self.sections[name]
+        part = self.sections[name]
         # Only then, as a user's method need not take one.
         if name == "method" and self.classes["adapter"] is not Full:
             if "adapter" not in section(self.classes[name]).flags:
                 raise UsageError(_unknown("adapter", {}))
             more["adapter"] = self.make("adapter")
-        made = _instantiate(sections, self.given | self.stand_ins, more)
+        made = _instantiate(part, self.given | self.stand_ins, more)
         # A subclass may fill in its parents' arguments, and the stored config must say so.
-        for flag, value in _changed(sections, made).items():
+        for flag, value in _changed(part, made).items():
             if not is_stand_in(value):
                 self.given.setdefault(flag, value)
         return made
 
-    def may_change(self, flag: str) -> bool:
-        """Whether a resumed run may give it another value."""
-        return flag in self.changeable()
-
     def changeable(self) -> set[str]:
-        return {
-            "callbacks",
-            *(f for p in self._parts() for f in p.flags if MAY_CHANGE in p.marks(f)),
-        }
+        """The flags to which a resumed run may give another value."""
+        flags = (f for part in self.sections.values() for f in part.flags if part.may_change(f))
+        return {"callbacks", *flags}
 
     def defaults(self) -> dict[str, Any]:
         """Which is also what a stored run did about each option that it does not name."""
-        return {flag: plain(v) for part in self._parts() for flag, v in part.defaults.items()}
+        return {f: plain(v) for part in self.sections.values() for f, v in part.defaults.items()}
 
     def dropped(self) -> list[str]:
         """A line for each setting that a switch of class took away, and that was not set again."""
@@ -154,58 +138,63 @@ class Config:
 
     def arguments(self, name: str) -> dict[str, Any]:
         """What `make` would give the group's class."""
-        return _arguments(self.sections[name], self.given)
+        return self.sections[name].arguments(self.given)
 
     def levels(self) -> Levels:
         return Levels.parse(*(self[f"data.{key}"] for key in ("channels", "range", "fit", "alpha")))
 
     def is_changed(self, name: str) -> bool:
         """Whether any flag of a group differs from its default."""
-        defaults = {flag: v for part in self.sections[name] for flag, v in part.defaults.items()}
+        defaults = self.sections[name].defaults
         return any(self.given.get(flag, default) != default for flag, default in defaults.items())
 
     def make_callbacks(self) -> list[Any]:
-        return [_instantiate([part], given, {}) for part, given, _ in self._callback_settings()]
+        return [_instantiate(part, given, {}) for part, given, _ in self._callback_settings()]
 
     def values(self) -> dict[str, Any]:
         """All options as plain data, under their flags' names."""
         values: dict[str, Any] = {}
-        for name, sections in self.sections.items():
+        for name, part in self.sections.items():
             if name in ROLES:
                 values[name] = ROLES[name].name_of(self.classes[name])
-            for part in sections:
-                chosen = {flag: self.given.get(flag, part.defaults[flag]) for flag in part.flags}
-                values |= _plain(chosen, self._texts)
+            chosen = {flag: self.given.get(flag, part.defaults[flag]) for flag in part.flags}
+            values |= _plain(chosen, self._texts)
         values["callbacks"] = self._python_callbacks + [
             {"class_path": CALLBACK.name_of(part.cls)}
             | {part.argument(flag): value for flag, value in _plain(given, texts).items()}
             for part, given, texts in self._callback_settings()
         ]
-        if self._objects:
-            values[_OBJECTS] = stand_in(", ".join(self._objects))
+        if self.python_objects:
+            values[_OBJECTS] = stand_in(", ".join(self.python_objects))
         return {flag: value for flag, value in values.items() if flag not in ("out", "resume")}
 
     def nested(self) -> dict[str, Any]:
         """The same, grouped as in a config file."""
         values = self.values()
-        tree = {
-            flag: value for flag, value in values.items() if "." not in flag and flag not in ROLES
-        }
+        tree = {flag: v for flag, v in values.items() if "." not in flag and flag not in ROLES}
         for flag, value in values.items():
             group, _, name = flag.partition(".")
             if name or group in ROLES:
                 tree.setdefault(group, {})[name or "class_path"] = value
         return tree
 
-    def _parts(self) -> list[Section]:
-        return [part for group in self.sections.values() for part in group]
+    def help(self, groups: Iterable[str]) -> str:
+        """Each group's flags, and for a class the others that can be chosen."""
+        texts = []
+        for name in groups:
+            heading = f"{name}:"
+            if name in ROLES:
+                choices = ", ".join([*ROLES[name].built_in, "module.Class"])
+                heading = f"{name}, for {self[name]}:\n  --{name} CLASS\n{' ' * 24}{choices}"
+            texts.append(f"{heading}\n{self.sections[name].help().rstrip()}")
+        return "\n\n".join(texts)
 
     def _apply(self, layer: Layer) -> None:
         refuse_stand_in("", layer.get(_OBJECTS, ""))
         for flag in ROLES.keys() & layer.keys():
             self._switch(flag, ROLES[flag].find(layer.pop(flag)))
         for flag in _CANCELS.keys() & layer.keys():
-            for other in _CANCELS[flag] if layer[flag] not in ("null", "None") else ():
+            for other in _CANCELS[flag] if is_set(layer, flag) else ():
                 self._texts.pop(other, None)
         for flag, text in layer.items():
             if flag.startswith("callbacks"):
@@ -215,7 +204,7 @@ class Config:
 
     def _switch(self, flag: str, cls: type) -> None:
         old, self.classes[flag] = self.classes[flag], cls
-        for lost in lost_in_switch(ROLES[flag], old, cls):
+        for lost in ROLES[flag].lost_in_switch(old, cls):
             if lost in self._texts:
                 self._dropped[lost] = self._texts.pop(lost), old.__name__
 
@@ -239,41 +228,34 @@ class Config:
         return settings
 
 
-def _sections(classes: dict[str, type]) -> dict[str, list[Section]]:
-    own = section(classes["method"], "method", frozenset([*Method.other_flags, "adapter"]))
-    plain = section(classes["method"], "", frozenset(["adapter", *map(own.argument, own.flags)]))
+def _sections(classes: dict[str, type]) -> dict[str, Section]:
     return {
-        "run": [section(RunOptions)],
-        "hardware": [section(Hardware)],
-        "federation": [section(Federation, "", _PARTS)],
-        "method": [plain, own],
-        "adapter": [section(classes["adapter"], "adapter")],
-        "data": [section(ImageData, "data")],
-        "views": [section(Views, "views")],
-        **{role: [section(classes[role], role)] for role in ("partition", "algorithm", "server")},
-        "compression": [section(classes["compression"], "compression")],
-        "privacy": [section(Privacy, "privacy")],
-        "probe": [section(LinearProbe, "probe", frozenset(["every"]))],
-        "knn": [section(KNN, "knn", _AS_THE_PROBE)],
-        "classifier": [section(FederatedClassifier, "classifier", _AS_THE_PROBE)],
-        "rank": [section(EffectiveRank, "rank", frozenset(["every"]))],
-        "wandb": [section(Tracking, "wandb")],
+        "run": section(RunOptions),
+        "hardware": section(Hardware),
+        "federation": section(Federation, "", _PARTS),
+        "method": section(classes["method"], "method", ("adapter",), tuple(Method.other_flags)),
+        "adapter": section(classes["adapter"], "adapter"),
+        "data": section(ImageData, "data"),
+        "views": section(Views, "views"),
+        **{role: section(classes[role], role) for role in ("partition", "algorithm", "server")},
+        "compression": section(classes["compression"], "compression"),
+        "privacy": section(Privacy, "privacy"),
+        "probe": section(LinearProbe, "probe", ("every",)),
+        "knn": section(KNN, "knn", _AS_THE_PROBE),
+        "classifier": section(FederatedClassifier, "classifier", _AS_THE_PROBE),
+        "rank": section(EffectiveRank, "rank", ("every",)),
+        "wandb": section(Tracking, "wandb"),
     }
 
 
-def _changed(sections: list[Section], made: Any) -> dict[str, Any]:
+def _changed(part: Section, made: Any) -> dict[str, Any]:
     """The flags for which the object was made with another value than the default."""
     if dataclasses.is_dataclass(made) and not isinstance(made, Configurable):
         arguments = {f.name: plain(getattr(made, f.name)) for f in dataclasses.fields(made)}
     else:
         arguments = getattr(made, "made_with", {})
-    return {
-        flag: arguments[name]
-        for part in sections
-        for flag in part.flags
-        if (name := part.argument(flag)) in arguments
-        and arguments[name] != plain(part.defaults[flag])
-    }
+    known = {f: arguments[part.argument(f)] for f in part.flags if part.argument(f) in arguments}
+    return {flag: value for flag, value in known.items() if value != plain(part.defaults[flag])}
 
 
 def _entry_for(callback: object) -> dict[str, Any]:
@@ -281,10 +263,10 @@ def _entry_for(callback: object) -> dict[str, Any]:
     cls: type = type(callback)
     if not isinstance(callback, Configurable):
         return {"class_path": stand_in(cls.__name__)}
-    return {"class_path": CALLBACK.name_of(cls)} | _changed([section(cls)], callback)
+    return {"class_path": CALLBACK.name_of(cls)} | _changed(section(cls), callback)
 
 
-def _convert(texts: Layer, sections: list[Section]) -> dict[str, Any]:
+def _convert(texts: Layer, sections: Iterable[Section]) -> dict[str, Any]:
     owners = {flag: part for part in sections for flag in part.flags}
     for flag in texts:
         if flag not in owners:
@@ -307,17 +289,12 @@ def _unknown(flag: str, owners: dict[str, Section]) -> str:
     return f"unknown option --{flag}{scope}; {remedy}"
 
 
-def _arguments(sections: list[Section], given: dict[str, Any]) -> dict[str, Any]:
-    return {s.argument(f): given[f] for s in sections for f in s.flags if f in given}
-
-
-def _instantiate(sections: list[Section], given: dict[str, Any], more: dict[str, Any]) -> Any:
-    cls = sections[0].cls
-    for part in sections:
-        if missing := part.required - given.keys():
-            raise UsageError(f"{cls.__name__} needs --{min(missing)}: give it a value")
+def _instantiate(part: Section, given: dict[str, Any], more: dict[str, Any]) -> Any:
+    cls = part.cls
+    if missing := part.required - given.keys():
+        raise UsageError(f"{cls.__name__} needs --{min(missing)}: give it a value")
     try:
-        return cls(**_arguments(sections, given) | more)
+        return cls(**part.arguments(given) | more)
     except UsageError:
         raise
     except (ValueError, MisconfigurationException) as error:

@@ -68,7 +68,7 @@ def lost_rows(folder: RunFolder, done: int | None) -> Iterator[str]:
 
 def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) -> Iterator[str]:
     """Each headline metric's first and last value, and what went wrong."""
-    table = folder.metrics
+    table, rows = folder.metrics, folder.metrics.read()
     sites = read_sites(folder.site_table)
     yield ""
     yield from verdict(table.latest, sites)
@@ -78,7 +78,7 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
     first = headline(table.first)
     for label, latest in headline(table.latest).items():
         yield f"  {label:<11}{first[label]:>7} -> {latest}"
-    if dropped := sum(row.get("train/dropped", 0) for row in table.read()):
+    if dropped := sum(row.get("train/dropped", 0) for row in rows):
         yield f"  Updates that were dropped as not finite: {dropped:.0f}"
     if (evaluated := table.latest_round.get("rank/effective", done)) != done:
         yield f"  The last evaluation was at round {evaluated}."
@@ -87,7 +87,7 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
     if sites:
         yield f"Test scores at each site, with 95% intervals:\n{render(sites_in_words(sites))}"
     yield from about_best(folder.read_choice(), done)
-    yield from symptoms(table.read())
+    yield from symptoms(rows)
 
 
 def describe_data(data: DataFacts, source: str) -> Iterator[str]:

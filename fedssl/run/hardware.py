@@ -1,13 +1,17 @@
 """Where a run trains: the devices, the machines, and whoever launched the processes."""
 
+import ctypes
 import os
+import platform
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -19,14 +23,15 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Count, Range, check_fields
-from fedssl.run.allocator import keep_freed_memory
 from fedssl.run.options import seconds_in
+from fedssl.runtime.quiet import quiet_lightning
 from fedssl.site.precision import precision_plugin
 from fedssl.site.trainers import OneProcessGroup, leave_signals_alone
 from fedssl.storage.checkpoints import AtomicCheckpointIO
 
 _MAX_DEVICES = 256
 _MAX_TIMEOUT_S = 365 * 86_400
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +88,8 @@ class Hardware:
         """Known before the processes meet. It also checks that this hardware can be had."""
         _, _, processes = _launcher()
         try:
-            trainer = self.make_trainer("32", logger=False)
+            with quiet_lightning():
+                trainer = self.make_trainer("32", logger=False)
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise UsageError(f"--devices {self.devices} cannot be used: {error}") from error
         if processes > 1 and trainer.num_devices * trainer.num_nodes != processes:
@@ -120,6 +126,28 @@ class Hardware:
             **options,
         )
         return leave_signals_alone(trainer)
+
+    def rehearse(self, model: LightningModule, rounds: int, after_round: Callable) -> None:
+        """Train, with nothing shown or kept."""
+        with quiet_lightning():
+            self.make_trainer(
+                "32",
+                max_epochs=rounds,
+                callbacks=[LambdaCallback(on_train_epoch_end=after_round)],
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+            ).fit(model)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each step's activations back to the kernel, which must zero them anew for the
+    next. That is about 7% of a small network's time on a CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def _launcher() -> tuple[ClusterEnvironment, int, int]:

@@ -1,6 +1,7 @@
 """From the name of a class to the class. There is no registry to edit."""
 
 import importlib
+import inspect
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from fedssl.data import partitions
 from fedssl.errors import UsageError
 from fedssl.models import adapters
 from fedssl.options.declaring import refuse_stand_in
+from fedssl.options.sections import section
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,24 @@ class Role:
         is_built_in = self.built_in.get(cls.__name__) is cls
         return cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
 
+    def lost_in_switch(self, old: type, new: type) -> list[str]:
+        """The flags of the old class that do not pass to the new one.
+
+        Those of the base always pass. A shipped class otherwise starts from its own defaults, and
+        a user's subclass keeps what its shipped ancestor would keep, so that it is compared with
+        that ancestor on equal terms.
+        """
+        if old is new:
+            return []
+        shared = tuple(name for base in self.base.__mro__ for name in _own_keywords(base))
+        before, after = (section(cls, self.flag, shared).defaults for cls in (old, new))
+        if _shipped_ancestor(old) is not _shipped_ancestor(new):
+            return list(before)
+        common = section(next(c for c in new.__mro__ if issubclass(old, c)), self.flag, shared)
+        # An argument that is declared again with another default is the new class's own.
+        kept = {flag for flag in common.flags if flag in after and after[flag] == before.get(flag)}
+        return [flag for flag in before if flag not in kept]
+
     def _import(self, path: str) -> type:
         if str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))
@@ -68,6 +88,16 @@ class Role:
 
     def _fits(self, cls: object) -> bool:
         return isinstance(cls, type) and issubclass(cls, self.base)
+
+
+def _own_keywords(cls: type) -> list[str]:
+    if not cls.__module__.startswith("fedssl.") or "__init__" not in vars(cls):
+        return []
+    return inspect.getfullargspec(inspect.unwrap(vars(cls)["__init__"])).kwonlyargs
+
+
+def _shipped_ancestor(cls: type) -> type:
+    return next(base for base in cls.__mro__ if base.__module__.startswith("fedssl."))
 
 
 ROLES = {

@@ -28,14 +28,12 @@ from fedssl.data.stored_split import write_split
 from fedssl.errors import Diverged, UsageError
 from fedssl.federation import Federated, Pooled
 from fedssl.methods import Method
-from fedssl.methods.momentum import MomentumMethod
 from fedssl.run import describe
-from fedssl.run.budget import rounds_for
 from fedssl.run.config import Config
 from fedssl.run.ending import in_one_line, publish_report
 from fedssl.run.provenance import provenance
 from fedssl.run.resume import check_resumable
-from fedssl.run.settings import config_of, settle, usual_measures
+from fedssl.run.settings import config_of, rounds_for, settle, usual_measures
 from fedssl.run.tracking import Tracking
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.products import quick_products
@@ -80,6 +78,7 @@ class Run:
         if isinstance(model, Method) and not model.adapter.trains:
             raise UsageError("--adapter Frozen leaves --centralized nothing to train: drop one")
         self.model, self.pooled, self.experiment = model, pooled, experiment
+        self.method = model.method if isinstance(model, Federated) else model
         self.config = config or config_of(model, pooled, measures, callbacks, wandb, options)
         if budget := self.config.make("run").image_budget:
             self.config.given["rounds"] = rounds_for(budget, experiment)
@@ -97,12 +96,14 @@ class Run:
             *(FiniteWeights(), *([PooledRounds()] if pooled else [])),
             *(*measures, *callbacks, KnownMonitors(), MeasureOnEarlyStop()),
         ]
-        self.callbacks += [*self._writers()]
+        made = (each for each in self.callbacks if isinstance(each, FederatedClassifier))
+        self.classifiers = [each for each in made if each.applies_to(experiment)]
+        self.callbacks += self._writers()
         for callback in self.callbacks:
             if isinstance(callback, Measure):
                 callback.every = callback.every or self.options.eval_every
         spent = Spent(self.folder.ledger)
-        for classifier in self.classifiers():
+        for classifier in self.classifiers:
             classifier.choices(experiment)  # or a refusal, before any training
             classifier.spent = spent
         if isinstance(model, Federated):
@@ -111,8 +112,7 @@ class Run:
                 model.account.check_budget(self.options.rounds)
                 if model.account.privacy.seed is None:  # or a repeated round has the same noise
                     self.callbacks.append(Ledger(spent, model.account))
-        method = model.method if isinstance(model, Federated) else model
-        settle(self.config, method, experiment, self.workspace.hardware.device_type)
+        settle(self.config, self.method, experiment, self.workspace.hardware.device_type)
 
     def fit(self) -> dict[str, Any]:
         """Train, and return what `summary.json` holds. Ranks after the first get nothing.
@@ -129,6 +129,7 @@ class Run:
     def train(self) -> int:
         """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
         options, folder, is_first = self.options, self.folder, self.workspace.is_first
+        tracking = self.workspace.tracking
         identity: dict[str, Any] = {"config": self.config.values(), **self.experiment.identity()}
         with ExitStack() as stack:
             stack.enter_context(quiet_lightning())
@@ -142,15 +143,13 @@ class Run:
                 self._say(f"All {done} rounds of {folder.path} are done. Raise --rounds to go on.")
                 return 0
             logger, callbacks = RoundLogger(str(folder.path)), list(self.callbacks)
+            facts = {"data_fingerprint": identity["data_fingerprint"]}
             if is_first:
-                logger.experiment = stack.enter_context(
-                    self.workspace.tracking.started(
-                        folder.path, identity["config"], identity["wandb_id"]
-                    )
-                )
+                tracked = tracking.started(folder.path, identity["config"], identity["wandb_id"])
+                logger.experiment = stack.enter_context(tracked)
                 identity["wandb_id"] = logger.experiment.id
                 folder.metrics.cut_back(-1 if done is None else done)
-                if done is not None and not self.classifiers():
+                if done is not None and not self.classifiers:
                     self._say(*folder.set_classifier_aside(done))
                 self._say(*describe.start(self.model, self.experiment, self.config, self.workspace))
                 self._say(*describe.lost_rows(folder, done))
@@ -159,12 +158,9 @@ class Run:
                 folder.write_config(self.config.nested())
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
                 callbacks.append(Recorder(logger, folder.metrics))
-            stop_time = self.started + options.stop_seconds
-            facts = {"data_fingerprint": identity["data_fingerprint"]}
-            if is_first:
-                objects = [self.model, *self.callbacks]
                 facts["wandb_mode"] = self.workspace.wandb_mode
-                facts |= provenance(self.config, objects, folder, done or 0, self._say)
+                facts |= provenance(self.config, [self.model, *self.callbacks], folder, done or 0)
+            stop_time = self.started + options.stop_seconds
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
             saver.loses_no_round = any(isinstance(each, Ledger) for each in callbacks)
             status = self._fit(callbacks, saver, logger, resuming=done is not None)
@@ -172,11 +168,9 @@ class Run:
                 # After a signal there may be only seconds left, and after a shortage no room.
                 is_calm = status <= 1 and not shortage(self.failure)
                 if options.report and is_calm and saver.saved_round is not None:
-                    publish_report(
-                        folder, logger, self.workspace.tracking.shows(self.config["data.source"])
-                    )
+                    publish_report(folder, logger, tracking.shows(self.config["data.source"]))
                 is_done = not status and (saver.saved_round == options.rounds or saver.stopped_by)
-                if is_done and self.workspace.tracking.artifact:
+                if is_done and tracking.artifact:
                     name = f"encoder-{logger.experiment.id}"
                     logger.experiment.log_artifact(folder.encoder, name, "model")
                 logger.experiment.finish(exit_code=status)
@@ -191,19 +185,15 @@ class Run:
         # A launcher kills all ranks when one fails, so only the first, which ends last, may.
         return status if is_first else 0
 
-    def classifiers(self) -> list[FederatedClassifier]:
-        made = (each for each in self.callbacks if isinstance(each, FederatedClassifier))
-        return [each for each in made if each.applies_to(self.experiment)]
-
     def _writers(self) -> Iterator[Callback]:
         """Of the files that come from an evaluation."""
         model, metric = self.model, self.options.keep_best
         if isinstance(model, Federated):
             # The choice of a round would tell of the validation images, outside the budget.
-            is_private = model.privacy or any(each.is_private for each in self.classifiers())
+            is_private = model.privacy or any(each.is_private for each in self.classifiers)
             metric = None if is_private and metric == "auto" else metric
-            if (classifiers := self.classifiers()) and SiteTable.suits(model, classifiers[0]):
-                yield SiteTable(model, classifiers[0], self.folder)
+            if self.classifiers and SiteTable.suits(model, self.classifiers[0]):
+                yield SiteTable(model, self.classifiers[0], self.folder)
         yield ModelFiles(self.folder, metric)
 
     def _find_start(self, identity: dict[str, Any]) -> tuple[int | None, str | None]:
@@ -211,29 +201,17 @@ class Run:
         checkpoint = self.folder.read_checkpoint() if self.options.resume else None
         if checkpoint is None:
             return None, None
-        needs_horizon = isinstance(self.model, Federated) and self.model.algorithm.needs_horizon
-        method = self.model.method if isinstance(self.model, Federated) else self.model
-        limits = self.options.stop_round, needs_horizon, bool(method.per_image)
-        algorithm = self.model.algorithm if isinstance(self.model, Federated) else None
-        same = [("algorithm.reset_absent", getattr(algorithm, "reset_absent", None))]
-        if (
-            isinstance(method, MomentumMethod)
-            and method.target_state == method.default_target_state
-        ):
-            same.append(("method.target_state", None))
         if checkpoint["data_fingerprint"] != identity["data_fingerprint"]:
             self._check_own_split()
-        self._say(*check_resumable(checkpoint, identity, *limits, same, self.config))
+        algorithm = self.model.algorithm if isinstance(self.model, Federated) else None
+        self._say(*check_resumable(checkpoint, identity, self.config, self.method, algorithm))
         return checkpoint["round"], checkpoint["wandb_id"]
 
     def _check_own_split(self) -> None:
         """Flags bring the run's split with them, but a script has made its data by now."""
         data = self.experiment.data
-        if (
-            isinstance(data, ImageData)
-            and not data.made_with["split"]
-            and not self.folder.split.exists()
-        ):
+        made_its_own = isinstance(data, ImageData) and not data.made_with["split"]
+        if made_its_own and not self.folder.split.exists():
             raise UsageError(
                 f"{self.folder.path} began with another split: give ImageData "
                 f"split={str(self.folder.path)!r}, or point it at the original images"

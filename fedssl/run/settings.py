@@ -17,6 +17,7 @@ from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
 from fedssl.site.precision import resolve_precision
 
+_SOURCES = ("data.source", "data.public_source", "data.proxy", "data.split")
 _WITH_FLAGS = {
     callbacks.LinearProbe: "probe",
     callbacks.KNN: "knn",
@@ -40,8 +41,8 @@ def config_of(
     config = Config.describing({k: made for k, made in objects.items() if made is not None}, more)
     for kind in map(type, measures or ()):
         if not kind.__module__.startswith("fedssl."):
-            config.note_object(kind.__name__)
-    known = [flag for group in ("run", "hardware") for flag in config.sections[group][0].flags]
+            config.python_objects.append(kind.__name__)
+    known = [flag for group in ("run", "hardware") for flag in config.sections[group].flags]
     known = [*(flag for flag in known if flag != "centralized"), *["precision"] * bool(pooled)]
     for name in options.keys() - known:
         close = difflib.get_close_matches(name, known, n=1)
@@ -54,11 +55,9 @@ def config_of(
     config.give({name: str(value) for name, value in options.items()})
     if pooled:
         made = pooled.made_with
-        config.given |= {
-            "centralized": True,
-            **{k: made[k] for k in ("batch_size", "seed", "compile")},
-        }
-        config.note_object(f"Pooled(images_per_epoch={made['images_per_epoch']})")
+        config.given |= {name: made[name] for name in ("batch_size", "seed", "compile")}
+        config.given["centralized"] = True
+        config.python_objects.append(f"Pooled(images_per_epoch={made['images_per_epoch']})")
     return config
 
 
@@ -75,6 +74,25 @@ def usual_measures(config: Config) -> list[Callback]:
         *(config.make("rank"), callbacks.TemperatureDynamics(), callbacks.TargetProgress()),
         *(callbacks.MutualInformation(), callbacks.Geometry(), callbacks.Spectrum()),
     ]
+
+
+def rounds_for(budget: int, experiment: Federated | Pooled) -> int:
+    """From the images of a mean round, because schedules must know the last round in advance."""
+    if isinstance(experiment, Pooled):
+        images = float(experiment.images_per_epoch or sum(map(len, experiment.assignment.members)))
+    elif experiment.privacy:
+        raise UsageError(
+            "--privacy cannot cover --image_budget, as the number of rounds would tell how many "
+            "images the clients hold: give --rounds"
+        )
+    else:
+        images = experiment.images_per_round() * (1 - experiment.dropout)
+    if not 0 < images <= 2 * budget:
+        raise UsageError(
+            f"--image_budget {budget} fits no round, as one sees {images:,.0f} images: change it, "
+            "or give --rounds"
+        )
+    return max(round(budget / images), 1)
 
 
 def settle(
@@ -97,13 +115,9 @@ def settle(
 
 def absolute_paths(config: Config) -> dict[str, Any]:
     """Of the flags that name a file or folder to read."""
-    values, sources = (
-        config.values(),
-        ("data.source", "data.public_source", "data.proxy", "data.split"),
-    )
-    flags = [
-        f for f in sources if values[f] not in (None, *BUILT_IN) and not is_stand_in(values[f])
-    ]
+    values = config.values()
+    flags = [f for f in _SOURCES if values[f] not in (None, *BUILT_IN)]
+    flags = [flag for flag in flags if not is_stand_in(values[flag])]
     flags += ["encoder"] * bool(config.start and not config.stand_ins)
     flags += ["encoder_weights"] * bool(values.get("encoder_weights"))
     paths: dict[str, Any] = {flag: _absolute(values[flag]) for flag in flags}

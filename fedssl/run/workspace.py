@@ -9,7 +9,6 @@ from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
 from fedssl.run.options import RunOptions
 from fedssl.run.tracking import Tracking
-from fedssl.runtime.quiet import quiet_lightning
 from fedssl.storage import RunFolder
 
 
@@ -24,8 +23,7 @@ class Workspace:
         self.folder = RunFolder(resume or out)
         if resume and out and RunFolder(out).path.resolve() != self.folder.path.resolve():
             raise UsageError("--resume goes on in the run's own folder: drop --out")
-        with quiet_lightning():
-            self.is_first = self.hardware.is_first_rank()
+        self.is_first = self.hardware.is_first_rank()
         if self.is_first:
             self.check_unused()
             self.wandb_mode = self.tracking.choose_mode()

@@ -92,6 +92,14 @@ def going_on(stored: Mapping[str, Any]) -> Options:
     return options
 
 
+def same_as_auto(method: object, algorithm: object) -> Options:
+    """Two options came to be auto by default. The stored values that do here what auto does."""
+    same = {"algorithm.reset_absent": getattr(algorithm, "reset_absent", None)}
+    if getattr(method, "target_state", None) == getattr(method, "default_target_state", None):
+        same["method.target_state"] = None
+    return same
+
+
 def upgrade_checkpoint(checkpoint: Options, path: Path) -> None:
     """Its options carry their format for `upgraded`, and the first release saved no metrics."""
     if "config" in checkpoint:

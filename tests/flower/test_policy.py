@@ -76,7 +76,7 @@ def test_no_other_flag_of_a_shipped_class_imports_what_it_names():
     Path("installed.py").write_text(_OWN_CLASS)
     sys.path.append(str(Path.cwd()))
     chosen = [{role.flag: name} for role in ROLES.values() for name in role.built_in]
-    parts = {part for own in chosen for part in config_at_site(own, {})._parts()}
+    parts = {part for own in chosen for part in config_at_site(own, {}).sections.values()}
     flags = {
         (flag, str(next(part._hints(flag), ""))): part for part in parts for flag in part.flags
     }

@@ -245,7 +245,7 @@ def test_help_is_one_screen_of_real_flags_and_help_all_has_every_flag(capsys):
 )
 def test_every_flag_of_every_built_in_class_has_words(role, name):
     config = Config([{role: name}])
-    for part in (part for group in config.sections.values() for part in group):
+    for part in config.sections.values():
         described = "\n".join(filter(None, (vars(cls).get("__doc__") for cls in part.cls.__mro__)))
         for flag in part.flags:
             assert re.search(rf"^ +{part.argument(flag)}: \S", described, re.MULTILINE), flag

@@ -24,13 +24,3 @@ PURPOSES = {
 
 def command(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{name}"), name.title())
-
-
-def __getattr__(name: str) -> Any:
-    if name == "COMMANDS":
-        return list(map(command, PURPOSES))
-    if name == "Command":
-        return import_module(f"{__name__}.base").Command
-    if name.istitle() and name.lower() in PURPOSES:
-        return command(name.lower())
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

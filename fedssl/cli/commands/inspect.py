@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from lightning.pytorch import Trainer
 
 from fedssl.callbacks.report_samples import samples_of_data
 from fedssl.cli.commands.base import Command, output
@@ -16,12 +17,19 @@ from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.tables import render
-from fedssl.run.building import configure
+from fedssl.run.building import configure, make_parts
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
-from fedssl.run.traffic import bytes_a_client
+from fedssl.run.hardware import Hardware
+from fedssl.runtime.seeding import seeded
 
-_MOST_ROWS = 20
+_MOST_ROWS, _MOST_CLIENTS = 20, 10
+# Some algorithms have nothing of their own to send before the second round.
+_ROUNDS = 2
+_REHEARSAL = {
+    **{"batch_size": 4, "local_steps": 1, "precision": "32", "compile": False},
+    **{"dropout": 0.0, "stragglers": 0.0, "faulty": 0.0, "participation": None},
+}
 
 
 @dataclass
@@ -64,12 +72,29 @@ def _traffic(config: Config, data: ImageData, clients: int) -> str:
     if config.values().get("pretrained"):
         config.given["pretrained"] = False  # the shapes are the same, and need no download
     try:
-        down, up = bytes_a_client(config, data, clients)
+        down, up = _bytes_a_client(config, data, clients)
     except (UsageError, Diverged) as refusal:
         return f"The traffic is unknown, as training would stop: {refusal}"
     return (
         f"In a round, each of its clients receives {down / 1e6:.4g} MB and sends {up / 1e6:.4g} MB."
     )
+
+
+def _bytes_a_client(config: Config, data: ImageData, clients: int) -> tuple[float, float]:
+    """Down and up in one round, found by rehearsing rounds in which clients hardly train."""
+    with seeded(config["seed"], "constructors"):
+        parts = make_parts(config) | {"data": data}
+        parts["partition"].clients = clients
+        cohort = min(config["clients_per_round"] or _MOST_CLIENTS, _MOST_CLIENTS, clients)
+        federation = config.make("federation", **parts, **_REHEARSAL, clients_per_round=cohort)
+    sent = {"comm/bytes_down": 0.0, "comm/bytes_up": 0.0}
+
+    def note(trainer: Trainer, _: object) -> None:
+        if trained := float(trainer.callback_metrics["train/clients"]):  # privacy may sample none
+            sent.update({name: float(trainer.callback_metrics[name]) / trained for name in sent})
+
+    Hardware(accelerator="cpu").rehearse(federation, _ROUNDS, note)
+    return sent["comm/bytes_down"], sent["comm/bytes_up"]
 
 
 def _classes(data: ImageData) -> list[list[str]]:

@@ -69,10 +69,10 @@ class Refit(Command):
         kept["candidates"] = json.dumps([{"encoder": str(start)} for start in starts])
         try:
             run = make_run(configure([kept, *layers, {"out": str(new.path)}]), only_classifier=True)
-            if not (classifiers := run.classifiers()):
+            if not run.classifiers:
                 raise UsageError("the images have no labels of two classes: give --data.labels")
         except UsageError:
             new.start.unlink()
             raise
-        run.callbacks.append(Doubts(classifiers[0], Path(new.path, "doubts.csv")))
+        run.callbacks.append(Doubts(run.classifiers[0], Path(new.path, "doubts.csv")))
         return run.train()
