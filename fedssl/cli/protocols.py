@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedssl.cli.commands.inputs import labelled_features
-from fedssl.data import UNLABELLED, Assignment, ImageData, ImageSet
+from fedssl.data import Assignment, ImageData
 from fedssl.errors import UsageError
 from fedssl.evaluation import effective_rank, fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import worst_tenth
@@ -83,13 +83,11 @@ class Probing(Protocol):
         classes, l2 = len(self.data.classes), self.l2
         known = Features(encoder, self.data)
         train = known.labelled("train", labelled_rows(self.data, "train", limit=self.labels))
-        test = known.labelled("test", labelled_rows(self.data, "test"))
+        test = known.labelled("test", tested := labelled_rows(self.data, "test"))
         ranked = known.of("train", torch.arange(len(self.data.train))[: self.ranked])
         risk = risk_decomposition(train, test, classes, l2, self.least_error or 0.0)
         accuracy = 1 - sum(risk.values())
-        low, high = wilson_interval(
-            accuracy, self.data.test.worth(labelled_rows(self.data, "test"))
-        )
+        low, high = wilson_interval(accuracy, self.data.test.worth(tested))
         figures = {
             "probe/accuracy": accuracy,
             "probe/accuracy_low": low,
@@ -107,7 +105,7 @@ class Probing(Protocol):
 
     def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         accuracy, low, high = (figures[f"probe/accuracy{end}"] for end in ("", "_low", "_high"))
-        scored = int((self.data.test.labels != UNLABELLED).sum())
+        scored = len(labelled_rows(self.data, "test"))
         yield f"With {figures['probe/labels']} labels, on {scored} test images"
         yield (
             f"  probe {accuracy:.1%} (95% interval {low:.1%} to {high:.1%}), "
@@ -142,13 +140,13 @@ class Tuned(Protocol):
         return super().settings() | _settings_of(self.tuning)
 
     def of(self, encoder: Encoder) -> Figures:
-        train, classes = self.data.train, len(self.data.classes)
-        probe = fit_probe(*labelled_features(encoder, train, self.labels), classes, self.l2)
-        rows = labelled_rows(self.data, "train", limit=self.labels).numpy()
-        model = self.tuning.fit(encoder, probe, train.pixels, rows, train.labels)
+        data, rows = self.data, labelled_rows(self.data, "train", limit=self.labels)
+        train = Features(encoder, data).labelled("train", rows)
+        probe = fit_probe(*train, len(data.classes), self.l2)
+        model = self.tuning.fit(encoder, probe, data.train.pixels, rows.numpy(), data.train.labels)
         return {
-            f"finetune/{name}": top_k_accuracy(*labelled_features(model, images))
-            for name, images in _scored(self.data).items()
+            f"finetune/{name}": top_k_accuracy(*labelled_features(model, data, split))
+            for name, split in _scored(data).items()
         }
 
     def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
@@ -173,11 +171,11 @@ class FewLabels(Protocol):
         return super().settings() | _settings_of(self.tuning)
 
     def of(self, encoder: Encoder) -> Figures:
-        train = labelled_features(encoder, self.data.train, self.labels)
+        train = labelled_features(encoder, self.data, "train", self.labels)
         probe = fit_probe(*train, len(self.data.classes), self.l2)
         figures: Figures = {"probe/labels": len(train[1])}
-        for name, images in _scored(self.data).items():
-            features, labels = labelled_features(encoder, images)
+        for name, split in _scored(self.data).items():
+            features, labels = labelled_features(encoder, self.data, split)
             figures[f"probe/{name}"] = top_k_accuracy(probe(features), labels)
         if self.tuning:
             figures |= Tuned(self.data, self.labels, self.l2, self.tuning).of(encoder)
@@ -185,11 +183,9 @@ class FewLabels(Protocol):
 
     def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         yield f"With {figures['probe/labels']} of the labels"
-        for name, words in [("probe", "probe"), ("finetune", "fine-tuned")][
-            : 1 + bool(self.tuning)
-        ]:
-            key = f"{name}/accuracy"
-            yield f"  {words:<24}{figures[key]:6.1%}; untrained {untrained[key]:.1%}"
+        for key, words in {"probe/accuracy": "probe", "finetune/accuracy": "fine-tuned"}.items():
+            if key in figures:
+                yield f"  {words:<24}{figures[key]:6.1%}; untrained {untrained[key]:.1%}"
 
 
 @dataclass
@@ -237,9 +233,9 @@ class Personalised(Protocol):
         return figures
 
 
-def _scored(data: ImageData) -> dict[str, ImageSet]:
-    splits = {"accuracy": data.test, "val_accuracy": data.val}
-    return {name: images for name, images in splits.items() if images.has_labels}
+def _scored(data: ImageData) -> dict[str, str]:
+    splits = {"accuracy": "test", "val_accuracy": "val"}
+    return {name: split for name, split in splits.items() if getattr(data, split).has_labels}
 
 
 def _settings_of(tuning: FineTuning | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from fedssl.errors import UsageError
-from fedssl.options.layers import Layer
+from fedssl.options.layers import Layer, merged
 from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
 from fedssl.runtime.text import printable
@@ -13,8 +13,7 @@ from fedssl.storage import RunRecord
 
 def tracking_for(run: RunRecord, layers: list[Layer]) -> Tracking | None:
     """Only a flag takes it further than the training went."""
-    given = {f: text for layer in layers for f, text in layer.items() if f.startswith("wandb.")}
-    stored = {f: text for f, text in run.folder.read_flags().items() if f.startswith("wandb.")}
+    stored, given = (merged(own, ("wandb.",)) for own in ([run.folder.read_flags()], layers))
     name = run.config.get("wandb.name") or run.folder.path.resolve().name
     mode = run.summary.get("wandb_mode", "disabled")
     if mode == "online" or os.environ.get("WANDB_MODE", "").lower() == "disabled":

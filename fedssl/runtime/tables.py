@@ -1,19 +1,21 @@
 """CSV files that a spreadsheet opens safely."""
 
 import csv
-import io
 from collections.abc import Iterable
+from numbers import Real
 from pathlib import Path
+from types import SimpleNamespace
 
 from fedssl.runtime.files import replacing
 from fedssl.runtime.text import for_spreadsheet
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    cells = ([for_spreadsheet(str(cell)) for cell in row] for row in rows)
-    csv.writer(text, lineterminator="\n").writerows(cells)
-    return text.getvalue()
+    lines: list[str] = []
+    cells = ([c if isinstance(c, Real) else for_spreadsheet(str(c)) for c in row] for row in rows)
+    # Told to end lines with \n, the writer of Python 3.11 would not quote a cell that holds \r.
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(cells)
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> bytes:

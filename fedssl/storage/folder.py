@@ -108,9 +108,8 @@ class RunFolder:
     def set_classifier_aside(self, done: int) -> Iterator[str]:
         """For a run that goes on without one, so that it does not pass for the last round's."""
         self.metrics.forget(("classifier/", "sites/"))
-        for file in filter(
-            Path.exists, [self.classifier, self.site_table, self.scores, self.heads]
-        ):
+        files = [self.classifier, self.site_table, self.scores, self.path / "heads"]
+        for file in filter(Path.exists, files):
             (aside := self.path / f"round-{done}").mkdir(exist_ok=True)
             yield f"The earlier {file.name} is now {file.replace(aside / file.name)}."
 

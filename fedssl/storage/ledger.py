@@ -11,7 +11,7 @@ class Spent:
     """Without a path, it is only in memory."""
 
     def __init__(self, path: Path | None) -> None:
-        stored = read_json(path, _FORMAT_VERSION, dict, "restore it") if path else {}
+        stored: dict = read_json(path, _FORMAT_VERSION, dict, "restore it") if path else {}
         self.path, self.rounds = path, stored.get("rounds", 0)
         self.has_classifier = stored.get("classifier", False)
 

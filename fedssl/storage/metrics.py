@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedssl.errors import UsageError
-from fedssl.runtime.files import replacing
-from fedssl.runtime.text import for_spreadsheet
+from fedssl.runtime.tables import write_table
 
 Row = dict[str, float]
 
@@ -84,9 +83,5 @@ class MetricsTable:
         self.latest_round.update(dict.fromkeys(row, int(row["round"])))
 
     def _rewrite(self, rows: list[Row]) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
-        writer.writerow({name: for_spreadsheet(name) for name in self.columns})
-        writer.writerows(rows)
-        with replacing(self.path) as file:
-            file.write(text.getvalue().encode())
+        cells = ([row.get(name, "") for name in self.columns] for row in rows)
+        write_table(self.path, [self.columns, *cells])

@@ -28,6 +28,7 @@ class Here:
         self._running: dict[int, tuple[Job, subprocess.Popen | None]] = {}
 
     def room(self) -> int:
+        """How many more it takes now."""
         return self.at_once - len(self._running)
 
     def start(self, jobs: Sequence[Job]) -> None:
@@ -36,6 +37,7 @@ class Here:
             self._running[slot] = job, job.start(self.shares[slot])
 
     def ended(self) -> dict[Job, int | None]:
+        """After a short wait, the exit status of those that have. None if one did not start."""
         ended = {}
         for slot, (job, process) in list(self._running.items()):
             if process is None or process.poll() is not None:
@@ -45,6 +47,7 @@ class Here:
         return ended
 
     def stop(self) -> None:
+        """Have every run save and end."""
         started = [(job, process) for job, process in self._running.values() if process]
         for _, process in started:
             process.terminate()

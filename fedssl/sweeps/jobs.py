@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from filelock import FileLock, Timeout
 
@@ -59,23 +58,6 @@ class Job:
         log = self.folder / LOG
         lines = log.read_text(errors="replace").splitlines() if log.exists() else []
         return "".join(([line for line in lines if line.startswith("error:")] or lines)[-1:])
-
-
-class Launcher(Protocol):
-    """Where jobs run. `at_once` is how many do."""
-
-    at_once: int
-
-    def room(self) -> int:
-        """How many more it takes now."""
-
-    def start(self, jobs: Sequence[Job]) -> None: ...
-
-    def ended(self) -> dict[Job, int | None]:
-        """After a short wait, the exit status of those that have. None if one did not start."""
-
-    def stop(self) -> None:
-        """Have every run save and end."""
 
 
 def is_finished(folder: Path) -> bool:

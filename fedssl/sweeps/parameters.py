@@ -1,34 +1,19 @@
-"""The parameters of a W&B sweep file, as Optuna searches them."""
+"""The parameters of a W&B sweep file. Optuna searches the points of each one's `space`."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.distributions import CategoricalDistribution, FloatDistribution
 from scipy import stats
 
 MAX_RUNS = 10_000
+_QUANTILES = FloatDistribution(1e-12, 1 - 1e-12)
 
 Spec = dict[str, Any]
 
 
-class Parameter:
-    """Its values, and the points of `space` that stand for them."""
-
-    space: BaseDistribution = FloatDistribution(1e-12, 1 - 1e-12)
-
-    def at(self, point: Any) -> Any:
-        raise NotImplementedError
-
-    def point_of(self, value: Any) -> Any:
-        """None if it never takes that value."""
-        raise NotImplementedError
-
-    def grid(self) -> Sequence[Any]:
-        raise NotImplementedError
-
-
-class Choice(Parameter):
+class Choice:
     """One of a list. A point is a place in it, or with `probabilities` a quantile."""
 
     def __init__(self, spec: Spec) -> None:
@@ -37,13 +22,13 @@ class Choice(Parameter):
             raise TypeError(f"values {self.values!r} is no list of them")
         places, chances = range(len(self.values)), spec.get("probabilities")
         self.law = chances and stats.rv_discrete(values=(places, chances))
-        if not self.law:
-            self.space = CategoricalDistribution(places)
+        self.space = _QUANTILES if self.law else CategoricalDistribution(places)
 
     def at(self, point: Any) -> Any:
         return self.values[int(self.law.ppf(point)) if self.law else point]
 
     def point_of(self, value: Any) -> Any:
+        """None if it never takes that value."""
         spellings = list(map(_spelled, self.values))
         if _spelled(value) not in spellings:
             return None
@@ -54,8 +39,10 @@ class Choice(Parameter):
         return self.values
 
 
-class Number(Parameter):
+class Number:
     """A point is a quantile of its distribution, so one search serves them all."""
+
+    space = _QUANTILES
 
     def __init__(self, spec: Spec) -> None:
         is_whole = isinstance(spec.get("min"), int) and isinstance(spec.get("max"), int)
@@ -99,7 +86,7 @@ class Number(Parameter):
         return [round(low + step * self.step, 12) for step in steps]
 
 
-def parameters_in(tree: Spec, above: str = "") -> Iterator[tuple[str, Parameter]]:
+def parameters_in(tree: Spec, above: str = "") -> Iterator[tuple[str, Choice | Number]]:
     """Each with the name of its flag."""
     for name, spec in tree.items():
         if "parameters" in spec:

@@ -40,10 +40,7 @@ class PlannedRun:
             self.values["precision"] = resolve_precision(self.values["precision"], "cpu")
         self.free = config.changeable() - {*CHANGEABLE_WITH_EFFECT, "data.source", *paths}
         if self.values["candidates"]:  # the run stores what the labels chose
-            self.free |= {
-                "candidates",
-                *(flag for own in self.values["candidates"] for flag in own),
-            }
+            self.free.update(["candidates"], *self.values["candidates"])
         self.left_open = [flag for flag in SETTLED_LATER if self.values[flag] is None]
         self._defaults, self.key = config.defaults(), json.dumps(self.values, sort_keys=True)
         self.origin: dict[str, Any] = {}
@@ -109,14 +106,14 @@ def runs_in(root: Path) -> list[Path]:
 
 def options_in(folder: Path) -> dict[str, Any]:
     config = RunFolder(folder).config
-    return (
-        _stored(folder, config.stat().st_mtime_ns) if config.exists() else Claim.on(folder).options
-    )
+    if not config.exists():
+        return Claim.on(folder).options
+    return _stored(config, config.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=10_000)
-def _stored(folder: Path, written: int) -> dict[str, Any]:
-    return read_options(folder / "config.yaml")
+def _stored(config: Path, written: int) -> dict[str, Any]:
+    return read_options(config)
 
 
 @functools.lru_cache(maxsize=16)

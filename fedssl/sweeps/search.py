@@ -43,7 +43,7 @@ class Search:
         self.file, self.root, self.seed, self.count = file, root, seed, file.count(count)
         self.flags = [*file.fixed, *flags]
         self.runs: dict[Path, PlannedRun] = {}
-        self._space = {name: each.space for name, each in file.parameters.items()}
+        self._space: dict[str, Any] = {name: each.space for name, each in file.parameters.items()}
         self._points: dict[Path, dict[str, Any]] = {}
         self._seen: set[Path] = set()
         self._taken: set[str] = set()
@@ -176,13 +176,10 @@ class Search:
                     f"{folder} has no {metric}: make the metric of {self.file.path} a column of "
                     "its metrics.csv"
                 )
-            score = results[metric]
-            if score is None:
-                yield create_trial(
-                    state=TrialState.RUNNING, params=points, distributions=self._space
-                )
-            else:
-                yield create_trial(value=score, params=points, distributions=self._space)
+            state = TrialState.RUNNING if results[metric] is None else TrialState.COMPLETE
+            yield create_trial(
+                state=state, value=results[metric], params=points, distributions=self._space
+            )
 
     def _settings(self, points: dict[str, Any]) -> Settings:
         return {name: each.at(points[name]) for name, each in self.file.parameters.items()}

@@ -22,7 +22,7 @@ _OURS = {"array", "nodes", "ntasks", "ntasks_per_node", "output", "error", "no_r
 
 
 class Slurm:
-    """Submits arrays, with one run in each job.
+    """Takes the place of `Here`. It submits arrays, with one run in each job.
 
     Args:
         folder: For the scripts and Slurm's own logs.

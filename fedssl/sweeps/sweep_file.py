@@ -33,9 +33,8 @@ class SweepFile:
             self.parameters = dict(parameters_in(sweep["parameters"]))
             goal = sweep.get("metric") or {}
             self.metric = str(goal.get("name", ""))
-            self.maximises = {"maximize": True, "minimize": False}[
-                str(goal.get("goal", "minimize")).lower().replace("ise", "ize")
-            ]
+            aim = str(goal.get("goal", "minimize")).lower().replace("ise", "ize")
+            self.maximises = {"maximize": True, "minimize": False}[aim]
             words = [str(word) for word in sweep.get("command") or ()]
             self.stopping = self._stopping(rule) if (rule := sweep.get("early_terminate")) else []
         except UsageError:
@@ -83,10 +82,7 @@ class SweepFile:
             )
         eta, most = float(rule.get("eta", 3)), None if "min_iter" in rule else int(rule["s"])
         first = rule["min_iter"] if most is None else max(rule["max_iter"] // eta**most, 1)
-        own: Settings = {
-            "monitor": self.metric,
-            "mode": "max" if self.maximises else "min",
-            "eta": eta,
-        }
+        mode = "max" if self.maximises else "min"
+        own: Settings = {"monitor": self.metric, "mode": mode, "eta": eta}
         own |= {"first": first, "brackets": most, "strict": rule.get("strict", False)}
         return ["--callbacks+=Halving", *(f"--callbacks.{name}={v}" for name, v in own.items())]

@@ -9,10 +9,11 @@ from fedssl.errors import UsageError
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder, RunRecord
 from fedssl.sweeps.here import Here
-from fedssl.sweeps.jobs import Job, Launcher, is_finished
+from fedssl.sweeps.jobs import Job, is_finished
 from fedssl.sweeps.planned_runs import PlannedRun
 from fedssl.sweeps.slurm import Slurm
 
+Launcher = Here | Slurm
 SlurmOptions = Mapping[str, str | bool]
 
 

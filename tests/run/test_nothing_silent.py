@@ -17,7 +17,12 @@ from safetensors import SafetensorError
 import fedssl
 from fedssl.cli import main
 from fedssl.models import Encoder, save_encoder
-from fedssl.storage import RunRecord
+from fedssl.run.building import configure
+from fedssl.runtime.tables import as_csv
+from fedssl.storage import RunFolder, RunRecord
+from fedssl.storage.evaluations import read_evaluations
+from fedssl.storage.ledger import Spent
+from fedssl.storage.scores import Scores
 
 
 def predictions(run, source):
@@ -88,10 +93,43 @@ def test_evaluate_keeps_every_result_and_its_rank_is_that_of_training(train):
         ("fault=noisy", "faulty"),
         ("secure_threshold=0.9", "secure_aggregation"),
         ("method.head_lr=0.1", "method.head_warmup"),
+        ("method.user_images=2", "method.user_verification"),
     ],
 )
 def test_a_flag_that_would_do_nothing_is_refused(tiny, refused, flag, switch):
     assert f"does nothing with --{switch}" in refused(*tiny, f"--{flag}")
+
+
+def test_a_switch_that_the_method_turns_on_itself_counts(train):
+    save_encoder(Encoder("tiny_cnn", image_size=16), "start.safetensors")
+    run = train("--encoder=start.safetensors", "--method.head_lr=0.01")
+    assert RunRecord(run).config["method.head_lr"] == 0.01
+
+
+@pytest.mark.parametrize("null", ["null", "None", "none"])
+def test_no_spelling_of_null_asks_for_a_private_classifier(null):
+    assert configure([{"classifier.epsilon": null}]).values() == configure([{}]).values()
+
+
+def test_a_cell_with_a_carriage_return_stays_one_cell():
+    text = as_csv([["a\r=1", "=1", -0.5]]).decode()
+    assert list(csv.reader(io.StringIO(text, newline=""))) == [["a\r=1", "'=1", "-0.5"]]
+
+
+@pytest.mark.parametrize("content", [b"[]", b"3", b"{", b"\xff"])
+def test_a_damaged_json_file_of_a_run_is_named(content):
+    folder = RunFolder(".")
+    readers = {
+        folder.choice: lambda _: folder.read_choice(),
+        folder.ledger: Spent,
+        folder.scores: Scores.read,
+        folder.evaluations: read_evaluations,
+    }
+    folder.best.mkdir()
+    for path, read in readers.items():
+        path.write_bytes(content)
+        with pytest.raises(fedssl.UsageError, match=f"{path.name} is damaged"):
+            read(path)
 
 
 def test_a_sweep_may_vary_a_flag_and_its_switch_and_is_told(train, capsys):

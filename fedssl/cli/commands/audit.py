@@ -1,7 +1,5 @@
 """`fedssl audit`."""
 
-import csv
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,18 +8,18 @@ import torch
 from torch import Tensor
 
 from fedssl.callbacks.classifiers import can_classify
-from fedssl.cli.commands.base import Command, output
+from fedssl.cli.commands.base import Command, write
 from fedssl.cli.commands.inputs import (
+    Trained,
     as_trained,
-    config_for,
     labelled_features,
     partitioned,
     placed,
-    say_what_is_scored,
 )
-from fedssl.data import UNLABELLED, ImageData, ImageSet, pixels
+from fedssl.data import ImageData, ImageSet, pixels
 from fedssl.errors import UsageError
 from fedssl.evaluation import cropped_copies, duplicates, embed, fit_probe
+from fedssl.evaluation.features import labelled_rows
 from fedssl.losses.numerics import unit
 from fedssl.models import Encoder, load_encoder
 from fedssl.options.layers import Layer
@@ -30,8 +28,9 @@ from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.run.building import configure
 from fedssl.run.config import Config
+from fedssl.run.describe import describe_data
 from fedssl.runtime.intervals import wilson_interval
-from fedssl.runtime.text import for_spreadsheet
+from fedssl.runtime.tables import as_csv
 
 _MAX_IMAGES = 500_000
 _COLUMNS, _BANDS = 12, 3
@@ -71,17 +70,20 @@ class Audit(Command):
     crops: bool = True
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        encoder = load_encoder(paths[0]) if paths else None
+        run = Trained(paths[0]) if paths else None
+        encoder = load_encoder(run.path) if run else None
         embedder = load_encoder(self.embedder) if self.embedder else None
-        if encoder:
-            config = config_for(paths[0], encoder, layers, ("data.", "probe.", "partition", "seed"))
+        if run and encoder:
+            config = run.config(encoder, layers, ("data.", "probe.", "partition", "seed"))
         else:
             size = as_trained(embedder) if embedder else {}
             config = configure([{"data.val_fraction": "0", **size}, *layers])
         data, assignment = partitioned(config)
         if len(data.train) > _MAX_IMAGES:
             raise UsageError(f"an audit takes {_MAX_IMAGES:,} images at most: set --data.limit")
-        say_what_is_scored(paths[0] if paths else None, config, data)
+        print(*describe_data(data, config["data.source"]), sep="\n")
+        if run:
+            run.warn_of_seen_images(config["data.source"], data)
         owners = torch.empty(len(data.train), dtype=torch.int64)
         for client, rows in enumerate(assignment.members):
             owners[rows] = client
@@ -116,9 +118,8 @@ class Audit(Command):
             cosines, matches = duplicates.nearest(codes[name], codes["clients"], apart)
             if uses_crops:
                 detail, wholes = cropped_copies.nearest_crops(small[name], small["clients"], apart)
-                is_crop = (detail >= (self.threshold or cropped_copies.THRESHOLD)) & (
-                    detail > cosines
-                )
+                least = self.threshold or cropped_copies.THRESHOLD
+                is_crop = (detail >= least) & (detail > cosines)
                 cosines[is_crop], matches[is_crop] = detail[is_crop], wholes[is_crop]
             copies = duplicates.exact_copies(digests[name], digests["clients"], apart)
             is_exact = copies >= 0
@@ -129,25 +130,23 @@ class Audit(Command):
         return found
 
     def _write(self, found: dict[str, Pairs], train: ImageSet) -> None:
-        out, text = Path(self.out).expanduser(), io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(["kind", "image", "training_image", "similarity", "exact"])
+        out = Path(self.out).expanduser()
+        table = [["kind", "image", "training_image", "similarity", "exact"]]
         for name, pairs in found.items():
             columns = pairs.rows, pairs.matches, pairs.similarities, pairs.is_exact
             for row, match, cosine, exact in zip(*(c.tolist() for c in columns), strict=True):
                 names = pairs.images.names[row], train.names[match]
-                writer.writerow([name, *map(for_spreadsheet, names), f"{cosine:.3f}", exact])
-        with output(out / "pairs.csv") as file:
-            file.write(text.getvalue().encode(errors="backslashreplace"))
+                table.append([name, *names, f"{cosine:.3f}", exact])
+        write(out / "pairs.csv", as_csv(table))
         print(f"Pairs: {out / 'pairs.csv'}")
         for name in ("test", "val", "clients"):
             (path := out / f"pairs-{name}.png").unlink(missing_ok=True)  # an earlier audit's
             if name in found and len(found[name].rows):
-                with styled(), output(path) as file:
-                    file.write(_picture(found[name], train))
+                write(path, _picture(found[name], train))
                 print(f"Picture, from the closest pair to the least close: {path}")
 
 
+@styled()
 def _picture(pairs: Pairs, train: ImageSet) -> bytes:
     bands = min(max(len(pairs.rows) // _COLUMNS, 1), _BANDS)
     shown = np.linspace(0, len(pairs.rows) - 1, min(len(pairs.rows), bands * _COLUMNS)).round()
@@ -163,10 +162,10 @@ def _picture(pairs: Pairs, train: ImageSet) -> bytes:
 
 def _print_accuracy(encoder: Encoder, config: Config, data: ImageData, copied: Tensor) -> None:
     options = config.make("probe")
-    train = labelled_features(encoder, data.train, options.labels)
-    features, labels = labelled_features(encoder, data.test)
+    train = labelled_features(encoder, data, "train", options.labels)
+    features, labels = labelled_features(encoder, data, "test")
     correct = (fit_probe(*train, len(data.classes), options.l2)(features).argmax(1) == labels).cpu()
-    is_copy = torch.isin(rows := (data.test.labels != UNLABELLED).nonzero()[:, 0], copied)
+    is_copy = torch.isin(rows := labelled_rows(data, "test"), copied)
     parts = {"all test images": rows >= 0, "the copies": is_copy, "the rest": ~is_copy}
     for name, part in parts.items():
         if part.any():

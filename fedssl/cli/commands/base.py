@@ -26,22 +26,16 @@ class Command:
         raise NotImplementedError
 
     @classmethod
-    def name(cls) -> str:
-        return cls.__name__.lower()
-
-    @classmethod
-    def purpose(cls) -> str:
-        return (inspect.getdoc(cls) or "").partition("\n")[0]
-
-    @classmethod
     def main(cls, arguments: Sequence[str]) -> int:
         paths, flags = split_paths(arguments)
         layers, own = read_arguments(flags), Section(cls)
-        usage = " ".join(f"usage: fedssl {cls.name()} {cls.paths} [flags]".split())
+        name = f"fedssl {cls.__name__.lower()}"
+        usage = " ".join(f"usage: {name} {cls.paths} [flags]".split())
         if layers[-1].keys() & {"help", "h"}:
             shared = ", ".join(f"--{start}*" for start in cls.shares)
             more = [f"It also takes --config, and these flags of train: {shared}"] * bool(shared)
-            print("\n\n".join(filter(None, [usage, cls.purpose(), own.help().rstrip(), *more])))
+            purpose = (inspect.getdoc(cls) or "").partition("\n")[0]
+            print("\n\n".join(filter(None, [usage, purpose, own.help().rstrip(), *more])))
             return 0
         given = {f: own.convert(f, layers[-1].pop(f)) for f in own.flags if f in layers[-1]}
         for flag in [*layers[-1], *["config"] * (len(layers) > 1 and not cls.shares)]:
@@ -49,7 +43,7 @@ class Command:
                 known = _flags_of_train(cls.shares) if cls.shares else []
                 close = difflib.get_close_matches(flag, [*own.flags, *known], n=1)
                 remedy = f"did you mean --{close[0]}?" if close else "--help lists its flags"
-                raise UsageError(f"fedssl {cls.name()} has no option --{flag}; {remedy}")
+                raise UsageError(f"{name} has no option --{flag}; {remedy}")
         fewest = cls.paths[:1].isalpha()
         most = len(paths) if cls.paths.endswith("...") else bool(cls.paths)
         if not fewest <= len(paths) <= most:
@@ -75,3 +69,8 @@ def output(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}): choose another place") from error
+
+
+def write(path: Path, content: bytes) -> None:
+    with output(path) as file:
+        file.write(content)

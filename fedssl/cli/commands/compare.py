@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from fedssl.cli.commands.base import Command, output
+from fedssl.cli.commands.base import Command, write
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_file
 from fedssl.options.limits import check_choice
@@ -79,32 +79,26 @@ class Compare(Command):
             notes += [f"{above}: {test}" if above else test for test in block.tests()]
         for above, own in said.items():
             notes += [n if all(n in s for s in said.values()) else f"{above}: {n}" for n in own]
-        columns = [next(iter(blocks.values())).column, *also] * is_brief
-        names = next(iter(blocks.values())).names
-        if short := [
-            f"{c.short} is {c.meaning}"
-            for c in columns
-            if c.heading(names, True) == c.short != c.meaning
-        ]:
+        first = next(iter(blocks.values()))
+        cut = [c for c in (first.column, *also) if c.heading(first.names, True) == c.short]
+        short = [f"{c.short} is {c.meaning}" for c in cut if c.short != c.meaning]
+        if is_brief and short:
             notes.append(f"{'; '.join(short)}.")
         notes += self._about_figures(blocks, target)
         aside = sys.stdout if self.format == "text" else sys.stderr
         print("", *map(printable, dict.fromkeys(notes)), sep="\n", file=aside)
-        files = {}
         if out:
             format = _FORMATS[out.suffix.lower()]
-            files["Table", out] = f"{render(_table(blocks, also, format, is_brief), format)}\n"
+            write(out, f"{render(_table(blocks, also, format, is_brief), format)}\n".encode())
+            print(f"Table: {out}", file=aside)
         if curves:
-            files["Curves", curves] = f"{render(curve_rows(blocks), 'csv')}\n"
-        for (what, path), text in files.items():
-            with output(path) as file:
-                file.write(text.encode())
-            print(f"{what}: {path}", file=aside)
+            write(curves, f"{render(curve_rows(blocks), 'csv')}\n".encode())
+            print(f"Curves: {curves}", file=aside)
         if plot:
-            with styled(), output(plot) as file:
+            with styled():
                 shown = self.x, target
                 figure = for_paper(blocks, *shown) if is_brief else compared(blocks[""], *shown)
-                file.write(as_file(figure, plot.suffix[1:].lower()))
+                write(plot, as_file(figure, plot.suffix[1:].lower()))
             print(f"Plot: {plot}", file=aside)
 
     def _blocks(self, named: dict[RunRecord, str]) -> tuple[Blocks, list[str]]:
@@ -150,9 +144,8 @@ class Compare(Command):
                     "fedssl evaluate has stored"
                 )
         also = [Column.usual(metric, self.lower_is_better or ()) for metric in self.also or ()]
-        if (target is not None or self.curves) and not all(
-            len(run.curve(self.metric)[0]) for run in runs
-        ):
+        needs_curves = target is not None or self.curves
+        if needs_curves and not all(len(run.curve(self.metric)[0]) for run in runs):
             raise UsageError(
                 f"--target and --curves need a curve, and {self.metric} has none: set --metric to "
                 "a column of metrics.csv"

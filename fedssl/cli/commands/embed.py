@@ -1,7 +1,5 @@
 """`fedssl embed`."""
 
-import csv
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -9,17 +7,17 @@ from typing import BinaryIO
 import numpy as np
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import config_for, placed
+from fedssl.cli.commands.inputs import Trained, placed, source_of
 from fedssl.data import ImageData
 from fedssl.data.loading import Loader
-from fedssl.data.sources import open_source
 from fedssl.data.splits import load_images
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.models import load_encoder
 from fedssl.options.layers import Layer
 from fedssl.options.limits import check_arguments
-from fedssl.runtime.text import for_spreadsheet, printable
+from fedssl.runtime.tables import as_csv
+from fedssl.runtime.text import printable
 
 
 @dataclass
@@ -39,25 +37,17 @@ class Embed(Command):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        run, encoder = Path(paths[0]).expanduser(), load_encoder(paths[0])
-        out = Path(self.out or (run if run.is_dir() else run.parent) / "features.npz").expanduser()
+        run, encoder = Trained(paths[0]), load_encoder(paths[0])
+        out = Path(self.out or run.beside / "features.npz").expanduser()
         if out.suffix.lower() not in _WRITERS:
             raise UsageError(f"--out {out} must end in one of {', '.join(_WRITERS)}")
         groups = tuple(flag for flag in self.shares if flag not in ("data.limit", "accelerator"))
-        options = config_for(paths[0], encoder, layers, groups)
+        options = run.config(encoder, layers, groups)
         check_arguments(ImageData, options.arguments("data"), ImageData.flag_of)
         name, root = options["data.source"], Path(options["data.root"]).expanduser()
         if out.resolve() == Path(name).expanduser().resolve():
             raise UsageError(f"--out {out} is the source itself: choose another file")
-        source = open_source(
-            name,
-            root,
-            options["data.download"],
-            options["data.sites"],
-            encoding=options["data.encoding"],
-            group="none",
-        )
-        levels = options.levels()
+        source, levels = source_of(options), options.levels()
         size = options["data.image_size"] or encoder.image_size
         loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
         features = []
@@ -92,12 +82,10 @@ def _parquet(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]
 
 
 def _csv(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
-    text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-    writer = csv.writer(text)
-    writer.writerow([*(name[:-1] for name in columns), *(f"f{k}" for k in range(len(features.T)))])
+    header = [*(name[:-1] for name in columns), *(f"f{k}" for k in range(len(features.T)))]
+    file.write(as_csv([header]))
     for row, *cells in zip(features, *columns.values(), strict=True):
-        writer.writerow([*map(for_spreadsheet, cells), *row])
-    text.detach()
+        file.write(as_csv([[*cells, *row]]))
 
 
 def _encodable(text: str) -> str:

@@ -12,14 +12,8 @@ from fedssl.callbacks.classifiers import NEIGHBOURS, can_classify
 from fedssl.classifier.fitted import Choices
 from fedssl.classifier.head import fit_head
 from fedssl.classifier.sums import Answerer
-from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import (
-    config_for,
-    is_own_source,
-    labelled_features,
-    placed,
-    say_what_is_scored,
-)
+from fedssl.cli.commands.base import Command, write
+from fedssl.cli.commands.inputs import Trained, labelled_features, placed
 from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.cli.uploading import tracking_for, upload
 from fedssl.data import ImageData
@@ -34,6 +28,7 @@ from fedssl.options.layers import Layer
 from fedssl.options.limits import Count, PositiveShare, Range
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
+from fedssl.run.describe import describe_data
 from fedssl.run.finished import clients_of, untrained_like
 from fedssl.run.tracking import Tracking
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
@@ -43,6 +38,7 @@ from fedssl.storage.evaluations import Evaluation, read_evaluations, store_evalu
 from fedssl.storage.record import runs_under
 
 _SMALLEST_CROP = 0.6
+_MEASURING = ("data.", "knn.", "rank.", "views.flip")
 
 
 @dataclass
@@ -64,16 +60,7 @@ class Evaluate(Command):
     """
 
     paths = "RUN..."
-    shares = (
-        "data.",
-        "probe.labels",
-        "probe.l2",
-        "knn.",
-        "rank.",
-        "views.flip",
-        "wandb.",
-        "accelerator",
-    )
+    shares = (*_MEASURING, "probe.labels", "probe.l2", "wandb.", "accelerator")
 
     shots: tuple[int, ...] = (1, 10, 100)
     labels: list[str | float] | None = None
@@ -89,48 +76,45 @@ class Evaluate(Command):
         for shots in self.shots:
             Range(at_least=1).check("shots", shots)
         self._amounts = list(dict.fromkeys(map(_amount, self.labels or ())))
-        sources = list(dict.fromkeys(source for path in paths for source in _encoders_in(path)))
+        names = dict.fromkeys(name for path in paths for name in _encoders_in(path))
         # A mistake shows before the first evaluation, not after many.
-        configs = {source: self._config(source, layers) for source in sources}
-        trackings = {s: tracking_for(run, layers) for s in sources if (run := _record(s))}
+        configs = {source: self._config(source, layers) for source in map(Trained, names)}
+        trackings = {s: tracking_for(run, layers) for s in configs if (run := _record(s))}
         self._data: dict[str, ImageData] = {}
         self._untrained: dict[str, Figures] = {}
         self._stored: dict[str, None] = {}
         results: dict[str, dict[str, Any]] = {}
         for source, config in configs.items():
-            if len(sources) > 1:
-                print(f"{printable(source)}:")
-            results[source] = dict(self._evaluate(source, config, trackings.get(source)))
-            if len(sources) == 1:
-                results[source]["by_class"] = _by_class(source, config, self._load(config))
+            if len(names) > 1:
+                print(f"{printable(source.name)}:")
+            results[source.name] = dict(self._evaluate(source, config, trackings.get(source)))
+            if len(names) == 1:
+                results[source.name]["by_class"] = _by_class(source, config, self._load(config))
         if self.out:
-            with output(Path(self.out).expanduser()) as file:
-                is_one = sources == paths[:1]
-                file.write(json.dumps(results[paths[0]] if is_one else results, indent=2).encode())
-                file.write(b"\n")
+            figures = results[paths[0]] if list(names) == paths[:1] else results
+            write(Path(self.out).expanduser(), json.dumps(figures, indent=2).encode() + b"\n")
         if headline := [metric for metric in self._stored if metric.endswith("/accuracy")]:
             print(f"Stored for fedssl compare --metric: {printable(listed(headline, 8))} and more.")
 
-    def _config(self, source: str, layers: list[Layer]) -> Config:
-        groups = ("data.", "probe.", "knn.", "rank.", "views.flip")
-        config = config_for(source, load_encoder(source), layers, groups)
-        if self.personalised and not (_record(source) and is_own_source(source, config)):
+    def _config(self, source: Trained, layers: list[Layer]) -> Config:
+        config = source.config(load_encoder(source.path), layers, (*_MEASURING, "probe."))
+        if self.personalised and not (_record(source) and source.is_from(config["data.source"])):
             raise UsageError(
                 f"--personalised needs the clients of a run, on its own data: give the folder of "
-                f"{source}, and no --data.source"
+                f"{source.name}, and no --data.source"
             )
         return config
 
-    def _evaluate(self, source: str, config: Config, tracking: Tracking | None) -> Figures:
-        encoder, run = placed(load_encoder(source), config), _record(source)
-        seed = run.config["seed"] if run else 0
-        other = "" if is_own_source(source, config) else Path(config["data.source"]).resolve().stem
+    def _evaluate(self, source: Trained, config: Config, tracking: Tracking | None) -> Figures:
+        encoder, run = placed(load_encoder(source.path), config), _record(source)
+        seed, done = (run.config["seed"], run.summary["round"]) if run else (0, 0)
+        images = config["data.source"]
+        other = "" if source.is_from(images) else Path(images).resolve().stem
         of_data = f"{self.prefix or other}/".lstrip("/")
         figures: Figures = {}
-        for protocol in self._protocols(source, config, run):
+        for protocol in self._protocols(source, config, seed):
             prefix = of_data + protocol.prefix
             name, settings = prefix + protocol.name, protocol.settings()
-            done = run.summary["round"] if run else 0
             stored = read_evaluations(run.folder.evaluations) if run else {}
             alike = (each for key, each in stored.items() if name in (key, key.rpartition(" ")[0]))
             found = next((e for e in alike if (e.round, e.settings) == (done, settings)), None)
@@ -147,21 +131,21 @@ class Evaluate(Command):
             upload(_renamed(figures, "", of_data), run, tracking)
         return figures
 
-    def _protocols(self, source: str, config: Config, run: RunRecord | None) -> Iterator[Protocol]:
+    def _protocols(self, source: Trained, config: Config, seed: int) -> Iterator[Protocol]:
         probe, data = config.make("probe"), self._load(config)
-        say_what_is_scored(source, config, data)
+        print(*describe_data(data, config["data.source"]), sep="\n")
+        source.warn_of_seen_images(config["data.source"], data)
         shared, least_error, tuning = (data, probe.labels, probe.l2), None, None
         if self.supervised:
             reference = placed(load_encoder(self.supervised), config)
-            fitted = labelled_features(reference, data.train, probe.labels)
+            fitted = labelled_features(reference, data, "train", probe.labels)
             least_error = probe_error(fitted, fitted, len(data.classes), probe.l2)
-        clients = clients_of(run, data) if run and self.personalised else None
+        clients = clients_of(RunRecord(source.beside), data) if self.personalised else None
         yield Probing(
             *shared, config["knn.k"] or NEIGHBOURS, self.shots, least_error, config["rank.images"]
         )
         if self.finetune:
             views = replace(config.make("views"), crop_min=_SMALLEST_CROP, jitter=0.0, grey=0.0)
-            seed = run.config["seed"] if run else 0
             tuning = FineTuning(self.finetune, self.finetune_lr, views, seed)
         yield from (FewLabels(data, amount, probe.l2, tuning) for amount in self._amounts)
         if tuning and not self._amounts:
@@ -201,25 +185,22 @@ class Evaluate(Command):
             self._stored |= dict.fromkeys(m for m in evaluation.trained if m not in run.summary)
 
 
-def _by_class(source: str, config: Config, data: ImageData) -> dict[str, Any]:
+def _by_class(source: Trained, config: Config, data: ImageData) -> dict[str, Any]:
     """Of the run's classifier if it knows these classes, and else of one that is fitted here."""
-    file, model = Path(source).expanduser() / CLASSIFIER_FILE, None
+    file, model = source.path / CLASSIFIER_FILE, None
     if file.is_file():
         model, whose = load_classifier(file), "The run's classifier"
         known = {class_key(name): place for place, name in enumerate(model.classes)}
         places = [known.get(class_key(name), -1) for name in data.classes]
     if model is None or -1 in places:
-        encoder, places = placed(load_encoder(source), config), [*range(len(data.classes))]
-        train = labelled_features(encoder, data.train, config["probe.labels"])
-        fitted = fit_head(
-            Answerer({"train": train}, len(places)).answer, Choices(steps=0), is_whole=False
-        )
+        encoder, places = placed(load_encoder(source.path), config), [*range(len(data.classes))]
+        train = labelled_features(encoder, data, "train", config["probe.labels"])
+        answerer = Answerer({"train": train}, len(places))
+        fitted = fit_head(answerer.answer, Choices(steps=0), is_whole=False)
         assert fitted is not None
-        model, whose = (
-            Classifier(encoder, fitted.deciding, data.classes),
-            "A classifier fitted on these labels",
-        )
-    logits, labels = labelled_features(model.to(config.make("hardware").device_type), data.test)
+        model = Classifier(encoder, fitted.deciding, data.classes)
+        whose = "A classifier fitted on these labels"
+    logits, labels = labelled_features(model.to(config.make("hardware").device_type), data, "test")
     guesses, labels = (logits + model.lean).argmax(dim=1).cpu(), torch.tensor(places)[labels.cpu()]
     scores = by_class(guesses, labels, model.classes)
     print(f"{whose} is right on {(guesses == labels).double().mean():.1%} of the test images:")
@@ -243,10 +224,9 @@ def _encoders_in(path: str) -> list[str]:
     return [path] if is_one else list(map(str, runs_under(path)))
 
 
-def _record(source: str) -> RunRecord | None:
+def _record(source: Trained) -> RunRecord | None:
     """The run, if this is a run's folder or its own encoder."""
-    path = Path(source).expanduser()
-    folder = RunFolder(path.parent if path.name == ENCODER_FILE else path)
+    folder = RunFolder(source.beside if source.path.name == ENCODER_FILE else source.path)
     return RunRecord(folder.path) if folder.summary.is_file() else None
 
 

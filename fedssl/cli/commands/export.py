@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import shipped_model
+from fedssl.cli.commands.inputs import Trained
 from fedssl.models import portable
 from fedssl.options.layers import Layer
 
@@ -22,21 +22,18 @@ class Export(Command):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        run = Path(paths[0]).expanduser()
-        encoder, classifier = shipped_model(paths[0])
-        out = Path(self.out or (run if run.is_dir() else run.parent) / "export").expanduser()
+        run = Trained(paths[0])
+        encoder, classifier = run.shipped()
+        out = Path(self.out or run.beside / "export").expanduser()
         onnx, weights = out / "encoder.onnx", out / "backbone.safetensors"
-        code = portable.constructor(encoder)
-        files = {onnx: True} | ({weights: False} if code else {})
-        steps = {
-            file.name: portable.preprocessing(encoder, inside) for file, inside in files.items()
-        }
-        labelling = out / "classifier.onnx"
+        labelling, code = out / "classifier.onnx", portable.constructor(encoder)
+        steps = {onnx.name: portable.preprocessing(encoder, True)}
+        if code:
+            steps[weights.name] = portable.preprocessing(encoder, False)
         if classifier:
             steps[labelling.name] = steps[onnx.name] | {"classes": classifier.classes}
-            steps[labelling.name] |= (
-                {"thresholds": classifier.thresholds} if classifier.thresholds else {}
-            )
+            if classifier.thresholds:
+                steps[labelling.name]["thresholds"] = classifier.thresholds
         with output(out / "preprocessing.json") as file:
             error = portable.write_onnx(encoder, onnx)
             if code:

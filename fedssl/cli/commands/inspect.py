@@ -8,7 +8,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 
 from fedssl.callbacks.report_samples import samples_of_data
-from fedssl.cli.commands.base import Command, output
+from fedssl.cli.commands.base import Command, write
 from fedssl.cli.commands.inputs import partitioned
 from fedssl.data import Assignment, ImageData
 from fedssl.errors import Diverged, UsageError
@@ -61,8 +61,7 @@ class Inspect(Command):
             for draw in (pictures.holdings, pictures.views):
                 figure, path = draw(shown), Path(self.out).expanduser() / f"{draw.__name__}.png"
                 assert figure is not None
-                with output(path) as file:
-                    file.write(as_file(figure, "png"))
+                write(path, as_file(figure, "png"))
                 print(f"Picture: {path}")
         if self.traffic and not config["centralized"]:
             print(_traffic(config, data, len(assignment.members)))
@@ -83,10 +82,11 @@ def _traffic(config: Config, data: ImageData, clients: int) -> str:
 def _bytes_a_client(config: Config, data: ImageData, clients: int) -> tuple[float, float]:
     """Down and up in one round, found by rehearsing rounds in which clients hardly train."""
     with seeded(config["seed"], "constructors"):
-        parts = make_parts(config) | {"data": data}
+        parts = make_parts(config)
         parts["partition"].clients = clients
         cohort = min(config["clients_per_round"] or _MOST_CLIENTS, _MOST_CLIENTS, clients)
-        federation = config.make("federation", **parts, **_REHEARSAL, clients_per_round=cohort)
+        parts |= _REHEARSAL | {"data": data, "clients_per_round": cohort}
+        federation = config.make("federation", **parts)
     sent = {"comm/bytes_down": 0.0, "comm/bytes_up": 0.0}
 
     def note(trainer: Trainer, _: object) -> None:

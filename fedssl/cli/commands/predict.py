@@ -1,8 +1,6 @@
 """`fedssl predict`."""
 
-import csv
 import hashlib
-import io
 import itertools
 import os
 import sys
@@ -15,8 +13,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import as_trained, placed
-from fedssl.data.sources import BUILT_IN, open_source
+from fedssl.cli.commands.inputs import as_trained, placed, source_of
+from fedssl.data.sources import BUILT_IN
 from fedssl.data.sources.contents import each_frame
 from fedssl.data.sources.listing import Item, name_of
 from fedssl.data.sources.walking import Tree, each_image, is_image
@@ -25,10 +23,11 @@ from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.evaluation.features import evaluating
 from fedssl.models.classifier import Classifier, Prediction, load_classifier
-from fedssl.options.layers import Layer
+from fedssl.options.layers import Layer, merged
 from fedssl.run.config import Config
 from fedssl.runtime.seeding import stream
-from fedssl.runtime.text import for_spreadsheet, listed, printable
+from fedssl.runtime.tables import as_csv
+from fedssl.runtime.text import listed, printable
 
 _SAMPLED = 2000
 
@@ -55,9 +54,7 @@ class Predict(Command):
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         classifier, out = load_classifier(paths[0], self.site), Path(self.out).expanduser()
-        given = {
-            f: text for layer in layers for f, text in layer.items() if f.startswith(self.shares)
-        }
+        given = merged(layers, self.shares)
         if "data.source" not in given:
             raise UsageError("fedssl predict needs images: give --data.source")
         options = Config([as_trained(classifier.encoder), given])
@@ -76,20 +73,16 @@ class Predict(Command):
             bar.update()
 
         with bar, output(out) as file:
-            writer = csv.writer(
-                text := io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-            )
-            writer.writerow(map(for_spreadsheet, ["file", *self._header(classifier)]))
+            file.write(as_csv([["file", *self._header(classifier)]]))
             reading = classifier.encoder.image_size, options.levels()
             for read, pixels in batches_of(items, *reading, skip, lambda: _sample_of(options)):
                 with evaluating(classifier):
                     found = classifier.judge(embed(classifier.encoder, pixels))
                 for item, cells in zip(read, self._cells(classifier, found), strict=True):
-                    writer.writerow(map(for_spreadsheet, (name_of(item), *cells)))
+                    file.write(as_csv([[name_of(item), *cells]]))
                     labels["" if classifier.numbers else cells[0]] += 1
                 unfamiliar += int(found.unfamiliar.sum())
                 bar.update(len(read))
-            text.detach()
             if not labels:
                 raise UsageError(
                     f"--data.source {source} holds no image that can be read: add some"
@@ -97,14 +90,14 @@ class Predict(Command):
         with suppress(OSError):
             (receipt := _receipt(out, options)).parent.mkdir(parents=True, exist_ok=True)
             receipt.touch()
-        skipped = total - labels.total()
-        notes += [f"{skipped} files could not be read, and have no row."] * bool(skipped)
-        notes += [
-            f"{unfamiliar} images are unlike those of the sites, and marked unfamiliar."
-        ] * bool(unfamiliar)
-        counts = listed(
-            [f"{name} {n}" for name, n in labels.most_common() if name] or classifier.classes, 10
-        )
+        if skipped := total - labels.total():
+            notes.append(f"{skipped} files could not be read, and have no row.")
+        if unfamiliar:
+            notes.append(
+                f"{unfamiliar} images are unlike those of the sites, and marked unfamiliar."
+            )
+        found_most = [f"{name} {count}" for name, count in labels.most_common() if name]
+        counts = listed(found_most or classifier.classes, 10)
         print(*map(printable, notes), f"{labels.total()} images ({counts}): {out}", sep="\n")
 
     def _header(self, classifier: Classifier) -> list[str]:
@@ -142,16 +135,12 @@ def _images_of(options: Config) -> tuple[Iterable[Item], int, list[str]]:
     """With their number, and what was left out. A folder is gone through twice, and never held."""
     name = options["data.source"]
     path = Path(name).expanduser()
-    if name not in BUILT_IN and path.is_file() and is_image(path):
-        return (frames := list(each_frame([str(path)]))), len(frames), []
-    tree = Tree(path)
-    if (
-        name not in BUILT_IN
-        and path.is_dir()
-        and (total := sum(1 for _ in each_frame(each_image(tree))))
-    ):
-        return each_frame(each_image(Tree(path))), total, tree.notices()
-    root, encoding = Path(options["data.root"]).expanduser(), options["data.encoding"]
-    source = open_source(name, root, options["data.download"], encoding=encoding, group="none")
+    if name not in BUILT_IN:
+        if path.is_file() and is_image(path):
+            return (frames := list(each_frame([str(path)]))), len(frames), []
+        tree = Tree(path)
+        if path.is_dir() and (total := sum(1 for _ in each_frame(each_image(tree)))):
+            return each_frame(each_image(Tree(path))), total, tree.notices()
+    source = source_of(options)
     items = [item for listing in source.splits.values() for item in listing.items]
     return items, len(items), source.notes

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fedssl.callbacks.doubts import Doubts
 from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import as_trained, folder_of, shipped_model
+from fedssl.cli.commands.inputs import Trained, as_trained
 from fedssl.errors import UsageError
 from fedssl.models import save_encoder
-from fedssl.options.layers import Layer
+from fedssl.options.layers import Layer, is_set, merged
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder
 
@@ -31,34 +31,27 @@ class Refit(Command):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
-        old, new = folder_of(paths[0]), RunFolder(self.out)
-        encoder, classifier = shipped_model(paths[0])
+        trained, new = Trained(paths[0]), RunFolder(self.out)
+        old, (encoder, classifier) = trained.folder, trained.shipped()
         new.check_unused()
-        stored = old.read_flags() if old.summary.is_file() else as_trained(encoder)
-        kept = {
-            f: v for f, v in stored.items() if f.startswith(_KEPT) and not f.startswith(_NOT_KEPT)
-        }
-        typed = {flag: text for layer in layers for flag, text in layer.items()}
+        stored, typed = trained.flags or as_trained(encoder), merged(layers)
+        kept = {f: v for f, v in merged([stored], _KEPT).items() if not f.startswith(_NOT_KEPT)}
         if "data.source" not in typed and (old.sites.exists() or "data.source" not in kept):
             raise UsageError(f"{paths[0]} does not say where its images are: give --data.source")
         if old.sites.exists():  # its splits stayed at the sites
             kept.pop("data.split", None)
-        if (kept | typed).get("classifier.epsilon", "null") != "null":
+        if is_set(kept | typed, "classifier.epsilon"):
             raise UsageError(
                 "a refit cannot be private: train anew with --adapter Frozen, which is as quick, "
                 "or give --classifier.epsilon null"
             )
-        has_sites = stored.get("partition") == "Natural"
-        kept |= {"partition": "Natural"} if has_sites else {"partition.clients": "1"}
-        kept |= {
-            "secure_aggregation": kept.get("secure_aggregation", "false") if has_sites else "false"
-        }
+        if stored.get("partition") == "Natural":
+            kept = {"secure_aggregation": "false"} | kept | {"partition": "Natural"}
+        else:
+            kept |= {"partition.clients": "1", "secure_aggregation": "false"}
         kept |= {"adapter": "Frozen", "rounds": "1", "participation": "1", "keep_best": "null"}
-        kept |= {
-            "classifier.enabled": "true",
-            "classifier.alone": "false",
-            "method.hidden_dim": "4",
-        }
+        kept |= {"classifier.enabled": "true", "classifier.alone": "false"}
+        kept["method.hidden_dim"] = "4"
         try:
             new.path.mkdir(parents=True, exist_ok=True)
             save_encoder(encoder, new.start)

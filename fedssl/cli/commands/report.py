@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fedssl.cli.commands.base import Command, output
+from fedssl.cli.commands.base import Command, write
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.reporting.drawing import as_file, styled
@@ -36,6 +36,6 @@ class Report(Command):
             if self.figures:
                 folder = run.folder.path / "figures"
                 for name, figure in figures.items():
-                    with styled(), output(folder / f"{name}.{self.figures}") as file:
-                        file.write(as_file(figure, self.figures))
+                    with styled():
+                        write(folder / f"{name}.{self.figures}", as_file(figure, self.figures))
                 print(f"Figures: {folder}")

@@ -10,7 +10,7 @@ import torch
 
 from fedssl.classifier.suggesting import choose
 from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import as_trained, folder_of, placed, shipped_model
+from fedssl.cli.commands.inputs import Trained, as_trained, placed
 from fedssl.data import ImageData
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
@@ -21,7 +21,6 @@ from fedssl.reporting.contact_sheet import contact_sheet
 from fedssl.run.config import Config
 from fedssl.runtime.tables import as_csv
 from fedssl.runtime.text import printable
-from fedssl.storage import RunFolder
 
 # It chooses among a random sample of so many, and five times the count if that is more.
 _SAMPLED = 5000
@@ -48,8 +47,9 @@ class Suggest(Command):
             raise UsageError(
                 f"--out {out} must be a new .csv file, as one may be filled in: choose another"
             )
-        encoder, classifier = shipped_model(paths[0])
-        config = self._config(folder_of(paths[0]), as_trained(encoder), layers)
+        run = Trained(paths[0])
+        encoder, classifier = run.shipped()
+        config = self._config(run.flags, as_trained(encoder), layers)
         data: ImageData = config.make("data")
         known = labelled_rows(data, "train")
         rows = torch.from_numpy(np.setdiff1d(np.arange(len(data.train)), known))
@@ -84,21 +84,19 @@ class Suggest(Command):
         print(*map(printable, data.notes), f"{len(known)} images have a label so far.", sep="\n")
         print(f"Fill in {len(picks)} more in {out}, and see them in {out.with_suffix('.html')}.")
 
-    def _config(self, run: RunFolder, reading: Layer, layers: list[Layer]) -> Config:
+    def _config(self, stored: Layer, reading: Layer, layers: list[Layer]) -> Config:
         """Only the sample is decoded, and no label is held out."""
         if not any("data.source" in layer for layer in layers):
             raise UsageError("fedssl suggest needs the site's images: give --data.source")
-        stored = run.read_flags() if run.summary.is_file() else {}
         kept = {flag: stored[flag] for flag in _KEPT if flag in stored}
         tables = Config([{"data.labels": stored.get("data.labels", "null")}])["data.labels"] or []
         kept["data.labels"] = json.dumps([table for table in tables if Path(table).exists()])
-        sample = {"data.unlabelled": str(max(_SAMPLED, 5 * self.count))}
-        whole = {"data.val_fraction": "0", "data.test_fraction": "0"}
         source = Path(Config(layers)["data.source"]).expanduser().resolve()
         is_all = str(source) == stored.get("data.source") and stored.get("data.sites") == "true"
-        return Config(
-            [reading | kept | sample | whole | {"data.sites": json.dumps(is_all)}, *layers]
-        )
+        kept["data.sites"] = json.dumps(is_all)
+        kept["data.unlabelled"] = str(max(_SAMPLED, 5 * self.count))
+        whole = {"data.val_fraction": "0", "data.test_fraction": "0"}
+        return Config([reading | kept | whole, *layers])
 
 
 def _doubts(classifier: Classifier, guessed: Prediction) -> torch.Tensor | None:
@@ -114,13 +112,8 @@ def _doubts(classifier: Classifier, guessed: Prediction) -> torch.Tensor | None:
 def _guess(classifier: Classifier, guessed: Prediction, row: int) -> str:
     if not classifier.numbers:
         return classifier.classes[guessed.choices[row]]
-    each = zip(
-        classifier.classes,
-        classifier.numbers,
-        guessed.probabilities[row],
-        guessed.choices[row],
-        strict=True,
-    )
+    values, choices = guessed.probabilities[row], guessed.choices[row]
+    each = zip(classifier.classes, classifier.numbers, values, choices, strict=True)
     return "|".join(
         f"{name} {value:.3g}" if is_number else name
         for name, is_number, value, has in each
