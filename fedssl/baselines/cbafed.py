@@ -7,21 +7,11 @@ import torch
 from torch import Tensor
 
 from fedssl.data import UNLABELLED
-from fedssl.federation import (
-    Average,
-    Client,
-    Message,
-    Round,
-    Site,
-    Update,
-    Uploads,
-    Weights,
-    difference,
-    nest,
-    unnest,
-)
+from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.methods import Supervised
 from fedssl.options.limits import Count, NonNegative, Share
+from fedssl.site.messages import nest, unnest
+from fedssl.site.weights import difference
 
 _PERIOD = 5
 _CLIENT_KEEPS, _SERVER_KEEPS = 0.8, 0.5
@@ -54,17 +44,12 @@ class CBAFed(Average):
     ) -> None:
         super().__init__(**kwargs)
         self.warmup, self.labelled_fits, self.tail = warmup, labelled_fits, tail
-        self.threshold, self.max_threshold, self.needs_horizon = (
-            threshold,
-            max_threshold,
-            warmup > 0,
-        )
+        self.threshold, self.max_threshold = threshold, max_threshold
+        self.needs_horizon = warmup > 0
 
     def run_round(self, round: Round) -> Weights:
-        empty = torch.zeros(
-            len(round.clients), round.method.spec.classes, device=round.public.device
-        )
-        counts = round.state.setdefault("counts", empty)
+        shape = len(round.clients), round.method.spec.classes
+        counts = round.state.setdefault("counts", torch.zeros(shape, device=round.public.device))
         if not counts.any():
             for update in round.exchange(round.clients, lambda _: Message(), self.census):
                 counts[update.client] = update.extras["counts"]

@@ -8,23 +8,11 @@ from torch import Tensor
 
 from fedssl.data import Batch
 from fedssl.evaluation import embed
-from fedssl.federation import (
-    Average,
-    Client,
-    FederationView,
-    Message,
-    Round,
-    RunningMean,
-    Site,
-    Update,
-    Uploads,
-    Weights,
-    difference,
-    nest,
-    unnest,
-)
+from fedssl.federation import Average, Client, FederationView, Message, Round, Site, Update, Uploads
 from fedssl.methods import Method, SimCLR
 from fedssl.options.limits import Count, NonNegative, Range
+from fedssl.site.messages import nest, unnest
+from fedssl.site.weights import RunningMean, Weights, difference
 
 
 class AlignedSimCLR(SimCLR):
@@ -91,10 +79,8 @@ class FeatARC(Average):
         site.load(models[cluster])
         site.model_as(AlignedSimCLR).freeze_anchor()
         self.train(site)
-        delta, extras = (
-            difference(site.weights, models[cluster]),
-            {"cluster": torch.tensor(cluster)},
-        )
+        delta = difference(site.weights, models[cluster])
+        extras = {"cluster": torch.tensor(cluster)}
         return Update(site.client.id, delta, self.weigh(site.client), extras)
 
     def closest(self, site: Site, models: list[Weights]) -> int:

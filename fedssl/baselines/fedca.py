@@ -92,12 +92,10 @@ class FedCA(Average):
         return torch.cat([embed(model.encoder, public), embed(model.online(), public)], dim=1)
 
     def send(self, round: Round, client: Client) -> Message:
-        names = (
-            ["dictionary"] if round.state["has_targets"][client.id] else ["dictionary", "targets"]
-        )
-        return Message(
-            round.weights, {name: round.state[name] for name in names if name in round.state}
-        )
+        is_known = round.state["has_targets"][client.id]
+        names = ["dictionary"] if is_known else ["dictionary", "targets"]
+        extras = {name: round.state[name] for name in names if name in round.state}
+        return Message(round.weights, extras)
 
     def download(self, site: Site) -> None:
         model, extras = site.model_as(DictionaryCL), site.received.extras
@@ -115,8 +113,7 @@ class FedCA(Average):
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
         mean = uploads.mean()
         pooled = torch.cat([extras["Z"] for extras in uploads.extras.values()])
-        round.state["dictionary"] = pooled[
-            round.rng.permutation(len(pooled))[: self.dictionary_size]
-        ]
+        drawn = round.rng.permutation(len(pooled))[: self.dictionary_size]
+        round.state["dictionary"] = pooled[drawn]
         round.state["has_targets"][list(uploads.extras)] = True
         return mean

@@ -29,9 +29,7 @@ class FedU(Average):
 
     def upload(self, site: Site) -> Update:
         update = super().upload(site)
-        layers = [
-            t for name, t in update.delta.items() if name.startswith("encoder.") and t.ndim > 1
-        ]
+        layers = [t for name, t in update.delta.items() if name.startswith("encoder.")]
         site.state = {name: t for name, t in site.weights.items() if name.startswith("predictor.")}
-        site.state["drift"] = torch.stack([change.norm() for change in layers]).mean()
+        site.state["drift"] = torch.stack([t.norm() for t in layers if t.ndim > 1]).mean()
         return update

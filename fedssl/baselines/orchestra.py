@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from fedssl.data import Batch, DataSpec
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
-from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.losses.numerics import in_float32, unit
 from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.options.limits import NonNegative, Positive, Range
+from fedssl.runtime.devices import to_device
+
+_SHARPNESS = 25
 
 
 class ClusterPrediction(MomentumMethod):
@@ -112,9 +114,8 @@ class Orchestra(Average):
         sample = site.some_images(self.images)
         # A copy, as its BatchNorm must see the batch as in training without keeping any of it.
         points = unit(copy.deepcopy(target).train()(site.views(sample, site.rng)))
-        return Update(
-            site.client.id, extras={"centroids": balanced_kmeans(points, self.local_clusters)}
-        )
+        centroids = balanced_kmeans(points, self.local_clusters)
+        return Update(site.client.id, extras={"centroids": centroids})
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
         mean = uploads.mean()
@@ -137,6 +138,30 @@ class Orchestra(Average):
             optimizer.step()
             centroids.data = unit(centroids.data)
         round.state["centroids"] = centroids.detach()
+
+
+@torch.no_grad()
+def sinkhorn(cosines: Tensor, iterations: int = 10) -> Tensor:
+    """Soft assignments of N points to K clusters. Rows sum to 1, and columns tend to N / K."""
+    assignments = (_SHARPNESS * cosines).softmax(dim=1)
+    for _ in range(iterations):
+        assignments /= assignments.sum(dim=0)
+        assignments /= assignments.sum(dim=1, keepdim=True)
+    return assignments
+
+
+def balanced_kmeans(points: Tensor, clusters: int, passes: int = 5) -> Tensor:
+    """Unit centroids of unit points. One that is left empty starts again at a random point."""
+
+    def random_points() -> Tensor:
+        rows = torch.randperm(max(clusters, len(points)))[:clusters] % len(points)
+        return points[to_device(rows, points.device)]
+
+    centroids = random_points()
+    for _ in range(passes):
+        members = F.one_hot(sinkhorn(points @ centroids.T).argmax(dim=1), clusters).T.to(points)
+        centroids = unit(members @ points).where(members.any(dim=1)[:, None], random_points())
+    return centroids
 
 
 @in_float32

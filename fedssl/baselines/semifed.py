@@ -9,19 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.data import UNLABELLED, Batch
-from fedssl.federation import (
-    Average,
-    Message,
-    Round,
-    RunningMean,
-    Site,
-    Update,
-    Weights,
-    nest,
-    unnest,
-)
+from fedssl.federation import Average, Message, Round, Site, Update
 from fedssl.methods import Supervised
 from fedssl.options.limits import Count, NonNegative, Share
+from fedssl.site.messages import nest, unnest
+from fedssl.site.weights import RunningMean, Weights
 
 
 class Consistency(Supervised):
@@ -76,10 +68,8 @@ class SemiFed(Average):
             mean.add(update.delta, update.weight)
             voters |= nest(number, {k: round.weights[k] + d for k, d in update.delta.items()})
         voters["voters"] = torch.tensor(len(updates) + 1)
-        counts = round.exchange(
-            round.clients, lambda _: Message(extras=voters), self.vote
-        ).collect()
-        round.log("train/pseudo_labels", sum(int(reply["count"]) for reply in counts.values()))
+        votes = round.exchange(round.clients, lambda _: Message(extras=voters), self.vote).collect()
+        round.log("train/pseudo_labels", sum(int(vote["count"]) for vote in votes.values()))
         return mean.result() if mean.total_weight else {}
 
     def vote(self, site: Site) -> Update:

@@ -77,6 +77,8 @@ class Method(Trainable):
     takes_any_size: ClassVar[bool] = True
     default_projection_dim: ClassVar[int] = 128
     default_head_norm: ClassVar[HeadNorm] = "none"
+    # Whether the projector also ends with that norm.
+    has_output_norm: ClassVar[bool] = False
 
     verifier: Any
     label_head: nn.Module | None
@@ -118,9 +120,8 @@ class Method(Trainable):
         self.projection_dim = projection_dim or self.default_projection_dim
         self.head_norm = head_norm or self.default_head_norm
         # Each is held as a weight, its gradient, the global copy and the round's sum.
-        check_memory(
-            "method.hidden_dim times --method.projection_dim", 4 * hidden_dim * self.projection_dim
-        )
+        held = 4 * hidden_dim * self.projection_dim
+        check_memory("method.hidden_dim times --method.projection_dim", held)
         self.spec = DataSpec()
         self._is_mixed = False
 
@@ -179,7 +180,8 @@ class Method(Trainable):
             self.add_module(term.name, term.head_for(self, None))
 
     def make_projector(self, feature_dim: int) -> nn.Module:
-        return mlp(feature_dim, self.hidden_dim, self.projection_dim, norm=self.head_norm)
+        widths = feature_dim, self.hidden_dim, self.projection_dim
+        return mlp(*widths, norm=self.head_norm, output_norm=self.has_output_norm)
 
     def expect_visits(self, are_rare: bool) -> None:
         """Told by a federation: whether a client misses most of the rounds."""

@@ -87,10 +87,6 @@ class _Prototypes(nn.Module):
         super().__init__()
         self.vectors = nn.Parameter(unit(torch.randn(count, width)))
 
+    @in_float32
     def forward(self, projections: Tensor) -> Tensor:
-        return _cosines(projections, self.vectors)
-
-
-@in_float32
-def _cosines(rows: Tensor, columns: Tensor) -> Tensor:
-    return unit(rows) @ unit(columns).T
+        return unit(projections) @ unit(self.vectors.float()).T

@@ -61,9 +61,8 @@ class MoCo(MomentumMethod):
     def contrast(self, queries: Tensor, keys: Tensor, negatives: Tensor) -> Tensor:
         """The mean loss of unit queries, each with its positive key in the same row."""
         if self.gamma is None:
-            cosines = torch.cat(
-                [(queries * keys).sum(dim=1)[:, None], queries @ negatives.T], dim=1
-            )
+            positives = (queries * keys).sum(dim=1)
+            cosines = torch.cat([positives[:, None], queries @ negatives.T], dim=1)
             return -(cosines / self.temperature).log_softmax(dim=1)[:, 0].mean()
 
         def with_kernel(temperature: float, gamma: float) -> Tensor:

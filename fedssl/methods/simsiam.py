@@ -1,7 +1,7 @@
 """SimSiam (arXiv 2011.10566)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedssl import losses
 from fedssl.data import UNLABELLED, DataSpec
@@ -15,15 +15,12 @@ class SimSiam(Method):
 
     default_projection_dim = 2048
     default_head_norm = "batch"
+    has_output_norm = True
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
         width = self.projection_dim
         self.predictor = mlp(width, self.hidden_dim // 4, width, norm=self.head_norm)
-
-    def make_projector(self, feature_dim: int) -> nn.Module:
-        widths = feature_dim, self.hidden_dim, self.projection_dim
-        return mlp(*widths, norm=self.head_norm, output_norm=True)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
         projections = torch.cat([z1, z2])

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedssl import losses
 from fedssl.losses.spectral import into_ball
 from fedssl.methods.moments import MomentMethod
-from fedssl.models import mlp
 from fedssl.options.limits import Positive
 
 
@@ -20,14 +19,11 @@ class SpectralCL(MomentMethod):
     """
 
     default_projection_dim = 1000
+    has_output_norm = True
 
     def __init__(self, mu: Positive[float] = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.mu = mu
-
-    def make_projector(self, feature_dim: int) -> nn.Module:
-        widths = feature_dim, self.hidden_dim, self.projection_dim
-        return mlp(*widths, norm=self.head_norm, output_norm=True)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
         if self.statistics == "client":
@@ -36,9 +32,8 @@ class SpectralCL(MomentMethod):
         positives, count = (views[0] * views[1]).sum(dim=1), self.cohort_images(len(z1))
         second = self.cohort_mean("second", views.mT @ views / len(z1), 2**0.5 * self.mu)
         # The moments cover all pairs of images, of which an image with itself is no negative.
-        repulsion = (count * (second[0] * second[1]).sum() - positives.square().mean()) / (
-            count - 1
-        )
+        of_all_pairs = (second[0] * second[1]).sum()
+        repulsion = (count * of_all_pairs - positives.square().mean()) / (count - 1)
         return (repulsion - 2 * positives.mean()) / self.mu
 
     def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor:

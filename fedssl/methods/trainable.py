@@ -144,10 +144,8 @@ class Trainable(Configurable, LightningModule):
         settings = self.momentum, self.weight_decay, self.lars_trust
         # A CPU otherwise passes over each tensor many times. In mixed precision, Lightning would
         # leave a fused optimiser's gradients scaled, and refuse to clip them.
-        is_plain = (
-            self.device.type == "cpu" and self._trainer and self.trainer.precision == "32-true"
-        )
-        optimizer = make_optimizer(self.optimizer_name, self, lr, *settings, is_plain or None)
+        fused = self.device.type == "cpu" and self._trainer and self.trainer.precision == "32-true"
+        optimizer = make_optimizer(self.optimizer_name, self, lr, *settings, fused or None)
         return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

@@ -31,9 +31,9 @@ from fedssl import BYOL, Average, FedAvg, ImageData, SimCLR, Supervised
 from fedssl import baselines as b
 from fedssl.baselines.cbafed import pseudo_labels
 from fedssl.baselines.hetero_ssfl import cka
+from fedssl.baselines.orchestra import balanced_kmeans, sinkhorn
 from fedssl.evaluation import embed
 from fedssl.federation import unnest
-from fedssl.losses.clustering import balanced_kmeans, sinkhorn
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import make_parts
 from fedssl.run.config import Config
