@@ -9,11 +9,8 @@ from scipy import stats
 from fedssl.errors import UsageError
 from fedssl.reporting.columns import Column, by_seed, is_share
 from fedssl.reporting.confounds import confounds
-from fedssl.reporting.grouping import Groups, Names, group_by_options
-from fedssl.runtime.intervals import Interval, mean_interval, paired_p_value
-from fedssl.storage import RunRecord
-
-__all__ = ["Comparison", "Groups", "group_by_options", "is_share"]
+from fedssl.reporting.grouping import Groups, Names
+from fedssl.runtime.intervals import mean_interval, paired_p_value
 
 Also = Sequence[str | Column]
 
@@ -90,7 +87,8 @@ class Comparison:
         runs, first, unknown = self.groups[group], next(iter(self.groups)), (math.nan, math.nan)
         own, theirs = self._by_seed(group), self._by_seed(first)
         values = list(own.values())
-        low, high = mean_interval(values) if len(values) > 1 else self._wilson(runs[0])
+        wilson = (runs[0].results.get(f"{self.metric}_{end}", math.nan) for end in ("low", "high"))
+        low, high = mean_interval(values) if len(values) > 1 else wilson
         gaps = [own[seed] - theirs[seed] for seed in own if seed in theirs and group != first]
         is_paired, mean = len(gaps) > 1, statistics.fmean(values)
         gap = statistics.fmean(gaps) if is_paired else mean - statistics.fmean(theirs.values())
@@ -168,10 +166,6 @@ class Comparison:
 
     def _by_seed(self, group: str) -> dict[str, float]:
         return by_seed(self.groups[group], self.column.of)
-
-    def _wilson(self, run: RunRecord) -> Interval:
-        low, high = (run.results.get(f"{self.metric}_{end}", math.nan) for end in ("low", "high"))
-        return low, high
 
 
 def _deviation(values: Sequence[float]) -> float:

@@ -25,10 +25,8 @@ def confounds(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
         yield "the probes were fitted on different numbers of labels"
     yield from _code(runs)
     for metric in metrics:
-        if (
-            len({str(run.evaluated[metric].settings) for run in runs if metric in run.evaluated})
-            > 1
-        ):
+        evaluations = (run.evaluated[metric] for run in runs if metric in run.evaluated)
+        if len({str(each.settings) for each in evaluations}) > 1:
             yield f"{metric} was evaluated with different settings: run one fedssl evaluate on all"
     for name, members in groups.items():
         if len(by_seed(members, lambda run: 0)) < len(members):

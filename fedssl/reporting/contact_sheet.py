@@ -16,9 +16,8 @@ def contact_sheet(
 ) -> bytes:
     """The images are as the encoder sees them, in the order of the table's lines."""
     shown = zip(map(_picture, pixels), map(printable, names), map(printable, guesses), strict=True)
-    return (
-        template("contact_sheet.html").render(table=printable(table), images=list(shown)).encode()
-    )
+    page = template("contact_sheet.html").render(table=printable(table), images=list(shown))
+    return page.encode()
 
 
 def _picture(image: np.ndarray) -> str:

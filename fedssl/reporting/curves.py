@@ -4,11 +4,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import panels
-from fedssl.reporting.group_plots import compared as compared
 from fedssl.storage import RunRecord
 
 _MOST_POINTS = 500
@@ -74,8 +73,7 @@ def spectra(run: RunRecord) -> Figure | None:
         axes.set_title(title)
         # By hand, because a logarithmic axis writes its ticks as mathematics.
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda power, _: f"{10**power:.2g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_formatter(lambda power, _: f"{10**power:.2g}")
         axes.legend(fontsize=6, title="k-th", loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 

@@ -19,16 +19,8 @@ Options = dict[str, str]
 _SEEDS = ("seed", "partition.seed", "data.seed", "privacy.seed")
 _WITHOUT_EFFECT = (
     *("accelerator", "devices", "num_nodes", "rank_timeout", "parallel", "compile", "eval_every"),
-    *(
-        "stop_after",
-        "report",
-        "data.root",
-        "data.download",
-        "data.cache",
-        "data.split",
-        "data.alpha",
-    ),
-    *("keep_best", "classifier.enabled", "classifier.alone"),
+    *("data.root", "data.download", "data.cache", "data.split", "data.alpha"),
+    *("stop_after", "report", "keep_best", "classifier.enabled", "classifier.alone"),
 )
 _START = "encoder."
 

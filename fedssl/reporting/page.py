@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 
 from fedssl.reporting import curves, pictures
-from fedssl.reporting.best import about_best
 from fedssl.reporting.columns import is_share
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.symptoms import symptoms
 from fedssl.reporting.templates import template
-from fedssl.reporting.verdict import verdict
+from fedssl.reporting.verdict import about_best, verdict
 from fedssl.runtime.files import replacing
 from fedssl.runtime.text import printable
 from fedssl.storage import RunRecord

@@ -1,5 +1,6 @@
 """Figures of a run's `ReportData`. Each function gives None where there is nothing to show."""
 
+import math
 import warnings
 
 import numpy as np
@@ -26,10 +27,8 @@ def holdings(shown: ReportData) -> Figure | None:
     used = len(names) - (not counts[:, -1].any())
     maps = {"Classes": (counts[:, :used], names[:used])}
     if turns is not None:
-        maps["Rotations"] = (
-            turns,
-            [f"from {360 * b // len(turns.T)}°" for b in range(len(turns.T))],
-        )
+        bins = turns.shape[1]
+        maps["Rotations"] = turns, [f"from {360 * b // bins}°" for b in range(bins)]
     figure, all_axes = panels(len(maps), height=3.6)
     for axes, (title, (values, rows)) in zip(all_axes, maps.items(), strict=True):
         order = np.arange(len(values))
@@ -63,13 +62,12 @@ def neighbours(shown: ReportData) -> Figure | None:
 def mistakes(shown: ReportData) -> Figure | None:
     if (images := shown.arrays.get("mistakes/images")) is None:
         return None
-    figure = Figure((10, 2.1 * -(-len(images) // 6)), layout="constrained")
+    rows = math.ceil(len(images) / 6)
+    figure = Figure((10, 2.1 * rows), layout="constrained")
     cases = zip(*shown.arrays["mistakes/classes"], shown.arrays["mistakes/confidence"], strict=True)
     for place, (truth, guess, confidence) in enumerate(cases):
-        show_grid(
-            axes := figure.add_subplot(-(-len(images) // 6), 6, place + 1),
-            images[None, None, place],
-        )
+        axes = figure.add_subplot(rows, 6, place + 1)
+        show_grid(axes, images[None, None, place])
         said, labelled = (label(shown.classes[number], 20) for number in (guess, truth))
         axes.set_title(f"{said} ({confidence:.0%})", fontsize=8)
         axes.set_xlabel(f"is {labelled}", fontsize=8)
@@ -123,12 +121,9 @@ def _scatter(
     present = np.unique(groups)
     palette = colormaps["tab10" if (present >= 0).sum() <= 10 else "tab20"]
     for place, group in enumerate(present):
-        colour, name = (
-            ("0.8", "no label") if group < 0 else (palette(place % palette.N), names[group])
-        )
-        axes.plot(
-            *points[groups == group].T, ".", color=colour, markersize=5, label=label(name, 14)
-        )
+        colour = "0.8" if group < 0 else palette(place % palette.N)
+        name = "no label" if group < 0 else label(names[group], 14)
+        axes.plot(*points[groups == group].T, ".", color=colour, markersize=5, label=name)
     axes.set(title=title, xticks=[], yticks=[], frame_on=False)
     if len(present) <= _MOST_NAMES + 1:
         axes.legend(fontsize=7, markerscale=2, loc="upper left", bbox_to_anchor=(1, 1))

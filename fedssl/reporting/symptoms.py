@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-# One round's accuracy of verification is that of a few batches, so several rounds are averaged.
 COLLAPSE = (
     "the representation has collapsed to very few dimensions. If it does not recover, try a lower "
     "--lr or --server.lr, a --server.warmup, or a lower --method.temperature"
 )
+# One round's accuracy of verification is that of a few batches, so several rounds are averaged.
 _LAST_ROUNDS = 10
 
 Rows = Sequence[Mapping[str, float]]
@@ -29,9 +29,8 @@ def _blind_verification(rows: Rows) -> Iterator[str]:
     if not measured:
         return
     recent = [row for row in measured if row["round"] > measured[-1]["round"] - _LAST_ROUNDS]
-    accuracy, chance = (
-        fmean(r[f"verification/{n}"] for r in recent) for n in ("accuracy", "chance")
-    )
+    accuracy = fmean(row["verification/accuracy"] for row in recent)
+    chance = fmean(row["verification/chance"] for row in recent)
     if accuracy <= chance + min(chance, 1 - chance) / 4:
         remedy = (
             "try --method.user_vectors moments"

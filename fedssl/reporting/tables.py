@@ -65,7 +65,8 @@ def render(table: Cells, format: Format = "text") -> str:
         firsts = ["" if this == last else this for last, this in itertools.pairwise(["", *above])]
         return _text([*[firsts] * any(above), header, *body])
     header = [": ".join(filter(None, pair)) for pair in zip(above, header, strict=True)]
-    return {"markdown": _markdown, "csv": _csv}[format]([header, *body])
+    rows = [header, *body]
+    return _markdown(rows) if format == "markdown" else csv_text(rows).rstrip("\n")
 
 
 def _text(table: Cells) -> str:
@@ -119,7 +120,3 @@ def _spanning(header: Sequence[str]) -> list[str]:
 def _in_latex(cell: str) -> str:
     text = re.sub(r"(?<![^ (])-(?=\d)", "$-$", printable(cell).translate(_LATEX))
     return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text
-
-
-def _csv(table: Cells) -> str:
-    return csv_text(table).rstrip("\n")

@@ -1,12 +1,14 @@
-"""Was it worth it? In plain words, from a run's last metrics and its table of sites."""
+"""How a run came out, in plain words."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedssl.runtime.intervals import FEWEST_TO_VALIDATE, wilson_interval
 from fedssl.runtime.text import listed
 
 
 def verdict(last: Mapping[str, Any], sites: Sequence[Mapping[str, str]]) -> Iterator[str]:
+    """Was it worth it? From the run's last metrics and its table of sites."""
     if last.get("sites/joining") is not None:
         without = "training alone" if "sites/alone" in last else "only their own labels"
         yield _about("Joining", "joining", f"with {without}", last)
@@ -23,6 +25,24 @@ def verdict(last: Mapping[str, Any], sites: Sequence[Mapping[str, str]]) -> Iter
             yield f"{gain.title()} did not pay for {count:.0f} of the sites. Each has its own row."
     if (added := last.get("sites/own_gain") or 0) > 0:
         yield f"Each site's own head adds {100 * added:.1f} points: use it with predict --site."
+
+
+def about_best(choice: Mapping[str, Any], last: int | None) -> Iterator[str]:
+    """Of the round that `--keep_best` chose."""
+    if not choice:
+        return
+    metric, value, images = choice["metric"], choice["value"], choice["val_images"]
+    shown = format(value, ".1%" if "accuracy" in metric else ".4g")
+    which = "the last round" if choice["round"] == last else f"round {choice['round']}"
+    yield f"best/ holds {which}, where {metric} was {shown}."
+    if metric.endswith("val_accuracy") and 0 < images < FEWEST_TO_VALIDATE:
+        low, high = wilson_interval(value, images)
+        yield (
+            f"The validation set is too small to choose a round by: with {images} labels, that "
+            f"could be {low:.0%} to {high:.0%}. It takes {FEWEST_TO_VALIDATE} or more."
+        )
+    elif metric.endswith("/accuracy"):
+        yield "That choice was made on the test set, whose score it flatters."
 
 
 def _about(what: str, gain: str, against: str, last: Mapping[str, Any]) -> str:

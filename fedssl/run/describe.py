@@ -9,10 +9,9 @@ from fedssl.data.facts import DataFacts
 from fedssl.federation import Federated, Federation, Median, Pooled
 from fedssl.methods import Method
 from fedssl.models.adapters import Full
-from fedssl.reporting.best import about_best
 from fedssl.reporting.symptoms import symptoms
 from fedssl.reporting.tables import render
-from fedssl.reporting.verdict import verdict
+from fedssl.reporting.verdict import about_best, verdict
 from fedssl.run.config import Config
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.text import listed, printable

@@ -8,7 +8,8 @@ from fedssl.cli.commands.base import Command
 from fedssl.errors import UsageError
 from fedssl.options.layers import NO_VALUE, Layer, find_config, without
 from fedssl.options.limits import Count, Range, Seed
-from fedssl.reporting.comparison import Comparison, group_by_options
+from fedssl.reporting.comparison import Comparison
+from fedssl.reporting.grouping import group_by_options
 from fedssl.reporting.tables import render
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder, RunRecord
