@@ -1,26 +1,67 @@
-"""Why a run learns or does not, from a few fixed batches and without labels."""
+"""Why a run learns or does not, measured without labels."""
 
 import math
 from statistics import fmean
+from typing import Annotated, Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.evaluation import geometry
+from fedssl.evaluation import effective_rank, geometry
 from fedssl.evaluation.information import identity_bound, info_nce_bound
 from fedssl.federation import Pooled
 from fedssl.losses.infonce import cosine_logits
 from fedssl.methods import SimCLR
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.models.heads import UserVerification
+from fedssl.options.limits import Range
+from fedssl.reporting.symptoms import COLLAPSE
 from fedssl.runtime.metrics import Tally
 
 _CRITIC_TEMPERATURE = 0.1
 _EIGENVALUES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
 # Eigenvalues cost the cube of the width, which a projector may have in tens of thousands.
 _MOST_DIMENSIONS = 4096
+
+
+class EffectiveRank(Measure):
+    """Logs RankMe of the features as `rank/effective`, and of projections as `rank/projection`.
+
+    `rank/collapsed` is 1, with a warning, if either is under 2, or if the features use under a
+    hundredth of their dimensions.
+
+    Args:
+        images: How many training images it is measured on.
+    """
+
+    flag_prefix = "rank."
+
+    def __init__(self, images: Annotated[int, Range(at_least=2)] = 25_600, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.images = images
+        self._has_warned = False
+
+    def measure(self, snapshot: Snapshot) -> dict[str, float]:
+        features = snapshot.features("train", self.images)
+        projections = torch.cat([snapshot.method.projector(part) for part in features.split(2048)])
+        ranks = effective_rank(features), effective_rank(projections)
+        least = max(min(features.shape) / 100, 2), min(projections.shape[1] / 2, 2)
+        collapsed = snapshot.round > 0 and (ranks[0] < least[0] or ranks[1] < least[1])
+        return {
+            "rank/effective": ranks[0],
+            "rank/projection": ranks[1],
+            "rank/collapsed": float(collapsed),
+        }
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        collapsed = bool(trainer.callback_metrics.get("rank/collapsed", 0))
+        if collapsed and not self._has_warned:
+            pl_module.print(f"Warning, round {trainer.current_epoch + 1}: {COLLAPSE}.")
+        self._has_warned = collapsed
 
 
 class MutualInformation(Measure):

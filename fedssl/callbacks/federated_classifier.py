@@ -45,6 +45,7 @@ class FederatedClassifier(Measure):
     """
 
     flag_prefix = "classifier."
+    minds_the_last = True
 
     def __init__(
         self,
@@ -87,34 +88,14 @@ class FederatedClassifier(Measure):
                 f"--classifier.positive needs --classifier.sensitivity and one of the classes "
                 f"{listed(data.classes)}: change it"
             )
-        given = getattr(data, "made_with", {})
-        shares = " ".join(f"--data.{k} {v}" for k, v in WHOLE.items() if given.get(k))
-        refusals = {
-            "an encoder that learns from the images: add --adapter Frozen, or --privacy": (
-                not isinstance(run, Federated)
-                or (
-                    run.method.adapter.trains
-                    and not (run.privacy and run.privacy.noise_multiplier != 0)
-                )
-            ),
-            "a run's encoder, which may have learned from them: start from a published one": (
-                isinstance(run, Federated) and run.method.origin.is_ours
-            ),
-            f"a random share of the images, which one more would reshuffle: give {shares}": shares,
-            "numbers, which have no bound: leave them out of --data.targets": any(
-                target.is_number for target in data.targets
-            ),
-            "a range that is found from the images: give --data.range": data.has_own_range,
-        }
-        for reason in (reason for reason in refusals if choices.epsilon and refusals[reason]):
+        if choices.epsilon and (reason := _beyond_privacy(run)):
             raise UsageError(f"--classifier.epsilon cannot cover {reason}")
-        return replace(
-            choices, positive=names.index(class_key(self.positive)) if self.positive else None
-        )
+        positive = names.index(class_key(self.positive)) if self.positive else None
+        return replace(choices, positive=positive)
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         run = snapshot.experiment
-        if not self.applies_to(run) or not (fitted := self._fit(snapshot)):
+        if not self.applies_to(run) or not (fitted := snapshot.fitted or self._fit(snapshot)):
             return {}
         metrics = metrics_of(fitted, run.data)
         snapshot.fitted = snapshot.shipped = fitted
@@ -125,14 +106,9 @@ class FederatedClassifier(Measure):
                 snapshot.shipped = fitted if is_better else self.frozen
         # The run's last word is on the classifier that it ships.
         if snapshot.shipped is not fitted and snapshot.is_last:
-            tested = {
-                k: v
-                for k, v in metrics_of(snapshot.shipped, run.data).items()
-                if k[:3] not in ("val", "cv_")
-            }
-            metrics |= {
-                f"adapted_{k}": metrics[k] for k in ("accuracy", "auroc") if k in metrics
-            } | tested
+            metrics |= {f"adapted_{k}": metrics[k] for k in ("accuracy", "auroc") if k in metrics}
+            shipped = metrics_of(snapshot.shipped, run.data)
+            metrics |= {k: v for k, v in shipped.items() if not k.startswith(("val", "cv_"))}
         return {f"classifier/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -163,7 +139,9 @@ class FederatedClassifier(Measure):
             )
             return None
         if fitted and self.is_private:
-            fitted.tallies = {} if is_deployed else _exact_scores(half, fitted)
+            if not is_deployed:  # it has the held-out images anyway, and the file gets no scores
+                everyone = half.answerer(range(len(run.assignment.members)), Use())
+                fitted.tallies = everyone.scores(fitted.deciding)
         elif is_first and (few := census.withheld[:-1]).any():
             names = [name for name, count in zip(run.data.classes, few, strict=False) if count]
             whose = listed(names, 10) or "a site"
@@ -183,7 +161,18 @@ class FederatedClassifier(Measure):
         return True
 
 
-def _exact_scores(half: SiteHalf, fitted: Fitted) -> dict[str, Any]:
-    """A simulation has the held-out images anyway. None of this goes into the file."""
-    members = range(len(half.run.assignment.members))
-    return half.answerer(members, Use()).scores(fitted.deciding)
+def _beyond_privacy(run: Federated | Pooled) -> str | None:
+    """What of the run would void a private classifier's guarantee."""
+    is_noised = isinstance(run, Federated) and run.privacy and run.privacy.noise_multiplier != 0
+    if not isinstance(run, Federated) or (run.method.adapter.trains and not is_noised):
+        return "an encoder that learns from the images: add --adapter Frozen, or --privacy"
+    if run.method.origin.is_ours:
+        return "a run's encoder, which may have learned from them: start from a published one"
+    given = getattr(run.data, "made_with", {})
+    if shares := " ".join(f"--data.{k} {v}" for k, v in WHOLE.items() if given.get(k)):
+        return f"a random share of the images, which one more would reshuffle: give {shares}"
+    if any(target.is_number for target in run.data.targets):
+        return "numbers, which have no bound: leave them out of --data.targets"
+    if run.data.has_own_range:
+        return "a range that is found from the images: give --data.range"
+    return None

@@ -2,11 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fedssl.callbacks.recorder import RoundLogger
+from fedssl.callbacks.recorder import RoundLogger, logged_this_round
 from fedssl.options.declaring import Configurable
 from fedssl.options.limits import Count, Range
 from fedssl.storage import RunFolder
@@ -44,7 +44,7 @@ class Halving(Configurable, Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logger, is_behind = trainer.logger, False
         if isinstance(logger, RoundLogger) and trainer.is_global_zero:
-            logged: dict[str, Any] = {**logger.row, **trainer.logged_metrics}
+            logged = logged_this_round(trainer)
             if self.monitor in logged and trainer.current_epoch + 1 != trainer.max_epochs:
                 is_behind = self._is_behind(Path(logger.folder), float(logged[self.monitor]))
         if trainer.strategy.broadcast(is_behind):

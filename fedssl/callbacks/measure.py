@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 
 from fedssl.callbacks.snapshot import Snapshot, scored_models
 from fedssl.evaluation.features import evaluating
@@ -28,6 +29,8 @@ class Measure(Configurable, Callback):
     other_flags: ClassVar = {"every": "eval_every", "labels": "probe.labels"}
 
     every: int | None = None
+    # Whether it measures a round again on learning that a callback has made it the last.
+    minds_the_last: ClassVar[bool] = False
     _snapshots: Sequence[Snapshot] = ()
     _restored: Mapping[str, float] = {}
 
@@ -68,8 +71,6 @@ class Measure(Configurable, Callback):
         self._restored = checkpoint.get("metrics", {})
 
     def run(self, trainer: Trainer, round: int) -> None:
-        if self._has_measured(round):
-            return
         # Measures share their snapshots, and so the features in them.
         taken = (other._snapshots for other in measures_of(trainer) if other._has_measured(round))
         self._snapshots = next(taken, ()) or [
@@ -83,6 +84,17 @@ class Measure(Configurable, Callback):
 
     def _has_measured(self, round: int) -> bool:
         return any(snapshot.round == round for snapshot in self._snapshots)
+
+
+class MeasureOnEarlyStop(Checkpoint):
+    """Makes the round in which a callback stops the run count as the last. It is a `Checkpoint`,
+    because only those run after `EarlyStopping` has decided."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        round = trainer.current_epoch + 1
+        for measure in measures_of(trainer):
+            if trainer.should_stop and (measure.minds_the_last or not measure._has_measured(round)):
+                measure.run(trainer, round)
 
 
 def measures_of(trainer: Trainer) -> list[Measure]:

@@ -1,19 +1,20 @@
-"""Writes the classifier of each evaluation, and keeps the files of the best round."""
+"""Writes the classifier of each evaluation, the files of the best round, and the doubts."""
 
-import difflib
 import math
-from typing import Any
+from pathlib import Path
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch import Trainer
 
+from fedssl.callbacks.federated_classifier import FederatedClassifier
+from fedssl.callbacks.guards import check_metric
 from fedssl.callbacks.measure import snapshot_at
-from fedssl.callbacks.recorder import RoundLogger
+from fedssl.callbacks.recorder import Writer, logged_this_round
 from fedssl.callbacks.snapshot import Snapshot, experiment_of, scored_models
+from fedssl.classifier.doubts import write_doubts
 from fedssl.classifier.fitted import Fitted
 from fedssl.classifier.scoring import shown_scores
+from fedssl.classifier.site_half import SiteHalf
 from fedssl.data import ImageData
-from fedssl.errors import UsageError
 from fedssl.evaluation.features import labelled_rows
 from fedssl.federation import Federated
 from fedssl.models.classifier import Classifier, save_classifier
@@ -30,8 +31,8 @@ _AUTOMATIC = (
 _LOWER_IS_BETTER = ("loss", "error", "objective")
 
 
-class ModelFiles(Checkpoint):
-    """A `Checkpoint`, so that it runs after every measure.
+class ModelFiles(Writer):
+    """Keeps the latest classifier, and the best round's encoder and classifier.
 
     Args:
         folder: Where to write.
@@ -41,36 +42,19 @@ class ModelFiles(Checkpoint):
     def __init__(self, folder: RunFolder, metric: str | None) -> None:
         self.folder, self.metric = folder, metric
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.ckpt_path is None:
-            self._keep(trainer, 0)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._keep(trainer, trainer.current_epoch + 1)
-
-    def _keep(self, trainer: Trainer, round: int) -> None:
-        assert isinstance(trainer.logger, RoundLogger)
-        row: dict[str, Any] = {**trainer.logger.row, **trainer.logged_metrics}
-        names = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])
-        metric = next((name for name in names if name in row), None)
-        if metric is None:
-            self._check_known([*trainer.callback_metrics, *row], round)
+    def write(self, trainer: Trainer, round: int) -> None:
+        row = logged_this_round(trainer)
+        if self.metric and self.metric != "auto":
+            # Metrics of training itself first come in round 1.
+            is_measured = self.metric.startswith(("probe", "knn/", "classifier/", "rank/"))
+            if round == (0 if is_measured else 1):
+                check_metric("keep_best", self.metric, [*trainer.callback_metrics, *row])
         if not trainer.is_global_zero:
             return
-        snapshot, classifier = snapshot_at(trainer, round), None
-        if snapshot and snapshot.fitted and snapshot.shipped:
-            classifier = _classifier_of(snapshot, snapshot.fitted)
-            save_classifier(_classifier_of(snapshot, snapshot.shipped), self.folder.classifier)
-            if scores := shown_scores(snapshot.shipped, snapshot.data):
-                scores.write(self.folder.scores)
-        elif (
-            snapshot
-            and not round
-            and snapshot.method.origin.is_trained
-            and snapshot.method.adapter.trains
-        ):
-            save_encoder(snapshot.method.encoder, self.folder.start)  # for later labels to judge
-        if not metric:
+        if snapshot := snapshot_at(trainer, round):
+            self._keep_latest(snapshot)
+        names = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])
+        if not (metric := next((name for name in names if name in row), None)):
             return
         data = experiment_of(trainer).data
         labelled = data.val.worth(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
@@ -79,12 +63,21 @@ class ModelFiles(Checkpoint):
             self.folder.best.mkdir(exist_ok=True)
             encoder = next(iter(scored_models(trainer).values())).encoder
             save_encoder(encoder, self.folder.best / ENCODER_FILE)
-            if classifier:
-                save_classifier(classifier, self.folder.best / CLASSIFIER_FILE)
+            if snapshot and snapshot.fitted:
+                _save_classifier(snapshot, snapshot.fitted, self.folder.best / CLASSIFIER_FILE)
             else:
                 (self.folder.best / CLASSIFIER_FILE).unlink(missing_ok=True)
             choice = {"round": round, "metric": metric, "value": value, "val_images": images}
             write_json(self.folder.choice, choice, FORMAT_VERSION, indent=2)
+
+    def _keep_latest(self, snapshot: Snapshot) -> None:
+        method = snapshot.method
+        if snapshot.shipped:
+            _save_classifier(snapshot, snapshot.shipped, self.folder.classifier)
+            if scores := shown_scores(snapshot.shipped, snapshot.data):
+                scores.write(self.folder.scores)
+        elif not snapshot.round and method.origin.is_trained and method.adapter.trains:
+            save_encoder(method.encoder, self.folder.start)  # for later labels to judge
 
     def _is_best(self, metric: str, value: float, images: int) -> bool:
         """Of equals, the later. A score that more sites took part in replaces any of fewer."""
@@ -97,19 +90,26 @@ class ModelFiles(Checkpoint):
             return images > best["val_images"]
         return sign * value >= sign * best["value"]
 
-    def _check_known(self, logged: list[str], round: int) -> None:
-        """Metrics of training itself first come in round 1."""
-        name = self.metric
-        if name and name != "auto" and name not in logged:
-            is_measured = name.startswith(("probe", "knn/", "classifier/", "rank/"))
-            if round == (0 if is_measured else 1):
-                close = difflib.get_close_matches(name, logged, n=1)
-                remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"
-                raise UsageError(f"--keep_best {name} is no metric of this run; {remedy}")
+
+class Doubts(Writer):
+    """Lists the labels that a simulation's last classifier doubts. A real site lists its own."""
+
+    def __init__(self, classifier: FederatedClassifier, path: Path) -> None:
+        self.classifier, self.path = classifier, path
+
+    def write(self, trainer: Trainer, round: int) -> None:
+        snapshot = snapshot_at(trainer, round)
+        if snapshot and snapshot.is_last and snapshot.fitted and snapshot.fitted.held_out:
+            run = snapshot.experiment
+            half = SiteHalf(run, snapshot.cache, self.classifier.choices(run))
+            use = half.use_of(0, self.classifier.panel.census.terms)
+            members = range(len(run.assignment.members))
+            count = write_doubts(half, members, use, snapshot.fitted.held_out, self.path)
+            snapshot.say(f"{count} labels are not what all the others suggest: {self.path}")
 
 
-def _classifier_of(snapshot: Snapshot, fitted: Fitted) -> Classifier:
+def _save_classifier(snapshot: Snapshot, fitted: Fitted, path: Path) -> None:
     run, encoder = snapshot.experiment, snapshot.method.encoder
     if fitted is not snapshot.fitted and isinstance(run, Federated):
         encoder = run.model_with(run.start).encoder
-    return Classifier(encoder, fitted.more | fitted.deciding, *run.data.outputs)
+    save_classifier(Classifier(encoder, fitted.more | fitted.deciding, *run.data.outputs), path)

@@ -77,12 +77,13 @@ class RoundBar(ProgressBar):
         self._print_evaluation(trainer.current_epoch + 1)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
+        if self.bar is not None:
+            self.bar.close()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._close()
+        self.on_train_end(trainer, pl_module)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         with tqdm.external_write_mode() if self._in_terminal else nullcontext():
@@ -93,10 +94,6 @@ class RoundBar(ProgressBar):
         measured = headline(self.logger.row)
         if measured.keys() - {"loss", "epsilon"}:
             self.print(f"round {round}: {_listed(measured)}")
-
-    def _close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
 
 
 def _listed(values: Mapping[str, str]) -> str:

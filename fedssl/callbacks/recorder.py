@@ -18,6 +18,8 @@ _EIGENVALUE = re.compile(r"spectrum_(\w+)/(\d+)")
 class RoundLogger(Logger):
     """Collects the current round's metrics. On the first rank, `experiment` is the W&B run."""
 
+    name = version = ""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.experiment: Any = DummyLogger().experiment
@@ -32,16 +34,14 @@ class RoundLogger(Logger):
         """W&B has had the whole config since it started."""
 
     @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
-
-    @property
     def save_dir(self) -> str:
         return self.folder
+
+
+def logged_this_round(trainer: Trainer) -> dict[str, Any]:
+    """Lightning hands `self.log` values to loggers only after the checkpoint, so ask for them."""
+    assert isinstance(trainer.logger, RoundLogger)
+    return {**trainer.logger.row, **trainer.logged_metrics}
 
 
 def publish_media(trainer: Trainer, round: int, media: Mapping[str, Any]) -> None:
@@ -53,27 +53,31 @@ def publish_media(trainer: Trainer, round: int, media: Mapping[str, Any]) -> Non
             logger.log_metrics({**media, "round": round}, step=trainer.global_step)
 
 
-class Recorder(Checkpoint):
-    """Writes the row. It is a `Checkpoint` because Lightning runs those after all others."""
+class Writer(Checkpoint):
+    """Stores what was measured. It is a `Checkpoint` because Lightning runs those last."""
 
-    def __init__(self, logger: RoundLogger, table: MetricsTable) -> None:
-        self.logger, self.table = logger, table
+    def write(self, trainer: Trainer, round: int) -> None:
+        raise NotImplementedError
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path is None:
-            self._record(trainer, 0)
+            self.write(trainer, 0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.write(trainer, trainer.current_epoch + 1)
+
+
+class Recorder(Writer):
+    def __init__(self, logger: RoundLogger, table: MetricsTable) -> None:
+        self.logger, self.table = logger, table
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.logger.row.clear()
         self.logger.media.clear()
         trainer.logged_metrics.clear()
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._record(trainer, trainer.current_epoch + 1)
-
-    def _record(self, trainer: Trainer, round: int) -> None:
-        # Lightning hands `self.log` values to loggers only after the checkpoint, so ask for them.
-        logged: dict[str, Any] = {**self.logger.row, **trainer.logged_metrics}
+    def write(self, trainer: Trainer, round: int) -> None:
+        logged = logged_this_round(trainer)
         logged.pop("epoch", None)
         # Seven digits is all that float32 holds.
         row = {name: float(f"{float(value):.7g}") for name, value in logged.items()}

@@ -1,15 +1,17 @@
 """Saves the run between rounds, and stops it there on request."""
 
-import math
+import signal
+import threading
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from fedssl.callbacks.signals import Interrupted, StopSignals
 from fedssl.callbacks.snapshot import scored_models
 from fedssl.federation import Federated
 from fedssl.runtime.ranks import Ranks
@@ -21,6 +23,39 @@ _LONGEST_GAP_S = 120
 _LONG_ROUND_S = 10
 
 
+class Interrupted(BaseException):
+    """Unwinds the Trainers in the middle of a round."""
+
+
+class StopSignals:
+    """Notes a signal. It interrupts only while `may_interrupt` is set, or on a second Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self.may_interrupt = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        previous = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            with suppress(Interrupted):
+                yield
+                self.may_interrupt = False
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        insists = self.number == number == signal.SIGINT
+        self.number = number
+        if self.may_interrupt or insists:
+            self.may_interrupt = False
+            raise Interrupted
+
+
+@dataclass(eq=False)
 class Saver(Checkpoint):
     """Writes the checkpoint, the encoder and the summary.
 
@@ -34,25 +69,20 @@ class Saver(Checkpoint):
         identity: Goes into the checkpoint, for a resume to check against.
         stop_round: Stop once this round is done.
         stop_time: Stop after the round in which `time.monotonic` passes this.
-
-    Attributes:
         loses_no_round: Whether every round is finished and saved, as none can be repeated.
     """
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        signals: StopSignals,
-        facts: Mapping[str, Any],
-        identity: Mapping[str, Any],
-        stop_round: float = math.inf,
-        stop_time: float = math.inf,
-    ) -> None:
-        self.folder, self.signals, self.facts, self.identity = folder, signals, facts, identity
-        self.stop_round, self.stop_time = stop_round, stop_time
+    folder: RunFolder
+    signals: StopSignals
+    facts: Mapping[str, Any]
+    identity: Mapping[str, Any]
+    stop_round: float
+    stop_time: float
+    loses_no_round: bool = False
+
+    def __post_init__(self) -> None:
         self.saved_round: int | None = None
         self.stopped_by: str | None = None
-        self.loses_no_round = False
         self._round = 0
         self._next_save = 0.0
 

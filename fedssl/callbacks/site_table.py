@@ -1,11 +1,11 @@
 """Was it worth it? Each site's accuracy with and without the others, after the last round."""
 
 import numpy as np
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch import Trainer
 
 from fedssl.callbacks.federated_classifier import FederatedClassifier
 from fedssl.callbacks.measure import snapshot_at
+from fedssl.callbacks.recorder import Writer
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.classifier.census import FEWEST_IMAGES
 from fedssl.classifier.site_half import SiteHalf
@@ -30,8 +30,8 @@ from fedssl.storage.site_table import SiteRow, means_of, totals_of, write_sites
 _MOST_SIMULATED = 50
 
 
-class SiteTable(Checkpoint):
-    """Writes `sites.csv` and the sites' own heads. A `Checkpoint`, to run after all measures."""
+class SiteTable(Writer):
+    """Writes `sites.csv` and the sites' own heads."""
 
     def __init__(self, run: Federated, classifier: FederatedClassifier, folder: RunFolder) -> None:
         self.run, self.classifier, self.folder = run, classifier, folder
@@ -41,14 +41,11 @@ class SiteTable(Checkpoint):
     def suits(run: Federated, classifier: FederatedClassifier) -> bool:
         return bool(run.has_real_sites or classifier.alone) and not run.other_methods
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (first := snapshot_at(trainer, 0)) and self.run.method.adapter.trains:
-            self._untouched = first.cache
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        at = Progress(trainer.current_epoch + 1, trainer.max_epochs or 0)
-        snapshot = snapshot_at(trainer, at.done)
-        if not (trainer.should_stop or at.done == at.total) or not (snapshot and snapshot.shipped):
+    def write(self, trainer: Trainer, round: int) -> None:
+        snapshot, at = snapshot_at(trainer, round), Progress(round, trainer.max_epochs or 0)
+        if snapshot and not round and self.run.method.adapter.trains:
+            self._untouched = snapshot.cache
+        if not (snapshot and snapshot.is_last and snapshot.shipped):
             return
         if self.classifier.alone and self.run.method.adapter.trains:
             snapshot.say("Each site now trains alone, for sites.csv.")
@@ -59,7 +56,7 @@ class SiteTable(Checkpoint):
             remedy = "A site's work must fit in timeout, which --classifier.alone makes much longer"
             snapshot.say(f"Warning: sites.csv has no rows, as {error}. {remedy}.")
             rows, means = [], {}
-        publish(trainer, at.done, {f"sites/{name}": value for name, value in means.items()})
+        publish(trainer, round, {f"sites/{name}": value for name, value in means.items()})
         if trainer.is_global_zero:
             write_sites(rows, [t.name for t in self.run.data.targets], self.folder.site_table)
 

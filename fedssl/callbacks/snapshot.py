@@ -40,9 +40,7 @@ class Sample(NamedTuple):
 def method_of(trainer: Trainer) -> Method:
     """The global model of a federation, or the method that is trained on pooled data."""
     module = trainer.lightning_module
-    method = module.method if isinstance(module, Federated) else module
-    assert isinstance(method, Method)
-    return method
+    return module.method if isinstance(module, Federated) else cast(Method, module)
 
 
 def scored_models(trainer: Trainer) -> dict[str, Method]:
@@ -86,11 +84,14 @@ class Snapshot:
         self.fitted: Fitted | None = None
         self.shipped: Fitted | None = None
         self.rounds = trainer.max_epochs or 0
-        self.is_last = round == self.rounds or trainer.should_stop
         is_kept = method.origin.is_trained and (not round or self.is_last)
         self.cache = Features(method.encoder, self.data, Ranks.of(trainer), is_kept)
         if not method.adapter.trains and method is method_of(trainer):
             self.cache = _OF_FROZEN.setdefault(self.experiment, self.cache)
+
+    @property
+    def is_last(self) -> bool:
+        return self.round == self.rounds or self._trainer.should_stop
 
     def say(self, line: str) -> None:
         if self.is_first_rank:

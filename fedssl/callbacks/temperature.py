@@ -41,9 +41,9 @@ class TemperatureDynamics(Measure):
 
 
 def _shared_temperature(method: Method) -> dict[str, float]:
-    temperature = (
-        None if "temperatures" in method.per_image else getattr(method, "temperature", None)
-    )
+    if "temperatures" in method.per_image:
+        return {}
+    temperature = getattr(method, "temperature", None)
     if isinstance(temperature, Tensor):
         temperature = temperature.mean().item()
     return {} if temperature is None else {"temperature/mean": temperature}

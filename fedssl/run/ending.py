@@ -6,7 +6,7 @@ import re
 from lightning.pytorch import Trainer
 from PIL import Image
 
-from fedssl.callbacks.monitors import check_monitors
+from fedssl.callbacks.guards import check_monitors
 from fedssl.callbacks.recorder import RoundLogger
 from fedssl.errors import Diverged
 from fedssl.runtime.shortage import shortage

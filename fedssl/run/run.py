@@ -11,17 +11,15 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 
 from fedssl.callbacks import FederatedClassifier, Measure
-from fedssl.callbacks.final import MeasureOnEarlyStop
-from fedssl.callbacks.guard import FiniteWeights
+from fedssl.callbacks.guards import FiniteWeights, KnownMonitors
 from fedssl.callbacks.ledger import Ledger
+from fedssl.callbacks.measure import MeasureOnEarlyStop
 from fedssl.callbacks.model_files import ModelFiles
-from fedssl.callbacks.monitors import KnownMonitors
-from fedssl.callbacks.pooled_rounds import PooledRounds
+from fedssl.callbacks.pooled import PooledRounds
 from fedssl.callbacks.progress import RoundBar
 from fedssl.callbacks.recorder import Recorder, RoundLogger
 from fedssl.callbacks.report_samples import ReportSamples
-from fedssl.callbacks.saver import Saver
-from fedssl.callbacks.signals import StopSignals
+from fedssl.callbacks.saver import Saver, StopSignals
 from fedssl.callbacks.site_table import SiteTable
 from fedssl.data import ImageData
 from fedssl.data.stored_split import write_split

@@ -91,6 +91,17 @@ def test_a_run_spends_it_once_and_only_on_a_frozen_encoder(train, tiny, refused,
     assert json.loads((run / "spent.json").read_text())["classifier"]
 
 
+@pytest.mark.parametrize("eval_every", [1, 50])
+def test_a_run_that_a_callback_stops_still_gets_it(train, eval_every):
+    for split in ("train", "test"):
+        write_classes(Path("own", split), 3, 12)
+    flags = ["--classifier.epsilon=8", "--adapter=Frozen", "--data.source=own", "--rounds=9"]
+    flags += ["--callbacks+=EarlyStopping", "--callbacks.monitor=round", "--callbacks.patience=1"]
+    run = train(*flags, f"--eval_every={eval_every}")
+    assert [row["round"] for row in rows(run) if "classifier/accuracy" in row] == [2]
+    assert (run / "classifier.safetensors").exists()
+
+
 def test_masked_sites_send_only_noised_sums_with_noise_for_the_fewest(sites, monkeypatch):
     def noting(site, question, given, usual=PrivateAnswerer.answer):
         sharers.add(float(given["sharers"]))

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedssl.callbacks.doubts import Doubts
+from fedssl.callbacks.model_files import Doubts
 from fedssl.cli.commands.base import Command
 from fedssl.cli.commands.inputs import Trained, as_trained
 from fedssl.errors import UsageError

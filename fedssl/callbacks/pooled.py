@@ -1,16 +1,37 @@
-"""Gives pooled training the optimiser that a federation has on its server."""
+"""Makes an epoch of pooled training into a federation's round."""
 
+import time
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fedssl.federation import Server
+from fedssl.callbacks.snapshot import experiment_of
+from fedssl.federation import Pooled, Server
+from fedssl.runtime.metrics import publish
 from fedssl.runtime.schedules import Progress
+from fedssl.site.precision import ScaledHalf
+
+
+class PooledRounds(Callback):
+    """Logs the time and images of each epoch. It goes before the measures, to leave them out."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        pooled = experiment_of(trainer)
+        assert isinstance(pooled, Pooled)
+        seconds = time.perf_counter() - self._started
+        metrics = {"time/round_s": seconds, "train/images": pooled.images_per_epoch}
+        if isinstance(half := trainer.precision_plugin, ScaledHalf):
+            metrics["train/skipped_share"] = half.skipped / trainer.num_training_batches
+            half.skipped = 0
+        publish(trainer, trainer.current_epoch + 1, metrics)
 
 
 class ServerSteps(Callback):
-    """After each epoch, the server steps on the epoch's change, as it would on a round's."""
+    """After each epoch, a server steps on the epoch's change, as it would on a round's."""
 
     def __init__(self, server: Server) -> None:
         self.server = server

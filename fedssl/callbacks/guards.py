@@ -1,16 +1,30 @@
-"""Refuses a `monitor` that names no metric."""
+"""What stops a run: weights that are not finite, and a flag that names no metric."""
 
 import difflib
+from collections.abc import Collection
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from fedssl.callbacks.halving import Halving
 from fedssl.callbacks.measure import Measure
-from fedssl.errors import UsageError
+from fedssl.errors import Diverged, UsageError
+from fedssl.site.weights import norm, weights_of
 
 # Whatever these groups will ever hold is there at round 0.
 _MEASURED = ("probe/", "knn/", "head/", "classifier/", "rank/")
+
+
+class FiniteWeights(Callback):
+    """It goes before all that measures or saves. A federation checks its clients itself, so this
+    covers the server's step and pooled training."""
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not norm(weights_of(pl_module)).isfinite():
+            raise Diverged(
+                f"round {trainer.current_epoch + 1}: the weights became non-finite; "
+                "try a lower --lr or --server.lr, or --precision 32"
+            )
 
 
 class KnownMonitors(Callback):
@@ -26,13 +40,17 @@ class KnownMonitors(Callback):
 
 
 def check_monitors(trainer: Trainer, groups: tuple[str, ...] = ("",)) -> None:
-    logged = list(trainer.callback_metrics)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if not isinstance(callback, EarlyStopping | ModelCheckpoint | Halving):
             continue
         is_lax = isinstance(callback, EarlyStopping) and not callback.strict
         name = None if is_lax else callback.monitor
-        if name and name.startswith(groups) and name not in logged:
-            close = difflib.get_close_matches(name, logged, n=1)
-            remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"
-            raise UsageError(f"--callbacks.monitor {name} is no metric of this run; {remedy}")
+        if name and name.startswith(groups):
+            check_metric("callbacks.monitor", name, trainer.callback_metrics)
+
+
+def check_metric(flag: str, name: str, logged: Collection[str]) -> None:
+    if name not in logged:
+        close = difflib.get_close_matches(name, logged, n=1)
+        remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"
+        raise UsageError(f"--{flag} {name} is no metric of this run; {remedy}")
