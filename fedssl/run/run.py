@@ -29,16 +29,15 @@ from fedssl.methods import Method
 from fedssl.run import describe
 from fedssl.run.config import Config
 from fedssl.run.ending import in_one_line, publish_report
-from fedssl.run.provenance import provenance
 from fedssl.run.resume import check_resumable
-from fedssl.run.settings import config_of, rounds_for, settle, usual_measures
+from fedssl.run.settings import config_of, provenance, rounds_for, settle, usual_measures
 from fedssl.run.tracking import Tracking
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.products import quick_products
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.runtime.shortage import shortage
 from fedssl.runtime.text import escape_what_cannot_be_shown
-from fedssl.storage import RunRecord
+from fedssl.storage import RunRecord, code
 from fedssl.storage.ledger import Spent
 
 
@@ -156,8 +155,9 @@ class Run:
                 folder.write_config(self.config.nested())
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
                 callbacks.append(Recorder(logger, folder.metrics))
-                facts["wandb_mode"] = self.workspace.wandb_mode
-                facts |= provenance(self.config, [self.model, *self.callbacks], folder, done or 0)
+                facts |= {"wandb_mode": self.workspace.wandb_mode, **provenance(self.config)}
+                classes = [*self.config.chosen_classes(), *map(type, [self.model, *self.callbacks])]
+                facts |= code.keep_code(folder, code.sources_of(classes), done or 0)
             stop_time = self.started + options.stop_seconds
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
             saver.loses_no_round = any(isinstance(each, Ledger) for each in callbacks)

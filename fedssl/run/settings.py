@@ -13,6 +13,7 @@ from fedssl.errors import UsageError
 from fedssl.federation import FedAvg, Federated, Pooled
 from fedssl.methods import Method
 from fedssl.options.declaring import is_stand_in
+from fedssl.options.effect import CHANGEABLE_WITH_EFFECT
 from fedssl.run.config import Config
 from fedssl.run.tracking import Tracking
 from fedssl.site.precision import resolve_precision
@@ -111,6 +112,16 @@ def settle(
         config.given["method.user_temperature"] = method.user_temperature
     if isinstance(experiment, Federated):
         config.given["clients_per_round"] = experiment.clients_per_round
+
+
+def provenance(config: Config) -> dict[str, Any]:
+    """For the summary, so that `compare` can hold the run against others: its seeds, and the
+    defaults of the options that it changes."""
+    values, free = config.values(), config.changeable() - CHANGEABLE_WITH_EFFECT
+    absent = {f: v for f, v in config.defaults().items() if f not in free and values.get(f, v) != v}
+    seed, partition = values["seed"], values.get("partition.seed")
+    seeds = {"run": seed, "partition": seed if partition is None else partition}
+    return {"seeds": seeds | {"data": values["data.seed"]}, "if_absent": absent}
 
 
 def absolute_paths(config: Config) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedssl.runtime.text import listed
 from fedssl.storage.folder import RunFolder
+from fedssl.storage.record import RunRecord
 
 Sources = dict[str, bytes]
 
@@ -34,30 +36,31 @@ def sources_of(classes: Iterable[type]) -> Sources:
     return dict(sorted(sources.items()))
 
 
-def hashes(sources: Sources) -> dict[str, str]:
+def _hashes(sources: Sources) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in sources.items()}
 
 
-def changed(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """The files that both have, with other contents."""
-    return [name for name in before if after.get(name, before[name]) != before[name]]
+def changed_since(summary: Mapping[str, Any], sources: Sources) -> list[str]:
+    """The files that the run had too, with other contents."""
+    before, now = summary.get("code", {}), _hashes(sources)
+    return [name for name in before if now.get(name, before[name]) != before[name]]
 
 
-def keep_code(
-    folder: RunFolder, sources: Sources, summary: Mapping[str, Any], done: int
-) -> dict[str, Any]:
-    """Copy the files into the run, given its summary so far. Returns the facts for the next.
+def keep_code(folder: RunFolder, sources: Sources, done: int) -> dict[str, Any]:
+    """Copy the files into the run after that round. Returns the facts for its summary.
 
     Code that changed while the run was paused goes beside the first copy, not over it.
     """
-    changes = list(summary.get("code_changed_after", []))
-    if done and changed(summary.get("code", {}), hashes(sources)):
+    summary = RunRecord(folder.path).summary if done and folder.summary.exists() else {}
+    changes = summary.get("code_changed_after", [])
+    if files := changed_since(summary, sources):
+        print(f"Warning: {listed(files)} changed since this run's round {done}.", flush=True)
         changes = sorted({*changes, done})
     copies = folder.path / (f"code-after-round-{changes[-1]}" if changes else "code")
     for name, content in sources.items():
         (copies / name).parent.mkdir(parents=True, exist_ok=True)
         (copies / name).write_bytes(content)
-    return {"code": hashes(sources)} | ({"code_changed_after": changes} if changes else {})
+    return {"code": _hashes(sources)} | ({"code_changed_after": changes} if changes else {})
 
 
 def _is_installed(file: Path) -> bool:

@@ -32,12 +32,10 @@ class RunRecord:
         try:
             self.summary: dict[str, Any] = json.loads(folder.summary.read_bytes())
             version = self.summary.get("format_version")
-            self.config = read_options(folder.config)
         except (OSError, ValueError, AttributeError) as error:
-            raise UsageError(
-                f"{path} has a damaged summary.json or config.yaml ({error}): restore it"
-            ) from error
+            raise UsageError(f"{folder.summary} is damaged ({error}): restore it") from error
         check_format(folder.summary, version, FORMAT_VERSION)
+        self.config = read_options(folder.config)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -92,7 +90,7 @@ def read_options(path: Path) -> dict[str, Any]:
     """A run's `config.yaml`, with each option under its flag's name."""
     try:
         return upgraded(_flatten(yaml.safe_load(path.read_bytes())))
-    except (OSError, AttributeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
         raise UsageError(f"{path} is missing or damaged ({error}): restore it") from error
 
 

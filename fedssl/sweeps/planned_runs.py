@@ -67,8 +67,8 @@ class PlannedRun:
         """The user's files that are not as they were for the folder's run."""
         if not RunFolder(folder).summary.exists():
             return []
-        now = code.hashes(code.sources_of(self.config.chosen_classes()))
-        return code.changed(RunRecord(folder).summary.get("code", {}), now)
+        sources = code.sources_of(self.config.chosen_classes())
+        return code.changed_since(RunRecord(folder).summary, sources)
 
     def claim(self, folder: Path) -> None:
         """Before a new run starts there."""

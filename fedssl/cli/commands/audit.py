@@ -9,13 +9,7 @@ from torch import Tensor
 
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.cli.commands.base import Command, write
-from fedssl.cli.commands.inputs import (
-    Trained,
-    as_trained,
-    labelled_features,
-    partitioned,
-    placed,
-)
+from fedssl.cli.commands.inputs import Trained, as_trained, labelled_features, partitioned, placed
 from fedssl.data import ImageData, ImageSet, pixels
 from fedssl.errors import UsageError
 from fedssl.evaluation import cropped_copies, duplicates, embed, fit_probe

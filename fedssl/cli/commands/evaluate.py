@@ -38,7 +38,8 @@ from fedssl.storage.evaluations import Evaluation, read_evaluations, store_evalu
 from fedssl.storage.record import runs_under
 
 _SMALLEST_CROP = 0.6
-_MEASURING = ("data.", "knn.", "rank.", "views.flip")
+# With the probe's, these flags are the run's own unless they are given.
+_AS_IN_THE_RUN = ("data.", "knn.", "rank.", "views.flip")
 
 
 @dataclass
@@ -60,7 +61,7 @@ class Evaluate(Command):
     """
 
     paths = "RUN..."
-    shares = (*_MEASURING, "probe.labels", "probe.l2", "wandb.", "accelerator")
+    shares = (*_AS_IN_THE_RUN, "probe.labels", "probe.l2", "wandb.", "accelerator")
 
     shots: tuple[int, ...] = (1, 10, 100)
     labels: list[str | float] | None = None
@@ -97,7 +98,7 @@ class Evaluate(Command):
             print(f"Stored for fedssl compare --metric: {printable(listed(headline, 8))} and more.")
 
     def _config(self, source: Trained, layers: list[Layer]) -> Config:
-        config = source.config(load_encoder(source.path), layers, (*_MEASURING, "probe."))
+        config = source.config(load_encoder(source.path), layers, (*_AS_IN_THE_RUN, "probe."))
         if self.personalised and not (_record(source) and source.is_from(config["data.source"])):
             raise UsageError(
                 f"--personalised needs the clients of a run, on its own data: give the folder of "
