@@ -9,7 +9,7 @@ from fedssl.classifier.ridge import PENALTIES, Ask, Head, Ridge, with_terms
 from fedssl.classifier.self_training import is_worth_guessing, self_trained
 from fedssl.classifier.sums import NEVER, least_loss
 from fedssl.classifier.tallies import ODDS, edge_below
-from fedssl.evaluation.logistic import Whitened
+from fedssl.evaluation.probe import Whitened
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 from fedssl.site.messages import nest
 

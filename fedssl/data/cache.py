@@ -32,7 +32,7 @@ def key_of(item: Item) -> bytes:
 class Cache:
     """Row k of `pixels` is the image whose key is row k of `index`, which is written after it."""
 
-    def __init__(self, folder: Path, size: int, channels: int = 3) -> None:
+    def __init__(self, folder: Path, size: int, channels: int) -> None:
         self.folder, self.shape, self.row_bytes = folder, (channels, size, size), channels * size**2
         self._pixels, self._index = folder / "pixels", folder / "index"
 

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from fedssl.data import rasters
+from fedssl.data import rasters, tiffs
 from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
 from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
@@ -102,12 +102,10 @@ def opened(
             yield _from_array(content)
         elif isinstance(content, Image.Image):
             yield _with_depth(content.copy())
+        elif isinstance(content, bytes):
+            yield _from_file(io.BytesIO(content), levels, item)
         else:
-            with (
-                io.BytesIO(content)
-                if isinstance(content, bytes)
-                else Path(content).open("rb") as file
-            ):
+            with Path(content).open("rb") as file:
                 yield _from_file(file, levels, item)
     except RangeNeeded:
         raise RangeNeeded(item) from None
@@ -136,13 +134,12 @@ def _from_file(file: BinaryIO, levels: Levels, item: Item) -> Image.Image | Rast
     if start[128:] == b"DICM":
         from fedssl.data import dicom  # an extra
 
-        if isinstance(item, Frame):
-            return dicom.read_frame(
-                dicom.whole(item.file, os.fstat(file.fileno()).st_ctime), item.row
-            )
-        return dicom.read_frame(file)
+        if not isinstance(item, Frame):
+            return dicom.read_frame(file)
+        study = dicom.whole(item.file, os.fstat(file.fileno()).st_ctime)
+        return dicom.read_frame(study, item.row)
     if isinstance(item, Frame):
-        return rasters.from_tiff(file, levels.bands_needed, item.row)
+        return tiffs.read_frame(file, levels.bands_needed, item.row)
     if start[4:8] == b"ftyp":
         _register_heif()
         formats = [*formats, "HEIF"]
@@ -152,10 +149,10 @@ def _from_file(file: BinaryIO, levels: Levels, item: Item) -> Image.Image | Rast
     except (Image.UnidentifiedImageError, ValueError):
         if not is_tiff:
             raise
-        return rasters.from_tiff(file, levels.bands_needed)
+        return tiffs.read_frame(file, levels.bands_needed)
     rasters.check_size(*image.size)
-    if is_tiff and not rasters.is_plain_tiff(image):
-        return rasters.from_tiff(file, levels.bands_needed)
+    if is_tiff and not tiffs.is_plain(image):
+        return tiffs.read_frame(file, levels.bands_needed)
     # A PNG's header gives the bits of a value, and then a type that is 0 for plain grey.
     if image.format == "PNG" and start[24] == 16 and start[25]:
         return rasters.from_deep_png(image, file)

@@ -1,7 +1,7 @@
 """DICOM's pixel pipeline (PS3.3 C.7.6.3 and C.11): stored values, modality, window, polarity."""
 
 import functools
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 from pydicom import Dataset, dcmread
@@ -21,18 +21,11 @@ _TAGS: Any = ["Rows", "NumberOfFrames", "PatientID", "StudyInstanceUID"]
 _GROUPS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
 
-class Header(NamedTuple):
-    """A report, a plan or an index has no frames."""
-
-    frames: int
-    patient: str
-    study: str
-
-
-def read_header(file: str) -> Header:
+def read_header(file: str) -> tuple[int, str, str]:
+    """Its number of frames, which is 0 for a report, plan or index, and its patient and study."""
     study = dcmread(file, stop_before_pixels=True, specific_tags=_TAGS)
     frames = int(study.get("NumberOfFrames") or 1) * ("Rows" in study)
-    return Header(frames, str(study.get("PatientID", "")), str(study.get("StudyInstanceUID", "")))
+    return frames, str(study.get("PatientID", "")), str(study.get("StudyInstanceUID", ""))
 
 
 @functools.lru_cache(maxsize=2)
@@ -101,9 +94,8 @@ def _facts_of(study: Dataset, index: int) -> Dataset:
     facts.set_original_encoding(*study.original_encoding)
     facts.update({e.tag: e for e in study.group_dataset(0x0028)})
     facts.file_meta = study.file_meta
-    facts.Modality, facts.PresentationLUTShape = (
-        study.get(key) for key in ("Modality", "PresentationLUTShape")
-    )
+    facts.Modality = study.get("Modality")
+    facts.PresentationLUTShape = study.get("PresentationLUTShape")
     shared, own = (study.get(f"{k}FunctionalGroupsSequence") or [] for k in ("Shared", "PerFrame"))
     for groups in (*shared[:1], *own[index : index + 1]):
         for name in _GROUPS:

@@ -74,12 +74,7 @@ class Levels:
     @property
     def reading(self) -> dict[str, Any]:
         """The options of `ImageData` that read other images alike."""
-        options = {
-            "channels": self.channels,
-            "range": self.range,
-            "fit": self.fit,
-            "alpha": self.alpha,
-        }
+        options = {name: getattr(self, name) for name in ("channels", "range", "fit", "alpha")}
         return {name: value for name, value in options.items() if value not in (3, None, "crop")}
 
     @property

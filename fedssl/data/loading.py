@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -39,10 +39,10 @@ _GLANCED_AT, _MOST_REMARKS = 15, 5
 _NORMALISED = 20  # standard deviations
 
 
-def typical_size(items: Sequence[Item], levels: Levels | None = None) -> int:
+def typical_size(items: Sequence[Item], levels: Levels) -> int:
     """The median shorter side of the first few, up to 64."""
     with decoding():
-        sides = [min(image.size) for _, image in _readable(items[:_GLANCED_AT], levels or Levels())]
+        sides = [min(image.size) for _, image in _readable(items[:_GLANCED_AT], levels)]
     return int(np.clip(np.median(sides or [0]), 8, _LARGEST_AUTOMATIC_SIZE))
 
 
@@ -50,12 +50,12 @@ def fitted(levels: Levels, items: Sequence[Item], needing: Item) -> Levels:
     """With what the first of these tell, or else the one image that could not be read without."""
     with decoding():
         for some in (items, [needing]):
-            levels = levels.fitted_to(
-                r for _, r in _readable(some, levels) if isinstance(r, Raster)
-            )
+            images = (image for _, image in _readable(some, levels))
+            levels = levels.fitted_to(image for image in images if isinstance(image, Raster))
     return levels
 
 
+@dataclass
 class Loader:
     """Turns items into pixels of one size.
 
@@ -64,18 +64,15 @@ class Loader:
         skipped: The items that could not be decoded, if those are skipped.
     """
 
-    def __init__(
-        self,
-        size: int,
-        root: Path,
-        cache: Caching,
-        skip_corrupt: bool,
-        levels: Levels | None = None,
-    ) -> None:
-        self.size, self.root, self.cache, self.skip_corrupt = size, root, cache, skip_corrupt
-        self.levels = levels or Levels(awaits_range=True, alpha=None)
+    size: int
+    root: Path
+    cache: Caching
+    skip_corrupt: bool
+    levels: Levels
+
+    def __post_init__(self) -> None:
         self.skipped: list[Item] = []
-        self._image_bytes = self.levels.count * size**2
+        self._image_bytes = self.levels.count * self.size**2
         self._remarks: dict[str, Item] = {}
         self._found_range = False
 
@@ -168,10 +165,9 @@ class Loader:
         self, items: Sequence[Item], rows: Sequence[int]
     ) -> Iterator[tuple[list[int], list[np.ndarray]]]:
         def attempt(row: int, content: Content) -> np.ndarray | None:
+            item = items[row]
             try:
-                return decode(
-                    items[row], content, self.size, self.levels, partial(self._notice, items[row])
-                )
+                return decode(item, content, self.size, self.levels, partial(self._notice, item))
             except Corrupt:
                 if not self.skip_corrupt:
                     raise
@@ -228,10 +224,8 @@ def _readable(items: Sequence[Item], levels: Levels) -> Iterator[tuple[Item, Ima
 
 
 def _file_bytes(items: Sequence[Item]) -> int:
-    files = map(
-        Path, {item.file if isinstance(item, Embedded | Frame) else str(item) for item in items}
-    )
-    return sum(file.stat().st_size for file in files if file.is_file())
+    files = {item.file if isinstance(item, Embedded | Frame) else str(item) for item in items}
+    return sum(file.stat().st_size for file in map(Path, files) if file.is_file())
 
 
 def _is_tiny(content: Content) -> bool:

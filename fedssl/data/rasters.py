@@ -1,18 +1,16 @@
 """Images that are more than an 8-bit picture: deeper values, or any number of bands."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, Literal
+from dataclasses import dataclass
+from typing import BinaryIO, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 
 MAX_MEGAPIXELS = 250
 
-_BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLES = 258, 262, 274, 277
-_SAMPLE_FORMAT, _PROFILE, _GDAL_NO_DATA = 339, 34675, 42113
-_NOTE = 270
-_WHITE_IS_ZERO, _RGB = 0, 2
+WHITE_IS_ZERO = 0  # a photometric interpretation
 
 Alpha = Literal["", "A", "a"]
 
@@ -94,7 +92,7 @@ def from_array(values: np.ndarray) -> Raster:
 
 
 def from_pillow(image: Image.Image) -> Raster:
-    is_negative = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+    is_negative = getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO
     profile = image.info.get("icc_profile")
     turn_upright(image)
     if has_deep_mode(image):
@@ -108,61 +106,11 @@ def from_deep_png(image: Image.Image, file: BinaryIO) -> Raster:
     """Pillow keeps only the upper byte of a colour PNG's values."""
     from imagecodecs import png_decode
 
-    orientation = image.getexif().get(_ORIENTATION, 1)
+    orientation = image.getexif().get(Tag.Orientation, 1)
     file.seek(0)
-    values = _upright(png_decode(file.read()), orientation)
+    values = upright(png_decode(file.read()), orientation)
     alpha: Alpha = "" if values.shape[2] == 3 else "A"
     return Raster(values, alpha, profile=image.info.get("icc_profile"))
-
-
-def from_tiff(file: BinaryIO, bands_needed: int, frame: int = 0) -> Raster:
-    """One image of a stack. Of plain pages the first, or all as bands if that has too few."""
-    from tifffile import TiffFile
-
-    from fedssl.data import stacks
-
-    file.seek(0)
-    with TiffFile(file, name="image") as tiff:
-        page: Any = tiff.pages.first
-        shape, is_flat = tiff.series[0].shape, page.samplesperpixel == 1
-        pages = shape[0] if is_flat and len(shape) == 3 else 1
-        check_size(page.imagewidth, page.imagelength, page.samplesperpixel)
-        # Unless told otherwise, tifffile stores an H x W x C array as H pages of W x C.
-        if pages > 1 and tiff.is_shaped and 2 * shape[2] <= min(shape[:2]):
-            check_size(*shape)
-            values, pages = tiff.asarray(), 1
-        elif stacks.has_named_axes(tiff.series[0]):
-            values, pages = stacks.frame_of(tiff.series[0], frame), 1
-        elif 1 < bands_needed <= pages:
-            check_size(page.imagewidth, page.imagelength, pages)
-            values, pages = tiff.asarray().transpose(1, 2, 0), 1
-        else:  # as planes, depth, height, width, interleaved samples
-            whole = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-            values = whole.transpose(1, 2, 0, 3).reshape(*whole.shape[1:3], -1)
-        no_data = page.tags.valueof(_GDAL_NO_DATA)
-        raster = replace(
-            _checked(_upright(values, page.tags.valueof(_ORIENTATION, 1))),
-            bits=page.bitspersample if page.bitspersample in range(1, 16) else None,
-            no_data=float(no_data.replace(",", ".")) if no_data else None,
-            is_negative=page.photometric == _WHITE_IS_ZERO,
-            profile=page.tags.valueof(_PROFILE),
-            pages=pages,
-        )
-        alphas: dict[tuple[int, ...], Alpha] = {(1,): "a", (2,): "A"}
-        alpha = alphas.get(tuple(page.extrasamples), "")
-    return replace(raster, alpha=alpha, may_be_data=bool(alpha))
-
-
-def is_plain_tiff(image: Any) -> bool:
-    """Whether Pillow reads all that it holds. Palettes, inks and faxes are Pillow's anyway."""
-    tags = image.tag_v2
-    photometric, samples = tags.get(_PHOTOMETRIC, 0), tags.get(_SAMPLES, 1)
-    bits = max(tags.get(_BITS, [1]))
-    if photometric > _RGB or bits < 8:
-        return True
-    is_single = samples == (3 if photometric == _RGB else 1) and not image.is_animated
-    is_single = is_single and _GDAL_NO_DATA not in tags and "ImageJ" not in str(tags.get(_NOTE))
-    return is_single and bits == 8 and max(tags.get(_SAMPLE_FORMAT, [1])) == 1
 
 
 def has_deep_mode(image: Image.Image) -> bool:
@@ -175,13 +123,7 @@ def turn_upright(image: Image.Image) -> None:
         ImageOps.exif_transpose(image, in_place=True)
 
 
-def _checked(values: np.ndarray) -> Raster:
-    if values.dtype.kind == "c":
-        raise ValueError("its values are complex")
-    return Raster(values * np.uint8(255) if values.dtype == bool else values)
-
-
-def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
     return values[::-1] if orientation in (3, 4, 7, 8) else values

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -130,23 +129,14 @@ class ImageData(Configurable, DataFacts):
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
         levels = Levels.parse(channels, range, fit, alpha)
-        read = partial(open_source, root=store, download=download, encoding=encoding)
         tables = [Path(path).expanduser() for path in _as_list(labels)]
-        hints = Hints(sites, encoding, group and group.lower(), bool(targets or tables))
-        found = (
-            source
-            if isinstance(source, Source)
-            else read(source, by_site=sites, group=group, has_targets=hints.has_targets)
-        )
-        had = _labelled(found)
+        hints = Hints(sites, encoding, group, bool(targets or tables))
+        own = source if isinstance(source, Source) else open_source(source, store, download, hints)
         found = with_classes(
-            with_targets(found, tables, columns_in(targets), classes, hints), classes
+            with_targets(own, tables, columns_in(targets), classes, hints), classes
         )
-        self.targets, self.columns, self.has_chosen_column = (
-            found.targets,
-            found.columns,
-            bool(targets),
-        )
+        self.targets, self.columns = found.targets, found.columns
+        self.has_chosen_column = bool(targets)
         self.cache_root = store if cache else None
         title = source if isinstance(source, str | Path) else "the data set"
         if not found.splits["train"]:
@@ -156,7 +146,7 @@ class ImageData(Configurable, DataFacts):
 
         has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
         held = {"test": test_fraction, "val": val_fraction}
-        if tables and not had and _labelled(found) * test_fraction < FEWEST_TO_VALIDATE:
+        if tables and not _labelled(own) and _labelled(found) * test_fraction < FEWEST_TO_VALIDATE:
             held = dict.fromkeys(held, 0)  # they were paid for, and are too few to score by
         held |= {"public": 0 if public_source else public_fraction}
         splitter = Splitter(held, limit, seed, unlabelled)
@@ -173,7 +163,9 @@ class ImageData(Configurable, DataFacts):
         elif found.sites:
             self.notes.append("The client column is used only by --partition Natural.")
         if public_source is not None:
-            public = read(public_source, flag="public_source")
+            public = open_source(
+                public_source, store, download, Hints(encoding=encoding), "public_source"
+            )
             self.notes += public.notes
             whole = replace(splitter, shares={})
             splits["public"] = whole.split({"public": public.splits["train"]})["public"]
@@ -281,14 +273,8 @@ def load_images(listing: Listing, loader: Loader, source: object, sites: bool = 
     labels, values = torch.from_numpy(kept.labels.astype(np.int64)), None
     if kept.values is not None:
         labels, values = torch.full_like(labels, UNLABELLED), torch.from_numpy(kept.values)
-    return ImageSet(
-        pixels,
-        labels,
-        kept.sites if sites else None,
-        list(map(name_of, kept.items)),
-        kept.groups,
-        values,
-    )
+    names = list(map(name_of, kept.items))
+    return ImageSet(pixels, labels, kept.sites if sites else None, names, kept.groups, values)
 
 
 def _as_list(paths: object) -> list[str]:

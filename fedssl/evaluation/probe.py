@@ -1,17 +1,21 @@
 """The linear probe: multinomial logistic regression on frozen features, solved to convergence."""
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics.functional.classification import multiclass_accuracy
 
-from fedssl.evaluation.logistic import Whitened
 from fedssl.runtime.devices import host_float64, to_device
 
 _GRADIENT_TOLERANCE = 1e-5
 _MAX_ITERATIONS = 2000
+
+# The mean cross-entropy of a solution, and its gradient.
+Slope = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Probe(nn.Module):
@@ -24,6 +28,35 @@ class Probe(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, (features - self.mean) / self.std, self.weight)
+
+
+class Whitened:
+    """Solving in this basis keeps the optimum, and takes several times fewer iterations.
+
+    A solution has a column for each class. Its rows go with the `basis`, and its last with a
+    constant input of `constant`, which is not penalised.
+    """
+
+    def __init__(self, correlation: Tensor, classes: int, l2: float) -> None:
+        variances, axes = torch.linalg.eigh(correlation)
+        scales = (variances.clamp(min=0) / classes + l2 + 1e-6).rsqrt()
+        self.basis, self.constant = axes * scales, classes**0.5
+        self._penalty = F.pad(l2 * scales.square(), (0, 1))[:, None]
+
+    def minimise(self, slope: Slope, columns: int, **limits: Any) -> Tensor:
+        """The cross-entropy + l2 / 2 x |weight|^2, in float64. `grad` has the last gradient."""
+        solution = torch.zeros(len(self._penalty), columns, dtype=torch.float64)
+
+        def objective() -> Tensor:
+            loss, gradient = slope(solution)
+            solution.grad = (gradient + self._penalty * solution).contiguous()
+            return loss + (self._penalty * solution.square()).sum() / 2
+
+        search = torch.optim.LBFGS(
+            [solution], history_size=20, line_search_fn="strong_wolfe", **limits
+        )
+        search.step(objective)
+        return solution
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from flwr.common.constant import ErrorCode
 from fedssl.classifier.site_half import SiteHalf
 from fedssl.classifier.site_report import ALONE, TOTALS, UNTOUCHED, SiteReport
 from fedssl.data import Assignment, ImageData
-from fedssl.data.sources import open_source
+from fedssl.data.sources import Hints, open_source
 from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
@@ -211,14 +211,9 @@ class Node:
         """Split as a simulation splits a site of this name."""
         policy = self.policy
         root = Path(policy.root).expanduser()
-        source = open_source(
-            policy.source,
-            root,
-            download=False,
-            encoding=policy.encoding,
-            group=config["data.group"],
-            has_targets=bool(config["data.targets"] or policy.tables),
-        )
+        has_targets = bool(config["data.targets"] or policy.tables)
+        hints = Hints(encoding=policy.encoding, group=config["data.group"], has_targets=has_targets)
+        source = open_source(policy.source, root, download=False, hints=hints)
         splits = {k: replace(s, sites=np.zeros(len(s), int)) for k, s in source.splits.items()}
         source = replace(source, splits=splits, sites=[policy.site])
         return config.make("data", source=source, split=split and str(split))

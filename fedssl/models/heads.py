@@ -21,6 +21,8 @@ from fedssl.losses.verification import (
 
 HeadNorm = Literal["none", "batch", "group"]
 
+_DIM, _MOMENT_DIM = 128, 64
+
 
 def mlp(
     *widths: int,
@@ -54,12 +56,10 @@ def _norm_layer(norm: HeadNorm, width: int, affine: bool = True) -> nn.Module | 
 class UserVerification(nn.Module):
     """Names the client that a view came from: an MLP, and one vector for each client."""
 
-    def __init__(
-        self, feature_dim: int, hidden_dim: int, clients: int, temperature: float, dim: int = 128
-    ) -> None:
+    def __init__(self, feature_dim: int, hidden_dim: int, clients: int, temperature: float) -> None:
         super().__init__()
-        self.head = mlp(feature_dim, hidden_dim, dim)
-        self.client_vectors = nn.Parameter(unit(torch.randn(clients, dim)))
+        self.head = mlp(feature_dim, hidden_dim, _DIM)
+        self.client_vectors = nn.Parameter(unit(torch.randn(clients, _DIM)))
         self.temperature = temperature
 
     def logits(self, features: Tensor) -> Tensor:
@@ -76,12 +76,10 @@ class CohortVerification(nn.Module):
 
     means: Tensor
 
-    def __init__(
-        self, feature_dim: int, hidden_dim: int, temperature: float, dim: int = 128
-    ) -> None:
+    def __init__(self, feature_dim: int, hidden_dim: int, temperature: float) -> None:
         super().__init__()
-        self.head = mlp(feature_dim, hidden_dim, dim)
-        self.register_buffer("means", torch.zeros(1, dim), persistent=False)
+        self.head = mlp(feature_dim, hidden_dim, _DIM)
+        self.register_buffer("means", torch.zeros(1, _DIM), persistent=False)
         self.temperature = temperature
 
     def mean(self, features: Tensor) -> Tensor:
@@ -99,11 +97,9 @@ class CohortVerification(nn.Module):
 class MomentVerification(nn.Module):
     """Tells a client's views from those of strangers, of whom it knows only two sums."""
 
-    def __init__(
-        self, feature_dim: int, hidden_dim: int, temperature: float, dim: int = 64
-    ) -> None:
+    def __init__(self, feature_dim: int, hidden_dim: int, temperature: float) -> None:
         super().__init__()
-        self.head = mlp(feature_dim, hidden_dim, dim)
+        self.head = mlp(feature_dim, hidden_dim, _MOMENT_DIM)
         self.temperature = temperature
 
     def forward(

@@ -67,6 +67,26 @@ def test_what_is_ambiguous_is_named(text, targets, message):
         read(text, targets=targets)
 
 
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("list.csv", "\"{{'bytes': None, 'path': 'images/{0}.png'}}\",{0}"),
+        ("list.jsonl", '{{"image": {{"bytes": null, "path": "images/{0}.png"}}, "size": {0}}}'),
+    ],
+)
+def test_a_table_that_hugging_face_wrote_has_columns_to_predict(name, line):
+    header = ["image,size"] if name.endswith(".csv") else []
+    Path(name).write_text("\n".join([*header, *map(line.format, range(6))]))
+    data = fedssl.ImageData(name, targets=["size:number"], val_fraction=0, test_fraction=0)
+    assert data.train.values[:, 0].tolist() == [int(Path(n).stem) for n in data.train.names]
+
+
+def test_json_lines_that_name_no_files_are_refused():
+    Path("labels.jsonl").write_text('{"photo": "0.png", "label": "a"}')
+    with pytest.raises(UsageError, match=r"line 1 of labels\.jsonl has no path"):
+        fedssl.ImageData("images", labels=["labels.jsonl"])
+
+
 def test_a_name_that_two_folders_have_is_refused():
     write_classes(Path("images/more"), 1, 1)
     with pytest.raises(UsageError, match="give its path"):

@@ -179,13 +179,7 @@ def _stated(folders: Iterable[Path], config: Config, stays_here: bool) -> dict[s
     tables = [Path(path).expanduser() for path in config["data.labels"] or ()]
     columns, hints = columns_in(config["data.targets"]), Hints(False, encoding, "none", True)
     sources = [
-        with_targets(
-            open_source(folder, root, False, False, "source", encoding, "none", True),
-            tables,
-            columns,
-            None,
-            hints,
-        )
+        with_targets(open_source(folder, root, False, hints), tables, columns, None, hints)
         for folder in folders
     ]
     kinds: dict[str, str] = {}

@@ -8,7 +8,7 @@ from torch import nn
 
 from fedssl.data import Assignment, ImageData
 from fedssl.data.levels import Levels
-from fedssl.data.sources import Source, open_source
+from fedssl.data.sources import Hints, Source, open_source
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.evaluation.risk import Labelled
@@ -100,9 +100,9 @@ def labelled_features(
 
 def source_of(config: Config) -> Source:
     """As it lies, for a command that holds nothing out."""
-    root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
-    name, download, sites = config["data.source"], config["data.download"], config["data.sites"]
-    return open_source(name, root, download, sites, encoding=encoding, group="none")
+    root = Path(config["data.root"]).expanduser()
+    hints = Hints(config["data.sites"], config["data.encoding"], group="none")
+    return open_source(config["data.source"], root, config["data.download"], hints)
 
 
 def partitioned(config: Config) -> tuple[ImageData, Assignment]:

@@ -15,9 +15,8 @@ from tqdm import tqdm
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import as_trained, placed, source_of
 from fedssl.data.sources import BUILT_IN
-from fedssl.data.sources.contents import each_frame
 from fedssl.data.sources.listing import Item, name_of
-from fedssl.data.sources.walking import Tree, each_image, is_image
+from fedssl.data.sources.walking import Tree, each_frame, each_image, is_image
 from fedssl.data.streaming import batches_of
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed

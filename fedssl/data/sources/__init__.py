@@ -8,28 +8,20 @@ from fedssl.data.sources import folders, manifest
 from fedssl.data.sources.datasets import read_datasets
 from fedssl.data.sources.demo import make_demo
 from fedssl.data.sources.listing import Hints, Listing, Source, split_named_in
-from fedssl.data.sources.named import NAMED, read_named
-from fedssl.data.sources.tiny_imagenet import is_tiny_imagenet, read_tiny_imagenet
+from fedssl.data.sources.named import NAMED, TINY_ANNOTATIONS, read_named, read_tiny_imagenet
 from fedssl.data.sources.walking import TABLE_SUFFIXES, walk
 from fedssl.errors import UsageError
 
-__all__ = ["BUILT_IN", "Listing", "Source", "open_source"]
+__all__ = ["BUILT_IN", "Hints", "Listing", "Source", "open_source"]
 
 BUILT_IN = ("demo", *NAMED)
 
 
 def open_source(
-    source: Any,
-    root: Path,
-    download: bool,
-    by_site: bool = False,
-    flag: str = "source",
-    encoding: str | None = None,
-    group: str | None = None,
-    has_targets: bool = False,
+    source: Any, root: Path, download: bool, hints: Hints | None = None, flag: str = "source"
 ) -> Source:
     """The built-in set of that name, the data at that path, or torch data sets."""
-    hints = Hints(by_site, encoding, group and group.lower(), has_targets)
+    hints = hints or Hints()
     if not isinstance(source, str | Path):
         return read_datasets(source, hints)
     name = str(source)
@@ -47,14 +39,14 @@ def open_source(
 
 
 def _read(path: Path, hints: Hints, flag: str) -> Source:
-    if is_tiny_imagenet(path):
+    if (path / TINY_ANNOTATIONS).is_file():
         return read_tiny_imagenet(path)
     if path.is_dir():
         return _read_folder(path, hints)
     if path.suffix.lower() in TABLE_SUFFIXES:
         from fedssl.data.sources import parquet  # pyarrow is slow to import
 
-        found = parquet.read_parquet({"train": [path]}, hints)
+        found = parquet.read_file(path, hints)
     elif path.suffix.lower() in manifest.SUFFIXES:
         found = manifest.read_manifest(path, hints)
     else:

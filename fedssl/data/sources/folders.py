@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from fedssl.data.sources.listing import (
     Entry,
@@ -11,11 +12,14 @@ from fedssl.data.sources.listing import (
     split_named_in,
     split_word_in,
 )
-from fedssl.data.sources.metadata import read_metadata
+from fedssl.data.sources.manifest import add_manifest
+from fedssl.data.sources.table import Table
 from fedssl.data.sources.tabulating import tabulate
-from fedssl.data.sources.walking import REMEDIES, Names, Tree, walk
+from fedssl.data.sources.walking import REMEDIES, Names, Tree
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
+
+_FIELDS = {"label": "label", "client": "site", "split": "split", "group": "group"}
 
 
 def read_tree(tree: Tree, hints: Hints) -> Source:
@@ -24,7 +28,7 @@ def read_tree(tree: Tree, hints: Hints) -> Source:
         kind = min(tree.unread, default=None)
         found, remedy = (f", only {kind} files", REMEDIES[kind]) if kind else ("", "add some")
         raise UsageError(f"{root} holds no images{found}: {remedy}, or fix --data.source")
-    described = read_metadata(tree, hints, notes)
+    described = _described(tree, hints, notes)
     entries = []
     if not hints.sites or any("site" in facts for facts in described.values()):
         entries = _entries(root, files, notes, is_described=bool(described))
@@ -47,9 +51,35 @@ def read_tree(tree: Tree, hints: Hints) -> Source:
     return source
 
 
-def images_in(folder: Path) -> list[tuple[Path, str | None]]:
-    """Each image with the subfolder that it lies under, if any."""
-    return [(folder.joinpath(*n), n[0] if len(n) > 1 else None) for n in walk(folder).images]
+def _described(tree: Tree, hints: Hints, notes: list[str]) -> dict[str, dict[str, Any]]:
+    """The fields of each image's `Entry` that a Hugging Face metadata file above it gives."""
+    described: dict[str, dict[str, Any]] = {}
+    for names in sorted(tree.metadata, key=len):
+        path, table = tree.root.joinpath(*names), Table(hints)
+        try:
+            if path.suffix == ".parquet":
+                from fedssl.data.sources.parquet import add_file
+
+                add_file(table, path)
+            else:
+                add_manifest(table, path)
+        except UsageError as error:  # the name is common, and the images do without it
+            notes.append(f"{path} is not used: {error}.")
+            continue
+        entries, classes = table.matched()
+        notes += table.notices(path)
+        if not (fields := [field for role, field in _FIELDS.items() if role in table.roles]):
+            continue
+        for entry in entries:
+            label = classes[int(entry.label)] if classes and entry.label else entry.label
+            facts = entry._replace(label=label)._asdict()
+            described[str(entry.item)] = {field: facts[field] for field in fields}
+        below = (n for n in tree.images if n[: len(names) - 1] == names[:-1])
+        others = [file for n in below if (file := str(tree.root.joinpath(*n))) not in described]
+        if others and "label" in fields:
+            described |= {file: {"label": None} for file in others}
+            notes.append(f"{path} gives no label to {len(others)} images: {listed(others)}.")
+    return described
 
 
 def _site_entries(
@@ -109,15 +139,10 @@ def _entries(
             notes.append(
                 f"The images in {folder} have no labels: training has none of its classes."
             )
+        use = split if split in ("val", "test") else "train"
         for names, label in zip(own, labels, strict=True):
-            entries.append(
-                Entry(
-                    _joined(folder, names),
-                    split if split in ("val", "test") else "train",
-                    label if has_classes and split != "unlabelled" else None,
-                    folders=names[has_classes:-1],
-                )
-            )
+            label = label if has_classes and split != "unlabelled" else None
+            entries.append(Entry(_joined(folder, names), use, label, folders=names[has_classes:-1]))
     return entries
 
 

@@ -3,21 +3,21 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.data.sources.columns import as_name, find_columns, plain_name
-from fedssl.data.sources.listing import Embedded, Item, class_key, name_key, name_of
-from fedssl.data.sources.manifest import read_sheet
+from fedssl.data.sources.listing import Embedded, Hints, Item, class_key, name_key, name_of
+from fedssl.data.sources.manifest import file_named, read_sheet
 from fedssl.errors import UsageError
 
-LABEL, GROUP = "\0label", "\0group"
+_IMAGE, LABEL, GROUP = "\0image", "\0label", "\0group"
 
 
 @dataclass(frozen=True)
 class Row:
-    """Its cells by their columns' plain names, and again under `LABEL` and `GROUP`."""
+    """Its cells by their columns' plain names, and again by their roles, as under `LABEL`."""
 
     place: str
     cells: Mapping[str, str]
@@ -59,26 +59,23 @@ class Finder:
 
 
 def rows_of(
-    path: Path, finder: Finder, encoding: str | None, group: str | None, notes: list[str]
-) -> tuple[list[str], Iterator[tuple[int, Row]]]:
+    tables: Sequence[Path], items: Sequence[Item], hints: Hints, notes: list[str]
+) -> tuple[list[str], list[tuple[int, Row]]]:
     """The columns that could be predicted, and each row with the place of its image."""
-    header, lines = read_sheet(path, encoding, notes)
-    roles = find_columns(header, group=group)
-    special = {
-        key: roles[role] for key, role in {LABEL: "label", GROUP: "group"}.items() if role in roles
-    }
-    columns = {plain_name(name): at for at, name in enumerate(header)} | special
-
-    def rows() -> Iterator[tuple[int, Row]]:
+    finder, offered, rows = Finder(items), [], []
+    for path in tables:
+        header, lines = read_sheet(path, hints.encoding, notes)
+        roles = find_columns(header, group=hints.group)
+        columns = {plain_name(name): at for at, name in enumerate(header)}
+        columns |= {f"\0{role}": at for role, at in roles.items()}
         for place, line in lines:
-            if not (file := line[roles["image"]]):
-                raise UsageError(f"{place} has no file: fill it in, or remove the line")
             row = Row(place, {name: line[at] for name, at in columns.items()})
-            yield from ((image, row) for image in finder.rows(file, path.parent, place))
-
-    taken = {at for role, at in roles.items() if role != "label"}
-    others = (name for at, name in enumerate(header) if at not in taken and name.strip())
-    return [name for name in others if not plain_name(name).startswith("guess")], rows()
+            file = file_named(row.cells.get(_IMAGE), place)
+            rows += [(image, row) for image in finder.rows(file, path.parent, place)]
+        taken = {at for role, at in roles.items() if role != "label"}
+        others = (name for at, name in enumerate(header) if at not in taken and name.strip())
+        offered += [name for name in others if not plain_name(name).startswith("guess")]
+    return list(dict.fromkeys(offered)), rows
 
 
 def embedded_rows(items: Sequence[Item]) -> tuple[list[str], list[tuple[int, Row]]]:

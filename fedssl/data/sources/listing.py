@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedssl.data.images import UNLABELLED, Target
+from fedssl.data.images import Target
 from fedssl.runtime.text import listed
 
 # A name of an earlier group counts before one of a later group, as in train_dev.
@@ -39,7 +39,7 @@ def split_word_in(name: str) -> str | None:
     return next((known[word] for known in _SPLIT_NAMES for word in words if word in known), None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hints:
     """What the user said about how to read a source, as the arguments of `ImageData`."""
 
@@ -47,6 +47,9 @@ class Hints:
     encoding: str | None = None
     group: str | None = None
     has_targets: bool = False
+
+    def __post_init__(self) -> None:
+        self.group = self.group and self.group.lower()
 
 
 class Embedded(NamedTuple):
@@ -163,16 +166,12 @@ def with_classes(source: Source, classes: Sequence[str] | None) -> Source:
     """The source with these classes in place of its own; images of any other lose their label."""
     if classes is None or source.targets:
         return source
-    position = {class_key(name): index for index, name in enumerate(classes)}
-    labels = np.array(
-        [*(position.get(class_key(n), UNLABELLED) for n in source.classes), UNLABELLED]
-    )
+    labels = places_of([*source.classes, None], classes)
     splits = {name: replace(s, labels=labels[s.labels]) for name, s in source.splits.items()}
-    others = [name for name in source.classes if classes and class_key(name) not in position]
-    notes = [f"Images of {listed(others)} have no label: they are not in --data.classes."]
-    return replace(
-        source, splits=splits, classes=list(classes), notes=source.notes + notes * bool(others)
-    )
+    notes = list(source.notes)
+    if classes and (others := [source.classes[k] for k in np.flatnonzero(labels[:-1] < 0)]):
+        notes.append(f"Images of {listed(others)} have no label: they are not in --data.classes.")
+    return replace(source, splits=splits, classes=list(classes), notes=notes)
 
 
 def name_key(name: str) -> str:
@@ -201,3 +200,12 @@ def in_order(names: Iterable[str], key_of: Callable[[str], str] = name_key) -> l
 
     spellings = {key_of(name): name for name in sorted(names)}
     return [spellings[key] for key in sorted(spellings, key=natural)]
+
+
+def places_of(
+    names: Sequence[str | None], among: Sequence[str], key_of: Callable[[str], str] = class_key
+) -> np.ndarray:
+    """The position of each name among those, in whichever spelling, or else -1."""
+    position = {key_of(name): place for place, name in enumerate(among)}
+    found = {name: position.get(key_of(name), -1) for name in set(names) if name is not None}
+    return np.array([-1 if name is None else found[name] for name in names], np.int64)

@@ -23,6 +23,7 @@ _SAVE_AS_UTF_8 = "save it in UTF-8 or set --data.encoding"
 _HUGGING_FACE_CELL = r"""\{'bytes': None, 'path': ['"](.*)['"]\}"""  # from Dataset.to_csv
 
 Rows = Iterator[tuple[str, dict[str, str]]]
+Sheet = tuple[list[str], Iterator[tuple[str, list[str]]]]
 
 
 def read_manifest(path: Path, hints: Hints) -> Source:
@@ -37,16 +38,20 @@ def add_manifest(table: Table, path: Path) -> None:
     text = _read_text(path, table.hints.encoding, table.notes)
     rows = _json_rows if path.suffix.lower() == ".jsonl" else _csv_rows
     for place, cells in rows(text, path, table):
-        if not cells.get("image"):
-            raise UsageError(f"{place} has no path: fill it in, or remove the line")
-        if stored := re.fullmatch(_HUGGING_FACE_CELL, cells["image"]):
-            cells["image"] = stored[1].replace("\\\\", "/")
-        if (file := table.locate(cells["image"], path.parent)) is None:
+        name = file_named(cells.get("image"), place)
+        if (file := table.locate(name, path.parent)) is None:
             raise UsageError(
-                f"{place} names {cells['image']!r}, which is no file: give paths from "
+                f"{place} names {name!r}, which is no file: give paths from "
                 f"{path.parent.resolve()} or absolute ones, and {_SAVE_AS_UTF_8}"
             )
         table.add(file, cells, place)
+
+
+def file_named(cell: str | None, place: str) -> str:
+    if not cell:
+        raise UsageError(f"{place} has no path: fill it in, or remove the line")
+    stored = re.fullmatch(_HUGGING_FACE_CELL, cell)
+    return stored[1].replace("\\\\", "/") if stored else cell
 
 
 def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
@@ -71,9 +76,7 @@ def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
     return text.removeprefix("\ufeff")
 
 
-def read_sheet(
-    path: Path, encoding: str | None, notes: list[str]
-) -> tuple[list[str], Iterator[tuple[str, list[str]]]]:
+def read_sheet(path: Path, encoding: str | None, notes: list[str]) -> Sheet:
     """Its header, and each line that has anything: where it is, and a cell for each column."""
     if not path.is_file():
         raise UsageError(f"{path} is no file: check --data.labels")
@@ -90,7 +93,7 @@ def _as_cell(value: object) -> str:
     return "|".join(map(str, value)) or "none" if isinstance(value, list) else as_name(value) or ""
 
 
-def _sheet(text: str, path: Path) -> tuple[list[str], Iterator[tuple[str, list[str]]]]:
+def _sheet(text: str, path: Path) -> Sheet:
     skipped, delimiter, header = _find_header(text, path)
 
     def lines() -> Iterator[tuple[str, list[str]]]:

@@ -53,19 +53,15 @@ def read_tree(tree: Tree, hints: Hints) -> Source | None:
     return table.source(tree.root)
 
 
-def read_parquet(files: dict[str, list[Path]], hints: Hints) -> Source:
-    """The files of each split. Reads all but the images' bytes."""
-    table = Table(hints)
-    for split, paths in files.items():
-        for path in paths:
-            add_file(table, path, split)
-    return table.source(listed([str(path) for paths in files.values() for path in paths]))
+def read_file(path: Path, hints: Hints) -> Source:
+    add_file(table := Table(hints), path)
+    return table.source(path)
 
 
 def add_file(
     table: Table, path: Path, split: str = "train", constants: dict[str, str] | None = None
 ) -> None:
-    """`constants` stand for columns that the file lacks."""
+    """Reads all but the images' bytes. `constants` stand for columns that the file lacks."""
     with _opened(path) as file:
         columns = table.use_columns(header := file.schema.names, file.kinds)
         if "image" not in columns:
@@ -113,22 +109,12 @@ def contents(items: Sequence[Embedded]) -> Iterator[bytes | np.ndarray]:
 class _File:
     """An Arrow file. It is mapped, so what is not used is not read."""
 
-    def __init__(self, path: Path, content: Any) -> None:
-        self.path, self.content = path, content
-        described = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
+    def __init__(self, path: Path, content: Any, schema: pa.Schema, rows: int) -> None:
+        self.path, self.content, self.schema, self.rows = path, content, schema, rows
+        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features = described.get("info", {}).get("features") or {}
         self.features = {name: own for name, own in features.items() if isinstance(own, dict)}
-
-    @property
-    def schema(self) -> pa.Schema:
-        return self.content.schema
-
-    def __len__(self) -> int:
-        return len(self.content)
-
-    @property
-    def kinds(self) -> dict[str, str]:
-        return {name: own.get("_type", "") for name, own in self.features.items()}
+        self.kinds = {name: own.get("_type", "") for name, own in self.features.items()}
 
     def is_array(self, column: str) -> bool:
         return "shape" in self.features.get(column, {})
@@ -146,13 +132,6 @@ class _File:
 
 
 class _ParquetFile(_File):
-    @property
-    def schema(self) -> pa.Schema:
-        return self.content.schema_arrow
-
-    def __len__(self) -> int:
-        return self.content.metadata.num_rows
-
     def read(self, column: str, part: str | None = None) -> pa.ChunkedArray:
         whole = self.content.read([f"{column}.{part}" if part else column])
         return (whole.flatten() if part else whole)[0]
@@ -167,7 +146,7 @@ class _ParquetFile(_File):
 
     def lacks_bytes(self, column: str) -> np.ndarray:
         """The file's statistics spare reading the row groups that have no gap."""
-        lacks = np.ones(len(self), dtype=bool)
+        lacks = np.ones(self.rows, dtype=bool)
         at = [leaf.path for leaf in self.content.schema].index(f"{column}.bytes")
         for number, (start, end) in enumerate(self._groups()):
             counts = self.content.metadata.row_group(number).column(at).statistics
@@ -188,10 +167,11 @@ def _opened(path: Path) -> Iterator[_File]:
     try:
         if path.suffix.lower() == ".arrow":
             with pa.memory_map(str(path)) as mapped:
-                yield _File(path, pa.ipc.open_stream(mapped).read_all())
+                table = pa.ipc.open_stream(mapped).read_all()
+                yield _File(path, table, table.schema, len(table))
         else:
             with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-                yield _ParquetFile(path, file)
+                yield _ParquetFile(path, file, file.schema_arrow, file.metadata.num_rows)
     except (OSError, pa.ArrowException, json.JSONDecodeError) as error:
         raise UsageError(f"cannot read {path} ({error}): replace it with a whole copy") from error
 
@@ -228,8 +208,8 @@ def _items(file: _File, column: str, table: Table) -> list[Item]:
     if pa.types.is_nested(kind) and not pa.types.is_struct(kind) and not file.is_array(column):
         raise UsageError(f"{file.path} has lists in {column}: give each row a single image")
     parts = [field.name for field in kind] if pa.types.is_struct(kind) else []
-    names = file.read(column, "path").to_pylist() if "path" in parts else [None] * len(file)
-    is_apart = np.full(len(file), True)
+    names = file.read(column, "path").to_pylist() if "path" in parts else [None] * file.rows
+    is_apart = np.full(file.rows, True)
     if "bytes" in parts and any(names):
         is_apart = file.lacks_bytes(column)
     where = str(file.path)

@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from fedssl.data.images import UNLABELLED
-from fedssl.data.sources.contents import opened_up
 from fedssl.data.sources.grouping import groups_of
-from fedssl.data.sources.listing import Entry, Hints, Listing, Source, class_key, in_order, name_key
+from fedssl.data.sources.listing import (
+    Entry,
+    Hints,
+    Listing,
+    Source,
+    class_key,
+    in_order,
+    name_key,
+    places_of,
+)
+from fedssl.data.sources.walking import look_into
 from fedssl.runtime.text import listed
 
 
@@ -17,20 +26,15 @@ def tabulate(
 ) -> Source:
     """`classes` fixes their order, if they are known."""
     notes: list[str] = []
-    entries = opened_up(entries, notes)
-    site_names, site_of = _number((entry.site for entry in entries), "sites", name_key, notes)
+    entries = _opened_up(entries, notes)
+    site_names, sites = _numbered([entry.site for entry in entries], "sites", name_key, notes)
     if classes is None:
-        classes, label_of = _number((e.label for e in entries), "classes", class_key, notes)
+        classes, labels = _numbered([e.label for e in entries], "classes", class_key, notes)
     else:  # two of a set's classes may share a name, so its labels are their positions
-        label_of = {str(position): position for position in range(len(classes))}
+        labels = np.array([int(entry.label or UNLABELLED) for entry in entries], np.int64)
     numbers: dict[object, int] = {}
     groups = [numbers.setdefault(key, len(numbers)) for key in groups_of(entries, hints, notes)]
-    whole = Listing(
-        [entry.item for entry in entries],
-        np.array([label_of.get(entry.label or "", UNLABELLED) for entry in entries], np.int64),
-        np.array(groups, np.int64),
-        np.array([site_of.get(entry.site or "", -1) for entry in entries], np.int64),
-    )
+    whole = Listing([entry.item for entry in entries], labels, np.array(groups, np.int64), sites)
     rows: dict[str, list[int]] = defaultdict(list, train=[])
     for row, entry in enumerate(entries):
         rows[entry.split].append(row)
@@ -38,12 +42,23 @@ def tabulate(
     return Source(splits, list(classes), sites=site_names, notes=notes)
 
 
-def _number(
-    names: Iterable[str | None], kind: str, key_of: Callable[[str], str], notes: list[str]
-) -> tuple[list[str], dict[str, int]]:
+def _opened_up(entries: Iterable[Entry], notes: list[str]) -> list[Entry]:
+    """Each frame as an entry, with its DICOM patient and study."""
+    found, empty = [], 0
+    for entry in entries:
+        frames, patient, study = look_into(entry.item)
+        empty += not frames
+        found += [entry._replace(item=item, patient=patient, study=study) for item in frames]
+    if empty:
+        notes.append(f"{empty} DICOM files hold no image, and are left out.")
+    return found
+
+
+def _numbered(
+    names: Sequence[str | None], kind: str, key_of: Callable[[str], str], notes: list[str]
+) -> tuple[list[str], np.ndarray]:
     found = {name for name in names if name}
     ordered = in_order(found, key_of)
     if merged := sorted(found - set(ordered)):
         notes.append(f"Some {kind} have several spellings, which count as one: {listed(merged)}.")
-    position = {key_of(name): index for index, name in enumerate(ordered)}
-    return ordered, {name: position[key_of(name)] for name in found}
+    return ordered, places_of(names, ordered, key_of)

@@ -11,19 +11,17 @@ import numpy as np
 from fedssl.data.holding_out import joined
 from fedssl.data.images import UNLABELLED, Target
 from fedssl.data.sources.columns import as_label, as_name, as_site, plain_name
-from fedssl.data.sources.grouping import FEWEST_FOLDERS
-from fedssl.data.sources.label_tables import GROUP, LABEL, Finder, Row, embedded_rows, rows_of
-from fedssl.data.sources.listing import Hints, Listing, Source, class_key, in_order
+from fedssl.data.sources.grouping import FEWEST_FOLDERS, NO_GROUPS
+from fedssl.data.sources.label_tables import GROUP, LABEL, Row, embedded_rows, rows_of
+from fedssl.data.sources.listing import Hints, Listing, Source, class_key, in_order, places_of
 from fedssl.data.sources.manifest import read_sheet
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
 CLASSES, FINDINGS, FINDING, NUMBER = KINDS = "classes", "findings", "finding", "number"
 _MOST_GRADES, _MOST_TARGETS = 20, 1000
-_YES, _NO = (
-    ("1", "true", "yes", "y", "x", "wahr", "ja"),
-    ("0", "false", "no", "n", "falsch", "nein"),
-)
+_YES = ("1", "true", "yes", "y", "x", "wahr", "ja")
+_NO = ("0", "false", "no", "n", "falsch", "nein")
 _NOTHING = ("none", "no finding", "no findings")
 Column = tuple[str, str | None]
 
@@ -61,11 +59,13 @@ def with_targets(
         return source
     whole, notes = joined(list(source.splits.values())), list(source.notes)
     wanted = {plain_name(name) for name, _ in columns}
-    own_tables = [path for path in source.tables if wanted and _has_any(path, wanted, hints)]
-    offered, rows = (
-        _read(whole, [*own_tables, *tables], hints, notes) if tables or columns else ([], [])
-    )
-    offered = offered or [n for p in source.tables for n in _header(p, hints) if columns]
+    headers = {path: _header(path, hints) for path in source.tables if columns}
+    own_tables = [path for path, header in headers.items() if wanted & set(map(plain_name, header))]
+    if own_tables or tables:
+        offered, rows = rows_of([*own_tables, *tables], whole.items, hints, notes)
+    else:
+        offered, rows = embedded_rows(whole.items) if columns else ([], [])
+    offered = offered or [name for header in headers.values() for name in header]
     keys = [plain_name(name) for name, _ in columns] or [_obvious(rows, offered, bool(tables))]
     if keys == ["label"] and "label" not in map(plain_name, offered):
         keys = [LABEL]
@@ -109,22 +109,6 @@ def _header(path: Path, hints: Hints) -> list[str]:
         return []
 
 
-def _has_any(path: Path, columns: set[str], hints: Hints) -> bool:
-    return not columns.isdisjoint(map(plain_name, _header(path, hints)))
-
-
-def _read(
-    whole: Listing, tables: Sequence[Path], hints: Hints, notes: list[str]
-) -> tuple[list[str], list[tuple[int, Row]]]:
-    if not tables:
-        return embedded_rows(whole.items)
-    finder, offered, rows = Finder(whole.items), dict[str, None](), list[tuple[int, Row]]()
-    for path in tables:
-        names, own = rows_of(path, finder, hints.encoding, hints.group, notes)
-        offered, rows = offered | dict.fromkeys(names), rows + list(own)
-    return list(offered), rows
-
-
 def _obvious(rows: Sequence[tuple[int, Row]], offered: Sequence[str], are_given: bool) -> str:
     if not are_given or not rows or any(LABEL in row.cells for _, row in rows):
         return LABEL
@@ -146,11 +130,8 @@ def _cells(
             if (cell := "-1" if as_name(text) == "-1" and key != LABEL else as_label(text)) is None:
                 continue
             before, place = cells[image, column], places[image, column]
-            if (
-                before
-                and class_key(before) != class_key(cell)
-                and _file_of(place) == _file_of(row.place)
-            ):
+            differs = before and class_key(before) != class_key(cell)
+            if differs and _file_of(place) == _file_of(row.place):
                 raise UsageError(f"{row.place} says {cell} where {place} says {before}: keep one")
             cells[image, column], places[image, column] = cell, row.place
     return cells, places
@@ -167,15 +148,12 @@ def _kind_of(values: Iterable[str], column: str, is_alone: bool = True) -> str:
         is_binary = all(value.lower() in (*_YES, *_NO, "-1") for value in values)
         return FINDING if is_binary or np.isnan(numbers).mean() > 0.5 else NUMBER
     parts = Counter(class_key(part) for value in values for part in _findings_in(value))
-    if any(
-        len(own := _findings_in(v)) > 1 and max(parts[class_key(p)] for p in own) > 1
-        for v in values
-    ):
+    several = (own for value in values if len(own := _findings_in(value)) > 1)
+    if any(parts[class_key(part)] > 1 for own in several for part in own):
         return FINDINGS
     decimals = sum(not number.is_integer() for number in numbers if np.isfinite(number))
-    is_measured = decimals > _MOST_GRADES or (
-        column not in (LABEL, "label") and len(values) > _MOST_GRADES
-    )
+    has_many_values = column not in (LABEL, "label") and len(values) > _MOST_GRADES
+    is_measured = decimals > _MOST_GRADES or has_many_values
     return NUMBER if is_measured and np.isnan(numbers).mean() < 0.1 else CLASSES
 
 
@@ -183,8 +161,7 @@ def _as_classes(source: Source, whole: Listing, cells: np.ndarray) -> Source:
     classes = in_order((cell for cell in cells if cell and cell != "-1"), class_key)
     if set(classes) == set(source.classes):
         classes = source.classes
-    position = {class_key(name): place for place, name in enumerate(classes)}
-    labels = np.array([position.get(class_key(cell or ""), UNLABELLED) for cell in cells], np.int64)
+    labels = places_of(list(cells), classes)
     return _cut(replace(source, classes=classes), replace(whole, labels=labels))
 
 
@@ -216,9 +193,8 @@ def _as_targets(
     is_found = (values == 1) & [not target.is_number for target in targets]
     rarest = np.where(is_found, is_found.sum(0), np.inf).argmin(1) + 1
     labels = np.where(np.isnan(values).all(1), UNLABELLED, rarest * is_found.any(1))
-    return _cut(
-        replace(source, classes=[], targets=targets), replace(whole, labels=labels, values=values)
-    )
+    whole = replace(whole, labels=labels, values=values)
+    return _cut(replace(source, classes=[], targets=targets), whole)
 
 
 def _value(cell: str, column: Column, place: str) -> float:
@@ -246,30 +222,30 @@ def _regrouped(
     whole: Listing, rows: Sequence[tuple[int, Row]], hints: Hints, notes: list[str]
 ) -> np.ndarray | None:
     """A table's column of patients joins the groups that are known."""
-    named = {
-        image: class_key(name) for image, row in rows if (name := as_site(row.cells.get(GROUP)))
-    }
-    if not named or hints.group == "none":
+    sites = whole.sites if hints.sites and whole.sites is not None else np.zeros(len(whole))
+    named = _named_in(rows, GROUP, sites)
+    if not named or hints.group == NO_GROUPS:
         return whole.groups
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
     groups = np.arange(len(whole)) if whole.groups is None else whole.groups
-    sites, numbers = (
-        np.zeros(len(whole)) if whole.sites is None or not hints.sites else whole.sites,
-        dict[object, int](),
-    )
-    theirs = [
-        numbers.setdefault((sites[image], name), len(numbers)) for image, name in named.items()
-    ]
-    size = int(groups.max()) + 1
-    links = np.ones(len(theirs)), (groups[list(named)], size + np.array(theirs))
-    merged = connected_components(coo_array(links, (size + len(numbers),) * 2), directed=False)[1][
-        groups
-    ]
+    size, numbers = int(groups.max()) + 1, dict[object, int]()
+    theirs = [size + numbers.setdefault(name, len(numbers)) for name in named.values()]
+    links = np.ones(len(theirs)), (groups[list(named)], theirs)
+    graph = coo_array(links, (size + len(numbers),) * 2)
+    merged = connected_components(graph, directed=False)[1][groups]
     if len(set(merged)) < len(set(groups)):
         notes.append(f"By the table of labels, the images form {len(set(merged))} groups.")
     return merged
+
+
+def _named_in(
+    rows: Sequence[tuple[int, Row]], column: str, sites: np.ndarray
+) -> dict[int, tuple[object, str]]:
+    """The site and the cell of each image that has one in that column."""
+    cells = ((image, as_site(row.cells.get(column))) for image, row in rows)
+    return {image: (sites[image], class_key(cell)) for image, cell in cells if cell}
 
 
 def _cut(source: Source, whole: Listing) -> Source:

@@ -5,12 +5,13 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedssl.data.sources.listing import split_named_in
+from fedssl.data import tiffs
+from fedssl.data.sources.listing import Frame, Item, split_named_in
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
@@ -38,7 +39,7 @@ REMEDIES = {
 _METADATA = {"metadata.csv", "metadata.jsonl", "metadata.parquet"}
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
 
-_MOST_SORTED = 20_000
+_MOST_SORTED, _MOST_FRAMES = 20_000, 100_000
 
 Names = tuple[str, ...]
 
@@ -148,6 +149,29 @@ def each_image(tree: Tree, folders: tuple[Path, ...] = ()) -> Iterator[str]:
 
 def is_image(file: Path) -> bool:
     return _kind_of(str(file.parent), file.name) in ("image", ".dcm")
+
+
+def each_frame(items: Iterable[Item]) -> Iterator[Item]:
+    return (frame for item in items for frame in look_into(item)[0])
+
+
+def look_into(item: Item) -> tuple[list[Item], str, str]:
+    """The images that a file holds, and for DICOM their patient and study.
+
+    A file that cannot be read counts as one image, which decoding will then name.
+    """
+    suffix = os.path.splitext(item)[1].lower() if isinstance(item, str) else ".png"  # noqa: PTH122
+    count, patient, study = 1, "", ""
+    with suppress(Exception):
+        if suffix in (".tif", ".tiff"):
+            count = tiffs.count_frames(str(item))
+        elif suffix not in IMAGE_SUFFIXES and importlib.util.find_spec("pydicom"):
+            from fedssl.data.dicom import read_header
+
+            count, patient, study = read_header(str(item))
+    if not 0 <= count <= _MOST_FRAMES:
+        return [item], "", ""
+    return [item] if count == 1 else [Frame(str(item), k) for k in range(count)], patient, study
 
 
 def _kind_of(folder: str, name: str) -> str:

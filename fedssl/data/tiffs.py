@@ -1,0 +1,105 @@
+"""A TIFF's pages as images and bands, by the axes that the file gives them."""
+
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL.ExifTags import Base as Tag
+
+from fedssl.data.rasters import WHITE_IS_ZERO, Alpha, Raster, check_size, upright
+
+_GDAL_NO_DATA, _RGB = 42113, 2
+_ALPHAS: dict[tuple[int, ...], Alpha] = {(1,): "a", (2,): "A"}
+
+
+def count_frames(file: str) -> int:
+    from tifffile import TiffFile
+
+    with TiffFile(file) as tiff:
+        return _frames_in(tiff.series[0]) if tiff.pages.is_multipage or tiff.is_imagej else 1
+
+
+def read_frame(file: BinaryIO, bands_needed: int, frame: int = 0) -> Raster:
+    """One image of a stack. Of plain pages the first, or all as bands if that has too few."""
+    from tifffile import TiffFile
+
+    file.seek(0)
+    with TiffFile(file, name="image") as tiff:
+        page: Any = tiff.pages.first
+        shape, is_flat = tiff.series[0].shape, page.samplesperpixel == 1
+        pages = shape[0] if is_flat and len(shape) == 3 else 1
+        check_size(page.imagewidth, page.imagelength, page.samplesperpixel)
+        # Unless told otherwise, tifffile stores an H x W x C array as H pages of W x C.
+        if pages > 1 and tiff.is_shaped and 2 * shape[2] <= min(shape[:2]):
+            check_size(*shape)
+            values, pages = tiff.asarray(), 1
+        elif _has_named_axes(tiff.series[0]):
+            values, pages = _frame_of(tiff.series[0], frame), 1
+        elif 1 < bands_needed <= pages:
+            check_size(page.imagewidth, page.imagelength, pages)
+            values, pages = tiff.asarray().transpose(1, 2, 0), 1
+        else:  # as planes, depth, height, width, interleaved samples
+            whole = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+            values = whole.transpose(1, 2, 0, 3).reshape(*whole.shape[1:3], -1)
+        if values.dtype.kind == "c":
+            raise ValueError("its values are complex")
+        values = values * np.uint8(255) if values.dtype == bool else values
+        no_data, alpha = page.tags.valueof(_GDAL_NO_DATA), _ALPHAS.get(tuple(page.extrasamples), "")
+        return Raster(
+            upright(values, page.tags.valueof(Tag.Orientation, 1)),
+            alpha,
+            bits=page.bitspersample if page.bitspersample in range(1, 16) else None,
+            no_data=float(no_data.replace(",", ".")) if no_data else None,
+            is_negative=page.photometric == WHITE_IS_ZERO,
+            profile=page.tags.valueof(Tag.InterColorProfile),
+            pages=pages,
+            may_be_data=bool(alpha),
+        )
+
+
+def is_plain(image: Any) -> bool:
+    """Whether Pillow reads all that it holds. Palettes, inks and faxes are Pillow's anyway."""
+    tags = image.tag_v2
+    photometric = tags.get(Tag.PhotometricInterpretation, 0)
+    samples, bits = tags.get(Tag.SamplesPerPixel, 1), max(tags.get(Tag.BitsPerSample, [1]))
+    if photometric > _RGB or bits < 8:
+        return True
+    is_single = samples == (3 if photometric == _RGB else 1) and not image.is_animated
+    says_more = _GDAL_NO_DATA in tags or "ImageJ" in str(tags.get(Tag.ImageDescription))
+    return is_single and not says_more and bits == 8 and max(tags.get(Tag.SampleFormat, [1])) == 1
+
+
+def _frames_in(series: Any) -> int:
+    """How many images it holds: one for each depth, time or position."""
+    return math.prod(series.shape[axis] for axis in _frame_axes(series))
+
+
+def _has_named_axes(series: Any) -> bool:
+    """One axis of plain pages may be bands as well as images."""
+    above = series.axes.partition("Y")[0]
+    return len(above) > 1 or above in ("C", "Z", "T")
+
+
+def _frame_of(series: Any, index: int) -> np.ndarray:
+    """H x W x C. Where each page is a plane, only those of this image are read."""
+    axes, page = _frame_axes(series), series.keyframe
+    place = np.unravel_index(index, [series.shape[axis] for axis in axes])
+    chosen = tuple(
+        dict(zip(axes, place, strict=True)).get(k, slice(None)) for k in range(series.ndim)
+    )
+    above = series.ndim - page.ndim
+    check_size(page.imagewidth, page.imagelength, series.size // _frames_in(series) // page.size)
+    if len(series) == math.prod(series.shape[:above]) > 1:
+        numbers = np.arange(len(series)).reshape(series.shape[:above])[chosen[:above]]
+        pages = np.stack([series[int(number)].asarray() for number in np.ravel(numbers)])
+        values = pages.reshape(*np.shape(numbers), *page.shape)[(..., *chosen[above:])]
+    else:
+        values = series.asarray()[chosen]
+    left = [name for axis, name in enumerate(series.axes) if axis not in axes]
+    values = np.moveaxis(values, [left.index("Y"), left.index("X")], [0, 1])
+    return values.reshape(*values.shape[:2], -1)
+
+
+def _frame_axes(series: Any) -> list[int]:
+    named = _has_named_axes(series)
+    return [axis for axis, name in enumerate(series.axes) if named and name not in "CSYX"]
