@@ -78,7 +78,8 @@ def add_file(
             name_of = dict(enumerate(known))
             cells[role] = [name_of.get(cell, cell) for cell in cells[role]]
     given = list((constants or {}).items())
-    shared = {role: given[at][1] for role, at in find_columns([key for key, _ in given]).items()}
+    roles = find_columns([key for key, _ in given], group=table.hints.group)
+    shared = {role: given[at][1] for role, at in roles.items()}
     for row, item in enumerate(items):
         own = shared | {role: column[row] for role, column in cells.items()}
         table.add(item, own, Embedded(str(path), "", row), split, numbering)
