@@ -45,7 +45,6 @@ class FederatedClassifier(Measure):
     """
 
     flag_prefix = "classifier."
-    minds_the_last = True
 
     def __init__(
         self,
@@ -95,7 +94,8 @@ class FederatedClassifier(Measure):
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         run = snapshot.experiment
-        if not self.applies_to(run) or not (fitted := snapshot.fitted or self._fit(snapshot)):
+        self.minds_the_last = self.is_private and not snapshot.is_last
+        if not self.applies_to(run) or not (fitted := self._fit(snapshot)):
             return {}
         metrics = metrics_of(fitted, run.data)
         snapshot.fitted = snapshot.shipped = fitted
@@ -104,6 +104,7 @@ class FederatedClassifier(Measure):
             if self.frozen and self.frozen is not fitted:
                 metrics["is_adapted"] = is_better = fitted.loss < self.frozen.loss
                 snapshot.shipped = fitted if is_better else self.frozen
+        self.minds_the_last = snapshot.shipped is not fitted and not snapshot.is_last
         # The run's last word is on the classifier that it ships.
         if snapshot.shipped is not fitted and snapshot.is_last:
             metrics |= {f"adapted_{k}": metrics[k] for k in ("accuracy", "auroc") if k in metrics}

@@ -30,7 +30,7 @@ class Measure(Configurable, Callback):
 
     every: int | None = None
     # Whether it measures a round again on learning that a callback has made it the last.
-    minds_the_last: ClassVar[bool] = False
+    minds_the_last = False
     _snapshots: Sequence[Snapshot] = ()
     _restored: Mapping[str, float] = {}
 

@@ -193,6 +193,13 @@ def test_the_best_round_is_kept_across_a_resume(train, capsys):
     assert json.loads((run / "best/choice.json").read_text())["round"] == 0
 
 
+def test_a_run_that_a_callback_stops_ends_with_the_scores_of_what_it_ships(train):
+    flags = [f"--encoder={train('--rounds=1', out='start')}", "--lr=0", "--eval_every=1"]
+    flags += ["--callbacks+=EarlyStopping", "--callbacks.monitor=round", "--callbacks.patience=1"]
+    ended = rows(train(*flags, "--rounds=9"))
+    assert [row["round"] for row in ended if "classifier/adapted_accuracy" in row] == [2]
+
+
 def test_a_small_validation_set_and_an_unknown_metric_are_named(train, tiny, refused, capsys):
     assert summary(train("--rounds=1", out="all"))["classifier/val_images"] == 65 + 7
     assert "where classifier/cv_loss was" in capsys.readouterr().out
