@@ -73,19 +73,15 @@ class SiteTable(Writer):
         if self._untouched:  # its encoder has trained since, and it may lack some features
             self._untouched.use(run.model_with(run.start).encoder)
         half = SiteHalf(snapshot.experiment, snapshot.cache, classifier.choices(run))
-        question = SiteReport(half, keep, self._untouched).row(
-            ALONE if classifier.alone else UNTOUCHED, at
-        )
+        report = SiteReport(half, keep, self._untouched)
+        question = report.row(ALONE if classifier.alone else UNTOUCHED, at)
         given = row_message(snapshot.shipped, classifier.frozen, classifier.panel.census.terms)
         asked = classifier.panel.present[: None if run.is_deployed else _MOST_SIMULATED]
         message = Message(run.start, given)
         for answer in run.sites_between_rounds(at).each(question, lambda _: message, asked):
             if figures := {name: values.tolist() for name, values in answer.extras.items()}:
-                rows.append(
-                    SiteRow(
-                        self._name(answer.client), len(run.clients[answer.client].rows), figures
-                    )
-                )
+                images = len(run.clients[answer.client].rows)
+                rows.append(SiteRow(self._name(answer.client), images, figures))
         return rows
 
     def _totals(self, rows: list[SiteRow], at: Progress) -> np.ndarray:

@@ -92,9 +92,8 @@ class Census:
         after = dict(enumerate(self.counts))
         for group in sorted(set(present.values())):
             after[group] = counts[group].tolist()
-            if gone := [
-                id for id, own in self.groups.items() if own == group and id not in present
-            ]:
+            members = [id for id, own in self.groups.items() if own == group]
+            if gone := [id for id in members if id not in present]:
                 after[apart := max(len(counts), *after) + 1] = absent[group].tolist()
                 self.groups |= dict.fromkeys(gone, apart)
         numbers = {group: number for number, group in enumerate(after)}

@@ -75,9 +75,9 @@ def _classes(head: Head, last: Sums, labels: Tensor, choices: Choices) -> tuple[
     between = (-gaps[above - 1] / (gaps[above] - gaps[above - 1]).clamp(min=1e-9)).clamp(0, 1)
     sharpness = float(_SHARPNESSES[above - 1].log().lerp(_SHARPNESSES[above].log(), between).exp())
     even = (labels.mean() / labels).log() * choices.balanced
-    lean = (
-        sharpness * lean_for(last["odds"], labels, choices, _ODDS) if choices.sensitivity else even
-    )
+    lean = even
+    if choices.sensitivity:
+        lean = sharpness * lean_for(last["odds"], labels, choices, _ODDS)
     return Head(sharpness * head.weight, sharpness * head.bias + even), lean - even
 
 
@@ -133,9 +133,8 @@ class PrivateAnswerer:
     def _gradient(self, given: Sums) -> tuple[Sums, float]:
         inputs = F.pad(self._whitened(given), (0, 1), value=_CONSTANT)
         logits = inputs @ given["solution"]
-        errors = (
-            (logits.sigmoid() if self.has_findings else logits.softmax(1)) - self.truths
-        ).nan_to_num()
+        chances = logits.sigmoid() if self.has_findings else logits.softmax(1)
+        errors = (chances - self.truths).nan_to_num()
         lengths = (errors.norm(dim=1) * inputs.norm(dim=1)).clamp(min=_LEAST_CLIPPED)
         return {"gradient": inputs.T @ (errors * (self.weights / lengths)[:, None])}, 1
 
@@ -150,10 +149,8 @@ class PrivateAnswerer:
             sums["gaps"] = gaps @ self.weights / len(_SHARPNESSES) ** 0.5
         if self.has_findings or self.choices.sensitivity:
             bins = one_hot(binned(logits if self.has_findings else class_odds(logits), _ODDS), 32)
-            kinds = (
-                torch.stack([self.truths == 0, self.truths == 1], dim=2)
-                * self.weights[:, None, None]
-            )
+            marks = torch.stack([self.truths == 0, self.truths == 1], dim=2)
+            kinds = marks * self.weights[:, None, None]
             sums["odds"] = torch.einsum("nck,ncb->ckb", kinds, bins) / logits.shape[1] ** 0.5
         return sums, len(sums) ** 0.5
 

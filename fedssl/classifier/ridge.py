@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedssl.classifier.tallies import DISTANCES, binned
 from fedssl.evaluation.risk import Labelled
+from fedssl.site.messages import nest
 
 Sums = dict[str, Tensor]
 # Puts the named question to every site, and adds up their answers.
@@ -47,10 +48,8 @@ class Ridge:
         self.mean, self.prior = sums["total"] / self.mass, sums["targets"] / self.mass
         self.scatter = self.gram - self.mass * self.mean.outer(self.mean)
         spreads, self.axes = torch.linalg.eigh(self.scatter)
-        self.spreads, self.variance = (
-            spreads.clamp(min=0),
-            (spreads.sum() / self.mass).clamp(min=1e-9),
-        )
+        self.spreads = spreads.clamp(min=0)
+        self.variance = (spreads.sum() / self.mass).clamp(min=1e-9)
         self.aims = ((self.sums - sums["targets"].outer(self.mean)) @ self.axes).T
 
     def at(self, penalty: float) -> Head:
@@ -74,15 +73,13 @@ class RidgeAnswerer:
         worths: For each held-out split, how many independent images it counts as.
     """
 
-    questions: ClassVar[tuple[str, ...]] = ("counts", "moments", "unlabelled", "distances")
+    questions: ClassVar[tuple[str, ...]] = ("moments", "unlabelled", "distances", "scores")
 
     def __init__(self, splits: Mapping[str, Labelled], worths: Mapping[str, float] = {}) -> None:
         own = {name: (F.normalize(x.cpu().double()), y.cpu()) for name, (x, y) in splits.items()}
         nothing = own["train"][0][:0], own["train"][1][:0]
-        self.splits, self.worths = (
-            dict.fromkeys(("val", "test", "unlabelled"), nothing) | own,
-            worths,
-        )
+        self.splits = dict.fromkeys(("val", "test", "unlabelled"), nothing) | own
+        self.worths = worths
 
     def answer(self, question: str, given: Sums) -> Sums:
         return {name: getattr(self, name) for name in self.questions}[question](given)
@@ -90,6 +87,19 @@ class RidgeAnswerer:
     def problem(self, given: Sums) -> tuple[Tensor, Tensor, Tensor]:
         """The features that are fitted, what they should predict, and how much each counts."""
         raise NotImplementedError
+
+    def tallies(self, logits: Tensor, split: str, given: Sums) -> Sums:
+        """The sums from which the server reads the scores of these logits."""
+        raise NotImplementedError
+
+    def logits(self, split: str, given: Sums) -> Tensor:
+        return F.linear(self.splits[split][0], given["weight"], given["bias"])
+
+    def scores(self, given: Sums) -> Sums:
+        sums: Sums = {}
+        for split in ("val", "test"):
+            sums |= nest(split, self.tallies(self.logits(split, given), split, given))
+        return sums
 
     def moments(self, given: Sums) -> Sums:
         features, targets, weights = self.problem(given)
@@ -108,11 +118,8 @@ class RidgeAnswerer:
         features, weights = torch.cat([features, others]), F.pad(weights, (0, len(others)), value=1)
         squares = ((features - given["centre"]) @ given["whitening"]).square().sum(1)
         left_out = squares / (1 - weights * (1 + squares) / given["mass"]).clamp(min=1e-9)
-        return {
-            "bins": binned(left_out.log(), DISTANCES)
-            .bincount(minlength=len(DISTANCES) - 1)
-            .double()
-        }
+        bins = binned(left_out.log(), DISTANCES)
+        return {"bins": bins.bincount(minlength=len(DISTANCES) - 1).double()}
 
     def outputs_left_out(self, given: Sums) -> Iterator[Tensor]:
         """At each penalty. Ridge regression gives them in closed form, from each leverage."""

@@ -32,9 +32,8 @@ def shown_scores(fitted: Fitted, data: DataFacts) -> Scores | None:
 
 
 def scores_of(tallies: Sums, fitted: Fitted, data: DataFacts) -> Scores:
-    return (
-        _of_targets(tallies, fitted, data) if data.targets else _of_classes(tallies, fitted, data)
-    )
+    of = _of_targets if data.targets else _of_classes
+    return of(tallies, fitted, data)
 
 
 def _of_classes(tallies: Sums, fitted: Fitted, data: DataFacts) -> Scores:
@@ -58,9 +57,8 @@ def _of_classes(tallies: Sums, fitted: Fitted, data: DataFacts) -> Scores:
     }
     if data.has_chosen_column and all(name.isdecimal() for name in data.classes):
         grades = confusion.new_tensor(list(map(int, data.classes)))
-        overall["mean_error"] = float(
-            (confusion * (grades - grades[:, None]).abs()).sum() / images.sum()
-        )
+        errors = (grades - grades[:, None]).abs()
+        overall["mean_error"] = float((confusion * errors).sum() / images.sum())
     return Scores(list(data.classes), columns, overall, confusion.long().tolist())
 
 
@@ -79,9 +77,8 @@ def _of_targets(tallies: Sums, fitted: Fitted, data: DataFacts) -> Scores:
     columns = {"images": images.tolist()} | {k: only(v, False) for k, v in findings.items()}
     columns["mean_error"] = only((tallies["errors"] / images).tolist(), True)
     overall = {k: _mean(columns.get(k, [])) for k in ("auroc", "mean_error", "calibration_error")}
-    overall["balanced_accuracy"] = _mean(
-        [*columns.get("recall", []), *columns.get("specificity", [])]
-    )
+    rates = [*columns.get("recall", []), *columns.get("specificity", [])]
+    overall["balanced_accuracy"] = _mean(rates)
     overall |= {"images": float(images.max()), "groups": float(tallies["worth"])}
     return Scores([target.name for target in data.targets], columns, overall)
 

@@ -106,10 +106,8 @@ class SiteHalf:
             held["val"] = held["val"][: 0 if use.with_val else None]
             splits = {split: self.features.labelled(split, rows) for split, rows in held.items()}
             guessed = self._to_guess(members if not use.is_open or use.is_open[-1] else [])
-            splits |= {
-                "train": (features, truths),
-                "unlabelled": self.features.labelled("train", guessed),
-            }
+            splits["train"] = features, truths
+            splits["unlabelled"] = self.features.labelled("train", guessed)
             worths = {split: getattr(data, split).worth(rows) for split, rows in held.items()}
             self._answerers[key] = (
                 TargetAnswerer(splits, data.targets, worths)
@@ -125,9 +123,8 @@ class SiteHalf:
     def _private(self, members: Sequence[int]) -> PrivateAnswerer:
         data, rows = self.run.data, self._rows("train", [*members, -1])
         groups = rows if data.train.groups is None else torch.from_numpy(data.train.groups)[rows]
-        return PrivateAnswerer(
-            *self.features.labelled("train", rows), groups, len(data.classes), self.choices
-        )
+        features, truths = self.features.labelled("train", rows)
+        return PrivateAnswerer(features, truths, groups, len(data.classes), self.choices)
 
     def _to_guess(self, members: Sequence[int]) -> Tensor:
         is_guessed = torch.full([len(self.run.data.train)], self.choices.is_allowed)
@@ -147,9 +144,8 @@ class SiteHalf:
         rows["test"] = rows["test"][: None if self.is_tested else 0]
         visible = None if choices.hidden_too else self.run.visible_labels
         # One label more would push another out, and so change a private sum by twice as much.
-        rows["train"] = labelled_rows(
-            data, "train", visible, None if choices.epsilon else choices.limit
-        )
+        limit = None if choices.epsilon else choices.limit
+        rows["train"] = labelled_rows(data, "train", visible, limit)
         return {split: each if choices.is_allowed else each[:0] for split, each in rows.items()}
 
     @cached_property

@@ -81,11 +81,8 @@ class SiteReport:
         if frozen := unnest("frozen", given):
             heads["frozen"] = first, _fitted(frozen)
         own, site = shipped.head, half.answerer([member], use, alone=True)
-        if (
-            isinstance(site, Answerer)
-            and (held_out := unnest("held_out", given))
-            and not shipped.lean.any()
-        ):
+        held_out = unnest("held_out", given)
+        if isinstance(site, Answerer) and held_out and not shipped.lean.any():
             own = own_head(site, own, held_out) or own
         heads["own"] = half, replace(shipped, head=own)
         if not run.method.adapter.trains:  # a site that is alone then has the untouched encoder
@@ -107,9 +104,8 @@ class SiteReport:
         if not run.method.adapter.trains:
             return self.half
         if not self.untouched:
-            self.untouched = Features(
-                run.model_with(message.weights).encoder, run.data, is_kept=True
-            )
+            encoder = run.model_with(message.weights).encoder
+            self.untouched = Features(encoder, run.data, is_kept=True)
         return SiteHalf(run, self.untouched, self.half.choices)
 
 
@@ -134,7 +130,7 @@ def _figures(
         found, truths = features.labelled("test", torch.from_numpy(test.rows))
         decisive, truths = fitted.head(found.cpu()) + fitted.lean, truths.cpu()
         if run.data.targets and kind != "own":
-            figures |= nest(kind, _by_target(run, found, truths, fitted))  # type: ignore[arg-type]
+            figures[f"{kind}/targets"] = _by_target(run, found, truths, fitted)
         if not np.isnan(each := _rightness(run, decisive, truths)).all():
             right[kind] = np.where(np.isnan(each), np.nanmean(each), each)
             figures[kind] = list(test.score(right[kind]) or ())
@@ -152,16 +148,13 @@ def _rightness(run: Federation, decisive: Tensor, truths: Tensor) -> np.ndarray:
     if not run.data.targets:
         return (decisive.argmax(dim=1) == truths).double().numpy()
     is_left_out = truths.isnan() | torch.tensor([target.is_number for target in run.data.targets])
-    return (
-        ((decisive > 0) == truths).double().masked_fill(is_left_out, torch.nan).nanmean(1).numpy()
-    )
+    is_right = ((decisive > 0) == truths).double()
+    return is_right.masked_fill(is_left_out, torch.nan).nanmean(1).numpy()
 
 
-def _by_target(
-    run: Federation, features: Tensor, truths: Tensor, fitted: Fitted
-) -> dict[str, list[float]]:
+def _by_target(run: Federation, features: Tensor, truths: Tensor, fitted: Fitted) -> list[float]:
     splits = dict.fromkeys(("train", "test"), (features, truths))
     tallies = unnest("test", TargetAnswerer(splits, run.data.targets).scores(fitted.deciding))
     columns = scores_of(tallies, fitted, run.data).columns
     kinds = ["mean_error" if target.is_number else "auroc" for target in run.data.targets]
-    return {"targets": [columns[kind][place] for place, kind in enumerate(kinds)]}
+    return [columns[kind][place] for place, kind in enumerate(kinds)]

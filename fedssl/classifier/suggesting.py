@@ -31,10 +31,8 @@ def choose(
         nearest = nearest.maximum(_similarity(part, covered).amax(0))
     similarities, members = _similarity(points, covered), groups.unique(return_inverse=True)[1]
     # A gain can only fall, so only one that is out of date and yet the best is computed again.
-    gains, is_free = (
-        (similarities - nearest).clamp_(min=0) @ weights,
-        torch.ones(len(points), dtype=torch.bool),
-    )
+    gains = (similarities - nearest).clamp_(min=0) @ weights
+    is_free = torch.ones(len(points), dtype=torch.bool)
     taken, picks = torch.zeros(int(members.max()) + 1), list[int]()
     while len(picks) < min(count, len(points)):
         most = max(math.ceil(count / len(taken)), float(taken[members[is_free]].min()) + 1)

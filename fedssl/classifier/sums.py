@@ -11,7 +11,6 @@ from fedssl.classifier.ridge import RidgeAnswerer, Sums
 from fedssl.classifier.tallies import by_truth, class_odds, one_hot
 from fedssl.evaluation.risk import Labelled
 from fedssl.runtime.seeding import stream
-from fedssl.site.messages import nest
 
 NEVER = -1e4  # the logit of a class without labels
 _LOG_SHARPNESSES = torch.linspace(0, 4.5, 10)
@@ -23,7 +22,7 @@ class Answerer(RidgeAnswerer):
 
     questions = (
         *RidgeAnswerer.questions,
-        *("left_out", "slope", "validation", "guesses", "cross_validated", "scores"),
+        *("counts", "left_out", "slope", "validation", "guesses", "cross_validated"),
     )
 
     def __init__(
@@ -51,13 +50,12 @@ class Answerer(RidgeAnswerer):
     def slope(self, given: Sums) -> Sums:
         """The cross-entropy and its gradient."""
         features, targets, weights = self.problem(given)
-        logs = F.linear(features, given["weight"], given["bias"]).log_softmax(dim=1)
+        logs = self.logits("train", given).log_softmax(dim=1)
         errors, loss = (logs.exp() - targets) * weights[:, None], -weights @ (logs * targets).sum(1)
         return {"loss": loss, "weight": errors.T @ features, "bias": errors.sum(0)}
 
     def validation(self, given: Sums) -> Sums:
-        features, labels = self.splits["val"]
-        logits = F.linear(features, given["weight"], given["bias"])
+        logits, labels = self.logits("val", given), self.splits["val"][1]
         return {"losses": losses_by_sharpness(logits, labels, given["weights"])}
 
     def guesses(self, given: Sums) -> Sums:
@@ -65,24 +63,17 @@ class Answerer(RidgeAnswerer):
         features, is_known = self.splits["unlabelled"][0], given["weights"] > 0
         shakes = _shakes(features, self.classes, int(given["step"])) * is_known
         shakes -= shakes.sum(1, keepdim=True) / is_known.sum() * is_known
-        chances = F.linear(features, given["weight"], given["bias"]).softmax(dim=1)
+        chances = self.logits("unlabelled", given).softmax(dim=1)
         chances += given["jitter"] * shakes
         return {"counts": chances.sum(0), "sums": chances.T @ features}
 
     def cross_validated(self, given: Sums) -> Sums:
-        return self._tallies(self.held_out(given), "train", given)
-
-    def scores(self, given: Sums) -> Sums:
-        sums: Sums = {}
-        for split in ("val", "test"):
-            logits = F.linear(self.splits[split][0], given["weight"], given["bias"])
-            sums |= nest(split, self._tallies(logits, split, given))
-        return sums
+        return self.tallies(self.held_out(given), "train", given)
 
     def held_out(self, given: Sums) -> Tensor:
         """The chosen head's logits for each label, as if it had been left out."""
         if "gains" not in given:  # with that many labels, one more or less makes no difference
-            return F.linear(self.splits["train"][0], given["weight"], given["bias"])
+            return self.logits("train", given)
         (outputs,) = self._candidates(given)
         return outputs * given["sharpness"] + NEVER * (given["weights"] == 0)
 
@@ -96,20 +87,18 @@ class Answerer(RidgeAnswerer):
         (features, labels), (outputs,) = self.splits["train"], self.outputs_left_out(given)
         offsets = features - given["centres"][labels]
         pulls = given["influence"][labels] * (offsets @ given["precision"] * offsets).sum(1)
-        guessed = F.linear(features, given["weight"], given["bias"])
-        guessed -= pulls[:, None] * one_hot(labels, self.classes)
+        guessed = self.logits("train", given) - pulls[:, None] * one_hot(labels, self.classes)
         return (outputs.lerp(guessed, share) for share in given["shares"])
 
-    def _tallies(self, logits: Tensor, split: str, given: Sums) -> Sums:
+    def tallies(self, logits: Tensor, split: str, given: Sums) -> Sums:
         labels, guesses = self.splits[split][1], (logits + given.get("lean", 0)).argmax(dim=1)
         confidence = logits.softmax(dim=1).gather(1, guesses[:, None])[:, 0]
         bins = (confidence * _BINS).long().clamp(0, _BINS - 1)
         pairs = (labels * self.classes + guesses).bincount(minlength=self.classes**2)
+        gaps = (guesses == labels) * 1 - confidence
         return {
             "confusion": pairs.view(self.classes, -1).double(),
-            "gaps": logits.new_zeros(_BINS).index_add(
-                0, bins, (guesses == labels) * 1 - confidence
-            ),
+            "gaps": logits.new_zeros(_BINS).index_add(0, bins, gaps),
             "odds": by_truth(class_odds(logits), one_hot(labels, self.classes)),
             "worth": logits.new_tensor(self.worths.get(split, len(labels))),
         }

@@ -35,9 +35,8 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 def auroc(tally: Tensor) -> float:
     """NaN without images of both kinds. Those in one bin count as a tie."""
     without, present = tally
-    return float(
-        (present * (without.cumsum(0) - without / 2)).sum() / without.sum() / present.sum()
-    )
+    beaten = without.cumsum(0) - without / 2
+    return float((present * beaten).sum() / without.sum() / present.sum())
 
 
 def edge_below(counts: Tensor, edges: Tensor, share: float) -> float:
@@ -56,10 +55,8 @@ def calibrated(tally: Tensor, edges: Tensor = ODDS) -> tuple[float, float]:
     # Platt's softened labels, which keep a perfect separation from giving certainty.
     doubts = without / (without.sum() + 2), present / (present.sum() + 2)
     weights = torch.cat([without - doubts[0] + doubts[1], present - doubts[1] + doubts[0]])
-    scores, truths = (
-        ((edges[1:] + edges[:-1]) / 2).repeat(2),
-        torch.arange(2).repeat_interleave(len(without)),
-    )
+    scores = ((edges[1:] + edges[:-1]) / 2).repeat(2)
+    truths = torch.arange(2).repeat_interleave(len(without))
     fit = LogisticRegression(C=100).fit(scores[:, None], truths, weights + 1e-9)
     return max(float(fit.coef_[0, 0]), 1e-6), float(fit.intercept_[0])
 

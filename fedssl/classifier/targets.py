@@ -6,7 +6,6 @@ Columns that were assessed in the same images share one ridge regression.
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.classifier.familiarity import Spread, familiarity
@@ -38,8 +37,9 @@ def fit_targets(
         return None
     variances = design.diagonal()[count:] / images - (totals / images).square()
     are_alike = (both == images) & (both == images[:, None])
+    odds, misses = images.new_zeros(count, 2, len(ODDS) - 1), images.new_zeros(count)
     parts: dict[int, tuple[Tensor, ...]] = {}
-    tallies, losses, widest = {}, [], int(images.argmax())
+    losses, widest = [], int(images.argmax())
     for columns in (row.nonzero()[:, 0] for row in are_alike[images > 0].unique(dim=0)):
         ridge = Ridge(own := with_terms(ask, columns=columns))
         errors = own("left_out", ridge.given(*PENALTIES))
@@ -48,24 +48,20 @@ def fit_targets(
         for place, column in enumerate(columns.tolist()):
             best = int(errors["squares"][:, place].argmin())
             head = Head(*(part[place] for part in ridge.at(PENALTIES[best])))
-            tallies[column] = errors["odds"][best, place], errors["errors"][best, place]
+            odds[column] = errors["odds"][best, place]
+            misses[column] = errors["errors"][best, place]
             if variances[column] > 1e-12:
                 losses.append(errors["squares"][best, place] / images[column] / variances[column])
             parts[column] = head.weight, head.bias, head.bias * 0
             if not targets[column].is_number:
-                parts[column] = _as_finding(head, tallies[column][0], choices.sensitivity)
-    blanks = [
-        (0 * spread.total, images.new_tensor(b), images.new_zeros(())) for b in (float(ODDS[0]), 0)
-    ]
-    rows = [parts.get(k, blanks[target.is_number]) for k, target in enumerate(targets)]
+                parts[column] = _as_finding(head, odds[column], choices.sensitivity)
+    flat, zero = 0 * spread.total, images.new_zeros(())
+    blanks = [(flat, zero if target.is_number else ODDS[0], zero) for target in targets]
+    rows = [parts.get(column, blank) for column, blank in enumerate(blanks)]
     weight, bias, lean = map(torch.stack, zip(*rows, strict=True))
     fitted = Fitted(Head(weight, bias), float(torch.tensor(losses).mean()), more={"lean": lean})
     if is_whole:
         fitted.more |= familiarity(spread, of_widest)
-        nothing = torch.zeros(2, len(ODDS) - 1).double(), images.new_zeros(())
-        odds, misses = map(
-            torch.stack, zip(*(tallies.get(k, nothing) for k in range(count)), strict=True)
-        )
         left_out = {"odds": odds, "errors": misses, "images": images, "worth": images.max()}
         fitted.tallies = ask("scores", fitted.deciding) | nest("cv", left_out)
     return fitted
@@ -103,7 +99,7 @@ class TargetAnswerer(RidgeAnswerer):
         group: Its place among the groups of the census, and their number.
     """
 
-    questions = (*RidgeAnswerer.questions, "design", "left_out", "scores")
+    questions = (*RidgeAnswerer.questions, "counts", "design", "left_out")
     group = 0, 1
 
     def __init__(
@@ -141,24 +137,17 @@ class TargetAnswerer(RidgeAnswerer):
             "odds": torch.stack([by_truth(_SPAN * (each - 0.5), findings) for each in outputs]),
         }
 
-    def scores(self, given: Sums) -> Sums:
-        sums: Sums = {}
-        for split in ("val", "test"):
-            features, truths = self.splits[split]
-            outputs = F.linear(features, given["weight"], given["bias"])
-            findings = truths.double().masked_fill(self.is_number, torch.nan)
-            is_right = (outputs + given["lean"] > 0) == findings
-            tallies = {
-                "odds": by_truth(outputs, findings),
-                "right": torch.stack(
-                    [(is_right & (findings == k)).sum(0) for k in (0, 1)], 1
-                ).double(),
-                "errors": (outputs - truths).abs().nansum(0),
-                "images": (~truths.isnan()).sum(0).double(),
-                "worth": outputs.new_tensor(self.worths.get(split, len(truths))),
-            }
-            sums |= nest(split, tallies)
-        return sums
+    def tallies(self, logits: Tensor, split: str, given: Sums) -> Sums:
+        truths = self.splits[split][1]
+        findings = truths.double().masked_fill(self.is_number, torch.nan)
+        is_right = (logits + given["lean"] > 0) == findings
+        return {
+            "odds": by_truth(logits, findings),
+            "right": torch.stack([(is_right & (findings == k)).sum(0) for k in (0, 1)], 1).double(),
+            "errors": (logits - truths).abs().nansum(0),
+            "images": (~truths.isnan()).sum(0).double(),
+            "worth": logits.new_tensor(self.worths.get(split, len(truths))),
+        }
 
     def _stay(self, given: Sums) -> tuple[Tensor, Tensor]:
         """By what each image joins each sum, and whether no combination of those shows it."""
