@@ -21,7 +21,7 @@ from fedssl.data.partitions import QuantitySkew as QuantitySkew
 from fedssl.data.partitions import Shards as Shards
 from fedssl.errors import Diverged as Diverged
 from fedssl.errors import UsageError as UsageError
-from fedssl.exchange.steps import UpdateStep as UpdateStep
+from fedssl.exchange.steps.base import UpdateStep as UpdateStep
 from fedssl.federation import Average as Average
 from fedssl.federation import Compression as Compression
 from fedssl.federation import FedAdagrad as FedAdagrad

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from fedssl.exchange.privacy import Account
+from fedssl.exchange.privacy.account import Account
 from fedssl.storage.ledger import Spent
 
 

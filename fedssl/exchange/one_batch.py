@@ -12,13 +12,12 @@ from fedssl.data import Batch
 from fedssl.data.batches import stacked
 from fedssl.exchange.query import Delivery
 from fedssl.exchange.simulator import Simulator, sent_up
-from fedssl.exchange.steps import Replies, Reply
+from fedssl.exchange.steps.base import Replies, Reply
 from fedssl.methods.cohort import Recording
 from fedssl.runtime.devices import to_device
-from fedssl.site.cohort import IMAGES
 from fedssl.site.messages import Client, Update
 from fedssl.site.passes import FirstPass
-from fedssl.site.site import Site
+from fedssl.site.site import IMAGES, Site
 from fedssl.site.tape import Tape
 from fedssl.site.weights import Weights
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedssl.errors import UsageError
-from fedssl.exchange.privacy import Account
+from fedssl.exchange.privacy.account import Account
 from fedssl.exchange.query import Query
-from fedssl.exchange.steps import UpdateStep, WeightedMean
+from fedssl.exchange.steps.base import UpdateStep
 from fedssl.exchange.steps.compressing import Compressing
 from fedssl.exchange.steps.secure_sum import SecureSum
-from fedssl.exchange.steps.sums import ExactSum
+from fedssl.exchange.steps.sums import ExactSum, WeightedMean
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from fedssl.exchange.steps import Replies, UpdateStep, WeightedMean
+from fedssl.exchange.steps.base import Replies, UpdateStep
+from fedssl.exchange.steps.sums import WeightedMean
 from fedssl.runtime.schedules import Progress
 from fedssl.site.messages import Client, Message
 from fedssl.site.site import Task

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from fedssl.errors import Diverged
-from fedssl.exchange.drift import drift_metrics
 from fedssl.runtime.devices import read
 from fedssl.runtime.metrics import Scalar, Tally
 from fedssl.runtime.ranks import Ranks
@@ -73,8 +72,8 @@ class RoundMetrics:
                 self.means.add({name: value}, weight)
         self._start_over()
         self._has_sums = any(is_sum for _, is_sum, _ in everyones)
-        if broken := [clients for clients, _, size in everyones if not math.isfinite(size)]:
-            if self._has_sums:
+        if broken := {ids: is_sum for ids, is_sum, size in everyones if not math.isfinite(size)}:
+            if any(broken.values()):
                 raise Diverged(
                     f"round {self.round}: a client's update was too large for "
                     "--secure_aggregation or not finite, and was not applied; try a lower --lr"
@@ -101,3 +100,15 @@ class RoundMetrics:
         self._sizes: list[tuple[TrainingLog, Scalar]] = []
         self._logged: list[tuple[str, int, Scalar]] = []
         self._totals: Counter[str] = Counter()
+
+
+def drift_metrics(weights: np.ndarray, lengths: np.ndarray, mean_length: float) -> dict[str, float]:
+    """`drift/mean`, the weighted root mean square distance of the updates from their mean, and
+    `drift/agreement`, their mean pairwise cosine, each pair counting by weights and lengths."""
+    shares = weights / weights.sum()
+    metrics = {"drift/mean": math.sqrt(max(shares @ lengths**2 - mean_length**2, 0))}
+    parts = shares * lengths
+    if np.count_nonzero(parts) > 1:
+        agreement = (mean_length**2 - parts @ parts) / (parts.sum() ** 2 - parts @ parts)
+        metrics["drift/agreement"] = float(np.clip(agreement, -1, 1))
+    return metrics

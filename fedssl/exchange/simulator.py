@@ -8,7 +8,7 @@ from functools import partial
 from fedssl.data.pixels import MappedPixels
 from fedssl.errors import UsageError
 from fedssl.exchange.query import Delivery, Fetch, Query
-from fedssl.exchange.steps import Replies, Reply, UpdateStep
+from fedssl.exchange.steps.base import Replies, Reply, UpdateStep
 from fedssl.methods import Method
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded

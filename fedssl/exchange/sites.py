@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import Delivery, Query, Transport
-from fedssl.exchange.steps import ServerSide, Total
+from fedssl.exchange.steps.base import ServerSide, Total
 from fedssl.exchange.uploads import Receiving, Uploads
 from fedssl.runtime.seeding import stream
 from fedssl.site.messages import Client, Message, Update, size_in_bytes

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedssl.errors import UsageError
 from fedssl.exchange.query import Delivery, Fetch
-from fedssl.exchange.steps import Replies, ServerSide, Total, UpdateStep
+from fedssl.exchange.steps.base import Replies, ServerSide, Total, UpdateStep
 from fedssl.runtime.ranks import Ranks
 from fedssl.site.client_states import ClientStates
 from fedssl.site.messages import Client, Update

@@ -1,16 +1,12 @@
 """The round, the clients' Trainers, what they exchange, and the server's step."""
 
 from fedssl.exchange.compression import Compression, Int8, TopK, Uncompressed
-from fedssl.exchange.privacy import Privacy
+from fedssl.exchange.privacy.settings import Privacy
 from fedssl.exchange.uploads import Uploads
-from fedssl.federation.algorithms import (
-    Average,
-    FederationView,
-    FedProx,
-    Median,
-    Scaffold,
-    TrimmedMean,
-)
+from fedssl.federation.algorithms.average import Average, FederationView
+from fedssl.federation.algorithms.fedprox import FedProx
+from fedssl.federation.algorithms.robust import Median, TrimmedMean
+from fedssl.federation.algorithms.scaffold import Scaffold
 from fedssl.federation.federated import Federated
 from fedssl.federation.federation import Federation
 from fedssl.federation.muon import FedMuon

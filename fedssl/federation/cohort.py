@@ -11,10 +11,9 @@ from fedssl.evaluation.features import evaluating
 from fedssl.exchange.query import Query
 from fedssl.federation.round import Round
 from fedssl.runtime.devices import to_device
-from fedssl.site.cohort import COHORT, EMBEDDINGS, IMAGES, MEANS
 from fedssl.site.messages import Client, Message, Update, nest
 from fedssl.site.passes import Trial, record
-from fedssl.site.site import Site
+from fedssl.site.site import COHORT, EMBEDDINGS, IMAGES, MEANS, Site
 from fedssl.site.weights import Weights
 
 

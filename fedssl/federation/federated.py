@@ -15,17 +15,18 @@ from fedssl.data.batches import MAX_EPOCHS, MAX_STEPS, BatchSize
 from fedssl.data.facts import DataFacts
 from fedssl.errors import UsageError
 from fedssl.exchange.compression import Compression, Uncompressed
-from fedssl.exchange.privacy import Account, Privacy
+from fedssl.exchange.privacy.account import Account
+from fedssl.exchange.privacy.settings import Privacy
 from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import Query
 from fedssl.exchange.round_metrics import RoundMetrics
 from fedssl.exchange.sites import Sites
-from fedssl.exchange.steps import ServerSide, UpdateStep
+from fedssl.exchange.steps.base import ServerSide, UpdateStep
 from fedssl.exchange.steps.compressing import Compressing
 from fedssl.exchange.steps.faults import Fault, Faults
 from fedssl.exchange.steps.secure_sum import SecureSum
 from fedssl.exchange.uploads import Receiving, hidden_by
-from fedssl.federation.algorithms import Average
+from fedssl.federation.algorithms.average import Average
 from fedssl.federation.cohort import (
     EMBEDDINGS_QUERY,
     share_embeddings,
@@ -318,7 +319,7 @@ class Federated(Configurable, Rounds):
             check_private(self.account, algorithm, method, self.trial, self.data)
         if secure := self.protection.secure_sum:
             compression = type(self.compression).__name__ if self.protection.compressing else None
-            check_secure(secure, algorithm, compression, cohort)
+            check_secure(algorithm, compression, cohort)
             if self.account and not self.account.is_watched:
                 check_secret_cohort(self.account, secure, self.dropout)
         if (flag := hidden_by(self.update_steps())) and self.drops_nonfinite:

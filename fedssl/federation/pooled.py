@@ -82,24 +82,21 @@ class Pooled(Configurable, LightningDataModule):
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
-        method, ranks = self._method(), Ranks.of(self.trainer)
+        method, ranks = self.trainer.lightning_module, Ranks.of(self.trainer)
+        assert isinstance(method, Method)
+        self.method, self.epochs = method, max(self.trainer.max_epochs or 0, 0)
         method.initialise(self.data.spec(), self.seed)
         held = np.sort(np.concatenate(self.assignment.members))
         self.rows = method.training_rows(held, self.visible_labels)
         self.images_per_epoch = self.images_per_epoch or len(self.rows)
         self.labels = self.visible_labels.to(ranks.device)
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
-        sizes, epochs = Counter(map(len, self.draw(0).steps)), max(self.trainer.max_epochs or 0, 0)
-        steps = Counter({size: count * epochs for size, count in sizes.items()})
+        sizes = Counter(map(len, self.draw(0).steps))
+        steps = Counter({size: count * self.epochs for size, count in sizes.items()})
         method.use(Context(loss=choose_step(method, ranks, self.compile, steps)))
 
     def teardown(self, stage: str) -> None:
-        self._method().use(Context())
-
-    def _method(self) -> Method:
-        assert self.trainer is not None
-        assert isinstance(self.trainer.lightning_module, Method)
-        return self.trainer.lightning_module
+        self.method.use(Context())
 
     def train_dataloader(self) -> "_Epochs":
         return _Epochs(self)
@@ -109,9 +106,7 @@ class Pooled(Configurable, LightningDataModule):
         total, wanted = len(self.rows), self.images_per_epoch
         passes = [max(min(total, wanted - done), 2) for done in range(0, wanted, total)]
         steps = [s for size in passes for s in self.plan.split(rng.permutation(self.rows)[:size])]
-        assert self.trainer is not None
-        scale = self.views.scale(Progress(epoch, max(self.trainer.max_epochs or 0, 0)))
-        crops = self._method().crops_at(scale)
+        crops = self.method.crops_at(self.views.scale(Progress(epoch, self.epochs)))
         return Batches(self.pixels, steps, self.views, rng, labels=self.labels, crops=crops)
 
 

@@ -2,10 +2,10 @@
 
 from fedssl.data.facts import DataFacts
 from fedssl.errors import UsageError
-from fedssl.exchange.privacy import Account
+from fedssl.exchange.privacy.account import Account
 from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS, SecureSum
-from fedssl.federation.algorithms import Average
-from fedssl.federation.overriding import overrides
+from fedssl.federation.algorithms.average import Average
+from fedssl.federation.shortcuts import overrides
 from fedssl.methods import Method
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.models.heads import MomentVerification
@@ -15,7 +15,7 @@ from fedssl.site.weights import split_weights
 _OFF = "or give --secure_aggregation false"
 
 
-def check_secure(step: SecureSum, algorithm: Average, compression: str | None, cohort: int) -> None:
+def check_secure(algorithm: Average, compression: str | None, cohort: int) -> None:
     if cohort < FEWEST_CLIENTS:
         raise UsageError(
             f"--secure_aggregation cannot hide an update among {cohort}: have "

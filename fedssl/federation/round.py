@@ -16,7 +16,7 @@ from fedssl.exchange.protection import Protection
 from fedssl.exchange.query import Query, Transport
 from fedssl.exchange.round_metrics import RoundMetrics
 from fedssl.exchange.sites import Sites
-from fedssl.exchange.steps import ServerSide
+from fedssl.exchange.steps.base import ServerSide
 from fedssl.exchange.uploads import NothingLeft, Receiving, Uploads
 from fedssl.federation.servers import Server
 from fedssl.methods import Method

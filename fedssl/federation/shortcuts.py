@@ -7,10 +7,10 @@ from typing import Literal
 from lightning.pytorch import LightningModule
 
 from fedssl.data import BatchPlan, Views
-from fedssl.exchange.steps import UpdateStep, WeightedMean
+from fedssl.exchange.steps.base import UpdateStep
 from fedssl.exchange.steps.secure_sum import SecureSum
-from fedssl.federation.algorithms import Average
-from fedssl.federation.overriding import overrides
+from fedssl.exchange.steps.sums import WeightedMean
+from fedssl.federation.algorithms.average import Average
 from fedssl.methods import Method
 from fedssl.site.tape import is_pure
 
@@ -22,6 +22,14 @@ _STEP_HOOKS = [
     for name, _ in inspect.getmembers(LightningModule, inspect.isfunction)
     if name.startswith(("on_", "configure_", "optimizer_", "training_", "backward"))
 ]
+
+
+def overrides(instance: object, base: type, *hooks: str) -> bool:
+    """Whether it no longer does any of these in its base class's way."""
+    return any(
+        getattr(getattr(instance, hook), "__func__", None) is not getattr(base, hook)
+        for hook in hooks
+    )
 
 
 def may_reuse_passes(algorithm: Average, method: Method) -> bool:
@@ -36,7 +44,7 @@ def against_one_batch(
     algorithm: Average, method: Method, views: Views, plan: BatchPlan, steps: Sequence[UpdateStep]
 ) -> str | None:
     """What, if anything, keeps one step on all the batches from being the mean of the clients'."""
-    hooks = (*_CLIENT_HOOKS, "upload", "run_round", "send", "aggregate")
+    hooks = (*_CLIENT_HOOKS, "upload", "run_round", "send", "aggregate", "client_methods")
     obstacles = {
         "it needs --local_steps 1": plan.steps != 1,
         "it needs --optimizer sgd, and no --gradient_clip": (

@@ -5,16 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.data.sources.listing import name_key
-from fedssl.errors import UsageError
-from fedssl.exchange.query import Delivery
 from fedssl.federation import Average, Client, Federated, Weights
-from fedssl.federation.overriding import overrides
+from fedssl.federation.shortcuts import overrides
 from fedssl.flower.link import Link
 from fedssl.flower.records import COUNT
 from fedssl.flower.roster import Roster
 from fedssl.flower.terms import Terms
-from fedssl.flower.transport import FlowerTransport
-from fedssl.flower.wire import Payload, VisitRequest
+from fedssl.flower.transport import FlowerTransport, cannot_carry
+from fedssl.flower.wire import Payload
 from fedssl.methods import Method
 from fedssl.models.heads import UserVerification
 from fedssl.runtime.text import printable
@@ -43,7 +41,7 @@ class Coordinator(Federated):
         super().__init__(clients=roster.founders().clients(keep), **kwargs)
         self.link, self.roster, self.terms = link, roster, terms
         self.keep, self.roster_file = keep, roster_file
-        self.transport = FlowerTransport(link, self, self._request, terms)
+        self.transport = FlowerTransport(link, self, roster, terms)
         self._turned_away: set[int] = set()
 
     def on_train_epoch_start(self) -> None:
@@ -72,16 +70,15 @@ class Coordinator(Federated):
         return StatesAtSites(None, self.ranks)
 
     def client_model(self, client: Client) -> Method:
-        raise UsageError(self._refusal("the models that it saves stay at the sites"))
+        raise cannot_carry(self.algorithm, "the models that it saves stay at the sites")
 
     def _consider(self, node: int, name: str) -> None:
         obstacle, site = self._against_joining(), printable(name)
+        asked = {name: Payload({"terms": asdict(self.terms)})}
         if obstacle:
             self._turned_away.add(node)
             print(f"Site {site} cannot join, as {obstacle}.", flush=True)
-        elif reply := self.link.ask(COUNT, {name: Payload({"terms": asdict(self.terms)})}, 0).get(
-            name
-        ):
+        elif reply := self.link.ask(COUNT, asked, 0).get(name):
             assert self.roster_file is not None
             self.roster = self.roster.joined_by(name, reply.facts["images"], self.current_epoch)
             self.roster.write(self.roster_file)
@@ -101,29 +98,6 @@ class Coordinator(Federated):
             ),
         }
         return next((reason for reason, applies in obstacles.items() if applies), None)
-
-    def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
-        query, at = delivery.query, delivery.progress
-        known = query if query.is_question else self.query_named(query.name)
-        if known is None or known.answer != query.answer:
-            raise UsageError(self._refusal(f"its task {query.name} is no method of its class"))
-        return VisitRequest(
-            scaling=getattr(self.method.encoder, "scaling", {}),
-            run=self.roster.run,
-            client=client.id,
-            clients=len(self.clients),
-            done=at.done,
-            rounds=at.total,
-            task=query.name,
-            state=self.states.rounds.get(client.id) if self.states else None,
-            checkpointed=self.states.checkpointed.get(client.id) if self.states else None,
-            is_held=client.id in delivery.holding,
-            has_first_split=client.id < len(self.roster.checksums),
-        )
-
-    def _refusal(self, reason: str) -> str:
-        name = type(self.algorithm).__name__
-        return f"Flower cannot carry --algorithm {name}, as {reason}: simulate it instead"
 
 
 class StatesAtSites(ClientStates):

@@ -25,14 +25,13 @@ from fedssl.exchange.query import Query
 from fedssl.exchange.steps.withholding import Withholding
 from fedssl.federation import Federation, Message, Weights
 from fedssl.flower import records
-from fedssl.flower.bundle import load_bundle
 from fedssl.flower.deployable import config_at_site
 from fedssl.flower.masking import Masker
 from fedssl.flower.policy import Policy, Refusal, refuse
 from fedssl.flower.sent_log import log_sent
 from fedssl.flower.site_folder import SiteFolder
 from fedssl.flower.site_results import SiteResults
-from fedssl.flower.terms import CLASSIFIER, Terms
+from fedssl.flower.terms import CLASSIFIER, Terms, load_bundle
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
@@ -56,6 +55,7 @@ class Node:
         self.policy = Policy.of(settings)
         self._terms: Terms | None = None
         self._built: tuple[object, Federation] | None = None
+        self._has_scored_encoder = False
 
     @quick_products()
     def answer(self, kind: str, content: RecordDict) -> RecordDict:
@@ -115,7 +115,9 @@ class Node:
         if run.method.adapter.trains:  # the encoder comes once, and the site may restart after it
             if weights := payload.weights if is_fitting else {}:
                 folder.forget_features()
-            copy_into(weights_of(run.method.encoder), folder.kept("scored", weights))
+            if weights or not self._has_scored_encoder:
+                copy_into(weights_of(run.method.encoder), folder.kept("scored", weights))
+                self._has_scored_encoder = True
         choices = replace(classifier.choices(run), limit=None, is_allowed=self.policy.labels)
         is_kept = not run.method.adapter.trains or request.done in (0, request.rounds)
         with folder.keeping(Features(run.method.encoder, run.data, is_kept=is_kept)) as features:
@@ -177,7 +179,7 @@ class Node:
         """The one of the last message, if that will do."""
         key = replace(request, done=0, task="", state=None, checkpointed=None, is_held=False)
         if frozen or not self._built or self._built[0] != key:
-            self._built = None  # so that two are never in memory
+            self._built, self._has_scored_encoder = None, False  # two are never in memory
             self._built = key, self._build(request, frozen)
         return self._built[1]
 

@@ -17,7 +17,7 @@ from fedssl.flower.link import Link
 from fedssl.flower.records import COUNT
 from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload
-from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.files import check_format, write_json
 from fedssl.storage import FORMAT_VERSION
 
 # The run's terms, with this range of raw values if one is given.
@@ -90,9 +90,7 @@ class Roster:
         return cls(**stored)
 
     def write(self, path: Path) -> None:
-        with replacing(path) as file:
-            stored = asdict(self) | {"format_version": FORMAT_VERSION}
-            file.write(json.dumps(stored, indent=2).encode() + b"\n")
+        write_json(path, asdict(self), FORMAT_VERSION, indent=2)
 
 
 def count_images(link: Link, names: list[str], terms: WithRange) -> dict[str, int]:

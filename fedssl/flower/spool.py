@@ -2,7 +2,8 @@
 
 import secrets
 import tempfile
-from collections.abc import Iterator, MutableMapping
+from collections import UserDict
+from typing import Any
 
 from cryptography.hazmat.primitives.ciphers import Cipher
 from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
@@ -11,34 +12,22 @@ from fedssl.flower.records import from_bytes, to_bytes
 from fedssl.flower.wire import Payload
 
 
-class Spool(MutableMapping[str, Payload]):
+class Spool(UserDict[str, Any]):
     """By the site's name. The file has no name, and each reply's key is only in memory."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._places: dict[str, tuple[int, int, Cipher]] = {}
 
     def __setitem__(self, site: str, reply: Payload) -> None:
         cipher = Cipher(ChaCha20(secrets.token_bytes(32), bytes(16)), mode=None)
         start, content = self._file.seek(0, 2), cipher.encryptor().update(to_bytes(reply.pack()))
-        self._places[site] = start, self._file.write(content), cipher
+        self.data[site] = start, self._file.write(content), cipher
 
     def __getitem__(self, site: str) -> Payload:
-        start, length, cipher = self._places[site]
+        start, length, cipher = self.data[site]
         self._file.seek(start)
         return Payload.unpack(from_bytes(cipher.decryptor().update(self._file.read(length))))
-
-    def __delitem__(self, site: str) -> None:
-        del self._places[site]
-
-    def __contains__(self, site: object) -> bool:
-        return site in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
 
     def __del__(self) -> None:
         self._file.close()

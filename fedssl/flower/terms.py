@@ -1,7 +1,10 @@
 """What a run asks of a site. It comes with every message, so a site checks it every time."""
 
 import hashlib
+import importlib
 import json
+import sys
+import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
@@ -23,6 +26,8 @@ NOT_FOR_SITES = (
     *("data.labels", "candidates"),
     *("data.source", "data.root", "data.download", "data.proxy", "data.encoding"),
 )
+
+_loaded: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
 def is_for_sites(flag: str) -> bool:
@@ -66,3 +71,21 @@ class Terms:
 
     def as_file(self) -> bytes:
         return json.dumps(asdict(self) | {"format_version": FORMAT_VERSION}, indent=2).encode()
+
+
+def load_bundle(terms: Terms) -> None:
+    """Make the modules of an approved bundle importable, and forget those of the one before."""
+    if terms.bundle_hash in _loaded:
+        return
+    while _loaded:
+        folder = _loaded.popitem()[1].name
+        sys.path[:] = [entry for entry in sys.path if entry != folder]
+        for name, module in list(sys.modules.items()):
+            if str(vars(module).get("__file__")).startswith(folder):
+                del sys.modules[name]
+    if terms.bundle:
+        kept = tempfile.TemporaryDirectory(prefix="fedssl-bundle-")
+        terms.unpack_bundle(Path(kept.name))
+        sys.path.insert(0, kept.name)
+        importlib.invalidate_caches()
+        _loaded[terms.bundle_hash] = kept

@@ -1,17 +1,18 @@
 """Carries each query to the sites' own machines, and masks the answers where the run asks."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fedssl.errors import UsageError
 from fedssl.exchange.query import Delivery, Fetch
-from fedssl.exchange.steps import Replies
-from fedssl.federation import Client, Federated, Update
+from fedssl.exchange.steps.base import Replies
+from fedssl.federation import Average, Client, Federated, Update
 from fedssl.flower.link import Link
 from fedssl.flower.masked_exchange import BySite, ask_masked
 from fedssl.flower.records import ROW, SUMS, VISIT
+from fedssl.flower.roster import Roster
 from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload, VisitRequest
 from fedssl.models.freezing import frozen_tensors
@@ -23,30 +24,23 @@ _MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
 _MOST_MASKED_ROUNDS = 3  # in a row
 
 
+@dataclass(eq=False)
 class FlowerTransport:
-    """A site that does not reply counts as one that dropped out.
+    """A site that does not reply counts as one that dropped out."""
 
-    Args:
-        request: What a client's site needs to know for one delivery.
-    """
-
-    def __init__(
-        self,
-        link: Link,
-        run: Federated,
-        request: Callable[[Client, Delivery], VisitRequest],
-        terms: Terms,
-    ) -> None:
-        self.link, self.run, self.request, self.terms = link, run, request, terms
-        self._have_frozen: set[str] = set()
-        self._masked_rounds = 0
+    link: Link
+    run: Federated
+    roster: Roster
+    terms: Terms
+    _have_frozen: set[str] = field(default_factory=set)
+    _masked_rounds: int = 0
 
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
         query, done, names = delivery.query, delivery.progress.done, self.run.data.site_names
         payloads, round = {}, done if query.is_question else done + 1
         about = {"round": round, "terms": asdict(self.terms)}
         for client in delivery.clients:
-            message, request = delivery.messages[client.id], self.request(client, delivery)
+            message, request = delivery.messages[client.id], self._request(client, delivery)
             weights = {} if request.is_held else message.weights
             payloads[names[client.id]] = Payload(asdict(request) | about, weights, message.extras)
         if not query.is_question:
@@ -54,9 +48,8 @@ class FlowerTransport:
             if payloads and delivery.fewest and (query.is_update or not replies):
                 self._count_masked_rounds(not replies, delivery.fewest)
         elif query.is_summed:
-            replies = self._gather(
-                SUMS, payloads, f"The evaluation of round {round}", delivery.fewest
-            )
+            what = f"The evaluation of round {round}"
+            replies = self._gather(SUMS, payloads, what, delivery.fewest)
         else:
             replies = self._ask(ROW, payloads)
 
@@ -70,6 +63,25 @@ class FlowerTransport:
                 yield update if query.is_question else update.to(self.run.device), log
 
         return [client for client in delivery.clients if names[client.id] in replies], fetch
+
+    def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
+        run, query, at = self.run, delivery.query, delivery.progress
+        known = query if query.is_question else run.query_named(query.name)
+        if known is None or known.answer != query.answer:
+            raise cannot_carry(run.algorithm, f"its task {query.name} is no method of its class")
+        return VisitRequest(
+            scaling=getattr(run.method.encoder, "scaling", {}),
+            run=self.roster.run,
+            client=client.id,
+            clients=len(run.clients),
+            done=at.done,
+            rounds=at.total,
+            task=query.name,
+            state=run.states.rounds.get(client.id) if run.states else None,
+            checkpointed=run.states.checkpointed.get(client.id) if run.states else None,
+            is_held=client.id in delivery.holding,
+            has_first_split=client.id < len(self.roster.checksums),
+        )
 
     def _ask(self, kind: str, payloads: Mapping[str, Payload], enough: int | None = None) -> BySite:
         """The frozen tensors go to a site once, and again if it has failed since."""
@@ -117,3 +129,8 @@ class FlowerTransport:
                 f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, as fewer than {fewest} "
                 "sites replied: bring the sites back, and then resume"
             )
+
+
+def cannot_carry(algorithm: Average, reason: str) -> UsageError:
+    name = type(algorithm).__name__
+    return UsageError(f"Flower cannot carry --algorithm {name}, as {reason}: simulate it instead")

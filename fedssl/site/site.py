@@ -1,8 +1,9 @@
 """A client's side of one exchange."""
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -15,17 +16,28 @@ from fedssl.data import UNLABELLED, Batches, BatchPlan, Pixels, Views
 from fedssl.data.pixels import subset
 from fedssl.methods import Method
 from fedssl.runtime.devices import to_device
-from fedssl.runtime.metrics import Tally
+from fedssl.runtime.metrics import Scalar, Tally
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import stream
 from fedssl.site.client_trainer import ClientTrainer
-from fedssl.site.cohort import COHORT, fit_with_cohort
 from fedssl.site.messages import Client, Message, TrainingLog, Update, unnest
-from fedssl.site.passes import FirstPass
+from fedssl.site.passes import FirstPass, cohort_gradient, first_passes
 from fedssl.site.stragglers import Stragglers
-from fedssl.site.weights import Weights, copy_into, difference, split_weights, weights_of
+from fedssl.site.weights import (
+    Weights,
+    add_to_gradients,
+    copy_into,
+    difference,
+    split_weights,
+    weights_of,
+)
+
+# A message has these under COHORT: the results of `cohort_mean` and the images that they are over,
+# or else each client's mean embedding.
+COHORT, MEANS, IMAGES, EMBEDDINGS = "cohort", "means", "images", "embeddings"
 
 Kind = TypeVar("Kind", bound=Method)
+BeforeStep = Callable[[], object] | None
 
 
 @dataclass(frozen=True)
@@ -151,9 +163,7 @@ class Site:
         """As many batches as one fit takes, but others each time."""
         return self._draw(self._data.labels, self.rng)
 
-    def fit(
-        self, *, labels: Tensor | None = None, before_step: Callable[[], object] | None = None
-    ) -> None:
+    def fit(self, *, labels: Tensor | None = None, before_step: BeforeStep = None) -> None:
         """Train the model for the run's local epochs or steps, with a new optimiser.
 
         Args:
@@ -170,16 +180,49 @@ class Site:
         if self.is_new and not self.images_seen:
             self.model.on_first_visit()
         images, earlier = sum(map(len, batches.steps)), self.trainer.skipped
-        passes, self.first_passes = self.first_passes, []
-        metrics = fit_with_cohort(
-            self.trainer, batches, self.progress, before_step, self._cohort, passes, self._data.plan
-        )
-        self.logged.add(metrics, images)
+        self.logged.add(self._fit_with_cohort(batches, before_step), images)
         skipped = self.trainer.skipped - earlier
         if self.trainer.half:
             self.logged.add({"train/skipped_share": skipped / len(batches)}, len(batches))
         self.steps += len(batches) - skipped
         self.images_seen += images
+
+    def _fit_with_cohort(self, batches: Batches, before_step: BeforeStep) -> dict[str, Scalar]:
+        """The cohort's means hold only at the global weights, so later steps go without them."""
+        passes, self.first_passes = self.first_passes, []
+        if self.model.meets_cohort:
+            self.model.verifier.meet(self._cohort.get(EMBEDDINGS))
+        with ExitStack() as stack:
+            if IMAGES in self._cohort:
+                self.trainer.cohort.fill(unnest(MEANS, self._cohort), self._cohort[IMAGES])
+                if self._data.plan.steps != 1:
+                    return self._fit_in_plain_steps(batches, before_step, passes)
+                stack.enter_context(self.model.using(cohort=self.trainer.cohort))
+            if passes and passes[0].tape:
+                stack.enter_context(passes[0].tape.playing())
+            batches = replace(batches, made=[first.batch for first in passes])
+            return self.trainer.fit(batches, self.progress, before_step)
+
+    def _fit_in_plain_steps(
+        self, batches: Batches, before_step: BeforeStep, passes: list[FirstPass]
+    ) -> dict[str, Scalar]:
+        """Each client's share of the cohort's gradient is large, and most of it cancels in the sum.
+        So it joins only the last step, where it can lead no other astray, with the weight of all.
+        """
+        self.trainer.start(self.progress)
+        passes = passes or list(first_passes(replace(batches, repeats=True)))
+        logged, taken = Tally(), itertools.count(1)
+        gradients = cohort_gradient(self.trainer, passes, logged)
+
+        def correct() -> None:
+            if next(taken) == len(batches) and gradients:
+                add_to_gradients(gradients, list(gradients.values()), len(batches))
+            if before_step:
+                before_step()
+
+        if len(passes) == len(batches) and passes[0].tape:
+            batches = replace(batches, made=[first.batch for first in passes])
+        return self.trainer.fit(batches, self.progress, correct) | logged.means()
 
     def _draw(self, labels: Tensor, rng: np.random.Generator) -> Batches:
         data = self._data

@@ -16,7 +16,7 @@ from fedssl.data import ImageSet
 from fedssl.evaluation import geometry
 from fedssl.evaluation.fairness import ClientTest, label_skew, worst_tenth
 from fedssl.evaluation.information import identity_bound, info_nce_bound
-from fedssl.exchange.drift import drift_metrics
+from fedssl.exchange.round_metrics import drift_metrics
 from fedssl.runtime.intervals import mean_interval, paired_p_value, wilson_interval
 
 

@@ -15,6 +15,11 @@ TINY = SMALL | {"encoder": "tiny_cnn"}
 EVERY_VIEW = Views(blur=0.5, turn=0.5, vertical_flip=0.5, first_scale=0.5)
 
 
+class TwoKinds(fedssl.Average):
+    def client_methods(self, method):
+        return [method, SimCLR(**TINY, temperature=1.0)]
+
+
 def both_ways(data, make, **options):
     options = {"local_steps": 1, "clients_per_round": 3, "server": FedAvg()} | options
     return [fitted(data, make(), one_batch=choice, **options) for choice in (True, False)]
@@ -66,6 +71,7 @@ def test_a_loss_that_cannot_be_batched_takes_turns_and_says_so_once(data, capsys
         (SimCLR(**TINY, norm="batch"), {}, "BatchNorm"),
         (fedssl.BYOL(**TINY), {}, "local state"),
         (SimCLR(**TINY), {"algorithm": fedssl.FedProx()}, "--algorithm Average"),
+        (SimCLR(**TINY), {"algorithm": TwoKinds()}, "--algorithm Average"),
         (SimCLR(**TINY), {"privacy": fedssl.Privacy(noise_multiplier=1)}, "each update"),
     ],
 )

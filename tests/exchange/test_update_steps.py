@@ -8,7 +8,9 @@ import torch
 from helpers import ROOT, SMALL, fitted, state
 
 import fedssl
-from fedssl.exchange.steps import UpdateStep
+from fedssl.exchange.query import Query
+from fedssl.exchange.steps.base import UpdateStep
+from fedssl.runtime.schedules import Progress
 
 
 def test_the_federation_has_no_import_circle_even_for_types():
@@ -54,6 +56,31 @@ def test_steps_compose_and_the_server_undoes_them_in_reverse(data):
         for cls in (fedssl.Average, Stepped)
     )
     torch.testing.assert_close(stepped, plain)
+
+
+def asked(module, value_of, **flags):
+    def answer(site):
+        value = torch.tensor(value_of(site.client.id), dtype=torch.float64)
+        return fedssl.Update(site.client.id, extras={"value": value})
+
+    sites = module.sites_between_rounds(Progress(1, 1))
+    question = Query("values", "classifier", answer, **flags)
+    return sites.sum(question, lambda _: fedssl.Message(), module.clients).delta["value"].item()
+
+
+@pytest.mark.parametrize("is_secure", [False, True])
+def test_a_question_gets_the_plain_sum_of_all_clients_in_double_precision(data, is_secure):
+    module = fitted(data, rounds=1, dropout=1, clients_per_round=4, secure_aggregation=is_secure)
+    assert asked(module, lambda client: client + 2**-30) == 6 + 2**-28
+    with pytest.raises(fedssl.Diverged, match="not finite" if is_secure else "client 2 sent"):
+        asked(module, lambda client: torch.nan if client == 2 else 1)
+
+
+def test_privacy_admits_only_a_question_that_the_sites_noise(data):
+    module = fitted(data, rounds=1, privacy=fedssl.Privacy(noise_multiplier=1))
+    with pytest.raises(fedssl.UsageError, match="no budget for the question"):
+        asked(module, float)
+    assert asked(module, float, is_noised=True) == 6
 
 
 def test_an_updates_length_leaves_out_batchnorms_statistics(data):

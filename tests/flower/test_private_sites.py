@@ -12,7 +12,7 @@ from grid import Grid, deploy, facts, simulate
 from helpers import rows, saved_weights, summary
 
 import fedssl
-from fedssl.exchange.privacy import Account
+from fedssl.exchange.privacy.account import Account
 from fedssl.flower.wire import Payload
 
 pytestmark = pytest.mark.usefixtures("sites")

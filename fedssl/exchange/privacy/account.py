@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,9 +10,13 @@ from fedssl.errors import UsageError
 from fedssl.exchange.privacy.accounting import epsilon_spent, noise_for
 from fedssl.exchange.privacy.settings import Privacy
 from fedssl.exchange.query import Query
-from fedssl.exchange.steps import Bounding, Clipping, Noise, ServerSide, UpdateStep, WeightedMean
+from fedssl.exchange.steps.base import ServerSide, UpdateStep
+from fedssl.exchange.steps.clipping import Bounding, Clipping
+from fedssl.exchange.steps.noise import Noise
+from fedssl.exchange.steps.sums import WeightedMean
 
 
+@dataclass(eq=False)
 class Account:
     """Draws each round's secret cohort, and admits only the noised sums that it has budgeted.
 
@@ -19,33 +24,29 @@ class Account:
     1 / z² the sum of theirs. So the statistics and an adaptive clip's count each take a part of
     that, and the update gets the rest.
 
-    Args:
+    Attributes:
         cohort: How many clients a round expects.
         trained: The names of the tensors that an update may change.
         algorithm: The name under which to refuse one that asks for more.
         has_statistics: Whether a sum for `cohort_mean` comes before each update.
         is_watched: Whether others can see who is asked, as over a network. Chance then hides
             nobody, so the clients take turns, and the budget is that of their visits.
-
-    Attributes:
         spent_before: How many rounds were paid for by the time that this process began.
     """
 
-    def __init__(
-        self,
-        privacy: Privacy,
-        cohort: int,
-        clients: int,
-        trained: Sequence[str],
-        algorithm: str,
-        has_statistics: bool,
-        is_watched: bool = False,
-    ) -> None:
-        self.privacy, self.cohort, self.clients = privacy, cohort, clients
-        self.rate, self.trained, self.algorithm = cohort / clients, trained, algorithm
-        self.count_noise = cohort / 20 if privacy.count_noise is None else privacy.count_noise
-        self.statistics_share = privacy.statistics_share * has_statistics
-        self.is_watched, self.spent_before = is_watched, 0
+    privacy: Privacy
+    cohort: int
+    clients: int
+    trained: Sequence[str]
+    algorithm: str
+    has_statistics: bool
+    is_watched: bool
+    spent_before: int = 0
+
+    def __post_init__(self) -> None:
+        privacy, self.rate = self.privacy, self.cohort / self.clients
+        self.count_noise = self.cohort / 20 if privacy.count_noise is None else privacy.count_noise
+        self.statistics_share = privacy.statistics_share * self.has_statistics
         self._joined: list[int] = []
         self._is_update_due = self._are_statistics_due = False
 

@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any, ClassVar, Literal, Protocol
 
 from fedssl.errors import UsageError
-from fedssl.exchange.privacy import Privacy
-from fedssl.exchange.steps import UpdateStep, WeightedMean
+from fedssl.exchange.privacy.settings import Privacy
+from fedssl.exchange.steps.base import UpdateStep
+from fedssl.exchange.steps.sums import WeightedMean
 from fedssl.exchange.uploads import Uploads
 from fedssl.federation.round import Round
-from fedssl.federation.servers import FedAvg, Server
+from fedssl.federation.servers import Server
 from fedssl.methods import Method
 from fedssl.options.declaring import Configurable
 from fedssl.site.messages import Client, Message, Update
@@ -27,9 +28,7 @@ class FederationView(Protocol):
     privacy: Privacy | None
     server_state: Weights
     clients: list[Client]
-
-    @property
-    def clients_per_round(self) -> int: ...
+    clients_per_round: int
 
     def model_with(self, weights: Weights, client: int = 0) -> Method: ...
 
@@ -119,8 +118,7 @@ class Average(Configurable):
                 f"{name} cannot train --method {type(federation.method).__name__}: "
                 f"use --method {self.needs_method.__name__} or a subclass"
             )
-        step = type(server), server.lr, server.schedule, server.warmup
-        if self.needs_plain_server and step != (FedAvg, 1, "constant", 0):
+        if self.needs_plain_server and not server.only_averages:
             raise UsageError(
                 f"{name} leaves no step to --server {type(server).__name__}: "
                 "use --server FedAvg, at a constant --server.lr of 1"
