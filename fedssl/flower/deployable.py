@@ -19,7 +19,7 @@ from fedssl.models.export import load_encoder
 from fedssl.models.published import weights_file
 from fedssl.options.declaring import is_stand_in
 from fedssl.options.layers import Layer
-from fedssl.options.limits import SEEDS, annotations
+from fedssl.options.limits import annotations
 from fedssl.run.building import configure, idle_flags, make_parts, take_size_of_start
 from fedssl.run.config import Config
 from fedssl.run.settings import classifier_of
@@ -35,7 +35,6 @@ def deployable(layers: list[Layer]) -> Config:
     """The options of a deployment, or a refusal of those that Flower cannot carry."""
     config = configure(layers if _resumes(layers) else _with_masks(layers))
     _check_deployable(config)
-    SEEDS.check("seed", config["seed"])
     take_size_of_start(config)
     if not config["data.image_size"]:
         raise UsageError("the sites must agree on a size: set --data.image_size")

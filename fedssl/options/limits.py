@@ -39,15 +39,13 @@ class Range:
             raise UsageError(f"--{flag} must be {finite}{wanted}, not {value}")
 
 
-SEEDS = Range(at_least=0, below=2**63)
-
 Positive = Annotated[_Number, Range(above=0)]
 NonNegative = Annotated[_Number, Range(at_least=0)]
 Count = Annotated[_Number, Range(at_least=1)]
 Share = Annotated[_Number, Range(at_least=0, at_most=1)]
 PositiveShare = Annotated[_Number, Range(above=0, at_most=1)]
 BelowOne = Annotated[_Number, Range(at_least=0, below=1)]
-Seed = Annotated[_Number, SEEDS]
+Seed = Annotated[_Number, Range(at_least=0, below=2**63)]
 # Of labels: a count, or a share of those that there are.
 Amount = Positive[int | float | None]
 
@@ -68,17 +66,21 @@ def check_choice(flag: str, value: object, choices: Collection[object]) -> None:
         raise UsageError(f"--{flag} must be one of {names}, not {value!r}")
 
 
+def check_limits(flag: str, value: Any, hint: Any) -> None:
+    kind, *marks = get_args(hint) if get_origin(hint) is Annotated else [hint]
+    for limit in (mark for mark in marks if isinstance(mark, Range)):
+        if value is None and NoneType not in get_args(kind):
+            raise UsageError(f"--{flag} cannot be None: give a number")
+        limit.check(flag, value)
+    if choices := _choices(kind):
+        check_choice(flag, value, choices)
+
+
 def check_arguments(cls: type, given: Mapping[str, Any], flag_of: Callable[[str], str]) -> None:
     """Hold the arguments of this class's own constructor to their types' limits."""
     for name, hint in annotations(cls).items():
         if name in given:
-            kind, *marks = get_args(hint) if get_origin(hint) is Annotated else [hint]
-            for limit in (mark for mark in marks if isinstance(mark, Range)):
-                if given[name] is None and NoneType not in get_args(kind):
-                    raise UsageError(f"--{flag_of(name)} cannot be None: give a number")
-                limit.check(flag_of(name), given[name])
-            if choices := _choices(kind):
-                check_choice(flag_of(name), given[name], choices)
+            check_limits(flag_of(name), given[name], hint)
 
 
 def check_fields(options: object, prefix: str = "") -> None:
@@ -90,10 +92,11 @@ def check_fields(options: object, prefix: str = "") -> None:
 def annotations(cls: type) -> dict[str, Any]:
     if not inspect.isfunction(constructor := vars(cls).get("__init__")):
         return {}
+    untyped = dict.fromkeys(inspect.signature(constructor).parameters, Any)
     try:
-        return get_type_hints(constructor, include_extras=True)
+        return untyped | get_type_hints(constructor, include_extras=True)
     except NameError:  # a type that is imported only for checking
-        return constructor.__annotations__
+        return untyped | constructor.__annotations__
 
 
 def _choices(kind: Any) -> list[object]:

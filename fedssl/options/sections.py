@@ -13,7 +13,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from fedssl.errors import UsageError
 from fedssl.options.declaring import MAY_CHANGE, refuse_stand_in
 from fedssl.options.layers import NO_VALUE
-from fedssl.options.limits import annotations, check_fields
+from fedssl.options.limits import annotations, check_limits
 
 Made = TypeVar("Made")
 Names = tuple[str, ...]
@@ -55,8 +55,10 @@ class Section:
         return {self.argument(flag): given[flag] for flag in self.flags if flag in given}
 
     def convert(self, flag: str, text: str) -> Any:
-        """The value of the declared type that the text spells."""
-        return copy.deepcopy(self._converted(flag, text))
+        """The value of the declared type that the text spells, if it is within its limits."""
+        value = copy.deepcopy(self._converted(flag, text))
+        check_limits(flag, value, next(self._hints(flag), Any))
+        return value
 
     def _convert(self, flag: str, text: str) -> Any:
         refuse_stand_in(flag, text)
@@ -100,11 +102,9 @@ def filled(cls: type[Made], settings: Mapping[str, Any], origin: str) -> Made:
         raise UsageError(f"{origin} lacks {min(missing)}: add it")
     texts = {key: v if isinstance(v, str) else json.dumps(v) for key, v in settings.items()}
     try:
-        made = cls(**{key: own.convert(key, text) for key, text in texts.items()})
-        check_fields(made)
+        return cls(**{key: own.convert(key, text) for key, text in texts.items()})
     except UsageError as error:
         raise UsageError(f"in {origin}, {str(error).removeprefix('--')}") from error
-    return made
 
 
 def _spellings(text: str) -> Iterator[str]:

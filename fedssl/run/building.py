@@ -17,7 +17,6 @@ from fedssl.models.encoders import patch_size
 from fedssl.models.export import is_described
 from fedssl.options.effect import switched_off_by
 from fedssl.options.layers import NO_VALUE, Layer, is_set, merged, read_file, shipped_config
-from fedssl.options.limits import SEEDS
 from fedssl.run.candidates import chosen
 from fedssl.run.config import Config
 from fedssl.run.hardware import Hardware
@@ -75,7 +74,6 @@ def make_run(
     """The cheap parts come first, so that a mistake in them does not wait for the data."""
     started = time.monotonic()
     Workspace(config)
-    SEEDS.check("seed", config["seed"])
     config = chosen(config, configure, _make_trial)
     measures = [classifier_of(config)] if only_classifier else measures
     with seeded(config["seed"], "constructors"):
@@ -83,8 +81,7 @@ def make_run(
         config.remarks = list(idle_flags(config))  # now that the method has filled in its own
         if parts["privacy"] and config["centralized"]:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
-        for name in ("probe", "knn", "classifier", "rank"):
-            config.make(name)
+        config.make("classifier")
         data, pooled = _make_data(config), None
         if config["centralized"]:
             has_steps = not parts["server"].only_averages

@@ -4,6 +4,7 @@ import pytest
 
 import fedssl
 from fedssl.options.limits import Positive
+from fedssl.options.sections import section
 
 
 class Mine(fedssl.SimCLR):
@@ -27,3 +28,13 @@ class Mine(fedssl.SimCLR):
 def test_a_type_refuses_a_value_under_the_name_of_its_flag(make, line):
     with pytest.raises(fedssl.UsageError, match=line):
         make()
+
+
+def test_a_flag_has_the_limits_of_the_class_that_declares_it():
+    class Own(Mine):
+        def __init__(self, temperature=0.0, **kwargs):
+            super().__init__(temperature=temperature or 0.1, **kwargs)
+
+    assert section(Own).convert("temperature", "0") == 0
+    with pytest.raises(fedssl.UsageError, match="--pull must be above 0"):
+        section(Own).convert("pull", "0")

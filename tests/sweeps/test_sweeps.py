@@ -91,6 +91,8 @@ def test_runs_in_given_folders_are_refused_if_those_hold_others(tiny, train):
         ("random", {"lr": {"value": 1}}, "--count"),
         ("grid", {"lr": {"min": 0.1, "max": 1.0}}, "continuous"),
         ("grid", {"lr": {"values": [1, -1]}}, "--lr"),
+        ("grid", {"batch_size": {"values": [8, 1]}}, "--batch_size"),
+        ("grid", {"data.val_fraction": {"values": [0.1, 2]}}, "--data.val_fraction"),
         ("grid", {"lrr": {"value": 1}}, "did you mean --lr"),
         ("grid", {"seed": {"min": 0, "max": 10**12}}, "10,000 runs"),
     ],

@@ -9,7 +9,6 @@ from typing import BinaryIO, ClassVar
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_arguments, split_paths, without
-from fedssl.options.limits import check_arguments
 from fedssl.options.sections import Section
 from fedssl.runtime.files import replacing
 
@@ -48,7 +47,6 @@ class Command:
         most = len(paths) if cls.paths.endswith("...") else bool(cls.paths)
         if not fewest <= len(paths) <= most:
             raise UsageError(f"{len(paths)} paths were given; {usage}")
-        check_arguments(cls, given, str)
         command = cls(**given)
         command.shared_flags = without(own.flags, flags)
         return command.run(paths, layers) or 0

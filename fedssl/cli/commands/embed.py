@@ -8,14 +8,12 @@ import numpy as np
 
 from fedssl.cli.commands.base import Command, output
 from fedssl.cli.commands.inputs import Trained, placed, source_of
-from fedssl.data import ImageData
 from fedssl.data.loading import Loader
 from fedssl.data.splits import load_images
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.models import load_encoder
 from fedssl.options.layers import Layer
-from fedssl.options.limits import check_arguments
 from fedssl.runtime.tables import as_csv
 from fedssl.runtime.text import printable
 
@@ -43,7 +41,6 @@ class Embed(Command):
             raise UsageError(f"--out {out} must end in one of {', '.join(_WRITERS)}")
         groups = tuple(flag for flag in self.shares if flag not in ("data.limit", "accelerator"))
         options = run.config(encoder, layers, groups)
-        check_arguments(ImageData, options.arguments("data"), ImageData.flag_of)
         name, root = options["data.source"], Path(options["data.root"]).expanduser()
         if out.resolve() == Path(name).expanduser().resolve():
             raise UsageError(f"--out {out} is the source itself: choose another file")

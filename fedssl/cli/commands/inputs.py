@@ -16,7 +16,6 @@ from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.export import read_metadata
 from fedssl.options.layers import Layer, merged
-from fedssl.options.limits import SEEDS
 from fedssl.run.config import Config
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
@@ -107,7 +106,6 @@ def source_of(config: Config) -> Source:
 
 def partitioned(config: Config) -> tuple[ImageData, Assignment]:
     """With fewer clients than the default, if the user chose none and the data is small."""
-    SEEDS.check("seed", config["seed"])
     partition = config.make("partition")
     data = config.make("data")
     if "partition.clients" not in config.given:
