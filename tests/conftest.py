@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import forking
 import pytest
+import speedups  # noqa: F401
 import torch
 from helpers import TINY_FLAGS, write_classes
 from hypothesis import settings

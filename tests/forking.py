@@ -14,6 +14,7 @@ import threading
 from contextlib import chdir, contextmanager, suppress
 
 WARM = [
+    "speedups",
     *("fedssl.public", "fedssl.cli", "fedssl.run.building", "fedssl.reporting.page"),
     *("torch._dynamo", "torch.distributed.run", "wandb", "fedssl.flower.server", "flwr.cli.app"),
 ]

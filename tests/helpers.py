@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
@@ -32,6 +33,14 @@ TINY_FLAGS = [
     "--report=false",
 ]
 METHODS = [fedssl.SimCLR, fedssl.KernelInfoNCE, fedssl.SpectralCL, fedssl.SimSiam, fedssl.BYOL]
+
+
+def long(*cases):
+    """Further cases of a parametrised test, which only `-m long` runs. A tuple is one case."""
+    return [
+        pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.long)
+        for case in cases
+    ]
 
 
 def write_classes(root, classes, per_class, size=16, seed=0):

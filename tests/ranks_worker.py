@@ -1,8 +1,9 @@
-"""Trains every case on as many ranks as torchrun started, and saves each rank's results.
+"""Trains the given cases on as many ranks as torchrun started, and saves each rank's results.
 
 Starting processes takes far longer than these fits, so one launch serves all cases.
 """
 
+import json
 import os
 import sys
 from unittest import mock
@@ -24,6 +25,12 @@ CASES = [
     ("StockDDP", "clients"),
     ("StockDDP", "pooled"),
 ]
+# One for each way in which ranks work together.
+MAIN_CASES = (
+    *[("SimCLR", "clients"), ("Mixture", "batch"), ("BYOL", "pooled")],
+    *[("Lone", "clients"), ("BatchNorm", "clients"), ("StockDDP", "clients")],
+)
+OTHER_CASES = tuple(case for case in CASES if case not in MAIN_CASES)
 
 
 class Unequal(fedssl.Partition):
@@ -83,6 +90,6 @@ def fit(data, name, mode, ranks):
 if __name__ == "__main__":
     images, out = fedssl.ImageData(sys.argv[1]), sys.argv[2]
     size = int(os.environ["WORLD_SIZE"])
-    results = {case: fit(images, *case, size) for case in CASES}
+    results = {tuple(case): fit(images, *case, size) for case in json.loads(sys.argv[3])}
     results |= {mode: secret_noise(images, mode, size) for mode in ("clients", "batch")}
     torch.save(results, f"{out}/{os.environ['RANK']}.pt")

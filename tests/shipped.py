@@ -26,3 +26,9 @@ EARLY = {
     "simsiam": "--lr=0.003",  # the tiny recipe's own, which its config would replace
 }
 FILES = [*sorted(ROOT.glob("configs/methods/*")), *sorted(ROOT.glob("configs/baselines/*"))]
+CASES = {
+    path.stem: [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split()] for path in FILES
+}
+# Between them these have every kind of state and exchange. The long tests take the others too.
+BROADEST = "byol", "moments", "scaffold", "private", "median", "isogclr", "fedema", "orchestra"
+OTHERS = [name for name in CASES if name not in BROADEST]

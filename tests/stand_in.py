@@ -16,6 +16,7 @@ from importlib.resources import files
 from types import SimpleNamespace
 
 import safetensors.torch
+import speedups  # noqa: F401
 import torch
 import torch._dynamo  # it reads torch.cuda on import, and must find the truth
 import yaml

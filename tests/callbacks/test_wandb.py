@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from helpers import ROOT, rows, wandb_items, wandb_records
+from helpers import ROOT, long, rows, wandb_items, wandb_records
 
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
@@ -189,7 +189,7 @@ def test_a_run_as_a_sweep_agent_starts_it(tiny, forks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [SWEEPS[0], *long(*SWEEPS[1:])], ids=lambda path: path.name)
 def test_shipped_sweeps_run_at_both_ends_of_their_ranges_and_tune_on_validation(path, train):
     sweep = yaml.safe_load(path.read_text())
     fixed = [part for part in sweep["command"] if not part.startswith("$")]

@@ -17,6 +17,11 @@ def check(capsys, only):
     return status, {name: row["result"] for name, row in report["checks"].items()}, report
 
 
+def test_the_cpu_gives_its_own_weights_and_has_no_graphs(capsys):
+    assert check(capsys, "device,graphs")[:2] == (0, {"device": "ok", "graphs": "absent"})
+
+
+@pytest.mark.long
 def test_the_cpu_passes(capsys, forks):
     working = ["device", "bf16", "resume", "clients", "batch", "speed"]
     status, results, report = check(capsys, ",".join([*working, "graphs"]))

@@ -10,7 +10,7 @@ import onnxruntime
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import identical, summary, write_classes
+from helpers import identical, long, summary, write_classes
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -75,7 +75,7 @@ def test_embed_writes_each_files_own_features_in_each_format(train, image_folder
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "norm", "size"),
-    [("resnet18", "group", 32), ("timm/test_resnet", "batch", 64), ("cct", "group", 32)],
+    [("timm/test_resnet", "batch", 64), *long(("resnet18", "group", 32), ("cct", "group", 32))],
 )
 def test_exports_give_the_encoders_features_without_fedssl(architecture, norm, size):
     encoder, images = Encoder(architecture, norm, size).eval(), torch.rand(3, 3, size, size)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers import long
 from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms import v2
@@ -61,7 +62,7 @@ def test_the_partition_follows_the_runs_seed_unless_it_has_its_own(cls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("alpha", [1e-9, 0.1, 1, 10, 1e9])
+@pytest.mark.parametrize("alpha", [1e-9, 1, *long(0.1, 10, 1e9)])
 def test_skew_has_the_dirichlet_moment_at_ten_thousand_clients(alpha):
     labels = np.arange(200_000) % 10
     assignment = JointShift(alpha, clients=10_000)(labelled(labels))

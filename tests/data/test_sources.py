@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import rows, write_classes
+from helpers import long, rows, write_classes
 from PIL import Image
 from torchvision import datasets
 
@@ -260,7 +260,7 @@ def test_no_handwritten_digit_of_the_demo_lies_in_two_splits():
     assert sum(map(len, originals)) == len(set.union(*originals)) == 1797
 
 
-@pytest.mark.parametrize(("name", "classes"), [("cifar10", 10), ("cifar100", 100)])
+@pytest.mark.parametrize(("name", "classes"), [("cifar100", 100), *long(("cifar10", 10))])
 def test_real_cifar_parquet(real_data, name, classes):
     data = ImageData(str(real_data / name), limit=1000)
     assert len(data.classes) == classes

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers import long
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ks_2samp
@@ -80,7 +81,7 @@ def test_boxes_are_distributed_as_torchvisions(scale):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strength", [0.4, 0.9])
+@pytest.mark.parametrize("strength", [0.9, *long(0.4)])
 def test_whole_views_are_distributed_as_torchvisions(strength):
     ramp = torch.linspace(0, 1, 16)
     image = torch.stack(

@@ -45,7 +45,7 @@ def build(source, target):
 
 
 @pytest.mark.slow
-def test_a_wheel_from_the_sdist_trains_with_shipped_configs_outside_the_checkout(tiny):
+def test_a_wheel_trains_outside_the_checkout_and_loads_no_library_that_it_does_not_use(tiny):
     with tarfile.open(build(ROOT, "sdist")) as archive:
         archive.extractall("source", filter="data")
     with zipfile.ZipFile(build(next(Path("source").iterdir()), "wheel")) as wheel:
@@ -55,9 +55,10 @@ def test_a_wheel_from_the_sdist_trains_with_shipped_configs_outside_the_checkout
     assert "fedssl = fedssl.cli:main" in (metadata / "entry_points.txt").read_text()
     (package / "configs/cifar10/quick.yaml").rename(package / "configs/only_in_the_wheel.yaml")
     flags = ["--config=configs/only_in_the_wheel.yaml", *tiny, "--out=run"]
-    environment = os.environ | {"PYTHONPATH": "site"}
-    subprocess.run([sys.executable, "-m", "fedssl", "train", *flags], env=environment, check=True)
+    loaded = modules_loaded_by("train", *flags, package="site")
     assert summary("run")["round"] == 2
+    unused = {"opacus", "imagehash", "pillow_heif", "pi_heif", "lightly", "timm", "sklearn", "flwr"}
+    assert not (unused | {"pandas", "pyarrow", "onnx", "optuna"}) & loaded
 
 
 def imported_parts(path):
@@ -86,14 +87,14 @@ def test_the_package_patches_nothing():
         assert "unittest" not in path.read_text("utf-8"), path
 
 
-def modules_loaded_by(*arguments):
+def modules_loaded_by(*arguments, package=ROOT):
     program = (
         "import sys; from fedssl.cli import main; assert main(sys.argv[1:]) == 0; "
         "print(*sys.modules, file=sys.stderr)"
     )
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": str(package)},
         capture_output=True,
         text=True,
         check=True,
@@ -107,11 +108,3 @@ def test_help_compare_and_report_start_without_torch(train):
     assert not {"torch", "numpy", "jsonargparse"} & modules_loaded_by("train", "--help")
     for command in ("compare", "report"):
         assert "torch" not in modules_loaded_by(command, "run")
-
-
-@pytest.mark.slow
-def test_a_plain_training_loads_no_library_that_it_does_not_use(tiny):
-    unused = {"opacus", "imagehash", "pillow_heif", "pi_heif", "lightly", "timm", "sklearn", "flwr"}
-    assert not (unused | {"pandas", "pyarrow", "onnx", "optuna"}) & modules_loaded_by(
-        "train", *tiny
-    )

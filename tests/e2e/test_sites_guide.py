@@ -72,6 +72,7 @@ def start(monkeypatch, warm_python, forks):
                 member.kill()
 
 
+@pytest.mark.long
 def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(start):
     data = os.environ.get("FEDSSL_TEST_DATA")
     assert MAKE == "python examples/make_sites.py cifar10\n"

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import stand_in
 import torch
-from helpers import rows, summary
+from helpers import long, rows, summary
 from lightning.pytorch import Callback
-from shipped import CHEAP, EARLY, FILES
+from shipped import BROADEST, CASES, OTHERS
 
 from fedssl.cli import main
 from fedssl.data import loading
@@ -143,15 +143,14 @@ def test_the_stand_in_notices_what_it_is_there_for(on_device):
         assert on_device(misuse, how).waits.total() == 1
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_every_config_gives_the_cpus_weights_and_waits_in_no_step(fit_there, path):
-    flags = [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split(), "--precision=32"]
-    flags += ["--rounds=2", "--clients_per_round=2"]
+@pytest.mark.parametrize("name", [*BROADEST, *long(*OTHERS)])
+def test_every_config_gives_the_cpus_weights_and_waits_in_no_step(fit_there, name):
+    flags = [*CASES[name], "--precision=32", "--rounds=2", "--clients_per_round=2"]
     counts = fit_there(*flags, "--out=there")
     fit(*flags, "--out=here")
-    assert_same_state("there", "here", atol=1e-5 * (path.stem in ROUNDED))
+    assert_same_state("there", "here", atol=1e-5 * (name in ROUNDED))
     assert not counts.in_steps
-    if path.parent.name == "methods":
+    if Path(flags[0]).parent.name == "methods":
         # To drop an update, the host must look at each of that case's three.
         assert counts.waits.total() <= 4 + 2 * 3 * ("--drop_nonfinite" in flags)
 
@@ -207,8 +206,10 @@ def test_half_precision_stays_near_the_cpus_full(fit_there, precision, mode):
         "--method=BYOL --method.head_norm=group --method.user_verification=1 --report=true "
         "--data.label_fraction=0.3 --partition=JointShift --views.blur=0.5 --views.turn=1 "
         "--callbacks+=callbacks.sparsity.Sparsity",
-        "--method=ISogCLR --centralized",
-        "--adapter=LoRA --adapter.rank=2 --norm=batch --encoder=tiny_cnn",
+        *long(
+            "--method=ISogCLR --centralized",
+            "--adapter=LoRA --adapter.rank=2 --norm=batch --encoder=tiny_cnn",
+        ),
     ],
 )
 def test_every_measure_gives_the_cpus_values(fit_there, flags):
@@ -281,13 +282,20 @@ def test_a_run_goes_from_the_device_to_the_cpu_and_back(fit_there, flags):
     assert_same_state("run", "whole")
 
 
-def test_every_command_serves_a_run_from_the_device(on_device, tiny):
-    def launches(*command):
+@pytest.fixture
+def launches(on_device, tiny):
+    """Runs a command there, where `run` has been trained, and counts its operators."""
+
+    def count(*command):
         done = on_device(main, command)
         assert done.result == 0
         return done.launches.total()
 
-    assert launches("train", *tiny, "--accelerator=auto", "--rounds=1", "--out=run")
+    assert count("train", *tiny, "--accelerator=auto", "--rounds=1", "--out=run")
+    return count
+
+
+def test_evaluate_embed_and_predict_serve_a_run_from_the_device(launches, tiny):
     assert "bf16" in Path("run/config.yaml").read_text()
     assert launches("evaluate", "run", "--shots=[1]", "--finetune=1", "--personalised=true")
     assert launches("embed", "run", tiny[0], "--out=there.npz")
@@ -296,6 +304,10 @@ def test_every_command_serves_a_run_from_the_device(on_device, tiny):
     assert launches("predict", "run", tiny[0], "--out=there.csv")
     assert main(["predict", "run", tiny[0], "--out=here.csv", "--accelerator=cpu"]) == 0
     assert Path("there.csv").read_text() == Path("here.csv").read_text()
+
+
+@pytest.mark.long
+def test_the_other_commands_serve_it_too(launches, tiny):
     assert launches("audit", "run", "--embedder=run", "--out=audit")
     assert launches("check", "--only=device,resume")
     for command in (["inspect", tiny[0]], ["report", "run"], ["compare", "run"], ["export", "run"]):

@@ -1,5 +1,7 @@
 """Several CPU processes on loopback against one."""
 
+import functools
+import json
 import os
 import signal
 import socket
@@ -11,10 +13,11 @@ import numpy as np
 import pytest
 import ranks_worker
 import torch
-from helpers import ROOT, identical, rows, saved_weights, summary
+from helpers import ROOT, identical, long, rows, saved_weights, summary
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.accelerators import MPSAccelerator
+from ranks_worker import CASES, MAIN_CASES, OTHER_CASES
 
 from fedssl.cli import main
 from fedssl.exchange.uploads import share_out
@@ -35,6 +38,7 @@ class Signalled(smooth.SimCLR):
             if number == "nan":
                 return super().loss(batch) * float("nan")
             if number == "slow":
+                os.environ.pop("SIGNAL")
                 time.sleep(4)
             else:
                 os.kill(os.getpid(), int(number))
@@ -81,25 +85,35 @@ def assert_same_to_rounding(run, alone):
         assert summary(run)[name] == pytest.approx(summary(alone)[name], rel=1e-3)
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.long)])
-def results(request, warm_python, image_folder, tmp_path_factory):
-    """Three ranks split a batch unevenly, which two never do, as it has two views an image."""
-    out = tmp_path_factory.mktemp("ranks")
-    flags = [
-        f"--nproc-per-node={request.param}",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    ((status, _, errors),) = launch(
-        ([warm_python, *TORCHRUN, *flags, ranks_worker.__file__, image_folder, out], {})
-    )
-    assert status == 0, errors
-    return [torch.load(out / f"{rank}.pt") for rank in range(request.param)]
+@pytest.fixture(scope="module")
+def results_on(warm_python, image_folder, tmp_path_factory):
+    """Each rank's results. One launch serves all tests of that many ranks and those cases."""
+
+    @functools.cache
+    def results(ranks, cases):
+        out = tmp_path_factory.mktemp("ranks")
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        torchrun = [warm_python, *TORCHRUN, f"--nproc-per-node={ranks}", *meeting]
+        worker = [ranks_worker.__file__, image_folder, out, json.dumps(cases)]
+        ((status, _, errors),) = launch(([*torchrun, *worker], {}))
+        assert status == 0, errors
+        return [torch.load(out / f"{rank}.pt") for rank in range(ranks)]
+
+    return results
 
 
 @pytest.mark.xdist_group("ranks")
-@pytest.mark.parametrize("case", ranks_worker.CASES, ids="-".join)
-def test_several_ranks_give_one_processs_weights(results, data, case):
+@pytest.mark.parametrize(
+    ("ranks", "case"),
+    [
+        *[(2, case) for case in MAIN_CASES],
+        *long(*[(2, case) for case in OTHER_CASES], *[(3, case) for case in CASES]),
+    ],
+    ids=str,
+)
+def test_several_ranks_give_one_processs_weights(results_on, data, ranks, case):
+    """Three ranks split a batch unevenly, which two never do, as it has two views an image."""
+    results = results_on(ranks, MAIN_CASES if case in MAIN_CASES else OTHER_CASES)
     alone, first = ranks_worker.fit(data, *case, ranks=1), results[0][case]
     torch.testing.assert_close(first["weights"], alone["weights"], atol=5e-6, rtol=2e-5)
     torch.testing.assert_close(first["metrics"], alone["metrics"], atol=1e-4, rtol=1e-3)
@@ -107,13 +121,16 @@ def test_several_ranks_give_one_processs_weights(results, data, case):
 
 
 @pytest.mark.xdist_group("ranks")
-def test_sharing_clients_reduces_the_update_once_a_round(results):
-    assert results[0]["SimCLR", "clients"]["large_reductions"] == 3
+@pytest.mark.parametrize("ranks", [2, *long(3)])
+def test_sharing_clients_reduces_the_update_once_a_round(results_on, ranks):
+    assert results_on(ranks, MAIN_CASES)[0]["SimCLR", "clients"]["large_reductions"] == 3
 
 
 @pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("ranks", [2, *long(3)])
 @pytest.mark.parametrize("mode", ["clients", "batch"])
-def test_ranks_share_one_secret_noise_of_the_right_scale(results, mode):
+def test_ranks_share_one_secret_noise_of_the_right_scale(results_on, ranks, mode):
+    results = results_on(ranks, MAIN_CASES)
     assert results[0][mode].std() == pytest.approx(3 * 0.1 / 2, rel=0.015)
     assert all(torch.equal(other[mode], results[0][mode]) for other in results[1:])
 
@@ -205,7 +222,7 @@ def test_a_batch_norm_encoder_on_cpu_ranks_says_that_it_does_not_sync(tiny, fork
 
 
 @pytest.mark.parametrize(
-    ("rank", "event"), [(0, "15"), (1, "15"), (0, "9"), (1, "9"), (1, "nan")], ids=str
+    ("rank", "event"), [(1, "15"), (0, "9"), *long((0, "15"), (1, "9"), (1, "nan"))], ids=str
 )
 def test_a_signalled_dead_or_diverged_rank_ends_the_run(train, tiny, forks, rank, event):
     Path("signalled.py").write_text(SIGNALLED)

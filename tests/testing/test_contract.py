@@ -2,21 +2,22 @@
 
 import pytest
 import torch
-from shipped import CHEAP, EARLY, FILES
+from helpers import long
+from shipped import BROADEST, CASES, CHEAP, OTHERS
 
 import fedssl
 from fedssl.testing import contract_test
 
 pytestmark = [pytest.mark.xdist_group("contract"), pytest.mark.usefixtures("forks")]
 
-CASES = {
-    path.stem: [f"--config={path}", *CHEAP, *EARLY.get(path.stem, "").split()] for path in FILES
-}
-# Between them these have every kind of state and exchange.
-BROADEST = "byol", "moments", "scaffold", "private", "median", "isogclr", "fedema", "orchestra"
+test_shipped = contract_test({name: CASES[name] for name in BROADEST})
+THE_OTHERS = contract_test({name: CASES[name] for name in OTHERS})
 
-test_shipped = contract_test({name: CASES.pop(name) for name in BROADEST})
-test_the_other_shipped = pytest.mark.long(contract_test(CASES))
+
+@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.parametrize("promise", ["graphs", *long("resume", "clients", "batch")])
+def test_the_other_shipped(case, promise, tmp_path_factory):
+    THE_OTHERS(case, promise, tmp_path_factory)
 
 
 class Leaky(fedssl.SimCLR):
