@@ -12,6 +12,7 @@ from helpers import (
     blobs,
     head_of,
     identical,
+    long,
     rows,
     saved_weights,
     score_head,
@@ -242,8 +243,10 @@ def test_each_column_of_the_site_table_is_a_run_that_a_site_could_make(train, si
     "flags",
     [
         "--method=BYOL --adapter=LoRA",
-        "--method=ISogCLR --method.user_verification=1 --method.user_vectors=cohort",
-        "--method=SharedSpectral --algorithm=FedSC",
+        *long(
+            "--method=ISogCLR --method.user_verification=1 --method.user_vectors=cohort",
+            "--method=SharedSpectral --algorithm=FedSC",
+        ),
     ],
 )
 def test_training_alone_changes_nothing_and_survives_a_resume(train, sites, flags):

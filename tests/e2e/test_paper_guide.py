@@ -43,7 +43,7 @@ def files(isolated, image_folder):
     amend("base.yaml", lambda base: base | short | narrow)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_commands_give_a_table_that_compiles_and_a_figure(sweeps_in_process, capsys):
     seeds = {"seed": {"values": [0, 1]}}
     amend("grid.yaml", lambda grid: grid | {"parameters": grid["parameters"] | seeds})

@@ -7,7 +7,7 @@ import pytest
 import torch
 from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
 from grid import deploy, facts, simulate
-from helpers import SMALL, fitted, identical, rows, saved_weights, state, write_classes
+from helpers import SMALL, fitted, identical, long, rows, saved_weights, state, write_classes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -181,13 +181,15 @@ def test_a_site_that_stays_lost_stops_the_run_before_its_rounds_run_out(sites, q
 @pytest.mark.parametrize(
     "flags",
     [
-        "--privacy.noise_multiplier=0.01 --privacy.seed=1 --privacy.adaptive",
         "--adapter=LoRA --method=ISogCLR",
         "--algorithm=Scaffold",
-        "--method.user_verification=1 --local_steps=1",
         "--method.user_verification=1 --local_steps=2 --privacy.noise_multiplier=0.01 "
         "--privacy.seed=1",
-        "--method=BarlowTwins --method.statistics=cohort --local_steps=1 --lr=0.01",
+        *long(
+            "--privacy.noise_multiplier=0.01 --privacy.seed=1 --privacy.adaptive",
+            "--method.user_verification=1 --local_steps=1",
+            "--method=BarlowTwins --method.statistics=cohort --local_steps=1 --lr=0.01",
+        ),
     ],
 )
 def test_it_composes(sites, flags):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from flwr.app import Error, Message
 from grid import FLAGS, Grid, deploy, facts, simulate
-from helpers import identical, rows, saved_weights
+from helpers import identical, long, rows, saved_weights
 
 import fedssl
 from fedssl.callbacks import saver
@@ -173,7 +173,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("more", ["--compression=TopK", "--secure_aggregation=true"])
+@pytest.mark.parametrize("more", ["--secure_aggregation=true", *long("--compression=TopK")])
 def test_killing_the_server_and_sites_at_random_loses_and_repeats_nothing(sites, monkeypatch, more):
     flags, rng, kills = [EVERYONE, "--method=BYOL", "--rounds=4", more], random.Random(0), []
     whole = deploy(sites, *flags, out="whole")

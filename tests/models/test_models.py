@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import saved_weights
+from helpers import long, saved_weights
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
@@ -71,7 +71,7 @@ def test_cct_has_the_published_size_and_pools_tokens_at_any_image_size():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cct", "timm/test_resnet", "timm/test_vit"])
+@pytest.mark.parametrize("name", ["timm/test_vit", *long("cct", "timm/test_resnet")])
 def test_other_encoders_train_and_load(name, train):
     run = train(f"--encoder={name}", "--data.image_size=32", "--data.limit=16", "--rounds=1")
     saved = {k.removeprefix("method.encoder."): t for k, t in saved_weights(run).items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, identical, rows, saved_weights, summary
+from helpers import ROOT, identical, long, rows, saved_weights, summary
 
 import fedssl
 from fedssl.callbacks import saver
@@ -56,11 +56,14 @@ def assert_same_run(run, whole):
     [
         "--method.user_verification=1 --method.temperature_schedule=cosine --partition=JointShift",
         "--method=SimSiam --norm=batch --server=FedYogi",
-        "--method=KernelInfoNCE --method.temperature_schedule=learned --server=FedAvgM --lr=0.01",
-        "--method=SpectralCL --server=FedAdagrad --precision=bf16",
         "--precision=16 --local_steps=4 --method.temperature=0.01",
         "--centralized --momentum=0.9 --warmup=2 --method.temperature_schedule=linear",
-        "--centralized --optimizer=adam --lr=0.001 --precision=16 --local_steps=1",
+        *long(
+            "--method=KernelInfoNCE --method.temperature_schedule=learned --server=FedAvgM "
+            "--lr=0.01",
+            "--method=SpectralCL --server=FedAdagrad --precision=bf16",
+            "--centralized --optimizer=adam --lr=0.001 --precision=16 --local_steps=1",
+        ),
     ],
 )
 def test_a_run_in_three_parts_equals_the_whole(train, flags):

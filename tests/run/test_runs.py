@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import METHODS, ROOT, identical, rows, saved_weights, summary
+from helpers import METHODS, ROOT, identical, long, rows, saved_weights, summary
 from safetensors.torch import load_file
 
 import fedssl
@@ -114,7 +114,7 @@ def test_the_stored_config_repeats_the_run(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cls", METHODS)
+@pytest.mark.parametrize("cls", [*METHODS[:2], *long(*METHODS[2:])])
 def test_centralized_runs_start_alike_and_see_as_many_images(train, cls, capsys):
     flags = [f"--method={cls.__name__}", "--method.user_verification=1", "--local_steps=3"]
     flags += ["--method.user_vectors=learned"]

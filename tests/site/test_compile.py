@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import METHODS, SMALL, federation, state, trainer
+from helpers import METHODS, SMALL, federation, long, state, trainer
 
 import fedssl
 from fedssl import SimCLR
@@ -78,7 +78,7 @@ def test_real_compilation_follows_schedules_and_matches_eager(data, device, weig
     assert capsys.readouterr().out == ""
 
 
-@pytest.mark.parametrize("cls", METHODS)
+@pytest.mark.parametrize("cls", [*METHODS[:2], *long(*METHODS[2:])])
 def test_every_method_is_one_graph(data, cls, graphs, capsys):
     options = {"user_verification": 1, "lr": 0.01, "norm": "batch"}
     assert_compiling_changes_nothing(data, lambda: cls(**SMALL, **options), local_steps=2)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import rows, summary, write_sweep
+from helpers import long, rows, summary, write_sweep
 from scipy import stats
 
 from fedssl.cli import main
@@ -140,8 +140,7 @@ def test_two_processes_fill_one_sweep_and_train_each_run_once(tiny, forks):
     ("rule", "last"),
     [
         ({"min_iter": 2}, [5, 5, 2, 5]),
-        ({"max_iter": 8, "s": 1}, [5, 5, 4, 5]),
-        ({"min_iter": 5}, [5] * 4),
+        *long(({"max_iter": 8, "s": 1}, [5, 5, 4, 5]), ({"min_iter": 5}, [5] * 4)),
     ],
 )
 def test_early_termination_stops_the_runs_that_are_behind(rule, last, tiny, sweeps_in_process):
