@@ -90,35 +90,30 @@ def test_one_folder_below_each_class_is_no_group():
     assert len(ImageData("set").test) == 6
 
 
-@pytest.mark.parametrize("way", ["folders", "manifest", "table"])
+@pytest.mark.parametrize("way", ["folders", "manifest"])
 def test_too_few_folders_get_a_notice_whose_remedy_keeps_them_whole(way):
     layout = "{label}/" * (way == "folders") + "{patient}/P{patient}-{number}.png"
     lines = write_patients(layout, count=4)
     Path("list.csv").write_text("\n".join(["path,label,site,animal", *lines]))
-    source = "list.csv" if way == "manifest" else "set"
-    options = {"labels": ["list.csv"]} if way == "table" else {}
     for group in (None, "none", "folder"):
-        data = ImageData(source, group=group, **options)
+        data = ImageData("list.csv" if way == "manifest" else "set", group=group)
         assert any("add --data.group folder" in note for note in data.notes) == (group is None)
         assert is_whole(data) == (group == "folder")
 
 
-def two_arms(column, way, **options):
-    lines = (f"class{k % 2}/{k // 2}.png,class{k % 2},{'AB'[k // 10]}" for k in range(20))
-    table = Path("set/metadata.csv" if way == "metadata" else "set/list.csv")
-    table.write_text("\n".join([f"path,label,{column}", *lines]))
-    options |= {"table": {"labels": [table]}, "targets": {"targets": ["label"]}}.get(way, {})
-    return ImageData(table if way in ("manifest", "targets") else "set", **options)
-
-
-@pytest.mark.parametrize("way", ["manifest", "targets", "metadata", "table"])
-def test_two_arms_of_a_study_are_no_groups_but_two_patients_are(way):
-    write_classes(Path("set"), classes=2, per_class=10)
-    data = two_arms("Group", way)
-    assert len(data.test) == 4
-    assert sum("add --data.group group" in note for note in data.notes) == 1
-    assert len(two_arms("Group", way, group="group").test) == 0
-    assert len(two_arms("patient", way).test) == 0
+@pytest.mark.parametrize("column", ["patient", "group"])
+def test_a_site_with_only_two_patients_keeps_each_whole(column):
+    write_classes(Path("set"), classes=2, per_class=40)
+    patients = {f"class{k % 2}/{k // 2}.png": k // 4 if k < 40 else k // 20 + 10 for k in range(80)}
+    lines = [f"{path},{path[:6]},{'AB'[own > 9]},P{own}" for path, own in patients.items()]
+    Path("set/list.csv").write_text("\n".join([f"path,label,site,{column}", *lines]))
+    data = ImageData("set/list.csv", sites=True)
+    train, test = (
+        {patients["/".join(Path(name).parts[-2:])] for name in split.names}
+        for split in (data.train, data.test)
+    )
+    assert test
+    assert not train & test
 
 
 def test_given_splits_that_share_a_patient_stop_the_run():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
-from fedssl.data.sources.listing import class_key, split_named_in
+from fedssl.data.sources.listing import split_named_in
 from fedssl.errors import UsageError
 
 # In order of preference, in lower case and without separators.
@@ -32,7 +32,6 @@ def find_columns(
     """The positions of those among `image`, `label`, `client`, `split` and `group` that it has.
 
     `kinds` has the columns' Hugging Face types, which tell images and labels of any name.
-    A column that is called just "group" may hold the arms of a study, so its role is `arm`.
     """
     names = list(map(plain_name, header))
     found = {role: [a for a in aliases.split() if a in names] for role, aliases in _ALIASES.items()}
@@ -51,8 +50,7 @@ def find_columns(
     ]
     for name in [plain_name(group)] if group else _GROUPS:
         if name in unused:
-            role = "arm" if name == "group" and not group else "group"
-            return columns | {role: unused.index(name)}
+            return columns | {"group": unused.index(name)}
     return columns
 
 
@@ -73,10 +71,6 @@ def as_site(cell: object) -> str | None:
     """Only what a program writes for a gap counts as one: NA may be North America."""
     name = as_name(cell) or ""
     return None if re.fullmatch(_GAP, name.lower()) else name
-
-
-def as_group(cell: object) -> str | None:
-    return (name := as_site(cell)) and class_key(name)
 
 
 def as_split(cell: object, place: object, default: str = "train") -> str:

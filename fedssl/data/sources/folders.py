@@ -19,7 +19,7 @@ from fedssl.data.sources.walking import REMEDIES, Names, Tree
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
-_FIELDS = {"label": "label", "client": "site", "split": "split", "group": "group", "arm": "arm"}
+_FIELDS = {"label": "label", "client": "site", "split": "split", "group": "group"}
 
 
 def read_tree(tree: Tree, hints: Hints) -> Source:

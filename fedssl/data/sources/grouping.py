@@ -10,10 +10,6 @@ from fedssl.runtime.text import listed
 
 NO_GROUPS, BY_FOLDER = "none", "folder"
 FEWEST_FOLDERS = 5
-_TWO_ARMS = (
-    "The column group has only two values, so it is taken for a study's arms, which splits part. "
-    "If they are patients, add --data.group group."
-)
 
 Key = Callable[[Entry], object]
 
@@ -26,7 +22,7 @@ def groups_of(entries: Sequence[Entry], hints: Hints, notes: list[str]) -> list[
     by_site: dict[str | None, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_site[entry.site if hints.sites else None].append(entry)
-    ways = {site: _way(own, choice, notes) for site, own in by_site.items()}
+    ways = {site: _way(own, choice) for site, own in by_site.items()}
     keys: list[object] = []
     for row, entry in enumerate(entries):
         file = entry.item.file if isinstance(entry.item, Frame) else None
@@ -38,7 +34,10 @@ def groups_of(entries: Sequence[Entry], hints: Hints, notes: list[str]) -> list[
         )
     ungrouped = (entry for site, own in by_site.items() if not ways[site][0] for entry in own)
     if few := _few_folders(entry for entry in ungrouped if entry.label or may_come_later):
-        notes.append(too_few(few))
+        notes.append(
+            f"The folders {listed(sorted(few), 4)} are too few to be taken for groups, so each may "
+            "be in several splits. If they are patients, add --data.group folder."
+        )
     if named := sorted({name for name, _ in ways.values() if name}):
         notes.append(
             f"The images form {len(set(keys))} groups by {' and '.join(named)}, which splits keep "
@@ -48,32 +47,14 @@ def groups_of(entries: Sequence[Entry], hints: Hints, notes: list[str]) -> list[
     return keys
 
 
-def are_groups(arms: int, notes: list[str]) -> bool:
-    """Whether a column that is called just "group" makes any, with that many values at a site."""
-    if arms == 2 and _TWO_ARMS not in notes:
-        notes.append(_TWO_ARMS)
-    return arms > 2
-
-
-def too_few(folders: Iterable[str]) -> str:
-    return (
-        f"The folders {listed(sorted(folders), 4)} are too few to be taken for groups, so each may "
-        "be in several splits. If they are patients, add --data.group folder."
-    )
-
-
-def _way(entries: Sequence[Entry], choice: str | None, notes: list[str]) -> tuple[str, Key]:
+def _way(entries: Sequence[Entry], choice: str | None) -> tuple[str, Key]:
     def count(key: Key) -> int:
         return len(set(filter(None, map(key, entries))))
-
-    def column(entry: Entry) -> str | None:
-        return entry.group or (entry.arm if by_arm else None)
 
     def restates(key: Key) -> bool:
         """A column such as group may be the label again, and so may an export's one patient."""
         return count(lambda e: key(e) and (key(e), e.label)) <= count(lambda e: e.label)
 
-    by_arm = are_groups(count(lambda entry: entry.arm), notes)
     folders = [_at_depth(depth) for depth in range(max(len(e.folders) for e in entries))]
     # Not a level such as images/, which every class has.
     deep = next(
@@ -81,8 +62,8 @@ def _way(entries: Sequence[Entry], choice: str | None, notes: list[str]) -> tupl
     )
     if choice == BY_FOLDER:
         return "folder", deep or _parent
-    if choice or (count(column) and not restates(column)):
-        return "their column", column
+    if choice or (count(lambda e: e.group) and not restates(lambda e: e.group)):
+        return "their column", lambda entry: entry.group
     if count(lambda entry: entry.patient) > 1 and not (deep and restates(lambda e: e.patient)):
         return "DICOM's PatientID", lambda entry: entry.patient or entry.study
     if deep:

@@ -12,7 +12,7 @@ from fedssl.data.sources.listing import Embedded, Hints, Item, class_key, name_k
 from fedssl.data.sources.manifest import file_named, read_sheet
 from fedssl.errors import UsageError
 
-_IMAGE, LABEL, GROUP, ARM = "\0image", "\0label", "\0group", "\0arm"
+_IMAGE, LABEL, GROUP = "\0image", "\0label", "\0group"
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,6 @@ class Entry(NamedTuple):
     """An image, with all that could tell its group.
 
     Attributes:
-        arm: Its cell in a column that is called just "group".
         folders: Those between its class's folder and its file.
     """
 
@@ -158,7 +157,6 @@ class Entry(NamedTuple):
     label: str | None = None
     site: str | None = None
     group: str | None = None
-    arm: str | None = None
     folders: tuple[str, ...] = ()
     patient: str = ""
     study: str = ""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedssl.data.images import UNLABELLED
-from fedssl.data.sources.columns import as_group, as_label, as_name, as_site, as_split, find_columns
+from fedssl.data.sources.columns import as_label, as_name, as_site, as_split, find_columns
 from fedssl.data.sources.listing import (
     Entry,
     Hints,
@@ -31,7 +31,7 @@ class Table:
     """Gathers the rows of several files or data sets, each of which may number its classes anew.
 
     Attributes:
-        roles: Which of those of `find_columns` have had a column.
+        roles: Which of `image`, `label`, `client` and `split` have had a column.
     """
 
     def __init__(self, hints: Hints) -> None:
@@ -75,11 +75,11 @@ class Table:
             self._blanks.add(blank)
         if split == "unlabelled":
             split, label = "train", None
-        group, arm = as_group(cells.get("group")), as_group(cells.get("arm"))
+        group = (name := as_site(cells.get("group"))) and class_key(name)
         # With the split, as a table's folders may be mere shards that all splits share.
         parts = Path(item).parts[:-1] if isinstance(item, str) else ()
         folders = (split, *(part for part in parts if part != label)) if parts else ()
-        entry = Entry(item, split, label, site, group, arm, folders)
+        entry = Entry(item, split, label, site, group, folders=folders)
         if isinstance(item, str) and (first := self._files.setdefault(item, entry)) is not entry:
             if first != entry:
                 raise UsageError(f"{place} lists {item} again, with other values: keep one line")

@@ -10,9 +10,9 @@ import numpy as np
 
 from fedssl.data.holding_out import joined
 from fedssl.data.images import UNLABELLED, Target
-from fedssl.data.sources.columns import as_group, as_label, as_name, plain_name
-from fedssl.data.sources.grouping import FEWEST_FOLDERS, NO_GROUPS, are_groups, too_few
-from fedssl.data.sources.label_tables import ARM, GROUP, LABEL, Row, embedded_rows, rows_of
+from fedssl.data.sources.columns import as_label, as_name, as_site, plain_name
+from fedssl.data.sources.grouping import FEWEST_FOLDERS, NO_GROUPS
+from fedssl.data.sources.label_tables import GROUP, LABEL, Row, embedded_rows, rows_of
 from fedssl.data.sources.listing import Hints, Listing, Source, class_key, in_order, places_of
 from fedssl.data.sources.manifest import read_sheet
 from fedssl.errors import UsageError
@@ -76,8 +76,7 @@ def with_targets(
             )
     cells, places = _cells(rows, keys, len(whole))
     own = np.array([*source.classes, None], object)[whole.labels]
-    patients = _patients_among(own, cells[:, 0]) if tables else set()
-    if len(patients) >= FEWEST_FOLDERS:
+    if tables and _are_patients(own, cells[:, 0]):
         rows = [*((k, Row("", {GROUP: name})) for k, name in enumerate(own) if name), *rows]
     elif keys == [LABEL] or not columns:  # the source's own labels stay where no table has one
         cells[:, 0] = np.where(cells[:, 0] == None, own, cells[:, 0])  # noqa: E711
@@ -88,21 +87,18 @@ def with_targets(
         for (name, kind), values in zip(columns, cells.T, strict=True)
     ]
     whole = replace(whole, groups=_regrouped(whole, rows, hints, notes))
-    is_ungrouped = whole.groups is not None and len(set(whole.groups)) == len(whole)
-    if 0 < len(patients) < FEWEST_FOLDERS and is_ungrouped and not hints.group:
-        notes.append(too_few(name for name in source.classes if class_key(name) in patients))
     source = replace(source, notes=notes, columns=[f"{name}:{kind}" for name, kind in columns])
     if columns[0][1] == CLASSES:
         return _as_classes(source, whole, cells[:, 0])
     return _as_targets(source, whole, columns, cells, places, names)
 
 
-def _patients_among(folders: np.ndarray, labels: np.ndarray) -> set[str]:
-    """The source's classes if they are really groups: the tables never agree with them."""
+def _are_patients(folders: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the source's classes are really groups: the tables never agree with them."""
     pairs = {(class_key(f), class_key(k)) for f, k in zip(folders, labels, strict=True) if f and k}
     own, given = ({pair[side] for pair in pairs} for side in (0, 1))
     # One label for each folder, and one folder for each label, only renames the classes.
-    return own if own.isdisjoint(given) and len(pairs) > len(given) else set()
+    return len(own) >= FEWEST_FOLDERS and own.isdisjoint(given) and len(pairs) > len(given)
 
 
 def _header(path: Path, hints: Hints) -> list[str]:
@@ -227,9 +223,7 @@ def _regrouped(
 ) -> np.ndarray | None:
     """A table's column of patients joins the groups that are known."""
     sites = whole.sites if hints.sites and whole.sites is not None else np.zeros(len(whole))
-    named, arms = _named_in(rows, GROUP, sites), _named_in(rows, ARM, sites)
-    counts = Counter(site for site, _ in set(arms.values()))
-    named |= {image: arm for image, arm in arms.items() if are_groups(counts[arm[0]], notes)}
+    named = _named_in(rows, GROUP, sites)
     if not named or hints.group == NO_GROUPS:
         return whole.groups
     from scipy.sparse import coo_array
@@ -250,8 +244,8 @@ def _named_in(
     rows: Sequence[tuple[int, Row]], column: str, sites: np.ndarray
 ) -> dict[int, tuple[object, str]]:
     """The site and the cell of each image that has one in that column."""
-    cells = ((image, as_group(row.cells.get(column))) for image, row in rows)
-    return {image: (sites[image], cell) for image, cell in cells if cell}
+    cells = ((image, as_site(row.cells.get(column))) for image, row in rows)
+    return {image: (sites[image], class_key(cell)) for image, cell in cells if cell}
 
 
 def _cut(source: Source, whole: Listing) -> Source:
