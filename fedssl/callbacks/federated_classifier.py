@@ -95,10 +95,13 @@ class FederatedClassifier(Measure):
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         run = snapshot.experiment
         self.minds_the_last = self.is_private and not snapshot.is_last
-        if not self.applies_to(run) or not (fitted := self._fit(snapshot)):
+        if not self.applies_to(run):
+            return {}
+        # A round's second sums would give away the part of a site that left after the first.
+        if not (fitted := snapshot.fits.get(self) or self._fit(snapshot)):
             return {}
         metrics = metrics_of(fitted, run.data)
-        snapshot.fitted = snapshot.shipped = fitted
+        snapshot.fitted = snapshot.shipped = snapshot.fits[self] = fitted
         if isinstance(run, Federated) and run.method.origin.is_trained and not self.is_private:
             self.frozen = self.frozen if snapshot.round and run.method.adapter.trains else fitted
             if self.frozen and self.frozen is not fitted:

@@ -72,6 +72,7 @@ class Snapshot:
         cache: The model's `Features`.
         fitted: The head of the classifier on this model, once it is fitted.
         shipped: The same, or that of the frozen encoder if the labels prefer it.
+        fits: Each classifier's own head, as a run may have several.
     """
 
     def __init__(self, trainer: Trainer, round: int, method: Method) -> None:
@@ -83,6 +84,7 @@ class Snapshot:
         self.distributions: dict[str, Tensor] = {}
         self.fitted: Fitted | None = None
         self.shipped: Fitted | None = None
+        self.fits: dict[object, Fitted] = {}
         self.rounds = trainer.max_epochs or 0
         is_kept = method.origin.is_trained and (not round or self.is_last)
         self.cache = Features(method.encoder, self.data, Ranks.of(trainer), is_kept)

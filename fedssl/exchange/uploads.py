@@ -44,7 +44,6 @@ class Uploads:
     secure aggregation or privacy, the only way is `mean` or `sum`, without `of`.
 
     Attributes:
-        replying: The clients that reply.
         weight: After `mean`, the sum of the updates' weights.
     """
 
@@ -56,26 +55,30 @@ class Uploads:
         round: ServerSide,
         receiving: Receiving,
     ) -> None:
-        self.replying, self._hidden_by = replying, hidden_by(delivery.steps)
+        self._replying, self._hidden_by = replying, hidden_by(delivery.steps)
         self._query, self._steps = delivery.query, delivery.steps
         self._fetch, self._round = fetch, round
         self._receiving, self._ranks, self._is_used = receiving, receiving.ranks, False
         self._dropped_before = round.report.totals["train/dropped"]
 
-    def __len__(self) -> int:
-        if self._hidden_by == "--privacy":  # whose noise does not cover the count
+    @property
+    def replying(self) -> Sequence[Client]:
+        if self._hidden_by == "--privacy":  # whose noise does not cover who came
             self._refuse_if_hidden()
+        return self._replying
+
+    def __len__(self) -> int:
         return len(self.replying)
 
     def __bool__(self) -> bool:
         """Whether there is anything to combine. A hidden sum must not tell that nobody came."""
-        return bool(self.replying or self._hidden_by)
+        return bool(self._replying or self._hidden_by)
 
     def __iter__(self) -> Iterator[Update]:
         """Each update in the clients' order. Among several ranks, each is sent to all."""
         self._take(singly=True)
-        mine = self._received(self.replying[self._ranks.rank :: self._ranks.size])
-        for _ in range(0, len(self.replying), self._ranks.size):
+        mine = self._received(self._replying[self._ranks.rank :: self._ranks.size])
+        for _ in range(0, len(self._replying), self._ranks.size):
             updates = list(filter(None, itertools.islice(mine, 1)))
             self._settle()
             yield from self._gather(updates)
@@ -143,7 +146,7 @@ class Uploads:
 
     def _use(self, use: Change) -> dict[int, Weights]:
         """Use this rank's share of the answers. Returns the extras of all ranks."""
-        shares = share_out(self.replying, self._receiving.cost, self._ranks.size)
+        shares = share_out(self._replying, self._receiving.cost, self._ranks.size)
         updates = filter(None, self._received(shares[self._ranks.rank]))
         mine = [Update(update.client, extras=use(update).extras) for update in updates]
         self._settle()
@@ -171,7 +174,7 @@ class Uploads:
         visited = report.settle()
         if states and self._query.is_update:
             states.adopt(report.round, visited)
-        if report.totals["train/dropped"] - self._dropped_before == len(self.replying) > 0:
+        if report.totals["train/dropped"] - self._dropped_before == len(self._replying) > 0:
             raise NothingLeft
 
     def _gather(self, mine: list[Update]) -> list[Update]:

@@ -59,9 +59,8 @@ class Origin:
         if not file and self.pretrained and self.name in published.IN_TIMM:  # timm gets the others
             file = published.download(self.name)
         weights = published.read_weights(file, image_size) if file else None
-        return Encoder(
-            self.architecture, norm, image_size, *config.scaling, self.is_trained, channels, weights
-        )
+        (mean, std), name = config.scaling, self.architecture
+        return Encoder(name, norm, image_size, mean, std, self.is_trained, channels, weights)
 
     @property
     def _whole(self) -> str:

@@ -81,8 +81,10 @@ def open_candidates(config: Config) -> list[dict[str, object]]:
 
 def layers_with(config: Config, candidate: dict[str, object]) -> list[Layer]:
     own = {flag: v if isinstance(v, str) else json.dumps(v) for flag, v in candidate.items()}
-    after = _place(config) + 1
-    return [*config.layers[:after], own | {"candidates": "null"}, *config.layers[after:]]
+    own["candidates"], after = "null", _place(config) + 1
+    if after == len(config.layers):  # the last layer must remain the one that was typed
+        return [*config.layers[:-1], config.layers[-1] | own]
+    return [*config.layers[:after], own, *config.layers[after:]]
 
 
 def _place(config: Config) -> int:

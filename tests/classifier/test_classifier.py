@@ -27,6 +27,7 @@ from sklearn.linear_model import Ridge
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import fedssl
+from fedssl.classifier.panel import Panel
 from fedssl.classifier.ridge import PENALTIES
 from fedssl.classifier.sums import Answerer
 from fedssl.cli import main
@@ -194,10 +195,13 @@ def test_the_best_round_is_kept_across_a_resume(train, capsys):
     assert json.loads((run / "best/choice.json").read_text())["round"] == 0
 
 
-def test_a_run_that_a_callback_stops_ends_with_the_scores_of_what_it_ships(train):
+def test_a_run_that_a_callback_stops_ends_with_the_scores_of_what_it_ships(train, monkeypatch):
     flags = [f"--encoder={train('--rounds=1', out='start')}", "--lr=0", "--eval_every=1"]
     flags += ["--callbacks+=EarlyStopping", "--callbacks.monitor=round", "--callbacks.patience=1"]
+    asked, fit = [], Panel.fit
+    monkeypatch.setattr(Panel, "fit", lambda *given: asked.append(given[2].done) or fit(*given))
     ended = rows(train(*flags, "--rounds=9"))
+    assert asked == [0, 1, 2]
     assert [row["round"] for row in ended if "classifier/adapted_accuracy" in row] == [2]
 
 

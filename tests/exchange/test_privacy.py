@@ -248,6 +248,7 @@ def ask(algorithm, round, clients):
         (lambda self, r: ask(self, r, r.cohort).mean(lambda update: update), "hides single"),
         (lambda self, r: ask(self, r, r.cohort).collect(), "hides single"),
         (lambda self, r: len(ask(self, r, r.cohort)), "hides single"),
+        (lambda self, r: ask(self, r, r.cohort).replying, "hides single"),
         (lambda self, r: ask(self, r, r.cohort).mean() | ask(self, r, r.cohort).mean(), "once"),
         (lambda self, r: ask(self, r, r.clients[:1]).mean(), "once"),
         (lambda self, r: {}, "once"),

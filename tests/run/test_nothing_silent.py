@@ -100,6 +100,11 @@ def test_a_flag_that_would_do_nothing_is_refused(tiny, refused, flag, switch):
     assert f"does nothing with --{switch}" in refused(*tiny, f"--{flag}")
 
 
+def test_it_is_refused_beside_candidates_too(tiny, refused):
+    candidates = "--candidates=[{lr: 0.1}, {lr: 0.2}]"
+    assert "--fault does nothing" in refused(*tiny, "--fault=noisy", candidates)
+
+
 def test_a_switch_that_the_method_turns_on_itself_counts(train):
     save_encoder(Encoder("tiny_cnn", image_size=16), "start.safetensors")
     run = train("--encoder=start.safetensors", "--method.head_lr=0.01")

@@ -222,7 +222,7 @@ def test_a_batch_norm_encoder_on_cpu_ranks_says_that_it_does_not_sync(tiny, fork
 
 
 @pytest.mark.parametrize(
-    ("rank", "event"), [(1, "15"), (0, "9"), *long((0, "15"), (1, "9"), (1, "nan"))], ids=str
+    ("rank", "event"), [(1, "15"), (0, "9"), (1, "nan"), *long((0, "15"), (1, "9"))], ids=str
 )
 def test_a_signalled_dead_or_diverged_rank_ends_the_run(train, tiny, forks, rank, event):
     Path("signalled.py").write_text(SIGNALLED)

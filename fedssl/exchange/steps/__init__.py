@@ -1,1 +1,1 @@
-"""What happens to an update between client and server: one small step a file."""
+"""What happens to an update between client and server, in small steps."""
