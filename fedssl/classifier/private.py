@@ -1,6 +1,6 @@
 """A head that is private for each image, or each group: DP-FC of arXiv 2211.13403.
 
-The features' covariance is released once, and then shapes a few steps of gradient descent. One
+The features' covariance is opened once, and then shapes a few steps of gradient descent. One
 group changes each sum by a length of 1 at most. Gaussian sums compose into a single Gaussian
 mechanism, whose 1 / sigma^2 they share out.
 """
