@@ -37,11 +37,16 @@ def user_verification(
 
 
 class Verdict(NamedTuple):
-    """The mean cross-entropy, the share of views that name their client, and a guess's share."""
+    """The result of a verification loss on one batch.
+
+    Attributes:
+        loss: The scalar to minimise.
+        metrics: Scalars to log, by name. Every verdict has `accuracy`, which says how well the
+            images identify their client, and `chance`, which is the accuracy of a guess.
+    """
 
     loss: Tensor
-    accuracy: Tensor
-    chance: Tensor
+    metrics: dict[str, Tensor]
 
 
 def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -> Verdict:
@@ -54,7 +59,8 @@ def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -
     candidates = is_own | (present & present[0])
     logits = client_logits(embeddings, means, temperature).masked_fill(~candidates, -torch.inf)
     accuracy = (logits.argmax(dim=1) == 0).float().mean()
-    return Verdict(-logits.log_softmax(dim=1)[:, 0].mean(), accuracy, 1 / candidates.sum())
+    loss = -logits.log_softmax(dim=1)[:, 0].mean()
+    return Verdict(loss, {"accuracy": accuracy, "chance": 1 / candidates.sum()})
 
 
 @in_float32
@@ -72,7 +78,8 @@ def moment_verification(
     lead = embeddings @ own - centre
     log_odds = math.log(_STRANGERS) + variance / (2 * temperature**2) - lead / temperature
     wins = (1 + (lead / (2 * variance.clamp(min=_LEAST_VARIANCE)).sqrt()).detach().erf()) / 2
-    return Verdict(F.softplus(log_odds).mean(), wins.mean(), wins.new_full((), 0.5))
+    metrics = {"accuracy": wins.mean(), "chance": wins.new_full((), 0.5)}
+    return Verdict(F.softplus(log_odds).mean(), metrics)
 
 
 @in_float32
@@ -101,7 +108,9 @@ def cluster_verification(memberships: Tensor, cohort_shares: Tensor, power: floa
     odds = (memberships * ratios).sum(dim=1)
     surprise = -((odds + _LEAST_ODDS) / (1 + _LEAST_ODDS)).log().mean()
     imbalance = (shares * (clusters * shares).log()).sum()
-    return Verdict(surprise + imbalance, (odds > 1).float().mean(), odds.new_full((), 0.5))
+    loss = surprise + imbalance
+    accuracy, chance = (odds > 1).float().mean(), odds.new_full((), 0.5)
+    return Verdict(loss, {"accuracy": accuracy, "chance": chance, "information": -loss})
 
 
 @torch.no_grad()

@@ -79,10 +79,8 @@ class NameTheClient(Term):
             verdict = head(features)
         else:
             return method.user_verification * head(features, batch.client)
-        method.track("verification/accuracy", verdict.accuracy)
-        method.track("verification/chance", verdict.chance)
-        if isinstance(head, ClusterVerification):
-            method.track("verification/information", -verdict.loss)
+        for name, value in verdict.metrics.items():
+            method.track(f"verification/{name}", value)
         return method.user_verification * verdict.loss
 
 

@@ -24,8 +24,8 @@ def test_the_loss_names_the_first_mean_among_those_present(others):
     logits = F.cosine_similarity(embeddings[:, None], means[present], dim=2) / 0.3
     verdict = cohort_verification(embeddings, means * present[:, None], 0.3)
     assert_same_loss(verdict.loss, (logits.logsumexp(1) - logits[:, 0]).mean(), [embeddings])
-    assert verdict.accuracy == pytest.approx((logits.argmax(1) == 0).sum() / 7)
-    assert verdict.chance == pytest.approx(1 / present.sum())
+    assert verdict.metrics["accuracy"] == pytest.approx((logits.argmax(1) == 0).sum() / 7)
+    assert verdict.metrics["chance"] == pytest.approx(1 / present.sum())
 
 
 def test_a_client_without_a_mean_has_nothing_to_verify():

@@ -104,7 +104,7 @@ def test_the_closed_form_is_the_limit_of_drawing_strangers(seed, temperature):
     )
     torch.testing.assert_close(*slopes, rtol=0.05, atol=0.01)
     assert verdict.loss.item() == pytest.approx(expected.item(), abs=0.02)
-    assert verdict.accuracy == pytest.approx(
+    assert verdict.metrics["accuracy"] == pytest.approx(
         (own[:, None] > logits).float().mean().item(), abs=0.01
     )
 
