@@ -47,14 +47,14 @@ def main(source: Path, flags: str = "") -> None:
         time.process_time(),
     )
     train = torch.stack([patches.tokens(row, sampling) for row in range(len(data.train))])
-    places = sites.catalogue.places("test", torch.arange(len(data.test))).tolist()
+    places = sites.catalogue.indices("test", torch.arange(len(data.test))).tolist()
     test = torch.stack([patches.tokens(place, sampling) for place in places])
     print(f"The tokens took {time.process_time() - start:.0f} s.", flush=True)
     is_tuned = np.argsort(np.argsort(data.test.names)) % 4 == 0
     labels, owners = data.test.labels.numpy(), np.asarray(data.test.sites)
 
     def scores_of(task: Defects, members: list[int]) -> np.ndarray:
-        site = HeadSite(task, sites.catalogue.holding(sites.features, members))
+        site = HeadSite(task, sites.catalogue.site_images(sites.features, members))
         fitted = fit(task, site.answer, Census(), is_whole=False)
         assert fitted
         weight, bias = (each.float() for each in fitted.head)
@@ -63,7 +63,7 @@ def main(source: Path, flags: str = "") -> None:
     everyone, start = list(range(len(data.site_names))), time.process_time()
     found = {"Ours": scores_of(task, everyone)}
     print(f"The mixture took {time.process_time() - start:.0f} s to fit and to score.", flush=True)
-    single = Defects(task.false_alarms, 0, task.depths).bound(task.outputs, task.settings)
+    single = Defects(task.false_alarms, 0, task.depths).bind(task.outputs, task.settings)
     assert isinstance(single, Defects)
     found["One Gaussian"] = scores_of(single, everyone)
     found["Each site's own"] = np.choose(owners, [scores_of(task, [site]) for site in everyone])

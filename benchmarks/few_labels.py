@@ -16,10 +16,10 @@ from fedssl.heads.fitted import Fitted
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.gate import Gate
 from fedssl.heads.gate.ledger import Ledgers
-from fedssl.heads.holding import Holding
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.site import HeadSite
-from fedssl.heads.sums import added
+from fedssl.heads.site_images import SiteImages
+from fedssl.heads.sums import add_up
 from fedssl.heads.tasks import Classes
 from fedssl.models import Encoder
 from fedssl.options.layers import read_arguments
@@ -81,7 +81,7 @@ class Dealt:
         return cls(features, torch.tensor(known, dtype=torch.int64), own)
 
     def pooled(self, settings: Settings) -> HeadSite:
-        task = Classes().bound(Outputs(self.features.data.classes), settings)
+        task = Classes().bind(Outputs(self.features.data.classes), settings)
         return HeadSite(task, self._holding(torch.arange(len(self.owners))))
 
     def fit(self, settings: Settings) -> Fitted:
@@ -91,8 +91,8 @@ class Dealt:
         if settings.is_gated:
             holdings = [self._holding((self.owners == k).nonzero()[:, 0]) for k in range(SITES)]
             gates = (Gate(own, task.outputs, Ledgers(), "site", bytes(32), 3) for own in holdings)
-            sites = [HeadSite(task, gate.holding, gate) for gate in gates]
-        fitted = fit(task, lambda *asked: added(s.answer(*asked) for s in sites), is_whole=False)
+            sites = [HeadSite(task, gate.images, gate) for gate in gates]
+        fitted = fit(task, lambda *asked: add_up(s.answer(*asked) for s in sites), is_whole=False)
         assert fitted
         return fitted
 
@@ -109,10 +109,10 @@ class Dealt:
     def _class_token(self, features: Tensor) -> Tensor:
         return F.normalize(features.chunk(2 * len(GUIDE["encoder_blocks"]), dim=1)[-2])
 
-    def _holding(self, rows: Tensor) -> Holding:
+    def _holding(self, rows: Tensor) -> SiteImages:
         is_known, features = torch.isin(rows, self.known), self.features
         splits = {"train": rows[is_known], "unlabelled": rows[~is_known], "all": rows}
-        return Holding(
+        return SiteImages(
             lambda places: features.of("train", places),
             features.data.train.labels,
             torch.arange(len(self.owners)),

@@ -28,12 +28,12 @@ from fedssl.evaluation.features import Features, embed, labelled_rows
 from fedssl.evaluation.risk import Labelled
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.fitting import fit
-from fedssl.heads.holding import Holding
-from fedssl.heads.left_out_guesses import left_out_of
+from fedssl.heads.left_out_predictions import left_out_predictions
 from fedssl.heads.private import PrivateSite
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.site import HeadSite
-from fedssl.heads.suggesting import choose
+from fedssl.heads.site_images import SiteImages
+from fedssl.heads.suggesting import choose_images_to_label
 from fedssl.heads.tasks import Classes
 from fedssl.models import Encoder
 from fedssl.models.origin import Origin
@@ -82,7 +82,7 @@ def unfamiliar(run: str, sources: list[str]) -> None:
     }
     kinds |= {s: fedssl.ImageData(s, limit=300, image_size=size).test.pixels for s in sources}
     for kind, pixels in kinds.items():
-        marked = classifier.judge(embed(classifier.encoder, pixels)).unfamiliar
+        marked = classifier.predict_from_features(embed(classifier.encoder, pixels)).unfamiliar
         print(f"{Path(kind).name} | {100 * marked.double().mean():.1f}")
 
 
@@ -103,9 +103,9 @@ def findings(source: str, targets: list[str], labels: int = 300) -> None:
 def _site(train: Labelled, known: Tensor, settings: Settings) -> HeadSite:
     """Returns one site with all the images, of which the `known` rows have their labels."""
     (features, labels), rows = train, torch.arange(len(train[1]))
-    task = Classes().bound(Outputs(list(map(str, range(int(labels.max()) + 1)))), settings)
+    task = Classes().bind(Outputs(list(map(str, range(int(labels.max()) + 1)))), settings)
     splits = {"train": known, "val": rows[:0], "unlabelled": rows[~torch.isin(rows, known)]}
-    return HeadSite(task, Holding(features.__getitem__, labels, rows, splits, torch.clone))
+    return HeadSite(task, SiteImages(features.__getitem__, labels, rows, splits, torch.clone))
 
 
 def _features(source: str, encoder: Encoder, images: int) -> tuple[Labelled, Labelled]:
@@ -128,7 +128,9 @@ def _after_suggestions(dealt: Dealt, settings: Settings, seed: int) -> Iterator[
             first, second = fitted.head(features[free]).softmax(1).topk(2).values.float().T
             doubts = 1 - (first - second)
         count = _BATCH - len(at_random)
-        useful = choose(features[free], features[known], doubts, free, count, at_random)
+        useful = choose_images_to_label(
+            features[free], features[known], doubts, free, count, at_random
+        )
         known, fair = (
             torch.cat([known, free[[*at_random, *useful]]]),
             torch.cat([fair, free[at_random]]),
@@ -139,11 +141,11 @@ def _after_suggestions(dealt: Dealt, settings: Settings, seed: int) -> Iterator[
     others = torch.randperm(len(rows), generator=generator)[: len(known)]
     yield "random labels", replace(dealt, known=others).accuracy(settings)
     assert fitted
-    left_out = left_out_of([dealt.pooled(settings)], {}, fitted.held_out)
+    left_out = left_out_predictions([dealt.pooled(settings)], {}, fitted.left_out_args)
     assert left_out
-    is_right = (left_out.guesses(fitted.lean) == left_out.labels).double()
+    is_right = (left_out.predicted_classes(fitted.threshold_offset) == left_out.labels).double()
     yield "left out: all labels", 100 * float(is_right.mean())
-    yield "left out: random picks", 100 * float(is_right[torch.isin(left_out.images, fair)].mean())
+    yield "left out: random picks", 100 * float(is_right[torch.isin(left_out.indices, fair)].mean())
 
 
 def _accuracy(fitted: Fitted | None, test: Labelled) -> float:

@@ -17,11 +17,11 @@ import fedssl
 from benchmarks.adapt import summed_up
 from fedssl.evaluation import embed
 from fedssl.heads.fitting import fit
-from fedssl.heads.holding import Holding
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.site import HeadSite
+from fedssl.heads.site_images import SiteImages
 from fedssl.heads.tasks import Classes, Groups
-from fedssl.models.classifier import attended
+from fedssl.models.classifier import attention_pool
 from fedssl.models.origin import Origin
 from fedssl.reporting.tables import render
 
@@ -99,14 +99,15 @@ def _scores(train: Patients, test: list[Tensor]) -> dict[str, np.ndarray]:
     groups = torch.cat([torch.full([len(bag)], row) for row, bag in enumerate(train[0])])
     features, places = torch.cat(train[0]), torch.arange(len(groups))
     splits = dict.fromkeys(("val", "test", "unlabelled"), places[:0]) | {"train": places}
-    holding = Holding(features.__getitem__, torch.tensor(train[1])[groups], groups, splits, abs)
+    holding = SiteImages(features.__getitem__, torch.tensor(train[1])[groups], groups, splits, abs)
     for kind in (Classes, Groups):
-        task = kind().bound(Outputs(["well", "ill"]), Settings())
+        task = kind().bind(Outputs(["well", "ill"]), Settings())
         fitted = fit(task, HeadSite(task, holding).answer, is_whole=False)
         assert fitted
-        sharpness = fitted.more.get("sharpness", torch.zeros(2))
+        sharpness = fitted.extras.get("sharpness", torch.zeros(2))
         each = (
-            attended(fitted.head(bag), sharpness, torch.zeros(len(bag)).long())[0] for bag in test
+            attention_pool(fitted.head(bag), sharpness, torch.zeros(len(bag)).long())[0]
+            for bag in test
         )
         found[f"--task {kind.__name__.lower()}"] = torch.cat(list(each)).diff()[:, 0].numpy()
     return found

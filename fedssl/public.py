@@ -53,7 +53,7 @@ from fedssl.federation import privacy as privacy
 from fedssl.heads.examples import Examples as Examples
 from fedssl.heads.fitted import Fitted as Fitted
 from fedssl.heads.fitted import Head as Head
-from fedssl.heads.questions import question as question
+from fedssl.heads.queries import query as query
 from fedssl.heads.task import Task as Task
 from fedssl.methods import BYOL as BYOL
 from fedssl.methods import DINO as DINO

@@ -10,10 +10,10 @@ from PIL import Image
 from fedssl.heads.census import Census
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.gate import Gate
-from fedssl.heads.holding import Holding
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.site import HeadSite
-from fedssl.heads.sums import added
+from fedssl.heads.site_images import SiteImages
+from fedssl.heads.sums import add_up
 from fedssl.heads.tasks import Auto
 
 SPLITS = ("train", "val", "test", "unlabelled")
@@ -22,8 +22,8 @@ SPLITS = ("train", "val", "test", "unlabelled")
 def task_for(outputs=4, **settings):
     """`outputs` is a number of classes, or a list of targets."""
     if isinstance(outputs, int):
-        return Auto().bound(Outputs([f"c{k}" for k in range(outputs)]), Settings(**settings))
-    return Auto().bound(Outputs(targets=outputs), Settings(**settings))
+        return Auto().bind(Outputs([f"c{k}" for k in range(outputs)]), Settings(**settings))
+    return Auto().bind(Outputs(targets=outputs), Settings(**settings))
 
 
 def holding_of(task, splits):
@@ -43,7 +43,7 @@ def holding_of(task, splits):
 
     places["all"], names = torch.arange(first), list(map(str, range(first)))
     columns = task.outputs.names if task.outputs.targets else ["label"]
-    return Holding(features.__getitem__, annotations, groups, places, keys, names, columns)
+    return SiteImages(features.__getitem__, annotations, groups, places, keys, names, columns)
 
 
 def site_of(task, splits, ledgers=None, name="site", company=3, secret=b"s" * 32):
@@ -54,7 +54,7 @@ def site_of(task, splits, ledgers=None, name="site", company=3, secret=b"s" * 32
 
 def asking(sites, transcript=None):
     def ask(question, given):
-        sums = added(site.answer(question, given) for site in sites)
+        sums = add_up(site.answer(question, given) for site in sites)
         if transcript is not None:
             transcript.append((question, given, {k: t.clone() for k, t in sums.items()}))
         return sums
@@ -79,7 +79,12 @@ def dealt(splits, sites):
 
 
 def accuracy(fitted, features, labels):
-    return ((fitted.head(features) + fitted.lean).argmax(1) == labels).double().mean().item()
+    return (
+        ((fitted.head(features) + fitted.threshold_offset).argmax(1) == labels)
+        .double()
+        .mean()
+        .item()
+    )
 
 
 def write_patients(root=".", patients=30, images=8, seed=0):

@@ -17,14 +17,14 @@ from fedssl.exchange.series import SiteLeft
 from fedssl.exchange.steps.secure_sum import fewest_in_sum
 from fedssl.federation import Federated, Federation, Pooled
 from fedssl.heads.census import Census
-from fedssl.heads.fitted import Fitted, Head
+from fedssl.heads.fitted import Fitted
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.ledger import Ledgers
-from fedssl.heads.holding import Catalogue
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 from fedssl.heads.scoring import metrics_of
 from fedssl.heads.settings import STEPS, Outputs, Settings
 from fedssl.heads.simulation import SimulatedSites
+from fedssl.heads.site_images import Catalogue
 from fedssl.heads.sums import Sums
 from fedssl.heads.task import Task
 from fedssl.heads.tasks import Auto, Classes, Findings
@@ -136,7 +136,7 @@ class FederatedClassifier(Measure):
         if self.is_private and (reason := _beyond_privacy(run)):
             raise UsageError(f"--classifier.epsilon cannot cover {reason}")
         if is_at_site and type(self.task) is Auto and (run.data.has_masks or run.data.is_in_parts):
-            raise BadQuestion("its data needs a task that the server cannot guess: state --task")
+            raise BadQuery("its data needs a task that the server cannot guess: state --task")
         return self.task_for(run.data, bool(is_watched or is_at_site), encoder)
 
     def task_for(self, data: DataFacts, is_gated: bool, encoder: nn.Module | None = None) -> Task:
@@ -153,7 +153,7 @@ class FederatedClassifier(Measure):
         settings = replace(settings, positive=positive, is_gated=is_gated and not self.is_private)
         blocks, has_sites = getattr(encoder, "joined_blocks", ()), len(data.site_names) > 1
         settings = replace(settings, blocks=blocks, has_sites=has_sites)
-        task = self.task.bound(Outputs.of(data), settings)
+        task = self.task.bind(Outputs.of(data), settings)
         if self.is_private and type(task) not in (Classes, Findings):
             raise UsageError("--classifier.epsilon is for classes and findings: drop it, or --task")
         return task
@@ -192,13 +192,13 @@ class FederatedClassifier(Measure):
         return {f"classifier/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        frozen = self.frozen and vars(self.frozen) | {"head": list(self.frozen.head)}
+        frozen = self.frozen and self.frozen.state_dict()
         settled = self.panel.census.settled
         return {"settled": settled, "frozen": frozen, "lacks_frozen": self._lacks_frozen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.panel.census.settled, frozen = state_dict["settled"], state_dict["frozen"]
-        self.frozen = frozen and Fitted(**frozen | {"head": Head(*frozen["head"])})
+        self.frozen = frozen and Fitted.from_state_dict(frozen)
         self._lacks_frozen = state_dict["lacks_frozen"]
 
     def _evaluate(self, snapshot: Snapshot) -> Evaluation | None:
@@ -223,7 +223,7 @@ class FederatedClassifier(Measure):
         if not fitted:
             return None
         if self.is_private and sites:  # it has the held-out images, and the file gets no scores
-            fitted.tallies = sites.ungated().answer("held_out_tallies", fitted.deciding)
+            fitted.tallies = sites.ungated().answer("held_out_tallies", fitted.decision_tensors)
         if isinstance(run, Federated) and method.origin.is_trained and not self.is_private:
             self.frozen = self.frozen if snapshot.round and method.adapter.trains else fitted
         is_better = not self.frozen or fitted.loss < self.frozen.loss

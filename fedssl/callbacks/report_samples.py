@@ -108,7 +108,7 @@ def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
     ):
         return {}
     rows, test = snapshot.labelled_rows("test"), snapshot.data.test
-    found = snapshot.classifier.judge(snapshot.cache.of("test", rows).cpu())
+    found = snapshot.classifier.predict_from_features(snapshot.cache.of("test", rows).cpu())
     guesses = found.choices
     confidence = found.probabilities.gather(1, guesses[:, None])[:, 0]
     order = confidence.argsort(descending=True, stable=True)

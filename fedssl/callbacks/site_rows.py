@@ -12,7 +12,7 @@ from fedssl.federation import Federation, Message, Site, Update, nest, unnest
 from fedssl.federation.solo import train_alone
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.site import TERMS
-from fedssl.heads.site_report import Scored, SiteReport, SiteRowResult
+from fedssl.heads.site_report import HeadWithFeatures, SiteReport, SiteRowResult
 from fedssl.heads.sums import Sums
 from fedssl.runtime.schedules import Progress
 
@@ -22,8 +22,10 @@ ALONE, UNTOUCHED, TOTALS = "alone", "untouched", "totals"
 
 def row_message(shipped: Fitted, frozen: Fitted | None, terms: Sums) -> Sums:
     """`frozen` is the head of the encoder that the run began with, if that was trained."""
-    given = nest("shipped", shipped.more | shipped.deciding) | nest("held_out", shipped.held_out)
-    given |= nest("frozen", frozen.deciding) if frozen else {}
+    given = nest("shipped", shipped.extras | shipped.decision_tensors) | nest(
+        "held_out", shipped.left_out_args
+    )
+    given |= nest("frozen", frozen.decision_tensors) if frozen else {}
     return terms | given | {"is_frozen": torch.tensor(shipped is frozen)}
 
 
@@ -52,8 +54,8 @@ class SiteRows:
         run, client, message = self.run, asked.client, asked.received
         given, first = message.extras, self._first(message)
         features = first if given["is_frozen"] else self.features
-        shipped = Fitted.of(unnest("shipped", given))
-        shipped.held_out, frozen = unnest("held_out", given), unnest("frozen", given)
+        shipped = Fitted.from_tensors(unnest("shipped", given))
+        shipped.left_out_args, frozen = unnest("held_out", given), unnest("frozen", given)
 
         def trained_alone() -> Features | None:
             if not run.method.adapter.trains:
@@ -63,8 +65,8 @@ class SiteRows:
             return Features(train_alone(run, client, message.weights, alone).encoder, run.data)
 
         report = self.report_for(client.id - run.assignment.first, features, unnest(TERMS, given))
-        frozen_head = Fitted.of(frozen) if frozen else None
-        result = report.row(Scored(features, shipped), first, frozen_head, trained_alone)
+        frozen_head = Fitted.from_tensors(frozen) if frozen else None
+        result = report.row(HeadWithFeatures(features, shipped), first, frozen_head, trained_alone)
         self.keep(result)
         return Update(client.id, extras=result.figures)
 

@@ -13,7 +13,7 @@ from fedssl.evaluation.features import Features
 from fedssl.exchange.query import Query
 from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS
 from fedssl.federation import Federated, Message, Site, Update
-from fedssl.heads.simulation import MOST_ROWS
+from fedssl.heads.simulation import MAX_SITE_ROWS
 from fedssl.heads.site_report import SiteRowResult
 from fedssl.runtime.metrics import publish
 from fedssl.runtime.progress import progress_bar
@@ -56,13 +56,13 @@ class SiteTable(Writer):
         """A site that declines, or does not reply, has none."""
         run, classifier, rows = self.run, self.classifier, []
 
-        asked = classifier.panel.present[: None if run.is_deployed else MOST_ROWS]
+        asked = classifier.panel.present[: None if run.is_deployed else MAX_SITE_ROWS]
         bar = progress_bar("Scoring the sites", len(asked), "sites")
 
         def keep(result: SiteRowResult) -> None:
             bar.update()
             if snapshot.is_first_rank:
-                result.keep(self.folder.path, self._name(result.report.member))
+                result.save(self.folder.path, self._name(result.report.client_index))
 
         name = ALONE if classifier.alone else UNTOUCHED
         question = Query(name, "classifier", _at_real_sites, is_summed=False)

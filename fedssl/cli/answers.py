@@ -62,17 +62,19 @@ class Answers:
 
     def of(self, pixels: Tensor) -> Iterator[Answer]:
         with evaluating(self.model):
-            found = self.model.judge(embed(self.model.encoder, pixels))
+            found = self.model.predict_from_features(embed(self.model.encoder, pixels))
         return map(Answer, torch.cat([found.logits, found.distance[:, None]], dim=1))
 
     def pooled(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a group's values from those of its images, and how much each image counted."""
-        group, counted = self.model.pool(self.model.decide(values[:, :-1], values[:, -1]))
+        group, counted = self.model.pool(
+            self.model.predict_from_logits(values[:, :-1], values[:, -1])
+        )
         return torch.cat([group.logits[0], group.distance]), counted
 
     def cells(self, values: Tensor) -> Cells:
         """A classifier from before the test for unfamiliar images leaves its cells empty."""
-        found = self.model.decide(values[None, :-1], values[-1:])
+        found = self.model.predict_from_logits(values[None, :-1], values[-1:])
         chances, is_far = found.probabilities[0].tolist(), bool(found.unfamiliar)
         distance = float(found.distance)
         has_test = self.model.centre is not None

@@ -19,6 +19,9 @@ def features_and_doubts(
         for place, row in enumerate(rows.tolist()):
             tokens, image = patches.tokens(row, sampling), patches.image(row)
             inputs = (own[None].to(model.weight.device) for own in (tokens, image))
-            means[place], doubts[place] = tokens.mean(0), model.doubt(model.from_tokens(*inputs))[0]
+            means[place], doubts[place] = (
+                tokens.mean(0),
+                model.uncertainty(model.from_tokens(*inputs))[0],
+            )
             bar.update()
     return means, doubts / doubts.max().clamp(min=1e-9) if len(rows) else doubts

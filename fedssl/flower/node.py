@@ -38,7 +38,7 @@ from fedssl.flower.site_results import SiteResults
 from fedssl.flower.site_split import as_split_before
 from fedssl.flower.terms import CLASSIFIER, STATISTICS, Terms, load_bundle
 from fedssl.flower.wire import Payload, VisitRequest, from_halves
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
 from fedssl.models.heads import CohortVerification, MomentVerification
@@ -73,7 +73,7 @@ class Node:
         about = {"run": run and f"{run:x}", "round": message.facts.pop("round", None)}
         try:
             reply = self._reply(kind, message)
-        except (Refusal, BadQuestion) as refusal:
+        except (Refusal, BadQuery) as refusal:
             print(f"{printable(self.policy.site)} refused, as {refusal}.", flush=True)
             reply = Payload({"refused": str(refusal)})
         log_sent(self.policy.file("sent", ".jsonl"), kind, about | {"question": question}, reply)

@@ -11,12 +11,12 @@ from fedssl.federation import Federation
 from fedssl.flower.policy import Policy, Refusal
 from fedssl.flower.site_folder import SiteFolder
 from fedssl.heads.gate.gate import Gate
-from fedssl.heads.gate.ledger import Ledgers, secret_in
+from fedssl.heads.gate.ledger import Ledgers, load_or_create_secret
 from fedssl.heads.private import REPEATS, PrivateSite
 from fedssl.heads.site import HeadSite
 from fedssl.heads.site_report import SiteReport
-from fedssl.heads.site_scores import report_class
 from fedssl.heads.sums import Sums
+from fedssl.heads.tallied_report import report_class
 
 
 class SiteHead:
@@ -42,9 +42,9 @@ class SiteHead:
 
     def _site(self, features: Features, company: int) -> HeadSite:
         """The ledgers are read anew each time, as another process may have answered last."""
-        holding, gate = self.catalogue.holding(features, [0]), None
+        holding, gate = self.catalogue.site_images(features, [0]), None
         if self.task.settings.is_gated:
             root = Path(self.policy.root).expanduser()
-            own = Ledgers(root / "ledgers"), self.policy.site, secret_in(root)
+            own = Ledgers(root / "ledgers"), self.policy.site, load_or_create_secret(root)
             gate = Gate(holding, self.task.outputs, *own, company)
         return HeadSite(self.task, holding, gate, self.has_limit)

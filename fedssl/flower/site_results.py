@@ -27,9 +27,9 @@ class SiteResults:
         for folder in (self.path, self._totals.parent):
             folder.mkdir(parents=True, exist_ok=True)
         save_classifier(site.task.module(features.encoder, shipped), self.path / CLASSIFIER_FILE)  # type: ignore[arg-type]
-        row = result.keep(self.path, self.site)
+        row = result.save(self.path, self.site)
         write_sites([row], site.task.outputs.names, self.path / "sites.csv")
-        write_doubts([site], result.report.terms, shipped.held_out, self.path / "doubts.csv")
+        write_doubts([site], result.report.terms, shipped.left_out_args, self.path / "doubts.csv")
         save_sealed({"totals": torch.from_numpy(totals_of(row.figures))}, self._totals)
         print(printable(f"The classifier and this site's own head are in {self.path}."), flush=True)
 

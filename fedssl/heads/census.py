@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from fedssl.heads.gate.admission import Admission, admit
-from fedssl.heads.gate.rules import FEWEST_GROUPS
+from fedssl.heads.gate.rules import MIN_GROUPS
 from fedssl.heads.site import TERMS
 from fedssl.heads.sums import Ask, Sums, with_arguments
 from fedssl.heads.task import Task
@@ -93,7 +93,7 @@ class Census:
         if admission.waiting:
             yield (
                 f"{admission.waiting} new or changed labels are waiting at the sites, so that no "
-                f"sum gives one away. They join once such changes touch {FEWEST_GROUPS} groups, "
+                f"sum gives one away. They join once such changes touch {MIN_GROUPS} groups, "
                 "over all sites with masks and at one site without."
             )
         if admission.left_out:
@@ -113,7 +113,7 @@ class Census:
         if self.admission and self.admission.waiting:
             return (
                 f"{self.admission.waiting} labels are waiting at the sites' gates: label images of "
-                f"at least {FEWEST_GROUPS} more groups"
+                f"at least {MIN_GROUPS} more groups"
             )
         return "too few of the images to fit on have labels: label images of two classes or more"
 
@@ -123,7 +123,7 @@ class Census:
         sentences = []
         if count := sum(waiting.values()):
             sentences.append(
-                f"{count} held-out labels are waiting at the sites until {FEWEST_GROUPS} groups of "
+                f"{count} held-out labels are waiting at the sites until {MIN_GROUPS} groups of "
                 "their split are new or changed, over all sites with masks and at one site without."
             )
         if count := sum(left_out.values()):

@@ -14,7 +14,7 @@ _Z = 1.96
 _MOST_NAMED = 10
 
 
-class Paired(NamedTuple):
+class PairedResults(NamedTuple):
     """Both classifiers' results, with a row for each image and a column for each class or target.
 
     A cell is 1 if the image is right and 0 if not, or a number's error. It is NaN if the image is
@@ -50,7 +50,7 @@ class Change(NamedTuple):
     verdict: str
 
 
-def changes_in(paired: Paired) -> list[Change]:
+def compare_results(paired: PairedResults) -> list[Change]:
     """Only what both classifiers predict counts, so a new class cannot hide a loss on the old."""
     after = paired.after.where(~paired.before.isnan(), torch.nan)
     is_marked = ~torch.tensor(paired.numbers, dtype=torch.bool)
@@ -74,7 +74,7 @@ def write_changes(changes: Sequence[Change], path: Path) -> None:
     write_table(path, [Change._fields, *rounded])
 
 
-def changes_in_words(changes: Sequence[Change]) -> Iterator[str]:
+def describe_changes(changes: Sequence[Change]) -> Iterator[str]:
     """Names each site and class that got worse, and a class at one site if that is no chance."""
     for change in changes:
         if not (change.site or change.target):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedssl.heads.left_out_guesses import left_out_of
+from fedssl.heads.left_out_predictions import left_out_predictions
 from fedssl.heads.site import HeadSite
 from fedssl.heads.sums import Sums
 from fedssl.runtime.tables import write_table
@@ -15,12 +15,12 @@ def write_doubts(sites: list[HeadSite], terms: Sums, held_out: Sums, path: Path)
 
     Returns how many it listed, or None if the head is not one for classes.
     """
-    if not (left_out := left_out_of(sites, terms, held_out)):
+    if not (left_out := left_out_predictions(sites, terms, held_out)):
         return None
     images, labels, logits = left_out
     own, guesses = logits.softmax(dim=1).gather(1, labels[:, None])[:, 0], logits.argmax(dim=1)
     found = (each[guesses != labels].tolist() for each in (own, images, labels, guesses))
-    names, classes = sites[0].holding.names, sites[0].task.outputs.classes
+    names, classes = sites[0].images.names, sites[0].task.outputs.classes
     doubted = [
         (chance, names[image], classes[label], classes[guess])
         for chance, image, label, guess in zip(*found, strict=True)

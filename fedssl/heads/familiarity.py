@@ -42,7 +42,7 @@ def familiarity(moments: Moments, ask: Ask) -> Sums:
     return {"centre": centre, "whitening": whitening, "farthest": farthest(counts, DISTANCES)}
 
 
-def share_in_words(unfamiliar: int, images: int) -> str:
+def describe_unfamiliar_share(unfamiliar: int, images: int) -> str:
     """Returns how the share of unfamiliar images compares with that among the sites' own."""
     share, expected = unfamiliar / images, 1 - FAMILIAR_SHARE
     found = f"{unfamiliar} images ({share:.1%}) are marked unfamiliar"

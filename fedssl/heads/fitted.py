@@ -1,13 +1,23 @@
 """What fitting gives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.heads.sums import Sums
+
+_STORED_KEYS = {
+    "loss": "loss",
+    "left_out_args": "held_out",
+    "extras": "more",
+    "tallies": "tallies",
+    "moments": "moments",
+    "facts": "facts",
+}
 
 
 class Head(NamedTuple):
@@ -55,26 +65,34 @@ class Fitted:
 
     head: Head
     loss: float = torch.nan
-    held_out: Sums = field(default_factory=dict)
-    more: Sums = field(default_factory=dict)
+    left_out_args: Sums = field(default_factory=dict)
+    extras: Sums = field(default_factory=dict)
     tallies: Sums = field(default_factory=dict)
     moments: Moments | None = None
     facts: dict[str, float] = field(default_factory=dict)
 
     @property
-    def deciding(self) -> Sums:
+    def decision_tensors(self) -> Sums:
         """The head's `weight` and `bias`, with its `lean` and `shift`, and any `sharpness`."""
         zeros = torch.zeros_like(self.head.bias)
-        known = {name: self.more.get(name, zeros) for name in ("lean", "shift")}
-        pooling = {name: own for name, own in self.more.items() if name == "sharpness"}
+        known = {name: self.extras.get(name, zeros) for name in ("lean", "shift")}
+        pooling = {name: own for name, own in self.extras.items() if name == "sharpness"}
         return self.head._asdict() | known | pooling
 
     @property
-    def lean(self) -> Tensor:
-        return self.deciding["lean"]
+    def threshold_offset(self) -> Tensor:
+        return self.decision_tensors["lean"]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {key: getattr(self, name) for name, key in _STORED_KEYS.items()}
+        return {"head": list(self.head)} | state
 
     @classmethod
-    def of(cls, tensors: Sums) -> "Fitted":
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "Fitted":
+        return cls(Head(*state["head"]), **{name: state[key] for name, key in _STORED_KEYS.items()})
+
+    @classmethod
+    def from_tensors(cls, tensors: Sums) -> "Fitted":
         """Returns the head that these tensors, such as `deciding`, describe."""
         more = {name: t for name, t in tensors.items() if name not in Head._fields}
-        return cls(Head(tensors["weight"], tensors["bias"]), more=more)
+        return cls(Head(tensors["weight"], tensors["bias"]), extras=more)

@@ -38,13 +38,13 @@ def _fit(task: Task, ask: Ask, census: Census, is_whole: bool) -> Fitted | None:
     if not census.is_enough or not (fitted := task.fit(ask)):
         return None
     if census.sizes["train/groups"] < 2:  # there is nothing to leave a group out of
-        fitted.loss, fitted.held_out, fitted.tallies = math.nan, {}, {}
+        fitted.loss, fitted.left_out_args, fitted.tallies = math.nan, {}, {}
     moments, fitted.moments = fitted.moments, None
     if is_whole and task.reads == "pooled":
         if not moments:
             sums = ask("moments", {})
             moments = Moments(sums["mass"], sums["total"], sums["gram"], {})
-        fitted.more |= familiarity(moments, ask)
+        fitted.extras |= familiarity(moments, ask)
     if is_whole:
-        fitted.tallies |= ask("held_out_tallies", fitted.deciding)
+        fitted.tallies |= ask("held_out_tallies", fitted.decision_tensors)
     return fitted

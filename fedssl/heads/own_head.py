@@ -10,7 +10,7 @@ from torch import Tensor
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Head
 from fedssl.heads.ridge import Ridge, left_out_outputs, moments_of
-from fedssl.heads.sums import Sums, added
+from fedssl.heads.sums import Sums, add_up
 from fedssl.heads.tasks import Classes
 
 # How much of the shift it takes, and how much a regression on its own labels counts.
@@ -35,7 +35,7 @@ def own_head(
         labelled: Yields the site's chunks of examples, as they are in the shared head's sums.
         logits: Those of the shared head for a sample of the site's images.
     """
-    sums = added(moments_of(_exact(examples)) for examples in labelled())
+    sums = add_up(moments_of(_exact(examples)) for examples in labelled())
     if sums["mass"] < _FEWEST_GROUPS - 1e-6:
         return None
     local, shift = Ridge(sums), _shift(logits, held_out["mix"])
@@ -51,7 +51,7 @@ def own_head(
             right.append(own.weights @ (mixed.argmax(dim=1) == labels).double())
         return {"losses": torch.stack(losses), "right": torch.stack(right)}
 
-    found = added(map(tried, labelled()))
+    found = add_up(map(tried, labelled()))
     losses = found["losses"].where(found["right"] >= found["right"][0] - 1e-9, torch.inf)
     if losses[0] - losses.min() <= max(_MARGIN * float(losses[0]), _LEAST_SAVED):
         return None

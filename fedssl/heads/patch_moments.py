@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedssl.heads.examples import Examples
-from fedssl.heads.questions import check_arguments
+from fedssl.heads.queries import check_arguments
 from fedssl.heads.sums import Sums
 
 

@@ -17,10 +17,10 @@ from fedssl.exchange.privacy.gaussian import exact_gaussian_sigma
 from fedssl.heads.examples import Examples
 from fedssl.heads.familiarity import farthest
 from fedssl.heads.fitted import Fitted, Head
-from fedssl.heads.questions import BadQuestion, check_arguments
+from fedssl.heads.queries import BadQuery, check_arguments
 from fedssl.heads.settings import Settings
 from fedssl.heads.site import HeadSite
-from fedssl.heads.sums import Ask, Sums, added
+from fedssl.heads.sums import Ask, Sums, add_up
 from fedssl.heads.tallies import binned, by_truth, class_odds, edge_below, one_hot, platt_scaling
 from fedssl.heads.tasks.classes import lean_for
 
@@ -63,7 +63,7 @@ def fit_privately(ask: Ask, settings: Settings, has_findings: bool) -> Fitted:
     more = space | {"farthest": farthest(last["distances"], _DISTANCES)}
     finish = _findings if has_findings else _classes
     head, deciding = finish(head, last, marks, settings)
-    return Fitted(head, more=more | deciding)
+    return Fitted(head, extras=more | deciding)
 
 
 def _basis(gram: Tensor, images: Tensor, noise: float) -> Tensor:
@@ -124,15 +124,15 @@ class PrivateSite:
     def exact(self, question: str, given: Sums) -> tuple[Sums, float]:
         """Returns the sums, and the most that one group adds to them as one vector."""
         if question not in SHARES:
-            raise BadQuestion(f"a private classifier has no question {question!a}")
+            raise BadQuery(f"a private classifier has no question {question!a}")
         width, outputs = self.site.width, len(self.site.task.outputs.names)
         given = {name: value.double() for name, value in given.items()}
         check_arguments(given, _ARGUMENTS, {"C": outputs, "D": width, "E": width + 1})
         # An overflow at one image would show through any noise.
         if any(value.abs().max() > _LARGEST_ARGUMENT for value in given.values()):
-            raise BadQuestion("an argument is too large")
+            raise BadQuery("an argument is too large")
         answer = getattr(self, f"_{question}")
-        sums = added(answer(examples, given) for examples in self.site.chunks("train", {}))
+        sums = add_up(answer(examples, given) for examples in self.site.chunks("train", {}))
         return sums, len(sums) ** 0.5
 
     @property

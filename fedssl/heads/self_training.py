@@ -60,7 +60,7 @@ def with_unlabelled(labelled: Moments, ask: Ask) -> Moments:
     return Moments._make([*totals, labelled.arguments, True])
 
 
-def self_trained(
+def self_train(
     fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, rounds: int, evens: bool = False
 ) -> Fitted:
     """Returns a better head, or the same if it does as well. `fitted` has all images' moments.
@@ -82,7 +82,7 @@ def _guessing(
     """Returns the best blend of ridge regression and the discriminant, after an exchange a step."""
     moments = fitted.moments
     assert moments
-    correction = {name: fitted.held_out[name] for name in ("scales", "offsets")}
+    correction = {name: fitted.left_out_args[name] for name in ("scales", "offsets")}
     first = corrected(ridge.at(_RIDGE_PENALTY), correction)
     latest, terms = first.times(_SCALE), {"mix": balance.mix}
     if is_evened:  # halfway between the labels' shares, which are few, and equal ones

@@ -50,7 +50,7 @@ class Settings:
     Attributes:
         positive: The place of the class whose sensitivity is fixed; by default the rarer.
         is_gated: Whether the sites' answers pass their gates.
-        fewest_classes: How many classes need a label for there to be a head.
+        min_classes: How many classes need a label for there to be a head.
         blocks: Those whose features the encoder joins, if it does.
         has_sites: Whether the images are of several real sites, which may differ in style.
     """
@@ -63,7 +63,7 @@ class Settings:
     epsilon: float | None = None
     delta: float = 1e-5
     is_gated: bool = False
-    fewest_classes: int = 2
+    min_classes: int = 2
     spectral: bool = False
     blocks: Sequence[int] = ()
     has_sites: bool = False

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from fedssl.evaluation.features import Features
 from fedssl.heads.gate.gate import Gate
-from fedssl.heads.gate.ledger import Ledgers, secret_in
-from fedssl.heads.holding import NO_SITE, Catalogue
+from fedssl.heads.gate.ledger import Ledgers, load_or_create_secret
 from fedssl.heads.private import PrivateSite
 from fedssl.heads.site import HeadSite
+from fedssl.heads.site_images import NO_SITE, Catalogue
 from fedssl.heads.site_report import SiteReport
-from fedssl.heads.site_scores import report_class
-from fedssl.heads.sums import Sums, added
+from fedssl.heads.sums import Sums, add_up
+from fedssl.heads.tallied_report import report_class
 from fedssl.heads.task import Task
 
-MOST_ROWS = 50  # of sites.csv
+MAX_SITE_ROWS = 50  # of sites.csv
 
 
 @dataclass
@@ -37,7 +37,7 @@ class SimulatedSites:
     def answer(self, name: str, given: Sums) -> Sums:
         """Returns the sum of all sites' answers."""
         if not self.task.settings.epsilon:
-            return added(site.answer(name, given) for site in self.sites)
+            return add_up(site.answer(name, given) for site in self.sites)
         (site,) = self.sites
         members = len(self.catalogue.assignment.members) if self.company else 1
         return PrivateSite(site, self.company or 1, members).answer(name, given)
@@ -56,14 +56,14 @@ class SimulatedSites:
     def report_for(self, member: int, features: Features, terms: Sums) -> SiteReport:
         """Returns a client's report on a head that was fitted on these features."""
         site = self.sites[member if self._are_apart else 0]
-        holding = replace(site.holding, features=self.catalogue.reader(features))
+        holding = replace(site.images, features=self.catalogue.feature_reader(features))
         kind = report_class(site.task)
         return kind(HeadSite(site.task, holding, site.gate), self.catalogue, member, terms)
 
     def ungated(self) -> HeadSite:
         """Returns all clients as one site, for what only a simulation can measure."""
         settings = replace(self.task.settings, epsilon=None, is_gated=False)
-        return replace(self, task=self.task.bound(self.task.outputs, settings)).sites[0]
+        return replace(self, task=self.task.bind(self.task.outputs, settings)).sites[0]
 
     @property
     def _are_apart(self) -> bool:
@@ -71,9 +71,9 @@ class SimulatedSites:
         return self.task.settings.is_gated and self.catalogue.assignment.is_natural
 
     def _site(self, members: Sequence[int], name: str) -> HeadSite:
-        holding, gate = self.catalogue.holding(self.features, members), None
+        holding, gate = self.catalogue.site_images(self.features, members), None
         if self.task.settings.is_gated:
             assert self.ledgers is not None
-            secret = secret_in(Path(self.catalogue.data.made_with["root"]))
+            secret = load_or_create_secret(Path(self.catalogue.data.made_with["root"]))
             gate = Gate(holding, self.task.outputs, self.ledgers, name, secret, self.company or 1)
         return HeadSite(self.task, holding, gate)

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.heads.evening import evening_shifts
+from fedssl.heads.alignment import alignment_shifts
 from fedssl.heads.examples import Examples, MasksAt, equal_groups
 from fedssl.heads.fitted import Head
 from fedssl.heads.gate.gate import GATE_QUESTIONS, HELD_OUT, KINDS, Gate, Step
 from fedssl.heads.gate.rules import SLOTS
-from fedssl.heads.holding import Holding
-from fedssl.heads.questions import BadQuestion, Split, check_arguments, splits_of
-from fedssl.heads.sums import Sums, added
+from fedssl.heads.queries import BadQuery, Split, check_arguments, splits_of
+from fedssl.heads.site_images import SiteImages
+from fedssl.heads.sums import Sums, add_up
 from fedssl.heads.tallies import effective_sample_size, group_sizes
 from fedssl.heads.task import Task
 from fedssl.site.messages import nest, unnest
@@ -38,7 +38,7 @@ class HeadSite:
     """
 
     task: Task
-    holding: Holding
+    images: SiteImages
     gate: Gate | None = None
     may_use_share: bool = False
 
@@ -55,7 +55,7 @@ class HeadSite:
         answer = getattr(self.task, name)
         sums: Sums = {}
         for split in splits:
-            own = added(answer(chunk, given) for chunk in self.chunks(split, terms, given))
+            own = add_up(answer(chunk, given) for chunk in self.chunks(split, terms, given))
             if self.gate and split in HELD_OUT:
                 for key in own.keys() & self.task.tallies_of_numbers:
                     own[key] = self.gate.blurred(own[key], self.places(split, terms), split)
@@ -70,12 +70,12 @@ class HeadSite:
                 and gets jitter of its own, which also follows its `weight` and `bias`.
         """
         places, task = self.places(split, terms), self.task
-        places = places[self.holding.groups[places].argsort(stable=True)]
+        places = places[self.images.groups[places].argsort(stable=True)]
         rows = max(_CHUNK_VALUES // max(self.width, len(task.outputs.names)), _FEWEST_ROWS)
-        labelled = self.holding.groups[self.places("train", terms)]
-        pieces = _cut_between_groups(places, self.holding.groups[places], rows)
+        labelled = self.images.groups[self.places("train", terms)]
+        pieces = _cut_between_groups(places, self.images.groups[places], rows)
         for own, shifts in zip(pieces, self._shifts(pieces, given or {}), strict=True):
-            features, groups = self._features(own), self.holding.groups[own]
+            features, groups = self._features(own), self.images.groups[own]
             if split == "unlabelled":
                 truths = torch.isin(groups, labelled).double()[:, None]
                 targets = truths.new_zeros(len(own), len(task.outputs.names))
@@ -83,8 +83,8 @@ class HeadSite:
                 truths = targets = self.encoded(self._annotations(split, own))
             features = F.normalize(features.double())
             images = Examples(features, targets, equal_groups(groups), groups, truths, own)
-            images = images._replace(views=self.holding.views, shifts=shifts)
-            images = images._replace(patches=self.holding.patches)
+            images = images._replace(views=self.images.views, shifts=shifts)
+            images = images._replace(patches=self.images.patches)
             if split != "unlabelled":
                 images = images._replace(masks=self._masks(split, own))
             if self.gate and split in HELD_OUT:
@@ -95,7 +95,7 @@ class HeadSite:
 
     def places(self, split: Split, terms: Sums) -> Tensor:
         """Returns the images that are in this split's sums."""
-        places = self.holding.splits[split]
+        places = self.images.splits[split]
         if split == "val" and terms.get("with_val"):
             return places[:0]
         if self.gate:
@@ -112,7 +112,7 @@ class HeadSite:
 
     @cached_property
     def width(self) -> int:
-        return self._features(self.holding.splits["train"][:0]).shape[1]
+        return self._features(self.images.splits["train"][:0]).shape[1]
 
     @property
     def _guesses(self) -> bool:
@@ -120,57 +120,55 @@ class HeadSite:
         return bool((settings.self_training or settings.spectral) and not self.task.outputs.targets)
 
     def _shifts(self, pieces: Sequence[Tensor], given: Sums) -> Sequence[Tensor | None]:
-        """Returns each piece's `evening_shifts`, which depend on all of its site's images."""
+        """Returns each piece's `alignment_shifts`, which depend on all of its site's images."""
         if "even_shares" not in given:
             return [None] * len(pieces)
         head, places = Head(given["weight"], given["bias"]), torch.cat(list(pieces))
-        logits = torch.cat([head(self.holding.features(own)) for own in pieces])
-        sites = (
-            torch.zeros_like(places) if self.holding.sites is None else self.holding.sites[places]
-        )
-        weights = equal_groups(self.holding.groups[places])
-        shifts = evening_shifts(logits, weights, sites, given["even_shares"])
+        logits = torch.cat([head(self.images.features(own)) for own in pieces])
+        sites = torch.zeros_like(places) if self.images.sites is None else self.images.sites[places]
+        weights = equal_groups(self.images.groups[places])
+        shifts = alignment_shifts(logits, weights, sites, given["even_shares"])
         return shifts.split(list(map(len, pieces)))
 
     def _annotations(self, split: Split, places: Tensor) -> Tensor:
         if self.gate:
             return self.gate.annotations(places, split)
-        return self.holding.annotations[places]
+        return self.images.annotations[places]
 
     def _features(self, places: Tensor) -> Tensor:
         is_pooled = self.task.reads == "pooled"
-        return self.holding.features(places) if is_pooled else torch.zeros(len(places), 0)
+        return self.images.features(places) if is_pooled else torch.zeros(len(places), 0)
 
     def _masks(self, split: Split, places: Tensor) -> MasksAt | None:
-        if not (masks := self.holding.masks):
+        if not (masks := self.images.masks):
             return None
         codes = dict(zip(places.tolist(), self._annotations(split, places).tolist(), strict=True))
         return MasksAt(masks.with_earlier(self.gate.masks(split)) if self.gate else masks, codes)
 
     def _to_fit(self, terms: Sums) -> Tensor:
         """Returns the labelled images that the terms would have it fit on."""
-        share, places = float(terms.get("share", 1)), self.holding.splits["train"]
+        share, places = float(terms.get("share", 1)), self.images.splits["train"]
         if not 0 < share <= 1 or (share < 1 and not self.may_use_share):
-            raise BadQuestion("the run's terms do not allow that share of the labels")
+            raise BadQuery("the run's terms do not allow that share of the labels")
         count = int(share * len(places) + 0.5)
         places = places[: max(count, self.gate.fewest_of(places) if self.gate else 0)]
-        return torch.cat([places, self.holding.splits["val"]]) if terms.get("with_val") else places
+        return torch.cat([places, self.images.splits["val"]]) if terms.get("with_val") else places
 
     def _about_images(self, name: str, given: Sums, terms: Sums) -> Sums:
         """Answers the questions that come before any sum of features."""
         sums: Sums = {}
         if self.gate:
-            pool = self.holding.splits["unlabelled"] if self._guesses else None
+            pool = self.images.splits["unlabelled"] if self._guesses else None
             sums = self.gate.answer(name, given, terms, self._to_fit(terms), pool, self.width)
         if name not in ("census", "admit"):
             return sums
         for split in ("train", "val", "test", "unlabelled"):
-            groups = self.holding.groups[self.places(split, terms)]
+            groups = self.images.groups[self.places(split, terms)]
             sums |= nest(split, {"images": _count(groups), "groups": _count(groups.unique())})
-        val = self.holding.splits["val"]
-        held_out = self.holding.groups[self.gate.never_fitted(val) if self.gate else val]
+        val = self.images.splits["val"]
+        held_out = self.images.groups[self.gate.never_fitted(val) if self.gate else val]
         worth = torch.tensor(effective_sample_size(group_sizes(held_out)), dtype=torch.float64)
-        return sums | {"offered": _count(self.holding.splits["train"]), "val/worth": worth}
+        return sums | {"offered": _count(self.images.splits["train"]), "val/worth": worth}
 
 
 def _step_of(images: Examples, given: Sums) -> Step | None:

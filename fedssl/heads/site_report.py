@@ -16,10 +16,10 @@ from fedssl.heads.census import Census
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.fitting import fit
-from fedssl.heads.holding import MOST_UNLABELLED, Catalogue
-from fedssl.heads.left_out_guesses import left_out_of
+from fedssl.heads.left_out_predictions import left_out_predictions
 from fedssl.heads.own_head import own_head
 from fedssl.heads.site import HeadSite
+from fedssl.heads.site_images import MAX_UNLABELLED, Catalogue
 from fedssl.heads.sums import Sums
 from fedssl.heads.tallies import effective_sample_size, group_sizes
 from fedssl.heads.tasks import Classes, Numbers
@@ -30,7 +30,7 @@ from fedssl.storage.site_table import ADMITTED, GAINS, SiteRow
 _FEW_TO_TEST = 10
 
 
-class Scored(NamedTuple):
+class HeadWithFeatures(NamedTuple):
     """A head, and the features of the encoder that it is for."""
 
     features: Features
@@ -60,12 +60,12 @@ class SiteReport:
 
     site: HeadSite
     catalogue: Catalogue
-    member: int
+    client_index: int
     terms: Sums
 
     def row(
         self,
-        shipped: Scored,
+        shipped: HeadWithFeatures,
         first: Features,
         frozen: Fitted | None,
         trained_alone: Callable[[], Features | None],
@@ -78,8 +78,8 @@ class SiteReport:
             trained_alone: Returns the features of an encoder that the client trains by itself.
         """
         own = self._own(shipped)
-        heads = {"federated": shipped, "own": Scored(shipped.features, own)}
-        heads |= {"frozen": Scored(first, frozen)} if frozen else {}
+        heads = {"federated": shipped, "own": HeadWithFeatures(shipped.features, own)}
+        heads |= {"frozen": HeadWithFeatures(first, frozen)} if frozen else {}
         if untouched := self._alone(first):
             heads["untouched"] = untouched
             if features := trained_alone():
@@ -88,40 +88,47 @@ class SiteReport:
                 )
         return SiteRowResult(self, shipped, own, self._figures(heads), self._admitted(heads))
 
-    def _alone(self, features: Features) -> Scored | None:
+    def _alone(self, features: Features) -> HeadWithFeatures | None:
         """Returns the head that the client can fit on these features without the others."""
         task = self.site.task
         changes = {"steps": 0, "sensitivity": None, "epsilon": None, "is_gated": False}
         changes["has_sites"] = False
-        task = task.bound(task.outputs, replace(task.settings, fewest_classes=1, **changes))  # type: ignore[arg-type]
-        site = HeadSite(task, self.catalogue.holding(features, [self.member]), may_use_share=True)
+        task = task.bind(task.outputs, replace(task.settings, min_classes=1, **changes))  # type: ignore[arg-type]
+        site = HeadSite(
+            task, self.catalogue.site_images(features, [self.client_index]), may_use_share=True
+        )
         census = Census(settled={name: float(value) for name, value in self._settled.items()})
         fitted = fit(task, site.answer, census, is_whole=False)
-        return Scored(features, fitted) if fitted else None
+        return HeadWithFeatures(features, fitted) if fitted else None
 
-    def _own(self, shipped: Scored) -> Fitted:
+    def _own(self, shipped: HeadWithFeatures) -> Fitted:
         """Returns the client's own head, or the shipped one if that is no worse."""
         task, (features, fitted) = self.site.task, shipped
-        if not (isinstance(task, Classes) and fitted.held_out) or fitted.lean.any():
+        if (
+            not (isinstance(task, Classes) and fitted.left_out_args)
+            or fitted.threshold_offset.any()
+        ):
             return fitted
-        mine = HeadSite(task, self.catalogue.holding(features, [self.member]), may_use_share=True)
-        places = mine.holding.splits["all"]
+        mine = HeadSite(
+            task, self.catalogue.site_images(features, [self.client_index]), may_use_share=True
+        )
+        places = mine.images.splits["all"]
 
         def chunks() -> Iterator[Examples]:
             for examples in self.site.chunks("train", self.terms):
                 yield examples.where(torch.isin(examples.images, places))
 
         parts = (mine.places(split, self._settled) for split in ("train", "unlabelled"))
-        sample = torch.cat([part[:MOST_UNLABELLED] for part in parts])
-        logits = fitted.head(mine.holding.features(sample))
-        head = own_head(task, chunks, logits, fitted.head, fitted.held_out)
+        sample = torch.cat([part[:MAX_UNLABELLED] for part in parts])
+        logits = fitted.head(mine.images.features(sample))
+        head = own_head(task, chunks, logits, fitted.head, fitted.left_out_args)
         # It was chosen on the site's real mix of classes, so its logits need no shift.
         return Fitted(head) if head else fitted
 
-    def _figures(self, heads: dict[str, Scored]) -> Sums:
+    def _figures(self, heads: dict[str, HeadWithFeatures]) -> Sums:
         """Returns each kind of head's score with its effective sample size, each gain with its
         variance, and the number of the client's labels. All of them are finite."""
-        holding = self.catalogue.holding(heads["federated"].features, [self.member])
+        holding = self.catalogue.site_images(heads["federated"].features, [self.client_index])
         labels = HeadSite(self.site.task, holding, may_use_share=True).places(
             "train", self._settled
         )
@@ -134,7 +141,9 @@ class SiteReport:
             outputs = scored.fitted.head(found)
             if isinstance(self.site.task, Numbers) and kind != "own":
                 figures |= self._by_target(kind, outputs, truths, scored.fitted)
-            if not np.isnan(each := self._rightness(outputs + scored.fitted.lean, truths)).all():
+            if not np.isnan(
+                each := self._rightness(outputs + scored.fitted.threshold_offset, truths)
+            ).all():
                 right[kind] = np.where(np.isnan(each), np.nanmean(each), each)
                 figures[kind] = list(test.score(right[kind]) or ())
         figures |= _gains(test, right)
@@ -143,7 +152,7 @@ class SiteReport:
         return {name: torch.tensor(own, dtype=torch.float64) for name, own in figures.items()}
 
     def _with_left_out(
-        self, heads: dict[str, Scored], test: ClientTest, right: dict[str, np.ndarray]
+        self, heads: dict[str, HeadWithFeatures], test: ClientTest, right: dict[str, np.ndarray]
     ) -> dict[str, list[float]]:
         """Returns the shared head's score on the few test images and the site's left-out labels.
 
@@ -151,14 +160,19 @@ class SiteReport:
         more from leaving one out than the shared head does, so joining would always seem to pay.
         """
         features, fitted = heads["federated"]
-        holding = self.catalogue.holding(features, [self.member])
-        left_out = left_out_of([self.site], self.terms, fitted.held_out)
-        if not left_out or not (is_own := torch.isin(left_out.images, holding.splits["all"])).any():
+        holding = self.catalogue.site_images(features, [self.client_index])
+        left_out = left_out_predictions([self.site], self.terms, fitted.left_out_args)
+        if (
+            not left_out
+            or not (is_own := torch.isin(left_out.indices, holding.splits["all"])).any()
+        ):
             return {}
         rows = test.rows[: 0 if test.is_shared else None]
-        tested = self.catalogue.places("test", torch.from_numpy(rows))
-        both = _EqualImages(holding.groups[torch.cat([tested, left_out.images[is_own]])])
-        is_right = (left_out.guesses(fitted.lean) == left_out.labels)[is_own].numpy()
+        tested = self.catalogue.indices("test", torch.from_numpy(rows))
+        both = _EqualImages(holding.groups[torch.cat([tested, left_out.indices[is_own]])])
+        is_right = (left_out.predicted_classes(fitted.threshold_offset) == left_out.labels)[
+            is_own
+        ].numpy()
         score = both.score(np.concatenate([right.get("federated", rows)[: len(rows)], is_right]))
         same = (
             k for k, own in heads.items() if torch.equal(own.fitted.head.bias, fitted.head.bias)
@@ -166,7 +180,7 @@ class SiteReport:
         figures = {kind: list(score) for kind in same if kind not in ("untouched", "alone")}
         return figures | {"scored": [len(rows), len(is_right)]}
 
-    def _admitted(self, heads: dict[str, Scored]) -> dict[str, list[float]]:
+    def _admitted(self, heads: dict[str, HeadWithFeatures]) -> dict[str, list[float]]:
         """Returns the scores and gains on the test labels that the gate has let in, if it has one.
 
         A site that keeps its row to itself still adds these to a masked sum.
@@ -174,12 +188,14 @@ class SiteReport:
         if not (gate := self.site.gate):
             return {}
         places = gate.admitted("test", self.terms, self.site.width)
-        test, truths = _EqualImages(gate.holding.groups[places]), gate.annotations(places, "test")
+        test, truths = _EqualImages(gate.images.groups[places]), gate.annotations(places, "test")
         figures: dict[str, list[float]] = {"images": [len(places)]}
         right = {}
         for kind, (features, fitted) in heads.items() if len(places) else ():
-            outputs = fitted.head(self.catalogue.reader(features)(places))
-            if not np.isnan(each := self._rightness(outputs + fitted.lean, truths)).all():
+            outputs = fitted.head(self.catalogue.feature_reader(features)(places))
+            if not np.isnan(
+                each := self._rightness(outputs + fitted.threshold_offset, truths)
+            ).all():
                 right[kind] = np.where(np.isnan(each), np.nanmean(each), each)
                 figures[kind] = list(test.score(right[kind]))
         return {ADMITTED + name: own for name, own in (figures | _gains(test, right)).items()}
@@ -189,10 +205,10 @@ class SiteReport:
         return {name: self.terms[name] for name in ("share", "with_val") if name in self.terms}
 
     def _test(self) -> ClientTest:
-        test = ClientTest.of(self.member, self.catalogue.data, self.catalogue.assignment)
+        test = ClientTest.of(self.client_index, self.catalogue.data, self.catalogue.assignment)
         if not self.site.gate:
             return test
-        places = self.catalogue.places("test", torch.from_numpy(test.rows))
+        places = self.catalogue.indices("test", torch.from_numpy(test.rows))
         is_fair = torch.isin(places, self.site.gate.never_fitted(places)).numpy()
         return test._replace(rows=test.rows[is_fair], weights=test.weights[is_fair])
 
@@ -209,7 +225,9 @@ class SiteReport:
     ) -> dict[str, list[float]]:
         """A finding that the site never has, or always has, has no AUROC and so no figure."""
         task = self.site.task
-        columns = task.scores(task.tally(outputs, truths.double(), fitted.deciding), fitted).columns
+        columns = task.scores(
+            task.tally(outputs, truths.double(), fitted.decision_tensors), fitted
+        ).columns
         scores = [
             columns["mean_error" if is_number else "auroc"][place]
             for place, is_number in enumerate(task.outputs.numbers)
@@ -228,15 +246,15 @@ class SiteRowResult(NamedTuple):
     """
 
     report: SiteReport
-    shipped: Scored
+    shipped: HeadWithFeatures
     own: Fitted
     figures: Sums
     admitted: dict[str, list[float]]
 
-    def keep(self, folder: Path, name: str) -> SiteRow:
+    def save(self, folder: Path, name: str) -> SiteRow:
         """Writes the site's own head under this name, and returns its row."""
-        save_own_head(self.own.deciding, self.shipped.fitted.head.bias, folder, name)
-        images = len(self.report.catalogue.assignment.members[self.report.member])
+        save_own_head(self.own.decision_tensors, self.shipped.fitted.head.bias, folder, name)
+        images = len(self.report.catalogue.assignment.members[self.report.client_index])
         figures = {key: own.tolist() for key, own in self.figures.items()}
         return SiteRow(name, images, figures | self.admitted)
 

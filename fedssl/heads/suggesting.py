@@ -12,7 +12,7 @@ _MOST_COVERED = 4000
 _LEAST_WEIGHT = 0.02
 
 
-def choose(
+def choose_images_to_label(
     features: Tensor,
     labelled: Tensor,
     doubts: Tensor | None,

@@ -14,7 +14,7 @@ def with_arguments(ask: Ask, arguments: Sums) -> Ask:
     return lambda question, given: ask(question, arguments | given)
 
 
-def added(answers: Iterable[Sums]) -> Sums:
+def add_up(answers: Iterable[Sums]) -> Sums:
     """Returns the sum under each name. Only one answer is in memory at a time."""
     total: Sums = {}
     for answer in answers:

@@ -11,7 +11,7 @@ from fedssl.errors import UsageError
 from fedssl.heads.examples import Examples
 from fedssl.heads.familiarity import left_out_distances
 from fedssl.heads.fitted import Fitted
-from fedssl.heads.questions import question
+from fedssl.heads.queries import query
 from fedssl.heads.ridge import moments_of
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.sums import Ask, Sums
@@ -64,7 +64,7 @@ class Task(Configurable):
     outputs: Outputs
     settings: Settings
 
-    def bound(self, outputs: Outputs, settings: Settings) -> "Task":
+    def bind(self, outputs: Outputs, settings: Settings) -> "Task":
         """Returns a copy for these outputs and settings, or refuses them."""
         task = copy.copy(self)
         task.outputs, task.settings = outputs, settings
@@ -101,7 +101,7 @@ class Task(Configurable):
 
     def module(self, encoder: Encoder, fitted: Fitted) -> Classifier:
         """Returns the model that is stored, and that `predict` and `export` use."""
-        tensors = fitted.more | fitted.deciding
+        tensors = fitted.extras | fitted.decision_tensors
         return Classifier(encoder, tensors, self.outputs.names, self.outputs.numbers)
 
     # At a site.
@@ -125,19 +125,19 @@ class Task(Configurable):
         sizes = group_sizes(examples.groups[has_label])
         return self.tally(outputs[has_label], truths[has_label], given) | sizes
 
-    @question()
+    @query()
     def moments(self, examples: Examples, given: Sums) -> Sums:
         return moments_of(self.regressed(examples, given))
 
-    @question("val", "test")
+    @query("val", "test")
     def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         outputs = F.linear(examples.features, given["weight"], given["bias"])
         return self.tallied(outputs, examples, given)
 
-    @question()
+    @query()
     def distances(self, examples: Examples, given: Sums) -> Sums:
         return left_out_distances(self.regressed(examples, given), given)
 
-    @question("unlabelled")
+    @query("unlabelled")
     def unlabelled_distances(self, examples: Examples, given: Sums) -> Sums:
         return left_out_distances(examples, given)

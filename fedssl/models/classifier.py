@@ -82,23 +82,27 @@ class Classifier(nn.Module):
         for name in _BUFFERS:
             self.register_buffer(name, known[name].float() if name in known else None)
 
+    @property
+    def threshold_offset(self) -> Tensor:
+        return self.lean
+
     def forward(self, images: Tensor) -> Tensor:
         return F.linear(F.normalize(self.encoder(images)), self.weight, self.bias)
 
     def predict(self, images: Tensor) -> Prediction:
-        return self.judge(self.encoder(images))
+        return self.predict_from_features(self.encoder(images))
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         """Returns all that its ONNX file gives, of which the first is what calling it gives."""
         return self.predict(images)._asdict()
 
-    def judge(self, features: Tensor) -> Prediction:
+    def predict_from_features(self, features: Tensor) -> Prediction:
         logits = F.linear(features := F.normalize(features), self.weight, self.bias)
         distance = torch.zeros_like(logits[:, 0])
         if self.centre is not None:
             squares = ((features - self.centre) @ self.whitening).square().sum(1)
             distance = (squares / self.farthest).sqrt()
-        return self.decide(logits, distance)
+        return self.predict_from_logits(logits, distance)
 
     def pool(self, images: Prediction) -> tuple[Prediction, Tensor]:
         """Returns one row for all these images of a group, and how much each counted for it.
@@ -110,30 +114,32 @@ class Classifier(nn.Module):
             is_finding = [not number for number in self.numbers] or [False]
             sharpness = images.logits.new_tensor(is_finding) * _STRONGEST
         together = torch.zeros_like(images.unfamiliar, dtype=torch.int64)
-        logits, attention = attended(images.logits, sharpness, together)
-        group = self.decide(logits, images.distance.median()[None])
+        logits, attention = attention_pool(images.logits, sharpness, together)
+        group = self.predict_from_logits(logits, images.distance.median()[None])
         if self.numbers:  # the images that show its likeliest finding, or raise its first number
-            margins = (logits + self.lean)[0].masked_fill(torch.tensor(self.numbers), -torch.inf)
+            margins = (logits + self.threshold_offset)[0].masked_fill(
+                torch.tensor(self.numbers), -torch.inf
+            )
             column, evidence = margins.argmax(), images.logits
         else:
             column, evidence = group.choices[0], images.logits.log_softmax(dim=1)
         is_mean = sharpness.expand(len(self.classes))[column] == 0
         return group, (evidence if is_mean else attention)[:, column]
 
-    def decide(self, logits: Tensor, distance: Tensor) -> Prediction:
+    def predict_from_logits(self, logits: Tensor, distance: Tensor) -> Prediction:
         unfamiliar = distance > 1
         if not self.numbers:
             probabilities = (logits + self.shift).softmax(1)
-            choices = (logits + self.lean).argmax(1)
+            choices = (logits + self.threshold_offset).argmax(1)
             return Prediction(logits, probabilities, choices, unfamiliar, distance)
         values = logits.where(torch.tensor(self.numbers, device=logits.device), logits.sigmoid())
-        return Prediction(logits, values, logits + self.lean > 0, unfamiliar, distance)
+        return Prediction(logits, values, logits + self.threshold_offset > 0, unfamiliar, distance)
 
     @property
     def thresholds(self) -> dict[str, float]:
         """The probability from which each finding is called, or a class of set sensitivity."""
-        is_set = [not number for number in self.numbers] or (self.lean != 0).tolist()
-        leans = self.lean - self.shift
+        is_set = [not number for number in self.numbers] or (self.threshold_offset != 0).tolist()
+        leans = self.threshold_offset - self.shift
         leans = leans if self.numbers else 2 * leans - leans.sum()
         each = zip(self.classes, (-leans).sigmoid().tolist(), is_set, strict=True)
         return {name: threshold for name, threshold, applies in each if applies}
@@ -149,7 +155,7 @@ class Classifier(nn.Module):
         return {name: json.dumps(value) for name, value in facts.items() if value}
 
 
-def attended(logits: Tensor, sharpness: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+def attention_pool(logits: Tensor, sharpness: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each group's logits, and each image's share in them: softmax(sharpness x logit).
 
     Args:

@@ -29,7 +29,7 @@ class Detector(PatchClassifier):
         score, heat = image_score(squares), as_grid(squares.sqrt()[..., None])[:, 0]
         return {"score": score, "defect": score > 1, "heat": heat}
 
-    def doubt(self, outputs: dict[str, Tensor]) -> Tensor:
+    def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:
         """A tenth away from the threshold, it has fallen to a third."""
         return (-10 * outputs["score"].log().abs()).exp()
 

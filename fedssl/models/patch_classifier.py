@@ -32,7 +32,7 @@ class PatchClassifier(Classifier):
         """Returns the `outputs` for N x patches x D tokens of these images."""
         raise NotImplementedError
 
-    def doubt(self, outputs: dict[str, Tensor]) -> Tensor:
+    def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:
         """Returns how unsure it is of each image, which is 0 at the least."""
         raise NotImplementedError
 
@@ -42,7 +42,7 @@ class PatchClassifier(Classifier):
     def forward(self, images: Tensor) -> Tensor:
         return next(iter(self.outputs(images).values()))
 
-    def judge(self, features: Tensor) -> Prediction:
+    def predict_from_features(self, features: Tensor) -> Prediction:
         raise UsageError(f"a model of {self.kind} gives no class for an image: use fedssl predict")
 
     @property

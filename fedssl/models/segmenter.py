@@ -23,14 +23,14 @@ class Segmenter(PatchClassifier):
     kind = "masks"
 
     def from_tokens(self, tokens: Tensor, images: Tensor) -> dict[str, Tensor]:
-        chances = pixel_chances(F.linear(tokens, self.weight, self.bias), images)
+        chances = pixel_probabilities(F.linear(tokens, self.weight, self.bias), images)
         return {"chances": chances, "choices": chances.max(dim=1).indices}
 
-    def doubt(self, outputs: dict[str, Tensor]) -> Tensor:
+    def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:
         return 1 - outputs["chances"].amax(dim=1).mean(dim=(1, 2))
 
 
-def pixel_chances(logits: Tensor, images: Tensor) -> Tensor:
+def pixel_probabilities(logits: Tensor, images: Tensor) -> Tensor:
     """Returns N x C x S x S for N x patches x (C x CELLS x CELLS) logits of these images.
 
     This is the fast guided filter (He and Sun, arXiv 1505.00996). Within each window, it fits the

@@ -14,16 +14,16 @@ from fedssl.errors import UsageError
 from fedssl.evaluation.features import digest_of
 from fedssl.evaluation.overlays import overlays
 from fedssl.heads.census import Census
-from fedssl.heads.changes import changes_in, changes_in_words, write_changes
+from fedssl.heads.changes import compare_results, describe_changes, write_changes
 from fedssl.heads.doubts import write_doubts
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.ledger import Ledgers
-from fedssl.heads.left_out_guesses import LeftOut, left_out_of
+from fedssl.heads.left_out_predictions import LeftOutPredictions, left_out_predictions
 from fedssl.heads.scoring import metrics_of, shown_scores
-from fedssl.heads.simulation import MOST_ROWS, SimulatedSites
+from fedssl.heads.simulation import MAX_SITE_ROWS, SimulatedSites
 from fedssl.heads.site import TERMS
-from fedssl.heads.site_report import Scored
+from fedssl.heads.site_report import HeadWithFeatures
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier, save_classifier
 from fedssl.models.patch_classifier import PatchClassifier
@@ -157,10 +157,12 @@ def _fit_and_write(config: Config, folder: RunFolder, data: ImageData) -> None:
     model = sites.task.module(sites.features.encoder, fitted)  # type: ignore[arg-type]
     if any(folder.other_encoders.glob("*.safetensors")):
         row["classifier/is_adapted"] = float(_has_adapted(folder))
-    if left_out := left_out_of(sites.sites, unnest(TERMS, census.terms), fitted.held_out):
+    if left_out := left_out_predictions(
+        sites.sites, unnest(TERMS, census.terms), fitted.left_out_args
+    ):
         keep_left_out(left_out, sites, model, folder.path)
         tables = config["data.labels"] or [], config["data.encoding"]
-        fair = fair_metrics(left_out, fitted.lean, sites.sites[0].holding, *tables)
+        fair = fair_metrics(left_out, fitted.threshold_offset, sites.sites[0].images, *tables)
         row |= {f"classifier/{name}": value for name, value in fair.items()}
     changes = list(_compared_with_earlier(folder, model, sites, left_out))
     folder.metrics.cut_back(-1)
@@ -192,16 +194,18 @@ def _write_classifier(
     metrics = {f"classifier/{name}": value for name, value in metrics.items()}
     if scores := shown_scores(fitted, task):
         scores.write(folder.scores)
-    if (count := write_doubts(sites.sites, terms, fitted.held_out, folder.doubts)) is not None:
+    if (count := write_doubts(sites.sites, terms, fitted.left_out_args, folder.doubts)) is not None:
         _say(f"{count} labels are not what all the others suggest: {folder.doubts}")
     if sites.catalogue.assignment.is_natural:
-        rows, names = [], sites.catalogue.data.site_names[:MOST_ROWS]
+        rows, names = [], sites.catalogue.data.site_names[:MAX_SITE_ROWS]
         with progress_bar("Scoring the sites", len(names), "sites") as bar:
             for member, name in enumerate(names):
                 report = sites.report_for(member, features, terms)
                 frozen = None if _has_adapted(folder) else fitted
-                result = report.row(Scored(features, fitted), features, frozen, lambda: features)
-                rows.append(result.keep(folder.path, name))
+                result = report.row(
+                    HeadWithFeatures(features, fitted), features, frozen, lambda: features
+                )
+                rows.append(result.save(folder.path, name))
                 bar.update()
         write_sites(rows, task.outputs.names, folder.site_table)
         metrics |= {f"sites/{name}": value for name, value in means_of(summed(rows)).items()}
@@ -215,14 +219,14 @@ def _has_adapted(folder: RunFolder) -> bool:
 
 
 def _compared_with_earlier(
-    folder: RunFolder, model: Classifier, sites: SimulatedSites, left_out: LeftOut | None
+    folder: RunFolder, model: Classifier, sites: SimulatedSites, left_out: LeftOutPredictions | None
 ) -> Iterator[str]:
     """Writes `changes.csv`, and yields what got worse since the classifier that was refitted."""
     if not (named := _earlier(folder).get("model")) or not (path := Path(named)).exists():
         return
     beside = path if path.is_dir() else path.parent
     paired = paired_results(load_classifier(path), beside, model, sites, left_out)
-    if not (paired and (changes := changes_in(paired))):
+    if not (paired and (changes := compare_results(paired))):
         yield (
             "This classifier is not compared with the earlier one. That takes test images which "
             "it is known not to have trained on and which both read in the same way, with labels "
@@ -230,7 +234,7 @@ def _compared_with_earlier(
         )
         return
     write_changes(changes, folder.changes)
-    yield from changes_in_words(changes)
+    yield from describe_changes(changes)
     yield f"Each site and class has a row in {folder.changes.name}."
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import fedssl
 from fedssl.heads.bases import bases_for
 from fedssl.heads.gate.ledger import Ledger
-from fedssl.heads.self_training import self_trained
+from fedssl.heads.self_training import self_train
 from fedssl.heads.tasks import classes
 from fedssl.models import Encoder, save_encoder
 
@@ -79,9 +79,9 @@ def test_self_training_gets_the_sums_of_a_simulation(sites, flag, monkeypatch):
             answers[-1].append(ask(question, given))
             return answers[-1][-1]
 
-        return self_trained(fitted, ridge, balance, noted, *more)
+        return self_train(fitted, ridge, balance, noted, *more)
 
-    monkeypatch.setattr(classes, "self_trained", noting)
+    monkeypatch.setattr(classes, "self_train", noting)
     for settings in sites.nodes.values():
         settings["own_row"] = True
     # The gate takes unlabelled images only once there are as many as features.
@@ -231,8 +231,8 @@ def test_a_round_whose_evaluation_a_site_missed_is_not_best(sites, is_secure, ca
 def test_a_round_whose_validation_labels_were_kept_back_is_not_best(sites, monkeypatch):
     """Each site's training labels make an intake alone, but its validation labels do not."""
     monkeypatch.setattr("fedssl.heads.census.FEWEST_TO_VALIDATE", 1)
-    monkeypatch.setattr("fedssl.heads.gate.gate._GROUPS_AN_OUTPUT", 1)
-    monkeypatch.setattr("fedssl.heads.gate.gate._GROUPS_ALONE", 25)
+    monkeypatch.setattr("fedssl.heads.gate.gate._OWN_INTAKE_GROUPS_PER_OUTPUT", 1)
+    monkeypatch.setattr("fedssl.heads.gate.gate._OWN_INTAKE_GROUPS", 25)
     write_classes(Path("sites/site3"), classes=3, per_class=15, seed=5)
     sites.start("site3")
     sites.is_lost = lambda e: (

@@ -92,7 +92,7 @@ def test_the_logistic_head_takes_over_where_ridge_regression_masks_a_class(is_ga
 
 
 def test_a_class_without_labels_is_never_predicted():
-    (features, labels), task = blobs(60), task_for(fewest_classes=1)
+    (features, labels), task = blobs(60), task_for(min_classes=1)
     assert fit_on(task, {"train": (features[:0], labels[:0])}) is None
     for known in (labels > 0, labels == 2):
         head = fit_on(task, {"train": (features[known], labels[known])}).head

@@ -22,7 +22,7 @@ WIDTH = 12
 
 def task_of(is_gated=False, sensitivity=None, **options):
     settings = Settings(is_gated=is_gated, sensitivity=sensitivity)
-    return Defects(**options).bound(Outputs(["good", "defect"], has_good_class=True), settings)
+    return Defects(**options).bind(Outputs(["good", "defect"], has_good_class=True), settings)
 
 
 def parts(count, flaw=0.0, images=1, first=0):

@@ -17,9 +17,9 @@ from fedssl.data.images import Target
 from fedssl.heads.census import Census
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.jitter import jitter
-from fedssl.heads.gate.ledger import Ledger, Ledgers, secret_in
+from fedssl.heads.gate.ledger import Ledger, Ledgers, load_or_create_secret
 from fedssl.heads.gate.rules import SLOTS
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 from fedssl.heads.scoring import metrics_of, shown_scores
 from fedssl.heads.simulation import SimulatedSites
 from fedssl.heads.tallies import ODDS
@@ -437,7 +437,7 @@ def admission(groups, images=None):
     ],
 )
 def test_a_site_refuses_what_its_task_and_the_runs_terms_do_not_declare(question, given):
-    with pytest.raises(BadQuestion):
+    with pytest.raises(BadQuery):
         site_of(CLASSES, {"train": patients(4)}, Ledgers()).answer(question, given)
 
 
@@ -449,11 +449,11 @@ def test_a_server_cannot_talk_the_jitter_away_or_ask_past_the_ledger():
 
 
 def test_a_damaged_ledger_or_secret_is_named(tmp_path):
-    secret_in(tmp_path)
+    load_or_create_secret(tmp_path)
     for name in ("secret", "a.labels.safetensors"):
         (tmp_path / "ledgers" / name).write_bytes(b"torn")
     with pytest.raises(fedssl.UsageError, match="secret is damaged"):
-        secret_in(tmp_path)
+        load_or_create_secret(tmp_path)
     with pytest.raises(fedssl.UsageError, match=r"labels\.safetensors is damaged"):
         Ledger(tmp_path / "ledgers/a.labels.safetensors")
 

@@ -24,18 +24,18 @@ from fedssl.heads.gate.ledger import Ledgers
 from fedssl.heads.gate.rules import still_needed
 from fedssl.heads.mask_rows import cell_shares
 from fedssl.heads.overlaps import overlap_scores, overlap_sums
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.tasks import Masks
 from fedssl.models.patches import patch_tokens
-from fedssl.models.segmenter import pixel_chances
+from fedssl.models.segmenter import pixel_probabilities
 
 WIDTH = 48
 
 
 def task_of(is_gated=False, classes="012", **options):
     outputs = Outputs(list(classes), has_masks=True)
-    return Masks(**{"steps": 3} | options).bound(outputs, Settings(is_gated=is_gated))
+    return Masks(**{"steps": 3} | options).bind(outputs, Settings(is_gated=is_gated))
 
 
 def outlined(count, images=1):
@@ -113,7 +113,7 @@ def test_the_filter_is_the_guided_filter_and_moves_an_outline_to_the_edge():
     image = (torch.arange(64) >= 36).float().expand(1, 1, 64, 64)
     odds = (torch.arange(16.0) - 7.5).expand(1, 1, 16, 16) / 2  # even at pixel 32
     logits = F.pixel_unshuffle(torch.cat([0 * odds, odds], dim=1), 4).flatten(2).mT
-    found = pixel_chances(logits, image)[0, 1, 32]
+    found = pixel_probabilities(logits, image)[0, 1, 32]
     assert (found > 0.5).nonzero().min() == 36
 
     def mean(values):
@@ -183,7 +183,7 @@ def test_the_background_is_the_class_that_covers_most_whatever_its_place():
     tokens, masks, groups = outlined(4)
     masks = torch.where(masks == 2, 0, 1)
     fitted = fit_patches(task_of(classes="01"), [{"train": (tokens, masks, groups)}])
-    assert fitted.more["is_background"].tolist() == [0, 1]
+    assert fitted.extras["is_background"].tolist() == [0, 1]
 
 
 # The gate.
@@ -262,7 +262,7 @@ def test_a_site_refuses_a_sample_or_a_head_that_does_not_fit(wrong):
     asked = {"weight": torch.zeros(48, WIDTH), "bias": torch.zeros(48), "view": torch.tensor(1)}
     asked |= {"class_weights": torch.ones(3), "extents": torch.ones(3), "step": torch.tensor(0)}
     site = patch_site(task_of(), {"train": outlined(2)})
-    with pytest.raises(BadQuestion):
+    with pytest.raises(BadQuery):
         site.answer("gradient", asked | {"patches": torch.tensor(64)} | wrong)
 
 

@@ -11,7 +11,7 @@ from scipy.stats import chi2
 
 import fedssl
 from fedssl.cli import main
-from fedssl.heads.changes import Paired, changes_in, changes_in_words
+from fedssl.heads.changes import PairedResults, compare_results, describe_changes
 from fedssl.heads.own_head import own_head
 from fedssl.runtime import progress
 from fedssl.storage.site_table import SiteRow, means_of, summed
@@ -22,28 +22,30 @@ NAN = torch.nan
 def paired(before, after, groups=None, is_number=False):
     before, after = (torch.tensor(own).double()[:, None] for own in (before, after))
     groups = torch.arange(len(before)) if groups is None else torch.tensor(groups)
-    return Paired(before, after, ["a"], [is_number], ["north"] * len(before), groups)
+    return PairedResults(before, after, ["a"], [is_number], ["north"] * len(before), groups)
 
 
 @pytest.mark.parametrize(("lost", "won"), [(3, 0), (4, 0), (9, 3), (10, 3), (2, 12), (5, 5)])
 def test_a_change_is_clear_where_mcnemars_test_says_so(lost, won):
-    change = changes_in(paired([1] * lost + [0] * won + [1], [0] * lost + [1] * won + [1]))[0]
+    change = compare_results(paired([1] * lost + [0] * won + [1], [0] * lost + [1] * won + [1]))[0]
     is_clear = chi2.sf((lost - won) ** 2 / (lost + won), 1) < 0.05
     direction = "same" if lost == won else "worse" if lost > won else "better"
     assert change.verdict == ("" if is_clear or lost == won else "maybe ") + direction
 
 
 def test_one_patients_images_are_no_proof_and_a_larger_error_is_worse():
-    assert changes_in(paired([1] * 9, [0] * 9, groups=[0] * 9))[0].verdict == "maybe worse"
-    changes = changes_in(paired([1.0] * 9, [2.5] * 9, is_number=True))
-    assert "Worse than before: a (1 to 2.5 on 9 images)" in next(changes_in_words(changes))
+    assert compare_results(paired([1] * 9, [0] * 9, groups=[0] * 9))[0].verdict == "maybe worse"
+    changes = compare_results(paired([1.0] * 9, [2.5] * 9, is_number=True))
+    assert "Worse than before: a (1 to 2.5 on 9 images)" in next(describe_changes(changes))
 
 
 def test_a_new_class_does_not_hide_a_loss_on_the_old_ones():
     before = torch.tensor([[1, NAN]] * 8 + [[NAN, NAN]] * 50)
     after = torch.tensor([[0, NAN]] * 8 + [[NAN, 1]] * 50)
-    both = Paired(before, after, ["old", "new"], [False] * 2, ["north"] * 58, torch.arange(58))
-    assert "north (100.0% to 0.0% on 8 images)" in list(changes_in_words(changes_in(both)))[1]
+    both = PairedResults(
+        before, after, ["old", "new"], [False] * 2, ["north"] * 58, torch.arange(58)
+    )
+    assert "north (100.0% to 0.0% on 8 images)" in list(describe_changes(compare_results(both)))[1]
 
 
 def test_a_site_weighs_by_its_images():
@@ -165,5 +167,5 @@ def test_labels_that_the_shared_head_gets_right_give_a_site_no_head_of_its_own()
     site = site_of(task, {"train": (features[rows], labels[rows])})
     logits = shared.head(features[rows])
     assert not own_head(
-        task, lambda: site.chunks("train", {}), logits, shared.head, shared.held_out
+        task, lambda: site.chunks("train", {}), logits, shared.head, shared.left_out_args
     )

@@ -18,14 +18,14 @@ from fedssl.heads.gate.ledger import Ledgers
 from fedssl.heads.scoring import metrics_of
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.tasks import Groups
-from fedssl.models.classifier import attended
+from fedssl.models.classifier import attention_pool
 
 WIDTH, IMAGES = 24, 12
 CLASSES = Outputs(["well", "ill"])
 
 
 def task_of(outputs=CLASSES, **settings):
-    return Groups().bound(outputs, Settings(**settings))
+    return Groups().bind(outputs, Settings(**settings))
 
 
 def patients(count, first=0):
@@ -37,8 +37,8 @@ def patients(count, first=0):
 
 
 def pooled(fitted, images, sharpness=None):
-    sharpness = fitted.more["sharpness"] if sharpness is None else sharpness
-    return attended(fitted.head(images[0]), sharpness, images[2] - images[2][0])
+    sharpness = fitted.extras["sharpness"] if sharpness is None else sharpness
+    return attention_pool(fitted.head(images[0]), sharpness, images[2] - images[2][0])
 
 
 def test_attention_finds_a_finding_in_one_image_of_twelve_where_the_mean_does_not(monkeypatch):
@@ -115,7 +115,7 @@ def test_behind_the_gate_the_only_patient_with_several_images_gets_no_attention(
     features, labels, groups = patients(20)
     is_kept = (groups == 0) | (torch.arange(len(groups)) % IMAGES == 0)
     fitted, crosses, _ = gated_run((features[is_kept], labels[is_kept], groups[is_kept]), Ledgers())
-    assert not fitted.more["sharpness"].any()
+    assert not fitted.extras["sharpness"].any()
     torch.testing.assert_close(crosses[0][0], crosses[0][-1])
 
 

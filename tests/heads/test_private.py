@@ -18,7 +18,7 @@ from fedssl.flower.wire import Payload
 from fedssl.heads import private
 from fedssl.heads.fitting import fit
 from fedssl.heads.private import PrivateSite, noise_std
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 
 TASK = task_for(2, epsilon=2.0, sensitivity=0.9)
 PRIVATE = ["--classifier.epsilon=8", "--adapter=Frozen", "--data.group=none"]
@@ -94,7 +94,7 @@ def test_the_last_bits_of_an_answer_do_not_tell_two_neighbouring_sets_apart():
     ],
 )
 def test_a_site_refuses_what_its_noise_was_not_sized_for(question, given):
-    with pytest.raises(BadQuestion):
+    with pytest.raises(BadQuery):
         private_site(*blobs(9, 2)).answer(question, given)
 
 

@@ -117,7 +117,7 @@ def test_too_few_labels_for_the_gate_are_named_and_oust_no_classifier(
     earlier = [file.read_bytes() for file in files]
     shutil.rmtree(run / "ledgers")
     for half in ("admission", "register"):
-        monkeypatch.setattr(f"fedssl.heads.gate.{half}.FEWEST_GROUPS", 1000)
+        monkeypatch.setattr(f"fedssl.heads.gate.{half}.MIN_GROUPS", 1000)
     assert main(["train", "--resume=run", "--rounds=2"]) == 0
     assert "round 2 has no classifier, because 72 labels are waiting" in capsys.readouterr().out
     assert [file.read_bytes() for file in files] == earlier

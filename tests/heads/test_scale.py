@@ -43,7 +43,7 @@ def test_chunks_keep_groups_whole_and_change_nothing(monkeypatch, is_gated):
     chunks = list(site_of(task, splits).chunks("train", {}))
     assert max(len(chunk.groups) for chunk in chunks) < 50
     assert sum(len(chunk.groups.unique()) for chunk in chunks) == len(splits["train"][2].unique())
-    for name in ("head", "more", "tallies"):
+    for name in ("head", "extras", "tallies"):
         torch.testing.assert_close(
             getattr(fitted(), name), getattr(whole, name), rtol=1e-4, atol=1e-4
         )

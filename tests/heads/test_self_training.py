@@ -11,7 +11,7 @@ from sklearn.linear_model import Ridge
 
 import fedssl
 from fedssl.evaluation.features import Features
-from fedssl.heads import holding, self_training
+from fedssl.heads import self_training, site_images
 from fedssl.heads.scoring import metrics_of
 
 
@@ -23,7 +23,7 @@ def splits_of(labels, unlabelled, seed=0):
 
 
 def fitted(*parts, rounds=3):
-    return fit_on(task_for(balanced=False, self_training=rounds, fewest_classes=1), *parts)
+    return fit_on(task_for(balanced=False, self_training=rounds, min_classes=1), *parts)
 
 
 def naive_heads(labelled, labels, unlabelled, rounds):
@@ -96,9 +96,9 @@ def test_guesses_at_images_of_other_classes_are_set_aside(seed):
 
 @pytest.mark.parametrize(("most", "used"), [(100, 59), (58, 30), (10, 10)])
 def test_a_large_site_guesses_at_a_bounded_number_of_images(data, monkeypatch, most, used):
-    monkeypatch.setattr(holding, "MOST_UNLABELLED", most)
-    catalogue = holding.Catalogue(data, fedssl.Assignment([np.arange(65)]), limit=6)
-    assert len(catalogue.holding(Features(None, data), [0]).splits["unlabelled"]) == used
+    monkeypatch.setattr(site_images, "MAX_UNLABELLED", most)
+    catalogue = site_images.Catalogue(data, fedssl.Assignment([np.arange(65)]), limit=6)
+    assert len(catalogue.site_images(Features(None, data), [0]).splits["unlabelled"]) == used
 
 
 @given(st.integers(0, 3000), st.integers(0, 30), st.booleans())

@@ -13,12 +13,12 @@ from sklearn.linear_model import Ridge as ScikitRidge
 
 from fedssl.evaluation.fixed_views import fixed_views
 from fedssl.heads import spectral
+from fedssl.heads.alignment import alignment_shifts
 from fedssl.heads.census import Census
-from fedssl.heads.evening import evening_shifts
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.ledger import Ledgers
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 from fedssl.heads.ridge import Ridge, left_out_outputs, moments_of
 
 WIDTH, CLASSES = 64, 4
@@ -46,8 +46,8 @@ def views_of(features):
 def sites_of(task, parts, **options):
     sites = [site_of(task, part, name=str(k), **options) for k, part in enumerate(parts)]
     for site in sites:
-        own = site.holding.features
-        site.holding = replace(site.holding, views=lambda rows, own=own: views_of(own(rows)))
+        own = site.images.features
+        site.images = replace(site.images, views=lambda rows, own=own: views_of(own(rows)))
     return sites
 
 
@@ -136,7 +136,7 @@ def test_views_pass_the_gate_in_whole_intakes_of_as_many_images_as_features():
 
 def test_a_site_sums_no_views_unless_the_run_has_a_spectral_map():
     (site,) = sites_of(task_for(self_training=1), [{"train": images(8, 0)}])
-    with pytest.raises(BadQuestion, match="no spectral map"):
+    with pytest.raises(BadQuery, match="no spectral map"):
         site.answer("view_moments", {})
 
 
@@ -152,7 +152,7 @@ def test_evening_gives_each_site_the_wanted_shares(seed):
     generator = torch.Generator().manual_seed(seed)
     sites, shares = torch.arange(90) % 3, torch.tensor([0.5, 0.3, 0.2, 0]).double()
     logits = torch.randn(90, 4, generator=generator).double() + 2 * torch.eye(4)[sites]
-    shifts = evening_shifts(logits, torch.ones(90).double(), 7 * sites, shares)
+    shifts = alignment_shifts(logits, torch.ones(90).double(), 7 * sites, shares)
     for site in range(3):
         found = (logits + shifts)[sites == site, :3].softmax(1).mean(0)
         torch.testing.assert_close(found, shares[:3], atol=1e-3, rtol=0)

@@ -54,7 +54,7 @@ def test_findings_are_calibrated_and_found_as_often_as_asked():
     found, (features, values) = fitted(*drawn(3000), sensitivity=0.9), drawn(20_000)
     logits, truths = found.head(features)[:, :2], values[:, :2].double()
     torch.testing.assert_close(logits.sigmoid().mean(0), truths.mean(0), rtol=0, atol=0.015)
-    recalls = ((logits + found.lean[:2] > 0) * truths).sum(0) / truths.sum(0)
+    recalls = ((logits + found.threshold_offset[:2] > 0) * truths).sum(0) / truths.sum(0)
     assert ((recalls > 0.87) & (recalls < 0.94)).all()
 
 

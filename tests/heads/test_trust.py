@@ -19,7 +19,7 @@ from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 import fedssl
 from fedssl.cli import main
 from fedssl.heads import tallies
-from fedssl.heads.familiarity import share_in_words
+from fedssl.heads.familiarity import describe_unfamiliar_share
 from fedssl.heads.gate.ledger import Ledgers
 from fedssl.heads.own_head import own_head
 from fedssl.heads.ridge import PENALTIES
@@ -41,7 +41,7 @@ def test_a_rare_class_is_found_by_default_and_as_often_as_asked(is_gated):
     def rates(**settings):
         model = model_of({"train": rare_tumours(4000)}, is_gated=is_gated, **settings)
         features, labels = rare_tumours(20_000)
-        found = model.judge(features).choices
+        found = model.predict_from_features(features).choices
         return [(found[labels == k] == k).double().mean() for k in (1, 0)]
 
     assert rates(balanced=False)[0] < 0.3
@@ -54,7 +54,7 @@ def test_a_rare_class_is_found_by_default_and_as_often_as_asked(is_gated):
 def test_a_rare_classs_probabilities_are_calibrated_to_its_real_share(gap, is_gated):
     model = model_of({"train": rare_tumours(4000, gap)}, is_gated=is_gated)
     features, labels = rare_tumours(20_000, gap)
-    chances = model.judge(features).probabilities[:, 1]
+    chances = model.predict_from_features(features).probabilities[:, 1]
     assert chances.mean().item() == pytest.approx(0.05, abs=0.01)
     likeliest = chances.topk(2000).indices
     assert chances[likeliest].mean().item() == pytest.approx(
@@ -64,7 +64,7 @@ def test_a_rare_classs_probabilities_are_calibrated_to_its_real_share(gap, is_ga
 
 def test_the_stated_threshold_is_the_probability_from_which_a_class_is_chosen():
     model = model_of({"train": rare_tumours(1000)}, sensitivity=0.9)
-    found = model.judge(rare_tumours(2000)[0])
+    found = model.predict_from_features(rare_tumours(2000)[0])
     assert torch.equal(found.choices == 1, found.probabilities[:, 1] > model.thresholds["c1"])
 
 
@@ -96,7 +96,7 @@ def test_few_ordinary_images_are_unfamiliar_and_strangers_are(labels, unlabelled
         return F.pad(blobs(count, width=24, seed=seed)[0], (0, 24)), blobs(count, seed=seed)[1]
 
     splits = {"train": flat(labels, 1), "unlabelled": flat(unlabelled, 2)}
-    judge = model_of(splits, 4, self_training=3).judge
+    judge = model_of(splits, 4, self_training=3).predict_from_features
     assert judge(flat(5000, 3)[0]).unfamiliar.double().mean() < 0.05
     assert judge(torch.randn(500, 48)).unfamiliar.double().mean() > 0.95
 
@@ -117,8 +117,8 @@ def test_the_file_holds_no_span_of_the_images_and_still_knows_new_patients(patie
     span = torch.linalg.qr(torch.cat([kept.T, model.centre[None], model.weight.detach()]).T).Q
     features = F.normalize(members[0].double())
     assert (features - features @ span @ span.T).norm(dim=1).min() > 0.1
-    assert model.judge(others).unfamiliar.double().mean() < 0.1
-    assert model.judge(torch.randn(500, 300)).unfamiliar.double().mean() > 0.95
+    assert model.predict_from_features(others).unfamiliar.double().mean() < 0.1
+    assert model.predict_from_features(torch.randn(500, 300)).unfamiliar.double().mean() > 0.95
 
 
 def test_a_site_keeps_its_own_head_only_where_it_helps():
@@ -134,7 +134,7 @@ def test_a_site_keeps_its_own_head_only_where_it_helps():
         shared = fit_on(task := task_for(), {"train": pooled})
         logits = shared.head(torch.cat([features for features, _ in own.values()]))
         chunks = partial(site_of(task, own).chunks, "train", {})
-        head = own_head(task, chunks, logits, shared.head, shared.held_out) or shared.head
+        head = own_head(task, chunks, logits, shared.head, shared.left_out_args) or shared.head
         features, labels = noisy(5000, 4, classes)
         ours, theirs = (
             (each(features).argmax(1) == labels).double().mean() for each in (head, shared.head)
@@ -202,7 +202,7 @@ def test_predict_marks_blanks_and_noise_as_unfamiliar_and_few_ordinary_images(tr
     [(0, 40, "no more than"), (2, 40, "within chance"), (50, 1000, "2.0 times")],
 )
 def test_the_share_of_unfamiliar_images_is_weighed_by_their_number(unfamiliar, images, words):
-    assert words in share_in_words(unfamiliar, images)
+    assert words in describe_unfamiliar_share(unfamiliar, images)
 
 
 def test_the_verdict_names_those_who_lost():

@@ -23,9 +23,9 @@ from fedssl.evaluation.finetuning import FineTuning
 from fedssl.evaluation.risk import probe_error
 from fedssl.heads.census import Census
 from fedssl.heads.fitting import fit
-from fedssl.heads.holding import Catalogue
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.simulation import SimulatedSites
+from fedssl.heads.site_images import Catalogue
 from fedssl.heads.tasks import Classes
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
@@ -208,7 +208,10 @@ def _by_class(source: Trained, config: Config, data: ImageData) -> dict[str, Any
         model = _fitted_here(encoder, data, config["probe.labels"])
         whose = "A classifier fitted on these labels"
     logits, labels = labelled_features(model.to(config.make("hardware").device_type), data, "test")
-    guesses, labels = (logits + model.lean).argmax(dim=1).cpu(), torch.tensor(places)[labels.cpu()]
+    guesses, labels = (
+        (logits + model.threshold_offset).argmax(dim=1).cpu(),
+        torch.tensor(places)[labels.cpu()],
+    )
     scores = by_class(guesses, labels, model.classes)
     print(f"{whose} is right on {(guesses == labels).double().mean():.1%} of the test images:")
     print(render(list(as_table(scores))))
@@ -216,7 +219,7 @@ def _by_class(source: Trained, config: Config, data: ImageData) -> dict[str, Any
 
 
 def _fitted_here(encoder: Encoder, data: ImageData, limit: float | None) -> Classifier:
-    task = Classes().bound(Outputs.of(data), Settings(steps=0, fewest_classes=1))
+    task = Classes().bind(Outputs.of(data), Settings(steps=0, min_classes=1))
     catalogue = Catalogue(data, Assignment([np.arange(len(data.train))]), limit=limit)
     sites = SimulatedSites(task, catalogue, Features(encoder, data))
     fitted = fit(task, sites.answer, Census(may_fit_val=False), is_whole=False)

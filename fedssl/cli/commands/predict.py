@@ -30,7 +30,7 @@ from fedssl.data.sources.walking import Tree, each_frame, each_image, is_image, 
 from fedssl.data.streaming import batches_of
 from fedssl.data.tiling import each_tile
 from fedssl.errors import UsageError
-from fedssl.heads.familiarity import share_in_words
+from fedssl.heads.familiarity import describe_unfamiliar_share
 from fedssl.models.classifier import load_classifier
 from fedssl.models.patch_classifier import PatchClassifier
 from fedssl.options.layers import Layer, merged
@@ -132,7 +132,7 @@ class Predict(Command):
         _write_receipt(out, options)
         notes = images.notes
         if classifier.centre is not None and not is_grouped:
-            notes.append(share_in_words(unfamiliar, verdicts.total()))
+            notes.append(describe_unfamiliar_share(unfamiliar, verdicts.total()))
         found_most = [f"{name} {count}" for name, count in verdicts.most_common() if name]
         counts = listed(found_most or classifier.classes, 10)
         places = f"{out}, with maps in {self.maps}" if self.maps else out

@@ -18,7 +18,7 @@ from fedssl.data.sources.sheets import file_named_in, read_sheet
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.evaluation.patch_doubts import features_and_doubts
-from fedssl.heads.suggesting import choose
+from fedssl.heads.suggesting import choose_images_to_label
 from fedssl.models import load_encoder
 from fedssl.models.classifier import Classifier, Prediction
 from fedssl.models.patch_classifier import PatchClassifier
@@ -76,12 +76,14 @@ class Suggest(Command):
         else:
             found, labelled = (features.of("train", each).cpu() for each in (rows, known))
             with torch.no_grad():
-                guessed = classifier.cpu().judge(found) if classifier else None
+                guessed = classifier.cpu().predict_from_features(found) if classifier else None
             doubts = _doubts(classifier, guessed) if classifier and guessed else None
         groups = rows if data.train.groups is None else torch.from_numpy(data.train.groups)[rows]
         rng = stream(config["data.seed"], "random picks", len(known))
         at_random = rng.permutation(len(rows))[: round(self.random * self.count)].tolist()
-        useful = choose(found, labelled, doubts, groups, self.count - len(at_random), at_random)
+        useful = choose_images_to_label(
+            found, labelled, doubts, groups, self.count - len(at_random), at_random
+        )
         picks = []
         for how, place in _mixed(useful, at_random):
             guess = _guess(classifier, guessed, place) if classifier and guessed else ""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedssl.errors import UsageError
 from fedssl.heads.gate.gate import HELD_OUT, KINDS, LABELS, UNLABELLED
-from fedssl.heads.gate.rules import CORRECTED, FEWEST_GROUPS, FILLED, NEW, jitter_scales
+from fedssl.heads.gate.rules import CORRECTED, FILLED, MIN_GROUPS, NEW, jitter_scales
 from fedssl.heads.sums import Ask, Sums
 from fedssl.heads.task import Task
 from fedssl.site.messages import nest, unnest
@@ -51,16 +51,16 @@ def admit(task: Task, ask: Ask, counts: Sums, as_terms: Callable[[Sums], Sums]) 
     unfinished = {kind: _is_unfinished(unnest(kind, counts)) for kind in KINDS}
     if any(slots.any() for slots in unfinished.values()):
         counts = ask("dissolve", {f"{kind}/slots": slots for kind, slots in unfinished.items()})
-    joins = counts["groups"].round() >= FEWEST_GROUPS
+    joins = counts["groups"].round() >= MIN_GROUPS
     given = {"joins": joins, "changed": counts[f"{LABELS}/changed"] > 0.5}
     given |= _sizes_of_columns(task, ask, joins)
     whole = {f"{kind}/whole": _is_whole(counts[f"{kind}/share"]) for kind in KINDS}
     for split in HELD_OUT:  # a few deleted labels are still scored, and more end their intake
-        whole[f"{split}/whole"] &= counts[f"{split}/emptied"].round() < FEWEST_GROUPS
+        whole[f"{split}/whole"] &= counts[f"{split}/emptied"].round() < MIN_GROUPS
     given |= _held_out_changes(ask, counts, as_terms(whole))
     has_enough = {split: given[f"{split}/joins"][NEW].any() for split in HELD_OUT} | {
         LABELS: joins[NEW].any(),
-        UNLABELLED: counts[f"{UNLABELLED}/new_groups"].round() >= FEWEST_GROUPS
+        UNLABELLED: counts[f"{UNLABELLED}/new_groups"].round() >= MIN_GROUPS
         and counts[f"{UNLABELLED}/new_images"].round()
         >= (counts["width"] / counts["sites"]).round(),
     }
@@ -90,7 +90,7 @@ def _held_out_changes(ask: Ask, counts: Sums, whole: Sums) -> Sums:
     """
 
     def joins(split: str) -> Tensor:
-        return counts[f"{split}/touched"].round() >= FEWEST_GROUPS
+        return counts[f"{split}/touched"].round() >= MIN_GROUPS
 
     if any(joins(split)[[FILLED, CORRECTED]].any() for split in HELD_OUT):
         counts = ask("census", whole)

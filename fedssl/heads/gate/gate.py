@@ -15,16 +15,16 @@ from fedssl.heads.gate.ledger import OWN, Intake, Ledgers
 from fedssl.heads.gate.register import Cells, Columns, Register
 from fedssl.heads.gate.rules import (
     CORRECTED,
-    FEWEST_GROUPS,
     FILLED,
     JITTER_GROUPS,
+    MIN_GROUPS,
     NEW,
     SLOTS,
     still_needed,
 )
-from fedssl.heads.holding import MOST_UNLABELLED, Holding
-from fedssl.heads.questions import BadQuestion, check_arguments
+from fedssl.heads.queries import BadQuery, check_arguments
 from fedssl.heads.settings import Outputs
+from fedssl.heads.site_images import MAX_UNLABELLED, SiteImages
 from fedssl.heads.sums import Sums
 from fedssl.site.messages import nest, unnest
 
@@ -42,7 +42,7 @@ _ARGUMENTS |= {f"{split}/joins": "KA" for split in HELD_OUT}
 _ARGUMENTS |= {f"{split}/changed": "S" for split in HELD_OUT}
 # A site with this many new groups for each output makes an intake by itself, so that neither it
 # nor the others suffer from an absence. With fewer, its own jitter would cost too much accuracy.
-_GROUPS_AN_OUTPUT, _GROUPS_ALONE = 20, 100
+_OWN_INTAKE_GROUPS_PER_OUTPUT, _OWN_INTAKE_GROUPS = 20, 100
 # The same, in unlabelled images for each feature.
 _IMAGES_A_FEATURE = 2
 
@@ -101,14 +101,14 @@ class Gate:
 
     def __init__(
         self,
-        holding: Holding,
+        holding: SiteImages,
         outputs: Outputs,
         ledgers: Ledgers,
         site: str,
         secret: bytes,
         company: int,
     ) -> None:
-        self.holding, self.outputs, self.secret, self.company = holding, outputs, secret, company
+        self.images, self.outputs, self.secret, self.company = holding, outputs, secret, company
         places = holding.splits["all"]
         keys, is_number = (
             _told_apart(holding.keys(places)),
@@ -154,7 +154,7 @@ class Gate:
             pool: Those of the images that it would guess at, if the run does that.
             width: The number of features.
         """
-        check_arguments(given, _ARGUMENTS, {"K": 3, "A": len(self.holding.columns), "S": SLOTS})
+        check_arguments(given, _ARGUMENTS, {"K": 3, "A": len(self.images.columns), "S": SLOTS})
         if name == "dissolve":
             for kind, register in self.registers.items():
                 register.dissolve(given[f"{kind}/slots"])
@@ -164,15 +164,15 @@ class Gate:
             return self._census(offers, width)
         if name == "admit":
             self._admit(offers, given, width)
-            for kind in (LABELS, *HELD_OUT) if (masks := self.holding.masks) else ():
+            for kind in (LABELS, *HELD_OUT) if (masks := self.images.masks) else ():
                 self.registers[kind].ledger.keep_masks(masks.packed)  # type: ignore[union-attr]
             return self._kept_back(to_fit, pool, terms, width) | self._held_out_kept_back(terms)
         return self._column_sums(name, self._shared(offers[LABELS]), given)
 
     def fewest_of(self, places: Tensor) -> int:
         """Returns how many of these first images a limit on the labels must leave the site."""
-        wanted, seen = math.ceil(FEWEST_GROUPS / self.company), set()
-        for count, group in enumerate(self.holding.groups[places].tolist(), start=1):
+        wanted, seen = math.ceil(MIN_GROUPS / self.company), set()
+        for count, group in enumerate(self.images.groups[places].tolist(), start=1):
             seen.add(group)
             if len(seen) == wanted:
                 return count
@@ -193,7 +193,7 @@ class Gate:
 
     def never_fitted(self, places: Tensor) -> Tensor:
         """Returns those that can be held out. A later split cannot take back what was fitted."""
-        groups = self.holding.groups
+        groups = self.images.groups
         return places[~torch.isin(groups[places], groups[self._fitted()])]
 
     def release(self, terms: Sums) -> None:
@@ -288,7 +288,7 @@ class Gate:
         """A column that the whole intake lacks stays empty, which shows nobody within it."""
         if not self.outputs.targets:
             return targets
-        fills = [intake.fills.get(name, math.nan) for name in self.holding.columns]
+        fills = [intake.fills.get(name, math.nan) for name in self.images.columns]
         return targets.where(~targets.isnan(), targets.new_tensor(fills))
 
     def _scales(self, part: _Part) -> list[list[float]]:
@@ -314,8 +314,8 @@ class Gate:
 
     def _cells_today(self, labelled: Tensor) -> Tensor:
         """Returns a row for each of the site's images, which is empty unless it is among these."""
-        places = self.holding.splits["all"]
-        annotations = self.holding.annotations[places]
+        places = self.images.splits["all"]
+        annotations = self.images.annotations[places]
         if self.outputs.targets:
             cells = annotations.double()
         elif self.outputs.has_masks:
@@ -325,22 +325,22 @@ class Gate:
         return cells.where(torch.isin(places, labelled)[:, None], math.nan)
 
     def _offer_labels(self, to_fit: Tensor) -> _Offer:
-        register, splits = self.registers[LABELS], self.holding.splits
+        register, splits = self.registers[LABELS], self.images.splits
         labelled = torch.cat([to_fit, splits["val"], splits["test"]])
         new = to_fit[register.entries(to_fit) < 0]
         changes = register.changes(new, self._cells_today(labelled))
-        enough = max(_GROUPS_AN_OUTPUT * len(self.outputs.names), _GROUPS_ALONE)
+        enough = max(_OWN_INTAKE_GROUPS_PER_OUTPUT * len(self.outputs.names), _OWN_INTAKE_GROUPS)
         return _Offer(
             new, changes, self.company == 1 or len(changes[NEW].groups.unique()) >= enough
         )
 
     def _held_out_changes(self, split: str, new: Tensor) -> list[Cells]:
-        labelled = torch.cat([self.holding.splits[each] for each in HELD_OUT])
+        labelled = torch.cat([self.images.splits[each] for each in HELD_OUT])
         return self.registers[split].changes(new, self._cells_today(labelled))
 
     def _offer_held_out(self, split: str, terms: Sums) -> _Offer:
         """An image joins one held-out split at most, or their tallies could be subtracted."""
-        register, splits = self.registers[split], self.holding.splits
+        register, splits = self.registers[split], self.images.splits
         new = splits[split][: None if _is_scored(split, terms) else 0]
         new = new[~torch.isin(new, register.barred)]
         for each in HELD_OUT:
@@ -356,7 +356,7 @@ class Gate:
         emptied = changes[CORRECTED].emptied
         is_changed = changes[CORRECTED].is_changed & ~emptied
         changes[CORRECTED] = changes[CORRECTED]._replace(is_changed=is_changed)
-        has_groups = len(changes[NEW].groups.unique()) >= _GROUPS_ALONE
+        has_groups = len(changes[NEW].groups.unique()) >= _OWN_INTAKE_GROUPS
         return _Offer(new, changes, self.company == 1 or has_groups, emptied)
 
     def _offer_pool(self, pool: Tensor | None, width: int) -> _Offer:
@@ -364,9 +364,9 @@ class Gate:
         new = register.places[:0] if pool is None else pool[register.entries(pool) < 0]
         # Each run would otherwise add another sample of a large site's images.
         known = int((register.entries(register.places) >= 0).sum())
-        new = new[: max(MOST_UNLABELLED - known, 0) if known else None]
+        new = new[: max(MAX_UNLABELLED - known, 0) if known else None]
         changes = register.changes(new, torch.zeros(len(register.places), 0, dtype=torch.float64))
-        has_groups = len(changes[NEW].groups.unique()) >= _GROUPS_ALONE
+        has_groups = len(changes[NEW].groups.unique()) >= _OWN_INTAKE_GROUPS
         is_large = has_groups and len(new) >= _IMAGES_A_FEATURE * width
         return _Offer(new, changes, self.company == 1 or is_large)
 
@@ -393,7 +393,7 @@ class Gate:
     def _column_sums(self, name: str, changes: list[Cells], given: Sums) -> Sums:
         """Only of columns that join, since any other may hold a single patient's value."""
         if not self.outputs.targets:
-            raise BadQuestion("classes have no sums")
+            raise BadQuery("classes have no sums")
         joining = [
             cells._replace(is_changed=cells.is_changed & given["joins"][kind].bool())
             for kind, cells in enumerate(changes[:CORRECTED])
@@ -421,11 +421,11 @@ class Gate:
             if offer.is_own:
                 columns = Columns.of(cells)
                 is_enough = columns.joins.any() if kind in told else images >= width
-                if is_enough and groups >= FEWEST_GROUPS:
+                if is_enough and groups >= MIN_GROUPS:
                     self.registers[kind].take_in(offer.new, cells, columns, OWN, images, groups)
             elif images and "slot" in intake:
                 if not 0 <= intake["slot"] < SLOTS:
-                    raise BadQuestion("there is no such slot")
+                    raise BadQuery("there is no such slot")
                 columns = told[kind][NEW] if kind in told else Columns.of(cells)
                 sizes = (int(intake[name]) for name in ("slot", "images", "groups"))
                 self.registers[kind].take_in(offer.new, cells, columns, *sizes)

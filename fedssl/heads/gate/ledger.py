@@ -166,7 +166,7 @@ class Ledgers:
         return self._open[site, kind]
 
 
-def secret_in(root: Path) -> bytes:
+def load_or_create_secret(root: Path) -> bytes:
     """Returns the key from which the jitter is drawn, and makes it if this root has none."""
     path = root.expanduser() / "ledgers" / "secret"
     try:

@@ -12,14 +12,14 @@ from fedssl.heads.gate.ledger import OWN, Intake, Ledger
 from fedssl.heads.gate.rules import (
     CORRECTED,
     DEVIATIONS,
-    FEWEST_GROUPS,
     FILLED,
     JITTER_GROUPS,
+    MIN_GROUPS,
     SLOTS,
     jitter_scales,
 )
 from fedssl.heads.leaving_out import shares_of_group
-from fedssl.heads.questions import BadQuestion
+from fedssl.heads.queries import BadQuery
 from fedssl.heads.sums import Sums
 from fedssl.heads.tallies import binned
 
@@ -72,7 +72,7 @@ class Columns(NamedTuple):
         """Returns what a site finds by itself, where its own groups are enough."""
         counts, totals = cells.totals()
         means = totals / counts.clamp(min=1)
-        joins = cells.group_counts() >= FEWEST_GROUPS
+        joins = cells.group_counts() >= MIN_GROUPS
         return cls(joins, means, jitter_scales(cells.deviations(means)))
 
 
@@ -125,7 +125,7 @@ class Register:
             groups = len(self.ledger.group_keys[rows].unique())
             if intake.slot != OWN:
                 counts[intake.slot] = groups
-            elif groups >= FEWEST_GROUPS:
+            elif groups >= MIN_GROUPS:
                 self.barred = torch.cat([self.barred, self._place_of[rows]])
         self._match()
         return counts
@@ -191,10 +191,10 @@ class Register:
     ) -> None:
         """Adds this site's part of an intake that has so many images and groups in all."""
         own_groups = len(cells.groups.unique())
-        if groups < max(FEWEST_GROUPS, own_groups) or images < max(groups, len(new)):
-            raise BadQuestion(f"an intake needs {FEWEST_GROUPS} groups, and this site's among them")
+        if groups < max(MIN_GROUPS, own_groups) or images < max(groups, len(new)):
+            raise BadQuery(f"an intake needs {MIN_GROUPS} groups, and this site's among them")
         if slot != OWN and any(intake.slot == slot for intake in self.ledger.intakes):
-            raise BadQuestion("that slot is taken by another intake")
+            raise BadQuery("that slot is taken by another intake")
         variance = JITTER_GROUPS / min(groups, _DISTRUST * self.company * own_groups)
         intake = Intake(slot, images, variance)
         self._add_draws(intake, cells, told)

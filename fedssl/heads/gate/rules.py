@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-FEWEST_GROUPS = 10
+MIN_GROUPS = 10
 # Every label-weighted sum over an intake gets the variance of so many more groups.
 JITTER_GROUPS = 2
 # An intake that spans sites is known by one of so many slots, in which the sites count its images.

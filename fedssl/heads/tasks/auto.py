@@ -13,11 +13,11 @@ from fedssl.heads.tasks.numbers import Numbers
 class Auto(Task):
     """Becomes the task that suits the labels."""
 
-    def bound(self, outputs: Outputs, settings: Settings) -> Task:
+    def bind(self, outputs: Outputs, settings: Settings) -> Task:
         if outputs.has_good_class:
-            return Defects().bound(outputs, settings)
+            return Defects().bind(outputs, settings)
         if outputs.has_masks or outputs.is_in_parts:
-            return (Masks() if outputs.has_masks else Groups()).bound(outputs, settings)
+            return (Masks() if outputs.has_masks else Groups()).bind(outputs, settings)
         if not outputs.targets:
-            return Classes().bound(outputs, settings)
-        return (Numbers() if all(outputs.numbers) else Findings()).bound(outputs, settings)
+            return Classes().bind(outputs, settings)
+        return (Numbers() if all(outputs.numbers) else Findings()).bind(outputs, settings)

@@ -14,14 +14,14 @@ from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head, Moments
 from fedssl.heads.leaving_out import shares_of_group
 from fedssl.heads.logistic import GROUPS_A_FEATURE, gradient_of, logistic_if_better
-from fedssl.heads.questions import BadQuestion, question
+from fedssl.heads.queries import BadQuery, query
 from fedssl.heads.ridge import PENALTIES, RIDGE_ARGUMENTS, Ridge, left_out_outputs
 from fedssl.heads.self_training import (
     SELF_TRAINING_ARGUMENTS,
     guesses_at,
     left_out_discriminant,
     rounds_of_guessing,
-    self_trained,
+    self_train,
     with_unlabelled,
 )
 from fedssl.heads.settings import Settings
@@ -63,7 +63,7 @@ class Classes(Task):
     def fit(self, ask: Ask) -> Fitted | None:
         settings, sizes, counts = self.settings, ask("sizes", {}), ask("counts", {})
         balance = Balance(counts["masses"], counts["groups"], settings)
-        if balance.is_known.sum() < settings.fewest_classes:
+        if balance.is_known.sum() < settings.min_classes:
             return None
         sums = ask("moments", balance.of_fit)
         if balance.loss_mass and sizes["train/groups"] < GROUPS_A_FEATURE * len(sums["total"]):
@@ -73,11 +73,11 @@ class Classes(Task):
             if balance.loss_mass and settings.steps and sizes["val/groups"] >= FEWEST_TO_VALIDATE:
                 fitted = logistic_if_better(fitted, ridge, balance, ask, settings.steps)
         fitted.head = Head(fitted.head.weight, fitted.head.bias + NEVER * ~balance.is_known)
-        fitted.more["shift"] = balance.shift
+        fitted.extras["shift"] = balance.shift
         if settings.sensitivity:
-            odds = ask("left_out_odds", fitted.held_out)["odds"]
-            fitted.more["lean"] = lean_for(odds, counts["masses"], settings)
-        given = fitted.held_out | {"lean": fitted.lean, "shift": balance.shift}
+            odds = ask("left_out_odds", fitted.left_out_args)["odds"]
+            fitted.extras["lean"] = lean_for(odds, counts["masses"], settings)
+        given = fitted.left_out_args | {"lean": fitted.threshold_offset, "shift": balance.shift}
         fitted.tallies = nest("cv", ask("left_out_tallies", given))
         return fitted
 
@@ -98,7 +98,7 @@ class Classes(Task):
         frozen_loss = min(own.loss for own, _ in tried if not own.facts["spectral"])
         fitted.facts |= {"frozen_loss": frozen_loss, "self_trained": 0.0, "evened": 0.0}
         if rounds:
-            fitted = self_trained(fitted, ridge, balance, ask, rounds, evens)
+            fitted = self_train(fitted, ridge, balance, ask, rounds, evens)
         fitted.facts = fitted.facts if tried[1:] else {}
         return fitted
 
@@ -111,8 +111,8 @@ class Classes(Task):
             "precision": (right / confusion.sum(0)).tolist(),
             "auroc": list(map(auroc, sums["odds"].round())),
         }
-        if fitted.lean.any():
-            advantage = fitted.lean - fitted.deciding["shift"]
+        if fitted.threshold_offset.any():
+            advantage = fitted.threshold_offset - fitted.decision_tensors["shift"]
             columns["threshold"] = (advantage.flip(0) - advantage).sigmoid().tolist()
         overall = {
             "accuracy": float(right.sum() / images.sum()),
@@ -156,12 +156,12 @@ class Classes(Task):
             logits = outputs * held_out["logit_scale"]
         return logits + NEVER * (held_out["mix"] == 0)
 
-    @question()
+    @query()
     def counts(self, examples: Examples, given: Sums) -> Sums:
         groups = shares_of_group(examples.truths, examples.groups).sum(0)
         return {"masses": examples.weights @ examples.truths, "groups": groups}
 
-    @question()
+    @query()
     def own_outputs(self, examples: Examples, given: Sums) -> Sums:
         """Returns, for each penalty and class, the sum of its images' left-out outputs for it.
 
@@ -172,46 +172,46 @@ class Classes(Task):
         each = (examples.weights @ (z * examples.targets) for z in outputs)
         return {"own": torch.stack(list(each))}
 
-    @question()
+    @query()
     def left_out(self, examples: Examples, given: Sums) -> Sums:
         """Returns the left-out loss for each head that is tried, at each scale of its logits."""
         heads = self._left_out_heads(examples, given)
         return {"losses": torch.stack([losses_by_scale(z, examples, given) for z in heads])}
 
-    @question()
+    @query()
     def left_out_odds(self, examples: Examples, given: Sums) -> Sums:
         """Returns histograms of the log-odds, in which a group counts once for each class."""
         odds, truths = class_odds(self.left_out_logits(examples, given)), examples.truths
         return {"odds": by_truth(odds, truths, shares_of_group(truths, examples.groups))}
 
-    @question()
+    @query()
     def left_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         return self.tallied(self.left_out_logits(examples, given), examples, given)
 
-    @question()
+    @query()
     def gradient(self, examples: Examples, given: Sums) -> Sums:
         return gradient_of(self.regressed(examples, given), given)
 
-    @question("val")
+    @query("val")
     def validation(self, examples: Examples, given: Sums) -> Sums:
         logits = F.linear(examples.features, given["weight"], given["bias"])
         guesses = F.one_hot((logits + NEVER * (given["mix"] == 0)).argmax(dim=1), logits.shape[1])
         right = examples.weights @ (guesses * examples.truths) @ given["loss_weights"]
         return {"losses": losses_by_scale(logits, examples, given), "right": right}
 
-    @question("unlabelled")
+    @query("unlabelled")
     def unlabelled_moments(self, examples: Examples, given: Sums) -> Sums:
         weighted = examples.features * examples.weights[:, None]
         gram = examples.features.T @ weighted
         return {"mass": examples.weights.sum(), "total": weighted.sum(0), "gram": gram}
 
-    @question("unlabelled")
+    @query("unlabelled")
     def view_moments(self, examples: Examples, given: Sums) -> Sums:
         if not self.settings.spectral:
-            raise BadQuestion("the run's terms have no spectral map")
+            raise BadQuery("the run's terms have no spectral map")
         return view_moments_of(examples)
 
-    @question("unlabelled")
+    @query("unlabelled")
     def guesses(self, examples: Examples, given: Sums) -> Sums:
         return guesses_at(examples, given)
 

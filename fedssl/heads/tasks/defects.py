@@ -14,9 +14,9 @@ from fedssl.errors import UsageError
 from fedssl.evaluation.patches import Sampling
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head
-from fedssl.heads.gate.rules import FEWEST_GROUPS
+from fedssl.heads.gate.rules import MIN_GROUPS
 from fedssl.heads.patch_moments import PatchMoments, covariance_of
-from fedssl.heads.questions import BadQuestion, check_arguments, question
+from fedssl.heads.queries import BadQuery, check_arguments, query
 from fedssl.heads.sums import Ask, Sums
 from fedssl.heads.tallies import auroc, binned, by_truth, edge_below
 from fedssl.heads.task import Task
@@ -99,7 +99,7 @@ class Defects(Task):
         return Scores(self.outputs.names, columns, overall)
 
     def module(self, encoder: Encoder, fitted: Fitted) -> Detector:
-        tensors = fitted.deciding | {"depths": torch.tensor(self.depths)}
+        tensors = fitted.decision_tensors | {"depths": torch.tensor(self.depths)}
         return Detector(encoder, tensors, self.outputs.names)
 
     def _axes(self, ask: Ask, sums: Sums) -> Head:
@@ -112,7 +112,7 @@ class Defects(Task):
         count = 0
         for splits in range(1, len(weight) + 1):
             groups = found[f"masses{splits}"].square() / found[f"squares{splits}"]
-            count += bool(count == splits - 1 and (groups >= FEWEST_GROUPS).all())
+            count += bool(count == splits - 1 and (groups >= MIN_GROUPS).all())
         return Head(weight[:count], -weight[:count] @ mean)
 
     def _with_defects(self, threshold: float, defects: Tensor) -> float:
@@ -129,7 +129,7 @@ class Defects(Task):
     def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
         return {"scores": by_truth(outputs.log(), truths[:, 1:], edges=_EDGES)}
 
-    @question()
+    @query()
     def mixture_moments(self, examples: Examples, given: Sums) -> Sums:
         """Returns each component's moments. Without axes, there is one."""
         width, axes = self._checked(examples, given, has_components=False)
@@ -142,7 +142,7 @@ class Defects(Task):
         sums = {name: torch.stack([own.sums[name] for own in moments]) for name in moments[0].sums}
         return sums | {"patches": torch.full_like(sums["mass"], patches)}
 
-    @question()
+    @query()
     def occupancy(self, examples: Examples, given: Sums) -> Sums:
         """Returns, for each number of axes, the sums of the groups' weights in each component, and
         of their squares."""
@@ -157,7 +157,7 @@ class Defects(Task):
             masses = masses.unflatten(1, (2, -1)).sum(dim=1)
         return sums
 
-    @question()
+    @query()
     def left_out(self, examples: Examples, given: Sums) -> Sums:
         """Returns a histogram of the good images' scores, each under the Gaussians that lack its
         group. A group is gone through twice, so memory does not grow with its size."""
@@ -184,11 +184,11 @@ class Defects(Task):
         weights = examples.weights * examples.truths[:, 0]
         return {"bins": binned(scores.log(), _EDGES).bincount(weights, len(_EDGES) - 1).double()}
 
-    @question("val")
+    @query("val")
     def validation(self, examples: Examples, given: Sums) -> Sums:
         return self.held_out_tallies(examples, given)
 
-    @question("val", "test")
+    @query("val", "test")
     def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         _, head = self._checked(examples, given)
         scores = torch.ones_like(examples.weights)
@@ -207,7 +207,7 @@ class Defects(Task):
         splits = len(head.bias) % width
         sizes = {"K": has_components * 2**splits * width + splits, "W": width, "M": 2**splits}
         if splits > self.splits:
-            raise BadQuestion("its task takes no such number of components")
+            raise BadQuery("its task takes no such number of components")
         check_arguments(given, self.allowed_arguments(), sizes)
         return width, Head(head.weight.float(), head.bias.float())
 

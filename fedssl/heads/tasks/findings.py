@@ -67,7 +67,7 @@ class Findings(Numbers):
         figures = {
             "auroc": odds.new_tensor(list(map(auroc, odds))),
             "positives": odds[:, 1].sum(1),
-            "threshold": (-fitted.lean).sigmoid(),
+            "threshold": (-fitted.threshold_offset).sigmoid(),
             "specificity": specificity,
             "recall": recall,
             "calibration_error": odds.new_tensor(list(map(calibration_error, odds))),

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fedssl.data.images import Target
 from fedssl.errors import UsageError
-from fedssl.heads.attending import Attending, group_examples, spreads_of
+from fedssl.heads.attention import Attending, group_examples, spreads_of
 from fedssl.heads.class_losses import NEVER
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head
-from fedssl.heads.gate.rules import FEWEST_GROUPS
-from fedssl.heads.questions import question
+from fedssl.heads.gate.rules import MIN_GROUPS
+from fedssl.heads.queries import query
 from fedssl.heads.ridge import RIDGE_ARGUMENTS, Ridge
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.sums import Ask, Sums
@@ -21,7 +21,7 @@ from fedssl.heads.task import Task
 from fedssl.heads.tasks.classes import Classes, lean_for
 from fedssl.heads.tasks.findings import Findings
 from fedssl.heads.tasks.numbers import Calibration, Numbers
-from fedssl.models.classifier import attended
+from fedssl.models.classifier import attention_pool
 from fedssl.site.messages import nest
 from fedssl.storage.scores import Scores
 
@@ -49,9 +49,9 @@ class Groups(Task):
         # Groups are scored as images would be, and each class is calibrated as a finding is.
         targets = self.outputs.targets
         kind = Classes if not targets else Numbers if all(self.outputs.numbers) else Findings
-        self._scorer: Task = kind().bound(self.outputs, self.settings)
+        self._scorer: Task = kind().bind(self.outputs, self.settings)
         columns = Outputs(targets=targets or list(map(Target, self.outputs.classes)))
-        self._columns = Findings().bound(columns, self.settings if targets else Settings())
+        self._columns = Findings().bind(columns, self.settings if targets else Settings())
         self.headline = "accuracy" if not targets else "auroc"
 
     # At the server.
@@ -65,7 +65,7 @@ class Groups(Task):
             )
         fill = (counts["totals"] / counts["masses"]).nan_to_num()
         is_known = counts["masses" if self.outputs.targets else "totals"] > 0.5
-        if is_known.sum() < (1 if self.outputs.targets else self.settings.fewest_classes):
+        if is_known.sum() < (1 if self.outputs.targets else self.settings.min_classes):
             return None
         ridge = Ridge(ask("moments", {}))
         given = self._variants(ridge, counts) | {"fill": fill}
@@ -99,7 +99,7 @@ class Groups(Task):
 
         With few groups of several images, two sums at other sharpnesses would differ by only those.
         """
-        may_attend = counts["several"].round() >= (FEWEST_GROUPS if self.settings.is_gated else 1)
+        may_attend = counts["several"].round() >= (MIN_GROUPS if self.settings.is_gated else 1)
         sharpnesses = torch.tensor(_SHARPNESSES if may_attend else [0.0], dtype=torch.float64)
         given = ridge.for_sites(*_PENALTIES) | {"eigenvalues": ridge.eigenvalues}
         given["sharpnesses"] = sharpnesses.repeat(len(_PENALTIES))
@@ -139,14 +139,14 @@ class Groups(Task):
         )
         more = {"lean": given["lean"], "shift": shift, "sharpness": sharpness}
         head = Head(weight * slopes[:, None], bias * slopes + offsets)
-        return Fitted(head, more=more, tallies=nest("cv", tallies))
+        return Fitted(head, extras=more, tallies=nest("cv", tallies))
 
     # At a site.
 
     def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
         return self._scorer.tally(outputs, truths, given)
 
-    @question()
+    @query()
     def counts(self, examples: Examples, given: Sums) -> Sums:
         groups, members = self._groups(examples, given)
         assessed, values = ~groups.truths.isnan(), groups.truths.nan_to_num()
@@ -156,13 +156,13 @@ class Groups(Task):
         terms["mixed"] = members[differs & (not self.outputs.targets)].unique() >= 0
         return {name: term.double().sum(dim=0) for name, term in terms.items()}
 
-    @question()
+    @query()
     def attended_sums(self, examples: Examples, given: Sums) -> Sums:
         """Returns, for each variant and output, the sum of each group's target times the features
         that it is attended to by."""
         return {"crosses": torch.stack([own.crosses for own in self._attending(examples, given)])}
 
-    @question()
+    @query()
     def left_out(self, examples: Examples, given: Sums) -> Sums:
         """Returns the sums for regressing the targets on each variant's left-out outputs.
 
@@ -174,23 +174,23 @@ class Groups(Task):
         products = outputs * (groups.targets - given["fill"])
         return {"products": products.sum(dim=1), "powers": outputs.square().sum(dim=1)}
 
-    @question()
+    @query()
     def left_out_odds(self, examples: Examples, given: Sums) -> Sums:
         assert isinstance(self._columns, Findings)
         groups, _ = self._groups(examples, given)
         sums = self._columns.left_out_sums(self._left_out_outputs(examples, given), groups, given)
         return {name: sums[name] for name in ("odds", "positive_groups")}
 
-    @question()
+    @query()
     def left_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         groups, _ = self._groups(examples, given)
         return self.tallied(self._left_out_outputs(examples, given), groups, given)
 
-    @question("val", "test")
+    @query("val", "test")
     def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         groups, members = self._groups(examples, given)
         logits = F.linear(examples.features, given["weight"], given["bias"])
-        return self.tallied(attended(logits, given["sharpness"], members)[0], groups, given)
+        return self.tallied(attention_pool(logits, given["sharpness"], members)[0], groups, given)
 
     def _groups(self, examples: Examples, given: Sums) -> tuple[Examples, Tensor]:
         is_any = self._is_finding & bool(self.outputs.targets)

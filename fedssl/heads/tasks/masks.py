@@ -18,12 +18,12 @@ from fedssl.heads.leaving_out import left_out_errors
 from fedssl.heads.mask_rows import MaskJitter, Rows, rows_of
 from fedssl.heads.overlaps import overlap_scores, overlap_sums
 from fedssl.heads.patch_moments import PatchMoments, check_width, whitening_of
-from fedssl.heads.questions import BadQuestion, question
+from fedssl.heads.queries import BadQuery, query
 from fedssl.heads.sums import Ask, Sums
 from fedssl.heads.tallies import binned, group_sizes
 from fedssl.heads.task import Task
 from fedssl.models import Encoder
-from fedssl.models.segmenter import CELLS, Segmenter, pixel_chances
+from fedssl.models.segmenter import CELLS, Segmenter, pixel_probabilities
 from fedssl.options.limits import Range, Share
 from fedssl.runtime.progress import progress_bar
 from fedssl.storage.scores import Scores
@@ -82,7 +82,7 @@ class Masks(Task):
         sizes, counts = ask("sizes", {}), ask("coverage", {})
         present, areas = counts["shares"], 2 ** ((_SHARES[1:] + _SHARES[:-1]) / 2)
         shares = present @ areas / sizes["train/groups"]
-        if (shares > 0).sum() < self.settings.fewest_classes:
+        if (shares > 0).sum() < self.settings.min_classes:
             return None
         # The background of a small object gives that object away, and is as large as its hole.
         extents = torch.minimum(present @ areas / present.sum(dim=1), 1 - shares / shares.sum())
@@ -104,13 +104,13 @@ class Masks(Task):
         found = ask("left_out", given | {"mean": mean, "whitening": whitening})
         losses = found["errors"] / (found["pixels"] * (1 - found["pixels"] / sums["mass"]))
         loss = float(losses[(shares > 0) & (found["pixels"] > 0)].mean())
-        return Fitted(head, loss, more={"is_background": (2 * shares > shares.sum()).double()})
+        return Fitted(head, loss, extras={"is_background": (2 * shares > shares.sum()).double()})
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
-        return overlap_scores(sums, self.outputs.names, fitted.more["is_background"])
+        return overlap_scores(sums, self.outputs.names, fitted.extras["is_background"])
 
     def module(self, encoder: Encoder, fitted: Fitted) -> Segmenter:
-        tensors = fitted.deciding | {"depths": torch.tensor(DEPTHS)}
+        tensors = fitted.decision_tensors | {"depths": torch.tensor(DEPTHS)}
         return Segmenter(encoder, tensors, self.outputs.names)
 
     def _may_mirror(self, sides: Tensor) -> bool:
@@ -154,7 +154,7 @@ class Masks(Task):
 
     # At a site.
 
-    @question()
+    @query()
     def coverage(self, examples: Examples, given: Sums) -> Sums:
         """Returns, for each class, a histogram of its share of the images, and in how many groups
         it lies on the left, on the right, or in the middle."""
@@ -173,7 +173,7 @@ class Masks(Task):
         in_middle = (halves.sum(dim=2) > 0).sum(dim=0) - on_one_side.sum(dim=1)
         return {"shares": shares, "sides": torch.cat([on_one_side, in_middle[:, None]], 1).double()}
 
-    @question()
+    @query()
     def patch_moments(self, examples: Examples, given: Sums) -> Sums:
         """Returns all that a ridge regression on a sample of each group's patches needs."""
         assert examples.patches
@@ -182,7 +182,7 @@ class Masks(Task):
             moments.add(tokens, weights, targets)
         return moments.sums
 
-    @question()
+    @query()
     def left_out(self, examples: Examples, given: Sums) -> Sums:
         """Returns each class's squared error over the pixels, under the ridge regression that lacks
         their group. The logistic head has no such closed form, so this one judges an encoder."""
@@ -198,13 +198,13 @@ class Masks(Task):
             pixels += weights @ truths
         return {"errors": errors, "pixels": pixels}
 
-    @question()
+    @query()
     def gradient(self, examples: Examples, given: Sums) -> Sums:
         """Returns a site's part of the gradient of the weighted cross-entropy."""
         each = rows_of(examples, self._samplings(examples, given), len(self.outputs.names))
         return self._gradient(examples, given, each)
 
-    @question("unlabelled")
+    @query("unlabelled")
     def guessed_gradient(self, examples: Examples, given: Sums) -> Sums:
         """The same on images without a mask, whose targets are a teacher's sharpened chances."""
         teacher = {name: given[f"teacher_{name}"].float() for name in ("weight", "bias")}
@@ -233,7 +233,7 @@ class Masks(Task):
             of_bias.add_(errors.sum(dim=0), alpha=rows.weight)
         return {"weight": of_weight, "bias": of_bias}
 
-    @question("val", "test")
+    @query("val", "test")
     def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         assert examples.patches
         assert examples.masks
@@ -244,7 +244,7 @@ class Masks(Task):
         with progress_bar("Scoring masks", len(pairs), "images") as bar:
             for row, place in enumerate(examples.images.tolist()):
                 logits = F.linear(examples.patches.tokens(place, Sampling(DEPTHS)), weight, bias)
-                chances = pixel_chances(logits[None], examples.patches.image(place)[None])[0]
+                chances = pixel_probabilities(logits[None], examples.patches.image(place)[None])[0]
                 truth = examples.masks.at(place)
                 places = (truth * classes + chances.max(dim=0).indices)[truth >= 0]
                 pairs[row] = places.bincount(minlength=classes**2).view(classes, -1) / truth.numel()
@@ -256,7 +256,7 @@ class Masks(Task):
         assert examples.patches
         most, view = int(given["patches"]), int(given["view"])
         if most < _FEWEST_AN_IMAGE or view not in (ZOOMED, MIRRORED):
-            raise BadQuestion("its task takes no such sample of the patches")
+            raise BadQuery("its task takes no such sample of the patches")
         if most < (patches := examples.patches.count(DEPTHS)[0]):
             return [Sampling(DEPTHS, most=most)]
         return [Sampling(DEPTHS, each) for each in (WHOLE, view)[: most // patches]]

@@ -13,9 +13,9 @@ from torch import Tensor
 from fedssl.errors import UsageError
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head
-from fedssl.heads.questions import question
+from fedssl.heads.queries import query
 from fedssl.heads.ridge import PENALTIES, RIDGE_ARGUMENTS, Ridge, left_out_outputs
-from fedssl.heads.sums import Ask, Sums, added
+from fedssl.heads.sums import Ask, Sums, add_up
 from fedssl.heads.tallies import SIZES, finite_mean
 from fedssl.heads.task import Task
 from fedssl.site.messages import nest
@@ -61,8 +61,10 @@ class Numbers(Task):
             for chosen in _sets_of_columns(counts)
         ]
         # Each has zeros in the others' columns, and the first has the most images.
-        tensors = added(part.deciding | {"losses": part.more["losses"]} for part in parts)
-        tallies = added(part.tallies for part in parts) | {k: parts[0].tallies[k] for k in SIZES}
+        tensors = add_up(
+            part.decision_tensors | {"losses": part.extras["losses"]} for part in parts
+        )
+        tallies = add_up(part.tallies for part in parts) | {k: parts[0].tallies[k] for k in SIZES}
         variances = (counts["squares"] / counts["masses"] - fill.square()).where(is_assessed, 0)
         varies = variances > 1e-8 * fill.square()
         losses = (tensors["losses"] / counts["masses"] / variances)[varies]
@@ -104,7 +106,7 @@ class Numbers(Task):
         chosen = {"penalties": best, "slopes": slopes, "offsets": offsets, "lean": lean}
         return Fitted(
             Head(slopes[:, None] * weight, slopes * bias + offsets),
-            more={"lean": lean, "losses": found["squares"] * is_own},
+            extras={"lean": lean, "losses": found["squares"] * is_own},
             tallies=ask("left_out_tallies", given | chosen),
             moments=ridge.moments,
         )
@@ -133,7 +135,7 @@ class Numbers(Task):
             "powers": weights @ outputs.square(),
         }
 
-    @question()
+    @query()
     def counts(self, examples: Examples, given: Sums) -> Sums:
         """With `overlaps`, it also tells how many images were assessed in each pair of columns."""
         assessed, values = (~examples.truths.isnan()).double(), examples.truths.nan_to_num()
@@ -141,7 +143,7 @@ class Numbers(Task):
         sums = {name: examples.weights @ term for name, term in terms.items()}
         return sums | ({"overlaps": assessed.T @ assessed} if "overlaps" in given else {})
 
-    @question()
+    @query()
     def left_out(self, examples: Examples, given: Sums) -> Sums:
         """Returns `left_out_sums`, with a first axis for the penalties.
 
@@ -155,7 +157,7 @@ class Numbers(Task):
             each.append(self.left_out_sums(outputs, examples, given))
         return {name: torch.stack([sums[name] for sums in each]) for name in each[0]}
 
-    @question()
+    @query()
     def left_out_tallies(self, examples: Examples, given: Sums) -> Sums:
         examples = self.regressed(examples, given)
         chosen = torch.zeros_like(examples.targets)

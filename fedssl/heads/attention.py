@@ -10,7 +10,7 @@ from torch import Tensor
 from fedssl.heads.examples import Examples
 from fedssl.heads.leaving_out import blocks_of, left_out_errors
 from fedssl.heads.sums import Sums
-from fedssl.models.classifier import attended
+from fedssl.models.classifier import attention_pool
 
 
 def group_examples(
@@ -83,7 +83,7 @@ class Attending(NamedTuple):
                     labelled = attention * targets[members]
                     logits = solved @ crosses.T - _from_own_group(blocks, labelled)
                     sharpness = given["sharpnesses"][variant] / spreads_of(crosses, gain, given)
-                    outputs, attention = attended(logits, sharpness, members)
+                    outputs, attention = attention_pool(logits, sharpness, members)
                 yield cls(outputs, (attention * targets[members]).T @ inputs)
 
 

@@ -13,7 +13,7 @@ from fedssl.heads.class_losses import NEVER
 _STEPS = 10
 
 
-def evening_shifts(logits: Tensor, weights: Tensor, sites: Tensor, shares: Tensor) -> Tensor:
+def alignment_shifts(logits: Tensor, weights: Tensor, sites: Tensor, shares: Tensor) -> Tensor:
     """Returns the N x C shifts, which are the same for all rows of one site.
 
     Args:

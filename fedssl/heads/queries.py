@@ -12,11 +12,11 @@ Answer = TypeVar("Answer", bound=Callable[..., Sums])
 _SPLITS = "answers_for_splits"
 
 
-class BadQuestion(UsageError):
+class BadQuery(UsageError):
     """A site will not answer. The server is told the text, which names nothing of the site's."""
 
 
-def question(*splits: Split) -> Callable[[Answer], Answer]:
+def query(*splits: Split) -> Callable[[Answer], Answer]:
     """Declares a task's method `(examples, given) -> sums` as one that the sites answer.
 
     Args:
@@ -34,7 +34,7 @@ def question(*splits: Split) -> Callable[[Answer], Answer]:
 def splits_of(task: Any, name: str) -> tuple[Split, ...]:
     """Returns the splits that the task declared for this question, or refuses it."""
     if not (splits := getattr(getattr(type(task), name, None), _SPLITS, None)):
-        raise BadQuestion(f"its task declares no question {name!a}")
+        raise BadQuery(f"its task declares no question {name!a}")
     return splits
 
 
@@ -47,8 +47,8 @@ def check_arguments(given: Sums, shapes: Mapping[str, str], sizes: Mapping[str, 
     """
     for name, value in given.items():
         if name not in shapes:
-            raise BadQuestion(f"its task takes no argument {name!a} here")
+            raise BadQuery(f"its task takes no argument {name!a} here")
         axes = zip(shapes[name], value.shape, strict=False)
         fits = value.ndim == len(shapes[name]) and all(sizes.get(a, n) == n for a, n in axes)
         if not (fits and value.isfinite().all()):
-            raise BadQuestion(f"the argument {name} has the wrong shape, or is not finite")
+            raise BadQuery(f"the argument {name} has the wrong shape, or is not finite")

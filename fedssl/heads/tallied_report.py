@@ -15,8 +15,8 @@ from fedssl.evaluation.features import Features
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.gate.gate import Gate
 from fedssl.heads.site import HeadSite
-from fedssl.heads.site_report import Scored, SiteReport, SiteRowResult
-from fedssl.heads.sums import Sums, added
+from fedssl.heads.site_report import HeadWithFeatures, SiteReport, SiteRowResult
+from fedssl.heads.sums import Sums, add_up
 from fedssl.heads.task import Task
 from fedssl.storage.site_table import ADMITTED, GAINS
 
@@ -30,31 +30,31 @@ class TalliedReport(SiteReport):
 
     def row(
         self,
-        shipped: Scored,
+        shipped: HeadWithFeatures,
         first: Features,
         frozen: Fitted | None,
         trained_alone: Callable[[], Features | None],
     ) -> SiteRowResult:
         alone, gate = cache(self._alone), self.site.gate
-        holding = cache(lambda features: self.catalogue.holding(features, [self.member]))
+        holding = cache(lambda features: self.catalogue.site_images(features, [self.client_index]))
         own = HeadSite(self.site.task, holding(first), may_use_share=True)
         labelled = own.places("train", self._settled)
         heads = {"federated": shipped, "own": shipped}
         if (fewest := own.task.groups_for_own_head) and (fitted := alone(shipped.features)):
-            has_enough = len(own.holding.groups[labelled].unique()) >= fewest
-            heads["own"] = Scored(*fitted[:2]) if has_enough else shipped
-        heads |= {"frozen": Scored(first, frozen)} if frozen else {}
-        if len(own.holding.splits["test"]) and (untouched := alone(first)):
-            heads["untouched"] = Scored(*untouched[:2])
+            has_enough = len(own.images.groups[labelled].unique()) >= fewest
+            heads["own"] = HeadWithFeatures(*fitted[:2]) if has_enough else shipped
+        heads |= {"frozen": HeadWithFeatures(first, frozen)} if frozen else {}
+        if len(own.images.splits["test"]) and (untouched := alone(first)):
+            heads["untouched"] = HeadWithFeatures(*untouched[:2])
             if features := trained_alone():
-                heads["alone"] = Scored(*(alone(features) or untouched)[:2])
+                heads["alone"] = HeadWithFeatures(*(alone(features) or untouched)[:2])
 
         def figures_on(places: Tensor, gate: Gate | None) -> Figures:
             site = cache(lambda features: HeadSite(own.task, holding(features), gate))
             sites = {kind: (site(each.features), each.fitted) for kind, each in heads.items()}
             return _figures(sites, self.terms, places)
 
-        test, admitted = own.holding.splits["test"], {}
+        test, admitted = own.images.splits["test"], {}
         if gate:
             test, places = gate.never_fitted(test), gate.admitted("test", self.terms, 0)
             found: Figures = {**figures_on(places, gate), "images": [len(places)]}
@@ -107,18 +107,18 @@ def _jackknifed(
     site: HeadSite, fitted: Fitted, shared: Fitted, terms: Sums, places: Tensor
 ) -> np.ndarray:
     """Returns a row on all images and one without each part: the headline, then each output's."""
-    task, groups = site.task, site.holding.groups[places].unique()
+    task, groups = site.task, site.images.groups[places].unique()
     chunks = list(site.chunks("test", terms))
 
     def tallies(own: Tensor) -> Iterator[Sums]:
         for chunk in chunks:
             part = chunk.where(torch.isin(chunk.images, places))
             part = part.where(torch.isin(part.groups, own))
-            yield task.held_out_tallies(part, fitted.deciding)
+            yield task.held_out_tallies(part, fitted.decision_tensors)
 
     count = min(len(groups), _MOST_PARTS)
-    parts = [added(tallies(groups[first::count])) for first in range(count)]
-    total, rows = added(parts), []
+    parts = [add_up(tallies(groups[first::count])) for first in range(count)]
+    total, rows = add_up(parts), []
     for part in [{}, *parts]:
         scores = task.scores({k: t - part.get(k, 0) for k, t in total.items()}, shared)
         name = task.headline or ""

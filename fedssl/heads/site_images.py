@@ -14,13 +14,13 @@ from fedssl.data.pixels import digests
 from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.evaluation.patches import Patches
 
-MOST_UNLABELLED = 10_000  # of one site
+MAX_UNLABELLED = 10_000  # of one site
 NO_SITE = -1
 _SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
-class Holding:
+class SiteImages:
     """An image is known by its place in `annotations` and `groups`, which other sites may share.
 
     Attributes:
@@ -67,15 +67,15 @@ class Catalogue:
     limit: float | None = None
     is_allowed: bool = True
 
-    def holding(self, features: Features, members: Sequence[int]) -> Holding:
+    def site_images(self, features: Features, members: Sequence[int]) -> SiteImages:
         """Returns what these clients hold together. `NO_SITE` stands for the images of none."""
         is_held = torch.from_numpy(np.isin(self._owners, members) & self.is_allowed)
         splits = {split: places[is_held[places]] for split, places in self._labelled.items()}
         pools = [self._unlabelled(m) for m in members if m != NO_SITE and self.is_allowed]
         splits["unlabelled"] = torch.cat([splits["train"][:0], *pools])
         splits["all"] = is_held.nonzero()[:, 0]
-        return Holding(
-            self.reader(features),
+        return SiteImages(
+            self.feature_reader(features),
             self._annotations,
             self._groups,
             splits,
@@ -88,11 +88,11 @@ class Catalogue:
             self.data.masks,
         )
 
-    def reader(self, features: Features) -> Callable[[Tensor], Tensor]:
+    def feature_reader(self, features: Features) -> Callable[[Tensor], Tensor]:
         """Returns a function from places to the features of the images there."""
         return partial(self._gathered, features.of)
 
-    def places(self, split: str, rows: Tensor) -> Tensor:
+    def indices(self, split: str, rows: Tensor) -> Tensor:
         """Returns the places of these rows of a split."""
         return rows + sum(len(getattr(self.data, s)) for s in _SPLITS[: _SPLITS.index(split)])
 
@@ -115,7 +115,7 @@ class Catalogue:
         """Returns the client's images in groups without a label, or evenly spaced ones of many."""
         own = torch.from_numpy(self.assignment.members[member])
         own = own[self._lacks_labels[own]]
-        return own[:: 1 + max(len(own) - 1, 0) // MOST_UNLABELLED]
+        return own[:: 1 + max(len(own) - 1, 0) // MAX_UNLABELLED]
 
     @cached_property
     def _lacks_labels(self) -> Tensor:
@@ -125,7 +125,7 @@ class Catalogue:
     def _labelled(self) -> dict[str, Tensor]:
         rows = {split: labelled_rows(self.data, split) for split in ("val", "test")}
         rows["train"] = labelled_rows(self.data, "train", self.visible, self.limit)
-        places = {split: self.places(split, own) for split, own in rows.items()}
+        places = {split: self.indices(split, own) for split, own in rows.items()}
         if self.data.has_good_class:  # a defect is never fitted, so it can always validate
             is_good = self._annotations[places["train"]] == 0
             places["val"] = torch.cat([places["val"], places["train"][~is_good]])
@@ -143,7 +143,7 @@ class Catalogue:
         parts = []
         for split in _SPLITS:
             images = getattr(self.data, split)
-            alone = -1 - self.places(split, torch.arange(len(images)))
+            alone = -1 - self.indices(split, torch.arange(len(images)))
             parts.append(alone if images.groups is None else torch.from_numpy(images.groups).long())
         return torch.cat(parts)
 

@@ -11,7 +11,7 @@ from fedssl.heads.sums import Sums
 from fedssl.heads.tasks import Classes
 
 
-class LeftOut(NamedTuple):
+class LeftOutPredictions(NamedTuple):
     """A row for each labelled image that the head was fitted on.
 
     Attributes:
@@ -19,15 +19,17 @@ class LeftOut(NamedTuple):
         logits: Those of the head that lacks its group.
     """
 
-    images: Tensor
+    indices: Tensor
     labels: Tensor
     logits: Tensor
 
-    def guesses(self, lean: Tensor) -> Tensor:
+    def predicted_classes(self, lean: Tensor) -> Tensor:
         return (self.logits + lean).argmax(dim=1)
 
 
-def left_out_of(sites: Sequence[HeadSite], terms: Sums, held_out: Sums) -> LeftOut | None:
+def left_out_predictions(
+    sites: Sequence[HeadSite], terms: Sums, held_out: Sums
+) -> LeftOutPredictions | None:
     """Returns None unless the head is one for classes, and had groups to leave out."""
     task = sites[0].task
     if not (isinstance(task, Classes) and held_out):
@@ -38,4 +40,4 @@ def left_out_of(sites: Sequence[HeadSite], terms: Sums, held_out: Sums) -> LeftO
             logits = task.left_out_logits(examples, held_out)
             found = examples.images, examples.truths.argmax(dim=1), logits
             parts.append([each[examples.truths.any(dim=1)] for each in found])
-    return LeftOut(*map(torch.cat, zip(*parts, strict=True)))
+    return LeftOutPredictions(*map(torch.cat, zip(*parts, strict=True)))
