@@ -72,6 +72,7 @@ class HeteroSSFL(Alone):
         for architecture in [sibling] if self.encoders is None else self.encoders:
             methods.append(other := copy.deepcopy(method))
             other.architecture, other.weights_file = architecture, None
+            other.encoder_code = None
             other.pretrained = method.pretrained and architecture.startswith("timm/")
         return methods
 

@@ -1,7 +1,7 @@
 """Commands as functions for a notebook. Each prints and writes as its command does.
 
 A keyword is a flag, and a dictionary stands for a group: `data={"source": "x"}` is
-`--data.source x`. A mistake raises `UsageError`.
+`--data.source x`. A mistake raises `UsageError`. `encoder` may also be a function or a module.
 """
 
 import csv
@@ -13,6 +13,7 @@ from typing import Any
 
 from fedssl.cli import commands
 from fedssl.errors import UsageError
+from fedssl.models.own_encoder import ModuleSource, supplying
 from fedssl.runtime.text import from_spreadsheet
 
 Place = str | PathLike[str]
@@ -29,9 +30,10 @@ def compare(*runs: Place, **flags: Any) -> list[Row]:
     return _rows(_run("compare", runs, flags).result)
 
 
-def evaluate(*runs: Place, **flags: Any) -> Row:
+def evaluate(*runs: Place, encoder: ModuleSource | None = None, **flags: Any) -> Row:
     """Runs `fedssl evaluate`, and returns the figures. For several runs, they are by run."""
-    return _run("evaluate", runs, flags).result
+    with supplying(encoder):
+        return _run("evaluate", runs, flags).result
 
 
 def sweep(file: Place, **flags: Any) -> list[Row]:
@@ -42,9 +44,12 @@ def sweep(file: Place, **flags: Any) -> list[Row]:
     return _run("sweep", [file], flags).result
 
 
-def predict(run: Place, images: Place, **flags: Any) -> list[Row]:
+def predict(
+    run: Place, images: Place, encoder: ModuleSource | None = None, **flags: Any
+) -> list[Row]:
     """Runs `fedssl predict` on a source of images, and returns the rows of the table it wrote."""
-    command = _run("predict", [run], {**flags, "data.source": images})
+    with supplying(encoder):
+        command = _run("predict", [run], {**flags, "data.source": images})
     with Path(command.out).expanduser().open(newline="", encoding="utf-8") as file:
         return _rows([from_spreadsheet(cell) for cell in row] for row in csv.reader(file))
 
@@ -55,7 +60,7 @@ def _run(name: str, paths: Sequence[Place], flags: Mapping[str, Any]) -> Any:
         raise UsageError(f"fedssl.{name} takes each path as an argument: put * before a list")
     places = [fspath(path) for path in paths]
     command, layers = commands.command(name).from_flags(places, list(_as_flags(flags)))
-    command.run(places, layers)
+    command.execute(places, layers)
     return command
 
 

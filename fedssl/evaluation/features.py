@@ -14,6 +14,7 @@ from fedssl.data import UNLABELLED, ImageData
 from fedssl.data.pixels import Pixels, digests, subset
 from fedssl.errors import Diverged, UsageError
 from fedssl.evaluation.fixed_views import KINDS, LONGEST_SIDE, fixed_views
+from fedssl.models import Encoder
 from fedssl.models.adapters.lora import merged
 from fedssl.models.export import describe
 from fedssl.models.sealed import load_sealed, save_sealed
@@ -139,7 +140,9 @@ class Features:
     def __init__(
         self, encoder: nn.Module, data: ImageData, ranks: Ranks | None = None, is_kept: bool = False
     ) -> None:
-        self.data, self.ranks, self.is_kept = data, ranks or Ranks(), is_kept
+        self.data, self.ranks = data, ranks or Ranks()
+        # The user's code may change its features while its weights stay the same.
+        self.is_kept = is_kept and type(encoder) is Encoder
         self.known: dict[str, tuple[Tensor, Tensor]] = {}
         self._views: dict[tuple[str, int], Tensor] = {}
         self.in_bf16 = suits_bf16(encoder)

@@ -48,7 +48,7 @@ def against_one_batch(
         "privacy, compression and faults act on each update": any(
             type(step) not in (WeightedMean, SecureSum) for step in steps
         ),
-        "the encoder has BatchNorm or dropout": not is_pure(method.encoder),
+        "the encoder has BatchNorm or dropout, or layers of your own": not is_pure(method.encoder),
         f"--method {type(method).__name__} has a step of its own": (
             overrides(method, Method, "loss", *_STEP_HOOKS) or len(method.crops) > 1
         ),

@@ -62,7 +62,7 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
         for flag, value in values.items()
         if is_for_sites(flag) and not is_stand_in(value)
     }
-    sources = code.sources_of(config.classes.values())
+    sources = code.sources_of(config.code_for_sites())
     has_classifier = values["classifier.enabled"] and (
         values["classifier.epsilon"] or not config.is_changed("privacy")
     )

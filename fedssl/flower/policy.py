@@ -14,6 +14,7 @@ from fedssl.flower.terms import Terms, is_for_sites
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Range
 from fedssl.options.sections import filled
+from fedssl.options.user_code import is_import_path
 from fedssl.run.roles import ROLES
 from fedssl.runtime.text import printable
 from fedssl.version import __version__
@@ -122,6 +123,8 @@ class Policy:
         for flag, entry in needing_approval(flags).items():
             if entry in self.approved or not is_for_sites(flag):
                 continue
+            if flag == "encoder" and is_import_path(flags[flag]):
+                continue  # it names code, which is judged with the classes
             if flag == "encoder":
                 yield (
                     "the run's --encoder is no architecture that the site knows by name: give one "
@@ -139,12 +142,13 @@ class Policy:
                 "the run brings a bundle of code that is not approved; read it with review.sh, and "
                 f'add "{terms.bundle_hash}" to approved'
             )
-        for role in sorted(ROLES.keys() & terms.flags.keys()):
+        encoder = ["encoder"] if is_import_path(terms.flags.get("encoder", "")) else []
+        for role in [*sorted(ROLES.keys() & terms.flags.keys()), *encoder]:
             module = (name := terms.flags[role]).rpartition(".")[0].replace(".", "/")
             is_bundled = {f"{module}.py", f"{module}/__init__.py"} & terms.bundle.keys()
             if "." in name and not is_bundled and name not in self.approved:
                 yield (
-                    f"the run names the class {name} as --{role}; adding it to approved would "
+                    f"the run names the code {name} as --{role}; adding it to approved would "
                     "allow that"
                 )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -16,18 +16,23 @@ from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
 from fedssl.methods.trained_defaults import with_trained_defaults
-from fedssl.models import mlp
+from fedssl.models import Encoder, mlp
 from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import EncoderNorm, check_size
+from fedssl.models.export import note_inputs
 from fedssl.models.freezing import freeze, hold_statistics
 from fedssl.models.heads import CohortVerification, HeadNorm, MomentVerification
 from fedssl.models.origin import Origin
-from fedssl.models.published import hub_name
+from fedssl.models.own_encoder import ModuleSource
 from fedssl.options.limits import Count, NonNegative, Positive, Range
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.seeding import seeded
 
 UserVectors = Literal["moments", "clusters", "learned", "cohort"]
+if TYPE_CHECKING:
+    EncoderChoice = ModuleSource
+else:  # the parser of flags would import whatever a value of a wider type names
+    EncoderChoice = str
 
 _MAX_WIDTH = 65_536
 _MOST_ENLARGEMENT = 2
@@ -40,10 +45,13 @@ class Method(Trainable):
         encoder: The architecture: resnet18, resnet34, resnet50, sprint_cnn, sprint_two_layers,
             student_cnn, medium_cnn, small_cnn, tiny_cnn, cct, tiny_vit or timm/NAME. Or what to
             start from: a run folder, a weights file, or a hub's model such as
-            timm/resnet18.a1_in1k. That makes the other defaults gentler.
+            timm/resnet18.a1_in1k. That makes the other defaults gentler. Or a function of yours
+            that returns any nn.Module, as my_module.make. In Python, give the function or a module.
         pretrained: Whether a timm encoder starts from its published weights, which it downloads.
-            It does by default if the name has the tag of some weights.
-        encoder_weights: A file with the weights of that timm encoder, in place of a download.
+            It does by default if the name has the tag of some weights. For a module of yours, it
+            says that the module comes trained.
+        encoder_weights: A file with the weights of that timm encoder, in place of a download. For a
+            module of yours, a run or a state dict to start from.
         encoder_blocks: Keeps only so many of a ViT's first blocks. Its features are then the class
             token and the mean of the patches. A list, such as [8, 12], joins those of each block.
         norm: The normalisation layers of a ResNet or CNN. Other encoders keep their own.
@@ -102,7 +110,7 @@ class Method(Trainable):
     def __init__(
         self,
         *,
-        encoder: str = "resnet18",
+        encoder: EncoderChoice = "resnet18",
         pretrained: bool = False,
         encoder_weights: str | None = None,
         encoder_blocks: int | list[int] | None = None,
@@ -122,10 +130,13 @@ class Method(Trainable):
     ) -> None:
         super().__init__(**kwargs)
         self._refuse_unused_objective()
-        self.architecture, self.pretrained = hub_name(str(encoder)), pretrained
-        self.weights_file = encoder_weights and str(encoder_weights)
-        self.encoder_blocks = encoder_blocks
-        self.origin.check()
+        origin = Origin.of(encoder, pretrained, encoder_weights, encoder_blocks)
+        origin.check()
+        self.architecture, self.pretrained = origin.name, pretrained
+        self.weights_file, self.encoder_blocks = origin.weights, encoder_blocks
+        self.encoder_code = origin.given_code
+        if origin.given_code:
+            self.made_with["encoder"] = origin.name
         self.norm, self.hidden_dim = norm, hidden_dim
         self.adapter, self.frozen_statistics = adapter or Full(), frozen_statistics
         self.user_verification = user_verification
@@ -239,12 +250,15 @@ class Method(Trainable):
             if not hasattr(self, "encoder"):
                 self.build(spec)
                 self._adapt()  # a subclass may have put in an encoder of its own
+                if type(self.encoder) is not Encoder:
+                    note_inputs(self.encoder, spec.image_size, spec.channels, spec.reading)
             elif spec != self.spec:
                 self._take_other_data(spec)
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.architecture, self.pretrained, self.weights_file, self.encoder_blocks)
+        start = self.pretrained, self.weights_file, self.encoder_blocks
+        return Origin(self.architecture, *start, self.encoder_code)
 
     @property
     def meets_cohort(self) -> bool:

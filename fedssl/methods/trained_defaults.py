@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from fedssl.models import published
@@ -26,9 +27,10 @@ def with_trained_defaults(constructor: Constructor) -> Constructor:
 
 
 def _suited_to(given: dict[str, Any]) -> dict[str, Any]:
-    name = published.hub_name(str(given.get("encoder", "resnet18")))
-    pretrained = given.get("pretrained", published.names_weights(name))
-    if not (origin := Origin(name, pretrained, given.get("encoder_weights"))).is_trained:
+    origin = Origin.of(given.get("encoder", "resnet18"), weights=given.get("encoder_weights"))
+    pretrained = given.get("pretrained", published.names_weights(origin.name))
+    origin = replace(origin, pretrained=pretrained)
+    if not origin.is_trained:
         return {}
     origin.check()
     suited: dict[str, Any] = {"pretrained": pretrained, "frozen_statistics": True, "head_warmup": 1}

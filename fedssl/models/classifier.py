@@ -12,9 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError
-from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import Encoder
-from fedssl.models.export import CLASSIFIER_VERSION, blank_encoder, describe, read_metadata
+from fedssl.models.export import (
+    CLASSIFIER_VERSION,
+    describe,
+    read_metadata,
+    restore_encoder,
+    stored_weights,
+)
+from fedssl.models.own_encoder import ModuleSource, supplying
 from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.runtime.files import CLASSIFIER_FILE
 from fedssl.runtime.text import listed
@@ -40,6 +46,10 @@ class Prediction(NamedTuple):
     choices: Tensor
     unfamiliar: Tensor
     distance: Tensor
+
+
+# What stands before the names of the encoder's tensors in a classifier's file.
+_ENCODER = "encoder."
 
 
 class Classifier(nn.Module):
@@ -171,7 +181,9 @@ def attention_pool(logits: Tensor, sharpness: Tensor, members: Tensor) -> tuple[
 
 def save_classifier(classifier: Classifier, path: Path) -> None:
     metadata = describe(classifier.encoder) | classifier.metadata
-    save_sealed(merged(classifier.state_dict()), path, metadata, CLASSIFIER_VERSION)
+    head = {n: t for n, t in classifier.state_dict().items() if not n.startswith(_ENCODER)}
+    encoder = {_ENCODER + n: t for n, t in stored_weights(classifier.encoder).items()}
+    save_sealed(head | encoder, path, metadata, CLASSIFIER_VERSION)
 
 
 def save_own_head(head: Mapping[str, Tensor], shared: Tensor, folder: Path, site: str) -> None:
@@ -181,11 +193,14 @@ def save_own_head(head: Mapping[str, Tensor], shared: Tensor, folder: Path, site
     save_sealed(own | {"shared": shared.float()}, path)
 
 
-def load_classifier(path: str | PathLike[str], site: str | None = None) -> Classifier:
+def load_classifier(
+    path: str | PathLike[str], site: str | None = None, encoder: ModuleSource | None = None
+) -> Classifier:
     """The classifier in that file or run folder, on the CPU and in eval mode.
 
     Args:
         site: The name of a site whose own head it should have.
+        encoder: For a run with an encoder of your own, the function that makes the module.
     """
     path = Path(path).expanduser()
     if path.is_dir() and not (path := path / CLASSIFIER_FILE).exists():
@@ -196,11 +211,15 @@ def load_classifier(path: str | PathLike[str], site: str | None = None) -> Class
     metadata = read_metadata(path, CLASSIFIER_FILE)
     if "classes" not in metadata:
         raise UsageError(f"{path} is no classifier: give a run's folder, or its {CLASSIFIER_FILE}")
-    encoder, tensors = blank_encoder(path, metadata), load_sealed(path)
+    tensors = load_sealed(path)
+    of_encoder = [name for name in tensors if name.startswith(_ENCODER)]
+    weights = {name.removeprefix(_ENCODER): tensors.pop(name) for name in of_encoder}
+    with supplying(encoder):
+        restored = restore_encoder(path, metadata, weights)
     if site is not None:
         tensors |= _own_head(path.parent, site, tensors["bias"])
     names = json.loads(metadata["classes"]), json.loads(metadata.get("numbers", "[]"))
-    classifier = _class_for(path, json.loads(metadata.get("kind", '""')))(encoder, tensors, *names)
+    classifier = _class_for(path, json.loads(metadata.get("kind", '""')))(restored, tensors, *names)
     classifier.load_state_dict(classifier.state_dict() | tensors)
     return classifier.eval()
 

@@ -87,7 +87,8 @@ def check_architecture(architecture: str, pretrained: bool = False, flag: str = 
             f"--encoder {architecture} is no run or file, and of the hub's models only timm/NAME "
             f"and {', '.join(published.IN_TIMM)} can be read: give one of those"
         )
-    check_choice(flag, architecture, [*ARCHITECTURES, "timm/NAME"])
+    own = ["module.function"] if flag == "encoder" else []
+    check_choice(flag, architecture, [*ARCHITECTURES, "timm/NAME", *own])
     if pretrained:
         raise UsageError(f"--pretrained has no weights for {architecture}: use --encoder timm/NAME")
 
@@ -150,14 +151,18 @@ class Encoder(nn.Module):
         pretrained: bool = False,
         channels: int = 3,
         weights: dict[str, Tensor] | None = None,
+        backbone: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.channels = channels
         self.reading: Mapping[str, Any] = {}
         self.architecture, self.norm, self.image_size = architecture, norm, image_size
-        check_architecture(architecture, pretrained)
+        if backbone is None:
+            check_architecture(architecture, pretrained)
         self.is_cut, self.joined_blocks = False, timm_models.joined_blocks(architecture)
-        if architecture in ARCHITECTURES:
+        if backbone is not None:
+            self.backbone = backbone
+        elif architecture in ARCHITECTURES:
             self.backbone, self.feature_dim = ARCHITECTURES[architecture](norm, image_size)
             if channels != 3:
                 _redraw_first_layer(self.backbone, channels)
@@ -173,7 +178,8 @@ class Encoder(nn.Module):
         mean, std = mean or (0.5, 0.5, 0.5), std or (0.25, 0.25, 0.25)
         if len(mean) != channels:
             mean, std = [fmean(mean)] * channels, [fmean(std)] * channels
-        speed_up_small_maps(self.backbone.to(memory_format=torch.channels_last))
+        if backbone is None:
+            speed_up_small_maps(self.backbone.to(memory_format=torch.channels_last))
         # Constants, because statistics of the data would have to be pooled across clients.
         self.scaling = {"mean": list(mean), "std": list(std)}
         for name, values in self.scaling.items():
@@ -205,6 +211,11 @@ class Encoder(nn.Module):
         if isinstance(self.backbone, vit.TinyViT):
             return self.backbone.tokens(images, patches)
         return timm_models.tokens(self.backbone, images, patches)
+
+    def untrained(self) -> "Encoder":
+        """Returns the same architecture, with weights drawn from torch's generator."""
+        layout = self.architecture, self.norm, self.image_size
+        return Encoder(*layout, self.scaling["mean"], self.scaling["std"], channels=self.channels)
 
     def side_near(self, side: int) -> int:
         """The side nearest to this one that a view may have. Some encoders take only their own."""

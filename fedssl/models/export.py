@@ -1,9 +1,10 @@
 """An encoder as one safetensors file that describes itself."""
 
 import json
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,29 +14,58 @@ from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
+from fedssl.models.own_encoder import ModuleSource, OwnEncoder, supplied_code, supplying
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
 from fedssl.models.sprint import WhitenedConv2d
+from fedssl.options.user_code import is_import_path
 from fedssl.runtime.files import ENCODER_FILE, check_format
 
 # The first had only the weight and the bias of its head, and the second no shift.
 CLASSIFIER_VERSION = 3
 
 
+# The architecture that a file names if it holds a module of the user's.
+_CUSTOM = "custom"
+# The attribute in which a module that is no `Encoder` keeps the description of its inputs.
+_INPUTS = "_fedssl_inputs"
+
+
 def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:
-    """Write the weights, with the architecture and the input scaling as metadata."""
-    save_sealed(merged(encoder.state_dict()), Path(path), describe(encoder))
+    """Writes the weights, with the architecture and the input scaling as metadata."""
+    save_sealed(stored_weights(encoder), Path(path), describe(encoder))
+
+
+def stored_weights(encoder: nn.Module) -> dict[str, Tensor]:
+    """Returns the tensors as a file holds them. Those of a user's module keep its own names."""
+    return merged((encoder.backbone if isinstance(encoder, OwnEncoder) else encoder).state_dict())
 
 
 def describe(encoder: nn.Module) -> dict[str, str]:
+    """Returns the metadata that `restore_encoder` needs beside the weights."""
+    if isinstance(encoder, OwnEncoder):
+        inputs = _describe_inputs(encoder.image_size, encoder.channels, encoder.reading)
+        return {"architecture": _CUSTOM, "code": encoder.code.name, **inputs}
     if type(encoder) is not Encoder:
-        return {"architecture": "custom"}
+        return {"architecture": _CUSTOM, **vars(encoder).get(_INPUTS, {})}
     plain = {name: str(getattr(encoder, name)) for name in ("architecture", "norm", "image_size")}
     nested = {**encoder.scaling, "reading": encoder.reading}
     return plain | {name: json.dumps(value) for name, value in nested.items() if value}
 
 
+def note_inputs(
+    module: nn.Module, image_size: int, channels: int, reading: Mapping[str, Any]
+) -> None:
+    """Records what a module that a method built for itself is fed, so that its file can say so."""
+    vars(module)[_INPUTS] = _describe_inputs(image_size, channels, reading)
+
+
+def _describe_inputs(image_size: int, channels: int, reading: Mapping[str, Any]) -> dict[str, str]:
+    inputs = {"image_size": image_size, "channels": channels, "reading": dict(reading)}
+    return {name: json.dumps(value) for name, value in inputs.items()}
+
+
 def is_described(path: Path) -> bool:
-    return path.exists() and read_metadata(path, ENCODER_FILE).get("architecture") != "custom"
+    return path.exists() and read_metadata(path, ENCODER_FILE).get("architecture") != _CUSTOM
 
 
 def is_exported(encoder: str) -> bool:
@@ -48,6 +78,9 @@ def is_exported(encoder: str) -> bool:
 def encoder_from(path: str, image_size: int, channels: int = 3) -> Encoder:
     """An exported encoder, to train on at this size and with this many bands."""
     stored = load_encoder(path)
+    if isinstance(stored, OwnEncoder):
+        encoder: Encoder = OwnEncoder(stored.code, stored.backbone, image_size, channels)
+        return encoder.train()
     mean, std = stored.scaling.values()
     encoder = Encoder(stored.architecture, stored.norm, image_size, mean, std, channels=channels)
     if channels != stored.channels:
@@ -75,19 +108,26 @@ def _widened(weight: Tensor, channels: int) -> Tensor:
     return result
 
 
-def load_encoder(path: str | PathLike[str]) -> Encoder:
-    """The encoder in an exported file or a run folder, on the CPU and in eval mode.
+def load_encoder(path: str | PathLike[str], encoder: ModuleSource | None = None) -> Encoder:
+    """Returns the encoder in a run folder or an encoder's file, on the CPU and in eval mode.
 
     It maps float images in 0..1, N x C x H x W, to N x D features.
+
+    Args:
+        path: The run folder or the file.
+        encoder: For a run with an encoder of your own, the function that makes the module, or a
+            module to copy. The trained module is then the result's `backbone`.
+
+    Example:
+        >>> features = fedssl.load_encoder("runs/mine")(torch.rand(8, 3, 32, 32))
     """
     path = Path(path).expanduser()
     path = path / ENCODER_FILE if path.is_dir() else path
     metadata = read_metadata(path, ENCODER_FILE)
     if "architecture" not in metadata or "classes" in metadata:
         raise UsageError(f"{path} is no encoder of a run: give a run's {ENCODER_FILE}")
-    encoder = blank_encoder(path, metadata)
-    encoder.load_state_dict(load_sealed(path))
-    return encoder.eval()
+    with supplying(encoder):
+        return restore_encoder(path, metadata, load_sealed(path))
 
 
 def read_metadata(path: Path, wanted: str) -> dict[str, str]:
@@ -101,16 +141,37 @@ def read_metadata(path: Path, wanted: str) -> dict[str, str]:
     return metadata
 
 
-def blank_encoder(path: Path, metadata: dict[str, str]) -> Encoder:
-    """The one that `describe` described, without its weights."""
-    if metadata["architecture"] == "custom":
+def restore_encoder(path: Path, metadata: dict[str, str], weights: dict[str, Tensor]) -> Encoder:
+    """Returns the encoder that `describe` and `stored_weights` wrote to that file, in eval mode."""
+    with torch.random.fork_rng(devices=[]):
+        if metadata["architecture"] == _CUSTOM:
+            encoder = _restore_own_encoder(path, metadata, weights)
+        else:
+            norm, size = cast(EncoderNorm, metadata["norm"]), int(metadata["image_size"])
+            mean, std = json.loads(metadata["mean"]), json.loads(metadata["std"])
+            encoder = Encoder(metadata["architecture"], norm, size, mean, std, channels=len(mean))
+            encoder.load_state_dict(weights)
+    encoder.reading = json.loads(metadata.get("reading", "{}"))
+    return encoder.eval()
+
+
+def _restore_own_encoder(
+    path: Path, metadata: dict[str, str], weights: dict[str, Tensor]
+) -> Encoder:
+    if "image_size" not in metadata:
         raise UsageError(
-            f"{path} holds a method's own encoder: build that module, and give its "
+            f"{path} holds only the weights of a module: build that module, and give its "
             "load_state_dict the result of safetensors.torch.load_file"
         )
-    norm, size = cast(EncoderNorm, metadata["norm"]), int(metadata["image_size"])
-    mean, std = json.loads(metadata["mean"]), json.loads(metadata["std"])
-    with torch.random.fork_rng(devices=[]):
-        encoder = Encoder(metadata["architecture"], norm, size, mean, std, channels=len(mean))
-    encoder.reading = json.loads(metadata.get("reading", "{}"))
+    if (code := supplied_code()) is None:
+        name = metadata.get("code", "")
+        name = name if is_import_path(name) else "my_module.make"
+        raise UsageError(
+            f"{path} holds an encoder of your own, and a file never imports code: give "
+            f"--encoder {name} (in Python, encoder=), or to train from it, --encoder {name} "
+            "--encoder_weights RUN"
+        )
+    size, channels = int(metadata["image_size"]), int(metadata["channels"])
+    encoder = OwnEncoder(code, code.untrained_module().cpu(), size, channels)
+    encoder.take_weights(weights, path)
     return encoder

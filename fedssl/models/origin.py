@@ -1,38 +1,80 @@
 """Where an encoder's architecture and first weights come from."""
 
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
+from typing import Self
 
 from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.encoders import Encoder, EncoderNorm, check_architecture
 from fedssl.models.export import encoder_from, is_exported, load_encoder
+from fedssl.models.own_encoder import EncoderCode, ModuleSource, OwnEncoder
+from fedssl.options.user_code import is_import_path
+from fedssl.runtime.files import ENCODER_FILE
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What `--encoder`, `--pretrained`, `--encoder_weights` and `--encoder_blocks` say together."""
+    """What `--encoder`, `--pretrained`, `--encoder_weights` and `--encoder_blocks` say together.
+
+    Attributes:
+        name: An architecture, a hub's model, a run or file, or the name of the user's code.
+        pretrained: Whether it starts from published weights, or the user's module comes trained.
+        weights: A file with the weights to start from.
+        blocks: The blocks of a ViT that are kept or joined.
+        given_code: The user's code, if it was given as an object and not by its import path.
+    """
 
     name: str
     pretrained: bool = False
     weights: str | None = None
     blocks: int | list[int] | None = None
+    given_code: EncoderCode | None = None
+
+    @classmethod
+    def of(
+        cls,
+        encoder: ModuleSource | PathLike[str],
+        pretrained: bool = False,
+        weights: str | PathLike[str] | None = None,
+        blocks: int | list[int] | None = None,
+    ) -> Self:
+        """Returns the origin that a method's arguments describe."""
+        file = str(weights) if weights else None
+        if isinstance(encoder, str | PathLike):
+            return cls(published.hub_name(str(encoder)), pretrained, file, blocks)
+        code = EncoderCode.of(encoder)
+        return cls(code.name, pretrained, file, blocks, code)
+
+    @property
+    def code(self) -> EncoderCode | None:
+        """The user's code, if that makes the encoder. A path to it is imported here."""
+        if self.given_code is None and self.is_own:
+            return EncoderCode.of(self.name)
+        return self.given_code
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the user's code makes the encoder."""
+        return bool(self.given_code) or (is_import_path(self.name) and not is_exported(self.name))
 
     def check(self) -> None:
+        """Refuses options that do not go together, and code that cannot be imported."""
         listed = [self.blocks] if isinstance(self.blocks, int) else self.blocks
         if listed is not None and (min(listed, default=0) < 1 or listed != sorted(set(listed))):
             raise UsageError(
                 f"--encoder_blocks must be at least 1, or a rising list such as [8, 12], not "
                 f"{self.blocks}"
             )
-        if self.weights and not self._alias.startswith(timm_models.PREFIX):
+        if self.weights and not (self.is_own or self._alias.startswith(timm_models.PREFIX)):
             raise UsageError(
                 f"--encoder_weights fills a model of timm, which {self.name} is not: use "
                 "--encoder timm/NAME, or give the file as --encoder"
             )
         if self.blocks and not self._whole.startswith(timm_models.PREFIX):
             raise UsageError(f"--encoder_blocks is for a ViT of timm, not {self.name}: drop it")
-        if not is_exported(self.name):
+        if self.code is None and not is_exported(self.name):
             check_architecture(self._alias, self.pretrained)
 
     @property
@@ -54,6 +96,8 @@ class Origin:
         """The size that it was trained at, if it was."""
         if self.is_ours:
             return load_encoder(self.name).image_size
+        if self.is_own:
+            return None
         if (file := self._file) and (size := published.described(file).image_size):
             return size
         return timm_models.trained_size(self.architecture) if self.is_trained else None
@@ -61,12 +105,22 @@ class Origin:
     def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
         if self.is_ours:
             return encoder_from(self.name, image_size, channels)
+        if code := self.code:
+            return self._own_encoder(code, image_size, channels)
         config = published.described(file) if (file := self._file) else published.Described()
         if not file and self.pretrained and self.name in published.IN_TIMM:  # timm gets the others
             file = published.download(self.name)
         weights = published.read_weights(file, image_size) if file else None
         (mean, std), name = config.scaling, self.architecture
         return Encoder(name, norm, image_size, mean, std, self.is_trained, channels, weights)
+
+    def _own_encoder(self, code: EncoderCode, image_size: int, channels: int) -> OwnEncoder:
+        encoder = OwnEncoder(code, code.module(), image_size, channels)
+        if self.weights:
+            path = Path(self.weights).expanduser()
+            path = path / ENCODER_FILE if path.is_dir() else path
+            encoder.take_weights(published.read_tensors(path), path)
+        return encoder
 
     @property
     def _whole(self) -> str:

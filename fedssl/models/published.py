@@ -3,7 +3,8 @@
 import functools
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,14 +69,27 @@ def weights_file(given: str) -> Path | None:
     return path if path.suffix in SUFFIXES[1:] else None
 
 
-def read_weights(path: Path, image_size: int | None = None) -> Tensors:
-    """Under timm's names. A file that would run code is refused."""
-    try:
+def read_tensors(path: Path) -> Tensors:
+    """Returns the state dict in a file of safetensors or torch.save. None of it runs as code."""
+    with _refusing_unreadable(path):
         is_pickle = path.suffix in SUFFIXES[1:]
         stored: Any = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
         stored = next((stored[key] for key in _WRAPPERS if key in stored), stored)
-        weights = {name.removeprefix("module."): t.clone() for name, t in stored.items()}
+        return {name: tensor.clone() for name, tensor in stored.items()}
+
+
+def read_weights(path: Path, image_size: int | None = None) -> Tensors:
+    """Returns the weights in a file under timm's names, whichever library's layout it has."""
+    # DistributedDataParallel puts this prefix before every name.
+    weights = {name.removeprefix("module."): t for name, t in read_tensors(path).items()}
+    with _refusing_unreadable(path):
         return dinov2_files.as_timm(weights, image_size)
+
+
+@contextmanager
+def _refusing_unreadable(path: Path) -> Iterator[None]:
+    try:
+        yield
     # A damaged pickle can raise nearly anything.
     except Exception as error:
         reason = getattr(error, "strerror", None) or type(error).__name__

@@ -136,8 +136,14 @@ class Config:
                 lines.append(f"Dropped --{flag} {text}, which was for {old}: {values[role]} {now}.")
         return lines
 
-    def chosen_classes(self) -> list[type]:
-        return [*self.classes.values(), *(part.cls for part, _, _ in self._callback_settings())]
+    def code_for_sites(self) -> list[type | str]:
+        """Returns the classes, and the import paths of the functions, that clients train with."""
+        encoder = self.values().get("encoder") or ""
+        return [*self.classes.values(), *([encoder] if Origin(encoder).is_own else [])]
+
+    def chosen_code(self) -> list[type | str]:
+        """Returns `code_for_sites` and the classes of the callbacks."""
+        return [*self.code_for_sites(), *(part.cls for part, _, _ in self._callback_settings())]
 
     def arguments(self, name: str) -> dict[str, Any]:
         """What `make` would give the group's class."""

@@ -122,7 +122,7 @@ def _adapting(method: Method, config: Config) -> str:
         sizes = [(w.numel(), w.numel() * w.requires_grad) for w in method.encoder.parameters()]
         every, trained = map(sum, zip(*sizes, strict=True))
         part = f"{trained:,} of the encoder's {every:,} values"
-    start = "trained" if method.origin.is_trained else "random"
+    start = "trained" if method.origin.is_trained else "first" if method.origin.is_own else "random"
     if not method.adapter.trains:
         return f"The encoder keeps its {start} weights, and only the classifier's head is fitted."
     held = f", after {method.head_warmup} round(s) of the heads alone" * bool(method.head_warmup)

@@ -18,9 +18,7 @@ from fedssl.storage import RunRecord
 def untrained_like(encoder: Encoder, seed: int) -> Encoder:
     """The same architecture, with the weights that a new run of this seed starts from."""
     with seeded(seed, "weights"):
-        described = encoder.architecture, encoder.norm, encoder.image_size
-        scaling = encoder.scaling["mean"], encoder.scaling["std"]
-        return Encoder(*described, *scaling, channels=encoder.channels).eval()
+        return encoder.untrained().eval()
 
 
 def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[int], Encoder]]:

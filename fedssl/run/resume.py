@@ -7,6 +7,7 @@ from typing import Any
 from fedssl.errors import UsageError
 from fedssl.federation import Average, Federated, Pooled
 from fedssl.methods import Method
+from fedssl.options.declaring import is_stand_in
 from fedssl.run.config import Config
 from fedssl.storage import RunFolder
 from fedssl.storage.migrations import (
@@ -49,6 +50,8 @@ def check_resumable(
     free = config.changeable()
     if not after.get("method.user_verification"):
         free |= {"method.user_vectors", "method.user_temperature"}
+    if is_stand_in(before.get("encoder")):
+        free.add("encoder")  # a flag may name the code that a script gave as an object
     if is_same_data:
         free.add("data.fit")  # which does nothing to square images
     for flag, value in same_as_auto(method, algorithm).items():

@@ -1,10 +1,7 @@
 """From the name of a class to the class. There is no registry to edit."""
 
-import importlib
 import inspect
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
 import lightning.pytorch.callbacks
@@ -17,6 +14,7 @@ from fedssl.heads.task import Task
 from fedssl.models import adapters
 from fedssl.options.declaring import refuse_stand_in
 from fedssl.options.sections import section
+from fedssl.options.user_code import import_named
 
 
 @dataclass(frozen=True)
@@ -74,16 +72,7 @@ class Role:
         return [flag for flag in before if flag not in kept]
 
     def _import(self, path: str) -> type:
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        module, _, name = path.rpartition(".")
-        try:
-            cls = getattr(importlib.import_module(module), name)
-        except Exception as error:
-            raise UsageError(
-                f"--{self.flag} {path} cannot be imported ({type(error).__name__}: {error}): "
-                "give module.Class, with the module in the working folder"
-            ) from error
+        cls = import_named(self.flag, path)
         if not self._fits(cls):
             raise UsageError(f"--{self.flag} {path} must be a subclass of {self.base.__name__}")
         return cls

@@ -160,7 +160,7 @@ class Run:
                 callbacks += [] if _has_bar(callbacks) else [RoundBar(logger)]
                 callbacks.append(Recorder(logger, folder.metrics))
                 facts |= {"wandb_mode": self.workspace.wandb_mode, **provenance(self.config)}
-                classes = [*self.config.chosen_classes(), *map(type, [self.model, *self.callbacks])]
+                classes = [*self.config.chosen_code(), *map(type, [self.model, *self.callbacks])]
                 facts |= code.keep_code(folder, code.sources_of(classes), done or 0)
             stop_time = self.started + options.stop_seconds
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)

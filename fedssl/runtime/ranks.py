@@ -39,6 +39,13 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def of_first(self, value: Value) -> Value:
+        """Returns the value that the first rank gave."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
     def maximum(self, *numbers: int) -> list[int]:
         if self.size == 1:
             return list(numbers)

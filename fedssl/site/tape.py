@@ -93,10 +93,15 @@ def _is_same(before: object, now: object) -> bool:
     return before == now
 
 
+_KNOWN_LIBRARIES = "torch", "torchvision", "timm", "fedssl"
+
+
 def is_pure(encoder: nn.Module) -> bool:
     """Whether in training each image's features follow from that image and the weights alone."""
 
     def is_impure(layer: nn.Module) -> bool:
+        if type(layer).__module__.partition(".")[0] not in _KNOWN_LIBRARIES:
+            return True  # its forward may draw random numbers, or mix the images
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             return layer.training
         chances = (getattr(layer, name, 0) for name in ("p", "drop_prob", "prob", "dropout"))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedssl.options.user_code import import_named
 from fedssl.runtime.text import listed
 from fedssl.storage.folder import RunFolder
 from fedssl.storage.record import RunRecord
@@ -16,10 +17,15 @@ from fedssl.storage.record import RunRecord
 Sources = dict[str, bytes]
 
 
-def sources_of(classes: Iterable[type]) -> Sources:
-    """The files that define these classes and their ancestors, and the files beside them that
-    those import, each under its path from the folder that it is imported from."""
-    modules = {sys.modules.get(base.__module__) for cls in classes for base in inspect.getmro(cls)}
+def sources_of(code: Iterable[type | str]) -> Sources:
+    """Returns the user's files that define this code, and the files beside them that those import.
+
+    Each is under its path from the folder that it is imported from.
+
+    Args:
+        code: Classes, whose ancestors count too, and the import paths of functions.
+    """
+    modules = {sys.modules.get(name) for each in code for name in _module_names(each)}
     waiting = []
     for module in modules:
         file = Path(getattr(module, "__file__", None) or "")
@@ -34,6 +40,13 @@ def sources_of(classes: Iterable[type]) -> Sources:
             sources[name] = file.read_bytes()
             waiting += [(root, other) for other in _imported(sources[name], file, root)]
     return dict(sorted(sources.items()))
+
+
+def _module_names(code: type | str) -> list[str]:
+    if isinstance(code, type):
+        return [base.__module__ for base in inspect.getmro(code)]
+    import_named("encoder", code, "module.function")
+    return [code.rpartition(".")[0]]
 
 
 def _hashes(sources: Sources) -> dict[str, str]:

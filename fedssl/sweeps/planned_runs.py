@@ -67,7 +67,7 @@ class PlannedRun:
         """The user's files that are not as they were for the folder's run."""
         if not RunFolder(folder).summary.exists():
             return []
-        sources = code.sources_of(self.config.chosen_classes())
+        sources = code.sources_of(self.config.chosen_code())
         return code.changed_since(RunRecord(folder).summary, sources)
 
     def claim(self, folder: Path) -> None:

@@ -72,7 +72,7 @@ def test_a_class_that_is_installed_at_the_site_needs_approval_too():
     Path("installed.py").write_text(_OWN_CLASS)
     terms = terms_of()
     terms = replace(terms, flags=terms.flags | {"algorithm": "installed.Mine"})
-    assert "names the class installed.Mine" in refusal(terms)
+    assert "names the code installed.Mine" in refusal(terms)
     assert not Path("ran").exists()
     assert not refusal(terms, approved=["installed.Mine"])
 

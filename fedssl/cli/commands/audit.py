@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 
 from fedssl.callbacks.classifiers import can_classify
-from fedssl.cli.commands.base import Command, write
-from fedssl.cli.commands.inputs import Trained, as_trained, labelled_features, partitioned, placed
+from fedssl.cli.commands.base import write
+from fedssl.cli.commands.inputs import (
+    ModelCommand,
+    Trained,
+    as_trained,
+    labelled_features,
+    partitioned,
+    placed,
+)
 from fedssl.data import ImageData, ImageSet, pixels
 from fedssl.data.leaks import CopiesInTraining
 from fedssl.errors import UsageError
@@ -43,7 +50,7 @@ class Pairs:
 
 
 @dataclass
-class Audit(Command):
+class Audit(ModelCommand):
     """Find duplicates between test and training images, and across clients.
 
     Args:

@@ -26,6 +26,10 @@ class Command:
     def run(self, paths: list[str], layers: list[Layer]) -> int | None:
         raise NotImplementedError
 
+    def execute(self, paths: list[str], layers: list[Layer]) -> int:
+        """Runs the command, and returns its exit status."""
+        return self.run(paths, layers) or 0
+
     @classmethod
     def main(cls, arguments: Sequence[str]) -> int:
         paths, flags = split_paths(arguments)
@@ -37,7 +41,7 @@ class Command:
             print("\n\n".join(filter(None, [cls._usage(), purpose, own, *more])))
             return 0
         command, layers = cls.from_flags(paths, flags)
-        return command.run(paths, layers) or 0
+        return command.execute(paths, layers)
 
     @classmethod
     def from_flags(cls, paths: Sequence[str], flags: Sequence[str]) -> tuple[Self, list[Layer]]:

@@ -134,6 +134,7 @@ class Deploy(Command):
         own |= {key: text for key in ("encoding", "group") if (text := config[f"data.{key}"])}
         # Whoever gave these flags is every site's operator too.
         approved = [terms.bundle_hash, *(terms.flags[role] for role in ROLES)]
+        approved += [terms.flags["encoder"]] if config.origin.is_own else []
         approved += needing_approval(terms.flags).values()
         policy = {"masking": config["secure_aggregation"], "approved": approved, "own_row": True}
         policy |= {"fewest_for_moments": 1}
@@ -161,7 +162,7 @@ class Deploy(Command):
         flags += "" if config["secure_aggregation"] else " --secure_aggregation false"
         options = config.nested() | {"format_version": FORMAT_VERSION}
         options["candidates"] = open_candidates(config) or None
-        files = code.sources_of(config.chosen_classes())
+        files = code.sources_of(config.chosen_code())
         files["config.yaml"] = yaml.safe_dump(options, allow_unicode=True, sort_keys=False).encode()
         try:
             kit.write_server(asdict(rules) | {"flags": flags}, terms, files)

@@ -3,8 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import Trained
+from fedssl.cli.commands.inputs import ModelCommand, Trained
 from fedssl.errors import UsageError
 from fedssl.models import student
 from fedssl.models.classifier import load_classifier
@@ -36,7 +35,7 @@ _COMPARED = {
 
 
 @dataclass
-class Distil(Command):
+class Distil(ModelCommand):
     """Train a small model on the sites' images to give what a run's model gives.
 
     Args:

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import Trained, placed, source_of
+from fedssl.cli.commands.base import output
+from fedssl.cli.commands.inputs import ModelCommand, Trained, placed, source_of
 from fedssl.data.loading import Loader
 from fedssl.data.splits import load_images
 from fedssl.errors import UsageError
@@ -19,7 +19,7 @@ from fedssl.runtime.text import printable
 
 
 @dataclass
-class Embed(Command):
+class Embed(ModelCommand):
     """Write the features of every image of a source, with their file names.
 
     Args:

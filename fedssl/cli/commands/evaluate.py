@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from fedssl.callbacks.classifiers import NEIGHBOURS, can_classify
-from fedssl.cli.commands.base import Command, write
-from fedssl.cli.commands.inputs import Trained, labelled_features, placed
+from fedssl.cli.commands.base import write
+from fedssl.cli.commands.inputs import ModelCommand, Trained, labelled_features, placed
 from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.cli.uploading import tracking_for, upload
 from fedssl.data import Assignment, ImageData
@@ -48,7 +48,7 @@ _AS_IN_THE_RUN = ("data.", "knn.", "rank.", "views.flip")
 
 
 @dataclass
-class Evaluate(Command):
+class Evaluate(ModelCommand):
     """Score finished encoders beside untrained ones, on their own data or another set.
 
     Args:

@@ -5,14 +5,14 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import Trained
+from fedssl.cli.commands.base import output
+from fedssl.cli.commands.inputs import ModelCommand, Trained
 from fedssl.models import portable
 from fedssl.options.layers import Layer
 
 
 @dataclass
-class Export(Command):
+class Export(ModelCommand):
     """Write the encoder and classifier as ONNX, and the encoder for torchvision or timm.
 
     Args:

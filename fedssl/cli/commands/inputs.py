@@ -1,11 +1,13 @@
 """The model and the data that a command works on."""
 
 import json
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
+from fedssl.cli.commands.base import Command
 from fedssl.data import Assignment, ImageData
 from fedssl.data.levels import Levels
 from fedssl.data.sources import Hints, Source, open_source
@@ -15,12 +17,29 @@ from fedssl.evaluation.risk import Labelled
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.export import read_metadata
+from fedssl.models.own_encoder import supplying
 from fedssl.options.layers import Layer, merged
 from fedssl.run.config import Config
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
 
 _FOR_TRAINING = ("data.label_fraction", "data.keep", "data.keep_by", "data.proxy")
+
+
+@dataclass
+class ModelCommand(Command):
+    """A command that opens a run's model.
+
+    Args:
+        encoder: For a run with an encoder of your own, the function that makes the module, as
+            my_module.make. No file makes a command import code.
+    """
+
+    encoder: str | None = None
+
+    def execute(self, paths: list[str], layers: list[Layer]) -> int:
+        with supplying(self.encoder):
+            return super().execute(paths, layers)
 
 
 class Trained:

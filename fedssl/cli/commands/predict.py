@@ -17,8 +17,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fedssl.cli.answers import Answers, Cells, answers_of
-from fedssl.cli.commands.base import Command, output
-from fedssl.cli.commands.inputs import Trained, as_trained, placed, source_of
+from fedssl.cli.commands.base import output
+from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained, placed, source_of
 from fedssl.data.maps import Drawing, MapWriter, map_files
 from fedssl.data.sources import BUILT_IN
 from fedssl.data.sources.folders import read_any_layout
@@ -58,7 +58,7 @@ class _Images(NamedTuple):
 
 
 @dataclass
-class Predict(Command):
+class Predict(ModelCommand):
     """Label every image of --data.source with a run's classifier.
 
     Args:

@@ -5,8 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import Trained, as_trained
+from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained
 from fedssl.errors import UsageError
 from fedssl.models import Encoder, load_encoder, save_encoder
 from fedssl.options.layers import Layer, is_set, merged
@@ -21,7 +20,7 @@ _KEPT = ("data.", "classifier.", "task", "seed", "secure_", "wandb.mode")
 
 
 @dataclass
-class Refit(Command):
+class Refit(ModelCommand):
     """Fit a new classifier on a run's encoder, for more labels, classes or sites.
 
     Args:

@@ -9,8 +9,7 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from fedssl.cli.commands.base import Command
-from fedssl.cli.commands.inputs import Trained, as_trained, placed
+from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained, placed
 from fedssl.data import ImageData
 from fedssl.data.sources.label_tables import Finder
 from fedssl.data.sources.listing import class_key
@@ -37,7 +36,7 @@ _KEPT += ("data.ignore", "data.good")
 
 
 @dataclass
-class Suggest(Command):
+class Suggest(ModelCommand):
     """Choose which images to label, and write a table to fill in.
 
     Args:
