@@ -1,12 +1,13 @@
 """FedEMA (arXiv 2204.04385)."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 
 from fedssl.federation import Average, FederationView, Site, difference, norm, trained_parameters
 from fedssl.methods import BYOL
 from fedssl.options.limits import NonNegative, Share
+from fedssl.options.marks import Needs
 
 
 class FedEMA(Average):
@@ -27,7 +28,7 @@ class FedEMA(Average):
     def __init__(
         self,
         scale: NonNegative[float | None] = None,
-        first_share: Share[float] = 0.7,
+        first_share: Annotated[Share[float], Needs("algorithm.scale", None)] = 0.7,
         reset_absent: bool | Literal["auto"] = "auto",
         **kwargs: Any,
     ) -> None:

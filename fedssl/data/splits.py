@@ -28,8 +28,21 @@ from fedssl.data.split_plan import Decoded, SplitPlan
 from fedssl.data.stored_split import is_older_run
 from fedssl.data.tiling import with_tiles
 from fedssl.errors import UsageError
-from fedssl.options.declaring import Changeable, Configurable
+from fedssl.options.declaring import Configurable
 from fedssl.options.limits import BelowOne, PositiveShare, Range, Seed, Share
+from fedssl.options.marks import (
+    AUTOMATIC,
+    CHANGEABLE,
+    DEFINING,
+    FOR_SITES,
+    INCIDENTAL,
+    NAMES_FILE,
+    NEVER_SENT,
+    PER_RUN,
+    THINS_TRAINING,
+    ForSites,
+    Needs,
+)
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import listed
@@ -102,40 +115,62 @@ class ImageData(Configurable, DataFacts):
 
     def __init__(
         self,
-        source: Changeable[SourceLike] = "demo",
-        limit: Annotated[int | None, Range(at_least=2)] = None,
-        image_size: Annotated[int | None, Range(at_least=8, at_most=1024)] = None,
-        val_fraction: BelowOne[float] = 0.1,
-        seed: Seed[int] = 0,
-        root: Changeable[str] = "~/.cache/fedssl",
-        download: Changeable[bool] = False,
-        label_fraction: Share[float] = 0.0,
-        labels_by: LabelsBy = "image",
-        public_fraction: BelowOne[float] = 0.0,
-        public_source: Changeable[str | None] = None,
-        keep: PositiveShare[float] = 1.0,
-        keep_by: KeepBy = "sas",
-        proxy: Changeable[str | None] = None,
-        sites: bool = False,
-        classes: list[str] | None = None,
-        skip_corrupt: bool = False,
-        cache: Changeable[Caching] = "auto",
-        channels: Channels = 3,
-        range: RangeLike = None,
-        fit: Fit = "stretch",
-        encoding: Changeable[str | None] = None,
-        size_multiple: Changeable[Annotated[int, Range(at_least=1, at_most=1024)]] = 1,
-        group: str | None = None,
-        split: Changeable[str | None] = None,
-        alpha: bool | None = None,
-        labels: Changeable[list[str] | None] = None,
-        targets: list[str] | None = None,
-        test_fraction: BelowOne[float] = 0.2,
-        unlabelled: Annotated[int | None, Range(at_least=0)] = None,
-        masks: bool | None = None,
-        ignore: list[str] | None = None,
-        good: str | None = None,
-        tile: Annotated[int | None, Range(at_least=16, at_most=16_384)] = None,
+        source: Annotated[SourceLike, CHANGEABLE, DEFINING, NAMES_FILE, NEVER_SENT] = "demo",
+        limit: Annotated[int | None, Range(at_least=2), FOR_SITES] = None,
+        image_size: Annotated[
+            int | None, Range(at_least=8, at_most=1024), AUTOMATIC, FOR_SITES
+        ] = None,
+        val_fraction: ForSites[BelowOne[float]] = 0.1,
+        seed: ForSites[Seed[int]] = 0,
+        root: Annotated[str, CHANGEABLE, INCIDENTAL, NEVER_SENT] = "~/.cache/fedssl",
+        download: Annotated[bool, CHANGEABLE, INCIDENTAL, NEVER_SENT] = False,
+        label_fraction: Annotated[Share[float], THINS_TRAINING, FOR_SITES] = 0.0,
+        labels_by: Annotated[
+            LabelsBy, Needs("data.label_fraction"), THINS_TRAINING, FOR_SITES
+        ] = "image",
+        public_fraction: Annotated[
+            BelowOne[float], Needs("data.public_source", None), PER_RUN, FOR_SITES
+        ] = 0.0,
+        public_source: Annotated[str | None, CHANGEABLE, NAMES_FILE, PER_RUN, NEVER_SENT] = None,
+        keep: Annotated[PositiveShare[float], THINS_TRAINING, FOR_SITES] = 1.0,
+        keep_by: Annotated[
+            KeepBy, Needs("data.keep", other_than=(1,)), THINS_TRAINING, FOR_SITES
+        ] = "sas",
+        proxy: Annotated[
+            str | None,
+            CHANGEABLE,
+            Needs("data.keep_by", "sas"),
+            NAMES_FILE,
+            THINS_TRAINING,
+            NEVER_SENT,
+        ] = None,
+        sites: ForSites[bool] = False,
+        classes: Annotated[list[str] | None, PER_RUN, FOR_SITES] = None,
+        skip_corrupt: ForSites[bool] = False,
+        cache: Annotated[Caching, CHANGEABLE, INCIDENTAL, FOR_SITES] = "auto",
+        channels: ForSites[Channels] = 3,
+        range: Annotated[RangeLike, AUTOMATIC, FOR_SITES] = None,
+        fit: ForSites[Fit] = "stretch",
+        encoding: Annotated[str | None, CHANGEABLE, NEVER_SENT] = None,
+        size_multiple: Annotated[
+            int,
+            Range(at_least=1, at_most=1024),
+            CHANGEABLE,
+            Needs("data.image_size", None),
+            INCIDENTAL,
+            FOR_SITES,
+        ] = 1,
+        group: ForSites[str | None] = None,
+        split: Annotated[str | None, CHANGEABLE, INCIDENTAL, NAMES_FILE, NEVER_SENT] = None,
+        alpha: Annotated[bool | None, AUTOMATIC, INCIDENTAL, FOR_SITES] = None,
+        labels: Annotated[list[str] | None, CHANGEABLE, NAMES_FILE, NEVER_SENT] = None,
+        targets: ForSites[list[str] | None] = None,
+        test_fraction: ForSites[BelowOne[float]] = 0.2,
+        unlabelled: Annotated[int | None, Range(at_least=0), FOR_SITES] = None,
+        masks: Annotated[bool | None, AUTOMATIC, FOR_SITES] = None,
+        ignore: ForSites[list[str] | None] = None,
+        good: ForSites[str | None] = None,
+        tile: Annotated[int | None, Range(at_least=16, at_most=16_384), FOR_SITES] = None,
     ) -> None:
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(

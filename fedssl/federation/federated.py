@@ -45,8 +45,20 @@ from fedssl.federation.round import Round, Rounds
 from fedssl.federation.servers import FedAdam, FedAvg, Server
 from fedssl.methods import Method
 from fedssl.models.freezing import frozen_tensors
-from fedssl.options.declaring import Changeable, Configurable
+from fedssl.options.declaring import Configurable
 from fedssl.options.limits import Count, Positive, PositiveShare, Range, Seed, Share
+from fedssl.options.marks import (
+    AUTOMATIC,
+    CHANGEABLE,
+    DEFINING,
+    INHERITED,
+    NEEDS_CLIENTS,
+    Changeable,
+    IfFederated,
+    IfTrained,
+    Needs,
+    ReplacedBy,
+)
 from fedssl.runtime.devices import all_to_device
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
@@ -115,27 +127,35 @@ class Federated(Configurable, Rounds):
         views: Views | None = None,
         privacy: Privacy | None = None,
         compression: Compression | None = None,
-        secure_aggregation: bool = False,
-        secure_threshold: Annotated[float, Range(above=0.5, at_most=1)] = 0.6,
-        secure_bits: Literal[16, 32] = 16,
-        clients_per_round: Count[int | None] = None,
+        secure_aggregation: Annotated[bool, NEEDS_CLIENTS, INHERITED] = False,
+        secure_threshold: Annotated[
+            float, Range(above=0.5, at_most=1), Needs("secure_aggregation"), INHERITED
+        ] = 0.6,
+        secure_bits: Annotated[Literal[16, 32], Needs("secure_aggregation"), INHERITED] = 16,
+        clients_per_round: Annotated[
+            Count[int | None], ReplacedBy("participation"), AUTOMATIC
+        ] = None,
         participation: PositiveShare[float | None] = None,
-        dropout: Share[float] = 0.0,
-        stragglers: Share[float] = 0.0,
-        client_speed: Annotated[float | None, Range(at_least=0.001)] = None,
-        client_bandwidth: Annotated[float | None, Range(at_least=0.001)] = None,
-        client_spread: Annotated[float | None, Range(at_least=1, at_most=10)] = None,
-        deadline: Positive[float | None] = None,
-        faulty: Share[float] = 0.0,
-        fault: Fault = "scaled",
-        fault_scale: Annotated[float, Range(at_least=-1e6, at_most=1e6)] = 10.0,
-        drop_nonfinite: Changeable[bool] = False,
-        batch_size: BatchSize = 128,
-        local_epochs: Annotated[int, Range(at_least=1, at_most=MAX_EPOCHS)] = 1,
-        local_steps: Annotated[int | None, Range(at_least=1, at_most=MAX_STEPS)] = None,
+        dropout: IfFederated[Share[float]] = 0.0,
+        stragglers: IfTrained[Share[float]] = 0.0,
+        client_speed: IfFederated[Annotated[float | None, Range(at_least=0.001)]] = None,
+        client_bandwidth: IfFederated[Annotated[float | None, Range(at_least=0.001)]] = None,
+        client_spread: IfFederated[Annotated[float | None, Range(at_least=1, at_most=10)]] = None,
+        deadline: IfFederated[Positive[float | None]] = None,
+        faulty: IfFederated[Share[float]] = 0.0,
+        fault: Annotated[Fault, Needs("faulty")] = "scaled",
+        fault_scale: Annotated[
+            float, Range(at_least=-1e6, at_most=1e6), Needs("fault", "scaled", "noisy")
+        ] = 10.0,
+        drop_nonfinite: IfFederated[Annotated[bool, CHANGEABLE, DEFINING]] = False,
+        batch_size: IfTrained[BatchSize] = 128,
+        local_epochs: IfTrained[
+            Annotated[int, Range(at_least=1, at_most=MAX_EPOCHS), ReplacedBy("local_steps")]
+        ] = 1,
+        local_steps: IfTrained[Annotated[int | None, Range(at_least=1, at_most=MAX_STEPS)]] = None,
         precision: Changeable[PrecisionName] = "auto",
         client_folder: str | Path | None = None,
-        seed: Seed[int] = 0,
+        seed: Annotated[Seed[int], INHERITED] = 0,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False

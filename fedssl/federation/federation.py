@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from torch import Tensor
 
@@ -17,8 +17,8 @@ from fedssl.methods import Method
 from fedssl.methods.cohort import Averaged, Cohort
 from fedssl.methods.context import Context
 from fedssl.models.freezing import frozen_tensors
-from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Seed
+from fedssl.options.marks import CHANGEABLE, INCIDENTAL, NEVER_SENT, Changeable, IfFederated
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.ranks import Ranks
 from fedssl.site.client_trainer import ClientTrainer
@@ -56,9 +56,9 @@ class Federation(Federated):
         data: ImageData,
         *,
         partition: Partition | Assignment | None = None,
-        compile: Changeable[Compile] = "auto",
-        one_batch: Changeable[OneBatchChoice] = "auto",
-        parallel: Changeable[Parallel] = "clients",
+        compile: Annotated[Compile, CHANGEABLE, INCIDENTAL, NEVER_SENT] = "auto",
+        one_batch: IfFederated[Changeable[OneBatchChoice]] = "auto",
+        parallel: IfFederated[Annotated[Parallel, CHANGEABLE, INCIDENTAL]] = "clients",
         seed: Seed[int] = 0,
         **kwargs: Any,
     ) -> None:

@@ -13,8 +13,9 @@ from fedssl.federation.federation import Federation
 from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
 from fedssl.methods.context import Context
-from fedssl.options.declaring import Changeable, Configurable
+from fedssl.options.declaring import Configurable
 from fedssl.options.limits import Range, Seed
+from fedssl.options.marks import Changeable
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seed_globals, stream

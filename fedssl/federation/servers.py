@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from fedssl.options.declaring import Configurable
 from fedssl.options.limits import BelowOne, NonNegative, Positive, Range
+from fedssl.options.marks import Needs
 from fedssl.runtime.schedules import Progress, Schedule, rate_factor
 
 
@@ -30,7 +31,7 @@ class Server(Configurable):
         *,
         schedule: Schedule = "constant",
         warmup: NonNegative[int] = 0,
-        hold: BelowOne[float] = 0.0,
+        hold: Annotated[BelowOne[float], Needs("server.schedule", "cosine", "linear")] = 0.0,
     ) -> None:
         self.lr, self.schedule, self.warmup, self.hold = lr, schedule, warmup, hold
 

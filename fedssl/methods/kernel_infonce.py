@@ -1,6 +1,6 @@
 """Kernel-InfoNCE (arXiv 2303.15103)."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from fedssl.losses.kernels import add_kernels, kernel_logits
 from fedssl.losses.numerics import unit
 from fedssl.methods.simclr import SimCLR
 from fedssl.options.limits import Positive, Share
+from fedssl.options.marks import Needs
 
 Mixture = Literal["none", "loss_sum", "kernel_sum", "concatenation"]
 
@@ -30,8 +31,12 @@ class KernelInfoNCE(SimCLR):
         temperature: float = 0.1,
         gamma: Positive[float] = 1.0,
         mixture: Mixture = "none",
-        mixture_weight: Share[float] = 0.5,
-        gaussian_temperature: Positive[float | None] = None,
+        mixture_weight: Annotated[
+            Share[float], Needs("method.mixture", other_than=("none",))
+        ] = 0.5,
+        gaussian_temperature: Annotated[
+            Positive[float | None], Needs("method.mixture", other_than=("none",))
+        ] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(temperature=temperature, **kwargs)

@@ -12,6 +12,7 @@ from fedssl.losses.numerics import unit
 from fedssl.methods.memory import check_memory
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.options.limits import Positive, Range, Share
+from fedssl.options.marks import Needs
 
 
 class MoCo(MomentumMethod):
@@ -37,7 +38,9 @@ class MoCo(MomentumMethod):
         queue_size: Annotated[int, Range(at_least=1, at_most=2**20)] = 4096,
         gamma: Positive[float | None] = None,
         mixture_weight: Share[float] = 1.0,
-        gaussian_temperature: Positive[float] = 0.3,
+        gaussian_temperature: Annotated[
+            Positive[float], Needs("method.mixture_weight", other_than=(1,))
+        ] = 0.3,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -1,6 +1,6 @@
 """SimCLR (arXiv 2002.05709); with user verification, Federated SimCLR (arXiv 2405.02081)."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from fedssl.losses.numerics import unit
 from fedssl.methods.base import Method
 from fedssl.models.temperature import Temperature, TemperatureSchedule
 from fedssl.options.limits import Positive
+from fedssl.options.marks import Needs
 from fedssl.runtime.schedules import Progress
 
 
@@ -28,7 +29,9 @@ class SimCLR(Method):
         self,
         temperature: Positive[float] = 0.5,
         temperature_schedule: TemperatureSchedule = "constant",
-        final_temperature: Positive[float] = 0.1,
+        final_temperature: Annotated[
+            Positive[float], Needs("method.temperature_schedule", "cosine", "linear")
+        ] = 0.1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -20,6 +20,7 @@ from fedssl.methods.optimizers import LARS_TRUST, OptimizerName, align_gradients
 from fedssl.models import Encoder
 from fedssl.options.declaring import Configurable
 from fedssl.options.limits import BelowOne, NonNegative, Positive, PositiveShare, Range
+from fedssl.options.marks import IfTrained, Needs
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.schedules import Progress, Schedule, rate_factor
 from fedssl.runtime.seeding import stream
@@ -57,15 +58,17 @@ class Trainable(Configurable, LightningModule):
         self,
         *,
         head_warmup: NonNegative[int] = 0,
-        head_lr: Annotated[float | None, Range(above=0, at_most=_MAX_RATE)] = None,
-        lr: Annotated[float, Range(at_least=0, at_most=_MAX_RATE)] = 0.1,
-        optimizer: OptimizerName = "sgd",
-        momentum: BelowOne[float] = 0.0,
-        weight_decay: Annotated[float, Range(at_least=0, at_most=_MAX_RATE)] = 0.0,
-        gradient_clip: Positive[float | None] = None,
-        schedule: Schedule = "constant",
-        warmup: NonNegative[int] = 0,
-        lars_trust: PositiveShare[float] = LARS_TRUST,
+        head_lr: Annotated[
+            float | None, Range(above=0, at_most=_MAX_RATE), Needs("method.head_warmup")
+        ] = None,
+        lr: IfTrained[Annotated[float, Range(at_least=0, at_most=_MAX_RATE)]] = 0.1,
+        optimizer: IfTrained[OptimizerName] = "sgd",
+        momentum: Annotated[BelowOne[float], Needs("optimizer", "sgd", "lars")] = 0.0,
+        weight_decay: IfTrained[Annotated[float, Range(at_least=0, at_most=_MAX_RATE)]] = 0.0,
+        gradient_clip: IfTrained[Positive[float | None]] = None,
+        schedule: IfTrained[Schedule] = "constant",
+        warmup: IfTrained[NonNegative[int]] = 0,
+        lars_trust: Annotated[PositiveShare[float], Needs("optimizer", "lars")] = LARS_TRUST,
     ) -> None:
         super().__init__()
         self.head_warmup, self.head_lr = head_warmup, head_lr

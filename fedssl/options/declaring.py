@@ -5,17 +5,13 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedssl.errors import UsageError
 from fedssl.options.limits import check_arguments
-
-_Type = TypeVar("_Type")
-
-MAY_CHANGE = "may change on resume"
-Changeable = Annotated[_Type, MAY_CHANGE]
+from fedssl.options.marks import Changeable as Changeable
 
 _STAND_IN = re.compile("<Python (.+)>", re.DOTALL)
 _LONGEST_LIST = 5000  # a config file holds twice as many values

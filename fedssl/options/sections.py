@@ -12,9 +12,10 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 from jsonargparse import ArgumentError, ArgumentParser
 
 from fedssl.errors import UsageError
-from fedssl.options.declaring import MAY_CHANGE, refuse_stand_in
+from fedssl.options.declaring import refuse_stand_in
 from fedssl.options.layers import NO_VALUE
 from fedssl.options.limits import annotations, check_limits
+from fedssl.options.marks import CHANGEABLE
 
 Made = TypeVar("Made")
 Names = tuple[str, ...]
@@ -47,7 +48,7 @@ class Section:
 
     def may_change(self, flag: str) -> bool:
         """Whether the argument is `Changeable`, here or in the classes above."""
-        return any(MAY_CHANGE in get_args(hint) for hint in self._hints(flag))
+        return any(CHANGEABLE in get_args(hint) for hint in self._hints(flag))
 
     def argument(self, flag: str) -> str:
         return flag.removeprefix(f"{self.prefix}.")

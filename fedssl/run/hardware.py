@@ -21,8 +21,8 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from fedssl.errors import UsageError
-from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Count, Range, check_fields
+from fedssl.options.marks import Changeable
 from fedssl.run.options import seconds_in
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.site.precision import precision_plugin

@@ -6,8 +6,20 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fedssl.errors import UsageError
-from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Count, Range, check_fields
+from fedssl.options.marks import (
+    CHANGEABLE,
+    DEFINING,
+    FOR_SITES,
+    INCIDENTAL,
+    NEVER_SENT,
+    PER_LAUNCH,
+    ForSites,
+    ReplacedBy,
+)
+
+# A set of flags, each under its name.
+Candidate = dict[str, bool | int | float | str | None]
 
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*(d|h|m|s)(?:ays?|ours?|rs?|ins?|inutes?|ecs?|econds?)?\s*"
@@ -32,16 +44,18 @@ class RunOptions:
         candidates: Sets of flags, such as encoders and sizes, of which the labels choose one.
     """
 
-    rounds: Changeable[Count[int]] = 100
-    image_budget: Changeable[Annotated[int | None, Range(at_least=1, at_most=10**15)]] = None
-    centralized: bool = False
-    eval_every: Changeable[Count[int]] = 50
-    out: str | None = None
-    resume: str | None = None
-    stop_after: Changeable[str | None] = None
-    keep_best: Changeable[str | None] = "auto"
-    report: Changeable[bool] = True
-    candidates: list[dict[str, bool | int | float | str | None]] | None = None
+    rounds: Annotated[Count[int], CHANGEABLE, DEFINING, ReplacedBy("image_budget"), FOR_SITES] = 100
+    image_budget: Annotated[
+        int | None, Range(at_least=1, at_most=10**15), CHANGEABLE, DEFINING, FOR_SITES
+    ] = None
+    centralized: ForSites[bool] = False
+    eval_every: Annotated[Count[int], CHANGEABLE, INCIDENTAL, FOR_SITES] = 50
+    out: Annotated[str | None, NEVER_SENT] = None
+    resume: Annotated[str | None, NEVER_SENT] = None
+    stop_after: Annotated[str | None, CHANGEABLE, PER_LAUNCH, INCIDENTAL, FOR_SITES] = None
+    keep_best: Annotated[str | None, CHANGEABLE, INCIDENTAL, FOR_SITES] = "auto"
+    report: Annotated[bool, CHANGEABLE, INCIDENTAL, FOR_SITES] = True
+    candidates: Annotated[list[Candidate] | None, NEVER_SENT] = None
 
     def __post_init__(self) -> None:
         check_fields(self)

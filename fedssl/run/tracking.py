@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fedssl.data.sources import BUILT_IN
 from fedssl.errors import UsageError
-from fedssl.options.declaring import Changeable
 from fedssl.options.limits import check_fields
+from fedssl.options.marks import CHANGEABLE, INHERITED, Changeable
 
 _AXES = {
     "rounds": "round",
@@ -38,7 +38,7 @@ class Tracking:
             classes. Those of the public sets always go.
     """
 
-    mode: Changeable[Literal["online", "offline", "disabled"] | None] = None
+    mode: Annotated[Literal["online", "offline", "disabled"] | None, CHANGEABLE, INHERITED] = None
     project: Changeable[str | None] = None
     entity: Changeable[str | None] = None
     name: Changeable[str | None] = None

@@ -15,6 +15,7 @@ from fedssl.data.pixels import Pixels, turned
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Configurable
 from fedssl.options.limits import Range, Seed
+from fedssl.options.marks import Needs
 from fedssl.runtime.seeding import stream
 
 
@@ -42,6 +43,13 @@ class Assignment:
         return pixels if self.angles is None else turned(pixels, self.angles)
 
 
+_NEEDS_A_DRAW = Needs(
+    "partition",
+    test=lambda partition: partition is not Natural,
+    words="a `--partition` other than Natural",
+)
+
+
 class Partition(Configurable):
     """Shares the training images among the clients. Subclasses override `assign`.
 
@@ -55,8 +63,8 @@ class Partition(Configurable):
     def __init__(
         self,
         *,
-        clients: Annotated[int, Range(at_least=1, at_most=MAX_CLIENTS)] = 100,
-        seed: Seed[int | None] = None,
+        clients: Annotated[int, Range(at_least=1, at_most=MAX_CLIENTS), _NEEDS_A_DRAW] = 100,
+        seed: Annotated[Seed[int | None], _NEEDS_A_DRAW] = None,
     ) -> None:
         self.clients, self.seed = clients, seed
 

@@ -6,6 +6,10 @@ from typing import Annotated
 from fedssl.errors import UsageError
 from fedssl.exchange.privacy.accounting import Accountant, least_epsilon
 from fedssl.options.limits import NonNegative, Range, Seed, Share, check_fields
+from fedssl.options.marks import NEVER_SENT, Cancels, Needs
+
+_NEEDS_NOISE = Needs("privacy.epsilon") | Needs("privacy.noise_multiplier", other_than=(None,))
+_NEEDS_ADAPTIVE_CLIP = Needs("privacy.adaptive")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +32,21 @@ class Privacy:
         seed: Fixes the sampling and the noise, for tests. Whoever knows it can remove the noise.
     """
 
-    noise_multiplier: Annotated[float | None, Range(at_least=0, at_most=1e6)] = None
-    epsilon: Annotated[float | None, Range(above=0, at_most=1e4)] = None
-    clip: Annotated[float, Range(at_least=1e-30, at_most=1e30)] = 1.0
-    delta: Annotated[float, Range(above=0, below=1)] = 1e-5
-    accountant: Accountant = "rdp"
-    adaptive: bool = False
-    quantile: Share[float] = 0.5
-    clip_lr: Annotated[float, Range(at_least=0, at_most=100)] = 0.2
-    count_noise: NonNegative[float | None] = None
-    statistics_share: Annotated[float, Range(above=0, below=1)] = 0.1
-    seed: Seed[int | None] = None
+    noise_multiplier: Annotated[
+        float | None, Range(at_least=0, at_most=1e6), Cancels("privacy.epsilon")
+    ] = None
+    epsilon: Annotated[
+        float | None, Range(above=0, at_most=1e4), Cancels("privacy.noise_multiplier")
+    ] = None
+    clip: Annotated[float, Range(at_least=1e-30, at_most=1e30), _NEEDS_NOISE] = 1.0
+    delta: Annotated[float, Range(above=0, below=1), _NEEDS_NOISE] = 1e-5
+    accountant: Annotated[Accountant, _NEEDS_NOISE] = "rdp"
+    adaptive: Annotated[bool, _NEEDS_NOISE] = False
+    quantile: Annotated[Share[float], _NEEDS_ADAPTIVE_CLIP] = 0.5
+    clip_lr: Annotated[float, Range(at_least=0, at_most=100), _NEEDS_ADAPTIVE_CLIP] = 0.2
+    count_noise: Annotated[NonNegative[float | None], _NEEDS_ADAPTIVE_CLIP] = None
+    statistics_share: Annotated[float, Range(above=0, below=1), _NEEDS_NOISE] = 0.1
+    seed: Annotated[Seed[int | None], _NEEDS_NOISE, NEVER_SENT] = None
 
     def __post_init__(self) -> None:
         if (self.noise_multiplier is None) == (self.epsilon is None):
