@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import HeadQuery, Query
 from fedssl.exchange.series import Series, SiteLeft
 from fedssl.federation import Client, Federated, Message, Site, Update, nest, unnest
 from fedssl.heads.census import Census
@@ -32,7 +32,7 @@ def query_for(task: Task, name: str, answer: Ask) -> Query:
             sums |= {key: sums[key] - t * _HIGH_UNIT for key, t in high.items()} | nest(_HIGH, high)
         return Update(site.client.id, extras=sums)
 
-    return Query(name, "classifier", at_site, at_once=True, is_noised=bool(task.settings.epsilon))
+    return HeadQuery(name, at_site, at_once=True, is_noised=bool(task.settings.epsilon))
 
 
 @dataclass

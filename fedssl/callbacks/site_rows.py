@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import SiteRowQuery
 from fedssl.federation import Federation, Message, Site, Update, nest, unnest
 from fedssl.federation.solo import train_alone
 from fedssl.heads.fitted import Fitted
@@ -46,9 +46,9 @@ class SiteRows:
     keep: Callable[[SiteRowResult], object]
     untouched: Features | None = None
 
-    def query(self, name: str, at: Progress) -> Query:
+    def query(self, name: str, at: Progress) -> SiteRowQuery:
         answer = partial(self._row, at if name == ALONE else None)
-        return Query(name, "classifier", answer, is_summed=False)
+        return SiteRowQuery(name, answer)
 
     def _row(self, alone: Progress | None, asked: Site) -> Update:
         run, client, message = self.run, asked.client, asked.received
@@ -68,7 +68,7 @@ class SiteRows:
         frozen_head = Fitted.from_tensors(frozen) if frozen else None
         result = report.row(HeadWithFeatures(features, shipped), first, frozen_head, trained_alone)
         self.keep(result)
-        return Update(client.id, extras=result.figures)
+        return Update(client, extras=result.figures)
 
     def _first(self, message: Message) -> Features:
         """A student began from nothing, so a site's own labels are judged on it as it is now."""

@@ -10,7 +10,7 @@ from fedssl.callbacks.site_rows import ALONE, TOTALS, UNTOUCHED, SiteRows, row_m
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import HeadQuery, SiteRowQuery
 from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS
 from fedssl.federation import Federated, Message, Site, Update
 from fedssl.heads.simulation import MAX_SITE_ROWS
@@ -65,7 +65,7 @@ class SiteTable(Writer):
                 result.save(self.folder.path, self._name(result.report.client_index))
 
         name = ALONE if classifier.alone else UNTOUCHED
-        question = Query(name, "classifier", _at_real_sites, is_summed=False)
+        question = SiteRowQuery(name, _at_real_sites)
         if found.sites:
             if self._untouched:  # its encoder has trained since, and it may lack some features
                 self._untouched.use(first_encoder(run))
@@ -86,7 +86,7 @@ class SiteTable(Writer):
         run, present = self.run, self.classifier.panel.present
         is_hidden = run.is_deployed and run.secure_threshold and not self.classifier.is_private
         if is_hidden and len(present) - len(rows) >= FEWEST_CLIENTS:
-            question = Query(TOTALS, "classifier", _at_real_sites)
+            question = HeadQuery(TOTALS, _at_real_sites)
             sites = run.sites_between_rounds(at)
             answers = sites.ask(question, lambda _: Message(), present, needs_all=True)
             if answers.replying:

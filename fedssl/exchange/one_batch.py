@@ -45,7 +45,7 @@ class OneBatch(Simulator):
         self._first: dict[tuple[int, ...], FirstPass] = {}
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
-        if delivery.query.is_question:
+        if not delivery.query.uses_client_model:
             return super().replies(delivery, queue)
         if self.works:
             try:

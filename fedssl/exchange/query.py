@@ -1,83 +1,158 @@
-"""What the server asks of the sites, and what a transport must do to carry it."""
+"""The queries that the server puts to the sites, and what a transport must do to carry them.
+
+A query is anything that the server asks of the sites. Each of the four subclasses of `Query`
+declares how its answers are computed and protected. The code that carries a query reads those
+declarations, and so needs no change for a new subclass.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from fedssl.exchange.steps.base import Replies, UpdateStep
-from fedssl.exchange.steps.sums import WeightedMean
+from fedssl.exchange.steps.sums import ExactSum, WeightedMean
 from fedssl.runtime.schedules import Progress
 from fedssl.site.messages import Client, Message
-from fedssl.site.site import Task
+from fedssl.site.site import SiteTask
 from fedssl.site.weights import Weights
 
+# The words by which a site's policy allows queries.
 Kind = Literal["training", "statistics", "classifier"]
 
 
 @dataclass(frozen=True)
 class Query:
-    """A site on another machine is told the name, and finds the rest in its own code.
+    """One thing that the server asks of the sites. Use one of the subclasses.
+
+    A site on another machine is sent only the name, and looks up the rest in its own code.
 
     Attributes:
-        kind: Training is an algorithm's, and may change the site's state. Statistics prepare it,
-            and the site then holds on to the weights. The classifier's questions come between
-            rounds, leave the client's model alone, and are answered with extras.
-        answer: Runs at the site.
-        like: The names and shapes of the tensors that a sum of the deltas has.
-        steps: What a delta goes through before it is protected.
-        bound: The longest that an answer can be. Privacy needs that of statistics.
-        is_summed: If a question is not, each answer is seen, unmasked, and a site may decline with
-            an empty one.
-        at_once: Whether a simulation may answer a question for all clients together, to save time.
-        is_noised: Whether the sites noise their answers to a question. Such a sum needs no budget
-            of the run's, and may lack some of them.
+        name: Identifies the query to a real site.
+        answer: The function that computes the answer at a site.
+        like: Tensors with the names and shapes that the `delta` of each answer has.
+        steps: What an answer goes through before the run's protection is added.
+        bound: The largest Euclidean norm that an answer can have, which privacy needs to know.
+        at_once: Whether a simulation may compute one answer for all clients together.
+        is_noised: Whether `answer` itself adds noise under a privacy budget of its own. The sum is
+            then allowed in a private run, and may lack some of the sites.
     """
 
     name: str
-    kind: Kind
-    answer: Task
+    answer: SiteTask
     like: Weights = field(default_factory=dict)
     steps: Sequence[UpdateStep] = (WeightedMean(),)
     bound: float | None = None
-    is_summed: bool = True
     at_once: bool = False
     is_noised: bool = False
 
-    @property
-    def is_update(self) -> bool:
-        return self.kind == "training"
+    # The word that a site's policy must list for the site to answer.
+    kind: ClassVar[Kind]
+    # Whether the answers are updates: they come from training, which may change a client's state.
+    is_update: ClassVar[bool] = False
+    # Whether the client's model and stored state are loaded before `answer` runs.
+    uses_client_model: ClassVar[bool] = True
+    # Whether the answers go through the run's protection. If not, a site may send an empty one.
+    is_protected: ClassVar[bool] = True
+    # Whether the run's privacy account clips and noises the answers, and pays for their sum.
+    spends_run_budget: ClassVar[bool] = True
+    # Whether trained weights may be rounded to float16 on their way to the sites.
+    allows_float16: ClassVar[bool] = True
+    # Whether answers stay on the host, because they are float64, which not every device has.
+    stays_on_host: ClassVar[bool] = False
+    # Whether a round trains nothing if this query gets no answers.
+    is_needed_to_train: ClassVar[bool] = True
 
-    @property
-    def is_question(self) -> bool:
-        return self.kind == "classifier"
+    def round_number(self, progress: Progress) -> int:
+        """Returns the number, from 1, of the round that this query belongs to."""
+        return progress.done + 1
+
+    def title(self, progress: Progress) -> str:
+        """Returns what a message to the user calls this query, at the start of a sentence."""
+        return f"Round {self.round_number(progress)}"
+
+
+class UpdateQuery(Query):
+    """Asks the clients to run one of the algorithm's tasks, usually to train and send an update."""
+
+    kind = "training"
+    is_update = True
+
+
+class StatisticsQuery(Query):
+    """Asks the cohort for the statistics that its loss needs before it trains.
+
+    Answering changes no stored state. A site keeps the weights that came with the query, so the
+    `UpdateQuery` that follows need not send them again.
+    """
+
+    kind = "statistics"
+
+
+@dataclass(frozen=True)
+class HeadQuery(Query):
+    """Asks for sums over the sites' features after a round, to fit or to score a head.
+
+    A head is a model that is fitted on the encoder's features. Each site answers with float64
+    `extras`, and the server gets their plain sum as the `delta` of the total.
+    """
+
+    steps: Sequence[UpdateStep] = (ExactSum(),)
+
+    kind = "classifier"
+    uses_client_model = False
+    spends_run_budget = False
+    allows_float16 = False  # the head must fit the very encoder that is saved
+    stays_on_host = True
+    is_needed_to_train = False
+
+    def round_number(self, progress: Progress) -> int:
+        return progress.done
+
+    def title(self, progress: Progress) -> str:
+        return f"The evaluation of round {self.round_number(progress)}"
+
+
+class SiteRowQuery(HeadQuery):
+    """Asks each site for its own scores, for `sites.csv`. They are not summed, and not masked."""
+
+    is_protected = False
+
+    def title(self, progress: Progress) -> str:
+        return "The table of sites"
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """One query on its way.
+    """A query with all that a transport needs to put it to some clients.
 
     Attributes:
-        steps: All that an answer goes through, its protection included.
-        messages: For each of the `clients`, by its id.
-        holding: The ids of those that have their message's weights already.
-        fewest: How many must reply for a masked sum to be opened.
-        halved: The names of the messages' weights that float16 holds exactly, and that travel so.
+        query: What is asked.
+        steps: All that an answer goes through, the run's protection included.
+        clients: The clients to ask.
+        messages: The message for each of those clients, by its index.
+        have_weights: The indices of the clients that already have their message's weights.
+        min_replies: How many clients must reply for a masked sum to be opened; 0 without masks.
+        progress: How many rounds are done, of how many.
+        float16_names: The weights that may travel as float16, as they are rounded to it already.
     """
 
     query: Query
     steps: Sequence[UpdateStep]
     clients: Sequence[Client]
     messages: Mapping[int, Message]
-    holding: Collection[int]
-    fewest: int
+    have_weights: Collection[int]
+    min_replies: int
     progress: Progress
-    halved: Collection[str] = ()
+    float16_names: Collection[str] = ()
 
 
+# Yields the replies of the given clients. In a simulation, a client works when its reply is read.
 Fetch = Callable[[Sequence[Client]], Replies]
 
 
 class Transport(Protocol):
+    """Carries queries to the sites: `Simulator` in one process, or Flower between machines."""
+
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
-        """The clients that reply, and how to get what some of them send up."""
+        """Returns the clients that reply, and a function that yields the replies of any of them."""
         ...

@@ -55,7 +55,8 @@ class Simulator:
             yield self.visit(site, query, delivery.steps)
             return
         for client, upcoming in itertools.zip_longest(queue, queue[1:]):
-            if upcoming and isinstance(self.data.pixels, MappedPixels) and not query.is_question:
+            will_train = upcoming is not None and query.uses_client_model
+            if will_train and isinstance(self.data.pixels, MappedPixels):
                 self.data.pixels.prefetch(upcoming.rows)
             site = self.site(client, messages[client.id], delivery.progress)
             yield self.visit(site, query, delivery.steps)
@@ -66,7 +67,7 @@ class Simulator:
 
     def visit(self, site: Site, query: Query, steps: Sequence[UpdateStep]) -> Reply:
         """Play one client, with its model and state unless the query is a question."""
-        if query.is_question:
+        if not query.uses_client_model:
             return sent_up(query.answer(site), site, steps)
         client = site.client
         shared, local = self._defaults[client.id % len(self.methods)]

@@ -52,13 +52,12 @@ class Sites:
             needs_all: Whether a masked sum that lacks any of them must stay closed.
         """
         round, ids = self.round, [client.id for client in among]
-        if self.protection.account and not query.is_question:
-            self.protection.account.admit(query, ids)
+        self.protection.admit(query, ids)
         steps, round.asked = self.protection.steps(query), among
         for_steps = {name: t for step in steps for name, t in step.send(round).items()}
         fewest = max((step.fewest(len(among)) for step in steps), default=0)
         fewest = max(fewest, len(among)) if fewest and needs_all else fewest
-        messages, holding, halved = {}, set(), self.protection.halved(query)
+        messages, holding, halved = {}, set(), self.protection.float16_names(query)
         whole: dict[int, Weights] = {}
         rounded: dict[int, Weights] = {}  # by the identity of the weights, which clients share
         for client in (client for client in among if client.id not in self._lost):

@@ -9,7 +9,7 @@ import torch
 from fedssl.data import Crops
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import evaluating
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import Query, StatisticsQuery
 from fedssl.federation.round import Round
 from fedssl.runtime.devices import to_device
 from fedssl.site.messages import Client, Message, Update, nest
@@ -24,7 +24,7 @@ def statistics_query(trial: Trial, weigh: Callable[[Client], int], device: torch
     bounds = [bound for bound in trial.bounds.values() if bound is not None]
     bound = math.hypot(*bounds) if len(bounds) == len(like) else None
     answer = partial(_statistics, like, weigh)
-    return Query("cohort statistics", "statistics", answer, like, bound=bound)
+    return StatisticsQuery("cohort statistics", answer, like, bound=bound)
 
 
 def share_statistics(round: Round, query: Query, batch_size: int) -> None:
@@ -68,7 +68,7 @@ def _view_of(images: torch.Tensor, site: Site) -> torch.Tensor:
     return Crops(size=site.views.size).of(images, site.views, site.rng)
 
 
-EMBEDDINGS_QUERY = Query("cohort embeddings", "statistics", _mean_embedding)
+EMBEDDINGS_QUERY = StatisticsQuery("cohort embeddings", _mean_embedding)
 
 
 def share_embeddings(round: Round) -> None:

@@ -18,7 +18,7 @@ from fedssl.exchange.compression import Compression, Uncompressed
 from fedssl.exchange.privacy.account import Account
 from fedssl.exchange.privacy.settings import Privacy
 from fedssl.exchange.protection import Protection
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import Query, UpdateQuery
 from fedssl.exchange.round_metrics import RoundMetrics
 from fedssl.exchange.sites import Sites
 from fedssl.exchange.steps.base import ServerSide, UpdateStep
@@ -66,7 +66,7 @@ from fedssl.site.client_states import ClientStates
 from fedssl.site.messages import Client, size_in_bytes
 from fedssl.site.passes import Trial, try_loss
 from fedssl.site.precision import PrecisionName, resolve_precision
-from fedssl.site.site import Task
+from fedssl.site.site import SiteTask
 from fedssl.site.stragglers import Stragglers
 from fedssl.site.weights import Weights, copy_into, split_weights, trained_parameters, weights_of
 
@@ -212,20 +212,23 @@ class Federated(Configurable, Rounds):
     def weigh(self, client: Client) -> int:
         return 1 if self.privacy else self.algorithm.weigh(client)
 
-    def query_of(self, task: Task) -> Query:
+    def query_of(self, task: SiteTask) -> Query:
+        return self._update_query(task)
+
+    def _update_query(self, task: SiteTask) -> Query:
         name = getattr(task, "__name__", repr(task))
-        return Query(name, "training", task, self.weights, self._own_steps)
+        return UpdateQuery(name, task, self.weights, self._own_steps)
 
     def query_named(self, name: str) -> Query | None:
         """For a site on another machine, which answers only what its own code declares."""
         known = {query.name: query for query in (self._statistics, EMBEDDINGS_QUERY)}
         if name in self.algorithm.site_tasks:
-            return self.query_of(getattr(self.algorithm, name))
+            return self._update_query(getattr(self.algorithm, name))
         return known.get(name)
 
     def update_steps(self) -> Sequence[UpdateStep]:
         """All that an update goes through, in the order that a client applies it."""
-        return self.protection.steps(self.query_of(self.algorithm.visit))
+        return self.protection.steps(self._update_query(self.algorithm.visit))
 
     def run_algorithm(self, round: Round) -> Weights:
         if not round.progress.done and (frozen := frozen_tensors(self.method)):

@@ -28,7 +28,7 @@ from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded, stream
 from fedssl.site.messages import Client, Message
-from fedssl.site.site import Task
+from fedssl.site.site import SiteTask
 from fedssl.site.weights import Weights, add_into
 
 
@@ -79,7 +79,7 @@ class Rounds(LightningModule):
         """The change that the round's exchanges ask of the weights."""
         raise NotImplementedError
 
-    def query_of(self, task: Task) -> Query:
+    def query_of(self, task: SiteTask) -> Query:
         """How one of the algorithm's tasks travels."""
         raise NotImplementedError
 
@@ -138,7 +138,7 @@ class Round(ServerSide):
         self._query_of = federation.query_of
 
     def exchange(
-        self, clients: Sequence[Client], send: Callable[[Client], Message], task: Task
+        self, clients: Sequence[Client], send: Callable[[Client], Message], task: SiteTask
     ) -> Uploads:
         """Send each client its message, and have those that do not drop out run the task."""
         return self.sites.ask(self._query_of(task), send, clients)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedssl.data.sources.listing import name_key
+from fedssl.errors import UsageError
+from fedssl.exchange.query import Query
 from fedssl.federation import Average, Client, Federated, Weights
 from fedssl.federation.shortcuts import overrides
 from fedssl.flower.link import EverySiteFailed, Link
@@ -20,6 +22,7 @@ from fedssl.methods import Method
 from fedssl.models.heads import UserVerification
 from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
+from fedssl.site.site import SiteTask
 
 
 class Coordinator(Federated):
@@ -76,6 +79,18 @@ class Coordinator(Federated):
 
     def identity(self) -> dict[str, int]:
         return {"data_fingerprint": self.roster.fingerprint()}
+
+    def query_of(self, task: SiteTask) -> Query:
+        """Returns the task's query, and refuses a task that a site could not look up by name."""
+        query = super().query_of(task)
+        declared = self.query_named(query.name)
+        if declared is None or declared.answer != task:
+            raise UsageError(
+                f"the sites cannot run {query.name} of --algorithm "
+                f"{type(self.algorithm).__name__}: "
+                "make it a method of that class, and name it in the class's site_tasks"
+            )
+        return query
 
     def make_states(self) -> ClientStates:
         return StatesAtSites(None, self.ranks)

@@ -21,7 +21,7 @@ from fedssl.data.sources import Hints, open_source
 from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import HeadQuery
 from fedssl.exchange.steps.secure_sum import fewest_in_sum
 from fedssl.exchange.steps.withholding import Withholding
 from fedssl.federation import Federation, Message, Weights
@@ -144,7 +144,7 @@ class Node:
             elif is_fitting or classifier.is_private:
                 question = self._head.query(name, features, company, folder)
             else:
-                question = Query(name, "classifier", results.totals)
+                question = HeadQuery(name, results.totals)
             message = Message(payload.weights, payload.extras)
             site = run.simulator.site(run.clients[0], message, request.progress)
             update, _ = run.simulator.visit(site, question, run.protection.steps(question))

@@ -8,7 +8,14 @@ from functools import partial
 from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.exchange.query import Delivery, Fetch
+from fedssl.exchange.query import (
+    Delivery,
+    Fetch,
+    HeadQuery,
+    SiteRowQuery,
+    StatisticsQuery,
+    UpdateQuery,
+)
 from fedssl.exchange.steps.base import Replies
 from fedssl.federation import Average, Client, Federated, Update, Weights
 from fedssl.flower.link import Link, Needs, SitesKeepFailing
@@ -23,6 +30,8 @@ from fedssl.models.freezing import frozen_tensors
 from fedssl.runtime.text import listed
 from fedssl.site.messages import TrainingLog
 
+# The type of the Flower message that carries each type of query.
+_MESSAGE_TYPES = {UpdateQuery: VISIT, StatisticsQuery: VISIT, HeadQuery: SUMS, SiteRowQuery: ROW}
 # A masked reply has these figures among its tensors.
 _MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
 _MOST_MASKED_ROUNDS = 3  # in a row
@@ -41,8 +50,8 @@ class FlowerTransport:
     _masked_rounds: int = 0
 
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
-        query, done, names = delivery.query, delivery.progress.done, self.run.data.site_names
-        payloads, round = {}, done if query.is_question else done + 1
+        query, names = delivery.query, self.run.data.site_names
+        payloads, round = {}, query.round_number(delivery.progress)
         exchange = secrets.token_hex(8)  # a site that is asked again gives the answer that it kept
         about = {"round": round, "exchange": exchange, "terms": asdict(self.terms)}
         # A question that the sites noise comes several times, and may lose sites in between.
@@ -51,20 +60,19 @@ class FlowerTransport:
         for client in delivery.clients:
             message, request = delivery.messages[client.id], self._request(client, delivery)
             weights = message.weights
-            if delivery.halved and id(weights) not in halved:
-                halved[id(weights)] = as_halves(weights, delivery.halved)
+            if delivery.float16_names and id(weights) not in halved:
+                halved[id(weights)] = as_halves(weights, delivery.float16_names)
             weights = {} if request.is_held else halved.get(id(weights), weights)
             payloads[names[client.id]] = Payload(asdict(request) | about, weights, message.extras)
-        if not query.is_question:
-            replies = self._gather(VISIT, payloads, f"Round {round}", name, delivery.fewest)
-            is_counted = replies or name not in self.opened.members or not self.link.rules.quorum
-            if payloads and delivery.fewest and (query.is_update or not replies) and is_counted:
-                self._count_masked_rounds(not replies, delivery.fewest)
-        elif query.is_summed:
-            what = f"The evaluation of round {round}"
-            replies = self._gather(SUMS, payloads, what, name, delivery.fewest)
+        kind, title = _MESSAGE_TYPES[type(query)], query.title(delivery.progress)
+        if query.is_protected:
+            replies = self._gather(kind, payloads, title, name, delivery.min_replies)
         else:
-            replies = self._ask_plainly(ROW, payloads, "The table of sites", len(payloads))
+            replies = self._ask_plainly(kind, payloads, title, len(payloads))
+        if query.is_needed_to_train and payloads and delivery.min_replies:
+            is_counted = replies or name not in self.opened.members or not self.link.rules.quorum
+            if (query.is_update or not replies) and is_counted:
+                self._count_masked_rounds(not replies, delivery.min_replies)
 
         def fetch(queue: Sequence[Client]) -> Replies:
             for client in queue:
@@ -73,18 +81,12 @@ class FlowerTransport:
                 update = Update(client.id, reply.weights, facts["weight"], reply.extras)
                 log = TrainingLog.of([client], facts["images"], facts["logged"])
                 log = TrainingLog.silent(client) if self.run.privacy else log
-                yield update if query.is_question else update.to(self.run.device), log
+                yield update if query.stays_on_host else update.to(self.run.device), log
 
         return [client for client in delivery.clients if names[client.id] in replies], fetch
 
     def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
         run, query, at = self.run, delivery.query, delivery.progress
-        known = query if query.is_question else run.query_named(query.name)
-        if known is None or known.answer != query.answer:
-            raise UsageError(
-                f"the sites cannot run {query.name} of --algorithm {type(run.algorithm).__name__}: "
-                "make it a method of that class, and name it in the class's site_tasks"
-            )
         return VisitRequest(
             scaling=getattr(run.method.encoder, "scaling", {}),
             run=self.roster.run,
@@ -95,7 +97,7 @@ class FlowerTransport:
             task=query.name,
             state=run.states.rounds.get(client.id) if run.states else None,
             checkpointed=run.states.checkpointed.get(client.id) if run.states else None,
-            is_held=client.id in delivery.holding,
+            is_held=client.id in delivery.have_weights,
             has_first_split=client.id < len(self.roster.checksums),
         )
 

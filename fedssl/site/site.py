@@ -239,4 +239,4 @@ class Site:
         return Batches(data.pixels, steps, data.views, rng, self.client.id, labels, crops)
 
 
-Task = Callable[[Site], Update]
+SiteTask = Callable[[Site], Update]

@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, SMALL, fitted, state
 
 import fedssl
-from fedssl.exchange.query import Query
+from fedssl.exchange.query import HeadQuery
 from fedssl.exchange.steps.base import UpdateStep
 from fedssl.runtime.schedules import Progress
 
@@ -64,7 +64,7 @@ def asked(module, value_of, **flags):
         return fedssl.Update(site.client.id, extras={"value": value})
 
     sites = module.sites_between_rounds(Progress(1, 1))
-    question = Query("values", "classifier", answer, **flags)
+    question = HeadQuery("values", answer, **flags)
     return sites.sum(question, lambda _: fedssl.Message(), module.clients).delta["value"].item()
 
 
