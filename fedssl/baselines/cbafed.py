@@ -61,7 +61,7 @@ class CBAFed(Average):
         return super().run_round(round)
 
     def census(self, site: Site) -> Update:
-        return Update(site.client.id, extras={"counts": _count(site, site.labels)})
+        return Update(site.client, extras={"counts": _count(site, site.labels)})
 
     def warm_up(self, site: Site) -> Update:
         site.fit()
@@ -95,7 +95,7 @@ class CBAFed(Average):
     def report(self, site: Site, labels: Tensor) -> Update:
         counts = _count(site, labels)
         weight = float(counts.sum() if self.weighting == "images" else counts.any())
-        return Update(site.client.id, site.change(), weight, {"counts": counts})
+        return Update(site.client, site.change(), weight, {"counts": counts})
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
         mean, state = uploads.mean(), round.state

@@ -81,7 +81,7 @@ class FeatARC(Average):
         self.train(site)
         delta = difference(site.weights, models[cluster])
         extras = {"cluster": torch.tensor(cluster)}
-        return Update(site.client.id, delta, self.weigh(site.client), extras)
+        return Update(site.client, delta, self.weigh(site.client), extras)
 
     def closest(self, site: Site, models: list[Weights]) -> int:
         images = site.some_images(self.images)

@@ -77,7 +77,7 @@ class FedMoCo(Average):
     def fit_gaussian(self, site: Site) -> Update:
         z = unit(embed(site.model.online(), site.images)).clamp(min=0)
         y = (z**self.power - 1) / self.power
-        return Update(site.client.id, extras={"mean": y.mean(dim=0), "covariance": y.T.cov()})
+        return Update(site.client, extras={"mean": y.mean(dim=0), "covariance": y.T.cov()})
 
     def download(self, site: Site) -> None:
         model, fits = site.model_as(MetadataMoCo), site.received.extras

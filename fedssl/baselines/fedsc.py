@@ -107,7 +107,7 @@ class FedSC(Average):
         own = model.correlation(torch.cat([model.projector(model(v.flatten(0, 1))) for v in views]))
         if self.noise:  # not from the run's seed, which the server knows
             own += self.noise * to_device(normal(secret_stream(), own.shape), own.device)
-        return Update(site.client.id, weight=self.weigh(site.client), extras={"R": own})
+        return Update(site.client, weight=self.weigh(site.client), extras={"R": own})
 
     def send(self, round: Round, client: Client) -> Message:
         weights = round.state["weights"].clone()

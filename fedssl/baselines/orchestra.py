@@ -116,14 +116,14 @@ class Orchestra(Average):
         # A copy, as its BatchNorm must see the batch as in training without keeping any of it.
         points = unit(copy.deepcopy(target).train()(site.views(sample, site.rng)))
         centroids = balanced_kmeans(points, self.local_clusters)
-        return Update(site.client.id, extras={"centroids": centroids})
+        return Update(site.client, extras={"centroids": centroids})
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
         mean = uploads.mean()
         self.refit(round, uploads.extras)
         return mean
 
-    def refit(self, round: Round, received: dict[int, Weights]) -> None:
+    def refit(self, round: Round, received: dict[Client, Weights]) -> None:
         """Turn the centroids until the softmax over them agrees with a balanced assignment."""
         if not received:
             return

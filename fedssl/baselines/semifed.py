@@ -79,7 +79,7 @@ class SemiFed(Average):
             site.load(unnest(voter, site.received.extras))
             predictions.append(model.probabilities(site.images))
         labels = site.state["labels"] = self.elect(torch.stack(predictions), self.labels(site))
-        return Update(site.client.id, extras={"count": (labels != site.labels).sum()})
+        return Update(site.client, extras={"count": (labels != site.labels).sum()})
 
     def elect(self, predictions: Tensor, labels: Tensor) -> Tensor:
         """`labels` with the gaps filled that voters x images x classes of probabilities settle."""

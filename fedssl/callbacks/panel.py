@@ -30,7 +30,7 @@ def query_for(task: Task, name: str, answer: Ask) -> Query:
         if any(task.outputs.numbers):
             high = {key: (t / _HIGH_UNIT).round() for key, t in sums.items() if key != "gram"}
             sums |= {key: sums[key] - t * _HIGH_UNIT for key, t in high.items()} | nest(_HIGH, high)
-        return Update(site.client.id, extras=sums)
+        return Update(site.client, extras=sums)
 
     return HeadQuery(name, at_site, at_once=True, is_noised=bool(task.settings.epsilon))
 

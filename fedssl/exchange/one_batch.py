@@ -73,7 +73,7 @@ class OneBatch(Simulator):
         return FirstPass(stacked(batches), Tape(self.trainers[0].model.encoder))
 
     def _answer(self, delivery: Delivery, clients: Sequence[Client], first: FirstPass) -> Reply:
-        sender = clients[0].id
+        sender = clients[0]
         site = self.site(clients[0], delivery.messages[sender], delivery.progress)
         weights, sizes = list(map(self.weigh, clients)), [len(client.rows) for client in clients]
         site.together = clients

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fedssl.data.pixels import MappedPixels
@@ -126,6 +126,7 @@ class Simulator:
 
 def sent_up(update: Update, site: Site, steps: Sequence[UpdateStep]) -> Reply:
     """After the client's half of each step."""
+    update = replace(update, client=site.client)  # an algorithm may have given the plain index
     for step in steps:
         update = step.at_client(update, site)
     return update, site.log()

@@ -90,13 +90,13 @@ class Uploads:
         return total.delta if total.weight else {}
 
     @property
-    def extras(self) -> dict[int, Weights]:
+    def extras(self) -> dict[Client, Weights]:
         """After `mean`, each client's extras, by id."""
         if any(self._extras.values()):
             self._refuse_if_hidden()
         return self._extras
 
-    def collect(self, of: Change | None = None) -> dict[int, Weights]:
+    def collect(self, of: Change | None = None) -> dict[Client, Weights]:
         """Each client's extras, by id. `of` sees each update first, on the rank that took it in."""
         self._take(singly=True)
         return self._use(of or (lambda update: update))
@@ -144,7 +144,7 @@ class Uploads:
             self._refuse_if_hidden()
         self._is_used = True
 
-    def _use(self, use: Change) -> dict[int, Weights]:
+    def _use(self, use: Change) -> dict[Client, Weights]:
         """Use this rank's share of the answers. Returns the extras of all ranks."""
         shares = share_out(self._replying, self._receiving.cost, self._ranks.size)
         updates = filter(None, self._received(shares[self._ranks.rank]))

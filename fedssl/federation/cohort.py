@@ -52,7 +52,7 @@ def _statistics(like: Weights, weigh: Callable[[Client], int], site: Site) -> Up
         )
     site.first_passes = passes
     images = torch.tensor(sum(len(first.batch) for first in passes), dtype=torch.float64)
-    return Update(site.client.id, values, weigh(site.client) * bool(passes), {IMAGES: images})
+    return Update(site.client, values, weigh(site.client) * bool(passes), {IMAGES: images})
 
 
 def _mean_embedding(site: Site) -> Update:
@@ -60,7 +60,7 @@ def _mean_embedding(site: Site) -> Update:
     sample = site.some_images(method.user_images)
     with evaluating(method), site.precision():
         mean = method.verifier.mean(method.encoder(_view_of(sample, site)))
-    return Update(site.client.id, extras={"mean": mean})
+    return Update(site.client, extras={"mean": mean})
 
 
 def _view_of(images: torch.Tensor, site: Site) -> torch.Tensor:

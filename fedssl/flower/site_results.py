@@ -34,4 +34,4 @@ class SiteResults:
         print(printable(f"The classifier and this site's own head are in {self.path}."), flush=True)
 
     def totals(self, site: Site) -> Update:
-        return Update(site.client.id, extras=load_sealed(self._totals))
+        return Update(site.client, extras=load_sealed(self._totals))

@@ -78,7 +78,7 @@ class FlowerTransport:
             for client in queue:
                 reply = replies.pop(names[client.id])
                 facts = _MASKED | reply.facts
-                update = Update(client.id, reply.weights, facts["weight"], reply.extras)
+                update = Update(client, reply.weights, facts["weight"], reply.extras)
                 log = TrainingLog.of([client], facts["images"], facts["logged"])
                 log = TrainingLog.silent(client) if self.run.privacy else log
                 yield update if query.stays_on_host else update.to(self.run.device), log

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,12 +13,45 @@ from fedssl.runtime.metrics import Scalar
 from fedssl.site.weights import Weights, norm
 
 
-@dataclass(frozen=True)
-class Client:
-    """A client's id and its rows of the training set."""
+class Client(int):
+    """A participant in the federation, simulated or real.
 
-    id: int
+    A client is an `int`: its index among the run's clients, from 0. So every hook can use it in the
+    same way, as a row of a tensor, an index into `round.clients` or a key of `uploads.extras`.
+    `send` and `weigh` are handed one, and so are `site.client`, `update.client` and the keys of
+    `uploads.extras`. Within a loss, `batch.client` is the same index as a scalar tensor on the
+    device.
+
+    Attributes:
+        id: The index as a plain `int`, for what is stored in a checkpoint.
+        rows: N integers, the rows of its N images in the training set. A deployment's server has no
+            images, so there only `len(client.rows)` has a meaning. In a private deployment the
+            sites do not report that number either.
+
+    Example:
+        >>> import numpy as np
+        >>> import torch
+        >>> from fedssl.federation import Client
+        >>> client = Client(2, rows=np.arange(40))
+        >>> len(client.rows)
+        40
+        >>> torch.tensor([10, 11, 12])[client]
+        tensor(12)
+    """
+
     rows: np.ndarray
+
+    def __new__(cls, id: int, rows: np.ndarray) -> Self:
+        client = super().__new__(cls, id)
+        client.rows = rows
+        return client
+
+    def __reduce__(self) -> tuple[type[Self], tuple[int, np.ndarray]]:
+        return type(self), (self.id, self.rows)
+
+    @property
+    def id(self) -> int:
+        return int(self)
 
 
 @dataclass(frozen=True)
@@ -35,7 +69,7 @@ class Message:
 class Update:
     """What a client sends up: its change to the weights, how much it counts, and anything else."""
 
-    client: int
+    client: Client
     delta: Weights = field(default_factory=dict)
     weight: float = 1
     extras: Weights = field(default_factory=dict)

@@ -26,7 +26,7 @@ class Total:
 
     delta: Weights
     weight: float
-    extras: dict[int, Weights]
+    extras: dict[Client, Weights]
 
 
 @dataclass(eq=False)

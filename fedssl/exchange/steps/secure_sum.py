@@ -192,7 +192,7 @@ class SecureSum(UpdateStep):
         extras = unnest(_DOUBLE, extras) | singles
         if self._ranges:
             extras[_LARGEST] = host_float64(summed.extras[_LARGEST])
-        return Update(clients[0], delta, math.nan if unfit else weight, extras), log
+        return Update(summed.client, delta, math.nan if unfit else weight, extras), log
 
     def _by_name(self, ranges: Tensor) -> dict[str, float]:
         return dict(zip(self.trained, ranges.tolist(), strict=True))

@@ -2,7 +2,7 @@
 
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.base import Replies, ServerSide, Total, UpdateStep
-from fedssl.site.messages import TrainingLog, Update, nest, unnest
+from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
 from fedssl.site.weights import Weights, divide
 
 
@@ -26,6 +26,7 @@ class ExactSum(UpdateStep):
 
 def add_up(replies: Replies) -> Replies:
     """One reply for all, if any came, with the plain sums in the place of the first's tensors."""
+    first_sender: Client | None = None
     clients: list[int] = []
     sums: Weights = {}
     for update, log in replies:
@@ -33,8 +34,8 @@ def add_up(replies: Replies) -> Replies:
             yield update, log
             continue
         tensors = nest("delta", update.delta) | nest("extras", update.extras)
-        if not clients:
-            sums = tensors
+        if first_sender is None:
+            first_sender, sums = update.client, tensors
         elif {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in sums.items()}:
             raise UsageError(
                 "--secure_aggregation sums what the clients send, and this --algorithm has them "
@@ -44,6 +45,6 @@ def add_up(replies: Replies) -> Replies:
             for name, total in sums.items():
                 total += tensors[name]
         clients += log.clients
-    if clients:
-        update = Update(clients[0], unnest("delta", sums), 1, unnest("extras", sums))
+    if first_sender is not None:
+        update = Update(first_sender, unnest("delta", sums), 1, unnest("extras", sums))
         yield update, TrainingLog(tuple(clients), is_sum=True)

@@ -95,7 +95,7 @@ class Average(Configurable):
         site.fit()
 
     def upload(self, site: Site) -> Update:
-        return Update(site.client.id, site.change(), self.weigh(site.client) if site.steps else 0)
+        return Update(site.client, site.change(), self.weigh(site.client) if site.steps else 0)
 
     def weigh(self, client: Client) -> int:
         return len(client.rows) if self.weighting == "images" else 1
