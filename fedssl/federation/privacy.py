@@ -1,4 +1,8 @@
-"""The noise that makes one release of a vector (epsilon, delta)-private."""
+"""The public home of the Gaussian mechanism's noise scales, also known as `fedssl.privacy`.
+
+The functions are defined in `fedssl.exchange`, because the heads need them too, and may not import
+this package.
+"""
 
 from fedssl.exchange.privacy.gaussian import classical_gaussian_sigma, exact_gaussian_sigma
 

@@ -120,4 +120,4 @@ def check_clock(clock: Clock, algorithm: Average, is_private: bool, is_deployed:
         raise UsageError(f"--privacy cannot cover a cohort that speed helps to choose: {remedy}")
     if algorithm.is_asynchronous and math.isfinite(clock.deadline):
         raise UsageError(f"{name} never waits for a slow client: drop --deadline")
-    clock.late([])  # refuses a deadline that no client can meet
+    clock.check_deadline()

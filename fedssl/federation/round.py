@@ -130,8 +130,10 @@ class Round(ServerSide):
         if protection.account:
             self.cohort = [self.clients[client] for client in protection.account.sample(self)]
         self.clock, transport = federation.clock, federation.transport
-        self.ends_at = self.clock.end_of_wait(self.cohort) if self.clock else 0.0
-        late = self.clock.late(self.cohort) if self.clock else ()
+        self.ends_at, late = 0.0, set[Client]()
+        if self.clock:
+            self.clock.check_deadline()  # again, as the clock has learned the bytes of a visit
+            self.ends_at, late = self.clock.end_of_wait(self.cohort), self.clock.late(self.cohort)
         self.sites = Sites(transport, protection, receiving, self, federation.dropout, seed, late)
         self.public, self.views = federation.public, federation.views
         self.rng = stream(seed, "server", progress.done)

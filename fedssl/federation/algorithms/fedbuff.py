@@ -98,13 +98,14 @@ class FedBuff(Average):
         size, buffer = len(round.cohort), list[Visit]()
         stored = round.state[_VISITS].tolist() if _VISITS in round.state else []
         running, now = [Visit(*row) for row in stored], _ticks(round.clock.now)
+        visit_seconds = round.clock.visit_seconds
         while len(buffer) < size:
             # A client is in a buffer only once, as a masked sum needs distinct clients.
             busy = {visit.client for visit in running + buffer}
             idle = [client.id for client in round.clients if client.id not in busy]
             places = (self.concurrency or 2 * size) - len(running)
             for client in round.rng.permutation(idle)[:places].tolist():
-                end = now + _ticks(round.clock.visit_seconds(client))
+                end = now + _ticks(float(visit_seconds[client]))
                 running.append(Visit(end, client, round.progress.done))
             buffer.append(first := min(running))
             running.remove(first)
