@@ -1,9 +1,13 @@
-"""Losses as pure functions of tensors.
+"""Self-supervised losses as pure functions of tensors, which need no model and no Trainer.
 
-Each takes unnormalised N x D projections, works in float32 whatever their precision or the
-autocast state, and returns the mean as a scalar. `mask` is a boolean matrix of allowed
-negatives: N x N over images, or for the InfoNCE losses also 2N x 2N over views. `anchors`
-is N booleans that choose the images to take the mean over.
+A view is an augmented copy of an image, and its projection is the projection head's output for it.
+Each loss takes unnormalised projections, works in float32 whatever their precision or the autocast
+state, and returns a scalar. The docstrings share these words:
+
+- N is the number of images, V the number of views of each, and D the width of a projection.
+- `z1` and `z2` are the N x D projections of each image's first and second view.
+- `mask` is a boolean matrix that is true where the column may serve as a negative of the row.
+- `anchors` is N booleans that choose the images over which the mean is taken.
 """
 
 from fedssl.losses.infonce import info_nce, many_view_info_nce, nt_xent

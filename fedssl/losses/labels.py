@@ -1,4 +1,4 @@
-"""Terms for the images whose label is known. A negative label marks an unknown one."""
+"""Loss terms for the images whose label is known. A negative label marks an unknown one."""
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +8,17 @@ from fedssl.losses.numerics import in_float32, mean_over
 
 
 def same_label(labels: Tensor) -> Tensor:
-    """N x N: whether two different images are known to share a label."""
-    others = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
-    return (labels[:, None] == labels) & (labels >= 0) & others
+    """Returns N x N booleans, true where two different images are known to share a label."""
+    is_other_image = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    is_known = labels >= 0
+    return (labels[:, None] == labels) & is_known & is_other_image
 
 
 @in_float32
 def label_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean over the rows with a known label, or zero if there are none."""
-    return mean_over(F.cross_entropy(logits, labels.clamp(min=0), reduction="none"), labels >= 0)
+    """Returns the mean cross-entropy of N x C logits over the rows whose label is known.
+
+    It is zero if none of the N labels is.
+    """
+    losses = F.cross_entropy(logits, labels.clamp(min=0), reduction="none")
+    return mean_over(losses, labels >= 0)

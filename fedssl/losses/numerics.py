@@ -1,4 +1,4 @@
-"""What keeps the losses finite and exact under mixed precision."""
+"""Small tensor helpers that keep the losses finite, exact and free of waits for the GPU."""
 
 import functools
 from collections.abc import Callable
@@ -9,40 +9,55 @@ from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Held = TypeVar("Held", Tensor, Tensor | None)
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
 def in_float32(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a function with autocast off and its floating-point tensors cast to float32."""
+    """Decorates a function to run with autocast off, and its float tensors cast to float32."""
 
     def cast(value: object) -> object:
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        first_tensor = next(
+            value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)
+        )
         call: Callable[..., Result] = function
-        with torch.autocast(first.device.type, enabled=False):
+        with torch.autocast(first_tensor.device.type, enabled=False):
             return call(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 
     return wrapper
 
 
 def mean_over(values: Tensor, chosen: Tensor | None) -> Tensor:
-    """The mean of the chosen values, or zero. Unlike indexing, it never waits for the device."""
+    """Returns the mean of the values where `chosen` is true, or of all if it is None.
+
+    The mean of no values is zero. Unlike boolean indexing, this never waits for the device.
+    """
     if chosen is None:
         return values.mean()
     return values.masked_fill(~chosen, 0).sum() / chosen.sum().clamp(min=1)
 
 
 def unit(rows: Tensor) -> Tensor:
-    """Rows at unit norm. A zero row stays zero, with a gradient that half precision can hold."""
+    """Returns the vectors along the last dimension, scaled to a Euclidean length of 1.
+
+    A vector of zeros stays zero, with a gradient that half precision can hold.
+    """
     norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     return rows / norms.masked_fill(norms < 1e-12, 1.0)
 
 
-def refilled(held: Tensor | None, new: Held) -> Held:
-    """The new values, in the held tensor if they fit: a CUDA graph is bound to its address."""
+def refilled(existing: Tensor | None, new: MaybeTensor) -> MaybeTensor:
+    """Returns the new values in the `existing` tensor, or in a copy if that has another shape.
+
+    A CUDA graph is bound to the addresses of the tensors that it reads. So a tensor that a compiled
+    loss reads must be overwritten between clients, and not replaced. If `new` is None, so is the
+    result.
+    """
     if new is None:
         return new
-    return new.clone() if held is None or held.shape != new.shape else held.copy_(new)
+    if existing is None or existing.shape != new.shape:
+        return new.clone()
+    return existing.copy_(new)

@@ -14,10 +14,25 @@ def spectral(
     mask: Tensor | None = None,
     anchors: Tensor | None = None,
 ) -> Tensor:
-    """(-2 mean of positive products + mean square of negative products) / mu.
+    """Returns the spectral contrastive loss (arXiv 2106.04156).
 
-    Rows are first drawn into the ball of radius sqrt(mu). Negatives are the cross-view pairs of
-    different images; where there are none, their term is zero.
+    With the dot products between first and second views, it is (the mean square of those between
+    different images - 2 x the mean of those within an image) / mu. Where there are no negatives,
+    their term is zero.
+
+    Args:
+        z1: N x D projections of the first views.
+        z2: N x D projections of the second views.
+        mu: Projections are first scaled down into the ball of radius sqrt(mu).
+        mask: N x N booleans, true for the negatives that are allowed; all by default.
+        anchors: N booleans that choose the images whose two views attract; all by default.
+
+    Example:
+        >>> import torch
+        >>> from fedssl.losses import spectral
+        >>> z = torch.eye(4)
+        >>> spectral(z, z).item()
+        -2.0
     """
     products = into_ball(z1, mu) @ into_ball(z2, mu).T
     negatives = ~torch.eye(len(z1), dtype=torch.bool, device=z1.device)
@@ -28,4 +43,5 @@ def spectral(
 
 
 def into_ball(rows: Tensor, mu: float) -> Tensor:
+    """Returns the N x D rows, with each one that is longer than sqrt(mu) scaled to that length."""
     return rows * (rows.square().sum(dim=1, keepdim=True) / mu).clamp(min=1).rsqrt()

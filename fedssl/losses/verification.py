@@ -1,4 +1,13 @@
-"""The user-verification loss of Federated SimCLR (arXiv 2405.02081)."""
+"""User verification: a loss for telling, from a view of an image, which client holds it.
+
+Federated SimCLR (arXiv 2405.02081) adds it to each client's contrastive loss. Where clients hold
+different classes, it separates images that never meet in one batch. An embedding here is the output
+of a small network on the encoder's features, and the cohort is the clients of one round.
+
+`user_verification` is the paper's loss, with a learned vector for each client. The other three need
+no such vectors. `cohort_verification` compares with each client's mean embedding, and
+`moment_verification` and `cluster_verification` need only sums over the cohort.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,31 +18,12 @@ from torch import Tensor
 
 from fedssl.losses.numerics import in_float32, unit
 
+# The number of imagined other clients that `moment_verification` compares with.
 _STRANGERS = 128
 # A smaller variance of a cosine is lost in float32's rounding, which would then decide who wins.
-_LEAST_VARIANCE = 1e-6
+_MIN_VARIANCE = 1e-6
 # The floor under an image's odds, so that one of a class that its batch lacks costs little.
-_LEAST_ODDS = 0.02
-
-
-@in_float32
-def client_logits(embeddings: Tensor, client_vectors: Tensor, temperature: float) -> Tensor:
-    return unit(embeddings) @ unit(client_vectors).T / temperature
-
-
-@in_float32
-def user_verification(
-    embeddings: Tensor, client_vectors: Tensor, client: int | Tensor, temperature: float = 1.0
-) -> Tensor:
-    """Cross-entropy of naming `client` from the cosines of embeddings and client vectors.
-
-    Only that client's vector gets a gradient: it has seen nothing that could place the others.
-    """
-    client = torch.as_tensor(client, device=embeddings.device)
-    own = torch.arange(len(client_vectors), device=embeddings.device) == client
-    vectors = torch.where(own[:, None], client_vectors, client_vectors.detach())
-    logits = client_logits(embeddings, vectors, temperature)
-    return F.cross_entropy(logits, client.expand(len(embeddings)))
+_MIN_ODDS = 0.02
 
 
 class Verdict(NamedTuple):
@@ -49,81 +39,131 @@ class Verdict(NamedTuple):
     metrics: dict[str, Tensor]
 
 
-def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -> Verdict:
-    """Naming the first of the fixed `means` by cosine. A row of zeros is no candidate.
+@in_float32
+def client_logits(embeddings: Tensor, client_vectors: Tensor, temperature: float) -> Tensor:
+    """Returns the N x K cosines of N embeddings with K clients' vectors, over the temperature."""
+    return unit(embeddings) @ unit(client_vectors).T / temperature
 
-    A client whose own row is zero has nothing to verify, and its loss is zero.
+
+@in_float32
+def user_verification(
+    embeddings: Tensor, client_vectors: Tensor, client: int | Tensor, temperature: float = 1.0
+) -> Tensor:
+    """Returns the mean cross-entropy of naming the client from each embedding (arXiv 2405.02081).
+
+    Only this client's vector gets a gradient, as it has seen nothing that could place the others.
+
+    Args:
+        embeddings: N x D, all from one client's images.
+        client_vectors: K x D, a learned vector for each client.
+        client: The client that holds the images, as a `Client`, an index or `batch.client`.
+        temperature: Divides the cosines between the embeddings and the vectors.
     """
-    present = means.any(dim=1)
+    client_index = torch.as_tensor(client, device=embeddings.device)
+    is_own = torch.arange(len(client_vectors), device=embeddings.device) == client_index
+    vectors = torch.where(is_own[:, None], client_vectors, client_vectors.detach())
+    logits = client_logits(embeddings, vectors, temperature)
+    return F.cross_entropy(logits, client_index.expand(len(embeddings)))
+
+
+def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -> Verdict:
+    """Returns the loss for naming this client among the mean embeddings of its cohort.
+
+    The accuracy is the share of the embeddings that are closest to this client's mean.
+
+    Args:
+        embeddings: N x D, from this client's images.
+        means: K x D fixed mean embeddings, with this client's first. A row of zeros stands for a
+            client that sent none, and is no candidate. If the first row is zero, so is the loss.
+        temperature: Divides the cosines between the embeddings and the means.
+    """
+    is_present = means.any(dim=1)
     is_own = torch.arange(len(means), device=means.device) == 0
-    candidates = is_own | (present & present[0])
-    logits = client_logits(embeddings, means, temperature).masked_fill(~candidates, -torch.inf)
+    is_candidate = is_own | (is_present & is_present[0])
+    logits = client_logits(embeddings, means, temperature).masked_fill(~is_candidate, -torch.inf)
     accuracy = (logits.argmax(dim=1) == 0).float().mean()
     loss = -logits.log_softmax(dim=1)[:, 0].mean()
-    return Verdict(loss, {"accuracy": accuracy, "chance": 1 / candidates.sum()})
+    return Verdict(loss, {"accuracy": accuracy, "chance": 1 / is_candidate.sum()})
 
 
 @in_float32
 def moment_verification(
-    embeddings: Tensor, own: Tensor, first: Tensor, second: Tensor, temperature: float
+    embeddings: Tensor,
+    own_vector: Tensor,
+    first_moment: Tensor,
+    second_moment: Tensor,
+    temperature: float,
 ) -> Verdict:
-    """Naming `own` among 128 strangers from the Gaussian with these first and second moments.
+    """Returns the loss for naming this client among 128 strangers that resemble its cohort.
 
-    None is drawn. An embedding's logit for a stranger is Gaussian too, so the mean of its
-    exponential has a closed form. The accuracy is the chance of beating one stranger.
+    The strangers' vectors follow the Gaussian with the cohort's moments, but none is drawn. An
+    embedding's logit for a stranger is Gaussian too, so the mean of its exponential has a closed
+    form. The accuracy is the chance that the client's own vector beats one stranger's.
+
+    Args:
+        embeddings: N x D with rows of unit length, from this client's images.
+        own_vector: D values, this client's mean embedding at unit length.
+        first_moment: D values, the cohort's mean of those vectors.
+        second_moment: D x D, the cohort's mean of their outer products.
+        temperature: Divides the cosines.
     """
-    centre = embeddings @ first
+    stranger_mean = embeddings @ first_moment
+    stranger_mean_square = ((embeddings @ second_moment) * embeddings).sum(dim=1)
     # Noise for privacy can take a variance out of the range that unit vectors allow.
-    variance = (((embeddings @ second) * embeddings).sum(dim=1) - centre.square()).clamp(0, 1)
-    lead = embeddings @ own - centre
-    log_odds = math.log(_STRANGERS) + variance / (2 * temperature**2) - lead / temperature
-    wins = (1 + (lead / (2 * variance.clamp(min=_LEAST_VARIANCE)).sqrt()).detach().erf()) / 2
-    metrics = {"accuracy": wins.mean(), "chance": wins.new_full((), 0.5)}
-    return Verdict(F.softplus(log_odds).mean(), metrics)
+    variance = (stranger_mean_square - stranger_mean.square()).clamp(0, 1)
+    margin = embeddings @ own_vector - stranger_mean
+    log_odds_against = math.log(_STRANGERS) + variance / (2 * temperature**2) - margin / temperature
+    scaled_margin = (margin / (2 * variance.clamp(min=_MIN_VARIANCE)).sqrt()).detach()
+    win_chances = (1 + scaled_margin.erf()) / 2
+    metrics = {"accuracy": win_chances.mean(), "chance": win_chances.new_full((), 0.5)}
+    return Verdict(F.softplus(log_odds_against).mean(), metrics)
 
 
 @in_float32
 def cluster_verification(memberships: Tensor, cohort_shares: Tensor, power: float = 2.5) -> Verdict:
-    """Naming the client through shared clusters, of which each client holds its own mix.
+    """Returns the loss for naming this client through clusters, of which each has its own mix.
 
     By Bayes' rule, an image makes its client more likely by the odds Σₖ p(k | image) p(k | client)
-    / p(k). The loss is their negative logarithm, plus the divergence of p(k) from equal shares,
-    which keeps every cluster in use. The accuracy is the share of images whose odds are above 1.
+    / p(k), over the clusters k. The loss is the negative logarithm of those odds, plus the
+    divergence of p(k) from equal shares, which keeps every cluster in use. The accuracy is the
+    share of the images whose odds are above 1, and the metric `information` is the negated loss.
 
     The client's mix p(k | client) comes from the batch's other images, since an image that vouched
-    for itself would need no clusters. No gradient flows through it.
+    for itself would need no clusters. No gradient flows through the mix.
 
     Args:
-        memberships: N x K, each image's probabilities of the K clusters.
-        cohort_shares: K, the cohort's mean of those.
+        memberships: N x K, each image's probabilities p(k | image) of the K clusters.
+        cohort_shares: K values, p(k): the cohort's mean of those probabilities.
         power: Unsure memberships blur a mix, so its ratio to p(k) is raised to this power.
     """
     images, clusters = memberships.shape
     # Noise for privacy can take a share to zero or below.
     shares = cohort_shares.clamp(min=0.01 / clusters)
     with torch.no_grad():
-        others = (memberships.sum(dim=0) - memberships).clamp(min=0) / max(images - 1, 1)
-        ratios = (others / shares) ** power
+        mix_of_others = (memberships.sum(dim=0) - memberships).clamp(min=0) / max(images - 1, 1)
+        ratios = (mix_of_others / shares) ** power
         ratios = ratios / (ratios * shares).sum(dim=1, keepdim=True).clamp(min=1e-12)
     odds = (memberships * ratios).sum(dim=1)
-    surprise = -((odds + _LEAST_ODDS) / (1 + _LEAST_ODDS)).log().mean()
-    imbalance = (shares * (clusters * shares).log()).sum()
-    loss = surprise + imbalance
+    negative_log_odds = -((odds + _MIN_ODDS) / (1 + _MIN_ODDS)).log().mean()
+    divergence_from_uniform = (shares * (clusters * shares).log()).sum()
+    loss = negative_log_odds + divergence_from_uniform
     accuracy, chance = (odds > 1).float().mean(), odds.new_full((), 0.5)
     return Verdict(loss, {"accuracy": accuracy, "chance": chance, "information": -loss})
 
 
 @torch.no_grad()
-def reliability(embeddings: Tensor, first: Tensor) -> Tensor:
-    """The share of the spread among the clients' unit means that is not the luck of their batches.
+def reliability(embeddings: Tensor, first_moment: Tensor) -> Tensor:
+    """Returns the share of the variance among the clients' vectors that is not sampling noise.
 
-    It is near 0 where the clients are alike, and there naming them would only teach noise.
+    A client's vector is its batch's mean embedding at unit length. The share is near 0 where the
+    clients are alike, and there naming them would only teach noise.
 
     Args:
-        embeddings: One for each image of this client's batch.
-        first: The cohort's mean of those unit means.
+        embeddings: N x D, one for each image of this client's batch.
+        first_moment: D values, the cohort's mean of the clients' vectors.
     """
     mean, count = embeddings.mean(dim=0), len(embeddings)
-    luck = (embeddings - mean).square().sum() / (count * max(count - 1, 1) * mean.square().sum())
-    spread = (1 - first.square().sum()).clamp(min=1e-6)
-    return (1 - luck / spread).nan_to_num(0).clamp(min=0)
+    sum_of_squares = (embeddings - mean).square().sum()
+    sampling_variance = sum_of_squares / (count * max(count - 1, 1) * mean.square().sum())
+    total_variance = (1 - first_moment.square().sum()).clamp(min=1e-6)
+    return (1 - sampling_variance / total_variance).nan_to_num(0).clamp(min=0)
