@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedssl.errors import Diverged
-from fedssl.runtime.devices import read
+from fedssl.runtime.devices import read_scalars
 from fedssl.runtime.metrics import Scalar, Tally
 from fedssl.runtime.ranks import Ranks
 from fedssl.site.messages import TrainingLog, Update, size_in_bytes
@@ -61,7 +61,7 @@ class RoundMetrics:
 
         Raises `Diverged`, on every rank, if an update is not finite.
         """
-        values = iter(read([v for _, v in self._sizes] + [v for _, _, v in self._logged]))
+        values = iter(read_scalars([v for _, v in self._sizes] + [v for _, _, v in self._logged]))
         sizes = [(log.clients, log.is_sum, next(values)) for log, _ in self._sizes]
         logged = [(name, weight, next(values)) for name, weight, _ in self._logged]
         everyones = []
@@ -88,7 +88,9 @@ class RoundMetrics:
         """From the weight and `length` of each update that this rank added to the sum."""
         if self._has_sums:
             return
-        sum_length, *values = read([self.length(weighted_sum), *(v for pair in mine for v in pair)])
+        sum_length, *values = read_scalars(
+            [self.length(weighted_sum), *(v for pair in mine for v in pair)]
+        )
         weights, lengths = np.concatenate(self.ranks.gather(values)).reshape(-1, 2).T
         if weights.any() and any(name in self._trained for name in weighted_sum):
             self.means.add(drift_metrics(weights, lengths, sum_length / weights.sum()), 1)

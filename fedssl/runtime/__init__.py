@@ -1,1 +1,1 @@
-"""What every other part stands on: devices, ranks, seeding, schedules, files and text."""
+"""Helpers that every other package uses: devices, processes, seeds, schedules, files and text."""

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old version or the new, never a part."""
+"""Writes files so that a crash leaves the old version or the new, and checks format versions."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from fedssl.errors import UsageError
 
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Result")
 
 CLASSIFIER_FILE = "classifier.safetensors"
 ENCODER_FILE = "encoder.safetensors"
@@ -18,7 +18,7 @@ SPLIT_FILE = "split.safetensors"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` once it is complete and on the disk."""
+    """Opens a file for writing, which takes the place of `path` once it is complete and on disk."""
     # Beside the target, because a rename is atomic only within one file system.
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -37,21 +37,29 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def check_format(what: object, found: object, supported: int) -> None:
-    """Refuse a stored file that this release did not write and cannot migrate."""
-    if not str(found).isdigit():
-        raise UsageError(f"{what} has no format version: give a file that fedssl wrote")
-    if int(str(found)) > supported:
-        raise UsageError(f"{what} has format {found}, newer than {supported}: upgrade fedssl")
+def check_format(file: object, version: object, supported: int) -> None:
+    """Refuses a stored file that has no format version, or a newer one than `supported`."""
+    if not str(version).isdigit():
+        raise UsageError(f"{file} has no format version: give a file that fedssl wrote")
+    if int(str(version)) > supported:
+        raise UsageError(f"{file} has format {version}, newer than {supported}: upgrade fedssl")
 
 
 def write_json(path: Path, entries: Mapping[str, Any], version: int, **style: Any) -> None:
+    """Writes the entries and their `format_version` atomically. `style` goes to `json.dumps`."""
     with replacing(path) as file:
         file.write(json.dumps({"format_version": version, **entries}, **style).encode() + b"\n")
 
 
-def read_json(path: Path, supported: int, make: Callable[..., _Made], remedy: str) -> _Made:
-    """What `make` gives with the file's entries as keywords, or with none if there is no file."""
+def read_json(path: Path, supported: int, make: Callable[..., _Result], remedy: str) -> _Result:
+    """Reads a file that `write_json` wrote, and returns `make(**entries)`.
+
+    Args:
+        path: The file. If it does not exist, the result is `make()`.
+        supported: The newest format version that the caller can read.
+        make: Builds the result from the file's entries, as a dataclass does.
+        remedy: What the error tells the user to do if the file is damaged.
+    """
     if not path.exists():
         return make()
     try:

@@ -1,4 +1,4 @@
-"""Averaging metrics without waiting for the device, and handing them to Lightning."""
+"""Averages metrics without waiting for the device, and hands them to Lightning."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,10 @@ Scalar = Tensor | float
 
 
 class Tally:
-    """Weighted means by name. `self.log` takes too much host time for every step."""
+    """Keeps a running weighted mean of each named value, on the device that the value is on.
+
+    It stands in for Lightning's `self.log`, which takes too much host time to call in every step.
+    """
 
     def __init__(self) -> None:
         self.sums: dict[str, Scalar] = {}
@@ -26,7 +29,10 @@ class Tally:
 
 
 def publish(trainer: Trainer, round: int, metrics: Mapping[str, Scalar]) -> None:
-    """Give metrics to the loggers and to monitoring callbacks. `self.log` cannot, at round 0."""
+    """Gives a round's metrics to the Trainer's loggers, and to callbacks that monitor them.
+
+    Unlike Lightning's `self.log`, it also works for round 0, before training has begun.
+    """
     values = {name: float(value) for name, value in metrics.items()} | {"round": round}
     trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in values.items()})
     for logger in trainer.loggers:

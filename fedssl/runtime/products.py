@@ -1,8 +1,11 @@
-"""How torch multiplies: what the processor can do, and the precision of float32 products.
+"""Controls the precision and the speed of torch's float32 matrix products and convolutions.
 
 torch has older global settings for that precision, and newer ones for each backend. Reading an
-older one raises an error once the two disagree. So this file reads only the newer ones, and
-writes the older ones, which keeps both readable for other libraries.
+older one raises an error once the two disagree. So this file reads only the newer ones, and writes
+the older ones, which keeps both readable for other libraries.
+
+oneDNN (`mkldnn` in torch) and MKL are torch's two libraries for products on a CPU. AMX is the
+matrix unit of recent Intel processors, and TF32 is a GPU's shortened form of float32.
 """
 
 import functools
@@ -16,14 +19,14 @@ _BACKENDS: Any = torch.backends
 
 
 def cpu_has_bf16() -> bool:
-    """Whether the processor has instructions for bf16, and oneDNN is allowed to use them."""
+    """Returns whether the processor has instructions for bf16, and oneDNN may use them."""
     cpu = torch.cpu.get_capabilities()
     is_native = cpu.get("avx512_bf16") or cpu.get("amx_bf16")
     return bool(is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def may_round_products() -> bool:
-    """Whether torch's settings let this CPU round the factors of a float32 matrix product."""
+    """Returns whether torch's settings let this CPU round the factors of a float32 product."""
     is_allowed = _BACKENDS.mkldnn.matmul.fp32_precision not in ("none", "ieee")
     return is_allowed and not _is_quicker_and_exact()
 
@@ -35,23 +38,24 @@ def without_tf32() -> Iterator[None]:
     if cudnn.conv.fp32_precision != "tf32":
         yield
         return
-    of_recurrent_layers = cudnn.rnn.fp32_precision
+    rnn_precision = cudnn.rnn.fp32_precision
     cudnn.allow_tf32, cudnn.conv.fp32_precision = False, "ieee"
     try:
         yield
     finally:
-        cudnn.allow_tf32, cudnn.rnn.fp32_precision = True, of_recurrent_layers
+        cudnn.allow_tf32, cudnn.rnn.fp32_precision = True, rnn_precision
 
 
 @contextmanager
 def quick_products() -> Iterator[None]:
-    """On recent AMD CPUs, oneDNN multiplies three times as fast as MKL.
+    """Within the block, float32 products use oneDNN on the CPUs where that is quicker and exact.
 
-    torch calls it only when it may round to bf16, which oneDNN does only where there is AMX.
-    A user's own choice of a lower precision is left alone.
+    On recent AMD CPUs, oneDNN multiplies three times as fast as MKL. torch calls it only when it
+    may round to bf16, which oneDNN then does only where there is AMX. A user's own choice of a
+    lower precision is left alone.
     """
-    is_full = all(each.fp32_precision in ("none", "ieee") for each in _matmul_settings())
-    with _allowing_bf16() if is_full and _is_quicker_and_exact() else nullcontext():
+    is_full_precision = all(each.fp32_precision in ("none", "ieee") for each in _matmul_settings())
+    with _allowing_bf16() if is_full_precision and _is_quicker_and_exact() else nullcontext():
         yield
 
 
@@ -61,6 +65,7 @@ def _matmul_settings() -> list[Any]:
 
 @contextmanager
 def _allowing_bf16() -> Iterator[None]:
+    """Within the block, torch may round the factors of float32 products to bf16."""
     before = [each.fp32_precision for each in _matmul_settings()]
     torch.set_float32_matmul_precision("medium")
     try:
@@ -73,6 +78,7 @@ def _allowing_bf16() -> Iterator[None]:
 
 @functools.cache
 def _is_quicker_and_exact() -> bool:
+    """Returns whether allowing bf16 only switches this machine to oneDNN, and rounds nothing."""
     cpu = torch.cpu.get_capabilities()
     # A GPU would take the same setting as leave to use TF32.
     if torch.cuda.is_available() or not cpu.get("avx512_bf16") or cpu.get("amx_tile"):

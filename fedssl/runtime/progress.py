@@ -1,4 +1,4 @@
-"""The progress of a step that may take long."""
+"""Shows the progress of work that may take long, in a terminal or in a log file."""
 
 import os
 

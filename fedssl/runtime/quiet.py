@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 # Once, at import: changing the filters around each fit would make every warning show again.
 warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
-# BatchNorm whose statistics are frozen.
+# BatchNorm layers whose statistics are frozen stay in eval mode on purpose.
 warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
-# Lightning says so wherever Slurm is installed.
+# Lightning gives this warning wherever Slurm is installed.
 warnings.filterwarnings("ignore", message="The `srun` command is available")
 
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hide its notes and tips. Warnings and errors still show."""
+    """Within the block, hides Lightning's notes and tips. Warnings and errors still show."""
     logs = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = {log: log.level for log in logs if log.isEnabledFor(logging.INFO)}
     for log in levels:

@@ -1,4 +1,4 @@
-"""The processes that share a run, and the few ways in which they talk."""
+"""The processes that share a run, which torch calls ranks, and the ways in which they talk."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,16 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among `size` of them. The default, a lone process, never communicates."""
+    """This process's place among those that share some work.
+
+    Every one of them must call a method that communicates, or the others wait for ever. The default
+    is a lone process, which never communicates.
+
+    Attributes:
+        rank: The index of this process, from 0.
+        size: The number of processes.
+        device: The device that this process computes on.
+    """
 
     rank: int = 0
     size: int = 1
@@ -25,15 +34,18 @@ class Ranks:
         return cls(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
 
     def share(self, rows: int) -> slice:
-        """This rank's part of that many rows. Parts differ by at most one, and may be empty."""
+        """Returns this rank's slice of so many rows, perhaps empty. Sizes differ by at most 1."""
         return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
 
     def gather_rows(self, part: Tensor, rows: int) -> Tensor:
-        """The whole of which each rank holds its `share`. Gradients flow back to every part."""
+        """Returns the whole tensor of `rows` rows, of which each rank gives its `share` as `part`.
+
+        Gradients flow back to every rank's part.
+        """
         return part if self.size == 1 else _GatherRows.apply(part, rows, self)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, in order."""
+        """Returns every rank's value, in the ranks' order. With None, it serves as a barrier."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -47,6 +59,7 @@ class Ranks:
         return box[0]
 
     def maximum(self, *numbers: int) -> list[int]:
+        """Returns, for each of the numbers, the largest that any rank gave in its place."""
         if self.size == 1:
             return list(numbers)
         packed = torch.tensor(numbers, dtype=torch.int64, device=self.device)
@@ -54,7 +67,10 @@ class Ranks:
         return packed.tolist()
 
     def sum_(self, tensors: Sequence[Tensor], scale: float = 1.0) -> None:
-        """Replace each tensor by `scale` times its sum over ranks, in a single all-reduce."""
+        """Replaces each tensor by `scale` times its sum over the ranks, in a single all-reduce.
+
+        A lone process leaves its tensors as they are.
+        """
         if self.size > 1 and tensors:
             packed = torch.cat([tensor.reshape(-1) for tensor in tensors])
             dist.all_reduce(packed)
@@ -64,7 +80,10 @@ class Ranks:
 
 
 class _GatherRows(torch.autograd.Function):
-    """Each rank writes its part into zeros, and all add up: unlike all_gather, parts may differ."""
+    """Gathers rows with a gradient: each rank writes its part into zeros, and all are added up.
+
+    Unlike `all_gather`, this lets the parts differ in size.
+    """
 
     @staticmethod
     def forward(context: Any, part: Tensor, rows: int, ranks: Ranks) -> Tensor:

@@ -1,4 +1,8 @@
-"""Random streams named by purpose, round and client, so order and resume change nothing."""
+"""Derives all randomness from the run's seed, a purpose, and keys such as the round and client.
+
+No draw then depends on an earlier one for another purpose, so the order of the clients, the number
+of processes and resuming change nothing.
+"""
 
 import random
 import zlib
@@ -11,12 +15,15 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 
 def stream(seed: int, purpose: str, *keys: int) -> np.random.Generator:
-    """An independent generator for each combination of arguments."""
+    """Returns a new generator, which is independent for each combination of the arguments."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *keys])
 
 
 def seed_globals(seed: int, purpose: str, *keys: int) -> None:
-    """Seed the global generators, from which initialisers, dropout and users' code draw."""
+    """Seeds the global generators of Python, NumPy and torch from the arguments of `stream`.
+
+    Initialisers, dropout and users' code draw from those.
+    """
     value = int(stream(seed, purpose, *keys).integers(2**32))
     random.seed(value)
     np.random.seed(value)
@@ -30,7 +37,7 @@ def seed_globals(seed: int, purpose: str, *keys: int) -> None:
 
 @contextmanager
 def seeded(seed: int, purpose: str, *keys: int) -> Iterator[None]:
-    """Seed the global generators within a block, and restore them after it."""
+    """Seeds the global generators within a block, and restores them after it."""
     with isolate_rng(include_cuda=torch.cuda.is_initialized()):
         seed_globals(seed, purpose, *keys)
         yield

@@ -4,23 +4,26 @@ import errno
 import os
 import re
 
-_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+_DISK_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 # torch has a class for this on CUDA alone.
-_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED")
 
 
 def shortage(error: BaseException | None) -> str | None:
-    """One line with the remedy, if a full disk or a lack of memory lies behind the error."""
+    """Returns one line with the remedy if a full disk or a lack of memory caused the error.
+
+    It looks through the whole chain of the error's causes, and returns None if it finds neither.
+    """
     while error is not None:
-        if found := re.search(r"\(os error (\d+)\)", str(error)):  # from safetensors
-            error = OSError(int(found[1]), os.strerror(int(found[1])))
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if os_error := re.search(r"\(os error (\d+)\)", str(error)):  # from safetensors
+            error = OSError(int(os_error[1]), os.strerror(int(os_error[1])))
+        if isinstance(error, OSError) and error.errno in _DISK_FULL:
             return (
                 f"cannot write {error.filename or 'a file'} ({error.strerror}): make room on the "
                 "disk, or choose another with --out or --data.root"
             )
         if isinstance(error, MemoryError) or (
-            isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
+            isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
         ):
             return (
                 "out of memory: lower --batch_size, --data.image_size, --views.count or the "

@@ -1,4 +1,4 @@
-"""Users' text, made safe to show."""
+"""Makes users' text, such as file and class names, safe to show in a terminal or spreadsheet."""
 
 import io
 import re
@@ -6,21 +6,32 @@ import sys
 
 
 def printable(text: object) -> str:
-    """Control characters, and the bytes of a file name that is not UTF-8, become a mark."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))
+    """Returns the text on one line, with nothing in it that could control a terminal.
+
+    White space becomes a plain space. Control characters, and the bytes of a file name that is not
+    UTF-8, become the replacement character.
+    """
+
+    def shown(character: str) -> str:
+        if character.isprintable():
+            return character
+        return " " if character.isspace() else "\ufffd"
+
+    return "".join(map(shown, str(text)))
 
 
 def escape_what_cannot_be_shown() -> None:
-    """A console that is not UTF-8 would otherwise end the program at the first foreign name."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in (
-        "strict",
-        "surrogateescape",
-    ):
+    """Makes `print` write escapes for the characters that the console's encoding lacks.
+
+    A console that is not UTF-8 would otherwise end the program at the first foreign name.
+    """
+    raising_modes = "strict", "surrogateescape"
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in raising_modes:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def for_spreadsheet(cell: str) -> str:
-    """A spreadsheet would take text that starts like a formula for one."""
+    """Returns the cell with an apostrophe in front if a spreadsheet could take it for a formula."""
     is_number = re.fullmatch(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", cell)
     return f"'{cell}" if cell.startswith(tuple("=+-@'\t\r")) and not is_number else cell
 
@@ -31,4 +42,6 @@ def from_spreadsheet(cell: str) -> str:
 
 
 def listed(names: list[str], most: int = 3) -> str:
-    return printable(", ".join(names[:most] + ["..."] * (len(names) > most)))
+    """Returns the first `most` names with commas between, and "..." if there are more."""
+    shown = names if len(names) <= most else [*names[:most], "..."]
+    return printable(", ".join(shown))

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from fedssl.runtime.devices import all_to_device, read
+from fedssl.runtime.devices import all_to_device, read_scalars
 from fedssl.runtime.metrics import Scalar
 from fedssl.site.weights import Weights, norm
 
@@ -80,7 +80,9 @@ class Update:
 
     def is_finite(self) -> bool:
         """The host waits for the device to know."""
-        return all(map(math.isfinite, read([norm(self.delta), norm(self.extras), self.weight])))
+        return all(
+            map(math.isfinite, read_scalars([norm(self.delta), norm(self.extras), self.weight]))
+        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.base import ServerSide, Total, UpdateStep
 from fedssl.exchange.steps.noise import normal
-from fedssl.runtime.devices import read
+from fedssl.runtime.devices import read_scalars
 from fedssl.site.messages import Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm
@@ -60,7 +60,7 @@ class Clipping(UpdateStep):
         clip = round.state["clip"]
         round.log("privacy/clip", float(clip))
         if self.quantile is not None and total.weight:
-            votes = read([extras[VOTE] for extras in total.extras.values()])
+            votes = read_scalars([extras[VOTE] for extras in total.extras.values()])
             lead = sum(votes) + self.count_noise * float(normal(round.secret, ()))
             whole = 0.5 + lead / total.weight
             round.state["clip"] = clip * math.exp(-self.lr * (whole - self.quantile))

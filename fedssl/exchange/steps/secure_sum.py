@@ -15,7 +15,7 @@ from torch import Tensor
 from fedssl.exchange.steps.base import Replies, Reply, ServerSide, Total, UpdateStep
 from fedssl.exchange.steps.ranges import Ranges
 from fedssl.exchange.steps.sums import add_up
-from fedssl.runtime.devices import host_float64, read, to_device
+from fedssl.runtime.devices import host_float64, read_scalars, to_device
 from fedssl.runtime.metrics import Scalar
 from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
 from fedssl.site.site import Site
@@ -108,7 +108,7 @@ class SecureSum(UpdateStep):
         extras = {name: host_float64(t) for name, t in extras.items()}
         is_measured = not (log.is_sum or self.is_noised)
         metrics = log.metrics | ({"update/norm": norm(narrow)} if is_measured else {})
-        found = read([*_ends(narrow), *metrics.values()])
+        found = read_scalars([*_ends(narrow), *metrics.values()])
         ends, values = found[: 2 * len(narrow)], found[2 * len(narrow) :]
         # An update that weighs less than it might counts as a smaller one of full weight.
         most_weight = sum(map(self.weigh, senders))
@@ -266,7 +266,7 @@ def _ends(tensors: Weights) -> list[Tensor | float]:
 
 
 def _largest(tensors: Weights) -> Tensor:
-    return torch.tensor([0, *read(_ends(tensors))], dtype=torch.float64).abs().amax()
+    return torch.tensor([0, *read_scalars(_ends(tensors))], dtype=torch.float64).abs().amax()
 
 
 def _whole(
