@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -94,21 +95,40 @@ def write_onnx(model: Encoder | Classifier, path: Path) -> float:
     program.model.metadata_props.update(_described(encoder, is_scaled_inside=True) | metadata)
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    content = program.model_proto.SerializeToString()
     onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+        # A protobuf holds 2 GB at most, so torch puts a larger model's weights in a second file.
+        program.save(draft := Path(folder) / path.name)
+        error = _distance_from_torch(draft, model, images)
+        if not error <= _TOLERANCE:
+            raise UsageError(
+                f"{encoder.architecture} as ONNX is {error:.1e} away from torch's {outputs[0]}, so "
+                "it was not written: use fedssl.load_encoder"
+            )
+        path.unlink(missing_ok=True)  # it must never lie beside another model's weights
+        weights_file(path).unlink(missing_ok=True)
+        if weights_file(draft).exists():
+            weights_file(draft).replace(weights_file(path))
+        draft.replace(path)
+    return error
+
+
+def weights_file(onnx: Path) -> Path:
+    """Returns where the weights of that ONNX file lie, if they are too large to be in it."""
+    return onnx.with_name(f"{onnx.name}.data")
+
+
+def _distance_from_torch(onnx: Path, model: nn.Module, images: torch.Tensor) -> float:
+    """Returns the largest error of onnxruntime's first output, over the largest of torch's."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(onnx, providers=["CPUExecutionProvider"])
     with torch.no_grad():
         expected = model(images)
+    # Two batch sizes show that the size is not fixed in the graph.
     parts = [session.run(None, {"images": part.numpy()})[0] for part in images.split([1, 4])]
     error = (torch.cat(list(map(torch.from_numpy, parts))) - expected).abs().max()
-    if not (error := float(error / expected.abs().max().clamp(min=1e-12))) <= _TOLERANCE:
-        raise UsageError(
-            f"{encoder.architecture} as ONNX is {error:.1e} away from torch's {outputs[0]}, so it "
-            "was not written: use fedssl.load_encoder"
-        )
-    with replacing(path) as file:
-        file.write(content)
-    return error
+    return float(error / expected.abs().max().clamp(min=1e-12))
 
 
 def constructor(encoder: Encoder) -> list[str] | None:

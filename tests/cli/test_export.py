@@ -118,3 +118,22 @@ def test_evaluate_knows_the_runs_sites_and_notices_changed_images(train, capsys)
     Path("sites/1/class0/0.png").unlink()
     assert main(["evaluate", str(run)]) == 0
     assert "may have been trained on" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_model_too_large_for_one_onnx_file_gets_its_weights_beside_it(train, monkeypatch):
+    run = train("--classifier.enabled=false", "--rounds=1")
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 1000)
+        assert main(["export", str(run), "--out=first"]) == 0
+    assert (
+        Path("first/encoder.onnx.data").stat().st_size > Path("first/encoder.onnx").stat().st_size
+    )
+    shutil.copytree("first", "moved")
+    images = torch.rand(3, 3, 16, 16)
+    (features,) = onnxruntime.InferenceSession("moved/encoder.onnx").run(
+        None, {"images": images.numpy()}
+    )
+    np.testing.assert_allclose(features, fedssl.load_encoder(run)(images).detach(), atol=1e-4)
+    assert main(["export", str(run), "--out=first"]) == 0
+    assert {file.name for file in Path("first").iterdir()} == {"encoder.onnx", "preprocessing.json"}

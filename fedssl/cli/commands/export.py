@@ -45,8 +45,11 @@ class Export(ModelCommand):
                 print(f"{labelling}: onnxruntime's outputs match torch's to {gap:.0e}.")
             for stale in {weights, labelling} - {out / name for name in steps}:
                 stale.unlink(missing_ok=True)  # another model's
+                portable.weights_file(stale).unlink(missing_ok=True)
             file.write(json.dumps(steps, indent=2).encode() + b"\n")
         print(f"{onnx}: onnxruntime's features match torch's to {error:.0e}.")
+        if (large := portable.weights_file(onnx)).exists():
+            print(f"Its weights are in {large}: keep each .data file beside its model.")
         if code:
             lines = ["from safetensors.torch import load_file", *code]
             lines.append(f"model.load_state_dict(load_file({str(weights)!r}))")
