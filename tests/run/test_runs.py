@@ -203,8 +203,11 @@ def test_a_method_may_bring_its_own_encoder(image_folder, mine):
     assert summary("run")["mine/constant"] == 0.5
     assert "with its own encoder" in Path("run/report.html").read_text("utf-8")
     assert load_file("run/encoder.safetensors").keys() == {"1.weight", "1.bias"}
-    with pytest.raises(fedssl.UsageError, match="load_state_dict"):
+    with pytest.raises(fedssl.UsageError, match="give --encoder my_module.make"):
         fedssl.load_encoder("run")
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 512))
+    figures = fedssl.evaluate("run", encoder=module, shots=[])
+    assert figures["probe/accuracy"] == pytest.approx(summary("run")["probe/accuracy"])
 
 
 def test_state_that_could_not_be_resumed_is_refused_before_training(tiny, mine, refused):
