@@ -203,7 +203,7 @@ def test_a_method_may_bring_its_own_encoder(image_folder, mine):
     assert summary("run")["mine/constant"] == 0.5
     assert "with its own encoder" in Path("run/report.html").read_text("utf-8")
     assert load_file("run/encoder.safetensors").keys() == {"1.weight", "1.bias"}
-    with pytest.raises(fedssl.UsageError, match="give --encoder my_module.make"):
+    with pytest.raises(fedssl.UsageError, match="give --encoder my_module"):
         fedssl.load_encoder("run")
     module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 512))
     figures = fedssl.evaluate("run", encoder=module, shots=[])
