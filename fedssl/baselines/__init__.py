@@ -1,4 +1,9 @@
-"""Published federated methods, one a file: an algorithm, and a method where it needs its own."""
+"""Published methods of federated self-supervised and semi-supervised learning, one in each file.
+
+Each is an algorithm (a subclass of `Average`, which decides what is exchanged), and where it needs
+one, a method (a subclass of `Method`, which decides the loss). They use only the hooks that any
+user has, so they also serve as examples. `configs/baselines` has the settings of each.
+"""
 
 from fedssl.baselines.alone import Alone
 from fedssl.baselines.cbafed import CBAFed

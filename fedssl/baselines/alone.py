@@ -1,4 +1,4 @@
-"""The lower bound of every table: each client trains a model of its own."""
+"""The baseline without collaboration, in which each client trains a model of its own."""
 
 from typing import Any
 
@@ -8,10 +8,21 @@ from fedssl.options.limits import Count
 
 
 class Alone(Average):
-    """Nothing is sent. All clients start from the same weights, and train when they are sampled.
+    """Each client trains its own model, and nothing is exchanged.
+
+    All clients start from the same weights, and each trains in the rounds in which it is sampled.
+    This is the lower bound against which federated methods are held.
 
     Args:
         scored: How many clients' models are measured and saved.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import Alone
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=Alone())
     """
 
     needs_single_updates = True
@@ -25,7 +36,7 @@ class Alone(Average):
         return Message()
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
-        uploads.collect()
+        uploads.collect()  # a simulated client trains only when its reply is read
         return {}
 
     def scored_models(self, federation: FederationView) -> dict[str, Method]:

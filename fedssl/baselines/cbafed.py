@@ -1,4 +1,4 @@
-"""CBAFed (Li, Li and Wang, CVPR 2023), after the authors' code."""
+"""CBAFed, a semi-supervised baseline (Li, Li and Wang, CVPR 2023), after the authors' code."""
 
 import copy
 from typing import Any
@@ -13,20 +13,38 @@ from fedssl.options.limits import Count, NonNegative, Share
 from fedssl.site.messages import nest, unnest
 from fedssl.site.weights import difference
 
-_PERIOD = 5
-_CLIENT_KEEPS, _SERVER_KEEPS = 0.8, 0.5
+# Every so many fits or rounds, the weights are blended with a snapshot from the last such time.
+_BLEND_PERIOD = 5
+# The snapshot's share in that blend, at a client and at the server.
+_CLIENT_SNAPSHOT_SHARE, _SERVER_SNAPSHOT_SHARE = 0.8, 0.5
 
 
 class CBAFed(Average):
-    """Clients without labels make their own, with a threshold for each class that rises with its
-    share of all labels in use. Weights are blended with older ones every fifth fit and round.
+    """Class-balanced adaptive pseudo-labelling (Li, Li and Wang, CVPR 2023).
+
+    At first only the clients that have labels train. Then the others label their images with the
+    global model's confident predictions. Each class has its own threshold of confidence, which
+    rises with the class's share of all labels in use, so that common classes do not take over.
+    Every fifth local fit and every fifth round, the weights are blended with older ones.
 
     Args:
         warmup: The share of the rounds in which only clients with labels train.
         labelled_fits: How many fits a client with all its labels makes in each later visit.
-        threshold: Added to a class's scaled share, less the shares' spread, to give its threshold.
+        threshold: The base of each class's threshold. The class's scaled share of the labels is
+            added to it, and the standard deviation of those shares is subtracted.
         max_threshold: The highest threshold.
-        tail: A class whose scaled share is below this is taken even as the runner-up.
+        tail: A class whose scaled share is below this is rare, and is taken as a pseudo-label even
+            where it is only the second most likely.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import CBAFed
+        >>> data = fedssl.ImageData("demo", limit=100, label_fraction=0.5)
+        >>> method = fedssl.Supervised(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, algorithm=CBAFed(), server=fedssl.FedAvg()
+        ... )
     """
 
     needs_single_updates = True
@@ -55,74 +73,92 @@ class CBAFed(Average):
             for update in round.exchange(round.clients, lambda _: Message(), self.census):
                 counts[update.client] = update.extras["counts"]
         if round.progress.done < self.warmup * round.progress.total:
-            ids = round.rng.permutation(counts.any(dim=1).nonzero()[:, 0].tolist())
-            labelled = [round.clients[client] for client in sorted(ids[: len(round.cohort)])]
-            return round.exchange(labelled, lambda _: Message(round.weights), self.warm_up).mean()
+            with_labels = counts.any(dim=1).nonzero()[:, 0].tolist()
+            drawn = round.rng.permutation(with_labels)[: len(round.cohort)]
+            cohort = [round.clients[client_index] for client_index in sorted(drawn)]
+            return round.exchange(cohort, lambda _: Message(round.weights), self.warm_up).mean()
         return super().run_round(round)
 
     def census(self, site: Site) -> Update:
-        return Update(site.client, extras={"counts": _count(site, site.labels)})
+        """Runs at a client, and reports how many labels of each class it has."""
+        return Update(site.client, extras={"counts": _class_counts(site, site.labels)})
 
     def warm_up(self, site: Site) -> Update:
+        """Runs at a client during the warm-up, and trains on its true labels alone."""
         site.fit()
-        return self.report(site, site.labels)
+        return self.update_with_counts(site, site.labels)
 
     def send(self, round: Round, client: Client) -> Message:
         return Message(round.weights, self.thresholds(round.state["counts"].sum(dim=0)))
 
     def thresholds(self, counts: Tensor) -> Weights:
+        """Returns each class's threshold and whether it is rare, from C counts of labels in use."""
+        # Scaled so that equal classes have a tenth each, as the ten of CIFAR-10 do.
         shares = counts / counts.sum().clamp(min=1) * len(counts) / 10
         thresholds = (shares + self.threshold - shares.std()).clamp(max=self.max_threshold)
         return {"thresholds": thresholds, "is_tail": shares < self.tail}
 
     def visit(self, site: Site) -> Update:
+        """Trains once with pseudo-labels if the client lacks some labels, and else many times."""
         labels = site.labels
         if (labels == UNLABELLED).any():
             probabilities = site.model_as(Supervised).probabilities(site.images)
-            guesses = pseudo_labels(probabilities, **site.received.extras)
-            labels = labels.where(labels != UNLABELLED, guesses)
+            guessed_labels = pseudo_labels(probabilities, **site.received.extras)
+            labels = labels.where(labels != UNLABELLED, guessed_labels)
             site.fit(labels=labels)
-            return self.report(site, labels)
+            return self.update_with_counts(site, labels)
         site.fit()
         snapshot = copy.deepcopy(site.weights)
         for fit in range(1, self.labelled_fits):
             site.fit()
-            if fit % _PERIOD == 0:
-                snapshot = _blend(snapshot, site.weights, _CLIENT_KEEPS)
+            if fit % _BLEND_PERIOD == 0:
+                snapshot = _blend(snapshot, site.weights, _CLIENT_SNAPSHOT_SHARE)
                 site.load(snapshot)
-        return self.report(site, labels)
+        return self.update_with_counts(site, labels)
 
-    def report(self, site: Site, labels: Tensor) -> Update:
-        counts = _count(site, labels)
+    def update_with_counts(self, site: Site, labels: Tensor) -> Update:
+        """Returns the client's update, weighted by the labels that it used, and their counts."""
+        counts = _class_counts(site, labels)
         weight = float(counts.sum() if self.weighting == "images" else counts.any())
         return Update(site.client, site.change(), weight, {"counts": counts})
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
+        """Returns the mean update, or every fifth round the change to a blend with the snapshot."""
         mean, state = uploads.mean(), round.state
         for client, extras in uploads.extras.items():
             state["counts"][client] = extras["counts"]
         round.log("train/labels_in_use", state["counts"].sum())
         snapshot = unnest("snapshot", state)
-        if not mean or (snapshot and round.progress.done % _PERIOD):
+        is_blend_due = round.progress.done % _BLEND_PERIOD == 0
+        if not mean or (snapshot and not is_blend_due):
             return mean
-        new = {name: round.weights[name] + change for name, change in mean.items()}
-        state |= nest("snapshot", _blend(snapshot, new, _SERVER_KEEPS) if snapshot else new)
-        return difference(unnest("snapshot", state), round.weights) if snapshot else mean
+        averaged = {name: round.weights[name] + change for name, change in mean.items()}
+        if not snapshot:
+            state |= nest("snapshot", averaged)
+            return mean
+        state |= nest("snapshot", _blend(snapshot, averaged, _SERVER_SNAPSHOT_SHARE))
+        return difference(unnest("snapshot", state), round.weights)
 
 
 def pseudo_labels(probabilities: Tensor, thresholds: Tensor, is_tail: Tensor) -> Tensor:
-    """The top class if it passes its threshold, else the runner-up if that is a tail class."""
+    """Returns N pseudo-labels from N x C probabilities, and C thresholds and flags of rarity.
+
+    An image gets its most likely class if that passes its threshold, or else its second most likely
+    class if that is rare. Otherwise it stays `UNLABELLED`.
+    """
     confidences, classes = probabilities.topk(2, dim=1)
     top, runner_up = classes.unbind(dim=1)
     fallback = runner_up.where(is_tail[runner_up], UNLABELLED)
     return top.where(confidences[:, 0] > thresholds[top], fallback)
 
 
-def _count(site: Site, labels: Tensor) -> Tensor:
+def _class_counts(site: Site, labels: Tensor) -> Tensor:
     return labels[labels != UNLABELLED].bincount(minlength=site.model.spec.classes).float()
 
 
-def _blend(old: Weights, new: Weights, keeps: float) -> Weights:
+def _blend(old: Weights, new: Weights, old_share: float) -> Weights:
+    """Returns a weighted mean of two sets of weights. Integer counters take their new values."""
     return {
-        k: t.lerp(old[k], keeps) if t.is_floating_point() else t.clone() for k, t in new.items()
+        name: tensor.lerp(old[name], old_share) if tensor.is_floating_point() else tensor.clone()
+        for name, tensor in new.items()
     }

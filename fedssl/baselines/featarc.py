@@ -1,4 +1,4 @@
-"""FeatARC (arXiv 2210.10947), after the authors' Dec-SSL."""
+"""FeatARC (arXiv 2210.10947), after the authors' code in the repository Dec-SSL."""
 
 import copy
 from typing import Annotated, Any
@@ -16,10 +16,13 @@ from fedssl.site.weights import RunningMean, Weights, difference
 
 
 class AlignedSimCLR(SimCLR):
-    """SimCLR whose features are drawn to those of a frozen encoder.
+    """The method of `FeatARC`: SimCLR whose features are drawn to those of a frozen encoder.
+
+    That encoder, the anchor, is the one that the client received. The loss gains the negated mean
+    cosine between the two encoders' features for each view.
 
     Args:
-        alignment: The weight of their mean cosine.
+        alignment: The weight of the cosine with the anchor's features.
     """
 
     anchor: Any = None
@@ -29,7 +32,11 @@ class AlignedSimCLR(SimCLR):
         self.alignment = alignment
 
     def freeze_anchor(self) -> None:
-        """Freeze the encoder as it is. As a function, the copy is none of the model's weights."""
+        """Makes the anchor a frozen copy of the encoder as it is now.
+
+        Only the copy's `forward` is stored, so that torch does not count it among the model's
+        weights.
+        """
         if self.anchor is None:
             self.anchor = copy.deepcopy(self.encoder).requires_grad_(False).eval().forward
         # Into the same tensors on each visit, as a CUDA graph is bound to their addresses.
@@ -39,17 +46,31 @@ class AlignedSimCLR(SimCLR):
         terms = super().extra_terms(features, batch)
         if self.anchor is None or not self.alignment:
             return terms
-        frozen = self.anchor(batch.views.flatten(0, 1))
-        return terms - self.alignment * _mean_cosine(features, frozen)
+        anchor_features = self.anchor(batch.views.flatten(0, 1))
+        return terms - self.alignment * _mean_cosine(features, anchor_features)
 
 
 class FeatARC(Average):
-    """The server keeps a model for each cluster; the first is the global one. A client trains
-    the one whose features are most like those of its own last model, or at first a random one.
+    """Feature alignment and regularisation via clustering (arXiv 2210.10947).
+
+    The server keeps one model for each cluster of clients, and sends them all. A client trains the
+    one whose features are most like those of its own last model, or a random one on its first
+    visit. Each model is then averaged over the clients that chose it. The first cluster's is the
+    global model.
 
     Args:
         clusters: The number of models.
-        images: How many of its images a client compares them on.
+        images: On how many of its images a client compares the models.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import AlignedSimCLR, FeatARC
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = AlignedSimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, algorithm=FeatARC(), server=fedssl.FedAvg()
+        ... )
     """
 
     needs_single_updates = True
@@ -75,7 +96,10 @@ class FeatARC(Average):
 
     def visit(self, site: Site) -> Update:
         models = [unnest(cluster, site.received.extras) for cluster in range(self.clusters)]
-        cluster = int(site.rng.integers(len(models))) if site.is_new else self.closest(site, models)
+        if site.is_new:
+            cluster = int(site.rng.integers(len(models)))
+        else:
+            cluster = self.closest_cluster(site, models)
         site.load(models[cluster])
         site.model_as(AlignedSimCLR).freeze_anchor()
         self.train(site)
@@ -83,15 +107,20 @@ class FeatARC(Average):
         extras = {"cluster": torch.tensor(cluster)}
         return Update(site.client, delta, self.weigh(site.client), extras)
 
-    def closest(self, site: Site, models: list[Weights]) -> int:
+    def closest_cluster(self, site: Site, models: list[Weights]) -> int:
+        """Returns the index of the model whose features are most like the client's own model's.
+
+        It overwrites the client's model.
+        """
         images = site.some_images(self.images)
-        own, cosines = embed(site.model.encoder, images), []
+        own_features, cosines = embed(site.model.encoder, images), []
         for weights in models:
             site.load(weights)
-            cosines.append(_mean_cosine(own, embed(site.model.encoder, images)))
+            cosines.append(_mean_cosine(own_features, embed(site.model.encoder, images)))
         return int(torch.stack(cosines).argmax())
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
+        """Moves the other clusters' models in `round.state`, and returns the first's change."""
         means = [RunningMean(round.weights) for _ in range(self.clusters)]
         for update in uploads:
             means[int(update.extras["cluster"])].add(update.delta, update.weight)
@@ -103,7 +132,8 @@ class FeatARC(Average):
     def scored_models(self, federation: FederationView) -> dict[str, Method]:
         state = federation.server_state
         return {
-            f"cluster{c}": federation.model_with(unnest(c, state)) for c in range(self.clusters)
+            f"cluster{cluster}": federation.model_with(unnest(cluster, state))
+            for cluster in range(self.clusters)
         }
 
 

@@ -1,4 +1,4 @@
-"""FedCA (arXiv 2010.08982). An approximation: no code of its authors could be checked."""
+"""FedCA (arXiv 2010.08982). This is an approximation, as no code of its authors was at hand."""
 
 import copy
 from dataclasses import replace
@@ -18,17 +18,21 @@ from fedssl.options.limits import BelowOne, Count, NonNegative
 
 
 class DictionaryCL(SimCLR):
-    """One view picks out the other among the batch and a dictionary of projections. On public
-    images, features and projections are drawn to those of an alignment model.
+    """The method of `FedCA`: contrastive learning with a shared dictionary of negatives.
+
+    Each first view must pick out its second view from among the batch and the dictionary, which
+    holds projections of all clients' images. On a batch of public images, the features and
+    projections are also drawn to those of an alignment model, which is the same for all clients.
 
     Args:
-        alignment: The weight of those squared distances.
+        alignment: The weight of the squared distance from the alignment model's outputs.
     """
 
     def __init__(self, alignment: NonNegative[float] = 0.01, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.alignment = alignment
-        # FedCA sets both on each visit. The second holds public images, and h and z for each.
+        # FedCA sets both on each visit. The second holds the public images, and for each of them
+        # the alignment model's features and projection, side by side.
         self.dictionary: Tensor | None = None
         self.public: tuple[Pixels, Tensor] | None = None
 
@@ -49,12 +53,24 @@ class DictionaryCL(SimCLR):
 
 
 class FedCA(Average):
-    """Clients send up running means of their projections, from which the dictionary is drawn.
+    """Federated contrastive averaging with a dictionary and alignment (arXiv 2010.08982).
+
+    Each client keeps a running mean of the projection of each of its images, and sends those with
+    its update. The server draws the next round's dictionary of negatives from them. Before the
+    first round it trains the alignment model on the public images.
 
     Args:
-        dictionary_size: The most rows that go down.
+        dictionary_size: The most projections in the dictionary.
         momentum: The share of an image's running mean that each visit keeps.
         pretrain_steps: Steps of Adam in which the server trains the alignment model, once.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import DictionaryCL, FedCA
+        >>> data = fedssl.ImageData("demo", limit=100, public_fraction=0.2)
+        >>> method = DictionaryCL(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=FedCA())
     """
 
     needs_single_updates = True
@@ -81,33 +97,41 @@ class FedCA(Average):
         return super().run_round(round)
 
     def alignment_targets(self, round: Round) -> Tensor:
-        """Features and projections of the public images, from a model trained on those alone."""
+        """Trains the alignment model on the P public images, and returns its outputs for them.
+
+        The result is P x (features + projection).
+        """
         model, public = copy.deepcopy(round.method).train(), round.public
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
         steps = BatchPlan(128, steps=self.pretrain_steps).draw(np.arange(len(public)), round.rng)
         for batch in Batches(public, steps, round.views, round.rng):
             optimizer.zero_grad()
-            model.objective(*model.projector(model(batch.views.flatten(0, 1))).chunk(2)).backward()
+            z1, z2 = model.projector(model(batch.views.flatten(0, 1))).chunk(2)
+            model.objective(z1, z2).backward()
             optimizer.step()
         return torch.cat([embed(model.encoder, public), embed(model.online(), public)], dim=1)
 
     def send(self, round: Round, client: Client) -> Message:
-        is_known = round.state["has_targets"][client.id]
-        names = ["dictionary"] if is_known else ["dictionary", "targets"]
+        """Sends the weights and the dictionary, and to a new client the alignment targets too."""
+        has_targets = round.state["has_targets"][client.id]
+        names = ["dictionary"] if has_targets else ["dictionary", "targets"]
         extras = {name: round.state[name] for name in names if name in round.state}
         return Message(round.weights, extras)
 
     def download(self, site: Site) -> None:
         model, extras = site.model_as(DictionaryCL), site.received.extras
-        site.state |= {"targets": extras["targets"]} if "targets" in extras else {}
+        if "targets" in extras:
+            site.state["targets"] = extras["targets"]
         model.dictionary = refilled(model.dictionary, extras.get("dictionary"))
         if model.alignment:
-            held = model.public[1] if model.public else None
-            model.public = site.public, refilled(held, site.state["targets"])
+            old_targets = model.public[1] if model.public else None
+            model.public = site.public, refilled(old_targets, site.state["targets"])
 
     def upload(self, site: Site) -> Update:
-        update, fresh = super().upload(site), embed(site.model.online(), site.images)
-        site.state["Z"] = self.momentum * site.state.get("Z", 0.0) + (1 - self.momentum) * fresh
+        """Adds "Z" to the update: N x D running means of the projections, at unit length."""
+        update, projections = super().upload(site), embed(site.model.online(), site.images)
+        old_means = site.state.get("Z", 0.0)
+        site.state["Z"] = self.momentum * old_means + (1 - self.momentum) * projections
         return replace(update, extras={"Z": unit(site.state["Z"])})
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:

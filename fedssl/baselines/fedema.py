@@ -11,14 +11,26 @@ from fedssl.options.marks import Needs
 
 
 class FedEMA(Average):
-    """A returning client keeps the share mu = min(lambda x d, 1) of its own online networks,
-    where d is the distance of its encoder and projector from the global ones.
+    """Federated BYOL with a divergence-aware moving average at each client (arXiv 2204.04385).
+
+    A returning client does not replace its online networks by the global ones. It keeps the share
+    mu = min(lambda x d, 1) of its own, where d is the Euclidean distance of its encoder and
+    projector from the global ones. So a client that has diverged further keeps more of what it
+    learned.
 
     Args:
-        scale: A fixed lambda. By default each client sets its own, once.
+        scale: A fixed lambda. By default each client sets its own, on its first return.
         first_share: The mu that a client then takes on its first return.
         reset_absent: Whether a client that missed the last round starts anew. With auto it
             does where clients miss most rounds, as their own models are then stale.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import FedEMA
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.BYOL(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=FedEMA())
     """
 
     keeps_state = True
@@ -41,6 +53,7 @@ class FedEMA(Average):
             self.reset_absent = 2 * federation.clients_per_round < federation.method.spec.clients
 
     def download(self, site: Site) -> None:
+        """Blends the client's last model, which `keeps_weights` has loaded, with the global one."""
         received, done = site.received.weights, site.progress.done
         was_absent = site.state.get("round") != done - 1
         site.state["round"] = torch.tensor(done)
@@ -54,6 +67,8 @@ class FedEMA(Average):
         distance = norm(difference(online, {name: received[name] for name in online}))
         if self.scale is None and distance > 0:
             site.state.setdefault("scale", self.first_share / distance)
-        share = (site.state.get("scale", self.scale or 0.0) * distance).clamp(max=1)
-        blended = [name for name in own if name in online or name.startswith("predictor.")]
-        site.load(received | {name: received[name].lerp(own[name], share) for name in blended})
+        own_share = (site.state.get("scale", self.scale or 0.0) * distance).clamp(max=1)
+        blended_names = [name for name in own if name in online or name.startswith("predictor.")]
+        site.load(
+            received | {name: received[name].lerp(own[name], own_share) for name in blended_names}
+        )

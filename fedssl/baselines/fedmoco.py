@@ -1,4 +1,4 @@
-"""FedMoCo (arXiv 2109.07504). An approximation: no code of its authors could be checked."""
+"""FedMoCo (arXiv 2109.07504). This is an approximation, as no code of its authors was at hand."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -13,14 +13,21 @@ from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import MoCo
 from fedssl.options.limits import Positive, Range, Share
 
-_SAMPLE = 100
-# A covariance of few images is singular, and clients that all change nothing still need weights.
-_JITTER, _LEAST_WEIGHT = 1e-4, 1e-6
+# On so many of its images a client measures how much training changed its features.
+_SAMPLE_SIZE = 100
+# Added to a covariance's diagonal, since that of few images is singular.
+_JITTER = 1e-4
+# Clients that all change nothing still need weights.
+_MIN_WEIGHT = 1e-6
 
 
 class MetadataMoCo(MoCo):
-    """MoCo with non-negative projections, and more negatives that stand for other clients."""
+    """The method of `FedMoCo`: MoCo with further negatives that stand for the other clients.
 
+    Its projections end in a ReLU, because the Box-Cox transform needs values that are not negative.
+    """
+
+    # M x D negatives that FedMoCo draws on each visit.
     synthetic: Tensor | None = None
 
     def build(self, spec: DataSpec) -> None:
@@ -35,14 +42,25 @@ class MetadataMoCo(MoCo):
 
 
 class FedMoCo(Average):
-    """Clients draw negatives from Gaussians that the others fit to their projections, and count
-    by how much training changed the similarities among their images.
+    """Federated MoCo with metadata transfer and self-adaptive aggregation (arXiv 2109.07504).
+
+    Before training, each client fits a Gaussian to its projections and sends the mean and the
+    covariance. The other clients draw negatives from it. In the average, a client counts by how
+    much its training changed the similarities among its images.
 
     Args:
         warmup: The share of the rounds in which no Gaussians are sent.
         eta: How many negatives are drawn, as a share of the queue.
-        power: Of the Box-Cox transform under which projections are taken to be Gaussian.
+        power: The exponent of the Box-Cox transform under which projections count as Gaussian.
         adaptive: Whether clients count by that change, or as --algorithm.weighting says.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import FedMoCo, MetadataMoCo
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = MetadataMoCo(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=FedMoCo())
     """
 
     needs_single_updates = True
@@ -64,49 +82,67 @@ class FedMoCo(Average):
 
     def run_round(self, round: Round) -> Weights:
         done, total = round.progress
-        asked = round.cohort if self.eta and done >= self.warmup * total else []
-        fits = round.exchange(asked, lambda _: Message(round.weights), self.fit_gaussian).collect()
+        shares_gaussians = self.eta > 0 and done >= self.warmup * total
+        asked = round.cohort if shares_gaussians else []
+        replies = round.exchange(asked, lambda _: Message(round.weights), self.fit_gaussian)
+        gaussians = replies.collect()
 
         def send(client: Client) -> Message:
-            others = [fit for sender, fit in fits.items() if sender != client.id]
-            names = ("mean", "covariance") if others else ()
-            return Message(round.weights, {n: torch.stack([o[n] for o in others]) for n in names})
+            others = [gaussian for sender, gaussian in gaussians.items() if sender != client]
+            if not others:
+                return Message(round.weights)
+            extras = {
+                name: torch.stack([gaussian[name] for gaussian in others])
+                for name in ("mean", "covariance")
+            }
+            return Message(round.weights, extras)
 
         return round.exchange(round.cohort, send, self.visit).mean()
 
     def fit_gaussian(self, site: Site) -> Update:
-        z = unit(embed(site.model.online(), site.images)).clamp(min=0)
-        y = (z**self.power - 1) / self.power
-        return Update(site.client, extras={"mean": y.mean(dim=0), "covariance": y.T.cov()})
+        """Runs at a client, and reports the mean and covariance of its Box-Cox projections."""
+        projections = unit(embed(site.model.online(), site.images)).clamp(min=0)
+        transformed = (projections**self.power - 1) / self.power
+        return Update(
+            site.client, extras={"mean": transformed.mean(dim=0), "covariance": transformed.T.cov()}
+        )
 
     def download(self, site: Site) -> None:
-        model, fits = site.model_as(MetadataMoCo), site.received.extras
-        if not fits:
+        """Draws equally many negatives from each other client's Gaussian."""
+        model, gaussians = site.model_as(MetadataMoCo), site.received.extras
+        if not gaussians:
             model.synthetic = None
             return
-        others, width = fits["mean"].shape
-        covariances = fits["covariance"].cpu() + _JITTER * torch.eye(width)
-        roots = torch.linalg.cholesky(covariances.double()).float().to(model.queue.device)
-        draws = roots.new_empty(others, int(self.eta * model.queue_size / others), width)
-        y = (fits["mean"][:, None] + draws.normal_() @ roots.mT).flatten(0, 1)
-        drawn = unit((self.power * y + 1).clamp(min=0) ** (1 / self.power))
-        model.synthetic = refilled(model.synthetic, drawn)
+        other_clients, width = gaussians["mean"].shape
+        covariances = gaussians["covariance"].cpu() + _JITTER * torch.eye(width)
+        factors = torch.linalg.cholesky(covariances.double()).float().to(model.queue.device)
+        draws_each = int(self.eta * model.queue_size / other_clients)
+        noise = factors.new_empty(other_clients, draws_each, width).normal_()
+        transformed = (gaussians["mean"][:, None] + noise @ factors.mT).flatten(0, 1)
+        negatives = unit((self.power * transformed + 1).clamp(min=0) ** (1 / self.power))
+        model.synthetic = refilled(model.synthetic, negatives)
 
     def visit(self, site: Site) -> Update:
         if not self.adaptive:
             return super().visit(site)
-        sample = site.some_images(_SAMPLE)
-        before = embed(site.model.encoder, sample)
+        sample = site.some_images(_SAMPLE_SIZE)
+        features_before = embed(site.model.encoder, sample)
         update = super().visit(site)
-        r = representational_similarity(before, embed(site.model.encoder, sample))
-        return replace(update, weight=max(1 - r, _LEAST_WEIGHT), extras={"r": torch.tensor(r)})
+        similarity = representational_similarity(features_before, embed(site.model.encoder, sample))
+        return replace(
+            update, weight=max(1 - similarity, _MIN_WEIGHT), extras={"r": torch.tensor(similarity)}
+        )
 
 
 def representational_similarity(first: Tensor, second: Tensor) -> float:
-    """Spearman's correlation between the two sets' pairwise Pearson distances; 1 if undefined."""
+    """Returns how alike two sets of N x D features of the same images are, from -1 to 1.
+
+    Within each set, it takes the Pearson correlation of every pair of images. The result is
+    Spearman's correlation between the two lists, or 1 where that is undefined.
+    """
     from scipy.stats import rankdata
 
     rows, columns = torch.triu_indices(len(first), len(first), offset=1)
-    pairs = torch.stack([x.cpu().double().corrcoef()[rows, columns] for x in (first, second)])
-    ranks = torch.from_numpy(rankdata(pairs, axis=1))
+    pairs = [features.cpu().double().corrcoef()[rows, columns] for features in (first, second)]
+    ranks = torch.from_numpy(rankdata(torch.stack(pairs), axis=1))
     return ranks.corrcoef()[0, 1].nan_to_num(1).item() if len(rows) > 1 else 1.0

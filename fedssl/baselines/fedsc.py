@@ -19,16 +19,20 @@ from fedssl.runtime.devices import to_device
 from fedssl.runtime.schedules import interpolate
 
 _MAX_SERVER_GIB = 4
+# The delta at which the epsilon of the noised matrices is reported.
 _DELTA = 1e-5
 
 
 class SharedSpectral(SpectralCL):
-    """-2 mean(z1 . z2) + alpha tr(R R) + 2 (1 - alpha) tr(R R'), where R is the mean of z z^T
-    and R' that of the other clients. Without them, alpha is 1.
+    """The method of `FedSC`: the spectral contrastive loss, with the other clients' correlations.
+
+    With R the D x D mean of z z^T over the batch's projections, and R' that of the other clients,
+    the loss is -2 mean(z1 . z2) + alpha tr(R R) + 2 (1 - alpha) tr(R R'). `FedSC` sets R' and alpha
+    in the buffers `others` and `alpha`. Without it, alpha is 1.
 
     Args:
         mu: Projections are drawn into a ball of this squared radius.
-        gradient_clip: The longest that a step's gradient may be.
+        gradient_clip: The largest norm that a step's gradient may have.
     """
 
     default_projection_dim = 512
@@ -47,6 +51,7 @@ class SharedSpectral(SpectralCL):
         self.register_buffer("alpha", torch.ones(()), persistent=False)
 
     def correlation(self, projections: Tensor) -> Tensor:
+        """Returns R, the D x D mean of z z^T over N x D projections, each drawn into the ball."""
         z = into_ball(projections, self.mu)
         return z.T @ z / len(z)
 
@@ -58,14 +63,26 @@ class SharedSpectral(SpectralCL):
 
 
 class FedSC(Average):
-    """Clients first report R under the global model, then train against the others' mean.
+    """Federated spectral contrastive learning with shared correlations (arXiv 2405.03949).
+
+    In each round the clients first report R, the correlation matrix of their projections under the
+    global model. The server keeps each client's latest R. Each client then trains against the mean
+    of the others', which stands for their images as negatives.
 
     Args:
         alpha: The weight of a client's own R in the first round.
-        final_alpha: Where it has fallen to, linearly, in the last.
-        passes: How many fits' worth of batches R is measured on.
-        noise: The standard deviation of Gaussian noise on each entry of a reported R. What the
-            reports have then told of a client is logged as `privacy/correlation_epsilon`.
+        final_alpha: That weight in the last round, to which it moves linearly.
+        passes: R is measured on as many batches as this many local fits take.
+        noise: The standard deviation of Gaussian noise on each entry of a reported R. The privacy
+            that a client's reports have spent is then logged as `privacy/correlation_epsilon`.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import FedSC, SharedSpectral
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = SharedSpectral(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=FedSC())
     """
 
     needs_single_updates = True
@@ -86,7 +103,8 @@ class FedSC(Average):
         self.needs_horizon = alpha != final_alpha
 
     def run_round(self, round: Round) -> Weights:
-        state, asked = round.state, round.cohort if round.state else round.clients
+        state = round.state
+        asked = round.cohort if state else round.clients  # the first round needs everyone's R
         if not state:
             width, zeros = round.method.projection_dim, round.method.get_buffer("others").new_zeros
             state |= {"R": zeros(len(asked), width, width), "weights": zeros(len(asked))}
@@ -94,7 +112,7 @@ class FedSC(Average):
             state["R"][update.client] = update.extras["R"]
             state["weights"][update.client].fill_(update.weight)
         if self.noise:
-            # Two such matrices are positive, and so at most sqrt(2) mu apart.
+            # Two such matrices are positive semi-definite, and so at most sqrt(2) mu apart.
             multiplier = self.noise / (2**0.5 * cast(float, round.method.mu))
             spent = epsilon_spent(multiplier, 1.0, round.progress.done + 1, _DELTA)
             round.log("privacy/correlation_epsilon", spent)
@@ -102,19 +120,28 @@ class FedSC(Average):
 
     @torch.no_grad()
     def report(self, site: Site) -> Update:
+        """Runs at a client, and reports its R under the global model."""
         model = site.model_as(SharedSpectral).train()
-        views = (batch.views for _ in range(self.passes) for batch in site.fresh_batches())
-        own = model.correlation(torch.cat([model.projector(model(v.flatten(0, 1))) for v in views]))
+        batches = (batch for _ in range(self.passes) for batch in site.fresh_batches())
+        projections = [model.projector(model(batch.views.flatten(0, 1))) for batch in batches]
+        correlation = model.correlation(torch.cat(projections))
         if self.noise:  # not from the run's seed, which the server knows
-            own += self.noise * to_device(normal(secret_stream(), own.shape), own.device)
-        return Update(site.client, weight=self.weigh(site.client), extras={"R": own})
+            correlation += self.noise * to_device(
+                normal(secret_stream(), correlation.shape), correlation.device
+            )
+        return Update(site.client, weight=self.weigh(site.client), extras={"R": correlation})
 
     def send(self, round: Round, client: Client) -> Message:
-        weights = round.state["weights"].clone()
-        weights[client.id].zero_()
-        others = torch.tensordot(weights, round.state["R"], dims=1) / weights.sum().clamp(min=1)
+        """Sends the weights, the mean R of all other clients, and alpha: 1 if there are none."""
+        client_weights = round.state["weights"].clone()
+        client_weights[client].zero_()
+        others = torch.tensordot(
+            client_weights, round.state["R"], dims=1
+        ) / client_weights.sum().clamp(min=1)
         alpha = others.new_full((), interpolate("linear", round.progress, *self.alphas))
-        return Message(round.weights, {"others": others, "alpha": alpha.where(weights.any(), 1)})
+        return Message(
+            round.weights, {"others": others, "alpha": alpha.where(client_weights.any(), 1)}
+        )
 
     def download(self, site: Site) -> None:
         model, extras = site.model_as(SharedSpectral), site.received.extras

@@ -1,4 +1,4 @@
-"""FedU (arXiv 2108.06492), as in the authors' EasyFL."""
+"""FedU (arXiv 2108.06492), as in the authors' library EasyFL."""
 
 from typing import Any
 
@@ -10,10 +10,22 @@ from fedssl.options.limits import NonNegative
 
 
 class FedU(Average):
-    """Federated BYOL in which a client that drifted far last time keeps its own predictor.
+    """Federated BYOL with a divergence-aware update of the predictor (arXiv 2108.06492).
+
+    A client whose encoder drifted far in its last visit keeps its own predictor. Any other takes
+    the global one. The drift is the mean, over the encoder's convolutions and matrices, of the
+    Euclidean norm of the change that training made.
 
     Args:
-        threshold: The drift from which it does: the mean length of its change to a convolution.
+        threshold: The drift from which a client keeps its own predictor.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import FedU
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.BYOL(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=FedU())
     """
 
     keeps_state = True
@@ -25,11 +37,11 @@ class FedU(Average):
 
     def download(self, site: Site) -> None:
         if site.state and site.state.pop("drift") >= self.threshold:
-            site.load(site.state)
+            site.load(site.state)  # what is left of it is the predictor
 
     def upload(self, site: Site) -> Update:
         update = super().upload(site)
-        layers = [t for name, t in update.delta.items() if name.startswith("encoder.")]
+        encoder_changes = [t for name, t in update.delta.items() if name.startswith("encoder.")]
         site.state = {name: t for name, t in site.weights.items() if name.startswith("predictor.")}
-        site.state["drift"] = torch.stack([t.norm() for t in layers if t.ndim > 1]).mean()
+        site.state["drift"] = torch.stack([t.norm() for t in encoder_changes if t.ndim > 1]).mean()
         return update

@@ -1,4 +1,4 @@
-"""Hetero-SSFL (arXiv 2205.12493). An approximation: only its abstract could be checked."""
+"""Hetero-SSFL (arXiv 2205.12493). This is an approximation, as only its abstract was at hand."""
 
 import copy
 from dataclasses import replace
@@ -19,13 +19,16 @@ from fedssl.options.limits import NonNegative, Range
 
 
 class KernelAlignedBYOL(BYOL):
-    """BYOL + mu x (1 - CKA) between its features' kernel on public images and a given one.
+    """The method of `HeteroSSFL`: BYOL that also matches a given kernel on public images.
+
+    A kernel is the matrix of dot products between images' features. The loss gains mu x (1 - CKA),
+    where CKA is the centred kernel alignment between this encoder's kernel and the given one.
 
     Args:
-        mu: The weight of that term.
+        mu: The weight of the term 1 - CKA.
     """
 
-    # HeteroSSFL sets it on each visit: public images, and the kernel on them.
+    # HeteroSSFL sets it on each visit: P public images, and the P x P kernel to match.
     public: tuple[Tensor, Tensor] | None = None
 
     def __init__(self, mu: NonNegative[float] = 0.5, **kwargs: Any) -> None:
@@ -38,16 +41,31 @@ class KernelAlignedBYOL(BYOL):
             return loss
         images, kernel = self.public
         rows = torch.randperm(len(images), device=images.device)[: len(batch)]
-        return loss + self.mu * (1 - cka(self.encoder(images[rows] / 255), kernel[rows][:, rows]))
+        alignment = cka(self.encoder(images[rows] / 255), kernel[rows][:, rows])
+        return loss + self.mu * (1 - alignment)
 
 
 class HeteroSSFL(Alone):
-    """No weights travel. Clients send features of public images, and get the mean kernel back.
+    """Self-supervised federated learning among different architectures (arXiv 2205.12493).
+
+    No weights travel, so each client can have an encoder of its own kind. Clients send their
+    features of some public images. The server sends back the mean of the kernels of those features,
+    which each client learns to match.
 
     Args:
         encoders: Clients take --encoder and these in turn. By default tiny_cnn beside small_cnn,
             and otherwise resnet34.
         images: How many of the public images are used.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import HeteroSSFL, KernelAlignedBYOL
+        >>> data = fedssl.ImageData("demo", limit=100, public_fraction=0.2)
+        >>> method = KernelAlignedBYOL(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, algorithm=HeteroSSFL(["small_cnn"])
+        ... )
     """
 
     needs_method = KernelAlignedBYOL
@@ -81,28 +99,34 @@ class HeteroSSFL(Alone):
 
     def download(self, site: Site) -> None:
         model, kernel = site.model_as(KernelAlignedBYOL), site.received.extras.get("kernel")
-        images, held = model.public or (site.public[: self.images], None)
-        model.public = None if kernel is None else (images, refilled(held, kernel))
+        images, old_kernel = model.public or (site.public[: self.images], None)
+        model.public = None if kernel is None else (images, refilled(old_kernel, kernel))
 
     def upload(self, site: Site) -> Update:
         features = embed(site.model.encoder, site.public[: self.images])
         return replace(super().upload(site), extras={"features": features})
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
+        """Stores the weighted mean of the clients' kernels, and changes no weights."""
+
         def as_kernel(update: Update) -> Update:
             # CKA centres it anyway, and float32 holds it far better without the features' mean.
             features = update.extras["features"] - update.extras["features"].mean(dim=0)
             return Update(update.client, {"kernel": features @ features.T}, update.weight)
 
-        side = len(round.public[: self.images])
-        like = {"kernel": torch.empty(side, side, device=round.public.device)}
+        images = len(round.public[: self.images])
+        like = {"kernel": torch.empty(images, images, device=round.public.device)}
         round.state |= uploads.mean(as_kernel, like)
         return {}
 
 
 @in_float32
 def cka(features: Tensor, kernel: Tensor) -> Tensor:
-    """The cosine between the features' Gram matrix and the kernel, both doubly centred."""
+    """Returns the centred kernel alignment between N x D features and an N x N kernel.
+
+    That is the cosine between the features' Gram matrix and the kernel, once the rows and the
+    columns of both are centred.
+    """
     centred = features - features.mean(dim=0)
     kernel = kernel - kernel.mean(dim=0) - kernel.mean(dim=1, keepdim=True) + kernel.mean()
     return unit((centred @ centred.T).flatten()) @ unit(kernel.flatten())

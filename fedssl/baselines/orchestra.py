@@ -16,11 +16,16 @@ from fedssl.methods.momentum import MomentumMethod
 from fedssl.options.limits import NonNegative, Positive, Range
 from fedssl.runtime.devices import to_device
 
-_SHARPNESS = 25
+# Multiplies the cosines before Sinkhorn's iterations. The higher, the harder the assignments.
+_SINKHORN_SCALE = 25
 
 
 class ClusterPrediction(MomentumMethod):
-    """One view predicts the cluster that the target gives the other; a third tells its rotation.
+    """The method of `Orchestra`: predicting an image's cluster, and a view's rotation.
+
+    The target network, a moving average of the online one, assigns the first view softly to fixed
+    centroids. The online network must predict that assignment from the second view. It must also
+    tell by how many quarter turns a copy of the first view was rotated, which prevents a collapse.
 
     Args:
         clusters: The number of centroids. They stay random unless Orchestra fits them.
@@ -52,31 +57,46 @@ class ClusterPrediction(MomentumMethod):
 
     def loss(self, batch: Batch) -> Tensor:
         first, second = batch.views
-        self.turns = torch.randint(4, (len(batch),), device=first.device)
+        self.quarter_turns = torch.randint(4, (len(batch),), device=first.device)
         rotations = torch.stack([first.rot90(k, dims=(2, 3)) for k in range(4)])
-        turned = rotations[self.turns, torch.arange(len(batch), device=first.device)]
-        features = self.encoder(torch.cat([second, turned]))
+        rotated = rotations[self.quarter_turns, torch.arange(len(batch), device=first.device)]
+        features = self.encoder(torch.cat([second, rotated]))
         with torch.no_grad():
             self.target_outputs = self.target(first).float()
         objective = self.objective_of(features, batch)
         return objective + self.extra_terms(features[: len(batch)].repeat(2, 1), batch)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
-        """`z1` is of an upright view, and `z2` of the other, which was turned."""
-        wanted = _logits(self.target_outputs, self.centroids, self.temperature).softmax(dim=1)
-        clusters = F.cross_entropy(_logits(z1, self.centroids, self.temperature), wanted)
+        """Returns the two losses.
+
+        `z1` projects the upright second view, and `z2` the rotated one.
+        """
+        assignments = _logits(self.target_outputs, self.centroids, self.temperature).softmax(dim=1)
+        cluster_loss = F.cross_entropy(_logits(z1, self.centroids, self.temperature), assignments)
         with self.mixed_precision(z2):
-            guesses = self.rotation_head(z2)
-        return clusters + F.cross_entropy(guesses.float(), self.turns)
+            rotation_logits = self.rotation_head(z2)
+        return cluster_loss + F.cross_entropy(rotation_logits.float(), self.quarter_turns)
 
 
 class Orchestra(Average):
-    """Clients send centroids of their images, and the server clusters those into the global ones.
+    """Unsupervised federated learning by globally consistent clustering (arXiv 2205.11506).
+
+    Each client clusters projections of its images into equal parts, and sends the centroids with
+    its update. The server clusters all of those into the global centroids, on which the clients
+    train in the next round.
 
     Args:
-        local_clusters: Centroids that a client sends.
+        local_clusters: The number of centroids that a client sends.
         images: How many views it clusters.
         server_steps: Steps of SGD that refit the global centroids each round.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import ClusterPrediction, Orchestra
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = ClusterPrediction(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=Orchestra())
     """
 
     needs_single_updates = True
@@ -97,8 +117,8 @@ class Orchestra(Average):
     def run_round(self, round: Round) -> Weights:
         if not round.state:
             round.state["centroids"] = round.method.get_buffer("centroids").clone()
-            first = round.exchange(round.cohort, lambda _: Message(round.weights), self.cluster)
-            self.refit(round, first.collect())
+            replies = round.exchange(round.cohort, lambda _: Message(round.weights), self.cluster)
+            self.refit(round, replies.collect())
         return super().run_round(round)
 
     def send(self, round: Round, client: Client) -> Message:
@@ -111,10 +131,12 @@ class Orchestra(Average):
         return replace(super().upload(site), extras=self.cluster(site).extras)
 
     def cluster(self, site: Site) -> Update:
+        """Runs at a client, and reports the centroids of its target network's projections."""
         target = site.model_as(ClusterPrediction).target
         sample = site.some_images(self.images)
         # A copy, as its BatchNorm must see the batch as in training without keeping any of it.
-        points = unit(copy.deepcopy(target).train()(site.views(sample, site.rng)))
+        target = copy.deepcopy(target).train()
+        points = unit(target(site.views(sample, site.rng)))
         centroids = balanced_kmeans(points, self.local_clusters)
         return Update(site.client, extras={"centroids": centroids})
 
@@ -124,7 +146,10 @@ class Orchestra(Average):
         return mean
 
     def refit(self, round: Round, received: dict[Client, Weights]) -> None:
-        """Turn the centroids until the softmax over them agrees with a balanced assignment."""
+        """Fits the global centroids to the clients' own, which are in the extras `received`.
+
+        SGD turns them until the softmax over them agrees with an assignment in equal parts.
+        """
         if not received:
             return
         assert isinstance(round.method, ClusterPrediction)
@@ -133,9 +158,9 @@ class Orchestra(Average):
         optimizer = torch.optim.SGD([centroids], lr=0.01, momentum=0.9, weight_decay=1e-4)
         for _ in range(self.server_steps):
             cosines = points @ centroids.T
-            soft = (cosines / round.method.temperature).softmax(dim=1)
+            probabilities = (cosines / round.method.temperature).softmax(dim=1)
             optimizer.zero_grad()
-            (-torch.cosine_similarity(soft, sinkhorn(cosines)).mean()).backward()
+            (-torch.cosine_similarity(probabilities, sinkhorn(cosines)).mean()).backward()
             optimizer.step()
             centroids.data = unit(centroids.data)
         round.state["centroids"] = centroids.detach()
@@ -143,8 +168,11 @@ class Orchestra(Average):
 
 @torch.no_grad()
 def sinkhorn(cosines: Tensor, iterations: int = 10) -> Tensor:
-    """Soft assignments of N points to K clusters. Rows sum to 1, and columns tend to N / K."""
-    assignments = (_SHARPNESS * cosines).softmax(dim=1)
+    """Returns N x K soft assignments of points to clusters of equal size, from their cosines.
+
+    Each row sums to 1, and the columns' sums tend to N / K.
+    """
+    assignments = (_SINKHORN_SCALE * cosines).softmax(dim=1)
     for _ in range(iterations):
         assignments /= assignments.sum(dim=0)
         assignments /= assignments.sum(dim=1, keepdim=True)
@@ -152,7 +180,11 @@ def sinkhorn(cosines: Tensor, iterations: int = 10) -> Tensor:
 
 
 def balanced_kmeans(points: Tensor, clusters: int, passes: int = 5) -> Tensor:
-    """Unit centroids of unit points. One that is left empty starts again at a random point."""
+    """Returns K x D centroids of unit length for clusters of about equal size.
+
+    The N x D points must have unit length. A cluster that is left empty starts again at a random
+    point.
+    """
 
     def random_points() -> Tensor:
         rows = torch.randperm(max(clusters, len(points)))[:clusters] % len(points)
@@ -160,7 +192,8 @@ def balanced_kmeans(points: Tensor, clusters: int, passes: int = 5) -> Tensor:
 
     centroids = random_points()
     for _ in range(passes):
-        members = F.one_hot(sinkhorn(points @ centroids.T).argmax(dim=1), clusters).T.to(points)
+        assigned = sinkhorn(points @ centroids.T).argmax(dim=1)
+        members = F.one_hot(assigned, clusters).T.to(points)
         centroids = unit(members @ points).where(members.any(dim=1)[:, None], random_points())
     return centroids
 

@@ -1,4 +1,4 @@
-"""SemiFed (arXiv 2108.09412). An approximation: only its abstract could be checked."""
+"""SemiFed (arXiv 2108.09412). This is an approximation, as only its abstract was at hand."""
 
 import math
 from functools import partial
@@ -17,10 +17,13 @@ from fedssl.site.weights import RunningMean, Weights
 
 
 class Consistency(Supervised):
-    """The label loss, plus the KL from one view's fixed prediction to the other's on all images.
+    """The method of `SemiFed`: supervised learning with a consistency term on all images.
+
+    The term is the Kullback-Leibler divergence between the predictions for an image's two views, of
+    which the first is held fixed.
 
     Args:
-        consistency: The weight of that KL. At 0, only labelled images are trained on.
+        consistency: The weight of that divergence. At 0, only labelled images are trained on.
     """
 
     def __init__(self, consistency: NonNegative[float] = 1.0, **kwargs: Any) -> None:
@@ -35,13 +38,25 @@ class Consistency(Supervised):
 
 
 class SemiFed(Average):
-    """Now and then the round's models go to all clients, which label for good where they agree.
+    """Semi-supervised federated learning with consistency and pseudo-labels (arXiv 2108.09412).
+
+    Every so many rounds, the server sends the global model and the round's local models to all
+    clients. Those models vote on each unlabelled image. Where they agree and are confident, the
+    client keeps that label for the rest of the run.
 
     Args:
         every: Rounds between votes.
         agreement: The share of the models that must name the same class.
         confidence: The least mean probability that they must give it.
         most: The most images that a client labels in one vote; the most confident come first.
+
+    Example:
+        >>> import fedssl
+        >>> from fedssl.baselines import Consistency, SemiFed
+        >>> data = fedssl.ImageData("demo", limit=100, label_fraction=0.5)
+        >>> method = Consistency(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, algorithm=SemiFed())
     """
 
     needs_single_updates = True
@@ -61,19 +76,22 @@ class SemiFed(Average):
         self.every, self.agreement, self.confidence, self.most = every, agreement, confidence, most
 
     def run_round(self, round: Round) -> Weights:
-        if (round.progress.done + 1) % self.every:
+        is_vote_due = (round.progress.done + 1) % self.every == 0
+        if not is_vote_due:
             return super().run_round(round)
         mean, voters = RunningMean(round.weights), nest(0, round.weights)
         updates = list(round.exchange(round.cohort, partial(self.send, round), self.visit))
         for number, update in enumerate(updates, start=1):
             mean.add(update.delta, update.weight)
-            voters |= nest(number, {k: round.weights[k] + d for k, d in update.delta.items()})
+            local = {name: round.weights[name] + change for name, change in update.delta.items()}
+            voters |= nest(number, local)
         voters["voters"] = torch.tensor(len(updates) + 1)
         votes = round.exchange(round.clients, lambda _: Message(extras=voters), self.vote).collect()
         round.log("train/pseudo_labels", sum(int(vote["count"]) for vote in votes.values()))
         return mean.result() if mean.total_weight else {}
 
     def vote(self, site: Site) -> Update:
+        """Runs at a client, stores the labels that the models elect, and reports their number."""
         model, predictions = site.model_as(Consistency), []
         for voter in range(int(site.received.extras["voters"])):
             site.load(unnest(voter, site.received.extras))
@@ -82,12 +100,19 @@ class SemiFed(Average):
         return Update(site.client, extras={"count": (labels != site.labels).sum()})
 
     def elect(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        """`labels` with the gaps filled that voters x images x classes of probabilities settle."""
+        """Returns the N labels, with those filled in on which the models agree.
+
+        Args:
+            predictions: M x N x C probabilities, from M models for N images.
+            labels: N labels, with `UNLABELLED` for the images that have none yet.
+        """
         ballots = predictions.argmax(dim=2)
         winners = F.one_hot(ballots, predictions.shape[2]).sum(dim=0).argmax(dim=1)
         confidence = predictions.mean(dim=0).gather(1, winners[:, None])[:, 0]
-        agreed = (ballots == winners).sum(dim=0) >= math.ceil(self.agreement * len(ballots) - 1e-9)
-        rows = (agreed & (confidence >= self.confidence) & (labels == UNLABELLED)).nonzero()[:, 0]
+        votes_needed = math.ceil(self.agreement * len(ballots) - 1e-9)
+        is_agreed = (ballots == winners).sum(dim=0) >= votes_needed
+        is_elected = is_agreed & (confidence >= self.confidence) & (labels == UNLABELLED)
+        rows = is_elected.nonzero()[:, 0]
         rows = rows[confidence[rows].argsort(descending=True, stable=True)[: self.most]]
         return labels.index_copy(0, rows, winners[rows])
 
@@ -95,4 +120,5 @@ class SemiFed(Average):
         site.fit(labels=self.labels(site))
 
     def labels(self, site: Site) -> Tensor:
+        """Returns the client's true labels together with those that were elected so far."""
         return site.state.get("labels", site.labels)
