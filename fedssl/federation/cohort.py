@@ -76,6 +76,6 @@ def share_embeddings(round: Round) -> None:
     answers = round.sites.each(EMBEDDINGS_QUERY, lambda _: Message(round.weights), round.cohort)
     if sent := {update.client: update.extras["mean"] for update in answers}:
         absent = torch.zeros_like(next(iter(sent.values())))
-        means = torch.stack([sent.get(client.id, absent) for client in round.cohort])
+        means = torch.stack([sent.get(client, absent) for client in round.cohort])
         for place, client in enumerate(round.cohort):
             round.sites.told[client.id] = nest(COHORT, {EMBEDDINGS: means.roll(-place, 0)})

@@ -21,7 +21,7 @@ from fedssl.data.sources import Hints, open_source
 from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
-from fedssl.exchange.query import HeadQuery
+from fedssl.exchange.query import HeadQuery, Query
 from fedssl.exchange.steps.secure_sum import fewest_in_sum
 from fedssl.exchange.steps.withholding import Withholding
 from fedssl.federation import Federation, Message, Weights
@@ -138,6 +138,7 @@ class Node:
         self._head = self._head or SiteHead(self.policy, classifier, run)
         with folder.keeping(Features(run.method.encoder, run.data, is_kept=is_kept)) as features:
             results = SiteResults(self.policy, request.run)
+            question: Query
             if is_row:
                 rows = SiteRows(run, features, self._head.report_for, results.keep)
                 question = rows.query(name, request.progress)
