@@ -1,4 +1,4 @@
-"""The figures of docs/adapt.md: `python -m benchmarks.adapt`."""
+"""The figures of docs/results/few-labels.md: `python -m benchmarks.adapt`."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The table of docs/defects.md: `python -m benchmarks.defects SOLAR`."""
+"""The table of docs/results/few-labels.md: `python -m benchmarks.defects SOLAR`."""
 
 import time
 from pathlib import Path

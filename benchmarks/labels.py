@@ -1,4 +1,4 @@
-"""The figures of docs/labels.md and of the private classifier: `python -m benchmarks.labels`."""
+"""Suggested labels, findings and the private classifier: `python -m benchmarks.labels`."""
 
 import statistics
 from collections import defaultdict

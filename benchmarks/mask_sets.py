@@ -1,4 +1,4 @@
-"""The sets of docs/masks.md, their draws of 20 masks, and one scorer for every model."""
+"""The sets of the benchmarks of masks, their draws of 20 masks, and one scorer for every model."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Our rows in docs/masks.md: `python -m benchmarks.masks "[CELLS, ULTRASOUND, STREETS]"`."""
+"""Our rows in the table of masks: `python -m benchmarks.masks "[CELLS, ULTRASOUND, STREETS]"`."""
 
 import contextlib
 import io

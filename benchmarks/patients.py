@@ -1,4 +1,4 @@
-"""The table of docs/patients.md: `python -m benchmarks.patients BLOOD ULTRASOUND`."""
+"""The table of docs/results/few-labels.md: `python -m benchmarks.patients BLOOD ULTRASOUND`."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The baseline of docs/masks.md: `python -m benchmarks.unet "[CELLS, ULTRASOUND, STREETS]"`.
+"""The baseline for masks: `python -m benchmarks.unet "[CELLS, ULTRASOUND, STREETS]"`.
 
 It needs `pip install segmentation-models-pytorch`.
 """

@@ -1,4 +1,4 @@
-# A classifier on a pretrained encoder, which stays frozen: see docs/adapt.md. Give --data.source.
+# A classifier on a pretrained encoder, which stays frozen: see docs/guides/adapt.md. Give --data.source.
 encoder: facebook/dinov2-small
 encoder_blocks: [8, 12]
 adapter: Frozen

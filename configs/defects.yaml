@@ -1,4 +1,4 @@
-# Defects from good images alone, on a frozen DINOv2: see docs/defects.md. Give --data.source.
+# Defects from good images alone, on a frozen DINOv2: see docs/guides/defects.md. Give --data.source.
 encoder: facebook/dinov2-small
 encoder_blocks: 9
 adapter: Frozen

@@ -1,4 +1,4 @@
-# A small model that learns from a run's: see docs/adapt.md. `fedssl distil` starts from this file.
+# A small model that learns from a run's: see docs/guides/adapt.md. `fedssl distil` starts from this file.
 # In a deployment, give the run as --encoder.
 method: Distillation
 partition: Natural

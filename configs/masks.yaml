@@ -1,4 +1,4 @@
-# Masks from a few outlined images, on a frozen DINOv2: see docs/masks.md. Give --data.source.
+# Masks from a few outlined images, on a frozen DINOv2: see docs/guides/masks.md. Give --data.source.
 encoder: facebook/dinov2-small
 adapter: Frozen
 task: Masks

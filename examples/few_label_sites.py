@@ -1,4 +1,4 @@
-"""Deal a data set out into skewed site folders with very few labels, to try docs/adapt.md on."""
+"""Deal a data set out into skewed sites with very few labels, for docs/guides/adapt.md."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Deal a data set out into site folders of JPEGs, mostly unlabelled, to try docs/sites.md on."""
+"""Deal a data set out into site folders of mostly unlabelled JPEGs, for docs/guides/sites.md."""
 
 from pathlib import Path
 

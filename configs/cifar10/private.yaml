@@ -1,4 +1,4 @@
-# Learns at epsilon 8, from random weights. That takes many clients and few weights: see docs/privacy.md.
+# Learns at epsilon 8, from random weights. That takes many clients and few weights: see docs/guides/privacy.md.
 config: quick.yaml
 encoder: tiny_cnn
 rounds: 50

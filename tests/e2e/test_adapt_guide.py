@@ -1,4 +1,4 @@
-"""docs/adapt.md, command by command. With the hub and real images, also what pretraining gives."""
+"""docs/guides/adapt.md, command by command, and with the hub also what pretraining gives."""
 
 import csv
 from pathlib import Path
@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from fedssl.cli import main
 
-PAGE = ROOT / "docs/adapt.md"
+PAGE = ROOT / "docs/guides/adapt.md"
 MAKE, THREE_COMMANDS, MORE, *_ = blocks(PAGE, "bash")
 
 

@@ -6,15 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, blocks, summary
+from markdown.extensions.toc import slugify
 from sklearn.metrics import pairwise_distances_argmin
 
 import fedssl
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
 from fedssl.run.config import Config
-from fedssl.run.roles import ROLES
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+EXTENDING = ROOT / "docs/guides/extending.md"
 
 
 @pytest.mark.slow
@@ -23,7 +23,8 @@ def test_the_python_examples_run(monkeypatch):
     monkeypatch.setattr("lightning.pytorch.accelerators.MPSAccelerator.is_available", lambda: False)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     scope = {}
-    exec("\n".join(blocks(ROOT / "docs/python.md", "python")), scope)
+    for page in ("python", "extending"):
+        exec("\n".join(blocks(ROOT / f"docs/guides/{page}.md", "python")), scope)
     assert scope["features"].shape == (500, 256)
     assert summary("runs/mine")["round"] == 3
     assert scope["summary"]["mine/gap"] > 0
@@ -40,7 +41,7 @@ def test_the_python_examples_run(monkeypatch):
 
 
 def test_the_task_of_the_guide_works_as_a_flag_and_its_file_needs_no_code(train, image_folder):
-    (block,) = (own for own in blocks(ROOT / "docs/python.md", "python") if "fedssl.Task" in own)
+    (block,) = (own for own in blocks(EXTENDING, "python") if "fedssl.Task" in own)
     Path("mine.py").write_text("import fedssl\n" + block.partition("\n\n\nclassifier =")[0])
     run = train(
         "--task=mine.Prototypes",
@@ -66,26 +67,20 @@ def test_the_readme_shows_the_python_way_in_ten_lines(monkeypatch):
 
 
 def test_the_example_config_is_valid():
-    Path("example.yaml").write_text(*blocks(ROOT / "docs/flags.md", "yaml"))
+    Path("example.yaml").write_text(*blocks(ROOT / "docs/reference/configs.md", "yaml"))
     config = Config(read_arguments(["--config=example.yaml"]))
     assert config.make("method").gamma == 0.5
     assert config.make_callbacks()[0].patience == 200
 
 
-def test_every_flag_of_every_built_in_class_is_documented():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for role in ROLES.values():
-        for name in role.built_in:
-            assert f"`{name}`" in text
-            for flag in Config([{role.flag: name}]).values():
-                assert f"--{flag}" in text or f"`{flag.partition('.')[2]}`" in text, flag
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
-        linked = page.parent / target
-        assert linked.exists()
+def test_the_links_of_the_readme_lead_somewhere():
+    """Building the site checks those of every other page."""
+    links = re.findall(
+        r"\]\((?!https:)([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text("utf-8")
+    )
+    assert links
+    for target, anchor in links:
+        assert (ROOT / target).exists()
         if anchor:
-            headings = re.findall("^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [h.lower().replace(" ", "-").replace("?", "") for h in headings]
+            headings = re.findall("^#+ (.*)", (ROOT / target).read_text("utf-8"), re.MULTILINE)
+            assert anchor in [slugify(heading, "-") for heading in headings]

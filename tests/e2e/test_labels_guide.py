@@ -1,4 +1,4 @@
-"""docs/labels.md, command by command."""
+"""docs/guides/labels.md, command by command."""
 
 import shlex
 import shutil
@@ -10,7 +10,7 @@ from helpers import ROOT, blocks, summary, table, write_classes
 from fedssl.cli import main
 from fedssl.evaluation import features
 
-FIRST, SECOND, LAST, *_ = blocks(ROOT / "docs/labels.md", "bash")
+FIRST, SECOND, LAST, *_ = blocks(ROOT / "docs/guides/labels.md", "bash")
 
 
 def run(block):

@@ -1,4 +1,4 @@
-"""docs/paper.md, block by block, with two short seeds on a few images."""
+"""docs/guides/paper.md, block by block, with two short seeds on a few images."""
 
 import csv
 import re
@@ -13,7 +13,9 @@ from helpers import ROOT, identical, saved_weights, summary, write_classes
 
 from fedssl.cli import main
 
-BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/paper.md").read_text("utf-8"), re.DOTALL)
+BLOCKS = re.findall(
+    r"```(\w+)\n(.*?)```", (ROOT / "docs/guides/paper.md").read_text("utf-8"), re.DOTALL
+)
 LINES = [
     shlex.split(line)
     for language, block in BLOCKS

@@ -1,4 +1,4 @@
-"""docs/sites.md, command by command, with a real server and sites on loopback."""
+"""docs/guides/sites.md, command by command, with a real server and sites on loopback."""
 
 import configparser
 import json
@@ -27,7 +27,9 @@ from fedssl.flower.local import free_port
 # A group starts early, so that these long tests do not end the suite on one worker.
 pytestmark = pytest.mark.xdist_group("sites")
 
-BLOCKS = re.findall("```bash\n(.*?)```", (ROOT / "docs/sites.md").read_text("utf-8"), re.DOTALL)
+BLOCKS = re.findall(
+    "```bash\n(.*?)```", (ROOT / "docs/guides/sites.md").read_text("utf-8"), re.DOTALL
+)
 MAKE, SIMULATE, LOCAL, KIT = BLOCKS
 
 

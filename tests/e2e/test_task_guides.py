@@ -1,4 +1,4 @@
-"""docs/masks.md, docs/defects.md and docs/patients.md, command by command."""
+"""docs/guides/masks.md, docs/guides/defects.md and docs/guides/patients.md, command by command."""
 
 import shlex
 from pathlib import Path
@@ -30,7 +30,7 @@ def run_guide(name, is_whole):
     for config in ("masks", "defects", "adapt"):
         more = SMALL.format(report=is_whole) + "adapter: Frozen\nrounds: 1\n" * (config == "adapt")
         Path(f"configs/{config}.yaml").write_text(f"config: {ROOT}/configs/{config}.yaml\n{more}")
-    for line in "".join(blocks(ROOT / f"docs/{name}.md", "bash")).splitlines():
+    for line in "".join(blocks(ROOT / f"docs/guides/{name}.md", "bash")).splitlines():
         arguments = shlex.split(line.replace("image_size 112", "image_size 32"))[1:]
         if is_whole or arguments[0] not in ("export", "inspect"):
             assert main(arguments + ["--report=false"] * (arguments[0] == "refit")) == 0

@@ -1,4 +1,4 @@
-"""What docs/privacy.md says that the two sums of user verification give away."""
+"""What docs/explanations/verification.md says that the two sums of user verification give away."""
 
 import numpy as np
 import pytest
