@@ -129,8 +129,8 @@ class Delivery:
         query: What is asked.
         steps: All that an answer goes through, the run's protection included.
         clients: The clients to ask.
-        messages: The message for each of those clients, by its index.
-        have_weights: The indices of the clients that already have their message's weights.
+        messages: The message for each of those clients.
+        have_weights: The clients that already have their message's weights.
         min_replies: How many clients must reply for a masked sum to be opened; 0 without masks.
         progress: How many rounds are done, of how many.
         float16_names: The weights that may travel as float16, as they are rounded to it already.
@@ -139,7 +139,7 @@ class Delivery:
     query: Query
     steps: Sequence[UpdateStep]
     clients: Sequence[Client]
-    messages: Mapping[int, Message]
+    messages: Mapping[Client, Message]
     have_weights: Collection[int]
     min_replies: int
     progress: Progress

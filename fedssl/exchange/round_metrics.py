@@ -1,8 +1,9 @@
-"""What a round's clients logged and sent, kept on the device until they are done."""
+"""Collects a round's metrics: what its clients logged, and the size of what they sent."""
 
 import math
 from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,100 +18,154 @@ from fedssl.site.weights import Weights, norm
 _TOTALS = ("comm/bytes_down", "comm/bytes_up", "train/clients", "train/images")
 
 
+class _Magnitude(NamedTuple):
+    """A norm or the weight of one reply, which must be finite, and who sent that reply."""
+
+    clients: tuple[int, ...]
+    is_sum: bool
+    value: Scalar
+
+
+class _Logged(NamedTuple):
+    """One reply's value of a metric, and how much it counts in the round's mean."""
+
+    name: str
+    weight: int
+    value: Scalar
+
+
 class RoundMetrics:
-    """Totals, and means by the clients' sizes, over all ranks.
+    """The totals and the means of one round, over all processes.
+
+    What a reply brings stays on the device until `settle`, so that the host need not wait for each
+    client. A metric that clients log is averaged by their numbers of images.
 
     Args:
-        trained: The names of the tensors that lengths are taken over.
+        round: The round's number, from 1.
+        ranks: The processes that share out the clients.
+        trained: The names of the tensors that gradients train.
+
+    Attributes:
+        totals: The counts, such as `comm/bytes_up`, by name.
+        means: The other metrics.
     """
 
     def __init__(self, round: int, ranks: Ranks, trained: Collection[str] = ()) -> None:
         self.round, self.ranks, self._trained, self._has_sums = round, ranks, trained, False
         self.totals = Counter(dict.fromkeys(_TOTALS, 0))
         self.means = Tally()
-        self._start_over()
+        self._clear_pending()
 
-    def length(self, delta: Weights) -> Tensor:
-        """Over what is trained. BatchNorm's statistics move on a far larger scale."""
+    def trained_norm(self, delta: Weights) -> Tensor:
+        """Returns the Euclidean norm of the change to the trained tensors.
+
+        BatchNorm's statistics are left out, since they move on a far larger scale.
+        """
         return norm({name: change for name, change in delta.items() if name in self._trained})
 
     def add_upload(self, update: Update, senders: int) -> None:
-        """As it travels, before any step has decoded it."""
-        self._totals["comm/bytes_up"] += senders * size_in_bytes(update.delta, update.extras)
+        """Counts the bytes of a reply as it travelled, for each client that it stands for."""
+        bytes_each = size_in_bytes(update.delta, update.extras)
+        self._pending_totals["comm/bytes_up"] += senders * bytes_each
 
     def add(self, update: Update, log: TrainingLog, is_update: bool) -> None:
-        length = self.length(update.delta)
-        rest = {name: change for name, change in update.delta.items() if name not in self._trained}
-        self._sizes += [(log, size) for size in (length, norm(rest), norm(update.extras))]
-        self._sizes.append((log, update.weight))
-        if log.trained and is_update:
-            self._totals.update({"train/clients": log.trained, "train/images": log.images})
-            self._logged += [(name, log.rows, value) for name, value in log.metrics.items()]
+        """Notes a decoded reply. Its metrics count only if it is an update, from training."""
+        trained_norm = self.trained_norm(update.delta)
+        buffers = {
+            name: change for name, change in update.delta.items() if name not in self._trained
+        }
+        for value in (trained_norm, norm(buffers), norm(update.extras), update.weight):
+            self._pending_magnitudes.append(_Magnitude(log.clients, log.is_sum, value))
+        if log.trained_clients and is_update:
+            self._pending_totals["train/clients"] += log.trained_clients
+            self._pending_totals["train/images"] += log.images_seen
+            for name, value in log.metrics.items():
+                self._pending_logged.append(_Logged(name, log.images_held, value))
             if update.delta and not log.is_sum:
-                self._logged.append(("update/norm", 1, length))
+                self._pending_logged.append(_Logged("update/norm", 1, trained_norm))
 
-    def drop_if_broken(self, update: Update, log: TrainingLog) -> bool:
-        """If it is not finite, count what it cost and nothing else."""
-        if is_broken := not update.is_finite():
-            self._totals["train/images"] += log.images
-        self._totals["train/dropped"] += int(is_broken)
-        return is_broken
+    def drop_if_nonfinite(self, update: Update, log: TrainingLog) -> bool:
+        """Returns whether the update is not finite. If so, only the images that it cost count."""
+        is_dropped = not update.is_finite()
+        if is_dropped:
+            self._pending_totals["train/images"] += log.images_seen
+        self._pending_totals["train/dropped"] += int(is_dropped)
+        return is_dropped
 
     def settle(self) -> list[int]:
-        """Take in what every rank added since the last call, and return the clients' ids.
+        """Takes in what every process has added since the last call, in one wait for the device.
 
-        Raises `Diverged`, on every rank, if an update is not finite.
+        Returns the indices of the clients that replied. Raises `Diverged`, in every process, if a
+        reply is not finite.
         """
-        values = iter(read_scalars([v for _, v in self._sizes] + [v for _, _, v in self._logged]))
-        sizes = [(log.clients, log.is_sum, next(values)) for log, _ in self._sizes]
-        logged = [(name, weight, next(values)) for name, weight, _ in self._logged]
-        everyones = []
-        for their_sizes, their_logged, totals in self.ranks.gather((sizes, logged, self._totals)):
-            everyones += their_sizes
+        pending: list[_Magnitude | _Logged] = [*self._pending_magnitudes, *self._pending_logged]
+        values = iter(read_scalars([entry.value for entry in pending]))
+        own_magnitudes = [entry._replace(value=next(values)) for entry in self._pending_magnitudes]
+        own_logged = [entry._replace(value=next(values)) for entry in self._pending_logged]
+        of_each_rank = self.ranks.gather((own_magnitudes, own_logged, self._pending_totals))
+        all_magnitudes = []
+        for magnitudes, logged, totals in of_each_rank:
+            all_magnitudes += magnitudes
             self.totals.update(totals)
-            for name, weight, value in their_logged:
-                self.means.add({name: value}, weight)
-        self._start_over()
-        self._has_sums = any(is_sum for _, is_sum, _ in everyones)
-        if broken := {ids: is_sum for ids, is_sum, size in everyones if not math.isfinite(size)}:
-            if any(broken.values()):
-                raise Diverged(
-                    f"round {self.round}: a client's update was too large for "
-                    "--secure_aggregation or not finite, and was not applied; try a lower --lr"
-                )
-            raise Diverged(
-                f"round {self.round}: client {min(broken)[0]} sent a non-finite update, which was "
-                "not applied; try a lower --lr or --server.lr, --precision 32 or --drop_nonfinite"
-            )
-        return list({client: None for clients, _, _ in everyones for client in clients})
+            for entry in logged:
+                self.means.add({entry.name: entry.value}, entry.weight)
+        self._clear_pending()
+        self._has_sums = any(entry.is_sum for entry in all_magnitudes)
+        self._check_finite(all_magnitudes)
+        return list(dict.fromkeys(client for entry in all_magnitudes for client in entry.clients))
 
-    def add_drift(self, mine: list[tuple[float, Tensor]], weighted_sum: Weights) -> None:
-        """From the weight and `length` of each update that this rank added to the sum."""
+    def add_drift(self, own_updates: list[tuple[float, Tensor]], weighted_sum: Weights) -> None:
+        """Adds the metrics of how far the updates differ, unless only their sum could be seen.
+
+        Args:
+            own_updates: The weight and the `trained_norm` of each update that this process added.
+            weighted_sum: The sum of all processes' updates, each times its weight.
+        """
         if self._has_sums:
             return
-        sum_length, *values = read_scalars(
-            [self.length(weighted_sum), *(v for pair in mine for v in pair)]
-        )
-        weights, lengths = np.concatenate(self.ranks.gather(values)).reshape(-1, 2).T
+        flat = [value for pair in own_updates for value in pair]
+        norm_of_sum, *values = read_scalars([self.trained_norm(weighted_sum), *flat])
+        weights, norms = np.concatenate(self.ranks.gather(values)).reshape(-1, 2).T
         if weights.any() and any(name in self._trained for name in weighted_sum):
-            self.means.add(drift_metrics(weights, lengths, sum_length / weights.sum()), 1)
+            self.means.add(drift_metrics(weights, norms, norm_of_sum / weights.sum()), 1)
 
-    def metrics(self) -> dict[str, Scalar]:
+    def by_name(self) -> dict[str, Scalar]:
+        """Returns all of the round's metrics so far."""
         return {**self.totals, **self.means.means()}
 
-    def _start_over(self) -> None:
-        self._sizes: list[tuple[TrainingLog, Scalar]] = []
-        self._logged: list[tuple[str, int, Scalar]] = []
-        self._totals: Counter[str] = Counter()
+    def _check_finite(self, magnitudes: list[_Magnitude]) -> None:
+        nonfinite = [entry for entry in magnitudes if not math.isfinite(entry.value)]
+        if any(entry.is_sum for entry in nonfinite):
+            raise Diverged(
+                f"round {self.round}: a client's update was too large for "
+                "--secure_aggregation or not finite, and was not applied; try a lower --lr"
+            )
+        if nonfinite:
+            client_index = min(entry.clients[0] for entry in nonfinite)
+            raise Diverged(
+                f"round {self.round}: client {client_index} sent a non-finite update, which was "
+                "not applied; try a lower --lr or --server.lr, --precision 32 or --drop_nonfinite"
+            )
+
+    def _clear_pending(self) -> None:
+        self._pending_magnitudes: list[_Magnitude] = []
+        self._pending_logged: list[_Logged] = []
+        self._pending_totals: Counter[str] = Counter()
 
 
-def drift_metrics(weights: np.ndarray, lengths: np.ndarray, mean_length: float) -> dict[str, float]:
-    """`drift/mean`, the weighted root mean square distance of the updates from their mean, and
-    `drift/agreement`, their mean pairwise cosine, each pair counting by weights and lengths."""
+def drift_metrics(weights: np.ndarray, norms: np.ndarray, norm_of_mean: float) -> dict[str, float]:
+    """Returns how far K updates differ, from their weights, their norms and their mean's norm.
+
+    `drift/mean` is the weighted root mean square distance of the updates from their mean.
+    `drift/agreement` is the mean cosine between two updates, in which each pair counts by the
+    product of their weights and norms. It needs two updates that are not zero.
+    """
     shares = weights / weights.sum()
-    metrics = {"drift/mean": math.sqrt(max(shares @ lengths**2 - mean_length**2, 0))}
-    parts = shares * lengths
-    if np.count_nonzero(parts) > 1:
-        agreement = (mean_length**2 - parts @ parts) / (parts.sum() ** 2 - parts @ parts)
+    variance = shares @ norms**2 - norm_of_mean**2
+    metrics = {"drift/mean": math.sqrt(max(variance, 0))}
+    scaled_norms = shares * norms
+    if np.count_nonzero(scaled_norms) > 1:
+        own_products = scaled_norms @ scaled_norms
+        agreement = (norm_of_mean**2 - own_products) / (scaled_norms.sum() ** 2 - own_products)
         metrics["drift/agreement"] = float(np.clip(agreement, -1, 1))
     return metrics

@@ -1,4 +1,4 @@
-"""Sums that fit together only if the same sites answer each."""
+"""Asks for several sums in a row, which fit together only if the same sites are in each."""
 
 from collections.abc import Sequence
 
@@ -9,26 +9,30 @@ from fedssl.site.weights import Weights
 
 
 class SiteLeft(Exception):
-    """A series lost a site after its first sum, or had none."""
+    """Raised when a series has lost a site after its first sum, or has no site at all."""
 
 
 class Series:
-    """The sites that answer the first question must answer all.
+    """A series of queries, such as those that fit one head, which the same sites must all answer.
 
-    A masked sum that lacks one is never opened, as its difference from another would be that
-    site's. For the same reason, a masked series must not start again without it.
+    The sites that answer the first query must answer every later one. A masked sum that lacks one
+    of them is never opened, as its difference from another sum would be that site's answer. For the
+    same reason, a masked series must not start again without that site. Queries that the sites
+    noise are exempt.
 
     Attributes:
-        present: The sites that answered the last question.
+        present: The clients that answered the last query, and are asked the next.
+        has_begun: Whether the first query has been put.
     """
 
     def __init__(self, sites: Sites, among: Sequence[Client]) -> None:
         self.sites, self.present, self.has_begun = sites, among, False
 
-    def sum(self, question: Query, message: Message) -> Weights:
-        asked, has_begun = self.present, self.has_begun
-        needs_all = has_begun and not question.is_noised
-        answers = self.sites.ask(question, lambda _: message, asked, needs_all)
+    def sum(self, query: Query, message: Message) -> Weights:
+        """Sends every site the same message, and returns the sum of their answers."""
+        asked = self.present
+        needs_all = self.has_begun and not query.is_noised
+        answers = self.sites.ask(query, lambda _: message, asked, needs_all)
         self.present, self.has_begun = answers.replying, True
         if not self.present or (needs_all and len(self.present) < len(asked)):
             raise SiteLeft

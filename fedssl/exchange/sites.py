@@ -1,4 +1,4 @@
-"""The server's way to the sites: `Sites.sum` for what may be hidden, `Sites.each` for the rest."""
+"""The one way in which the server puts a query to the sites, simulated or real."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,17 +11,26 @@ from fedssl.runtime.seeding import stream
 from fedssl.site.messages import Client, Message, Update, size_in_bytes
 from fedssl.site.weights import Weights
 
-Given = Callable[[Client], Message]
+# Returns the message for a client.
+Send = Callable[[Client], Message]
 
 
 @dataclass(eq=False)
 class Sites:
-    """The sites in one round, or in one series of questions, over either transport.
+    """Puts the queries of one round, or of one evaluation, to the sites, and counts the bytes sent.
+
+    Each method takes the query, a function `send` that makes each client's message, and the clients
+    to ask.
 
     Attributes:
+        transport: Carries the messages and the replies.
+        protection: Chooses the steps that each answer goes through.
+        receiving: Says how the server takes the answers in.
+        round: What the steps see of the round, with its metrics.
         dropout: The chance that a site is silent for the whole round.
-        late: The ids of those that miss the simulated deadline, and are silent too.
-        told: For each site, by its id, what joins every later message to it.
+        seed: Fixes which sites those are.
+        late: The clients that miss the simulated deadline, and are silent too.
+        standing_extras: For each client, tensors that join the extras of every later message to it.
     """
 
     transport: Transport
@@ -30,73 +39,92 @@ class Sites:
     round: ServerSide
     dropout: float = 0.0
     seed: int = 0
-    late: Collection[int] = ()
-    told: dict[int, Weights] = field(default_factory=dict)
-    _held: dict[int, Weights] = field(default_factory=dict)
-    _lost: set[int] = field(default_factory=set)
+    late: Collection[Client] = ()
+    standing_extras: dict[Client, Weights] = field(default_factory=dict)
+    # The weights that each site kept from the last query that was not for an update.
+    _weights_at_site: dict[Client, Weights] = field(default_factory=dict)
+    # A site that misses such a query has no part in what follows from it.
+    _lost: set[Client] = field(default_factory=set)
 
-    def sum(self, query: Query, given: Given, among: Sequence[Client]) -> Total:
-        """The mean, or a question's sum: clipped, rounded, masked and noised as the run asks."""
-        return self.ask(query, given, among).sum()
+    def sum(self, query: Query, send: Send, clients: Sequence[Client]) -> Total:
+        """Returns the combined answers: clipped, rounded, masked and noised as the run asks.
 
-    def each(self, query: Query, given: Given, among: Sequence[Client]) -> Iterator[Update]:
-        """The single answers, which secure aggregation and privacy refuse."""
-        return iter(self.ask(query, given, among))
+        That is their weighted mean, or for a `HeadQuery` their sum.
+        """
+        return self.ask(query, send, clients).sum()
+
+    def each(self, query: Query, send: Send, clients: Sequence[Client]) -> Iterator[Update]:
+        """Yields the single answers. That is refused where masks or privacy hide them."""
+        return iter(self.ask(query, send, clients))
 
     def ask(
-        self, query: Query, given: Given, among: Sequence[Client], needs_all: bool = False
+        self, query: Query, send: Send, clients: Sequence[Client], needs_all: bool = False
     ) -> Uploads:
-        """The first half of both, for who must know which sites reply before choosing.
+        """Delivers the query, and returns the answers before they are read or combined.
 
-        Args:
-            needs_all: Whether a masked sum that lacks any of them must stay closed.
+        With `needs_all`, a masked sum that lacks any of the clients stays closed.
         """
-        round, ids = self.round, [client.id for client in among]
-        self.protection.admit(query, ids)
-        steps, round.asked = self.protection.steps(query), among
+        round = self.round
+        self.protection.admit(query, clients)
+        steps, round.asked = self.protection.steps(query), clients
         for_steps = {name: t for step in steps for name, t in step.send(round).items()}
-        fewest = max((step.fewest(len(among)) for step in steps), default=0)
-        fewest = max(fewest, len(among)) if fewest and needs_all else fewest
-        messages, holding, halved = {}, set(), self.protection.float16_names(query)
-        whole: dict[int, Weights] = {}
+        min_replies = max((step.min_replies(len(clients)) for step in steps), default=0)
+        if min_replies and needs_all:
+            min_replies = max(min_replies, len(clients))
+
+        float16_names = self.protection.float16_names(query)
+        reachable = [client for client in clients if client not in self._lost]
+        messages, exact_weights, have_weights = {}, {}, set()
         rounded: dict[int, Weights] = {}  # by the identity of the weights, which clients share
-        for client in (client for client in among if client.id not in self._lost):
-            message = given(client)
-            weights = whole[client.id] = message.weights
+        for client in reachable:
+            message = send(client)
+            weights = exact_weights[client] = message.weights
             if id(weights) not in rounded:
-                rounded[id(weights)] = _as_float16_holds(weights, halved)
-            extras = message.extras | for_steps | self.told.get(client.id, {})
-            messages[client.id] = Message(rounded[id(weights)], extras)
-            if weights and self._held.get(client.id) is weights:
-                holding.add(client.id)
+                rounded[id(weights)] = _round_to_float16(weights, float16_names)
+            extras = message.extras | for_steps | self.standing_extras.get(client, {})
+            messages[client] = Message(rounded[id(weights)], extras)
+            round.metrics.totals["comm/bytes_down"] += size_in_bytes(extras)
+            if weights and self._weights_at_site.get(client) is weights:
+                have_weights.add(client)
             else:
-                round.report.totals["comm/bytes_down"] += _bytes_of(weights, halved)
-            round.report.totals["comm/bytes_down"] += size_in_bytes(extras)
-        willing = [c for c in among if c.id in messages and not self._drops_out(c)]
-        willing = willing if len(willing) >= fewest else []
+                round.metrics.totals["comm/bytes_down"] += _bytes_on_wire(weights, float16_names)
+
+        present = [client for client in reachable if not self._is_silent(client)]
+        if len(present) < min_replies:
+            present = []
         delivery = Delivery(
-            query, steps, willing, messages, holding, fewest, round.progress, halved
+            query,
+            steps,
+            present,
+            messages,
+            have_weights,
+            min_replies,
+            round.progress,
+            float16_names,
         )
         replying, fetch = self.transport.deliver(delivery)
         if not query.is_update:
-            # A site that misses the preparation has no part in what follows from it.
-            self._held = {client.id: whole[client.id] for client in replying}
-            self._lost |= set(ids) - self._held.keys()
+            self._weights_at_site = {client: exact_weights[client] for client in replying}
+            self._lost |= set(clients) - set(replying)
         return Uploads(delivery, replying, fetch, round, self.receiving)
 
-    def _drops_out(self, client: Client) -> bool:
-        if client.id in self.late:
+    def _is_silent(self, client: Client) -> bool:
+        """Returns whether the client misses the deadline, or drops out of this round by chance."""
+        if client in self.late:
             return True
         keys = self.round.progress.done, client.id
         return self.dropout > 0 and stream(self.seed, "dropout", *keys).random() < self.dropout
 
 
-def _as_float16_holds(weights: Weights, names: Collection[str]) -> Weights:
-    """Returns the weights with these rounded. The server steps on its own, so no error adds up."""
+def _round_to_float16(weights: Weights, names: Collection[str]) -> Weights:
+    """Returns the weights, with the named ones rounded to float16 but still stored as float32.
+
+    The server steps on its own exact weights, so the errors of this rounding do not add up.
+    """
     if not names:
         return weights
     return {name: t.half().float() if name in names else t for name, t in weights.items()}
 
 
-def _bytes_of(weights: Weights, halved: Collection[str]) -> int:
-    return sum(2 * t.numel() if name in halved else t.nbytes for name, t in weights.items())
+def _bytes_on_wire(weights: Weights, float16_names: Collection[str]) -> int:
+    return sum(2 * t.numel() if name in float16_names else t.nbytes for name, t in weights.items())

@@ -1,6 +1,5 @@
-"""What comes back from one query, and how several ranks share the work of taking it in."""
+"""The answers to one query, and how several processes share the work of taking them in."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,20 +14,23 @@ from fedssl.site.client_states import ClientStates
 from fedssl.site.messages import Client, Update
 from fedssl.site.weights import RunningMean, Weights
 
+# Turns one client's update into another.
 Change = Callable[[Update], Update]
 
 
 class NothingLeft(Exception):
-    """Every answer to a query was dropped, so the round changes nothing."""
+    """Raised when every answer to a query was dropped, so that the round changes nothing."""
 
 
 @dataclass(frozen=True)
 class Receiving:
-    """How a run takes in answers.
+    """The settings by which the server takes in answers.
 
     Attributes:
-        ranks: Those that share out the clients.
-        cost: What a client costs its rank. Those that cost the same keep their order.
+        ranks: The processes that share out the clients.
+        cost: Returns the work that a client means for its process, to balance their shares.
+        states: The clients' stored states, which move on once their updates are accepted.
+        drops_nonfinite: Whether to leave out an update that is not finite, and not end the run.
     """
 
     ranks: Ranks
@@ -38,13 +40,26 @@ class Receiving:
 
 
 class Uploads:
-    """The clients' answers. A client works when its answer is needed, so use them just once.
+    """The clients' updates from one exchange, which the server hook `aggregate` is handed.
 
-    Every rank gets the same from each way of using them, and nothing that is not finite. Under
-    secure aggregation or privacy, the only way is `mean` or `sum`, without `of`.
+    A simulated client trains only when its update is read, so that memory holds one update at a
+    time. For that reason the updates can be read just once, in one of three ways: `mean()`, a loop
+    over them, or `collect()`. Secure aggregation and privacy hide the single updates, and allow
+    only `mean()` without `of`.
+
+    With several processes, each must make the same calls, and each gets the same results. An update
+    that is not finite never arrives: it ends the run, or under `--drop_nonfinite` is left out.
 
     Attributes:
         weight: After `mean`, the sum of the updates' weights.
+
+    Example:
+        >>> import fedssl
+        >>> class HalfStep(fedssl.Average):
+        ...     def aggregate(self, round, uploads):
+        ...         mean = uploads.mean()
+        ...         round.log("mine/weight", uploads.weight)
+        ...         return {name: change / 2 for name, change in mean.items()}
     """
 
     def __init__(
@@ -59,10 +74,11 @@ class Uploads:
         self._query, self._steps = delivery.query, delivery.steps
         self._fetch, self._round = fetch, round
         self._receiving, self._ranks, self._is_used = receiving, receiving.ranks, False
-        self._dropped_before = round.report.totals["train/dropped"]
+        self._dropped_before = round.metrics.totals["train/dropped"]
 
     @property
     def replying(self) -> Sequence[Client]:
+        """The clients that have not dropped out. Reading this does not use up the updates."""
         if self._hidden_by == "--privacy":  # whose noise does not cover who came
             self._refuse_if_hidden()
         return self._replying
@@ -71,61 +87,72 @@ class Uploads:
         return len(self.replying)
 
     def __bool__(self) -> bool:
-        """Whether there is anything to combine. A hidden sum must not tell that nobody came."""
+        """Returns whether there is anything to combine.
+
+        A hidden sum always counts as something, since it must not tell that nobody came.
+        """
         return bool(self._replying or self._hidden_by)
 
     def __iter__(self) -> Iterator[Update]:
-        """Each update in the clients' order. Among several ranks, each is sent to all."""
-        self._take(singly=True)
-        mine = self._received(self._replying[self._ranks.rank :: self._ranks.size])
-        for _ in range(0, len(self._replying), self._ranks.size):
-            updates = list(filter(None, itertools.islice(mine, 1)))
+        """Yields each update, in the order in which the clients were asked."""
+        self._mark_used(reads_single_updates=True)
+        own_share = self._received(self._replying[self._ranks.rank :: self._ranks.size])
+        for _ in range(
+            0, len(self._replying), self._ranks.size
+        ):  # each process plays one at a time
+            update = next(own_share, None)
             self._settle()
-            yield from self._gather(updates)
+            yield from self._gather([] if update is None else [update])
 
     def mean(self, of: Change | None = None, like: Weights | None = None) -> Weights:
-        """The weighted mean of the deltas; empty if they weigh nothing. `sum` has the arguments."""
+        """Returns the mean of the updates' deltas by their weights; empty if those are all zero.
+
+        Args:
+            of: Turns each update into the one to average, in the process that took it in.
+            like: Tensors with the names and shapes of the deltas, if those differ from the model's.
+        """
         total = self.sum(of, like)
         self.weight, self._extras = total.weight, total.extras
         return total.delta if total.weight else {}
 
     @property
     def extras(self) -> dict[Client, Weights]:
-        """After `mean`, each client's extras, by id."""
+        """After `mean`, the extras of each client that sent an update, by client."""
         if any(self._extras.values()):
             self._refuse_if_hidden()
         return self._extras
 
     def collect(self, of: Change | None = None) -> dict[Client, Weights]:
-        """Each client's extras, by id. `of` sees each update first, on the rank that took it in."""
-        self._take(singly=True)
-        return self._use(of or (lambda update: update))
+        """Has every client work, and returns the extras of each by client, without any deltas.
+
+        `of` is given each update first, in the process that took it in, and may change its extras.
+        """
+        self._mark_used(reads_single_updates=True)
+        return self._process_share(of or (lambda update: update))
 
     def sum(self, of: Change | None = None, like: Weights | None = None) -> Total:
-        """It takes memory for one answer, and one all-reduce.
+        """Adds up the updates, and returns the result of the server's half of each step.
 
-        Args:
-            of: Turns each answer into the one to add, and so must see them singly.
-            like: The names and shapes of the deltas, if not the query's.
+        It takes memory for one update, and one all-reduce. The arguments are those of `mean`.
         """
-        self._take(singly=bool(of))
-        like, report = like or self._query.like, self._round.report
+        self._mark_used(reads_single_updates=bool(of))
+        like, metrics = like or self._query.like, self._round.metrics
         for step in self._steps:
-            like = step.sent(like)
+            like = step.received_like(like)
         running = RunningMean(like)
-        lengths: list[tuple[float, Tensor]] = []
+        weights_and_norms: list[tuple[float, Tensor]] = []
 
         def add(update: Update) -> Update:
             update = of(update) if of else update
             running.add(update.delta, update.weight)
             if self._query.is_update:
-                lengths.append((update.weight, report.length(update.delta)))
+                weights_and_norms.append((update.weight, metrics.trained_norm(update.delta)))
             return update
 
-        extras = self._use(add)
+        extras = self._process_share(add)
         total = Total(running.total(self._ranks), running.total_weight, extras)
         if self._query.is_update:
-            report.add_drift(lengths, total.delta)
+            metrics.add_drift(weights_and_norms, total.delta)
         for step in reversed(self._steps):
             total = step.at_server(total, self._round)
         return total
@@ -137,61 +164,78 @@ class Uploads:
                 "have it call uploads.mean() alone, with no argument"
             )
 
-    def _take(self, singly: bool) -> None:
+    def _mark_used(self, reads_single_updates: bool) -> None:
         if self._is_used:
             raise RuntimeError("a round's uploads can be used once: keep list(uploads) instead")
-        if singly:
+        if reads_single_updates:
             self._refuse_if_hidden()
         self._is_used = True
 
-    def _use(self, use: Change) -> dict[Client, Weights]:
-        """Use this rank's share of the answers. Returns the extras of all ranks."""
+    def _process_share(self, process: Change) -> dict[Client, Weights]:
+        """Calls `process` on this rank's share of the updates. Returns the extras of all ranks."""
         shares = share_out(self._replying, self._receiving.cost, self._ranks.size)
         updates = filter(None, self._received(shares[self._ranks.rank]))
-        mine = [Update(update.client, extras=use(update).extras) for update in updates]
+        without_deltas = [
+            Update(update.client, extras=process(update).extras) for update in updates
+        ]
         self._settle()
-        return {u.client: u.extras for u in sorted(self._gather(mine), key=lambda u: u.client)}
+        in_order = sorted(self._gather(without_deltas), key=lambda update: update.client)
+        return {update.client: update.extras for update in in_order}
 
     def _received(self, queue: Sequence[Client]) -> Iterator[Update | None]:
-        """None for one that is dropped. Its client keeps the state that it had before."""
-        report, replies = self._round.report, self._counted(queue)
+        """Yields each client's decoded update, or None for one that is dropped as not finite."""
+        metrics, replies = self._round.metrics, self._counted(queue)
         for step in reversed(self._steps):
             replies = step.receive(replies)
         for update, log in replies:
-            if self._receiving.drops_nonfinite and report.drop_if_broken(update, log):
+            if self._receiving.drops_nonfinite and metrics.drop_if_nonfinite(update, log):
                 yield None
             else:
-                report.add(update, log, self._query.is_update)
+                metrics.add(update, log, self._query.is_update)
                 yield update
 
     def _counted(self, queue: Sequence[Client]) -> Replies:
+        """Yields the replies as they travelled, and counts their bytes."""
         for update, log in self._fetch(queue):
-            self._round.report.add_upload(update, len(log.clients))
+            self._round.metrics.add_upload(update, len(log.clients))
             yield update, log
 
     def _settle(self) -> None:
-        report, states = self._round.report, self._receiving.states
-        visited = report.settle()
+        """Checks the replies so far with all ranks, and has their clients' new states count.
+
+        A client whose update was dropped keeps the state that it had before.
+        """
+        metrics, states = self._round.metrics, self._receiving.states
+        accepted = metrics.settle()
         if states and self._query.is_update:
-            states.adopt(report.round, visited)
-        if report.totals["train/dropped"] - self._dropped_before == len(self._replying) > 0:
+            states.adopt(metrics.round, accepted)
+        dropped = metrics.totals["train/dropped"] - self._dropped_before
+        if dropped and dropped == len(self._replying):
             raise NothingLeft
 
-    def _gather(self, mine: list[Update]) -> list[Update]:
+    def _gather(self, own_updates: list[Update]) -> list[Update]:
+        """Returns the updates of all ranks, on this rank's device."""
         if self._ranks.size == 1:
-            return mine
-        everyones = self._ranks.gather([update.to(torch.device("cpu")) for update in mine])
-        return [update.to(self._ranks.device) for theirs in everyones for update in theirs]
+            return own_updates
+        of_each_rank = self._ranks.gather(
+            [update.to(torch.device("cpu")) for update in own_updates]
+        )
+        return [update.to(self._ranks.device) for updates in of_each_rank for update in updates]
 
 
 def hidden_by(steps: Sequence[UpdateStep]) -> str | None:
+    """Returns the flag of the first step that hides single updates from the server, if any does."""
     return next((step.hides_updates for step in steps if step.hides_updates), None)
 
 
 def share_out(
     cohort: Sequence[Client], cost: Callable[[Client], float], ranks: int
 ) -> list[list[Client]]:
-    """Each rank's clients: the costliest first, each to the rank with the least work so far."""
+    """Returns each rank's clients: the costliest first, each to the rank with the least work so
+    far.
+
+    Clients of the same cost keep their order.
+    """
     shares: list[list[Client]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
     for client in sorted(cohort, key=cost, reverse=True):

@@ -34,7 +34,7 @@ def share_statistics(round: Round, query: Query, batch_size: int) -> None:
         # Privacy lets no count through, and weighs the sum as a cohort of the expected size.
         images = sum(counts) if counts else total.weight * batch_size
         told = nest(MEANS, total.delta) | {IMAGES: to_device(float(images), round.ranks.device)}
-        round.sites.told = {client.id: nest(COHORT, told) for client in round.cohort}
+        round.sites.standing_extras = {client: nest(COHORT, told) for client in round.cohort}
 
 
 def _statistics(like: Weights, weigh: Callable[[Client], int], site: Site) -> Update:
@@ -42,7 +42,7 @@ def _statistics(like: Weights, weigh: Callable[[Client], int], site: Site) -> Up
     if batches := site.batches():
         if site.is_new:
             site.model.on_first_visit()
-        values, passes = record(site.trainer, batches, site.room_for_graphs)
+        values, passes = record(site.trainer, batches, site.graph_budget)
     else:
         values, passes = like, []
     if {n: t.shape for n, t in values.items()} != {n: t.shape for n, t in like.items()}:
@@ -78,4 +78,4 @@ def share_embeddings(round: Round) -> None:
         absent = torch.zeros_like(next(iter(sent.values())))
         means = torch.stack([sent.get(client, absent) for client in round.cohort])
         for place, client in enumerate(round.cohort):
-            round.sites.told[client.id] = nest(COHORT, {EMBEDDINGS: means.roll(-place, 0)})
+            round.sites.standing_extras[client] = nest(COHORT, {EMBEDDINGS: means.roll(-place, 0)})

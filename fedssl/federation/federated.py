@@ -233,7 +233,7 @@ class Federated(Configurable, Rounds):
     def run_algorithm(self, round: Round) -> Weights:
         if not round.progress.done and (frozen := frozen_tensors(self.method)):
             round.log("comm/frozen_bytes", size_in_bytes(frozen) * len(self.clients))
-        if not self.method.adapter.trains or (self.account and not self.account.open(round)):
+        if not self.method.adapter.trains or (self.account and not self.account.open_round(round)):
             return {}
         if self.method.meets_cohort:
             share_embeddings(round)
@@ -241,7 +241,7 @@ class Federated(Configurable, Rounds):
             share_statistics(round, self._statistics, self.plan.batch_size)
         delta = self.algorithm.run_round(round)
         if self.account:
-            self.account.close(round)
+            self.account.close_round()
         return delta
 
     def images_per_round(self) -> float:
@@ -375,7 +375,7 @@ class Federated(Configurable, Rounds):
         if secure := self.protection.secure_sum:
             compression = type(self.compression).__name__ if self.protection.compressing else None
             check_secure(algorithm, compression, cohort)
-            if self.account and not self.account.is_watched:
+            if self.account and not self.account.is_cohort_public:
                 check_secret_cohort(self.account, secure, self.dropout)
         if (flag := hidden_by(self.update_steps())) and self.drops_nonfinite:
             raise UsageError(

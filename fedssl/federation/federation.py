@@ -84,13 +84,13 @@ class Federation(Federated):
     # For measuring. These see more than any real party could.
 
     def client_model(self, client: Client) -> Method:
-        return self.model_with(self.simulator.kept_by(client)[0], client.id)
+        return self.model_with(self.simulator.stored_state(client).model, client.id)
 
     def per_image(self, name: str) -> Tensor:
         """One of the method's `per_image` buffers, with every client's rows filled in."""
         whole = self.method.get_buffer(name).clone()
         for client in self.clients:
-            if kept := self.simulator.kept_by(client)[0]:
+            if kept := self.simulator.stored_state(client).model:
                 whole[to_device(client.rows, whole.device)] = kept[name]
         return whole
 

@@ -72,9 +72,9 @@ def check_secret_cohort(account: Account, step: SecureSum, dropout: float) -> No
     from scipy.stats import binom
 
     asked = range(account.clients + 1)
-    too_few = binom.cdf([step.fewest(count) for count in asked], asked, 1 - dropout)
-    chance = float(binom.pmf(asked, account.clients, account.rate) @ too_few)
-    if account.rate < 1 and chance > account.privacy.delta / 1000:
+    too_few = binom.cdf([step.min_replies(count) for count in asked], asked, 1 - dropout)
+    chance = float(binom.pmf(asked, account.clients, account.sampling_rate) @ too_few)
+    if account.sampling_rate < 1 and chance > account.privacy.delta / 1000:
         raise UsageError(
             f"under --privacy a round would have too few clients for --secure_aggregation "
             f"with chance {chance:.1g}, which would tell who was sampled: raise "

@@ -64,10 +64,10 @@ class Rounds(LightningModule):
         self.step_server(delta, progress)
         round.log("server/lr", self.server.rate(progress))
         if self.clock:
-            self.clock.end_round(round.ends_at, len(round.cohort), round.report.totals)
+            self.clock.end_round(round.ends_at, len(round.cohort), round.metrics.totals)
             round.log("time/simulated_s", self.clock.now)
         round.log("time/round_s", time.perf_counter() - started)
-        publish(self.trainer, progress.done + 1, round.report.metrics())
+        publish(self.trainer, progress.done + 1, round.metrics.by_name())
 
     def sample(self, progress: Progress) -> list[Client]:
         """The round's cohort, unless privacy draws it: uniform, without replacement."""

@@ -59,7 +59,7 @@ class Coordinator(Federated):
         self._report_progress()
         # Or the rounds would run out with too few there.
         self.link.wait_for(
-            max(1, *(step.fewest(self.clients_per_round) for step in self.update_steps()))
+            max(1, *(step.min_replies(self.clients_per_round) for step in self.update_steps()))
         )
         with suppress(EverySiteFailed):  # the round then waits for them
             self.link.greet()

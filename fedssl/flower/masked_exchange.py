@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping, Seque
 from dataclasses import replace
 from typing import Any
 
-from fedssl.exchange.steps.secure_sum import LARGEST_GROUP
+from fedssl.exchange.steps.secure_sum import MAX_NEIGHBOURS
 from fedssl.flower.masking import unmask
 from fedssl.flower.records import KEYS, SHARE, UNMASK
 from fedssl.flower.wire import Payload
@@ -41,7 +41,7 @@ def ask_masked(
 
     keys = stage(KEYS, {site: {} for site in payloads}, enough)
     groups = groups_of(list(keys))
-    threshold = fewest if len(keys) <= LARGEST_GROUP else (LARGEST_GROUP + 1) // 2
+    threshold = fewest if len(keys) <= MAX_NEIGHBOURS else (MAX_NEIGHBOURS + 1) // 2
     invitations = {
         site: {"me": site, "threshold": threshold, "keys": {other: keys[other] for other in group}}
         for site, group in groups.items()
@@ -56,7 +56,7 @@ def ask_masked(
         return {}
     opening(list(replies))
     near = {site: [other for other in groups[site] if other in replies] for site in sealed}
-    waited_for = fewest if len(keys) <= LARGEST_GROUP else len(replies)
+    waited_for = fewest if len(keys) <= MAX_NEIGHBOURS else len(replies)
     revealed = stage(UNMASK, {site: {"survivors": near[site]} for site in replies}, waited_for)
     shares = {site: [revealed[o][site] for o in near[site] if o in revealed] for site in sealed}
     if min(map(len, shares.values())) < threshold:
@@ -72,9 +72,9 @@ def groups_of(sites: Sequence[str]) -> dict[str, list[str]]:
 
     Very many sites stand in a ring, so the groups overlap and only the sum of all can be opened.
     """
-    if len(sites) <= LARGEST_GROUP:
+    if len(sites) <= MAX_NEIGHBOURS:
         return {site: list(sites) for site in sites}
-    ring, reach = random.SystemRandom().sample(sites, len(sites)), (LARGEST_GROUP - 1) // 2
+    ring, reach = random.SystemRandom().sample(sites, len(sites)), (MAX_NEIGHBOURS - 1) // 2
     return {
         site: [ring[(place + step) % len(ring)] for step in range(-reach, reach + 1)]
         for place, site in enumerate(ring)

@@ -114,7 +114,7 @@ class Node:
         if federation.states:
             federation.states.flush()
         logged = {name: float(value) for name, value in log.metrics.items()}
-        facts = {"weight": float(update.weight), "images": log.images, "logged": logged}
+        facts = {"weight": float(update.weight), "images": log.images_seen, "logged": logged}
         return Payload({} if federation.privacy else facts, update.delta, update.extras)
 
     def question(self, kind: str, payload: Payload, company: int) -> Payload:
@@ -231,7 +231,7 @@ class Node:
                 "federation", data=data, client_folder=folder.path, **parts
             )
         if federation.account:  # it could not tell if this is the only site
-            federation.account.is_watched = True
+            federation.account.is_cohort_public = True
         # The weights may come from a pretrained encoder that only the server has.
         for encoder in (m for m in federation.modules() if isinstance(m, Encoder)):
             encoder.scaling |= request.scaling  # which the site's own files are saved with
@@ -284,7 +284,7 @@ def _against_too_little_noise(
 ) -> Iterator[str]:
     """Yields an objection if the site's share would not make up the noise that the terms state."""
     if account := federation.account:
-        if company < (needed := account.company(federation.protection.secure_sum)):
+        if company < (needed := account.min_sites_in_sum(federation.protection.secure_sum)):
             yield f"its noise is a share for sums of {needed} sites, and this may have {company}"
         if account.privacy.epsilon and rounds != config["rounds"]:
             yield f"the run has {config['rounds']} rounds, and asks for the noise of {rounds}"

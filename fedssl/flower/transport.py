@@ -58,7 +58,7 @@ class FlowerTransport:
         name = self.opened.name_of(round, exchange if query.is_noised else query.name)
         halved: dict[int, Weights] = {}  # by the identity of the weights, which clients share
         for client in delivery.clients:
-            message, request = delivery.messages[client.id], self._request(client, delivery)
+            message, request = delivery.messages[client], self._request(client, delivery)
             weights = message.weights
             if delivery.float16_names and id(weights) not in halved:
                 halved[id(weights)] = as_halves(weights, delivery.float16_names)
@@ -80,7 +80,7 @@ class FlowerTransport:
                 facts = _MASKED | reply.facts
                 update = Update(client, reply.weights, facts["weight"], reply.extras)
                 log = TrainingLog.of([client], facts["images"], facts["logged"])
-                log = TrainingLog.silent(client) if self.run.privacy else log
+                log = TrainingLog.withheld(client) if self.run.privacy else log
                 yield update if query.stays_on_host else update.to(self.run.device), log
 
         return [client for client in delivery.clients if names[client.id] in replies], fetch

@@ -87,35 +87,35 @@ class Update:
 
 @dataclass(frozen=True)
 class TrainingLog:
-    """What comes up beside an update, or beside the sum of several.
+    """The counts and metrics that come with an update, or with the sum of several.
 
     Attributes:
-        clients: The ids of those who sent it.
-        images: How many they saw in training.
-        metrics: The mean of what they logged.
-        trained: How many of them saw any.
-        rows: How many images those hold, which is what their metrics count by.
-        is_sum: Whether the single updates are out of reach.
+        clients: The indices of the clients that it is from.
+        images_seen: How many images they trained on, with each epoch counted anew.
+        metrics: The means of what their losses logged.
+        trained_clients: How many of them took any step.
+        images_held: How many images those clients hold, which is what their metrics count by.
+        is_sum: Whether the update is only to be used as part of a sum, and not measured singly.
     """
 
     clients: tuple[int, ...]
-    images: int = 0
+    images_seen: int = 0
     metrics: dict[str, Scalar] = field(default_factory=dict)
-    trained: int = 0
-    rows: int = 0
+    trained_clients: int = 0
+    images_held: int = 0
     is_sum: bool = False
 
     @classmethod
-    def silent(cls, client: Client) -> "TrainingLog":
-        """Of a real site under privacy, whose single update is not measured either."""
-        return cls((client.id,), trained=1, is_sum=True)
+    def withheld(cls, client: Client) -> Self:
+        """Returns the log of a real site under privacy, which tells only that it took part."""
+        return cls((client.id,), trained_clients=1, is_sum=True)
 
     @classmethod
-    def of(
-        cls, clients: Sequence[Client], images: int, metrics: dict[str, Scalar]
-    ) -> "TrainingLog":
-        sizes = [len(client.rows) for client in clients if images]
-        return cls(tuple(client.id for client in clients), images, metrics, len(sizes), sum(sizes))
+    def of(cls, clients: Sequence[Client], images_seen: int, metrics: dict[str, Scalar]) -> Self:
+        """Returns the log of clients that together trained on so many images."""
+        sizes = [len(client.rows) for client in clients] if images_seen else []
+        indices = tuple(client.id for client in clients)
+        return cls(indices, images_seen, metrics, len(sizes), sum(sizes))
 
 
 def nest(name: object, tensors: Weights) -> Weights:

@@ -66,7 +66,7 @@ class Site:
         model: The method, with the client's local state. Its other weights are the client's own
             last ones if the algorithm has `keeps_weights`, and otherwise those received.
         state: The algorithm's tensors on this client, empty at first. Needs `keeps_state`.
-        carried: The same for the update steps, each under names of its own.
+        step_state: The same for the update steps, each under names of its own.
         is_new: Whether the client kept no model or local state from an earlier round.
         public: The public images, as uint8.
         views: The run's augmentations.
@@ -74,7 +74,7 @@ class Site:
         rng: For the algorithm's draws. Training has its own, so drawing does not change it.
         steps: The training steps taken so far in this exchange. One that fp16 skipped is none.
         first_passes: What is kept from recording the values of `cohort_mean`, for the next fit.
-        room_for_graphs: The bytes that those may take.
+        graph_budget: The bytes that those may take.
         together: Where a simulation answers for several clients at once, all of those.
     """
 
@@ -90,13 +90,13 @@ class Site:
         self.client, self.received, self.progress = client, replace(received, extras=own), progress
         self.model, self.public, self.views = trainer.model, data.public, data.views
         self.state: Weights = {}
-        self.carried: Weights = {}
-        self.is_new, self.is_silent = True, False
+        self.step_state: Weights = {}
+        self.is_new, self.withholds_log = True, False
         self.rng = stream(data.seed, "site", progress.done, client.id)
         self.steps, self.images_seen, self.logged = 0, 0, Tally()
         self.trainer, self._data = trainer, data
         self.first_passes: list[FirstPass] = []
-        self.room_for_graphs = 0
+        self.graph_budget = 0
         self.together: Sequence[Client] = ()
         self._cohort = unnest(COHORT, received.extras)
         self._training_rng = stream(data.seed, "batches", progress.done, client.id)
@@ -148,8 +148,8 @@ class Site:
         return difference(weights_of(self.model), self.received.weights)
 
     def log(self) -> TrainingLog:
-        if self.is_silent:
-            return TrainingLog.silent(self.client)
+        if self.withholds_log:
+            return TrainingLog.withheld(self.client)
         log = TrainingLog.of(self.clients, self.images_seen, self.logged.means())
         return replace(log, is_sum=bool(self.together))
 

@@ -74,6 +74,10 @@ def zeros_like(weights: Weights) -> Weights:
     return zeros
 
 
+def shapes_of(weights: Weights) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}
+
+
 def added(weights: Weights, others: Weights, scale: float = 1.0) -> Weights:
     """`weights + scale x others`, under the names of `weights`."""
     terms = [others[name] for name in weights]

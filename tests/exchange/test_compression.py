@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedssl
-from fedssl.site.messages import size_in_bytes
 
 vectors = st.builds(
     lambda length, seed, scale: (
@@ -57,7 +56,6 @@ def test_the_bytes_shrink_to_the_promised_share(data, compression, share):
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_an_update_that_is_not_finite_stays_so(compression, value):
     code = compression.encode(torch.tensor([1.0] * 2000 + [value]))
-    assert size_in_bytes(code)
     assert not fedssl.Update(0, code).is_finite()
 
 

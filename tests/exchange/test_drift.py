@@ -54,7 +54,9 @@ def test_scaffold_reaches_the_optimum_under_any_server(data, server, rounds, tol
 
 def test_the_servers_control_is_the_mean_of_all_clients_whoever_came(data):
     module = solved(data, Scaffold(), rounds=5, clients=6, clients_per_round=3, dropout=0.3)
-    controls = [module.simulator.kept_by(client)[1].get("w", 0.0) for client in module.clients]
+    controls = [
+        module.simulator.stored_state(client).algorithm.get("w", 0.0) for client in module.clients
+    ]
     assert module.server_state["w"] == pytest.approx(float(sum(controls)) / 6, abs=1e-6)
     assert module.server_state["w"] != 0
 

@@ -206,7 +206,7 @@ def test_the_statistics_and_the_update_together_cost_what_is_accounted(data):
 
     class Listening(fedssl.Average):
         def send(self, round, client):
-            told.append(round.sites.told[client.id]["cohort/means/verification/second"])
+            told.append(round.sites.standing_extras[client.id]["cohort/means/verification/second"])
             return super().send(round, client)
 
     method = SimCLR(**SMALL, lr=0, user_verification=1)

@@ -134,7 +134,7 @@ def test_many_sites_mask_in_overlapping_groups_whose_sum_alone_opens(monkeypatch
                 masker.mask(replies[site].tensors(), facts["sealed"])
         return replies
 
-    monkeypatch.setattr(masked_exchange, "LARGEST_GROUP", 6)
+    monkeypatch.setattr(masked_exchange, "MAX_NEIGHBOURS", 6)
     values = {f"s{number}": torch.randint(1000, (50,)) for number in range(14)}
     asked = dict.fromkeys(values, Payload({"run": 1, "round": 1}))
     replies = masked_exchange.ask_masked(ask, "train", asked, 9, 9)
@@ -148,7 +148,7 @@ def test_the_mean_keeps_its_bound_whoever_drops_out(sizes, random):
     clients = [Client(id, np.empty(size)) for id, size in enumerate(sizes)]
     step = SecureSum({"w": torch.zeros(99)}, ["w"], lambda client: len(client.rows), 0.6, [])
     told = step.send(SimpleNamespace(asked=clients))
-    lightest = sorted(clients, key=step.weigh)[: step.fewest(len(sizes))]
+    lightest = sorted(clients, key=step.weigh)[: step.min_replies(len(sizes))]
     for stay in (lightest, random.sample(clients, len(lightest))):
         updates = [Update(c.id, {"w": 1e-3 * torch.randn(99)}, len(c.rows)) for c in stay]
         logs = [TrainingLog.of([client], 1, {}) for client in stay]

@@ -61,7 +61,7 @@ def test_the_mean_is_within_half_a_step_for_each_site_at_any_scale(sizes, expone
         return {id: {k: s * (2 * torch.rand(99) - 1) for k, s in scales.items()} for id in ids}
 
     cohort.mean(drawn(range(len(sizes))))
-    stay = random.sample(range(len(sizes)), cohort.step.fewest(len(sizes)))
+    stay = random.sample(range(len(sizes)), cohort.step.min_replies(len(sizes)))
     mean, weight = cohort.mean(deltas := drawn(stay)), sum(sizes[id] for id in stay)
     assert cohort.dtype == torch.int16
     for name, scale in scales.items():

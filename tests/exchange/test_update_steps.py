@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import pickle
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -92,3 +93,33 @@ def test_an_updates_length_leaves_out_batchnorms_statistics(data):
     assert module.trainer.callback_metrics["update/norm"] == pytest.approx(
         moved.norm().item(), 1e-4
     )
+
+
+def test_every_hook_gets_the_same_client_which_is_also_its_index(data):
+    seen = {"send": [], "site": [], "update": [], "extras": []}
+
+    class Noting(fedssl.Average):
+        def send(self, round, client):
+            seen["send"].append(client)
+            return super().send(round, client)
+
+        def upload(self, site):
+            seen["site"].append(site.client)
+            return fedssl.Update(site.client.id, site.change(), 1, {"one": torch.ones(())})
+
+        def aggregate(self, round, uploads):
+            mean = uploads.mean(lambda update: seen["update"].append(update.client) or update)
+            seen["extras"] += uploads.extras
+            return mean
+
+    module = fitted(data, rounds=1, algorithm=Noting(), clients_per_round=3)
+    cohort = seen["send"]
+    assert len(cohort) == 3
+    for clients in seen.values():
+        assert sorted(map(id, clients)) == sorted(id(module.clients[client]) for client in cohort)
+    indices = [client.id for client in cohort]
+    assert set(map(type, indices)) == {int}
+    assert [int(torch.arange(4)[client]) for client in cohort] == indices
+    assert [f"{client}" for client in cohort] == list(map(str, indices))
+    copied = pickle.loads(pickle.dumps(cohort[-1]))
+    assert (copied, copied.rows.tolist()) == (indices[-1], cohort[-1].rows.tolist())

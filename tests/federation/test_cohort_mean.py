@@ -205,9 +205,9 @@ def test_keeping_the_first_pass_changes_nothing_and_saves_it(data, monkeypatch, 
         trainer(2).fit(module)
         return state(module), len(calls)
 
-    monkeypatch.setattr(simulator, "_ROOM_FOR_GRAPHS", 0)
+    monkeypatch.setattr(simulator, "_GRAPH_BUDGET", 0)
     separate, all_passes = run()
-    monkeypatch.setattr(simulator, "_ROOM_FOR_GRAPHS", room)
+    monkeypatch.setattr(simulator, "_GRAPH_BUDGET", room)
     kept, passes = run()
     assert identical(kept, separate)
     assert all_passes - passes == 2 * (3 * steps if room > 1 else 1)
@@ -260,7 +260,7 @@ def test_no_hook_makes_a_kept_pass_differ_from_a_new_one(image_folder, monkeypat
         return state(fitted(data, method, rounds=1, algorithm=cls(), local_steps=steps))
 
     kept = run()
-    monkeypatch.setattr(simulator, "_ROOM_FOR_GRAPHS", 0)
+    monkeypatch.setattr(simulator, "_GRAPH_BUDGET", 0)
     assert identical(kept, run())
 
 

@@ -113,7 +113,9 @@ def test_a_visit_that_is_dropped_leaves_the_state_of_the_same_rounds_earlier_one
             return fedssl.Update(site.client.id, extras=site.state)
 
     module = fitted(data, rounds=1, algorithm=Twice(), drop_nonfinite=True, **EVERYONE)
-    assert [module.simulator.kept_by(client)[1]["value"] for client in module.clients] == [1] * 4
+    assert [
+        module.simulator.stored_state(client).algorithm["value"] for client in module.clients
+    ] == [1] * 4
 
 
 @pytest.mark.parametrize("algorithm", [fedssl.Average, fedssl.baselines.LDAWA, fedssl.Scaffold])

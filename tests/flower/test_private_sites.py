@@ -93,7 +93,7 @@ def test_without_masks_each_site_adds_all_the_noise_and_no_seed_fixes_it(names):
 def test_a_site_adds_its_share_to_no_smaller_sum_than_the_terms_state(sites, monkeypatch):
     write_classes(Path("sites/site3"), classes=2, per_class=7, seed=3)
     sites.start("site3")
-    monkeypatch.setattr(secure_sum.SecureSum, "fewest", lambda step, asked: 3)
+    monkeypatch.setattr(secure_sum.SecureSum, "min_replies", lambda step, asked: 3)
     flags = ["--secure_aggregation=true", "--secure_threshold=1", "--participation=1"]
     with pytest.raises(fedssl.UsageError, match="a share for sums of 4 sites"):
         deploy(sites, PRIVATE, *flags)

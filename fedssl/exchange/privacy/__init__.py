@@ -1,1 +1,1 @@
-"""Differential privacy for whole clients: the options, and the account of a run's sums."""
+"""Differential privacy for each client's whole data: the options, the noise and its accounting."""

@@ -1,10 +1,16 @@
-"""The noise that makes one release of a vector (epsilon, delta)-private."""
+"""The Gaussian mechanism: the noise that makes one release of a vector (epsilon, delta)-private.
+
+The sensitivity is the largest Euclidean distance by which one person's data can move the vector.
+"""
 
 import math
 
 
 def classical_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 1.0) -> float:
-    """sensitivity x sqrt(2 ln(1.25 / delta)) / epsilon, which is proved only up to epsilon 1."""
+    """Returns the noise's standard deviation as sensitivity x sqrt(2 ln(1.25 / delta)) / epsilon.
+
+    That bound is proved only up to an epsilon of 1, so a larger one raises `ValueError`.
+    """
     _check(epsilon, delta, sensitivity)
     if epsilon > 1:
         raise ValueError(
@@ -14,17 +20,25 @@ def classical_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 
 
 
 def exact_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 1.0) -> float:
-    """The least noise that suffices, for any epsilon (Balle and Wang, arXiv 1805.06530)."""
+    """Returns the least standard deviation of noise that suffices, for any epsilon.
+
+    This is the analytic Gaussian mechanism of Balle and Wang (arXiv 1805.06530).
+
+    Example:
+        >>> import fedssl
+        >>> round(fedssl.privacy.exact_gaussian_sigma(epsilon=1, delta=1e-5), 2)
+        3.73
+    """
     from scipy.optimize import brentq
     from scipy.special import log_ndtr, ndtr
 
     _check(epsilon, delta, sensitivity)
 
-    def excess(log_sigma: float) -> float:
+    def excess_delta(log_sigma: float) -> float:
         half_gap, shift = math.exp(-log_sigma) / 2, epsilon * math.exp(log_sigma)
         return ndtr(half_gap - shift) - math.exp(epsilon + log_ndtr(-half_gap - shift)) - delta
 
-    return sensitivity * math.exp(brentq(excess, -50, 50))
+    return sensitivity * math.exp(brentq(excess_delta, -50, 50))
 
 
 def _check(epsilon: float, delta: float, sensitivity: float) -> None:

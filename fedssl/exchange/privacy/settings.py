@@ -16,13 +16,17 @@ _NEEDS_ADAPTIVE_CLIP = Needs("privacy.adaptive")
 class Privacy:
     """Differential privacy for each client's whole data. Give noise_multiplier or epsilon.
 
+    Each update is clipped to a largest Euclidean norm, and Gaussian noise is added to the sum of
+    the updates (DP-FedAvg, arXiv 1710.06963). The clip can adapt, as in arXiv 1905.03871.
+
     Args:
-        noise_multiplier: The standard deviation of the noise on the sum of updates, in clips.
+        noise_multiplier: The standard deviation of the noise on the sum of updates, as a multiple
+            of the clip.
         epsilon: The budget of the whole run, to which the noise is then calibrated.
-        clip: The longest that a client's update may be. The first value, where it adapts.
+        clip: The largest norm that a client's update may have; its first value, if it adapts.
         delta: The delta of the guarantee; keep it well below 1 / clients.
         accountant: prv is tighter than rdp, but takes up to seconds a round.
-        adaptive: Whether the clip follows a quantile of the updates' lengths.
+        adaptive: Whether the clip follows a quantile of the updates' norms.
         quantile: The share of updates that an adaptive clip aims to leave whole.
         clip_lr: How fast an adaptive clip moves, in its logarithm.
         count_noise: The standard deviation of the noise on the count of unclipped updates. By
@@ -30,6 +34,15 @@ class Privacy:
         statistics_share: The part of each round's budget that goes to the sum for cohort_mean,
             where the method has one, as with --method.user_vectors moments.
         seed: Fixes the sampling and the noise, for tests. Whoever knows it can remove the noise.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, privacy=fedssl.Privacy(epsilon=8)
+        ... )
     """
 
     noise_multiplier: Annotated[

@@ -1,1 +1,1 @@
-"""What happens to an update between client and server, in small steps."""
+"""The steps that an update goes through between a client and the server, such as clipping."""

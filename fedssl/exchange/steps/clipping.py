@@ -1,4 +1,4 @@
-"""A bound on each update's length, which may follow a quantile (arXiv 1905.03871)."""
+"""Steps that bound the Euclidean norm of what each client sends, so that noise can hide it."""
 
 import math
 from collections.abc import Collection
@@ -15,32 +15,37 @@ from fedssl.site.messages import Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, norm
 
+# The extra by which a client tells whether its update was within the clip: 0.5 if so, or -0.5.
 VOTE = "vote"
 
 
 @dataclass
 class Clipping(UpdateStep):
-    """Clips the change to these tensors as one vector, which weighs 1. Nothing else may be sent.
+    """Scales each update down to the round's clip, as one vector, and gives it a weight of 1.
+
+    It refuses an algorithm whose clients send anything else. The clip is in `round.state["clip"]`,
+    and can follow a quantile of the updates' norms (arXiv 1905.03871).
 
     Attributes:
-        algorithm: The name under which to refuse one that sends more.
-        first: The first round's clip, which is then `round.state["clip"]`.
-        quantile: The share of updates to leave whole. With None the clip never moves.
-        lr: How fast it moves, in its logarithm.
+        names: The tensors that an update may change. Other tensors of the model are left out.
+        algorithm: The algorithm's name, for that refusal.
+        first_clip: The clip of the first round.
+        quantile: The share of the updates to leave unclipped. With None the clip never moves.
+        lr: How fast the clip moves, in its logarithm.
         count_noise: The standard deviation of the noise that the server adds to the count of
-            whole updates.
+            unclipped updates.
     """
 
     names: Collection[str]
     algorithm: str
-    first: float
+    first_clip: float
     quantile: float | None = None
     lr: float = 0.2
     count_noise: float = 0.0
 
     def send(self, round: ServerSide) -> Weights:
-        first = torch.tensor(self.first, dtype=torch.float64)
-        return {"clip": round.state.setdefault("clip", first)}
+        first_clip = torch.tensor(self.first_clip, dtype=torch.float64)
+        return {"clip": round.state.setdefault("clip", first_clip)}
 
     def at_client(self, update: Update, site: Site) -> Update:
         if others := update.extras.keys() | (update.delta.keys() - site.weights.keys()):
@@ -48,12 +53,12 @@ class Clipping(UpdateStep):
                 f"--privacy cannot cover --algorithm {self.algorithm}, as its clients send "
                 f"{min(others)}, outside the clipped sum: use Average or FedProx"
             )
-        delta, clip = self.sent(update.delta), float(site.received.extras["clip"])
-        clipped, length = _clipped(delta, clip)
-        extras = {} if self.quantile is None else {VOTE: (length <= clip).float() - 0.5}
+        delta, clip = self.received_like(update.delta), float(site.received.extras["clip"])
+        clipped, norm_before = _clipped(delta, clip)
+        extras = {} if self.quantile is None else {VOTE: (norm_before <= clip).float() - 0.5}
         return Update(update.client, clipped, 1, extras)
 
-    def sent(self, like: Weights) -> Weights:
+    def received_like(self, like: Weights) -> Weights:
         return {name: like[name] for name in self.names}
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
@@ -61,15 +66,15 @@ class Clipping(UpdateStep):
         round.log("privacy/clip", float(clip))
         if self.quantile is not None and total.weight:
             votes = read_scalars([extras[VOTE] for extras in total.extras.values()])
-            lead = sum(votes) + self.count_noise * float(normal(round.secret, ()))
-            whole = 0.5 + lead / total.weight
-            round.state["clip"] = clip * math.exp(-self.lr * (whole - self.quantile))
+            noisy_votes = sum(votes) + self.count_noise * float(normal(round.secret, ()))
+            unclipped_share = 0.5 + noisy_votes / total.weight
+            round.state["clip"] = clip * math.exp(-self.lr * (unclipped_share - self.quantile))
         return replace(total, extras={})
 
 
 @dataclass
 class Bounding(UpdateStep):
-    """Holds an answer to the length that its query declares, and to weight 1, with no extras."""
+    """Scales an answer down to the norm that its query declares, with weight 1 and no extras."""
 
     bound: float
 
@@ -81,7 +86,7 @@ class Bounding(UpdateStep):
 
 
 def _clipped(tensors: Weights, bound: float) -> tuple[Weights, Tensor]:
-    """Also their length before."""
-    length = norm(tensors)
-    clipped = torch._foreach_mul(list(tensors.values()), bound / length.clamp(min=bound))
-    return dict(zip(tensors, clipped, strict=True)), length
+    """Returns the tensors scaled down to a joint norm of at most `bound`, and their old norm."""
+    norm_before = norm(tensors)
+    clipped = torch._foreach_mul(list(tensors.values()), bound / norm_before.clamp(min=bound))
+    return dict(zip(tensors, clipped, strict=True)), norm_before

@@ -16,13 +16,17 @@ _CODE, _FACTOR, _RESIDUAL = "compressed", "factor", "residual"
 
 @dataclass
 class Compressing(UpdateStep):
-    """Sends the change to the trained tensors as one vector, and keeps what that loses.
+    """Compresses the change to the trained tensors as one vector, and remembers what that loses.
 
-    Buffers travel whole, as a late change could turn a variance negative.
+    The client adds this residual to its next update, so nothing is lost for good. Buffers travel
+    whole, as a late change could turn a running variance negative.
 
     Attributes:
-        is_clipped: Whether privacy bounds the update, which what was kept must then not lengthen.
-        is_noised: Whether the update has its noise already. Nothing without noise may then join it.
+        compression: Encodes and decodes the vector.
+        trained: The trained tensors, for their names and shapes.
+        is_clipped: Whether privacy bounds the update's norm, which the residual must not raise.
+        is_noised: Whether the update has its noise already. A residual from updates without noise
+            must then not join it.
     """
 
     compression: Compression
@@ -35,25 +39,29 @@ class Compressing(UpdateStep):
         if not self.trained or self.trained.keys() - update.delta.keys():
             return update
         vector = torch.cat([update.delta[name].flatten() for name in self.trained])
-        residual = f"noised_{_RESIDUAL}" if self.is_noised else _RESIDUAL
+        residual_name = f"noised_{_RESIDUAL}" if self.is_noised else _RESIDUAL
         if update.weight:  # or the server would throw the residual away
-            vector = vector + site.carried.get(residual, 0)
+            vector = vector + site.step_state.get(residual_name, 0)
         code = self.compression.encode(vector)
-        arrives = self._decode(code)
+        decoded = self._decode(code)
         if self.is_clipped and not self.is_noised:
             clip = float(site.received.extras["clip"])
-            code[_FACTOR] = clip / arrives.norm().clamp(min=clip)[None]
-            arrives = arrives * code[_FACTOR]
+            code[_FACTOR] = clip / decoded.norm().clamp(min=clip)[None]
+            decoded = decoded * code[_FACTOR]
         if update.weight:
-            site.carried[residual] = vector - arrives
-        rest = {name: change for name, change in update.delta.items() if name not in self.trained}
-        return replace(update, delta=rest | nest(_CODE, code))
+            site.step_state[residual_name] = vector - decoded
+        buffers = {
+            name: change for name, change in update.delta.items() if name not in self.trained
+        }
+        return replace(update, delta=buffers | nest(_CODE, code))
 
     def receive(self, replies: Replies) -> Replies:
         for update, log in replies:
             if code := unnest(_CODE, update.delta):
                 parts = self._decode(code).split([t.numel() for t in self.trained.values()])
-                delta = {n: t for n, t in update.delta.items() if not n.startswith(f"{_CODE}/")}
+                delta = {
+                    name: t for name, t in update.delta.items() if not name.startswith(f"{_CODE}/")
+                }
                 for (name, like), part in zip(self.trained.items(), parts, strict=True):
                     delta[name] = part.view(like.shape)
                 update = replace(update, delta=delta)

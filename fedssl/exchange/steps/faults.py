@@ -1,4 +1,4 @@
-"""Clients that send something else than what they trained."""
+"""Simulates faulty clients, which send something other than what they trained (`--faulty`)."""
 
 import math
 from collections.abc import Collection
@@ -21,11 +21,14 @@ Fault = Literal["scaled", "noisy", "nonfinite"]
 
 @dataclass
 class Faults(UpdateStep):
-    """Spoils the change that some clients make to these tensors, before any other step sees it.
+    """Spoils the updates of some clients, before any other step sees them.
 
     Attributes:
-        clients: The ids of the faulty ones, which are the same in every round.
-        scale: The factor on a scaled update; or the noise's length, in lengths of the update.
+        names: The tensors whose changes are spoiled.
+        clients: The indices of the faulty clients, which are the same in every round.
+        fault: Whether the update is multiplied, gets Gaussian noise, or becomes NaN.
+        scale: The factor on a scaled update, or the noise's norm as a multiple of the update's.
+        seed: Fixes the noise.
     """
 
     names: Collection[str]
@@ -38,7 +41,10 @@ class Faults(UpdateStep):
     def among(
         cls, count: int, share: float, fault: Fault, scale: float, names: Collection[str], seed: int
     ) -> "list[Faults]":
-        """The step for this share of `count` clients, if the share is not 0."""
+        """Returns a list with the step that makes this share of `count` clients faulty.
+
+        The list is empty if the share is 0.
+        """
         chosen = stream(seed, "faulty").permutation(count)[: math.floor(share * count + 0.5)]
         if share and not len(chosen):
             raise UsageError(f"--faulty {share} of {count} clients is none of them: raise it")
@@ -57,10 +63,11 @@ class Faults(UpdateStep):
         return replace(update, delta=update.delta | delta)
 
 
-def _with_noise(delta: Weights, lengths: float, rng: np.random.Generator) -> Weights:
+def _with_noise(delta: Weights, relative_norm: float, rng: np.random.Generator) -> Weights:
+    """Returns the delta plus Gaussian noise whose norm is `relative_norm` times its own."""
     noise = {
         name: to_device(rng.standard_normal(change.shape, dtype=np.float32), change.device)
         for name, change in delta.items()
     }
-    factor = lengths * norm(delta) / norm(noise)
+    factor = relative_norm * norm(delta) / norm(noise)
     return {name: change + factor * noise[name] for name, change in delta.items()}

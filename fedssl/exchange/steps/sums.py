@@ -1,13 +1,16 @@
-"""What the server makes of the answers: their weighted mean, or their exact sum."""
+"""The steps that combine the answers: into their weighted mean, or into their exact sum."""
 
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.base import Replies, ServerSide, Total, UpdateStep
 from fedssl.site.messages import Client, TrainingLog, Update, nest, unnest
-from fedssl.site.weights import Weights, divide
+from fedssl.site.weights import Weights, divide, shapes_of
 
 
 class WeightedMean(UpdateStep):
-    """An update's weight travels beside it, and multiplies it as it is added to the sum."""
+    """Divides the weighted sum of the updates by the sum of their weights.
+
+    Each weight travels beside its update, and the server multiplies by it as it adds them up.
+    """
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
         divide(total.delta, total.weight or 1)
@@ -15,7 +18,10 @@ class WeightedMean(UpdateStep):
 
 
 class ExactSum(UpdateStep):
-    """For answers that are extras, and so keep double precision. Their sum becomes the delta."""
+    """Adds up answers that come as extras, in their own precision, and makes the sum the delta.
+
+    Deltas would be summed in float32, which is too coarse for fitting a head.
+    """
 
     def receive(self, replies: Replies) -> Replies:
         return add_up(replies)
@@ -25,18 +31,22 @@ class ExactSum(UpdateStep):
 
 
 def add_up(replies: Replies) -> Replies:
-    """One reply for all, if any came, with the plain sums in the place of the first's tensors."""
+    """Yields one reply with the plain sums of all the replies' tensors, unless none came.
+
+    The sums overwrite the first reply's tensors. A reply that is not finite is yielded by itself,
+    so that the error can name its sender.
+    """
     first_sender: Client | None = None
     clients: list[int] = []
     sums: Weights = {}
     for update, log in replies:
-        if not update.is_finite():  # it goes on alone, so that the error can name its sender
+        if not update.is_finite():
             yield update, log
             continue
         tensors = nest("delta", update.delta) | nest("extras", update.extras)
         if first_sender is None:
             first_sender, sums = update.client, tensors
-        elif {n: t.shape for n, t in tensors.items()} != {n: t.shape for n, t in sums.items()}:
+        elif shapes_of(tensors) != shapes_of(sums):
             raise UsageError(
                 "--secure_aggregation sums what the clients send, and this --algorithm has them "
                 "send different tensors: give all the same names and shapes"

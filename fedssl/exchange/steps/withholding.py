@@ -1,4 +1,4 @@
-"""Under privacy, a real site tells nothing of its training but what the account covers."""
+"""Keeps a real site in a private run from telling anything that the budget does not cover."""
 
 from dataclasses import replace
 
@@ -10,10 +10,10 @@ from fedssl.site.site import Site
 
 
 class Withholding(UpdateStep):
-    """It sends no metric or count, and an update that is not finite becomes one of zeros."""
+    """Has the site send no metrics or counts, and zeros for an update that is not finite."""
 
     def at_client(self, update: Update, site: Site) -> Update:
-        site.is_silent = True
+        site.withholds_log = True
         if update.is_finite():
             return update
         print("Training here gave values that are not finite, so the site sends zeros.", flush=True)
