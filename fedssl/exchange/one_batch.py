@@ -97,7 +97,7 @@ class OneBatch(Simulator):
         sender = clients[0]
         site = self.site(clients[0], delivery.messages[sender], delivery.progress)
         weights, sizes = list(map(self.weigh, clients)), [len(client.rows) for client in clients]
-        site.together = clients
+        site.played_together = clients
         site.load(site.received.weights)
         # 2 x K: each client's share in the update, and in the metrics.
         shares = torch.tensor([weights, sizes], dtype=torch.float32)
@@ -117,7 +117,7 @@ class OneBatch(Simulator):
     def _record(self, site: Site, first: FirstPass, shares: Tensor) -> Weights:
         """Returns the mean of each value of `cohort_mean` over the clients, by their K shares."""
         assert first.tape is not None
-        site.trainer.start(site.progress)
+        site.trainer.start_round(site.progress)
         with first.tape.playing(), site.precision():
             values = self._run_each_loss(first.batch, Recording()).recorded
         return {name: torch.tensordot(shares, value, dims=1) for name, value in values.items()}

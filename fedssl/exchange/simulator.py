@@ -94,7 +94,7 @@ class Simulator:
         query, messages = delivery.query, delivery.messages
         if query.at_once and queue:
             site = self.site(queue[0], messages[queue[0]], delivery.progress)
-            site.together = queue
+            site.played_together = queue
             yield self.visit(site, query, delivery.steps)
             return
         for client, next_client in itertools.zip_longest(queue, queue[1:]):
@@ -136,8 +136,8 @@ class Simulator:
         shared, local = self._shared_and_local[site.client % len(self.methods)]
         stored, per_image = self.stored_state(site.client), site.model.per_image
         site.state, site.step_state, site.is_new = stored.algorithm, stored.steps, not stored.model
-        if site.trainer.half:
-            site.trainer.half.load_client_state(stored.loss_scale)
+        if site.trainer.fp16:
+            site.trainer.fp16.load_client_state(stored.loss_scale)
         own = {name: tensor for name, tensor in stored.model.items() if name not in per_image}
         site.load((site.received.weights or shared) | local | own)
         for name in stored.model.keys() & per_image:
@@ -162,7 +162,7 @@ class Simulator:
         if site.images_seen or not site.is_new:  # a client that has never trained stays new
             own = weights_of(model) if self.keeps_weights else split_weights(model)[1]
             own |= {name: own[name][site.rows] for name in model.per_image}
-        loss_scale = trainer.half.client_state() if trainer.half else {}
+        loss_scale = trainer.fp16.client_state() if trainer.fp16 else {}
         trainer.sharing_batches.gather(None)  # no rank may still be reading the file
         if trainer.sharing_batches.rank == 0:
             stored = StoredState(own, site.state, site.step_state, loss_scale)
@@ -174,4 +174,4 @@ def reply_with(update: Update, site: Site, steps: Sequence[UpdateStep]) -> Reply
     update = replace(update, client=site.client)  # an algorithm may have given the plain index
     for step in steps:
         update = step.at_client(update, site)
-    return update, site.log()
+    return update, site.training_log()

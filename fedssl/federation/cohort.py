@@ -38,7 +38,7 @@ def share_statistics(round: Round, query: Query, batch_size: int) -> None:
 
 
 def _statistics(like: Weights, weigh: Callable[[Client], int], site: Site) -> Update:
-    site.trainer.start(site.progress)
+    site.trainer.start_round(site.progress)
     if batches := site.batches():
         if site.is_new:
             site.model.on_first_visit()

@@ -1,1 +1,6 @@
-"""One client: what its hooks can reach, the Trainer that fits it, and what it keeps."""
+"""A client's own side of a round: what its hooks can reach, how it trains, and what it keeps.
+
+Start with site.py. A visit is one client's part of a round: it receives weights, trains and
+replies. A simulation plays all clients in turn on one working copy of the model, and a real site
+does the same for its one client.
+"""

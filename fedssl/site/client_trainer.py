@@ -32,7 +32,19 @@ _ACCELERATORS: dict[str, Callable[[], Accelerator]] = {
 class ClientTrainer:
     """Holds the one working copy of the method, on which every client trains in turn.
 
-    The Trainer serves all fits too. Making one costs more host time than a GPU needs for a client.
+    One Lightning Trainer serves all the fits too, because making one costs more host time than a
+    GPU needs for a whole client.
+
+    Args:
+        method: The global model, of which it makes a copy.
+        device: Where the copy trains.
+        precision: Lightning's plugin for the precision of training.
+        sharing_batches: The processes that share out each batch; usually this one alone.
+
+    Attributes:
+        model: The working copy.
+        cohort: Holds the cohort's means, for a loss that calls `cohort_mean`.
+        fp16: The precision plugin if it is fp16, which has a loss scale; otherwise None.
     """
 
     def __init__(
@@ -41,7 +53,7 @@ class ClientTrainer:
         self.model = copy.deepcopy(method).to(device)
         self.precision, self.sharing_batches = precision, sharing_batches
         self.cohort = Averaged()
-        self.half = precision if isinstance(precision, ScaledHalf) else None
+        self.fp16 = precision if isinstance(precision, ScaledHalf) else None
         self._before_step, strategy = _BeforeStep(), Resident(device, sharing_batches)
         with quiet_lightning():
             trainer = Trainer(
@@ -62,24 +74,28 @@ class ClientTrainer:
         self.trainer = leave_signals_alone(trainer)
 
     @property
-    def skipped(self) -> int:
-        """The steps that overflowed in fp16, over all fits."""
-        return self.half.skipped if self.half else 0
+    def skipped_steps(self) -> int:
+        """The number of steps, over all fits, that were skipped because they overflowed in fp16."""
+        return self.fp16.skipped if self.fp16 else 0
 
     def eager_loss(self, batch: Batch) -> Tensor:
-        """For a pass that is no step, and so not worth compiling."""
+        """Returns the loss without compiling it, for a pass that is no training step."""
         runner = self.model.context.loss
         return runner(batch) if isinstance(runner, SharedBatch) else self.model.loss(batch)
 
-    def start(self, progress: Progress) -> None:
-        """Make the model as it is in a fit of this round, for the passes before that."""
+    def start_round(self, progress: Progress) -> None:
+        """Sets the model up as a fit in this round would, for the passes that come before it."""
         self.model.use(replace(self.model.context, progress=progress))
         self.model.train().start_round(progress)
 
     def fit(
         self, batches: Batches, progress: Progress, before_step: Callable[[], object] | None
     ) -> dict[str, Scalar]:
-        """Train `model` on the batches, as one epoch with a new optimiser. Returns its metrics."""
+        """Trains `model` on the batches, as one epoch with a new optimiser, and returns its
+        metrics.
+
+        `before_step` is called before each of the optimiser's steps.
+        """
         tally = Tally()
         self.model.use(replace(self.model.context, progress=progress, tally=tally))
         self.model.train()
@@ -92,6 +108,8 @@ class ClientTrainer:
 
 
 class _BeforeStep(Callback):
+    """Calls a function, which may change from fit to fit, before each of the optimiser's steps."""
+
     function: Callable[[], object] | None = None
 
     @torch.no_grad()

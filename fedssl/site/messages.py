@@ -1,4 +1,4 @@
-"""All that crosses the wire: named tensors, down to a client and back up."""
+"""What travels between the server and a client: a `Message` down, and an `Update` up."""
 
 import math
 from collections.abc import Sequence
@@ -56,18 +56,64 @@ class Client(int):
 
 @dataclass(frozen=True)
 class Message:
-    """What the server sends down: the weights to start from, and anything else."""
+    """What the server sends to one client. The client finds it in `site.received`.
+
+    Both fields map names to tensors, and both count in `comm/bytes_down`.
+
+    Attributes:
+        weights: The tensors of the model to start from, by their names in its `state_dict`; usually
+            `round.weights`. They are loaded into `site.model` before the client's hooks run, unless
+            the client keeps its own model.
+        extras: Any other tensors, under names of your choice.
+
+    Example:
+        >>> import torch
+        >>> import fedssl
+        >>> class SendsTheRound(fedssl.Average):
+        ...     def send(self, round, client):
+        ...         extras = {"done": torch.tensor(round.progress.done)}
+        ...         return fedssl.Message(round.weights, extras)
+    """
 
     weights: Weights = field(default_factory=dict)
     extras: Weights = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Message":
+        """Returns the same message with its tensors on this device."""
         return Message(all_to_device(self.weights, device), all_to_device(self.extras, device))
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a client sends up: its change to the weights, how much it counts, and anything else."""
+    """What one client sends to the server: its change to the weights, and anything else.
+
+    A client makes it in `Average.upload` or `Average.visit`. It then goes through the update steps,
+    and the server reads it from the `uploads` in `Average.aggregate`. Under secure aggregation or
+    privacy, the server sees only the sum of a cohort's updates. The tensors count in
+    `comm/bytes_up`.
+
+    The fields cannot be set, so use `dataclasses.replace`, or add to `extras` in place.
+
+    Attributes:
+        client: The sender. Give `site.client` or its index. The server always gets the `Client`.
+        delta: For each shared tensor of the model, by its name, the client's value minus the one
+            that it received, in that tensor's shape. It is float32, or int64 for a counter.
+            `site.change()` returns this. It is empty if the client sends no change.
+        weight: How much the update counts in `uploads.mean()`: by default 1, and in `Average` the
+            client's number of images. Privacy sets it to 1. Under secure aggregation it should be
+            at most the algorithm's `weigh(client)`.
+        extras: Any other tensors, under names of your choice. They are not averaged, and the server
+            finds them in `uploads.extras`. Privacy refuses them, and secure aggregation does not
+            let the server read them.
+
+    Example:
+        >>> import fedssl
+        >>> class SendsItsMean(fedssl.Average):
+        ...     def upload(self, site):
+        ...         extras = {"mean": site.some_images(32).float().mean()}
+        ...         weight = self.weigh(site.client)
+        ...         return fedssl.Update(site.client, site.change(), weight, extras)
+    """
 
     client: Client
     delta: Weights = field(default_factory=dict)
@@ -75,11 +121,12 @@ class Update:
     extras: Weights = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Update":
+        """Returns the same update with its tensors on this device."""
         delta, extras = all_to_device(self.delta, device), all_to_device(self.extras, device)
         return replace(self, delta=delta, extras=extras)
 
     def is_finite(self) -> bool:
-        """The host waits for the device to know."""
+        """Returns whether it holds no NaN or infinity. On a GPU the host must wait to find out."""
         return all(
             map(math.isfinite, read_scalars([norm(self.delta), norm(self.extras), self.weight]))
         )
@@ -119,12 +166,12 @@ class TrainingLog:
 
 
 def nest(name: object, tensors: Weights) -> Weights:
-    """The tensors as `name/...`, so that several sets fit in one flat dictionary."""
+    """Returns the tensors with `name/` before each key, so that sets can share one dictionary."""
     return {f"{name}/{key}": tensor for key, tensor in tensors.items()}
 
 
 def unnest(name: object, tensors: Weights) -> Weights:
-    """The set that `nest` put under this name; empty if there is none."""
+    """Returns the tensors that `nest` put under this name, with their first keys; perhaps none."""
     prefix = f"{name}/"
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 

@@ -121,7 +121,7 @@ def cohort_gradient(
     def backward(batch: Batch, cohort: Cohort, factor: float) -> dict[str, Tensor]:
         with _buffers_restored(model), model.using(cohort=cohort):
             # Without the Trainer's loss scale, fp16 would lose small gradients.
-            with ExitStack() if trainer.half else trainer.precision.forward_context():
+            with ExitStack() if trainer.fp16 else trainer.precision.forward_context():
                 loss = trainer.eager_loss(batch)
             (factor * loss).backward()
         return model.take_tracked()

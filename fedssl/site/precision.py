@@ -1,4 +1,4 @@
-"""Mixed precision, named as in Lightning."""
+"""Chooses the floating-point precision in which clients train, by Lightning's names for it."""
 
 from collections.abc import Callable
 from typing import Any, Literal, get_args
@@ -34,7 +34,10 @@ def _has_bf16(device_type: str) -> bool:
 
 
 def precision_plugin(name: str, device_type: str) -> Precision:
-    """A plugin, because by name Lightning turns fp16 on a CPU into bf16."""
+    """Returns Lightning's plugin for this precision.
+
+    Given only the name, Lightning would turn fp16 on a CPU into bf16.
+    """
     if device_type not in ("cpu", "cuda", "mps"):
         raise UsageError(f"fedssl runs on cpu, cuda or mps, not {device_type}: set the accelerator")
     name = resolve_precision(name, device_type)
@@ -46,7 +49,14 @@ def precision_plugin(name: str, device_type: str) -> Precision:
 
 
 class ScaledHalf(MixedPrecision):
-    """fp16, with a loss scale that can be swapped, and a count of the steps that overflowed."""
+    """Mixed precision in fp16, with a loss scale that each client can have to itself.
+
+    The loss is multiplied by that scale so that small gradients do not round to zero. If a gradient
+    then overflows, torch skips the step and lowers the scale.
+
+    Attributes:
+        skipped: The number of steps that have been skipped.
+    """
 
     scaler: torch.amp.GradScaler
 
@@ -67,15 +77,20 @@ class ScaledHalf(MixedPrecision):
         self._scale = state_dict["scale"]
 
     def client_state(self) -> Weights:
+        """Returns the loss scale, and the steps since it last changed, for a client to keep."""
         state = self.state_dict()
         return {
-            k: torch.tensor(state[k], dtype=torch.float64) for k in ("scale", "_growth_tracker")
+            key: torch.tensor(state[key], dtype=torch.float64)
+            for key in ("scale", "_growth_tracker")
         }
 
-    def load_client_state(self, kept: Weights) -> None:
-        """Each client has its own scale. With one for all, an overflow would cost others steps,
-        and so one client's data would change their updates."""
-        scale, steps = kept.get("scale", _FIRST_CLIENT_SCALE), kept.get("_growth_tracker", 0)
+    def load_client_state(self, state: Weights) -> None:
+        """Takes a client's `client_state`, which is empty on its first visit.
+
+        With one scale for all, an overflow at one client would cost others steps, and so one
+        client's data would change their updates.
+        """
+        scale, steps = state.get("scale", _FIRST_CLIENT_SCALE), state.get("_growth_tracker", 0)
         self.scaler = torch.amp.GradScaler(self.device)
-        own = {"scale": float(scale), "_growth_tracker": int(steps)}
-        self.load_state_dict(self.state_dict() | own)
+        scaler_state = {"scale": float(scale), "_growth_tracker": int(steps)}
+        self.load_state_dict(self.state_dict() | scaler_state)

@@ -1,4 +1,8 @@
-"""One pass through an encoder, kept with its graph so that a second need not be made."""
+"""Keeps a pass through the encoder with its autograd graph, so that it need not be made again.
+
+A loss that calls `cohort_mean` runs twice on the same batch: to record its values, and to train.
+The encoder takes most of the time, and gives the same features both times.
+"""
 
 import copy
 import itertools
@@ -20,18 +24,22 @@ class Tape:
             tape then keeps a copy of both, and makes the pass anew if it finds other values.
 
     Attributes:
-        nbytes: The most memory that its graphs and copies hold.
+        nbytes: An upper bound on the memory that its graphs and copies hold.
     """
 
     def __init__(self, encoder: nn.Module, is_checked: bool = False) -> None:
         self.encoder, self.is_checked, self.nbytes = encoder, is_checked, 0
+        # Each is by the number of the call. The last is set only by `deferring_backward`.
         self._outputs: dict[int, Tensor] = {}
         self._copies: dict[int, list[object]] = {}
-        self._ends: dict[int, Tensor] | None = None
+        self._leaves: dict[int, Tensor] | None = None
 
     @contextmanager
     def playing(self) -> Iterator[None]:
-        """Within the block, the encoder's n-th call gives what its n-th call gave before."""
+        """Within the block, the encoder's n-th call returns what its n-th call returned before.
+
+        A call that has not been recorded yet is made, and recorded.
+        """
         forward, calls = self.encoder.forward, itertools.count()
 
         def play(*inputs: Tensor) -> Tensor:
@@ -40,11 +48,13 @@ class Tape:
                 if self.is_checked:
                     self._copies[call] = list(map(self._copy, self._sources(inputs)))
                 # Under these hooks autograd does not object that a saved weight was written to.
-                with torch.autograd.graph.saved_tensors_hooks(self._count, lambda saved: saved):
+                with torch.autograd.graph.saved_tensors_hooks(
+                    self._count_bytes, lambda saved: saved
+                ):
                     self._outputs[call] = forward(*inputs)
             output = self._outputs[call]
-            if self._ends is not None and output.requires_grad:
-                output = self._ends.setdefault(call, output.detach().requires_grad_())
+            if self._leaves is not None and output.requires_grad:
+                output = self._leaves.setdefault(call, output.detach().requires_grad_())
             return output.clone()  # the loss may change it in place
 
         vars(self.encoder)["forward"] = play
@@ -55,11 +65,18 @@ class Tape:
 
     @contextmanager
     def deferring_backward(self) -> Iterator[None]:
-        """Gradients stop at the features, and their sum goes through the encoder at the end."""
-        self._ends = {}
+        """Within the block, backward passes stop at the features.
+
+        At its end, the sum of their gradients goes through the encoder in a single pass.
+        """
+        self._leaves = {}
         yield
-        reached = {call: end.grad for call, end in self._ends.items() if end.grad is not None}
-        torch.autograd.backward([self._outputs[call] for call in reached], list(reached.values()))
+        gradients = {
+            call: leaf.grad for call, leaf in self._leaves.items() if leaf.grad is not None
+        }
+        torch.autograd.backward(
+            [self._outputs[call] for call in gradients], list(gradients.values())
+        )
 
     def _can_replay(self, call: int, inputs: Sequence[Tensor]) -> bool:
         if call not in self._outputs:
@@ -80,9 +97,12 @@ class Tape:
         return [*inputs, *tensors, [tensor.data_ptr() for tensor in tensors]]
 
     def _copy(self, source: object) -> object:
-        return self._count(source).clone() if isinstance(source, Tensor) else copy.copy(source)
+        return (
+            self._count_bytes(source).clone() if isinstance(source, Tensor) else copy.copy(source)
+        )
 
-    def _count(self, saved: Tensor) -> Tensor:
+    def _count_bytes(self, saved: Tensor) -> Tensor:
+        """Adds the tensor's size to `nbytes`, and returns it for the graph to keep."""
         self.nbytes += saved.nbytes
         return saved.detach()
 
@@ -97,7 +117,10 @@ _KNOWN_LIBRARIES = "torch", "torchvision", "timm", "fedssl"
 
 
 def is_pure(encoder: nn.Module) -> bool:
-    """Whether in training each image's features follow from that image and the weights alone."""
+    """Returns whether, in training, each image's features depend only on it and on the weights.
+
+    BatchNorm and dropout are the usual reasons why they do not.
+    """
 
     def is_impure(layer: nn.Module) -> bool:
         if type(layer).__module__.partition(".")[0] not in _KNOWN_LIBRARIES:

@@ -1,4 +1,7 @@
-"""Lightning parts, changed where the stock ones assume a single long fit."""
+"""Parts of Lightning, changed where the stock ones assume a single long fit.
+
+A federation makes thousands of short fits. This is the only file that uses Lightning's internals.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,13 +18,17 @@ from fedssl.site.loss_runners import average_gradients
 
 
 def leave_signals_alone(trainer: Trainer) -> Trainer:
-    """Lightning's SIGTERM handler exits with status 0 unsaved, and hangs if one rank gets it."""
+    """Stops the Trainer from handling signals, and returns it.
+
+    Lightning's handler of SIGTERM exits with status 0 and nothing saved, and hangs if only one rank
+    gets the signal.
+    """
     trainer._signal_connector = _NoHandlers(trainer)
     return trainer
 
 
 def rewind(trainer: Trainer) -> None:
-    """Make a finished Trainer count from zero; otherwise its next fit would take no step."""
+    """Makes a finished Trainer count from zero. Otherwise its next fit would take no step."""
     steps = trainer.fit_loop.epoch_loop
     for progress in (
         trainer.fit_loop.epoch_progress,
@@ -34,14 +41,21 @@ def rewind(trainer: Trainer) -> None:
 
 
 class Resident(SingleDeviceStrategy):
-    """For a client's fit: the model is on the device before, and stays there after."""
+    """The strategy of a client's fit, for a model that is on its device before and stays there.
+
+    It also averages the gradients of the processes that share a batch.
+    """
 
     def __init__(self, device: torch.device, sharing_batches: Ranks) -> None:
         super().__init__(device)
         self.sharing_batches = sharing_batches
 
     def count_batches_on_host(self, trainer: Trainer) -> None:
-        """Lightning puts their number on the device and reads it back: six waits a fit."""
+        """Keeps the number of batches on the host.
+
+        Lightning would put it on the device and read it back, which makes the host wait six times
+        in each fit.
+        """
         loop = trainer.fit_loop
         loop.setup_data = partial(self._on_host, loop.setup_data)  # type: ignore[method-assign]
 
@@ -65,9 +79,9 @@ class Resident(SingleDeviceStrategy):
 
 
 class OneProcessGroup(DDPStrategy):
-    """For the whole run: Lightning's launchers and process group, with no DDP wrapper.
+    """The strategy of a whole run: Lightning's launchers and process group, but no DDP wrapper.
 
-    Every rank builds the same weights from the seed, so nothing needs broadcasting.
+    Every rank starts from the same weights, so this broadcasts nothing.
     """
 
     def configure_ddp(self) -> None:
@@ -79,7 +93,7 @@ class OneProcessGroup(DDPStrategy):
 
 
 class CacheKeepingCUDA(CUDAAccelerator):
-    """The stock accelerator empties the allocator's cache before and after every fit."""
+    """Keeps the CUDA allocator's cache, which the stock accelerator empties around every fit."""
 
     def setup(self, trainer: Trainer) -> None:
         pass

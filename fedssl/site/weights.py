@@ -1,4 +1,8 @@
-"""Arithmetic on all of a model's tensors at once, without leaving the device."""
+"""Arithmetic on all of a model's tensors at once, without leaving the device.
+
+`Weights` maps the names of a `state_dict` to tensors. Integer tensors, such as BatchNorm's count of
+batches, are called counters here. torch's `_foreach` functions do each operation in one call.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,7 +18,10 @@ Weights = dict[str, Tensor]
 
 
 def weights_of(model: nn.Module) -> Weights:
-    """The live parameters and saved buffers that are not frozen, with a tied one listed once."""
+    """Returns the model's parameters and saved buffers, without those that are frozen.
+
+    They are live: changing one in place changes the model. A tensor with two names is listed once.
+    """
     frozen = frozen_ids(model)
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -24,7 +31,7 @@ def weights_of(model: nn.Module) -> Weights:
 
 
 def split_weights(method: Method) -> tuple[Weights, Weights]:
-    """The tensors that are shared, and those that each client keeps to itself."""
+    """Returns the tensors that all clients share, and those that each keeps to itself."""
     weights = weights_of(method)
     local: Weights = {}
     for part in dict.fromkeys(method.client_local + method.per_image):
@@ -39,7 +46,7 @@ def split_weights(method: Method) -> tuple[Weights, Weights]:
 
 
 def trained_parameters(method: Method) -> Weights:
-    """The shared parameters that gradients move."""
+    """Returns the shared parameters that gradients move, by name."""
     shared = split_weights(method)[0]
     return {name: p for name, p in method.named_parameters() if p.requires_grad and name in shared}
 
@@ -47,6 +54,7 @@ def trained_parameters(method: Method) -> Weights:
 def add_to_gradients(
     parameters: Iterable[Tensor], terms: Sequence[Tensor], scale: float = 1.0
 ) -> None:
+    """Adds `scale` times each term to the gradient of its parameter."""
     gradients = []
     for parameter in parameters:
         if parameter.grad is None:
@@ -56,12 +64,16 @@ def add_to_gradients(
 
 
 def copy_into(target: Weights, source: Weights) -> None:
+    """Copies each tensor of `source` into the one of the same name in `target`."""
     if source:
         torch._foreach_copy_([target[name] for name in source], list(source.values()))
 
 
 def add_into(target: Weights, changes: Weights) -> None:
-    """Flags included, which torch cannot add to in place."""
+    """Adds each change to the tensor of the same name, in place.
+
+    It goes through a copy, because torch cannot add integers to a boolean tensor in place.
+    """
     if changes:
         sums = torch._foreach_add([target[name] for name in changes], list(changes.values()))
         copy_into(target, dict(zip(changes, sums, strict=True)))
@@ -79,19 +91,19 @@ def shapes_of(weights: Weights) -> dict[str, torch.Size]:
 
 
 def added(weights: Weights, others: Weights, scale: float = 1.0) -> Weights:
-    """`weights + scale x others`, under the names of `weights`."""
+    """Returns `weights + scale x others`, under the names of `weights`."""
     terms = [others[name] for name in weights]
     terms = terms if scale == 1 else list(torch._foreach_mul(terms, scale))
     return dict(zip(weights, torch._foreach_add(list(weights.values()), terms), strict=True))
 
 
 def divide(weights: Weights, divisor: float) -> None:
-    """In place; counters stay as they are."""
+    """Divides the floating-point tensors in place. Counters stay as they are."""
     torch._foreach_div_([t for t in weights.values() if t.is_floating_point()], divisor)
 
 
 def difference(after: Weights, before: Weights) -> Weights:
-    """`after - before`, in float32; counters and flags become int64."""
+    """Returns `after - before` under the names of `before`, in float32 or for counters int64."""
     if not before:
         return {}
     changes = torch._foreach_sub(
@@ -101,12 +113,18 @@ def difference(after: Weights, before: Weights) -> Weights:
 
 
 def norm(weights: Weights) -> Tensor:
-    """The Euclidean norm over all floating-point tensors."""
+    """Returns the Euclidean norm of all floating-point tensors together, as a scalar."""
     return torch.nn.utils.get_total_norm([t for t in weights.values() if t.is_floating_point()])
 
 
 class RunningMean:
-    """A weighted mean that holds one sum, however many are added. Counters take the maximum."""
+    """A weighted mean of sets of tensors, which needs memory for only one set.
+
+    Counters are not averaged, but take the largest value that was added.
+
+    Args:
+        like: Tensors with the names and shapes of those that will be added.
+    """
 
     def __init__(self, like: Weights) -> None:
         self.sums = zeros_like({name: _widen(tensor) for name, tensor in like.items()})
@@ -115,30 +133,33 @@ class RunningMean:
         self.total_weight = 0.0
 
     def add(self, weights: Weights, weight: float) -> None:
-        sums, terms = ([source[name] for name in self.floats] for source in (self.sums, weights))
-        if sums:
-            torch._foreach_add_(sums, terms, alpha=weight)
+        """Adds one set of tensors, which counts by `weight`."""
+        if self.floats:
+            terms = [weights[name] for name in self.floats]
+            torch._foreach_add_([self.sums[name] for name in self.floats], terms, alpha=weight)
         if self.counters:
-            sums, terms = ([of[name] for name in self.counters] for of in (self.sums, weights))
-            torch._foreach_maximum_(sums, terms)
+            counts = [weights[name] for name in self.counters]
+            torch._foreach_maximum_([self.sums[name] for name in self.counters], counts)
         self.total_weight += weight
 
     def result(self) -> Weights:
-        """The mean; zeros if nothing was added. It uses up the sums."""
+        """Returns the mean, or zeros if nothing was added. It uses up the sums, so call it once."""
         divide(self.sums, self.total_weight or 1)
         return self.sums
 
     def total(self, ranks: Ranks) -> Weights:
-        """The weighted sum of what all ranks added. `total_weight` then covers them all, too."""
+        """Returns the weighted sum of what all ranks added. `total_weight` then covers them too."""
         if ranks.size > 1:
             sums = [self.sums[name] for name in self.floats]
             weight = sums[0].new_full((), self.total_weight)
             ranks.sum_([*sums, weight])
             self.total_weight = float(weight)
         if self.counters and ranks.size > 1:
-            everyones = ranks.gather({name: self.sums[name].cpu() for name in self.counters})
+            of_each_rank = ranks.gather({name: self.sums[name].cpu() for name in self.counters})
             for name in self.counters:
-                self.sums[name].copy_(torch.stack([theirs[name] for theirs in everyones]).amax(0))
+                self.sums[name].copy_(
+                    torch.stack([counters[name] for counters in of_each_rank]).amax(0)
+                )
         return self.sums
 
 

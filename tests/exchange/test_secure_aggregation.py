@@ -153,7 +153,9 @@ def test_the_mean_keeps_its_bound_whoever_drops_out(sizes, random):
         updates = [Update(c.id, {"w": 1e-3 * torch.randn(99)}, len(c.rows)) for c in stay]
         logs = [TrainingLog.of([client], 1, {}) for client in stay]
         sites = [
-            SimpleNamespace(clients=[client], log=lambda log=log: log, received=Message({}, told))
+            SimpleNamespace(
+                clients=[client], training_log=lambda log=log: log, received=Message({}, told)
+            )
             for client, log in zip(stay, logs, strict=True)
         ]
         sent = map(step.at_client, updates, sites)

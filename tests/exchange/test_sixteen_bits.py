@@ -36,7 +36,9 @@ class Cohort:
         told, sent = Message({}, self.step.send(self.round)), []
         for id, delta in deltas.items():
             log = TrainingLog.of([client := self.clients[id]], 1, {})
-            site = SimpleNamespace(clients=[client], log=lambda log=log: log, received=told)
+            site = SimpleNamespace(
+                clients=[client], training_log=lambda log=log: log, received=told
+            )
             sent.append((self.step.at_client(Update(id, delta, len(client.rows)), site), log))
         self.dtype = sent[0][0].delta["a"].dtype
         ((mean, _),) = self.step.receive(sent)

@@ -154,7 +154,7 @@ class SecureSum(UpdateStep):
 
         The update may stand for several clients, where a simulation played them at once.
         """
-        cohort, log = _Cohort(*site.received.extras[_COHORT].tolist()), site.log()
+        cohort, log = _Cohort(*site.received.extras[_COHORT].tolist()), site.training_log()
         addends = cohort.size / len(site.clients)
         share = update.weight / cohort.total_weight
         trained = {
