@@ -1,4 +1,8 @@
-"""An encoder with its head and class names, as one safetensors file that describes itself."""
+"""The model that a run ships: an encoder with a linear head, and the file that holds both.
+
+The file is one safetensors file whose metadata describes the encoder and names the classes. A
+site's *own head*, the shared one personalised for that site, is a small file beside it.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,20 +29,28 @@ from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.runtime.files import CLASSIFIER_FILE
 from fedssl.runtime.text import listed
 
-_BUFFERS = ("lean", "shift", "centre", "whitening", "farthest", "sharpness")
-# A finding of single images shows in a group by its strongest image, which this sharpness picks.
-_STRONGEST = 100.0
+# The name under which files and messages hold a head's threshold offset.
+THRESHOLD_OFFSET = "lean"
+_BUFFERS = (THRESHOLD_OFFSET, "shift", "centre", "whitening", "farthest", "sharpness")
+# In a classifier's file, the names of the encoder's tensors start with this.
+_ENCODER = "encoder."
+# Attention of this sharpness picks, in effect, the one image with the highest logit.
+_MAX_POOLING_SHARPNESS = 100.0
 
 
 class Prediction(NamedTuple):
-    """A row for each image.
+    """What a `Classifier` says about N images, for its C classes, findings or numbers.
 
     Attributes:
-        probabilities: Of each class or finding. The column of a number holds that number.
-        choices: The place of its class, or whether it has each finding.
-        unfamiliar: Whether it lies farther out than nearly all of the sites' images.
-        distance: Its Mahalanobis distance from those images, as a multiple of the one beyond which
-            an image is unfamiliar. It is 0 if the classifier has no such test.
+        logits: The N x C outputs of the head.
+        probabilities: The N x C probabilities of the classes or findings. A number's column holds
+            that number.
+        choices: The N indices of the chosen classes. For findings it is N x C booleans, in which a
+            number's column means nothing.
+        unfamiliar: N booleans, true where an image lies farther out than nearly all of the sites'
+            images.
+        distance: Each image's Mahalanobis distance from those images, scaled so that above 1 is
+            unfamiliar. It is 0 if the classifier has no such test.
     """
 
     logits: Tensor
@@ -48,25 +60,43 @@ class Prediction(NamedTuple):
     distance: Tensor
 
 
-# What stands before the names of the encoder's tensors in a classifier's file.
-_ENCODER = "encoder."
-
-
 class Classifier(nn.Module):
-    """Maps float images in 0..1, N x C x H x W, to logits. `predict` gives more.
+    """An encoder with a linear head on its features, which are first scaled to unit length.
 
-    The logits of a balanced classifier treat all classes as equally common, so that the largest is
-    its choice. The probabilities of `predict` are calibrated to the real shares of the classes.
+    Calling it maps N x channels x H x W floats in 0..1 to N x C logits, and `predict` also gives
+    probabilities and choices. Get one from `fedssl.load_classifier`.
+
+    The logits of a balanced classifier treat all classes as equally common. The probabilities of
+    `predict` are calibrated to the real shares of the classes, so the chosen class need not be the
+    most probable one.
 
     Args:
-        tensors: `weight` and `bias`, and perhaps `lean`, which joins the logits to decide, `shift`,
-            which joins them to give probabilities, the test for unfamiliar images, and the
-            `sharpness` with which a head that was fitted on groups pools them.
+        encoder: The network that gives the N x D features.
+        tensors: The head's C x D `weight` and its `bias`, and optionally any of the buffers below.
+        classes: The name of each output's class, finding or number.
+        numbers: For findings and numbers, whether each output is a number. For classes it is empty.
 
     Attributes:
-        kind: The name by which a stored file knows its subclass.
-        classes: The name of each logit's class, finding or number.
-        numbers: For findings and numbers, whether each is a number. For classes it is empty.
+        kind: The name by which a stored file knows a subclass.
+        lean: The stored name of `threshold_offset`.
+        shift: The C values that are added to the logits to give probabilities for the real shares
+            of the classes.
+        centre: The mean of the sites' features, or None if there is no test for unfamiliar images.
+        whitening: The D x D matrix that whitens centred features for that test.
+        farthest: The squared whitened distance above which an image is unfamiliar.
+        sharpness: For a head that was fitted on whole groups, the C inverse temperatures of the
+            attention with which `pool` combines a group's images. Otherwise it is None.
+
+    Example:
+        >>> import torch
+        >>> from fedssl.models import Encoder
+        >>> from fedssl.models.classifier import Classifier
+        >>> encoder = Encoder("tiny_cnn", image_size=16).eval()
+        >>> images = torch.rand(5, 3, 16, 16)
+        >>> weight = torch.zeros(2, encoder(images).shape[1])
+        >>> head = {"weight": weight, "bias": torch.tensor([0.0, 1.0])}
+        >>> Classifier(encoder, head, ["cat", "dog"]).predict(images).choices
+        tensor([1, 1, 1, 1, 1])
     """
 
     kind: ClassVar[str] = ""
@@ -88,26 +118,32 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder, self.classes, self.numbers = encoder, list(classes), list(numbers)
         self.weight, self.bias = (nn.Parameter(tensors[n].float()) for n in ("weight", "bias"))
-        known = {name: torch.zeros_like(self.bias) for name in ("lean", "shift")} | dict(tensors)
+        defaults = {name: torch.zeros_like(self.bias) for name in (THRESHOLD_OFFSET, "shift")}
+        buffers = defaults | dict(tensors)
         for name in _BUFFERS:
-            self.register_buffer(name, known[name].float() if name in known else None)
+            self.register_buffer(name, buffers[name].float() if name in buffers else None)
 
     @property
     def threshold_offset(self) -> Tensor:
+        """The C values that are added to the logits before a class or finding is chosen."""
         return self.lean
 
     def forward(self, images: Tensor) -> Tensor:
         return F.linear(F.normalize(self.encoder(images)), self.weight, self.bias)
 
     def predict(self, images: Tensor) -> Prediction:
+        """Returns the prediction for N x channels x H x W floats in 0..1."""
         return self.predict_from_features(self.encoder(images))
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
-        """Returns all that its ONNX file gives, of which the first is what calling it gives."""
+        """Returns the named outputs of the exported ONNX model. The first is what `forward`
+        returns."""
         return self.predict(images)._asdict()
 
     def predict_from_features(self, features: Tensor) -> Prediction:
-        logits = F.linear(features := F.normalize(features), self.weight, self.bias)
+        """Returns the prediction for N x D features that the encoder has already given."""
+        features = F.normalize(features)
+        logits = F.linear(features, self.weight, self.bias)
         distance = torch.zeros_like(logits[:, 0])
         if self.centre is not None:
             squares = ((features - self.centre) @ self.whitening).square().sum(1)
@@ -115,28 +151,36 @@ class Classifier(nn.Module):
         return self.predict_from_logits(logits, distance)
 
     def pool(self, images: Prediction) -> tuple[Prediction, Tensor]:
-        """Returns one row for all these images of a group, and how much each counted for it.
+        """Combines the predictions for all images of one group, such as a patient, into one.
 
-        A head that was fitted on images takes their mean, or for a finding the strongest.
+        A head that was fitted on groups uses its attention. One that was fitted on images takes the
+        mean of their logits, or for a finding the highest.
+
+        Returns:
+            A prediction with one row, and a value for each image that is higher the more the image
+                counted for it. That is for the chosen class, the likeliest finding or the first
+                number.
         """
         sharpness = self.sharpness
         if sharpness is None:
-            is_finding = [not number for number in self.numbers] or [False]
-            sharpness = images.logits.new_tensor(is_finding) * _STRONGEST
-        together = torch.zeros_like(images.unfamiliar, dtype=torch.int64)
-        logits, attention = attention_pool(images.logits, sharpness, together)
+            is_finding = [not is_number for is_number in self.numbers] or [False]
+            sharpness = images.logits.new_tensor(is_finding) * _MAX_POOLING_SHARPNESS
+        one_group = torch.zeros_like(images.unfamiliar, dtype=torch.int64)
+        logits, attention = attention_pool(images.logits, sharpness, one_group)
         group = self.predict_from_logits(logits, images.distance.median()[None])
-        if self.numbers:  # the images that show its likeliest finding, or raise its first number
-            margins = (logits + self.threshold_offset)[0].masked_fill(
-                torch.tensor(self.numbers), -torch.inf
-            )
-            column, evidence = margins.argmax(), images.logits
+
+        if self.numbers:
+            margins = logits[0] + self.threshold_offset
+            column = margins.masked_fill(torch.tensor(self.numbers), -torch.inf).argmax()
+            evidence = images.logits
         else:
             column, evidence = group.choices[0], images.logits.log_softmax(dim=1)
+        # A mean attends to all images equally, so they are ranked by their own outputs instead.
         is_mean = sharpness.expand(len(self.classes))[column] == 0
         return group, (evidence if is_mean else attention)[:, column]
 
     def predict_from_logits(self, logits: Tensor, distance: Tensor) -> Prediction:
+        """Returns the prediction for N x C logits, and N distances on the scale of `Prediction`."""
         unfamiliar = distance > 1
         if not self.numbers:
             probabilities = (logits + self.shift).softmax(1)
@@ -147,60 +191,91 @@ class Classifier(nn.Module):
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """The probability from which each finding is called, or a class of set sensitivity."""
-        is_set = [not number for number in self.numbers] or (self.threshold_offset != 0).tolist()
-        leans = self.threshold_offset - self.shift
-        leans = leans if self.numbers else 2 * leans - leans.sum()
-        each = zip(self.classes, (-leans).sigmoid().tolist(), is_set, strict=True)
-        return {name: threshold for name, threshold, applies in each if applies}
+        """The probability from which each finding is called, by its name.
+
+        For classes it is empty, unless one of two has a fixed sensitivity.
+        """
+        offsets = self.threshold_offset - self.shift
+        if self.numbers:
+            has_threshold = [not is_number for is_number in self.numbers]
+        else:
+            has_threshold = (self.threshold_offset != 0).tolist()
+            offsets = 2 * offsets - offsets.sum()  # each of two classes' offset less the other's
+        rows = zip(self.classes, (-offsets).sigmoid().tolist(), has_threshold, strict=True)
+        return {name: threshold for name, threshold, applies in rows if applies}
 
     @property
     def metadata(self) -> dict[str, str]:
-        facts: dict[str, object] = {"classes": self.classes, "numbers": self.numbers}
-        facts |= {"thresholds": self.thresholds}
-        facts |= {
+        """What a safetensors or ONNX file says about the head, as JSON. Empty values are
+        left out."""
+        values = {
+            "classes": self.classes,
+            "numbers": self.numbers,
+            "thresholds": self.thresholds,
             "kind": self.kind,
-            "sharpness": self.sharpness is not None and self.sharpness.tolist(),
+            "sharpness": None if self.sharpness is None else self.sharpness.tolist(),
         }
-        return {name: json.dumps(value) for name, value in facts.items() if value}
+        return {name: json.dumps(value) for name, value in values.items() if value}
 
 
-def attention_pool(logits: Tensor, sharpness: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns each group's logits, and each image's share in them: softmax(sharpness x logit).
+def attention_pool(
+    logits: Tensor, sharpness: Tensor, group_of_row: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Averages the logits within each group, weighted by softmax(sharpness * logit).
 
     Args:
-        members: The place of each image's group, counting from 0.
+        logits: The N x C logits of the images.
+        sharpness: A factor for each of the C outputs. With 0 the result is the plain mean.
+        group_of_row: Each image's group, numbered from 0 without gaps.
+
+    Returns:
+        The groups x C pooled logits, and the N x C attention, which adds up to 1 in each group.
     """
-    blank = logits.new_zeros(len(members.unique()), logits.shape[1])
-    scaled, places = logits * sharpness, members[:, None].expand_as(logits)
-    highest = blank.scatter_reduce(0, places, scaled, "amax", include_self=False)
-    attention = (scaled - highest[members]).exp()
-    attention = attention / blank.index_add(0, members, attention)[members]
-    return blank.index_add(0, members, attention * logits), attention
+    zeros = logits.new_zeros(len(group_of_row.unique()), logits.shape[1])
+    scaled, index = logits * sharpness, group_of_row[:, None].expand_as(logits)
+    highest = zeros.scatter_reduce(0, index, scaled, "amax", include_self=False)
+    attention = (scaled - highest[group_of_row]).exp()
+    attention = attention / zeros.index_add(0, group_of_row, attention)[group_of_row]
+    return zeros.index_add(0, group_of_row, attention * logits), attention
 
 
 def save_classifier(classifier: Classifier, path: Path) -> None:
+    """Writes the encoder, the head and their description to one safetensors file."""
     metadata = describe(classifier.encoder) | classifier.metadata
     head = {n: t for n, t in classifier.state_dict().items() if not n.startswith(_ENCODER)}
     encoder = {_ENCODER + n: t for n, t in stored_weights(classifier.encoder).items()}
     save_sealed(head | encoder, path, metadata, CLASSIFIER_VERSION)
 
 
-def save_own_head(head: Mapping[str, Tensor], shared: Tensor, folder: Path, site: str) -> None:
-    """With the bias of the shared head, by which it knows its classifier."""
-    (path := _head_file(folder, site)).parent.mkdir(parents=True, exist_ok=True)
-    own = {name: head[name].float() for name in ("weight", "bias", "shift")}
-    save_sealed(own | {"shared": shared.float()}, path)
+def save_own_head(head: Mapping[str, Tensor], shared_bias: Tensor, folder: Path, site: str) -> None:
+    """Writes a site's own head to `folder/heads/SITE.safetensors`.
+
+    The shared head's bias is stored with it, to tell which classifier it belongs to.
+    """
+    path = _head_file(folder, site)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tensors = {name: head[name].float() for name in ("weight", "bias", "shift")}
+    save_sealed(tensors | {"shared": shared_bias.float()}, path)
 
 
 def load_classifier(
     path: str | PathLike[str], site: str | None = None, encoder: ModuleSource | None = None
 ) -> Classifier:
-    """The classifier in that file or run folder, on the CPU and in eval mode.
+    """Returns a run's classifier, on the CPU and in eval mode.
+
+    A run on masks gives a `Segmenter`, and one on defects a `Detector`.
 
     Args:
-        site: The name of a site whose own head it should have.
+        path: A run folder, or a `classifier.safetensors` file.
+        site: The name of a site, to get that site's own head in place of the shared one.
         encoder: For a run with an encoder of your own, the function that makes the module.
+
+    Example:
+        ```python
+        classifier = fedssl.load_classifier("runs/mine")
+        prediction = classifier.predict(images)  # N x 3 x H x W floats in 0..1
+        names = [classifier.classes[choice] for choice in prediction.choices]
+        ```
     """
     path = Path(path).expanduser()
     if path.is_dir() and not (path := path / CLASSIFIER_FILE).exists():
@@ -217,35 +292,43 @@ def load_classifier(
     with supplying(encoder):
         restored = restore_encoder(path, metadata, weights)
     if site is not None:
-        tensors |= _own_head(path.parent, site, tensors["bias"])
-    names = json.loads(metadata["classes"]), json.loads(metadata.get("numbers", "[]"))
-    classifier = _class_for(path, json.loads(metadata.get("kind", '""')))(restored, tensors, *names)
+        tensors |= _load_own_head(path.parent, site, tensors["bias"])
+    classes = json.loads(metadata["classes"])
+    if kind := json.loads(metadata.get("kind", '""')):
+        classifier = _subclass_for(path, kind)(restored, tensors, classes)
+    else:
+        numbers = json.loads(metadata.get("numbers", "[]"))
+        classifier = Classifier(restored, tensors, classes, numbers)
     classifier.load_state_dict(classifier.state_dict() | tensors)
     return classifier.eval()
 
 
-def _class_for(path: Path, kind: str) -> type[Classifier]:
-    """A file names only a shipped class, so loading it imports nothing else."""
+def _subclass_for(path: Path, kind: str) -> type[Classifier]:
+    """Returns fedssl's own class of this `kind`. A file can never make it import any other code."""
     # They import this file.
     from fedssl.models.detector import Detector
     from fedssl.models.segmenter import Segmenter
 
-    known = {cls.kind: cls for cls in (Classifier, Segmenter, Detector)}
-    if kind not in known:
+    subclasses = {cls.kind: cls for cls in (Segmenter, Detector)}
+    if kind not in subclasses:
         raise UsageError(f"{path} holds a model of {kind!a}, which is not known: upgrade fedssl")
-    return known[kind]
+    return subclasses[kind]
 
 
 def _head_file(folder: Path, site: str) -> Path:
     return folder / "heads" / f"{quote(site, safe='', errors='surrogateescape')}.safetensors"
 
 
-def _own_head(folder: Path, site: str, shared: Tensor) -> dict[str, Tensor]:
-    if not (path := _head_file(folder, site)).exists():
-        known = sorted(unquote(file.stem) for file in path.parent.glob("*.safetensors"))
-        names = listed(known, 10)
-        remedy = f"give one of {names}" if known else "drop it, or give the site's results"
+def _load_own_head(folder: Path, site: str, shared_bias: Tensor) -> dict[str, Tensor]:
+    """Returns the tensors of a site's own head, if it was made for the head with this bias."""
+    path = _head_file(folder, site)
+    if not path.exists():
+        sites = sorted(unquote(file.stem) for file in path.parent.glob("*.safetensors"))
+        remedy = (
+            f"give one of {listed(sites, 10)}" if sites else "drop it, or give the site's results"
+        )
         raise UsageError(f"--site {site} has no head in {folder}: {remedy}")
-    if not torch.equal((own := load_sealed(path)).pop("shared"), shared):
+    tensors = load_sealed(path)
+    if not torch.equal(tensors.pop("shared"), shared_bias):
         raise UsageError(f"{path} was made for another round's classifier: drop --site")
-    return own
+    return tensors

@@ -1,4 +1,10 @@
-"""A model of good images, which scores an image by its patches that are least like theirs."""
+"""The model that finds defects, by the patches of an image that are least like good ones.
+
+The tokens of good patches are modelled by a mixture of Gaussians. Each of A *axes* cuts the space
+of tokens in two, which gives 2^A components. All of it is stored as one linear head. For tokens of
+D features, the head has D rows for each component, which centre and whiten a token by that
+component's Gaussian. Then it has a row for each axis, which gives the token's position along it.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,17 +15,17 @@ from fedssl.models.patches import as_grid
 
 # An image's score is over this share of its patches, those that lie farthest out.
 _TOP_SHARE = 0.02
-# A patch is judged almost wholly by one component. A hard choice would flip with rounding.
-_JUDGING_SHARPNESS = 30.0
+# At this slope a patch belongs almost wholly to one component. A hard choice would flip with
+# rounding.
+_SCORING_SHARPNESS = 30.0
 
 
 class Detector(PatchClassifier):
-    """Maps float images in 0..1 to N scores. One above 1 is a defect.
+    """Maps N x channels x S x S floats in 0..1 to N scores. A score above 1 is a defect.
 
-    `outputs` also gives that decision as `defect`, and each patch's distance as `heat`.
-
-    It is a mixture of Gaussians. For tokens of D features, its head has D rows for each component,
-    which whiten a token by that component, and then one row for each axis that tells them apart.
+    `outputs` gives that `score`, the decision as `defect`, and as `heat` an N x h x w map of each
+    patch's distance on the same scale. `fedssl.load_classifier` returns one for a run with `--task
+    defects`.
     """
 
     kind = "defects"
@@ -30,32 +36,41 @@ class Detector(PatchClassifier):
         return {"score": score, "defect": score > 1, "heat": heat}
 
     def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:
-        """A tenth away from the threshold, it has fallen to a third."""
+        """Returns 1 for a score at the threshold, falling to about a third at 10% away from it."""
         return (-10 * outputs["score"].log().abs()).exp()
 
 
-def whitened(tokens: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns ... x components x D for ... x D tokens, and their places along the axes."""
+def whiten(tokens: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Applies the head to ... x D tokens, and splits its outputs.
+
+    Returns:
+        The tokens as each component whitens them, ... x components x D, and their positions along
+            the axes, ... x A.
+    """
     outputs, width = F.linear(tokens, weight, bias), weight.shape[1]
-    rows = len(weight) // width * width
-    return outputs[..., :rows].unflatten(-1, (-1, width)), outputs[..., rows:]
+    whitening_rows = len(weight) // width * width
+    return outputs[..., :whitening_rows].unflatten(-1, (-1, width)), outputs[..., whitening_rows:]
 
 
-def memberships(places: Tensor, sharpness: float = _JUDGING_SHARPNESS) -> Tensor:
-    """Returns ... x 2^A shares for places along A axes. Each axis halves every component softly."""
-    shares = places.new_ones(*places.shape[:-1], 1)
-    for axis in range(places.shape[-1]):
-        side = (sharpness * places[..., axis, None]).sigmoid()
+def memberships(positions: Tensor, sharpness: float = _SCORING_SHARPNESS) -> Tensor:
+    """Returns each token's ... x 2^A shares in the components, from its positions along A axes.
+
+    Each axis divides every component's share in two, by the sigmoid of `sharpness * position`.
+    """
+    shares = positions.new_ones(*positions.shape[:-1], 1)
+    for axis in range(positions.shape[-1]):
+        side = (sharpness * positions[..., axis, None]).sigmoid()
         shares = torch.cat([shares * side, shares * (1 - side)], dim=-1)
     return shares
 
 
 def squared_distances(tokens: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Returns each patch's squared Mahalanobis distance from the component that it falls in."""
-    offsets, places = whitened(tokens, weight, bias)
-    return (offsets.square().sum(dim=-1) * memberships(places)).sum(dim=-1)
+    """Returns each token's squared Mahalanobis distance from the component that it falls in."""
+    whitened, positions = whiten(tokens, weight, bias)
+    return (whitened.square().sum(dim=-1) * memberships(positions)).sum(dim=-1)
 
 
 def image_score(squares: Tensor) -> Tensor:
+    """Returns the root of the mean of the largest 2% of ... x patches squared distances."""
     count = max(round(_TOP_SHARE * squares.shape[-1]), 1)
     return squares.topk(count).values.mean(dim=-1).sqrt()

@@ -1,4 +1,4 @@
-"""The base of the shipped models that read an image's patches, and give a map of it."""
+"""The base class of the models that read the tokens of an image's patches, and give a map of it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,29 +11,33 @@ from fedssl.models.patches import patch_tokens
 
 
 class PatchClassifier(Classifier):
-    """A subclass overrides `from_tokens` and `doubt`. Calling it gives the first of those outputs.
+    """An encoder with a linear head on each patch's token, in place of one on the pooled features.
+
+    A subclass overrides `from_tokens` and `uncertainty`. Calling the model returns the first of its
+    `outputs`.
 
     Args:
-        tensors: The head's `weight` and `bias`, and the `depths` of its tokens.
+        encoder: The network that gives the tokens.
+        tensors: The head's `weight` and `bias`, and the `depths` of the blocks whose tokens it
+            reads, as shares of the encoder's depth.
+        classes: The names of the classes.
     """
 
     def __init__(
-        self,
-        encoder: Encoder,
-        tensors: Mapping[str, Tensor],
-        classes: Sequence[str],
-        numbers: Sequence[bool] = (),
+        self, encoder: Encoder, tensors: Mapping[str, Tensor], classes: Sequence[str]
     ) -> None:
         super().__init__(encoder, tensors, classes)
         self.register_buffer("depths", tensors["depths"].float())
+        # Exporting the model needs them as plain numbers, since they choose which layers run.
         self.token_depths: tuple[float, ...] = tuple(tensors["depths"].float().tolist())
 
     def from_tokens(self, tokens: Tensor, images: Tensor) -> dict[str, Tensor]:
-        """Returns the `outputs` for N x patches x D tokens of these images."""
+        """Returns the `outputs` for N images, given their N x patches x D tokens and their
+        pixels."""
         raise NotImplementedError
 
     def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:
-        """Returns how unsure it is of each image, which is 0 at the least."""
+        """Returns how unsure the model is of each image with these `outputs`, from 0 for sure."""
         raise NotImplementedError
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
@@ -47,5 +51,5 @@ class PatchClassifier(Classifier):
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """Its threshold is folded into its head."""
+        """It is always empty, since any threshold is folded into the head."""
         return {}

@@ -1,4 +1,4 @@
-"""The temperature of a contrastive loss: fixed, scheduled over rounds, or learned."""
+"""The temperature of a contrastive loss, which is fixed, follows a schedule, or is learned."""
 
 from typing import Literal
 
@@ -11,7 +11,14 @@ TemperatureSchedule = Literal["constant", "cosine", "linear", "learned"]
 
 
 class Temperature(nn.Module):
-    """Returns the current temperature as a scalar tensor."""
+    """Holds a loss's temperature. Calling it returns the current value as a scalar tensor.
+
+    Args:
+        first: The temperature at the start of training.
+        schedule: `constant` keeps it, `cosine` and `linear` move it to `last` over the rounds, and
+            `learned` makes it a parameter.
+        last: The temperature that a schedule ends at.
+    """
 
     scheduled: Tensor
 
@@ -23,6 +30,7 @@ class Temperature(nn.Module):
         self.log_scale = nn.Parameter(torch.zeros(())) if schedule == "learned" else None
 
     def start_round(self, progress: Progress) -> None:
+        """Sets a scheduled temperature to its value at this point of the run."""
         if self.schedule != "learned":
             self.scheduled.fill_(interpolate(self.schedule, progress, self.first, self.last))
 
