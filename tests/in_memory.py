@@ -46,17 +46,17 @@ def holding_of(task, splits):
     return SiteImages(features.__getitem__, annotations, groups, places, keys, names, columns)
 
 
-def site_of(task, splits, ledgers=None, name="site", company=3, secret=b"s" * 32):
+def site_of(task, splits, ledgers=None, name="site", min_sites=3, secret=b"s" * 32):
     holding = holding_of(task, splits)
-    gate = ledgers and Gate(holding, task.outputs, ledgers, name, secret, company)
+    gate = ledgers and Gate(holding, task.outputs, ledgers, name, secret, min_sites)
     return HeadSite(task, holding, gate)
 
 
 def asking(sites, transcript=None):
-    def ask(question, given):
-        sums = add_up(site.answer(question, given) for site in sites)
+    def ask(query, given):
+        sums = add_up(site.answer(query, given) for site in sites)
         if transcript is not None:
-            transcript.append((question, given, {k: t.clone() for k, t in sums.items()}))
+            transcript.append((query, given, {k: t.clone() for k, t in sums.items()}))
         return sums
 
     return ask

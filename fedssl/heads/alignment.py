@@ -1,31 +1,35 @@
-"""Keeps self-training from taking a site's style for a class.
+"""Aligns each site's pseudo-labels with a common distribution of the classes.
 
-A head with few labels favours some classes at each site for its style alone, and learns that ever
-more firmly from its own guesses. So each site may shift its logits until it guesses the classes in
-the same shares as all others, as in the Sinkhorn steps of SwAV (arXiv 2006.09882).
+A head with few labels favours some classes at each site because of the site's style alone, and
+self-training then reinforces that. So each site may shift its logits until it predicts the classes
+in given shares, as in the Sinkhorn steps of SwAV (arXiv 2006.09882).
 """
 
 import torch
 from torch import Tensor
 
-from fedssl.heads.class_losses import NEVER
+from fedssl.heads.class_losses import ABSENT_LOGIT
 
-_STEPS = 10
+_SINKHORN_STEPS = 10
 
 
 def alignment_shifts(logits: Tensor, weights: Tensor, sites: Tensor, shares: Tensor) -> Tensor:
-    """Returns the N x C shifts, which are the same for all rows of one site.
+    """Returns the N x C offsets to add to the logits. All rows of one site get the same.
 
     Args:
+        logits: The N x C logits of the unlabelled images.
         weights: How much each row counts.
-        sites: The number of each row's site.
-        shares: Those that the classes should have. A class with none is never guessed.
+        sites: An integer for each row, which the rows of one site share.
+        shares: The mean probability that each of the C classes should have at every site. A class
+            whose share is 0 is ignored.
     """
-    known, members = sites.unique(return_inverse=True)
-    shifts, is_wanted = logits.new_zeros(len(known), len(shares)), shares > 0
-    for _ in range(_STEPS):
-        chances = (logits + shifts[members] + NEVER * ~is_wanted).softmax(dim=1)
-        counts = torch.zeros_like(shifts).index_add(0, members, chances * weights[:, None])
-        found = (counts / counts.sum(1, keepdim=True)).clamp(min=1e-12)
-        shifts += (shares / found).log().where(is_wanted, 0)
-    return shifts[members]
+    distinct_sites, site_of_row = sites.unique(return_inverse=True)
+    shifts, is_wanted = logits.new_zeros(len(distinct_sites), len(shares)), shares > 0
+    for _ in range(_SINKHORN_STEPS):
+        probabilities = (logits + shifts[site_of_row] + ABSENT_LOGIT * ~is_wanted).softmax(dim=1)
+        counts = torch.zeros_like(shifts).index_add(
+            0, site_of_row, probabilities * weights[:, None]
+        )
+        current_shares = (counts / counts.sum(1, keepdim=True)).clamp(min=1e-12)
+        shifts += (shares / current_shares).log().where(is_wanted, 0)
+    return shifts[site_of_row]

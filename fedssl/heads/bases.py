@@ -1,4 +1,9 @@
-"""The linear maps of the features among which the labels choose: blocks, and spectral maps."""
+"""Lists the linear maps of the features that a head for classes is tried on.
+
+With few labels, a ridge regression is fitted on each, and the one with the lowest left-out loss
+wins. A map can pick the features of one block of a vision transformer, or can be learned from the
+unlabelled images (see `spectral.py`).
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,41 +16,54 @@ from fedssl.heads.spectral import spectral_map
 
 
 class Basis(NamedTuple):
-    """What a head is fitted on.
+    """A linear map of the features, with the metrics that tell the user which one it is.
 
     Attributes:
-        matrix: D x K, which maps the features. None leaves them as they are.
-        facts: The metrics that say which it is. A `block` of 0 stands for all of them.
+        matrix: The D x K map, or None to leave the features as they are.
+        metrics: `block` is the one block that it reads, or 0 for all. `class_token`, `spectral` and
+            `turned_views` are each 0 or 1.
     """
 
     matrix: Tensor | None
-    facts: dict[str, float]
+    metrics: dict[str, float]
 
 
 def bases_for(
     moments: Moments, view_grams: Tensor | None, blocks: Sequence[int]
 ) -> Iterator[Basis]:
-    """Yields all features as they are, each block alone, and the spectral maps.
+    """Yields all features, each block alone, the last block's class token, and the spectral maps.
 
     Args:
-        moments: Those of all images.
-        view_grams: The mean `view_moments_of` the upright and of the turned views, if known.
-        blocks: Those that the encoder joins, each as a class token and a mean of patches.
+        moments: The moments of the features of all images that the fit may use.
+        view_grams: The 2 x D x D `view_difference_sums` of the upright and of the turned views,
+            divided by the mass. Without them there are no spectral maps.
+        blocks: The numbers of the blocks whose features the encoder concatenates, each as a class
+            token and then a mean of patches. It is empty for any other encoder.
     """
     mean = moments.total / moments.mass
     covariance = moments.gram / moments.mass - mean.outer(mean)
-    # A class token varies far more than a mean of patches, and would otherwise drown it out.
-    variances = covariance.diagonal().view(max(2 * len(blocks), 1), -1)
+    # Each part is scaled to a total variance of 1. A class token varies far more than a mean of
+    # patches, and would otherwise drown it out.
+    part_count = max(2 * len(blocks), 1)
+    variances = covariance.diagonal().view(part_count, -1)
     scales = variances.sum(1, keepdim=True).clamp(min=1e-12).rsqrt().expand_as(variances).flatten()
-    plain = dict.fromkeys(("block", "class_token", "spectral", "turned_views"), 0.0)
-    yield Basis(scales.diag() if blocks else None, plain)
-    parts = scales.diag().chunk(len(variances), dim=1) if blocks else ()
-    for place, block in enumerate(blocks if blocks[1:] else ()):
-        yield Basis(torch.cat(parts[2 * place : 2 * place + 2], dim=1), plain | {"block": block})
+    defaults = dict.fromkeys(("block", "class_token", "spectral", "turned_views"), 0.0)
+
+    yield Basis(scales.diag() if blocks else None, defaults)
     if blocks:
-        yield Basis(parts[-2], plain | {"block": blocks[-1], "class_token": 1.0})
+        parts = scales.diag().chunk(part_count, dim=1)
+        class_tokens, patch_means = parts[::2], parts[1::2]
+        if len(blocks) > 1:
+            for block, class_token, patch_mean in zip(
+                blocks, class_tokens, patch_means, strict=True
+            ):
+                yield Basis(
+                    torch.cat([class_token, patch_mean], dim=1), defaults | {"block": block}
+                )
+        yield Basis(class_tokens[-1], defaults | {"block": blocks[-1], "class_token": 1.0})
     if view_grams is not None:
-        both = scales.outer(scales)
-        for turned, gram in enumerate([view_grams[0], view_grams.mean(0)]):
-            matrix = scales[:, None] * spectral_map(covariance * both, gram * both)
-            yield Basis(matrix, plain | {"spectral": 1.0, "turned_views": turned})
+        pair_scales = scales.outer(scales)
+        upright_only, with_turned = view_grams[0], view_grams.mean(0)
+        for has_turned, gram in enumerate([upright_only, with_turned]):
+            matrix = scales[:, None] * spectral_map(covariance * pair_scales, gram * pair_scales)
+            yield Basis(matrix, defaults | {"spectral": 1.0, "turned_views": has_turned})

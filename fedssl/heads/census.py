@@ -1,4 +1,9 @@
-"""Counts come first: they settle which labels are fitted, before any sum of features is asked."""
+"""Counts the sites' labels before a head is fitted, and settles which of them are used.
+
+The outcome is the *terms*: a few tensors that the server sends with every later query, so that all
+sums are over the same images. Where the sites have gates (see `fedssl.heads.gate`), the census also
+has them admit new labels, and words what they kept back for the user.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,18 +23,19 @@ from fedssl.site.messages import nest
 
 @dataclass
 class Census:
-    """What the server knows of the sites' labels. It lasts for a run.
+    """What the server knows about the sites' labels. One census serves all fits of a run.
 
     Attributes:
-        limit: How many labels the sites may use together, or what share, unless they have taken
-            that many themselves.
-        may_fit_val: Whether validation labels that are too few to choose by are fitted too.
-        settled: The `share` of its labels that each site uses, and whether that is `with_val`.
-            The first count settles both, so that all rounds are fitted on the same labels.
-        terms: What the last count told the sites, under the name that they expect.
-        sizes: How many images and groups are in each split's sums, as in `train/groups`.
-        admission: What the gates have kept back, if there are any.
-        has_left_out_scores: Whether the task scores its labels, each left out in turn.
+        limit: How many labels all sites together may use, or up to 1 what share of them. It is None
+            if there is no limit, or if the sites have applied it themselves.
+        may_fit_val: Whether validation labels may be fitted when they are too few to validate on.
+        settled: The `share` of its labels that each site uses, and `with_val`, whether it adds its
+            validation labels. The first count sets both, so all rounds use the same labels.
+        terms: The terms of the latest count. Their keys start with `terms/`.
+        sizes: How many images and groups each split's sums are over, as in `train/groups`.
+        admission: What the gates admitted and kept back in the latest count, if there are gates.
+        has_left_out_scores: Whether the task can score its training labels by leaving out each
+            group in turn.
     """
 
     limit: float | None = None
@@ -41,52 +47,58 @@ class Census:
     has_left_out_scores: bool = True
 
     def take(self, task: Task, ask: Ask) -> Ask:
-        """Counts, has the gates admit what they can, and returns a way to ask on those terms."""
-        found = ask("census", self._settled_terms())
+        """Counts the labels, has any gates admit what they can, and returns the `ask` to fit with.
+
+        That function adds the terms to every query. It answers the query `sizes` itself, without
+        asking the sites.
+        """
+        counts = ask("census", self._settled_terms())
         self.has_left_out_scores = task.reads == "pooled"
         if not self.settled:
-            labels = max(float(found["offered"].round()), 1)
-            share = min((how_many(self.limit, labels) or labels) / labels, 1)
-            may_fit_val = self.may_fit_val and task.may_fit_val
-            with_val = may_fit_val and bool(0 < found["val/worth"] < FEWEST_TO_VALIDATE)
-            self.settled = {"share": share, "with_val": with_val}
-            if share < 1 or with_val:
-                found = ask("census", self._settled_terms())
+            self._settle(task, counts)
+            if self.settled["share"] < 1 or self.settled["with_val"]:
+                counts = ask("census", self._settled_terms())
         self.terms = self._settled_terms()
         if task.settings.is_gated:
-            self.admission = admit(task, with_arguments(ask, self.terms), found, _as_terms)
-            self.terms, found = self.terms | self.admission.terms, self.admission.sizes
-        self.sizes = {name: count.round() for name, count in found.items()}
-        on_terms = with_arguments(ask, self.terms)
-        return lambda name, given: self.sizes if name == "sizes" else on_terms(name, given)
+            self.admission = admit(task, with_arguments(ask, self.terms), counts, _as_terms)
+            self.terms, counts = self.terms | self.admission.terms, self.admission.sizes
+        self.sizes = {name: count.round() for name, count in counts.items()}
+        ask_with_terms = with_arguments(ask, self.terms)
+        return lambda name, args: self.sizes if name == "sizes" else ask_with_terms(name, args)
 
     @property
-    def is_enough(self) -> bool:
-        """A head on the lesser part of the labels must not replace one that had them all."""
-        images = float(self.sizes["train/images"])
-        return images > 0 and not (self.admission and self.admission.left_out > images)
+    def has_enough_labels(self) -> bool:
+        """Whether any labels can be fitted, and the gates have left out no more than remain.
+
+        A head on the lesser part of the labels must not replace an earlier one that had them all.
+        """
+        usable = float(self.sizes["train/images"])
+        left_out = self.admission.left_out if self.admission else 0
+        return usable > 0 and left_out <= usable
+
+    @property
+    def has_kept_back(self) -> bool:
+        """Whether the gates kept any training label out of the latest fit."""
+        return bool(self.admission and (self.admission.waiting or self.admission.left_out))
+
+    @property
+    def lacks_val(self) -> bool:
+        """Whether there are validation labels, but the gates let none of them be scored."""
+        return bool(self.admission and self._is_all_kept_back(self.admission, "val"))
 
     def metrics(self) -> dict[str, float]:
+        """Returns how many training and held-out labels are waiting, if the sites have gates."""
         if not self.admission:
             return {}
         held_out = sum(self.admission.held_out_waiting.values())
         return {"waiting_labels": self.admission.waiting, "waiting_held_out": held_out}
 
-    @property
-    def has_kept_back(self) -> bool:
-        """Whether the gates kept any label out of the last fit."""
-        return bool(self.admission and (self.admission.waiting or self.admission.left_out))
-
-    @property
-    def lacks_val(self) -> bool:
-        """Whether there are validation labels, of which the gates let none be scored."""
-        return bool(self.admission and self._lacks(self.admission, "val"))
-
     def remarks(self, ledgers: Path | None = None) -> Iterator[str]:
-        """Yields a line for each kind of image that the gates have kept out of the last fit.
+        """Yields a line for the user on each kind of image that the gates kept out of the fit.
 
         Args:
-            ledgers: The folder of a simulation's ledgers. Real sites have their own.
+            ledgers: The folder with a simulation's ledgers, to name in a remedy. Real sites each
+                have their own.
         """
         if not (admission := self.admission):
             return
@@ -94,22 +106,22 @@ class Census:
             yield (
                 f"{admission.waiting} new or changed labels are waiting at the sites, so that no "
                 f"sum gives one away. They join once such changes touch {MIN_GROUPS} groups, "
-                "over all sites with masks and at one site without."
+                "over all sites under secure aggregation, and otherwise at one site."
             )
         if admission.left_out:
-            yield f"{self._left_out(ledgers)}."
+            yield f"{_describe_left_out(admission, ledgers)}."
         if admission.unlabelled_kept_back:
             yield (
                 f"Self-training does without {admission.unlabelled_kept_back} images, as too few "
                 "came together, or some that came with them are missing."
             )
-        if line := self._about_held_out(admission, ledgers):
+        if line := self._describe_held_out(admission, ledgers):
             yield line
 
     def why_no_head(self, ledgers: Path | None = None) -> str:
-        """Returns why the last fit gave no head, and the remedy."""
+        """Returns why the latest fit gave no head, and the remedy, as a clause for a message."""
         if self.admission and self.admission.left_out:
-            return self._left_out(ledgers)
+            return _describe_left_out(self.admission, ledgers)
         if self.admission and self.admission.waiting:
             return (
                 f"{self.admission.waiting} labels are waiting at the sites' gates: label images of "
@@ -117,14 +129,27 @@ class Census:
             )
         return "too few of the images to fit on have labels: label images of two classes or more"
 
-    def _about_held_out(self, admission: Admission, ledgers: Path | None) -> str:
-        """Returns one line on the held-out labels that are in no score, if there are any."""
+    def _settle(self, task: Task, counts: Sums) -> None:
+        """Decides, from the run's first count, which labels the sites use."""
+        available = max(float(counts["available_labels"].round()), 1)
+        allowed = how_many(self.limit, available) or available
+        has_small_val = bool(0 < counts["val/effective_size"] < FEWEST_TO_VALIDATE)
+        with_val = self.may_fit_val and task.may_fit_val and has_small_val
+        self.settled = {"share": min(allowed / available, 1), "with_val": with_val}
+
+    def _settled_terms(self) -> Sums:
+        values = self.settled.items()
+        return _as_terms({name: torch.tensor(float(v), dtype=torch.float64) for name, v in values})
+
+    def _describe_held_out(self, admission: Admission, ledgers: Path | None) -> str:
+        """Returns one line on the held-out labels that are in no score, or "" if there are none."""
         waiting, left_out = admission.held_out_waiting, admission.held_out_left_out
         sentences = []
         if count := sum(waiting.values()):
             sentences.append(
                 f"{count} held-out labels are waiting at the sites until {MIN_GROUPS} groups of "
-                "their split are new or changed, over all sites with masks and at one site without."
+                "their split are new or changed, over all sites under secure aggregation, and "
+                "otherwise at one site."
             )
         if count := sum(left_out.values()):
             sentences.append(
@@ -133,7 +158,7 @@ class Census:
                 f"files in {ledgers or 'ledgers/ at every site'} away, after which earlier scores "
                 "can give away the missing images' labels."
             )
-        if any(self._lacks(admission, split) for split in waiting):
+        if any(self._is_all_kept_back(admission, split) for split in waiting):
             sentences.append(
                 "The scores fall back on each label, left out in turn with its group."
                 if self.has_left_out_scores
@@ -142,23 +167,21 @@ class Census:
             )
         return " ".join(sentences)
 
-    def _lacks(self, admission: Admission, split: str) -> bool:
+    def _is_all_kept_back(self, admission: Admission, split: str) -> bool:
+        """Returns whether a held-out split has labels, of which the gates let none be scored."""
         kept_back = admission.held_out_waiting[split] + admission.held_out_left_out[split]
         return kept_back > 0 and not self.sizes[f"{split}/images"]
 
-    def _left_out(self, ledgers: Path | None) -> str:
-        assert self.admission
-        return (
-            f"{self.admission.left_out} labels are left out, as images that joined the sums with "
-            "them are missing: bring back the absent sites or images, or move "
-            f"{ledgers or 'ledgers/ under the root of every site'} away, after which the earlier "
-            "sums can give away the missing images' features"
-        )
 
-    def _settled_terms(self) -> Sums:
-        values = self.settled.items()
-        return _as_terms({name: torch.tensor(float(v), dtype=torch.float64) for name, v in values})
+def _describe_left_out(admission: Admission, ledgers: Path | None) -> str:
+    return (
+        f"{admission.left_out} labels are left out, as images that joined the sums with "
+        "them are missing: bring back the absent sites or images, or move "
+        f"{ledgers or 'ledgers/ under the root of every site'} away, after which the earlier "
+        "sums can give away the missing images' features"
+    )
 
 
 def _as_terms(tensors: Sums) -> Sums:
+    """Returns the tensors under the keys by which a site tells terms from other arguments."""
     return nest(TERMS, tensors)

@@ -1,4 +1,7 @@
-"""How a new classifier differs from an earlier one on the same images, by site and by class."""
+"""Compares a refitted classifier with the earlier one on the same images, by site and by class.
+
+The comparison is written to `changes.csv`, and put into words for the terminal and the report.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,19 +13,24 @@ from torch import Tensor
 from fedssl.runtime.tables import write_table
 from fedssl.runtime.text import listed
 
-_Z = 1.96
-_MOST_NAMED = 10
+_Z_95 = 1.96
+_MAX_NAMED = 10
 
 
 class PairedResults(NamedTuple):
-    """Both classifiers' results, with a row for each image and a column for each class or target.
+    """How both classifiers did on each of N images, for each of C classes, findings or numbers.
 
-    A cell is 1 if the image is right and 0 if not, or a number's error. It is NaN if the image is
-    of another class or was not assessed, or if that classifier lacks the column.
+    A cell is 1 if the prediction was right and 0 if not. For a number it is the absolute error. It
+    is NaN if the image is of another class or was not assessed, or if that classifier lacks the
+    column.
 
     Attributes:
-        numbers: Whether each column holds a number's errors.
+        before: The N x C results of the earlier classifier.
+        after: The N x C results of the new one.
+        names: The name of each column.
+        numbers: Whether each column is a number.
         sites: The name of each image's site, which is empty if it has none.
+        groups: The group of each image, such as its patient.
     """
 
     before: Tensor
@@ -34,10 +42,15 @@ class PairedResults(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The mean result of some images. An empty `site` or `target` stands for all of them.
+    """One row of `changes.csv`: both classifiers' mean result on some of the images.
 
     Attributes:
+        site: The site whose images these are, or "" for all sites.
+        target: The class, finding or number, or "" for all classes and findings together.
+        images: How many images the means are over.
         measure: Either `accuracy` or `mean_error`.
+        before: The earlier classifier's mean.
+        after: The new classifier's mean.
         verdict: `same`, `better` or `worse`, with `maybe` in front if chance could explain it.
     """
 
@@ -51,21 +64,35 @@ class Change(NamedTuple):
 
 
 def compare_results(paired: PairedResults) -> list[Change]:
-    """Only what both classifiers predict counts, so a new class cannot hide a loss on the old."""
-    after = paired.after.where(~paired.before.isnan(), torch.nan)
-    is_marked = ~torch.tensor(paired.numbers, dtype=torch.bool)
-    columns = [("", False, paired.before[:, is_marked].nanmean(1), after[:, is_marked].nanmean(1))]
-    columns += zip(paired.names, paired.numbers, paired.before.T, after.T, strict=True)
+    """Returns a row for each site and target, and for all sites and all targets together.
+
+    Only cells that both classifiers predict count, so a new class cannot hide a loss on the old
+    ones.
+    """
+    before = paired.before
+    after = paired.after.where(~before.isnan(), torch.nan)
+    is_accuracy = ~torch.tensor(paired.numbers, dtype=torch.bool)
+    overall = "", False, before[:, is_accuracy].nanmean(1), after[:, is_accuracy].nanmean(1)
+    columns = [overall, *zip(paired.names, paired.numbers, before.T, after.T, strict=True)]
+
     changes = []
     for site in ["", *sorted(set(paired.sites) - {""})]:
-        is_here = torch.tensor([site in ("", own) for own in paired.sites], dtype=torch.bool)
-        for name, is_number, old, new in columns:
-            if (rows := is_here & ~new.isnan()).any():
-                gains = (new - old)[rows] * (-1 if is_number else 1)
-                measure = "mean_error" if is_number else "accuracy"
-                means = float(old[rows].mean()), float(new[rows].mean())
-                verdict = _verdict(gains, paired.groups[rows])
-                changes.append(Change(site, name, len(gains), measure, *means, verdict))
+        is_at_site = torch.tensor([site in ("", name) for name in paired.sites], dtype=torch.bool)
+        for target, is_number, old, new in columns:
+            rows = is_at_site & ~new.isnan()
+            if not rows.any():
+                continue
+            gains = (old - new if is_number else new - old)[rows]
+            change = Change(
+                site,
+                target,
+                images=len(gains),
+                measure="mean_error" if is_number else "accuracy",
+                before=float(old[rows].mean()),
+                after=float(new[rows].mean()),
+                verdict=_verdict(gains, paired.groups[rows]),
+            )
+            changes.append(change)
     return changes
 
 
@@ -75,7 +102,10 @@ def write_changes(changes: Sequence[Change], path: Path) -> None:
 
 
 def describe_changes(changes: Sequence[Change]) -> Iterator[str]:
-    """Names each site and class that got worse, and a class at one site if that is no chance."""
+    """Yields sentences that give the overall change, and name the sites and targets that got worse.
+
+    One target at one site is named only if its loss is beyond chance.
+    """
     for change in changes:
         if not (change.site or change.target):
             yield (
@@ -83,24 +113,30 @@ def describe_changes(changes: Sequence[Change]) -> Iterator[str]:
                 f"{change.before:.1%} and this one {change.after:.1%}."
             )
     worse = [change for change in changes if change.verdict == "worse"]
-    maybe = [c for c in changes if c.verdict == "maybe worse" and not (c.site and c.target)]
-    for start, own in {"Worse than before": worse, "Worse, perhaps by chance": maybe}.items():
-        if own:
-            yield f"{start}: {listed(list(map(_loss, own)), _MOST_NAMED)}."
-    if changes and not (worse or maybe):
+    maybe_worse = [c for c in changes if c.verdict == "maybe worse" and not (c.site and c.target)]
+    for start, losses in {
+        "Worse than before": worse,
+        "Worse, perhaps by chance": maybe_worse,
+    }.items():
+        if losses:
+            yield f"{start}: {listed(list(map(_describe_loss, losses)), _MAX_NAMED)}."
+    if changes and not (worse or maybe_worse):
         yield "No site and no class got worse."
 
 
 def _verdict(gains: Tensor, groups: Tensor) -> str:
-    """By McNemar's test, in which the images of one group count together."""
-    totals = groups.unique(return_inverse=True)[1].bincount(gains)
-    if totals.sum().abs() < 1e-9:
+    """Returns a `Change.verdict` from each image's gain, by McNemar's test over whole groups."""
+    group_of_row = groups.unique(return_inverse=True)[1]
+    group_gains = group_of_row.bincount(gains)
+    total = group_gains.sum()
+    if total.abs() < 1e-9:
         return "same"
-    is_clear = totals.sum().abs() > _Z * totals.norm()
-    return ("" if is_clear else "maybe ") + ("better" if totals.sum() > 0 else "worse")
+    direction = "better" if total > 0 else "worse"
+    is_significant = total.abs() > _Z_95 * group_gains.norm()
+    return direction if is_significant else f"maybe {direction}"
 
 
-def _loss(change: Change) -> str:
+def _describe_loss(change: Change) -> str:
     style = ".1%" if change.measure == "accuracy" else ".4g"
     where = " at ".join(filter(None, [change.target, change.site])) or "all together"
     return f"{where} ({change.before:{style}} to {change.after:{style}} on {change.images} images)"

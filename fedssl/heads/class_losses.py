@@ -1,4 +1,10 @@
-"""The cross-entropy at several scales of the logits, from which the server picks the best."""
+"""Finds the factor by which a head's outputs become calibrated logits (temperature scaling).
+
+The sites sum the cross-entropy at a fixed grid of scales, and the server interpolates to find the
+best one.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,29 +14,49 @@ from torch import Tensor
 from fedssl.heads.examples import Examples
 from fedssl.heads.sums import Sums
 
-NEVER = -1e4  # the logit of a class without labels
+# It is added to the logit of a class that has no labels, which is then never predicted.
+ABSENT_LOGIT = -1e4
 _LOG_SCALES = torch.linspace(0, 4.5, 10)
 
 
-def losses_by_scale(logits: Tensor, examples: Examples, given: Sums) -> Tensor:
-    """Returns the summed loss at each scale. A label counts by its class's `loss_weights`."""
-    logits, labels = (logits + NEVER * (given["mix"] == 0)).float(), examples.truths.argmax(dim=1)
-    weights = examples.weights * (examples.truths @ given["loss_weights"])
-    each = (F.cross_entropy(logits * s, labels, reduction="none") for s in _LOG_SCALES.exp())
-    return torch.stack([losses.double() @ weights for losses in each])
+class BestScale(NamedTuple):
+    """The lowest summed loss of a head, and the scale to multiply its outputs by."""
+
+    loss: float
+    scale: float
 
 
-def least_loss(losses: Tensor) -> tuple[float, float]:
-    """Returns the lowest loss on a curve through those of `losses_by_scale`, and its scale.
+def losses_by_scale(logits: Tensor, examples: Examples, args: Sums) -> Tensor:
+    """Returns the summed cross-entropy of the N x C logits at each scale of the grid.
 
-    If all labels are right, the loss falls for ever. By the rule of succession, one mistake is
-    still to be expected among as many new images, so the scale stops where the doubts add up to 1.
+    Args:
+        logits: The head's outputs for the examples.
+        examples: The labelled images.
+        args: `Balance.loss_args`, which weight each label by its class.
     """
-    places = torch.linspace(0, _LOG_SCALES[-1], 200)
-    curve = CubicSpline(_LOG_SCALES, losses)(places)
-    return max(float(curve.min()), 0.0), float(places[curve.clip(min=1).argmin()].exp())
+    logits = (logits + ABSENT_LOGIT * (args["mix"] == 0)).float()
+    labels = examples.truths.argmax(dim=1)
+    weights = examples.weights * (examples.truths @ args["loss_weights"])
+    losses = [
+        F.cross_entropy(logits * scale, labels, reduction="none").double() @ weights
+        for scale in _LOG_SCALES.exp()
+    ]
+    return torch.stack(losses)
 
 
-def best_of(losses: Tensor) -> tuple[float, float, int]:
-    """Returns the least loss of several heads, its scale, and the place of that head."""
-    return min((*least_loss(own), place) for place, own in enumerate(losses))
+def best_scale(losses: Tensor) -> BestScale:
+    """Returns the minimum of a spline through the sum of the sites' `losses_by_scale`.
+
+    If all labels are predicted rightly, the loss falls without end as the scale grows. By Laplace's
+    rule of succession, one mistake is still to be expected among as many new images. So the scale
+    stops growing where the summed loss reaches 1.
+    """
+    log_scales = torch.linspace(0, _LOG_SCALES[-1], 200)
+    curve = CubicSpline(_LOG_SCALES, losses)(log_scales)
+    best = curve.clip(min=1).argmin()
+    return BestScale(loss=max(float(curve.min()), 0.0), scale=float(log_scales[best].exp()))
+
+
+def best_candidate(losses: Tensor) -> tuple[float, float, int]:
+    """Returns the loss, the scale and the row of the best head, from heads x scales losses."""
+    return min((*best_scale(row), index) for index, row in enumerate(losses))

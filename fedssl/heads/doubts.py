@@ -1,4 +1,4 @@
-"""The labels that all the others speak against."""
+"""Writes `doubts.csv`: the labels that may be wrong, because the other labels contradict them."""
 
 from pathlib import Path
 
@@ -7,24 +7,35 @@ from fedssl.heads.site import HeadSite
 from fedssl.heads.sums import Sums
 from fedssl.runtime.tables import write_table
 
-_MOST = 200
+_MAX_ROWS = 200
 
 
-def write_doubts(sites: list[HeadSite], terms: Sums, held_out: Sums, path: Path) -> int | None:
-    """Lists the labels that the head would not guess without their group, least likely first.
+def write_doubts(sites: list[HeadSite], terms: Sums, left_out_args: Sums, path: Path) -> int | None:
+    """Lists the labels that the head gets wrong without their group, the least probable first.
 
-    Returns how many it listed, or None if the head is not one for classes.
+    Args:
+        sites: The sites whose labels are checked.
+        terms: The census's terms for the fit, without their prefix.
+        left_out_args: Those of the fitted head.
+        path: The CSV file to write.
+
+    Returns:
+        The number of labels listed. It is None, and nothing is written, unless the head is one for
+            classes and had groups to leave out.
     """
-    if not (left_out := left_out_predictions(sites, terms, held_out)):
+    left_out = left_out_predictions(sites, terms, left_out_args)
+    if not left_out:
         return None
-    images, labels, logits = left_out
-    own, guesses = logits.softmax(dim=1).gather(1, labels[:, None])[:, 0], logits.argmax(dim=1)
-    found = (each[guesses != labels].tolist() for each in (own, images, labels, guesses))
     names, classes = sites[0].images.names, sites[0].task.outputs.classes
-    doubted = [
-        (chance, names[image], classes[label], classes[guess])
-        for chance, image, label, guess in zip(*found, strict=True)
-    ]
-    lines = [[*cells, f"{chance:.4f}"] for chance, *cells in sorted(doubted)[:_MOST]]
-    write_table(path, [["file", "label", "guess", "chance_of_label"], *lines])
-    return len(lines)
+    indices, labels, logits = left_out
+    label_probabilities = logits.softmax(dim=1).gather(1, labels[:, None])[:, 0]
+    predictions = logits.argmax(dim=1)
+    is_wrong = predictions != labels
+    columns = (c[is_wrong].tolist() for c in (label_probabilities, indices, labels, predictions))
+    doubts = sorted(
+        (probability, names[index], classes[label], classes[prediction])
+        for probability, index, label, prediction in zip(*columns, strict=True)
+    )
+    rows = [[*cells, f"{probability:.4f}"] for probability, *cells in doubts[:_MAX_ROWS]]
+    write_table(path, [["file", "label", "guess", "chance_of_label"], *rows])
+    return len(rows)

@@ -1,4 +1,4 @@
-"""What a site fits on."""
+"""The chunk of a site's images that a task's queries compute their sums over."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,55 +8,83 @@ from torch import Tensor
 from fedssl.data.masks import MaskSet
 from fedssl.evaluation.patches import Patches, remembered
 
-# How much of an output the image at a place has.
-Amounts = Callable[[int], float]
+# Maps an image's index to the share of its pixels that one class covers.
+ClassShare = Callable[[int], float]
+
+# The fields of `Examples` that always have a row for each image.
+_ROW_FIELDS = ("features", "targets", "weights", "groups", "truths", "indices")
 
 
-class MasksAt(NamedTuple):
-    """The masks of some images, as the sums have them.
+class ImageMasks(NamedTuple):
+    """The segmentation masks of a chunk's images, looked up by an image's index at the site.
+
+    Behind a gate, these are the masks that the gate has admitted. A corrected mask that is still
+    waiting is not among them.
 
     Attributes:
-        codes: That of the mask of the image at each place.
+        mask_set: All of the site's masks, each of which is known by an integer code.
+        codes: The code of each image's mask, by the image's index.
     """
 
-    of_site: MaskSet
+    mask_set: MaskSet
     codes: dict[int, int]
 
-    def at(self, place: int) -> Tensor:
-        """Returns S x S: the place of each pixel's class, or -1 where it is not labelled."""
-        return self.of_site.classes_in(self.codes[place])
+    def classes(self, index: int) -> Tensor:
+        """Returns the S x S class of each pixel of an image, which is -1 where it is unlabelled."""
+        return self.mask_set.classes_in(self.codes[index])
 
-    def shares(self, place: int) -> Tensor:
-        """Returns each class's share of the image's pixels."""
+    def shares(self, index: int) -> Tensor:
+        """Returns the share of an image's pixels that each of the C classes covers."""
+        values = self.mask_set.values
 
         def compute() -> Tensor:
-            counts = (self.at(place) + 1).flatten().bincount(minlength=len(self.of_site.values) + 1)
+            # The first bin counts the unlabelled pixels.
+            counts = (self.classes(index) + 1).flatten().bincount(minlength=len(values) + 1)
             return counts[1:] / counts.sum()
 
-        return remembered((self.codes[place], tuple(self.of_site.values)), compute)
+        return remembered((self.codes[index], tuple(values)), compute)
 
 
 class Examples(NamedTuple):
-    """A chunk of whole groups, with a row for each image, in float64.
+    """A chunk of a site's images, with one row for each image. A task's queries receive it.
+
+    A chunk holds whole groups, where a group is the images of one patient, slide or scene. It can
+    be empty. Its floating-point tensors are float64, on the CPU.
+
+    A *gate* protects a site whose server is not trusted. It adds secret noise, called *jitter*, to
+    the targets. So use `targets` in any sum that involves features, and `truths` only for counts
+    and scores.
 
     Attributes:
-        features: N x D, at unit length.
-        targets: N x C, for every sum that involves the features. Classes are one-hot, and a cell
-            that nobody assessed is NaN. Behind a gate they are jittered.
-        weights: How much each row counts. Those of a group add up to 1.
-        groups: The patient, slide or scene of each row; the image itself where there is none.
-        truths: The targets without jitter, for counts and scores only. Of images without a label,
-            it has one column, which is 1 where another image of the group has one.
-        images: The place of each row's image in the site's `Holding`.
-        more_jitter: Behind a gate, it returns another draw like that in `targets` for each purpose
-            that it is given.
-        views: Returns the N x V x D features of the views of the `images` that it is given.
-        shifts: If a question asks for `even_shares`, what its site adds to each row's logits.
-        patches: For a task that reads patches, the tokens and pixels of each of the `images`. Its
-            `features` then have no column.
-        masks: Those of the `images`, if the data has masks. Its targets and truths then are 0.
-        jitter_field: Behind a gate, it returns N x count draws like one output's in `targets`. With
-            None as its purpose, they last as those do, and shrink if several groups have it.
+        features: The N x D features, each row scaled to unit length. D is 0 for a task that reads
+            patches.
+        targets: The N x C labels, with jitter behind a gate. Classes are one-hot. A finding or
+            number that nobody assessed is NaN. In the `unlabelled` split, and with masks, the
+            labels are zeros.
+        weights: How much each of the N rows counts. A group's weights add up to 1.
+        groups: An integer for each of the N rows, which the images of one group share.
+        truths: The N x C labels without jitter. In the `unlabelled` split it is N x 1 instead, and
+            is 1 where another image of the same group has a label.
+        indices: The index of each row's image at the site, which `views`, `patches` and `masks`
+            take.
+        more_jitter: Behind a gate, a function that returns another N x C draw of jitter. Its
+            argument names the purpose, and the same purpose gives the same draw.
+        views: A function from image indices to the N x V x D features of V views of each.
+        shifts: The N x C offsets that align the site's predicted classes with those of the other
+            sites, if the query has the argument `even_shares`.
+        patches: The tokens and pixels of the images, for a task that reads patches.
+        masks: The segmentation masks of the images, if the data has any.
+        jitter_field: Behind a gate, `jitter_field(output, count, purpose, class_share)` returns N x
+            count draws of jitter for one output, such as one for each block of pixels. The purpose
+            None gives the lasting draw, which is smaller where several groups have the class.
+
+    Example:
+        >>> import torch
+        >>> import fedssl
+        >>> labels, rows = torch.eye(3), torch.arange(3)
+        >>> examples = fedssl.Examples(torch.eye(3), labels, torch.ones(3), rows, labels, rows)
+        >>> examples.where(examples.groups > 0).features.shape
+        torch.Size([2, 3])
     """
 
     features: Tensor
@@ -64,28 +92,28 @@ class Examples(NamedTuple):
     weights: Tensor
     groups: Tensor
     truths: Tensor
-    images: Tensor
+    indices: Tensor
     more_jitter: Callable[[object], Tensor] | None = None
     views: Callable[[Tensor], Tensor] | None = None
     shifts: Tensor | None = None
     patches: Patches | None = None
-    masks: MasksAt | None = None
-    jitter_field: Callable[[int, int, object, Amounts], Tensor] | None = None
+    masks: ImageMasks | None = None
+    jitter_field: Callable[[int, int, object, ClassShare], Tensor] | None = None
 
     def where(self, is_kept: Tensor) -> "Examples":
-        """Returns only these rows."""
+        """Returns only the rows for which the N booleans are true."""
         if is_kept.all():
             return self
-        draw, field = self.more_jitter, self.jitter_field
+        more_jitter, jitter_field = self.more_jitter, self.jitter_field
         return self._replace(
-            **{name: getattr(self, name)[is_kept] for name in self._fields[:6]},
-            more_jitter=(lambda purpose: draw(purpose)[is_kept]) if draw else None,
+            **{name: getattr(self, name)[is_kept] for name in _ROW_FIELDS},
             shifts=None if self.shifts is None else self.shifts[is_kept],
-            jitter_field=(lambda *wanted: field(*wanted)[is_kept]) if field else None,
+            more_jitter=(lambda purpose: more_jitter(purpose)[is_kept]) if more_jitter else None,
+            jitter_field=(lambda *args: jitter_field(*args)[is_kept]) if jitter_field else None,
         )
 
 
-def equal_groups(groups: Tensor) -> Tensor:
-    """Returns the weights by which every group counts as one, however many rows it has."""
-    _, members, sizes = groups.unique(return_inverse=True, return_counts=True)
-    return 1 / sizes[members].double()
+def equal_group_weights(groups: Tensor) -> Tensor:
+    """Returns 1 / (the size of its group) for each row, so that every group counts as one."""
+    _, group_of_row, sizes = groups.unique(return_inverse=True, return_counts=True)
+    return 1 / sizes[group_of_row].double()

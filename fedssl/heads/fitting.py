@@ -1,11 +1,14 @@
-"""The server's way to a head, which training, refitting and the choice of an encoder all take."""
+"""The server's entry point for fitting a head.
+
+Training, `fedssl refit` and the choice among candidate encoders all call `fit`.
+"""
 
 import math
 
 import torch
 
 from fedssl.heads.census import Census
-from fedssl.heads.familiarity import familiarity
+from fedssl.heads.familiarity import fit_familiarity_test
 from fedssl.heads.fitted import Fitted, Moments
 from fedssl.heads.private import fit_privately
 from fedssl.heads.sums import Ask, Sums
@@ -15,36 +18,43 @@ from fedssl.runtime.progress import progress_bar
 
 @torch.no_grad()
 def fit(task: Task, ask: Ask, census: Census | None = None, is_whole: bool = True) -> Fitted | None:
-    """Returns the task's head, or None if the labels that may be used make none.
+    """Returns the task's head, or None if too few labels can be used to fit one.
 
     Args:
-        ask: Puts a question to all sites.
-        census: That of the run, which then tells what is waiting at the gates.
-        is_whole: Whether it also gets its held-out scores, and the test for unfamiliar images.
+        task: What to fit. It must be bound to its outputs and settings.
+        ask: Sends a query to all sites, and returns the sum of their answers.
+        census: The run's count of the labels, which this updates. Pass one to use the same labels
+            in every round, or to learn afterwards which labels the sites' gates kept back.
+        is_whole: Whether to add the tallies of the validation and test images, and the test for
+            unfamiliar images. Comparing heads by their `loss` needs neither.
     """
     with progress_bar("Fitting the head", None, "exchanges") as bar:
 
-        def counted(question: str, given: Sums) -> Sums:
+        def ask_with_progress(name: str, args: Sums) -> Sums:
             bar.update()
-            return ask(question, given)
+            return ask(name, args)
 
-        return _fit(task, counted, census or Census(), is_whole)
+        return _fit(task, ask_with_progress, census or Census(), is_whole)
 
 
 def _fit(task: Task, ask: Ask, census: Census, is_whole: bool) -> Fitted | None:
     if task.settings.epsilon:
-        return fit_privately(ask, task.settings, bool(task.outputs.targets))
+        return fit_privately(ask, task.settings, has_findings=bool(task.outputs.targets))
+
     ask = census.take(task, ask)
-    if not census.is_enough or not (fitted := task.fit(ask)):
+    fitted = task.fit(ask) if census.has_enough_labels else None
+    if not fitted:
         return None
-    if census.sizes["train/groups"] < 2:  # there is nothing to leave a group out of
+    if census.sizes["train/groups"] < 2:  # leaving out the only group would leave nothing
         fitted.loss, fitted.left_out_args, fitted.tallies = math.nan, {}, {}
+
     moments, fitted.moments = fitted.moments, None
-    if is_whole and task.reads == "pooled":
+    if not is_whole:
+        return fitted
+    if task.reads == "pooled":
         if not moments:
             sums = ask("moments", {})
             moments = Moments(sums["mass"], sums["total"], sums["gram"], {})
-        fitted.extras |= familiarity(moments, ask)
-    if is_whole:
-        fitted.tallies |= ask("held_out_tallies", fitted.decision_tensors)
+        fitted.extras |= fit_familiarity_test(moments, ask)
+    fitted.tallies |= ask("held_out_tallies", fitted.decision_tensors)
     return fitted

@@ -1,4 +1,8 @@
-"""Leaves out whole groups, such as patients, in closed form."""
+"""Leave-one-group-out cross-validation of a linear regression, in closed form.
+
+A group is the images of one patient, slide or scene. They are alike, so leaving out a single image
+would flatter the head.
+"""
 
 from collections.abc import Iterator
 
@@ -6,47 +10,57 @@ import torch
 from torch import Tensor
 
 
-def blocks_of(groups: Tensor) -> Iterator[Tensor]:
-    """Yields the rows of all groups of one size at a time, as a groups x size matrix."""
-    _, members, sizes = groups.unique(return_inverse=True, return_counts=True)
-    by_group = members.argsort(stable=True)
+def rows_by_group_size(groups: Tensor) -> Iterator[Tensor]:
+    """Yields, for each size of group, a groups x size matrix with the row numbers of those groups.
+
+    Groups of the same size can then be handled in one batched operation.
+    """
+    _, group_of_row, sizes = groups.unique(return_inverse=True, return_counts=True)
+    rows = group_of_row.argsort(stable=True)
+    size_of_row = sizes[group_of_row[rows]]
     for size in sizes.unique().tolist():
-        yield by_group[sizes[members[by_group]] == size].view(-1, size)
+        yield rows[size_of_row == size].view(-1, size)
 
 
 def left_out_errors(errors: Tensor, factors: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
-    """Returns each row's errors under the regression that is fitted without its whole group.
+    """Returns each row's N x C errors under the regression that is fitted without its group.
 
-    They are (I - H)^-1 times the errors of the whole fit, where H is the group's block of the hat
+    They are (I - H)^-1 times the errors of the full fit, where H is the group's block of the hat
     matrix. For a group of one row, that block is the row's leverage.
 
     Args:
-        errors: N x C, of the regression on all rows.
-        factors: N x D, such that the hat matrix is `factors @ factors.T * weights`.
+        errors: The N x C errors of the regression that was fitted on all rows.
+        factors: An N x D matrix such that the hat matrix is `factors @ factors.T * weights`.
         weights: How much each row counts in the fit.
         groups: The group of each row.
     """
-    found = torch.empty_like(errors)
-    for rows in blocks_of(groups):
-        own, residuals = factors[rows], errors[rows]
-        weighted = (own * weights[rows][..., None]).mT
-        if rows.shape[1] <= factors.shape[1]:
-            found[rows] = _solve_complement(own @ weighted, residuals)
-        else:  # Woodbury's identity keeps the matrix as small as the features are wide
-            found[rows] = residuals + own @ _solve_complement(weighted @ own, weighted @ residuals)
-    return found
+    left_out = torch.empty_like(errors)
+    for rows in rows_by_group_size(groups):
+        block, residuals = factors[rows], errors[rows]
+        weighted = (block * weights[rows][..., None]).mT
+        group_size, width = rows.shape[1], factors.shape[1]
+        if group_size <= width:
+            left_out[rows] = _solve_identity_minus(block @ weighted, residuals)
+        else:  # Woodbury's identity makes the system D x D, however large the group is
+            solved = _solve_identity_minus(weighted @ block, weighted @ residuals)
+            left_out[rows] = residuals + block @ solved
+    return left_out
 
 
-def _solve_complement(blocks: Tensor, right: Tensor) -> Tensor:
-    """Returns (I - blocks)^-1 right, which stays finite even where a group is all that there is."""
-    identity = torch.eye(blocks.shape[-1], dtype=blocks.dtype)
+def shares_within_group(marks: Tensor, groups: Tensor) -> Tensor:
+    """Divides N x C marks of 0 or 1 so that a group's marks add up to 1 in each column that has
+    any.
+
+    Summing the result over the rows counts the groups that have each mark.
+    """
+    group_of_row = groups.unique(return_inverse=True)[1]
+    totals = torch.zeros_like(marks).index_add(0, group_of_row, marks)
+    return marks / totals[group_of_row].clamp(min=1)
+
+
+def _solve_identity_minus(matrices: Tensor, right: Tensor) -> Tensor:
+    """Returns (I - matrices)^-1 @ right, kept finite even if the group is all the data there is."""
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype)
     if len(identity) == 1:
-        return right / (1 - blocks).clamp(min=1e-9)
-    return torch.linalg.solve((1 + 1e-9) * identity - blocks, right)
-
-
-def shares_of_group(marks: Tensor, groups: Tensor) -> Tensor:
-    """Returns N x C weights by which each group's marked rows add up to 1 in each column."""
-    members = groups.unique(return_inverse=True)[1]
-    totals = torch.zeros_like(marks).index_add(0, members, marks)
-    return marks / totals[members].clamp(min=1)
+        return right / (1 - matrices).clamp(min=1e-9)
+    return torch.linalg.solve((1 + 1e-9) * identity - matrices, right)

@@ -1,4 +1,8 @@
-"""What a head for classes says of each labelled image when that image's group is left out."""
+"""Computes what a head for classes predicts for each training image when its group is left out.
+
+These predictions are for single images, so they stay at the site. They show which labels are
+doubtful, and score a site that has few test images.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,32 +16,41 @@ from fedssl.heads.tasks import Classes
 
 
 class LeftOutPredictions(NamedTuple):
-    """A row for each labelled image that the head was fitted on.
+    """The predictions for the N labelled images that a head was fitted on.
 
     Attributes:
-        images: Its place in the sites' holdings.
-        logits: Those of the head that lacks its group.
+        indices: Each image's index in `SiteImages`.
+        labels: Each image's class.
+        logits: The N x C logits, each row from the head fitted without that image's group.
     """
 
     indices: Tensor
     labels: Tensor
     logits: Tensor
 
-    def predicted_classes(self, lean: Tensor) -> Tensor:
-        return (self.logits + lean).argmax(dim=1)
+    def predicted_classes(self, threshold_offset: Tensor) -> Tensor:
+        """Returns each image's class, as chosen by a head with these C offsets to its logits."""
+        return (self.logits + threshold_offset).argmax(dim=1)
 
 
 def left_out_predictions(
-    sites: Sequence[HeadSite], terms: Sums, held_out: Sums
+    sites: Sequence[HeadSite], terms: Sums, left_out_args: Sums
 ) -> LeftOutPredictions | None:
-    """Returns None unless the head is one for classes, and had groups to leave out."""
+    """Returns the predictions, or None unless the head is for classes and had groups to leave out.
+
+    Args:
+        sites: The sites whose training images are predicted.
+        terms: The census's terms for the fit, without their prefix.
+        left_out_args: Those of the fitted head.
+    """
     task = sites[0].task
-    if not (isinstance(task, Classes) and held_out):
+    if not (isinstance(task, Classes) and left_out_args):
         return None
-    parts = []
+    indices, labels, logits = [], [], []
     for site in sites:
         for examples in site.chunks("train", terms):
-            logits = task.left_out_logits(examples, held_out)
-            found = examples.images, examples.truths.argmax(dim=1), logits
-            parts.append([each[examples.truths.any(dim=1)] for each in found])
-    return LeftOutPredictions(*map(torch.cat, zip(*parts, strict=True)))
+            has_label = examples.truths.any(dim=1)  # a gate keeps an image that lost its label
+            indices.append(examples.indices[has_label])
+            labels.append(examples.truths.argmax(dim=1)[has_label])
+            logits.append(task.left_out_logits(examples, left_out_args)[has_label])
+    return LeftOutPredictions(torch.cat(indices), torch.cat(labels), torch.cat(logits))

@@ -1,4 +1,7 @@
-"""Logistic regression from sums of gradients, for where there are many labels."""
+"""Fits a logistic regression from the sites' summed gradients.
+
+It takes an exchange for each step, and beats ridge regression only with many labels.
+"""
 
 import itertools
 
@@ -8,65 +11,86 @@ from torch import Tensor
 
 from fedssl.evaluation.probe import Whitened
 from fedssl.heads.balancing import Balance
-from fedssl.heads.class_losses import NEVER, least_loss
+from fedssl.heads.class_losses import ABSENT_LOGIT, best_scale
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head
 from fedssl.heads.ridge import Ridge
 from fedssl.heads.sums import Ask, Sums
 
-# With fewer labelled groups, ridge regression was the better on every set that was tried.
-GROUPS_A_FEATURE = 20
+# With fewer labelled groups for each feature, ridge regression was better on every set tried.
+MIN_GROUPS_PER_FEATURE = 20
 _L2 = 1e-3
-_BLUNTING = 0.05  # which puts the best scale of its logits among those that are tried
+# The logits are first shrunk by this, so that their best scale is within `losses_by_scale`'s grid.
+_INITIAL_SCALE = 0.05
 
 
 def logistic_if_better(
     fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, steps: int
 ) -> Fitted:
-    """Returns the logistic head if it is right about more validation images, and else `fitted`."""
+    """Returns a logistic head if it gets more validation images right, and otherwise `fitted`.
 
-    def validated(head: Head) -> Sums:
-        return ask("validation", head._asdict() | balance.of_loss)
+    Args:
+        fitted: The ridge head to beat. The result keeps its left-out loss.
+        ridge: Its regression, whose covariance preconditions the steps.
+        balance: The class weights.
+        ask: Sends a query to all sites.
+        steps: The largest number of gradients to ask for.
+    """
 
-    head = _logistic(ask, ridge, balance, steps)
+    def validate(head: Head) -> Sums:
+        return ask("validation", head._asdict() | balance.loss_args)
+
+    head = _fit_logistic(ask, ridge, balance, steps)
     if balance.is_corrected:  # it was fitted to the real shares of the classes
-        head = Head(head.weight, head.bias - balance.shift)
-    found = validated(blunt := head.times(_BLUNTING))
-    if found["right"] <= validated(fitted.head)["right"]:
+        head = Head(head.weight, head.bias - balance.prior_shift)
+    head = head.times(_INITIAL_SCALE)
+    validation = validate(head)
+    if validation["right"] <= validate(fitted.head)["right"]:
         return fitted
-    head = blunt.times(least_loss(found["losses"])[1])
-    return Fitted(head, fitted.loss, head._asdict() | balance.of_loss, moments=fitted.moments)
+    head = head.times(best_scale(validation["losses"]).scale)
+    return Fitted(head, fitted.loss, head._asdict() | balance.loss_args, moments=fitted.moments)
 
 
-def gradient_of(examples: Examples, given: Sums) -> Sums:
-    """Returns a site's part of the cross-entropy, and of its gradient."""
-    is_known, weights = given["mix"] > 0, examples.weights
-    targets = examples.targets * is_known
-    logs = F.linear(examples.features, given["weight"], given["bias"]).log_softmax(dim=1)
-    # Jittered targets are made to add up to 1 again, so that this is the gradient of this loss.
-    targets = targets + (1 - targets.sum(1, keepdim=True)) / is_known.sum() * is_known
-    errors = (logs.exp() - targets) * weights[:, None]
-    loss = -weights @ (logs * targets).sum(1)
+def logistic_gradient(examples: Examples, args: Sums) -> Sums:
+    """Returns a chunk's summed cross-entropy as `loss`, and its gradient as `weight` and `bias`.
+
+    Args:
+        examples: A chunk of labelled images.
+        args: The head's `weight` and `bias`, and the prior `mix`, which is 0 for a class without
+            labels.
+    """
+    has_labels, weights = args["mix"] > 0, examples.weights
+    log_probabilities = F.linear(examples.features, args["weight"], args["bias"]).log_softmax(dim=1)
+    targets = examples.targets * has_labels
+    # Jittered targets must add up to 1 again, or the errors below would not be the loss's gradient.
+    targets = targets + (1 - targets.sum(1, keepdim=True)) / has_labels.sum() * has_labels
+    errors = (log_probabilities.exp() - targets) * weights[:, None]
+    loss = -weights @ (log_probabilities * targets).sum(1)
     return {"loss": loss, "weight": errors.T @ examples.features, "bias": errors.sum(0)}
 
 
-def _logistic(ask: Ask, ridge: Ridge, balance: Balance, steps: int) -> Head:
-    """Minimises the probe's objective, of which few steps come near the end."""
+def _fit_logistic(ask: Ask, ridge: Ridge, balance: Balance, steps: int) -> Head:
+    """Minimises the linear probe's objective by L-BFGS, on whitened features so few steps
+    suffice."""
     mean, covariance = ridge.mean, ridge.scatter / ridge.mass
     std = covariance.diagonal().clamp(min=0).sqrt()
     std = std.masked_fill(std < 1e-6, 1.0)
-    space = Whitened(covariance / std.outer(std), int(balance.is_known.sum()), _L2)
-    basis, never, taken = space.basis / std[:, None], NEVER * ~balance.is_known, itertools.count()
+    space = Whitened(covariance / std.outer(std), int(balance.has_labels.sum()), _L2)
+    whitening = space.basis / std[:, None]
+    absent_logits = ABSENT_LOGIT * ~balance.has_labels
+    step_numbers = itertools.count()
 
-    def head(solution: Tensor) -> Head:
-        weight = (basis @ solution[:-1]).T
-        return Head(weight, never + space.constant * solution[-1] - weight @ mean)
+    def as_head(solution: Tensor) -> Head:
+        """Turns (D + 1) x C coefficients of the whitened features into a head on the raw ones."""
+        weight = (whitening @ solution[:-1]).T
+        return Head(weight, absent_logits + space.constant * solution[-1] - weight @ mean)
 
-    def slope(solution: Tensor) -> tuple[Tensor, Tensor]:
-        given = {"mix": balance.mix, "step": torch.tensor(next(taken))}
-        sums = ask("gradient", head(solution)._asdict() | balance.of_fit | given)
-        of_weight = (sums["weight"] - sums["bias"].outer(mean)) @ basis
-        gradient = torch.cat([of_weight.T, space.constant * sums["bias"][None]])
+    def loss_and_gradient(solution: Tensor) -> tuple[Tensor, Tensor]:
+        args = {"mix": balance.prior, "step": torch.tensor(next(step_numbers))}
+        sums = ask("gradient", as_head(solution)._asdict() | balance.fit_args | args)
+        weight_gradient = (sums["weight"] - sums["bias"].outer(mean)) @ whitening
+        gradient = torch.cat([weight_gradient.T, space.constant * sums["bias"][None]])
         return sums["loss"] / ridge.mass, gradient / ridge.mass
 
-    return head(space.minimise(slope, len(never), max_iter=steps, max_eval=steps))
+    classes = len(absent_logits)
+    return as_head(space.minimise(loss_and_gradient, classes, max_iter=steps, max_eval=steps))

@@ -1,4 +1,8 @@
-"""What a site makes of an image and its mask: a row for each patch, with a target for each cell."""
+"""Turns an image and its segmentation mask into rows for a regression, at a site.
+
+Each patch of the image gives one row, whose inputs are the patch's tokens. A patch is divided into
+`CELLS` x `CELLS` *cells*, and the row has a target for each class in each cell.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,130 +17,163 @@ from fedssl.heads.examples import Examples
 from fedssl.models.segmenter import CELLS
 from fedssl.runtime.progress import progress_bar
 
-# Jitter comes in square blocks, of which an image has at most so many a side.
-_MOST_BLOCKS = 16
-# Whatever the server says, the blocks have about 1 / this of the site's largest object, or more.
-_DISTRUST = 4
-_OF_A_STEP = 0.3  # each gradient's own jitter, against the lasting one
+# Jitter is constant within square blocks. An image has at most this many blocks a side.
+_MAX_BLOCKS = 16
+# Whatever the server says, a block covers at least about 1 / this of the site's largest object.
+_MAX_UNDERSTATEMENT = 4
+# The size of the jitter that is drawn anew for each gradient, relative to the lasting jitter.
+_STEP_JITTER = 0.3
 
 
-class Rows(NamedTuple):
-    """Some patches of one image.
+class PatchRows(NamedTuple):
+    """The rows of P patches of one view of one image.
 
     Attributes:
-        image: Its row in the examples.
-        tokens: Patches x D.
-        targets: Patches x classes x cells: the share of each cell's pixels that has the class.
-            They add up to less than 1 where pixels are not labelled.
-        cells: Patches x cells x 2: where each cell lies in the image, as shares of its sides.
-        weight: How much each patch counts.
+        image: The image's row in the `Examples`.
+        tokens: The P x D tokens.
+        targets: P x classes x cells: the share of each cell's pixels that has each class. The
+            shares add up to less than 1 where some pixels are unlabelled.
+        cell_centres: P x cells x 2: the vertical and horizontal position of each cell in the image,
+            from 0 to 1.
+        weight: How much each of these patches counts.
     """
 
     image: int
     tokens: Tensor
     targets: Tensor
-    cells: Tensor
+    cell_centres: Tensor
     weight: float
 
 
-def rows_of(examples: Examples, samplings: list[Sampling], classes: int) -> Iterator[Rows]:
-    """Yields each image's rows in each of these views, one group after the other."""
+def patch_rows(examples: Examples, samplings: list[Sampling], classes: int) -> Iterator[PatchRows]:
+    """Yields the rows of each image under each sampling, with a group's images next to each other.
+
+    An image's weight is shared equally among all its rows.
+    """
     assert examples.patches
     patches, _ = examples.patches.count(samplings[0].depths)
-    cells = _cell_centres(math.isqrt(patches))
-    with progress_bar("Reading patches", len(examples.images), "images") as bar:
-        for image, place in enumerate(examples.images.tolist()):
+    centres = _cell_centres(math.isqrt(patches))
+    with progress_bar("Reading patches", len(examples.indices), "images") as bar:
+        for image, index in enumerate(examples.indices.tolist()):
             for sampling in samplings:
-                chosen = examples.patches.chosen(place, patches, sampling.most)
-                tokens = examples.patches.tokens(place, sampling)
-                targets = _targets(examples, place, sampling, chosen, patches, classes)
+                sampled = examples.patches.chosen(index, patches, sampling.most)
+                tokens = examples.patches.tokens(index, sampling)
+                targets = _targets(examples, index, sampling, sampled, patches, classes)
                 weight = float(examples.weights[image]) / len(tokens) / len(samplings)
-                yield Rows(image, tokens, targets, cells[chosen], weight)
+                yield PatchRows(image, tokens, targets, centres[sampled], weight)
             bar.update()
 
 
 def cell_shares(mask: Tensor, side: int, classes: int) -> Tensor:
-    """Returns patches x classes x cells for an S x S mask under a grid of that side."""
-    count = side * CELLS
-    if len(mask) < count:
-        mask = F.interpolate(mask[None, None].float(), count, mode="nearest-exact")[0, 0].long()
-    lines = ((torch.arange(len(mask)) + 0.5) * count / len(mask)).long()
-    places = (mask + 1) * count**2 + lines[:, None] * count + lines
-    pixels = places.flatten().bincount(minlength=(classes + 1) * count**2).view(-1, count, count)
-    shares = pixels[1:] / pixels.sum(0)
+    """Returns patches x classes x cells: the share of each cell's pixels that has each class.
+
+    Args:
+        mask: The S x S class of each pixel, which is -1 where it is unlabelled.
+        side: The number of patches along each side of the image.
+        classes: The number of classes.
+    """
+    cells = side * CELLS  # along each side
+    if len(mask) < cells:
+        mask = F.interpolate(mask[None, None].float(), cells, mode="nearest-exact")[0, 0].long()
+    cell_of_pixel = ((torch.arange(len(mask)) + 0.5) * cells / len(mask)).long()
+    # There is a bin for each class in each cell. The unlabelled pixels take the first plane.
+    bins = (mask + 1) * cells**2 + cell_of_pixel[:, None] * cells + cell_of_pixel
+    counts = bins.flatten().bincount(minlength=(classes + 1) * cells**2).view(-1, cells, cells)
+    shares = counts[1:] / counts.sum(0)
     return F.pixel_unshuffle(shares, CELLS).flatten(1).T.unflatten(1, (classes, -1))
 
 
 class MaskJitter:
-    """Secret noise on the targets, in blocks as large as each class's objects are.
+    """The gate's secret noise on mask targets, in blocks as large as each class's objects.
 
-    A class's sum then has the variance of two more groups' objects. Noise on single pixels would
-    average away, and noise on whole images would drown a small object.
+    A sum over one class then has the variance of two more groups' objects. Noise on single pixels
+    would average away, and noise on whole images would drown a small object. Without a gate, it
+    adds nothing.
 
     Args:
+        examples: The chunk whose targets get the noise.
         extents: For each class, the share of an image that it covers where it is present.
-        step: The number of this question in a series, whose heads differ.
+        step: The number of the gradient step, if the query is one of a series. Each step gets
+            further noise of its own.
     """
 
     def __init__(self, examples: Examples, extents: Tensor, step: int | None = None) -> None:
-        self.sides, self.draws = list[int](), list[list[Tensor]]()
-        if not (draw := examples.jitter_field):
+        # For each class: its blocks a side, and its draws of images x blocks. The lasting draw
+        # comes first, and a step adds two more.
+        self._sides: list[int] = []
+        self._draws: list[list[Tensor]] = []
+        jitter_field, masks = examples.jitter_field, examples.masks
+        if not jitter_field:
             return
-        places, masks = examples.images.tolist(), examples.masks
-        shares = {p: masks.shares(p) if masks else torch.zeros(len(extents)) for p in places}
+        shares = {
+            index: masks.shares(index) if masks else torch.zeros(len(extents))
+            for index in examples.indices.tolist()
+        }
+        size_by_purpose: dict[object, float] = {None: 1.0}
+        if step is not None:
+            size_by_purpose |= {(step, "cos"): _STEP_JITTER, (step, "sin"): _STEP_JITTER}
         for output, extent in enumerate(extents.tolist()):
-            amounts = {place: float(own[output]) for place, own in shares.items()}
-            largest = max((min(share, 1 - share) for share in amounts.values()), default=0)
-            extent = min(max(extent, largest / _DISTRUST, _MOST_BLOCKS**-2), 1)
-            self.sides.append(side := 2 ** round(-math.log2(extent) / 2))
-            sizes: dict[object, float] = {None: 1.0}
-            sizes |= {} if step is None else {(step, k): _OF_A_STEP for k in ("cos", "sin")}
-            fields = (draw(output, side**2, k, amounts.__getitem__) * sizes[k] for k in sizes)
-            self.draws.append([field.float() / side for field in fields])
+            class_shares = {index: float(row[output]) for index, row in shares.items()}
+            # A class that fills most of an image is as telling as the hole in it.
+            largest = max((min(share, 1 - share) for share in class_shares.values()), default=0)
+            block_area = min(max(extent, largest / _MAX_UNDERSTATEMENT, _MAX_BLOCKS**-2), 1)
+            side = 2 ** round(-math.log2(block_area) / 2)
+            draws = [
+                jitter_field(output, side**2, purpose, class_shares.__getitem__) * size
+                for purpose, size in size_by_purpose.items()
+            ]
+            self._sides.append(side)
+            self._draws.append([draw.float() / side for draw in draws])
 
-    def added(
-        self, rows: Rows, weights: Tensor | None = None, logits: Tensor | None = None
+    def jittered_targets(
+        self, rows: PatchRows, class_weights: Tensor | None = None, logits: Tensor | None = None
     ) -> Tensor:
-        """Returns the rows' weighted targets, with noise that leaves each cell's total as it was.
+        """Returns the rows' weighted targets, with noise that sums to 0 over each cell's classes.
 
         Args:
-            weights: Those of the classes. They apply before the total is restored, or a rare
-                class's weight would multiply the noise of the large ones.
-            logits: Patches x classes x cells. A step's noise turns with their mean, so that two
-                heads that differ in one patient's object do not get the same.
+            rows: Some patches of one of the examples.
+            class_weights: The weight of each class. It applies before the noise is made to sum to
+                0, or a rare class's weight would multiply the noise of the large classes.
+            logits: The patches x classes x cells logits of this step's head. The step's noise
+                rotates with their mean, so two heads that differ on one patient's object do not get
+                the same noise.
         """
-        scales = 1 if weights is None else weights[:, None]
-        if not self.draws:
+        scales = 1 if class_weights is None else class_weights[:, None]
+        if not self._draws:
             return rows.targets * scales
-        parts = []
-        for output, (side, draws) in enumerate(zip(self.sides, self.draws, strict=True)):
-            blocks, *turning = (draw[rows.image] for draw in draws)
+        noise_by_class = []
+        for output, (side, draws) in enumerate(zip(self._sides, self._draws, strict=True)):
+            blocks, *step_draws = (draw[rows.image] for draw in draws)
             if logits is not None:
                 angle = logits[:, output].mean() - logits.mean()
-                blocks = blocks + turning[0] * angle.cos() + turning[1] * angle.sin()
-            lines = (rows.cells * side).long()
-            parts.append(blocks[lines[..., 0] * side + lines[..., 1]])
-        noise = torch.stack(parts, dim=1) * scales * rows.targets.sum(dim=1, keepdim=True)
-        others = (noise.sum(dim=1, keepdim=True) - noise) / (len(parts) - 1)
-        return rows.targets * scales + noise - others
+                blocks = blocks + step_draws[0] * angle.cos() + step_draws[1] * angle.sin()
+            block_row, block_column = (rows.cell_centres * side).long().unbind(dim=-1)
+            noise_by_class.append(blocks[block_row * side + block_column])
+        labelled_share = rows.targets.sum(dim=1, keepdim=True)
+        noise = torch.stack(noise_by_class, dim=1) * scales * labelled_share
+        mean_of_others = (noise.sum(dim=1, keepdim=True) - noise) / (len(noise_by_class) - 1)
+        return rows.targets * scales + noise - mean_of_others
 
 
 def _targets(
-    examples: Examples, place: int, sampling: Sampling, chosen: Tensor, patches: int, classes: int
+    examples: Examples, index: int, sampling: Sampling, sampled: Tensor, patches: int, classes: int
 ) -> Tensor:
-    if not examples.masks:  # no pixel of these is labelled
-        return torch.zeros(len(chosen), classes, CELLS**2)
-    masks, code = examples.masks.of_site, examples.masks.codes[place]
+    """Returns the `cell_shares` of the `sampled` ones of an image's patches, in the sampling's
+    view."""
+    if not examples.masks:  # these images are unlabelled
+        return torch.zeros(len(sampled), classes, CELLS**2)
+    masks, code = examples.masks.mask_set, examples.masks.codes[index]
 
     def compute() -> Tensor:
         mask = seen_as(masks.classes_in(code)[None].float(), sampling.view, is_mask=True)
-        return cell_shares(mask[0].long(), math.isqrt(patches), classes)[chosen].half()
+        return cell_shares(mask[0].long(), math.isqrt(patches), classes)[sampled].half()
 
-    key = code, tuple(masks.values), sampling.view, patches, chosen.numpy().tobytes()
+    key = code, tuple(masks.values), sampling.view, patches, sampled.numpy().tobytes()
     return remembered(key, compute).float()
 
 
 def _cell_centres(side: int) -> Tensor:
+    """Returns `PatchRows.cell_centres` for all patches of a grid with this many a side."""
     centres = (torch.arange(side * CELLS) + 0.5) / (side * CELLS)
     planes = torch.stack(torch.meshgrid(centres, centres, indexing="ij"))
     return F.pixel_unshuffle(planes, CELLS).flatten(1).T.unflatten(1, (2, -1)).mT

@@ -1,4 +1,4 @@
-"""The mean and covariance of patches' tokens, which the tasks that read patches share."""
+"""Sums patch tokens into a mean and a covariance, for the tasks of masks and defects."""
 
 import torch
 from torch import Tensor
@@ -9,18 +9,27 @@ from fedssl.heads.sums import Sums
 
 
 class PatchMoments:
-    """Running sums in float64, of products that are taken in float32.
+    """Accumulates the weighted sums of tokens, and optionally of their targets.
+
+    The products are taken in float32 for speed, and added up in float64.
+
+    Args:
+        width: The number of features of a token, D.
+        outputs: The number of targets of a token, C, or 0 if there are none.
 
     Attributes:
-        sums: Under the names that `moments_of` gives them.
+        sums: The sums so far, under the keys that `regression_sums` uses.
     """
 
     def __init__(self, width: int, outputs: int = 0) -> None:
         shapes = {"mass": (), "total": (width,), "gram": (width, width)}
         shapes |= {"targets": (outputs,), "sums": (outputs, width)} if outputs else {}
-        self.sums = {name: torch.zeros(own, dtype=torch.float64) for name, own in shapes.items()}
+        self.sums = {
+            name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()
+        }
 
     def add(self, tokens: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
+        """Adds P x D tokens with their P weights, and their P x C targets if there are any."""
         weighted = tokens * weights[:, None]
         self.sums["mass"] += weights.double().sum()
         self.sums["total"] += weighted.sum(dim=0)
@@ -30,25 +39,35 @@ class PatchMoments:
             self.sums["sums"] += targets.T @ weighted
 
 
-def covariance_of(sums: Sums, damping: float) -> tuple[Tensor, Tensor]:
-    """Returns the mean, and the covariance with so many mean variances added in each direction."""
+def damped_covariance(sums: Sums, damping: float) -> tuple[Tensor, Tensor]:
+    """Returns the mean and the covariance, with `damping` times its mean variance on the
+    diagonal."""
     mean = sums["total"] / sums["mass"]
     covariance = sums["gram"] / sums["mass"] - mean.outer(mean)
     covariance.diagonal().add_(damping * covariance.diagonal().mean().clamp(min=1e-4))
     return mean, covariance
 
 
-def whitening_of(sums: Sums, damping: float) -> tuple[Tensor, Tensor]:
-    """Returns the mean, and W such that `(tokens - mean) @ W` has a damped covariance of 1."""
-    mean, covariance = covariance_of(sums, damping)
+def damped_whitening(sums: Sums, damping: float) -> tuple[Tensor, Tensor]:
+    """Returns the mean, and the D x D matrix W for which `W.T @ damped_covariance @ W` is I."""
+    mean, covariance = damped_covariance(sums, damping)
     identity = torch.eye(len(mean), dtype=mean.dtype)
     upper = torch.linalg.cholesky(covariance, upper=True)
     return mean, torch.linalg.solve_triangular(upper, identity, upper=True)
 
 
-def check_width(examples: Examples, depths: tuple[float, ...], given: Sums, outputs: int) -> None:
-    """Refuses a head for other tokens than these, or with another number of outputs."""
+def check_token_width(
+    examples: Examples, depths: tuple[float, ...], args: Sums, outputs: int
+) -> None:
+    """Raises `BadQuery` if the server's head or whitening does not fit the site's tokens.
+
+    Args:
+        examples: The chunk, whose tokens set the width.
+        depths: The blocks that the tokens come from, as shares of the encoder's depth.
+        args: The query's arguments.
+        outputs: The number of rows that the head must have.
+    """
     assert examples.patches
     shapes = {"weight": "KW", "bias": "K", "mean": "W", "whitening": "WW"}
     sizes = {"K": outputs, "W": examples.patches.count(depths)[1]}
-    check_arguments({name: given[name] for name in given.keys() & shapes}, shapes, sizes)
+    check_arguments({name: args[name] for name in args.keys() & shapes}, shapes, sizes)

@@ -1,4 +1,8 @@
-"""How a task declares what a site may be asked, and how the site checks the arguments."""
+"""Lets a task declare the queries that sites answer, and lets a site check their arguments.
+
+A site does not trust the server. It runs only methods that its own copy of the task has marked with
+`query`, and only on tensors whose names and shapes the task has declared.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
@@ -9,46 +13,70 @@ from fedssl.heads.sums import Sums
 Split = Literal["train", "val", "test", "unlabelled"]
 Answer = TypeVar("Answer", bound=Callable[..., Sums])
 
-_SPLITS = "answers_for_splits"
+_SPLITS_ATTRIBUTE = "answers_for_splits"
 
 
 class BadQuery(UsageError):
-    """A site will not answer. The server is told the text, which names nothing of the site's."""
+    """A site refuses a query. The message goes to the server, so it must name none of the site's
+    data."""
 
 
 def query(*splits: Split) -> Callable[[Answer], Answer]:
-    """Declares a task's method `(examples, given) -> sums` as one that the sites answer.
+    """Marks a method of a `Task` as a query that the sites answer.
+
+    The method takes a chunk of `Examples` and the server's arguments, and returns a dictionary of
+    tensors. `ask(name, args)` in `Task.fit` returns their sum over all chunks and sites.
 
     Args:
-        splits: The images that it is summed over; by default the labelled ones that are fitted.
-            With several, each one's sums come under its name, as in `val/confusion`.
+        splits: The images to sum over, out of `train`, `val`, `test` and `unlabelled`. The default
+            is `train`, the labelled images that the head is fitted on. With several splits, each
+            key of the result starts with its split, as in `val/confusion`.
+
+    Example:
+        >>> import fedssl
+        >>> class Counting(fedssl.Task):
+        ...     @fedssl.query("val", "test")
+        ...     def labels(self, examples, args):
+        ...         return {"counts": examples.truths.sum(dim=0)}
     """
 
     def declare(answer: Answer) -> Answer:
-        setattr(answer, _SPLITS, splits or ("train",))
+        setattr(answer, _SPLITS_ATTRIBUTE, splits or ("train",))
         return answer
 
     return declare
 
 
-def splits_of(task: Any, name: str) -> tuple[Split, ...]:
-    """Returns the splits that the task declared for this question, or refuses it."""
-    if not (splits := getattr(getattr(type(task), name, None), _SPLITS, None)):
-        raise BadQuery(f"its task declares no question {name!a}")
+def declared_splits(task: Any, name: str) -> tuple[Split, ...]:
+    """Returns the splits that the task's query of this name sums over.
+
+    Raises:
+        BadQuery: If the task has no method of that name that is marked with `query`.
+    """
+    method = getattr(type(task), name, None)
+    splits = getattr(method, _SPLITS_ATTRIBUTE, None)
+    if not splits:
+        raise BadQuery(f"its task declares no query {name!a}")
     return splits
 
 
-def check_arguments(given: Sums, shapes: Mapping[str, str], sizes: Mapping[str, int]) -> None:
-    """Refuses an argument that is not declared, is not finite, or has another shape.
+def check_arguments(args: Sums, shapes: Mapping[str, str], sizes: Mapping[str, int]) -> None:
+    """Raises `BadQuery` for an argument that is not declared, is not finite, or has a wrong shape.
 
     Args:
-        shapes: A letter for each axis of each argument, as in `CD`.
-        sizes: The lengths of the letters that the site knows. Any other may have any length.
+        args: The tensors that the server sent.
+        shapes: The shape of each allowed argument, with a letter for each axis. `"CD"` is a matrix,
+            and `""` a scalar.
+        sizes: The length that each letter stands for. An axis whose letter is not listed may have
+            any length.
     """
-    for name, value in given.items():
+    for name, value in args.items():
         if name not in shapes:
             raise BadQuery(f"its task takes no argument {name!a} here")
-        axes = zip(shapes[name], value.shape, strict=False)
-        fits = value.ndim == len(shapes[name]) and all(sizes.get(a, n) == n for a, n in axes)
-        if not (fits and value.isfinite().all()):
+        letters = shapes[name]
+        has_shape = value.ndim == len(letters) and all(
+            sizes.get(letter, length) == length
+            for letter, length in zip(letters, value.shape, strict=True)
+        )
+        if not (has_shape and value.isfinite().all()):
             raise BadQuery(f"the argument {name} has the wrong shape, or is not finite")

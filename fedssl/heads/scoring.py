@@ -1,4 +1,8 @@
-"""From the sites' tallies to the classifier's metrics, and to the scores that are shown."""
+"""Turns a fitted head's tallies into the metrics that are logged and the scores that are shown.
+
+The tallies are sums over the `test` images, over the `val` images, and for `cv` over the training
+labels with each group left out in turn.
+"""
 
 import math
 
@@ -8,20 +12,29 @@ from fedssl.heads.task import Task
 from fedssl.site.messages import unnest
 from fedssl.storage.scores import Scores
 
+# The splits whose scores can be shown, in order of preference, and what each is called there.
 _TITLES = {"test": "the test images", "cv": "each label, left out in turn with its group"}
 
 
 def metrics_of(fitted: Fitted, task: Task) -> dict[str, float]:
-    """Without validation images, the labels that were left out in turn stand in for them."""
-    test, val = (_scores(split, fitted, task) for split in ("test", "val"))
-    metrics = fitted.facts | (test.overall if test else {})
+    """Returns the head's finite metrics: the test scores, and the validation scores as `val_...`.
+
+    Without validation images, the left-out training labels stand in for them, and their loss is
+    added as `cv_loss`.
+    """
+    metrics = dict(fitted.metrics)
+    if test := _scores("test", fitted, task):
+        metrics |= test.overall
+    val = _scores("val", fitted, task)
     if not val and (val := _scores("cv", fitted, task)):
         metrics["cv_loss"] = fitted.loss
-    metrics |= {f"val_{name}": value for name, value in val.overall.items()} if val else {}
+    if val:
+        metrics |= {f"val_{name}": value for name, value in val.overall.items()}
     return {name: value for name, value in metrics.items() if math.isfinite(value)}
 
 
 def shown_scores(fitted: Fitted, task: Task) -> Scores | None:
+    """Returns the scores for `scores.json`: of the test images, or else of the left-out labels."""
     for split, title in _TITLES.items():
         if scores := _scores(split, fitted, task):
             return scores._replace(of=title)
@@ -29,7 +42,9 @@ def shown_scores(fitted: Fitted, task: Task) -> Scores | None:
 
 
 def _scores(split: str, fitted: Fitted, task: Task) -> Scores | None:
-    if not (sums := unnest(split, fitted.tallies)).get("images"):
+    """Returns a split's scores with its number of images and of groups, or None if it is empty."""
+    sums = unnest(split, fitted.tallies)
+    if not sums.get("images"):
         return None
     scores = task.scores(sums, fitted)
     sizes = {"images": float(sums["images"].round()), "groups": effective_sample_size(sums)}

@@ -1,183 +1,261 @@
-"""Improves a head that had few labels with its own guesses at the unlabelled images.
+"""Improves a head that has few labels by pseudo-labelling the unlabelled images.
 
-This is EM for Gaussian classes with one covariance, from sums alone.
+This is EM for Gaussian classes with a shared covariance. In each step, the sites predict class
+probabilities for their unlabelled images and send the sums of the features weighted by them. The
+server fits a linear discriminant to those sums and the labelled ones. The result is blended with
+the ridge head, and is kept only if it lowers the labels' left-out loss.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.heads.balancing import Balance, corrected
-from fedssl.heads.class_losses import NEVER, best_of
+from fedssl.heads.balancing import Balance, apply_correction
+from fedssl.heads.class_losses import ABSENT_LOGIT, best_candidate
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head, Moments
-from fedssl.heads.leaving_out import blocks_of
-from fedssl.heads.ridge import Ridge, eigh_in
+from fedssl.heads.leaving_out import rows_by_group_size
+from fedssl.heads.ridge import Ridge, eigh_in_basis
 from fedssl.heads.settings import Settings
 from fedssl.heads.sums import Ask, Sums
 
-# Times the features' mean variance. That ridge head makes the first guesses.
-_RIDGE_PENALTY, _SHRINKAGE = 0.1, 0.5
+# The penalty of the ridge head that gives the first pseudo-labels.
+_RIDGE_PENALTY = 0.1
+# This multiple of the features' total variance is added to the diagonal of the scatter matrix.
+_SHRINKAGE = 0.5
 # A discriminant's logits are about this many times the outputs of ridge regression.
-_SCALE = 64
-# How much the discriminant may count beside that ridge head.
-_SHARES = torch.tensor([0.35, 0.65, 0.85], dtype=torch.float64)
-# A label moves its class's centre itself, and about twice as far again through the guesses.
-_INFLUENCE = 3
-# The share of ridge regression's left-out loss that it must save. Guesses at noise save less.
-_MARGIN = 0.03
-# Jitter makes the first guesses worse, so it takes this many times the rounds to get as far.
-_MORE_WITH_JITTER = 1.5
-_FEWEST_ROUNDS = 5
-# The shapes of what `left_out_discriminant` and `guesses_at` are given beside the head.
-SELF_TRAINING_ARGUMENTS = {"centres": "CD", "precision": "DD", "influence": "C", "shares": "S"}
-SELF_TRAINING_ARGUMENTS["even_shares"] = "C"
+_LOGIT_SCALE = 64
+# The shares of the discriminant that are tried in its blend with the ridge head.
+_BLEND_SHARES = torch.tensor([0.35, 0.65, 0.85], dtype=torch.float64)
+# A label moves its class's centre directly, and about twice as far again through pseudo-labels.
+_LABEL_INFLUENCE = 3
+# The share of the left-out loss that self-training must save. Pseudo-labelled noise saves less.
+_MIN_RELATIVE_GAIN = 0.03
+# Jitter makes the first pseudo-labels worse, so behind a gate it takes this many times the steps.
+_STEP_FACTOR_WITH_JITTER = 1.5
+_MIN_STEPS = 5
+
+# The shapes of the arguments of `left_out_discriminant` and `pseudo_label_sums`, beside the head.
+SELF_TRAINING_ARGUMENTS = {
+    "centres": "CD",
+    "precision": "DD",
+    "influence": "C",
+    "shares": "S",
+    "even_shares": "C",
+}
 
 
-def rounds_of_guessing(settings: Settings, sizes: Sums, classes: int) -> tuple[int, bool]:
-    """Returns how many rounds of guesses to take, and whether to take as many again evened out.
+class SelfTrainingPlan(NamedTuple):
+    """How much self-training to do.
 
-    With no more images than sums, some combination of the sums would be a single image. So few
-    images get fewer rounds, or none.
+    Attributes:
+        steps: The number of EM steps, each of which is one exchange. 0 means none.
+        tries_alignment: Whether to run as many steps again, with each site's pseudo-labels aligned
+            to common shares of the classes (see `alignment.py`).
     """
-    wanted = math.ceil(settings.self_training * (_MORE_WITH_JITTER if settings.is_gated else 1))
-    fewest, affordable = (
-        min(wanted, _FEWEST_ROUNDS),
-        int(sizes["unlabelled/images"]) // (2 * classes),
-    )
-    if affordable < fewest or sizes["unlabelled/images"] < sizes["train/images"]:
-        return 0, False
-    evens = settings.has_sites and affordable >= 2 * fewest
-    return min(wanted, affordable // (1 + evens)), evens
+
+    steps: int
+    tries_alignment: bool = False
+
+
+def plan_self_training(settings: Settings, sizes: Sums, classes: int) -> SelfTrainingPlan:
+    """Returns as many of the steps that the user asked for as the unlabelled images allow.
+
+    Each step reveals one sum of features for each class. With no more images than sums, some
+    combination of the sums would be a single image. So there must be two images for each sum, and
+    at least as many unlabelled images as labelled ones.
+    """
+    factor = _STEP_FACTOR_WITH_JITTER if settings.is_gated else 1
+    wanted = math.ceil(settings.self_training * factor)
+    minimum = min(wanted, _MIN_STEPS)
+    affordable = int(sizes["unlabelled/images"]) // (2 * classes)
+    if affordable < minimum or sizes["unlabelled/images"] < sizes["train/images"]:
+        return SelfTrainingPlan(0)
+    tries_alignment = settings.has_sites and affordable >= 2 * minimum
+    attempts = 2 if tries_alignment else 1
+    return SelfTrainingPlan(min(wanted, affordable // attempts), tries_alignment)
 
 
 def with_unlabelled(labelled: Moments, ask: Ask) -> Moments:
-    """Returns the moments of all images, with and without a label."""
-    more = ask("unlabelled_moments", {})
-    totals = (getattr(labelled, name) + more[name] for name in ("mass", "total", "gram"))
-    return Moments._make([*totals, labelled.arguments, True])
+    """Asks for the unlabelled images' moments, and returns them added to the labelled images'."""
+    unlabelled = ask("unlabelled_moments", {})
+    return Moments(
+        labelled.mass + unlabelled["mass"],
+        labelled.total + unlabelled["total"],
+        labelled.gram + unlabelled["gram"],
+        labelled.args,
+        has_unlabelled=True,
+    )
 
 
 def self_train(
-    fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, rounds: int, evens: bool = False
+    fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, plan: SelfTrainingPlan
 ) -> Fitted:
-    """Returns a better head, or the same if it does as well. `fitted` has all images' moments.
+    """Returns a self-trained head if its left-out loss is clearly lower, and otherwise `fitted`.
 
     Args:
-        evens: Whether to try again with guesses that every site evens out.
+        fitted: The ridge head. Its `moments` must include the unlabelled images.
+        ridge: The regression that it came from.
+        balance: The class weights.
+        ask: Sends a query to all sites.
+        plan: How many steps to take.
     """
     best = fitted
-    for attempt in range(1 + evens):
-        steps = range(attempt * rounds, (attempt + 1) * rounds)
-        tried = _guessing(fitted, ridge, balance, ask, steps, is_evened=bool(attempt))
-        best = tried if tried.loss < (1 - _MARGIN) * best.loss else best
+    for attempt in range(2 if plan.tries_alignment else 1):
+        # A gate draws new jitter for each step's number, so the attempts must not share any.
+        steps = range(attempt * plan.steps, (attempt + 1) * plan.steps)
+        candidate = _run_em(fitted, ridge, balance, ask, steps, is_aligned=attempt == 1)
+        if candidate.loss < (1 - _MIN_RELATIVE_GAIN) * best.loss:
+            best = candidate
     return best
 
 
-def _guessing(
-    fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, steps: range, is_evened: bool
+def _run_em(
+    fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, steps: range, is_aligned: bool
 ) -> Fitted:
-    """Returns the best blend of ridge regression and the discriminant, after an exchange a step."""
+    """Runs the EM steps, and returns the best blend of their discriminant with the ridge head."""
     moments = fitted.moments
     assert moments
     correction = {name: fitted.left_out_args[name] for name in ("scales", "offsets")}
-    first = corrected(ridge.at(_RIDGE_PENALTY), correction)
-    latest, terms = first.times(_SCALE), {"mix": balance.mix}
-    if is_evened:  # halfway between the labels' shares, which are few, and equal ones
-        known = balance.is_known / balance.is_known.sum()
-        terms["even_shares"] = (balance.masses / balance.masses.sum() + known) / 2 * (known > 0)
-    discriminant = _Discriminant(moments, balance.is_known, ridge.basis)
+    ridge_head = apply_correction(ridge.head(_RIDGE_PENALTY), correction)
+
+    priors = {"mix": balance.prior}
+    if is_aligned:  # few labels give noisy shares, so go halfway from those to equal shares
+        equal_shares = balance.has_labels / balance.has_labels.sum()
+        label_shares = balance.masses / balance.masses.sum()
+        priors["even_shares"] = (label_shares + equal_shares) / 2 * balance.has_labels
+
+    discriminant = _Discriminant(moments, balance.has_labels, ridge.basis)
+    head = ridge_head.times(_LOGIT_SCALE)
     for step in steps:
-        guessed = ask("guesses", latest._asdict() | terms | {"step": torch.tensor(step)})
-        counts = ridge.mean_target * ridge.mass + guessed["counts"]
-        latest = discriminant.fit(counts, ridge.sums + guessed["sums"])
-    latest = latest.times(1 / _SCALE)
-    given = ridge.for_sites(_RIDGE_PENALTY) | latest._asdict() | correction | balance.of_loss
-    given |= {"centres": discriminant.centres, "precision": discriminant.precision}
-    given["influence"] = _INFLUENCE / _SCALE / counts.clamp(min=1)
-    loss, scale, best = best_of(ask("left_out", given | {"shares": _SHARES})["losses"])
-    share = float(_SHARES[best])
-    blend = Head(*(torch.lerp(*pair, share) for pair in zip(first, latest, strict=True)))
-    chosen = {"shares": _SHARES[[best]], "logit_scale": torch.tensor(scale)}
-    facts = fitted.facts | {"self_trained": 1.0, "evened": float(is_evened)}
-    loss /= balance.loss_mass
-    return Fitted(blend.times(scale), loss, given | chosen, moments=moments, facts=facts)
+        pseudo = ask("guesses", head._asdict() | priors | {"step": torch.tensor(step)})
+        counts = ridge.mean_target * ridge.mass + pseudo["counts"]
+        head = discriminant.fit(counts, ridge.class_sums + pseudo["sums"])
+    head = head.times(1 / _LOGIT_SCALE)
+
+    args = ridge.left_out_args(_RIDGE_PENALTY) | head._asdict() | correction | balance.loss_args
+    args |= {"centres": discriminant.centres, "precision": discriminant.precision}
+    args["influence"] = _LABEL_INFLUENCE / _LOGIT_SCALE / counts.clamp(min=1)
+    loss, scale, best = best_candidate(ask("left_out", args | {"shares": _BLEND_SHARES})["losses"])
+
+    share = float(_BLEND_SHARES[best])
+    blend = Head(ridge_head.weight.lerp(head.weight, share), ridge_head.bias.lerp(head.bias, share))
+    return Fitted(
+        blend.times(scale),
+        loss / balance.loss_mass,
+        left_out_args=args | {"shares": _BLEND_SHARES[[best]], "logit_scale": torch.tensor(scale)},
+        moments=moments,
+        metrics=fitted.metrics | {"self_trained": 1.0, "evened": float(is_aligned)},
+    )
 
 
-def guesses_at(examples: Examples, given: Sums) -> Sums:
-    """Returns, for each class, the sum of the images' chances of it, and of features by those."""
-    is_known = given["mix"] > 0
-    logits = F.linear(examples.features, given["weight"], given["bias"])
-    logits = logits if examples.shifts is None else logits + examples.shifts
-    # A guess at a labelled patient's other images would carry the label that is to be left out.
-    chances = (logits * (1 - examples.truths) + NEVER * ~is_known).softmax(dim=1)
-    jitter = examples.targets * is_known  # zeros, unless the site has a gate
-    chances += jitter - jitter.sum(1, keepdim=True) / is_known.sum() * is_known
-    chances *= examples.weights[:, None]
-    return {"counts": chances.sum(0), "sums": chances.T @ examples.features}
+def pseudo_label_sums(examples: Examples, args: Sums) -> Sums:
+    """Returns each class's summed probability as `counts`, and its C x D feature `sums`.
+
+    Args:
+        examples: A chunk of unlabelled images.
+        args: The head's `weight` and `bias`, and the prior `mix`, which is 0 for a class without
+            labels.
+    """
+    has_labels = args["mix"] > 0
+    logits = F.linear(examples.features, args["weight"], args["bias"])
+    if examples.shifts is not None:
+        logits = logits + examples.shifts
+    # The other images of a labelled group get equal probabilities. A prediction for them would
+    # carry the group's label, which could then no longer be left out.
+    is_in_labelled_group = examples.truths
+    logits = logits * (1 - is_in_labelled_group)
+    probabilities = (logits + ABSENT_LOGIT * ~has_labels).softmax(dim=1)
+    jitter = examples.targets * has_labels  # zeros, unless the site has a gate
+    probabilities += jitter - jitter.sum(1, keepdim=True) / has_labels.sum() * has_labels
+    weighted = probabilities * examples.weights[:, None]
+    return {"counts": weighted.sum(0), "sums": weighted.T @ examples.features}
 
 
-def left_out_discriminant(examples: Examples, given: Sums) -> Tensor:
-    """Returns each row's logits, less what they gained from its group's pull on the centres."""
+def left_out_discriminant(examples: Examples, args: Sums) -> Tensor:
+    """Returns the discriminant's N x C logits, approximately as if each row's group were left out.
+
+    Each labelled image has pulled its class's centre towards itself. This takes off what its
+    group's images gained from that, to first order.
+
+    Args:
+        examples: A chunk of labelled images.
+        args: The discriminant's `weight`, `bias`, class `centres` and `precision` matrix, and the
+            `influence` that one label has on each class's centre.
+    """
     features, truths = examples.features, examples.truths
-    centres, logits = truths @ given["centres"], F.linear(features, given["weight"], given["bias"])
-    influences = examples.weights * (truths @ given["influence"])
-    moves = influences[:, None] * (features - centres) @ given["precision"]
-    at_centres = (centres * moves).sum(1, keepdim=True) * truths
-    for rows in blocks_of(examples.groups):
-        pulls = torch.linalg.matmul(*_cheapest_pair(features[rows], moves[rows].mT, truths[rows]))
-        logits[rows] -= pulls - at_centres[rows].sum(1, keepdim=True)
+    logits = F.linear(features, args["weight"], args["bias"])
+    centres = truths @ args["centres"]
+    influences = examples.weights * (truths @ args["influence"])
+    # What each image has added to its class's row of the weight, and taken from its bias.
+    weight_changes = influences[:, None] * (features - centres) @ args["precision"]
+    bias_changes = (centres * weight_changes).sum(1, keepdim=True) * truths
+    for rows in rows_by_group_size(examples.groups):
+        gained = _chain_product(features[rows], weight_changes[rows].mT, truths[rows])
+        logits[rows] -= gained - bias_changes[rows].sum(1, keepdim=True)
     return logits
 
 
-def _cheapest_pair(left: Tensor, middle: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Multiplies two of three batches of matrices, so that the result is the smaller one."""
-    is_small_group = left.shape[1] ** 2 <= middle.shape[1] * right.shape[2]
-    return (left @ middle, right) if is_small_group else (left, middle @ right)
+def _chain_product(left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
+    """Returns `left @ middle @ right` for batches, in the order with the smaller intermediate."""
+    if left.shape[1] ** 2 <= middle.shape[1] * right.shape[2]:
+        return (left @ middle) @ right
+    return left @ (middle @ right)
 
 
 class _Discriminant:
-    """A linear discriminant on the features times a basis, if one is given.
+    """Linear discriminant analysis that can be refitted cheaply as the pseudo-labels change.
 
-    Its priors are equal, as a class that many guesses favour would otherwise draw ever more.
+    Its priors are equal, since a class that many pseudo-labels favour would otherwise draw ever
+    more.
+
+    Args:
+        moments: Those of all images, with and without labels.
+        has_labels: Whether each class has any label.
+        basis: An optional D x K map of the features, as for `Ridge`.
 
     Attributes:
-        centres: Those of the classes, after the last `fit`.
+        centres: The C x D means of the classes, after the latest `fit`.
     """
 
-    def __init__(self, moments: Moments, is_known: Tensor, basis: Tensor | None) -> None:
+    def __init__(self, moments: Moments, has_labels: Tensor, basis: Tensor | None) -> None:
         self.mass, self.mean = moments.mass, moments.total / moments.mass
-        self.is_known = is_known
-        eigenvalues, axes = eigh_in(basis, moments.gram - self.mass * self.mean.outer(self.mean))
+        self.has_labels = has_labels
+        scatter = moments.gram - self.mass * self.mean.outer(self.mean)
+        eigenvalues, eigenvectors = eigh_in_basis(basis, scatter)
         shrinkage = _SHRINKAGE * (eigenvalues.sum() / self.mass).clamp(min=1e-9)
         shrunk = eigenvalues.clamp(min=0) + shrinkage
-        self._whitening, self._shrinkages = axes * shrunk.rsqrt(), shrinkage / shrunk
+        self._whitening = eigenvectors * shrunk.rsqrt()
+        self._whitened_shrinkage = shrinkage / shrunk
 
     def fit(self, counts: Tensor, sums: Tensor) -> Head:
-        """Returns the head for these counts of each class's images, and sums of their features.
+        """Returns the head for the C counts of the classes' images and their C x D feature sums.
 
-        The scatter within the classes is the whole less that of their centres. So the whole is
-        whitened once, and each fit changes only the few directions that the centres span.
+        The within-class scatter is the total scatter less that between the centres. The total is
+        whitened once, so each fit only corrects the few directions that the centres span.
         """
         # Jitter keeps the classes' sums from adding up to the total, so each is centred by itself.
         offsets = (sums - counts.outer(self.mean)) / counts.clamp(min=1)[:, None]
-        offsets = offsets * self.is_known[:, None]
+        offsets = offsets * self.has_labels[:, None]
         self.centres, whitened = self.mean + offsets, offsets @ self._whitening
         between = whitened * counts.clamp(min=0).sqrt()[:, None]
-        _, spreads, self._directions = torch.linalg.svd(between, full_matrices=False)
+        _, singular_values, self._directions = torch.linalg.svd(between, full_matrices=False)
         # Jitter can also make the centres vary more than all images. The shrinkage then remains.
-        within = (1 - spreads.square()).maximum(self._directions.square() @ self._shrinkages)
+        floor = self._directions.square() @ self._whitened_shrinkage
+        within = (1 - singular_values.square()).maximum(floor)
         self._gains = 1 / within - 1
         weight = self._times_precision(whitened)
         return Head(weight, -(weight * (self.mean + offsets / 2)).sum(1))
 
     @property
     def precision(self) -> Tensor:
-        """D x D, for the features as they are."""
+        """The D x D inverse of the within-class covariance, after the latest `fit`."""
         return self._times_precision(self._whitening)
 
     def _times_precision(self, whitened: Tensor) -> Tensor:
-        more = whitened @ self._directions.T * self._gains @ self._directions
-        return self.mass * (whitened + more) @ self._whitening.T
+        """Returns `rows @ precision`, given `rows @ self._whitening`."""
+        correction = whitened @ self._directions.T * self._gains @ self._directions
+        return self.mass * (whitened + correction) @ self._whitening.T

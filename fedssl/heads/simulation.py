@@ -1,4 +1,4 @@
-"""The sites of a simulation, which are all in this process."""
+"""Answers a head's queries for all clients of a simulation, within this process."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,64 +16,83 @@ from fedssl.heads.sums import Sums, add_up
 from fedssl.heads.tallied_report import report_class
 from fedssl.heads.task import Task
 
-MAX_SITE_ROWS = 50  # of sites.csv
+# A simulation writes at most this many clients' rows to sites.csv.
+MAX_SITE_ROWS = 50
 
 
 @dataclass
 class SimulatedSites:
-    """They answer as one, unless each has a gate as it would in a deployment.
+    """Stands in for all sites of a federation.
+
+    Sums add up, so a single `HeadSite` with everyone's images gives the same answers faster. Only
+    real sites behind gates are kept apart, since each gate has a ledger of its own.
 
     Attributes:
-        company: With masks, the fewest sites whose sum the server could see.
-        ledgers: Those of the gates.
+        task: What is fitted.
+        catalogue: The images and labels, and which client holds each.
+        features: The encoder's features of those images.
+        min_sites: Under secure aggregation, the smallest number of sites whose sum the server could
+            see. Otherwise it is None.
+        ledgers: Where the gates record what they have admitted. A gated task needs them.
     """
 
     task: Task
     catalogue: Catalogue
     features: Features
-    company: int | None = None
+    min_sites: int | None = None
     ledgers: Ledgers | None = None
 
-    def answer(self, name: str, given: Sums) -> Sums:
-        """Returns the sum of all sites' answers."""
+    def answer(self, name: str, args: Sums) -> Sums:
+        """Returns the sum of all sites' answers to a query. It serves as the `ask` of `fit`."""
         if not self.task.settings.epsilon:
-            return add_up(site.answer(name, given) for site in self.sites)
+            return add_up(site.answer(name, args) for site in self.sites)
         (site,) = self.sites
-        members = len(self.catalogue.assignment.members) if self.company else 1
-        return PrivateSite(site, self.company or 1, members).answer(name, given)
+        # Under secure aggregation, every client would add a share of the noise.
+        clients = len(self.catalogue.assignment.members) if self.min_sites else 1
+        return PrivateSite(site, self.min_sites or 1, clients).answer(name, args)
 
     @cached_property
     def sites(self) -> list[HeadSite]:
-        members = range(len(self.catalogue.assignment.members))
-        if not self._are_apart:
-            sites = [self._site([*members, NO_SITE], "all")]
-        else:  # the first answers for any test images that belong to no site
+        """One site for each client if they are kept apart, and otherwise one for all."""
+        client_indices = range(len(self.catalogue.assignment.members))
+        if self._are_apart:  # the first also answers for any test images that belong to no site
             names = self.catalogue.data.site_names
-            sites = [self._site([m] if m else [m, NO_SITE], names[m]) for m in members]
+            sites = [self._site([k, NO_SITE] if k == 0 else [k], names[k]) for k in client_indices]
+        else:
+            sites = [self._site([*client_indices, NO_SITE], "all")]
         self.features.ranks.gather(None)  # no rank writes a ledger before all have read it
         return sites
 
-    def report_for(self, member: int, features: Features, terms: Sums) -> SiteReport:
-        """Returns a client's report on a head that was fitted on these features."""
-        site = self.sites[member if self._are_apart else 0]
-        holding = replace(site.images, features=self.catalogue.feature_reader(features))
-        kind = report_class(site.task)
-        return kind(HeadSite(site.task, holding, site.gate), self.catalogue, member, terms)
+    def report_for(self, client_index: int, features: Features, terms: Sums) -> SiteReport:
+        """Returns the object that scores one client on a head fitted on these features and
+        terms."""
+        site = self.sites[client_index if self._are_apart else 0]
+        images = replace(site.images, features=self.catalogue.feature_reader(features))
+        report = report_class(site.task)
+        return report(HeadSite(site.task, images, site.gate), self.catalogue, client_index, terms)
 
     def ungated(self) -> HeadSite:
-        """Returns all clients as one site, for what only a simulation can measure."""
+        """Returns all clients as one site without a gate or noise, to measure what no
+        server could."""
         settings = replace(self.task.settings, epsilon=None, is_gated=False)
         return replace(self, task=self.task.bind(self.task.outputs, settings)).sites[0]
 
     @property
     def _are_apart(self) -> bool:
-        """Clients that are no real sites share patients, and so must leave them out together."""
+        """Whether each client has a gate of its own.
+
+        The clients of an artificial partition never do. They can share a patient, whose images must
+        be left out together.
+        """
         return self.task.settings.is_gated and self.catalogue.assignment.is_natural
 
-    def _site(self, members: Sequence[int], name: str) -> HeadSite:
-        holding, gate = self.catalogue.site_images(self.features, members), None
-        if self.task.settings.is_gated:
-            assert self.ledgers is not None
-            secret = load_or_create_secret(Path(self.catalogue.data.made_with["root"]))
-            gate = Gate(holding, self.task.outputs, self.ledgers, name, secret, self.company or 1)
-        return HeadSite(self.task, holding, gate)
+    def _site(self, client_indices: Sequence[int], name: str) -> HeadSite:
+        """Returns the site that holds these clients' images, and keeps its ledgers under
+        this name."""
+        images = self.catalogue.site_images(self.features, client_indices)
+        if not self.task.settings.is_gated:
+            return HeadSite(self.task, images)
+        assert self.ledgers is not None
+        secret = load_or_create_secret(Path(self.catalogue.data.made_with["root"]))
+        gate = Gate(images, self.task.outputs, self.ledgers, name, secret, self.min_sites or 1)
+        return HeadSite(self.task, images, gate)

@@ -1,4 +1,15 @@
-"""A site's half of a head. Features never leave it, and every answer is made here."""
+"""Answers the server's queries at a site, while a head is fitted.
+
+Every answer is made here, and is a sum over the site's images. Features never leave the site.
+
+Beside its own arguments, each query carries the *terms* that the census has settled (see
+`census.py`). They say which images are in the sums:
+
+- `share` is the share of its labels that each site uses.
+- `with_val` says whether the validation labels are fitted too.
+- `KIND/whole` tells a gate which intakes are complete, and `revision` counts what all gates have
+  admitted (see `fedssl.heads.gate`).
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,32 +20,41 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.heads.alignment import alignment_shifts
-from fedssl.heads.examples import Examples, MasksAt, equal_groups
+from fedssl.heads.examples import Examples, ImageMasks, equal_group_weights
 from fedssl.heads.fitted import Head
-from fedssl.heads.gate.gate import GATE_QUESTIONS, HELD_OUT, KINDS, Gate, Step
-from fedssl.heads.gate.rules import SLOTS
-from fedssl.heads.queries import BadQuery, Split, check_arguments, splits_of
+from fedssl.heads.gate.gate import GATE_QUERIES, Gate
+from fedssl.heads.gate.rules import HELD_OUT, LEDGER_KINDS, SLOTS
+from fedssl.heads.gate.target_jitter import Step
+from fedssl.heads.queries import BadQuery, Split, check_arguments, declared_splits
 from fedssl.heads.site_images import SiteImages
 from fedssl.heads.sums import Sums, add_up
 from fedssl.heads.tallies import effective_sample_size, group_sizes
 from fedssl.heads.task import Task
 from fedssl.site.messages import nest, unnest
 
-# Every question has these under this name. The census settles them.
+# The keys of the terms start with this, among a query's arguments.
 TERMS = "terms"
-_TERMS = {"share": "", "with_val": "", "revision": ""} | {f"{kind}/whole": "S" for kind in KINDS}
-# A chunk has about so many values in its features or its targets, whichever are wider. With
-# too few rows, adding up the chunks' Gram matrices would take longer than making them.
-_CHUNK_VALUES, _FEWEST_ROWS = 2**20, 1024
+_TERM_SHAPES = {"share": "", "with_val": "", "revision": ""}
+_TERM_SHAPES |= {f"{kind}/whole": "S" for kind in LEDGER_KINDS}
+
+# A chunk has about this many values in its features or its targets, whichever are wider.
+_CHUNK_VALUES = 2**20
+# With fewer rows, adding up the chunks' Gram matrices would take longer than computing them.
+_MIN_CHUNK_ROWS = 1024
 
 
 @dataclass
 class HeadSite:
-    """Answers the questions that its task declares, one chunk of whole groups at a time.
+    """Answers the queries that its task declares, by summing over chunks of whole groups.
+
+    Only one chunk is in memory at a time, so memory does not grow with the number of images.
 
     Attributes:
-        gate: What decides which images may be in a sum, if the server is not trusted with them.
-        may_use_share: Whether the run has a limit on the labels, which the server shares out.
+        task: What is fitted. It declares the queries and computes their sums.
+        images: The site's images and labels.
+        gate: What decides which images may be in a sum, if the server is not trusted.
+        may_use_share: Whether the run has a limit on the labels. Only then may the server ask for a
+            share of them.
     """
 
     task: Task
@@ -42,150 +62,194 @@ class HeadSite:
     gate: Gate | None = None
     may_use_share: bool = False
 
-    def answer(self, name: str, given: Sums) -> Sums:
-        terms = unnest(TERMS, given)
-        given = {key: value for key, value in given.items() if not key.startswith(f"{TERMS}/")}
-        check_arguments(terms, _TERMS, {"S": SLOTS})
-        if name == "census" or (self.gate and name in GATE_QUESTIONS):
-            return self._about_images(name, given, terms)
-        splits, sizes = splits_of(self.task, name), {"C": len(self.task.outputs.names)}
-        check_arguments(given, self.task.allowed_arguments(), sizes | {"D": self.width})
-        if self.gate:
-            self.gate.release(terms)
-        answer = getattr(self.task, name)
-        sums: Sums = {}
-        for split in splits:
-            own = add_up(answer(chunk, given) for chunk in self.chunks(split, terms, given))
-            if self.gate and split in HELD_OUT:
-                for key in own.keys() & self.task.tallies_of_numbers:
-                    own[key] = self.gate.blurred(own[key], self.places(split, terms), split)
-            sums |= nest(split, own) if len(splits) > 1 else own
-        return sums
+    def answer(self, name: str, args: Sums) -> Sums:
+        """Returns the site's sums for the named query, whose `args` include the terms.
 
-    def chunks(self, split: Split, terms: Sums, given: Sums | None = None) -> Iterator[Examples]:
-        """Yields the examples of a split: at least one chunk, which may be empty.
+        Raises:
+            BadQuery: If the task does not declare the query or one of its arguments.
+        """
+        terms = unnest(TERMS, args)
+        args = {key: value for key, value in args.items() if not key.startswith(f"{TERMS}/")}
+        check_arguments(terms, _TERM_SHAPES, {"S": SLOTS})
+        if name == "census" or (self.gate and name in GATE_QUERIES):
+            return self._answer_census(name, args, terms)
+
+        splits = declared_splits(self.task, name)
+        sizes = {"C": len(self.task.outputs.names), "D": self.width}
+        check_arguments(args, self.task.allowed_arguments(), sizes)
+        if self.gate:
+            self.gate.mark_released(terms)
+        compute = getattr(self.task, name)
+        answer: Sums = {}
+        for split in splits:
+            sums = add_up(compute(chunk, args) for chunk in self.chunks(split, terms, args))
+            if self.gate and split in HELD_OUT:
+                for key in sums.keys() & self.task.tallies_of_numbers:
+                    sums[key] = self.gate.blur_totals(sums[key], self.indices(split, terms), split)
+            answer |= nest(split, sums) if len(splits) > 1 else sums
+        return answer
+
+    def chunks(self, split: Split, terms: Sums, args: Sums | None = None) -> Iterator[Examples]:
+        """Yields a split's examples in chunks of whole groups. There is always one, if only empty.
 
         Args:
-            given: The question's arguments. With a `step`, it is one of a series of like questions,
-                and gets jitter of its own, which also follows its `weight` and `bias`.
+            split: Which images to yield.
+            terms: The census's terms, without their prefix.
+            args: The query's arguments. With a `step`, the query is one of a series, and a gate
+                adds jitter for that step. With `even_shares`, the examples get alignment `shifts`.
         """
-        places, task = self.places(split, terms), self.task
-        places = places[self.images.groups[places].argsort(stable=True)]
-        rows = max(_CHUNK_VALUES // max(self.width, len(task.outputs.names)), _FEWEST_ROWS)
-        labelled = self.images.groups[self.places("train", terms)]
-        pieces = _cut_between_groups(places, self.images.groups[places], rows)
-        for own, shifts in zip(pieces, self._shifts(pieces, given or {}), strict=True):
-            features, groups = self._features(own), self.images.groups[own]
-            if split == "unlabelled":
-                truths = torch.isin(groups, labelled).double()[:, None]
-                targets = truths.new_zeros(len(own), len(task.outputs.names))
-            else:
-                truths = targets = self.encoded(self._annotations(split, own))
-            features = F.normalize(features.double())
-            images = Examples(features, targets, equal_groups(groups), groups, truths, own)
-            images = images._replace(views=self.images.views, shifts=shifts)
-            images = images._replace(patches=self.images.patches)
-            if split != "unlabelled":
-                images = images._replace(masks=self._masks(split, own))
-            if self.gate and split in HELD_OUT:
-                images = images._replace(weights=self.gate.held_out_weights(own, split))
-            elif self.gate:
-                images = self.gate.jittered(images, split, _step_of(images, given or {}), terms)
-            yield task.examples(images)
+        args, groups = args or {}, self.images.groups
+        indices = self.indices(split, terms)
+        indices = indices[groups[indices].argsort(stable=True)]
+        row_width = max(self.width, len(self.task.outputs.names))
+        rows = max(_CHUNK_VALUES // row_width, _MIN_CHUNK_ROWS)
+        pieces = _split_between_groups(indices, groups[indices], rows)
+        labelled_groups = groups[self.indices("train", terms)]
 
-    def places(self, split: Split, terms: Sums) -> Tensor:
-        """Returns the images that are in this split's sums."""
-        places = self.images.splits[split]
-        if split == "val" and terms.get("with_val"):
-            return places[:0]
+        for piece, shifts in zip(pieces, self._alignment_shifts(pieces, args), strict=True):
+            examples = self._examples(split, piece, labelled_groups)._replace(shifts=shifts)
+            if self.gate and split in HELD_OUT:
+                examples = examples._replace(weights=self.gate.held_out_weights(piece, split))
+            elif self.gate:
+                examples = self.gate.add_jitter(examples, split, _step_of(examples, args), terms)
+            yield self.task.examples(examples)
+
+    def indices(self, split: Split, terms: Sums) -> Tensor:
+        """Returns the indices of the images that are in this split's sums, under these terms."""
+        indices = self.images.splits[split]
+        if split == "val" and terms.get("with_val"):  # they count as training images then
+            return indices[:0]
         if self.gate:
             return self.gate.admitted(split, terms, self.width)
         if split == "train":
-            return self._to_fit(terms)
-        return places[:0] if split == "unlabelled" and not self._guesses else places
+            return self._labels_to_fit(terms)
+        if split == "unlabelled" and not self._uses_unlabelled:
+            return indices[:0]
+        return indices
 
-    def encoded(self, annotations: Tensor) -> Tensor:
-        """Returns findings and numbers as they are, and classes as one-hot rows."""
+    @cached_property
+    def width(self) -> int:
+        """The number of features, D. It is 0 for a task that reads patches."""
+        return self._features(self.images.splits["train"][:0]).shape[1]
+
+    @property
+    def _uses_unlabelled(self) -> bool:
+        settings = self.task.settings
+        return bool((settings.self_training or settings.spectral) and not self.task.outputs.targets)
+
+    def _examples(self, split: Split, indices: Tensor, labelled_groups: Tensor) -> Examples:
+        """Returns the examples of these images, without any jitter."""
+        features, groups = (
+            F.normalize(self._features(indices).double()),
+            self.images.groups[indices],
+        )
+        if split == "unlabelled":
+            truths = torch.isin(groups, labelled_groups).double()[:, None]
+            targets, masks = truths.new_zeros(len(indices), len(self.task.outputs.names)), None
+        else:
+            annotations = self._annotations(split, indices)
+            truths = targets = self._as_targets(annotations)
+            masks = self._masks(split, indices, annotations)
+        return Examples(
+            features,
+            targets,
+            equal_group_weights(groups),
+            groups,
+            truths,
+            indices,
+            views=self.images.views,
+            patches=self.images.patches,
+            masks=masks,
+        )
+
+    def _features(self, indices: Tensor) -> Tensor:
+        if self.task.reads == "pooled":
+            return self.images.features(indices)
+        return torch.zeros(len(indices), 0)
+
+    def _annotations(self, split: Split, indices: Tensor) -> Tensor:
+        """Returns the images' labels. Behind a gate they lack any change that is still waiting."""
+        if self.gate:
+            return self.gate.annotations(indices, split)
+        return self.images.annotations[indices]
+
+    def _as_targets(self, annotations: Tensor) -> Tensor:
+        """Returns N x C floats: findings and numbers as they are, and classes as one-hot rows."""
         if self.task.outputs.targets:
             return annotations.double()
         return (annotations[:, None] == torch.arange(len(self.task.outputs.classes))).double()
 
-    @cached_property
-    def width(self) -> int:
-        return self._features(self.images.splits["train"][:0]).shape[1]
-
-    @property
-    def _guesses(self) -> bool:
-        settings = self.task.settings
-        return bool((settings.self_training or settings.spectral) and not self.task.outputs.targets)
-
-    def _shifts(self, pieces: Sequence[Tensor], given: Sums) -> Sequence[Tensor | None]:
-        """Returns each piece's `alignment_shifts`, which depend on all of its site's images."""
-        if "even_shares" not in given:
-            return [None] * len(pieces)
-        head, places = Head(given["weight"], given["bias"]), torch.cat(list(pieces))
-        logits = torch.cat([head(self.images.features(own)) for own in pieces])
-        sites = torch.zeros_like(places) if self.images.sites is None else self.images.sites[places]
-        weights = equal_groups(self.images.groups[places])
-        shifts = alignment_shifts(logits, weights, sites, given["even_shares"])
-        return shifts.split(list(map(len, pieces)))
-
-    def _annotations(self, split: Split, places: Tensor) -> Tensor:
-        if self.gate:
-            return self.gate.annotations(places, split)
-        return self.images.annotations[places]
-
-    def _features(self, places: Tensor) -> Tensor:
-        is_pooled = self.task.reads == "pooled"
-        return self.images.features(places) if is_pooled else torch.zeros(len(places), 0)
-
-    def _masks(self, split: Split, places: Tensor) -> MasksAt | None:
-        if not (masks := self.images.masks):
+    def _masks(self, split: Split, indices: Tensor, codes: Tensor) -> ImageMasks | None:
+        mask_set = self.images.masks
+        if not mask_set:
             return None
-        codes = dict(zip(places.tolist(), self._annotations(split, places).tolist(), strict=True))
-        return MasksAt(masks.with_earlier(self.gate.masks(split)) if self.gate else masks, codes)
+        if self.gate:  # it has kept the earlier version of a mask whose correction is waiting
+            mask_set = mask_set.with_earlier(self.gate.masks(split))
+        return ImageMasks(mask_set, dict(zip(indices.tolist(), codes.tolist(), strict=True)))
 
-    def _to_fit(self, terms: Sums) -> Tensor:
-        """Returns the labelled images that the terms would have it fit on."""
-        share, places = float(terms.get("share", 1)), self.images.splits["train"]
+    def _alignment_shifts(self, pieces: Sequence[Tensor], args: Sums) -> Sequence[Tensor | None]:
+        """Returns each piece's `alignment_shifts`, which take a pass over all pieces to find."""
+        if "even_shares" not in args:
+            return [None] * len(pieces)
+        head, indices = Head(args["weight"], args["bias"]), torch.cat(list(pieces))
+        logits = torch.cat([head(self.images.features(piece)) for piece in pieces])
+        owners = self.images.sites
+        sites = torch.zeros_like(indices) if owners is None else owners[indices]
+        weights = equal_group_weights(self.images.groups[indices])
+        shifts = alignment_shifts(logits, weights, sites, args["even_shares"])
+        return shifts.split([len(piece) for piece in pieces])
+
+    def _labels_to_fit(self, terms: Sums) -> Tensor:
+        """Returns the indices of the labelled images that the terms ask for, before any gate."""
+        share, indices = float(terms.get("share", 1)), self.images.splits["train"]
         if not 0 < share <= 1 or (share < 1 and not self.may_use_share):
             raise BadQuery("the run's terms do not allow that share of the labels")
-        count = int(share * len(places) + 0.5)
-        places = places[: max(count, self.gate.fewest_of(places) if self.gate else 0)]
-        return torch.cat([places, self.images.splits["val"]]) if terms.get("with_val") else places
+        count = int(share * len(indices) + 0.5)
+        if self.gate:
+            count = max(count, self.gate.min_label_count(indices))
+        if terms.get("with_val"):
+            return torch.cat([indices[:count], self.images.splits["val"]])
+        return indices[:count]
 
-    def _about_images(self, name: str, given: Sums, terms: Sums) -> Sums:
-        """Answers the questions that come before any sum of features."""
+    def _answer_census(self, name: str, args: Sums, terms: Sums) -> Sums:
+        """Answers the census or one of the gate's queries, which come before any sum of
+        features."""
         sums: Sums = {}
         if self.gate:
-            pool = self.images.splits["unlabelled"] if self._guesses else None
-            sums = self.gate.answer(name, given, terms, self._to_fit(terms), pool, self.width)
-        if name not in ("census", "admit"):
-            return sums
+            unlabelled = self.images.splits["unlabelled"] if self._uses_unlabelled else None
+            to_fit = self._labels_to_fit(terms)
+            sums = self.gate.answer(name, args, terms, to_fit, unlabelled, self.width)
+        if name in ("census", "admit"):
+            sums |= self._sizes(terms)
+        return sums
+
+    def _sizes(self, terms: Sums) -> Sums:
+        """Returns how many images and groups each split has, and what settles the terms."""
+        counts: dict[str, float] = {}
         for split in ("train", "val", "test", "unlabelled"):
-            groups = self.images.groups[self.places(split, terms)]
-            sums |= nest(split, {"images": _count(groups), "groups": _count(groups.unique())})
+            groups = self.images.groups[self.indices(split, terms)]
+            counts |= {f"{split}/images": len(groups), f"{split}/groups": len(groups.unique())}
         val = self.images.splits["val"]
-        held_out = self.images.groups[self.gate.never_fitted(val) if self.gate else val]
-        worth = torch.tensor(effective_sample_size(group_sizes(held_out)), dtype=torch.float64)
-        return sums | {"offered": _count(self.images.splits["train"]), "val/worth": worth}
+        val_groups = self.images.groups[self.gate.never_fitted(val) if self.gate else val]
+        counts["available_labels"] = len(self.images.splits["train"])
+        counts["val/effective_size"] = effective_sample_size(group_sizes(val_groups))
+        return {name: torch.tensor(count, dtype=torch.float64) for name, count in counts.items()}
 
 
-def _step_of(images: Examples, given: Sums) -> Step | None:
-    if "step" not in given or not images.features.shape[1]:  # patches take their own jitter
+def _step_of(examples: Examples, args: Sums) -> Step | None:
+    """Returns the query's number in its series and its head's logits, if it is one of a series."""
+    reads_patches = not examples.features.shape[1]  # such a task draws each step's jitter itself
+    if "step" not in args or reads_patches:
         return None
-    if "weight" not in given:
-        return Step(int(given["step"]), torch.zeros_like(images.targets))
-    logits = F.linear(images.features, given["weight"], given.get("bias"))
-    return Step(int(given["step"]), logits if images.shifts is None else logits + images.shifts)
+    if "weight" not in args:
+        return Step(int(args["step"]), torch.zeros_like(examples.targets))
+    logits = F.linear(examples.features, args["weight"], args.get("bias"))
+    return Step(int(args["step"]), logits if examples.shifts is None else logits + examples.shifts)
 
 
-def _count(values: Tensor) -> Tensor:
-    return torch.tensor(len(values), dtype=torch.float64)
-
-
-def _cut_between_groups(places: Tensor, groups: Tensor, rows: int) -> tuple[Tensor, ...]:
-    """Cuts places that are sorted by group into pieces of about that many rows."""
-    starts = (groups[1:] != groups[:-1]).nonzero()[:, 0] + 1
-    first_after = torch.searchsorted(starts, torch.arange(0, len(places), rows)[1:]).unique()
-    return places.tensor_split(starts[first_after[first_after < len(starts)]])
+def _split_between_groups(indices: Tensor, groups: Tensor, rows: int) -> tuple[Tensor, ...]:
+    """Splits indices that are sorted by group into pieces of about `rows`, never within a group."""
+    group_starts = (groups[1:] != groups[:-1]).nonzero()[:, 0] + 1
+    ideal_cuts = torch.arange(0, len(indices), rows)[1:]
+    next_start = torch.searchsorted(group_starts, ideal_cuts).unique()
+    return indices.tensor_split(group_starts[next_start[next_start < len(group_starts)]])

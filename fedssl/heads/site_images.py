@@ -1,4 +1,8 @@
-"""Which images and labels a site has for its head."""
+"""Tells a site which images and labels it has for fitting a head.
+
+An image is known by its *index*: its position when the training, validation and test images of a
+data set are laid end to end. Simulated sites share one data set, and so one numbering.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,28 +18,34 @@ from fedssl.data.pixels import digests
 from fedssl.evaluation.features import Features, labelled_rows
 from fedssl.evaluation.patches import Patches
 
-MAX_UNLABELLED = 10_000  # of one site
+# Self-training and the spectral map use at most this many of one client's unlabelled images.
+MAX_UNLABELLED = 10_000
+# It stands in for a client index where an image belongs to no client, as in a shared test set.
 NO_SITE = -1
 _SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
 class SiteImages:
-    """An image is known by its place in `annotations` and `groups`, which other sites may share.
+    """One site's images, their labels, and ways to get their features.
+
+    The tensors cover every index of the data set. Only `splits` says which images are this site's.
 
     Attributes:
-        features: Returns those of the images at some places. They may be computed only then.
-        annotations: Each image's class, its mask's code, or its row of findings and numbers.
-        groups: A number for each image, which those of one patient share.
-        splits: The places of its labelled `train`, `val` and `test` images, of the `unlabelled`
-            ones to guess at, and of `all` its images.
-        keys: Returns a number for each of some images, which depends only on its pixels.
-        names: Where each image came from.
-        columns: The name of each column of the annotations.
-        views: Returns the N x V x D features of the `fixed_views` of the images at some places.
-        sites: The number of each image's site, if it stands for several.
-        patches: The tokens of the image at each place.
-        masks: Those that the annotations name, if the data has masks.
+        features: A function from N indices to N x D features. It may compute them only when called.
+        annotations: For each index, the image's class, its mask's code, or its row of findings and
+            numbers.
+        groups: For each index, an integer that the images of one patient, slide or scene share.
+        splits: The site's indices. `train`, `val` and `test` are its labelled images, `unlabelled`
+            are those for self-training, and `all` is every image in ascending order.
+        keys: A function from indices to 64-bit hashes of those images' pixels.
+        names: For each index, the file or row that the image came from.
+        columns: The name of each column of the annotations. All classes share one column.
+        views: A function from N indices to the N x V x D features of their `fixed_views`.
+        sites: For each index, the client that holds the image. It is needed where this object
+            stands for several clients.
+        patches: The patch tokens of the images.
+        masks: The segmentation masks that the codes in `annotations` refer to, if there are any.
     """
 
     features: Callable[[Tensor], Tensor]
@@ -53,12 +63,15 @@ class SiteImages:
 
 @dataclass
 class Catalogue:
-    """The images of a data set's three splits in one row, and which client holds each.
+    """Numbers the images of a data set, and makes the `SiteImages` of any of its clients.
 
     Attributes:
-        visible: The training labels that may be used, if --data.label_fraction hides some.
-        limit: How many of those are used, or what share.
-        is_allowed: Whether any of the images may be used.
+        data: The images and labels.
+        assignment: Which training images each client holds.
+        visible: Which training labels may be used, if --data.label_fraction hides some.
+        limit: How many of those are used, or up to 1 what share of them.
+        is_allowed: Whether the images may be used for a head at all. A real site's policy can
+            forbid that, and the site then has none.
     """
 
     data: ImageData
@@ -67,84 +80,101 @@ class Catalogue:
     limit: float | None = None
     is_allowed: bool = True
 
-    def site_images(self, features: Features, members: Sequence[int]) -> SiteImages:
-        """Returns what these clients hold together. `NO_SITE` stands for the images of none."""
-        is_held = torch.from_numpy(np.isin(self._owners, members) & self.is_allowed)
-        splits = {split: places[is_held[places]] for split, places in self._labelled.items()}
-        pools = [self._unlabelled(m) for m in members if m != NO_SITE and self.is_allowed]
-        splits["unlabelled"] = torch.cat([splits["train"][:0], *pools])
+    def site_images(self, features: Features, client_indices: Sequence[int]) -> SiteImages:
+        """Returns the images of these clients together. `NO_SITE` adds those of no client."""
+        is_held = torch.from_numpy(np.isin(self._owners, client_indices) & self.is_allowed)
+        splits = {split: indices[is_held[indices]] for split, indices in self._labelled.items()}
+        unlabelled = [
+            self._unlabelled(client_index)
+            for client_index in client_indices
+            if client_index != NO_SITE and self.is_allowed
+        ]
+        splits["unlabelled"] = torch.cat([splits["train"][:0], *unlabelled])
         splits["all"] = is_held.nonzero()[:, 0]
+        target_names = [target.name for target in self.data.targets]
         return SiteImages(
-            self.feature_reader(features),
-            self._annotations,
-            self._groups,
-            splits,
-            self._keys_at,
-            self._names,
-            [target.name for target in self.data.targets] or self.data.columns or ["label:classes"],
-            partial(self._gathered, features.of_views),
-            torch.from_numpy(self._owners),
-            Patches.of(features),
-            self.data.masks,
+            features=self.feature_reader(features),
+            annotations=self._annotations,
+            groups=self._groups,
+            splits=splits,
+            keys=self._keys_at,
+            names=self._names,
+            columns=target_names or self.data.columns or ["label:classes"],
+            views=partial(self._gather, features.of_views),
+            sites=torch.from_numpy(self._owners),
+            patches=Patches.of(features),
+            masks=self.data.masks,
         )
 
     def feature_reader(self, features: Features) -> Callable[[Tensor], Tensor]:
-        """Returns a function from places to the features of the images there."""
-        return partial(self._gathered, features.of)
+        """Returns a function from N indices to the N x D features of those images, on the CPU."""
+        return partial(self._gather, features.of)
 
     def indices(self, split: str, rows: Tensor) -> Tensor:
-        """Returns the places of these rows of a split."""
-        return rows + sum(len(getattr(self.data, s)) for s in _SPLITS[: _SPLITS.index(split)])
+        """Returns the indices of these rows of the `train`, `val` or `test` split."""
+        earlier_splits = _SPLITS[: _SPLITS.index(split)]
+        return rows + sum(len(getattr(self.data, name)) for name in earlier_splits)
 
-    def _gathered(self, of: Callable[[str, Tensor], Tensor], places: Tensor) -> Tensor:
-        """Returns what `of` gives for each place, from the split that has it."""
-        parts, order, first = [], [], 0
+    def _gather(self, read: Callable[[str, Tensor], Tensor], indices: Tensor) -> Tensor:
+        """Calls `read(split, rows)` for each split, and returns the results in the indices'
+        order."""
+        parts, positions, start = [], [], 0
         for split in _SPLITS:
-            last = first + len(getattr(self.data, split))
-            own = ((places >= first) & (places < last)).nonzero()[:, 0]
-            if len(own) or split == "train":
-                parts.append(of(split, places[own] - first).cpu())
-                order.append(own)
-            first = last
-        return torch.cat(parts)[torch.cat(order).argsort()]
+            end = start + len(getattr(self.data, split))
+            in_split = ((indices >= start) & (indices < end)).nonzero()[:, 0]
+            # One split is always read, so that even an empty result has the right width.
+            if len(in_split) or split == "train":
+                parts.append(read(split, indices[in_split] - start).cpu())
+                positions.append(in_split)
+            start = end
+        return torch.cat(parts)[torch.cat(positions).argsort()]
 
-    def _keys_at(self, places: Tensor) -> Tensor:
-        return self._keys[places]
+    def _keys_at(self, indices: Tensor) -> Tensor:
+        """Returns these images' hashes. Nothing is hashed until this is first called."""
+        return self._keys[indices]
 
-    def _unlabelled(self, member: int) -> Tensor:
-        """Returns the client's images in groups without a label, or evenly spaced ones of many."""
-        own = torch.from_numpy(self.assignment.members[member])
-        own = own[self._lacks_labels[own]]
-        return own[:: 1 + max(len(own) - 1, 0) // MAX_UNLABELLED]
+    def _unlabelled(self, client_index: int) -> Tensor:
+        """Returns a client's images in groups without a label, evenly thinned to
+        `MAX_UNLABELLED`."""
+        indices = torch.from_numpy(self.assignment.members[client_index])
+        indices = indices[self._is_in_unlabelled_group[indices]]
+        stride = 1 + max(len(indices) - 1, 0) // MAX_UNLABELLED
+        return indices[::stride]
 
     @cached_property
-    def _lacks_labels(self) -> Tensor:
+    def _is_in_unlabelled_group(self) -> Tensor:
         return ~torch.isin(self._groups, self._groups[self._labelled["train"]])
 
     @cached_property
     def _labelled(self) -> dict[str, Tensor]:
+        """The indices of each split's labelled images, over all clients."""
         rows = {split: labelled_rows(self.data, split) for split in ("val", "test")}
         rows["train"] = labelled_rows(self.data, "train", self.visible, self.limit)
-        places = {split: self.indices(split, own) for split, own in rows.items()}
+        indices = {split: self.indices(split, rows[split]) for split in rows}
         if self.data.has_good_class:  # a defect is never fitted, so it can always validate
-            is_good = self._annotations[places["train"]] == 0
-            places["val"] = torch.cat([places["val"], places["train"][~is_good]])
-            places["train"] = places["train"][is_good]
-        return places
+            is_good = self._annotations[indices["train"]] == 0
+            indices["val"] = torch.cat([indices["val"], indices["train"][~is_good]])
+            indices["train"] = indices["train"][is_good]
+        return indices
 
     @cached_property
     def _annotations(self) -> Tensor:
-        sets = (getattr(self.data, split) for split in _SPLITS)
-        found = torch.cat([own.labels if own.values is None else own.values for own in sets])
-        return found[:, 0].nan_to_num(UNLABELLED).long() if self.data.has_masks else found
+        image_sets = (getattr(self.data, split) for split in _SPLITS)
+        annotations = torch.cat([s.labels if s.values is None else s.values for s in image_sets])
+        if self.data.has_masks:  # the only column of values holds each mask's code
+            return annotations[:, 0].nan_to_num(UNLABELLED).long()
+        return annotations
 
     @cached_property
     def _groups(self) -> Tensor:
+        """Each image's group. In a split without groups, each gets a negative number of its own."""
         parts = []
         for split in _SPLITS:
             images = getattr(self.data, split)
-            alone = -1 - self.indices(split, torch.arange(len(images)))
-            parts.append(alone if images.groups is None else torch.from_numpy(images.groups).long())
+            if images.groups is None:
+                parts.append(-1 - self.indices(split, torch.arange(len(images))))
+            else:
+                parts.append(torch.from_numpy(images.groups).long())
         return torch.cat(parts)
 
     @cached_property
@@ -153,19 +183,22 @@ class Catalogue:
 
     @cached_property
     def _keys(self) -> Tensor:
-        sets = (getattr(self.data, split).pixels for split in _SPLITS)
-        found = [digests(own, 8).view(">i8") for own in sets if len(own)]
-        return torch.from_numpy(np.concatenate(found).astype(np.int64))
+        """A 64-bit hash of each image's pixels."""
+        pixel_sets = (getattr(self.data, split).pixels for split in _SPLITS)
+        hashes = [digests(pixels, 8).view(">i8") for pixels in pixel_sets if len(pixels)]
+        return torch.from_numpy(np.concatenate(hashes).astype(np.int64))
 
     @cached_property
     def _owners(self) -> np.ndarray:
+        """The client index of each image, or `NO_SITE`."""
         parts = []
         for split in _SPLITS:
             images = getattr(self.data, split)
             owners = images.sites if self.assignment.is_natural else None
             if owners is None:
                 owners = np.full(len(images), NO_SITE)
-                for member, held in enumerate(self.assignment.members if split == "train" else ()):
-                    owners[held] = member
+                if split == "train":  # a partition deals out only the training images
+                    for client_index, rows in enumerate(self.assignment.members):
+                        owners[rows] = client_index
             parts.append(owners)
         return np.concatenate(parts)

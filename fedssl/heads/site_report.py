@@ -1,4 +1,15 @@
-"""What the classifier is worth to one site. All of it is computed there."""
+"""Computes, at a site, its row of `sites.csv`: how much it gained by joining the federation.
+
+The row compares up to five *kinds* of head on the site's test images:
+
+- `untouched` is fitted on the site's labels alone, on the encoder that the run began with.
+- `alone` is the same on an encoder that the site has trained by itself.
+- `frozen` is fitted on all sites' labels, on the encoder that the run began with.
+- `federated` is the classifier that the run ships.
+- `own` is that classifier personalised for the site (see `own_head.py`).
+
+A *gain* is the difference between two kinds. `SiteRow` describes the figures that are returned.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,19 +37,23 @@ from fedssl.heads.tasks import Classes, Numbers
 from fedssl.models.classifier import save_own_head
 from fedssl.storage.site_table import ADMITTED, GAINS, SiteRow
 
-# With fewer test groups, a site is also scored on its labels.
-_FEW_TO_TEST = 10
+# A site with fewer test groups than this is also scored on its left-out training labels.
+_MIN_TEST_GROUPS = 10
+
+Figures = dict[str, list[float]]
+# For each kind of head, whether it gets each image right, or what share of its findings.
+Correctness = dict[str, np.ndarray]
 
 
 class HeadWithFeatures(NamedTuple):
-    """A head, and the features of the encoder that it is for."""
+    """A fitted head, and the features of the encoder that it was fitted on."""
 
     features: Features
     fitted: Fitted
 
 
-class _EqualImages(NamedTuple):
-    """Images to score on, by their groups. Each counts the same."""
+class _UnweightedTest(NamedTuple):
+    """Stands in for a `ClientTest` in which every image counts the same and is the site's own."""
 
     groups: Tensor
     weights: None = None
@@ -50,12 +65,14 @@ class _EqualImages(NamedTuple):
 
 @dataclass
 class SiteReport:
-    """One client's row of `sites.csv`, and its own head.
+    """Scores one client by the share of its test images that each kind of head gets right.
 
     Attributes:
-        site: The one that answers for the client, with the features of the shipped classifier.
-        member: The client's place in the catalogue.
-        terms: Those on which the shipped head was fitted.
+        site: The site that answers for this client, with the shipped classifier's features. In a
+            simulation it may hold other clients' images too.
+        catalogue: The images and labels, and which client holds each.
+        client_index: The client's number in the catalogue.
+        terms: The census's terms for the shipped head, without their prefix.
     """
 
     site: HeadSite
@@ -66,205 +83,237 @@ class SiteReport:
     def row(
         self,
         shipped: HeadWithFeatures,
-        first: Features,
+        initial: Features,
         frozen: Fitted | None,
         trained_alone: Callable[[], Features | None],
     ) -> "SiteRowResult":
         """Scores the shipped classifier against what the client would have had without it.
 
         Args:
-            first: The features of the encoder that the run began with.
-            frozen: The shared head on those, if that encoder was a trained one.
-            trained_alone: Returns the features of an encoder that the client trains by itself.
+            shipped: The classifier that the run ships.
+            initial: The features of the encoder that the run began with.
+            frozen: The shared head on those features, if that encoder was a trained one.
+            trained_alone: A function that returns the features of an encoder that the client trains
+                by itself, or None if the run does not ask for that.
         """
-        own = self._own(shipped)
+        own = self._personalise(shipped)
         heads = {"federated": shipped, "own": HeadWithFeatures(shipped.features, own)}
-        heads |= {"frozen": HeadWithFeatures(first, frozen)} if frozen else {}
-        if untouched := self._alone(first):
+        if frozen:
+            heads["frozen"] = HeadWithFeatures(initial, frozen)
+        if untouched := self._fit_alone(initial):
             heads["untouched"] = untouched
-            if features := trained_alone():
-                heads["alone"] = (
-                    untouched if features is first else self._alone(features) or untouched
-                )
-        return SiteRowResult(self, shipped, own, self._figures(heads), self._admitted(heads))
+            features = trained_alone()
+            if features is initial:  # nothing trains
+                heads["alone"] = untouched
+            elif features:
+                heads["alone"] = self._fit_alone(features) or untouched
+        figures = as_tensors(self._figures(heads))
+        return SiteRowResult(self, shipped, own, figures, self._admitted_figures(heads))
 
-    def _alone(self, features: Features) -> HeadWithFeatures | None:
-        """Returns the head that the client can fit on these features without the others."""
+    @property
+    def _settled_terms(self) -> Sums:
+        """The terms that choose the labels, without those that only a gate reads."""
+        return {name: self.terms[name] for name in ("share", "with_val") if name in self.terms}
+
+    def _client_site(self, features: Features) -> HeadSite:
+        """Returns a site with only this client's images, and no gate."""
+        images = self.catalogue.site_images(features, [self.client_index])
+        return HeadSite(self.site.task, images, may_use_share=True)
+
+    def _fit_alone(self, features: Features) -> HeadWithFeatures | None:
+        """Returns the head that the client can fit on these features without the other sites."""
         task = self.site.task
-        changes = {"steps": 0, "sensitivity": None, "epsilon": None, "is_gated": False}
-        changes["has_sites"] = False
-        task = task.bind(task.outputs, replace(task.settings, min_classes=1, **changes))  # type: ignore[arg-type]
-        site = HeadSite(
-            task, self.catalogue.site_images(features, [self.client_index]), may_use_share=True
+        settings = replace(
+            task.settings,
+            min_classes=1,
+            steps=0,
+            sensitivity=None,
+            epsilon=None,
+            is_gated=False,
+            has_sites=False,
         )
-        census = Census(settled={name: float(value) for name, value in self._settled.items()})
-        fitted = fit(task, site.answer, census, is_whole=False)
+        site = replace(self._client_site(features), task=task.bind(task.outputs, settings))
+        census = Census(settled={name: float(term) for name, term in self._settled_terms.items()})
+        fitted = fit(site.task, site.answer, census, is_whole=False)
         return HeadWithFeatures(features, fitted) if fitted else None
 
-    def _own(self, shipped: HeadWithFeatures) -> Fitted:
+    def _personalise(self, shipped: HeadWithFeatures) -> Fitted:
         """Returns the client's own head, or the shipped one if that is no worse."""
         task, (features, fitted) = self.site.task, shipped
-        if (
-            not (isinstance(task, Classes) and fitted.left_out_args)
-            or fitted.threshold_offset.any()
-        ):
+        has_fixed_sensitivity = fitted.threshold_offset.any()
+        if not (isinstance(task, Classes) and fitted.left_out_args) or has_fixed_sensitivity:
             return fitted
-        mine = HeadSite(
-            task, self.catalogue.site_images(features, [self.client_index]), may_use_share=True
-        )
-        places = mine.images.splits["all"]
+        client = self._client_site(features)
 
-        def chunks() -> Iterator[Examples]:
+        def labelled_chunks() -> Iterator[Examples]:
             for examples in self.site.chunks("train", self.terms):
-                yield examples.where(torch.isin(examples.images, places))
+                yield examples.where(torch.isin(examples.indices, client.images.splits["all"]))
 
-        parts = (mine.places(split, self._settled) for split in ("train", "unlabelled"))
+        parts = (client.indices(split, self._settled_terms) for split in ("train", "unlabelled"))
         sample = torch.cat([part[:MAX_UNLABELLED] for part in parts])
-        logits = fitted.head(mine.images.features(sample))
-        head = own_head(task, chunks, logits, fitted.head, fitted.left_out_args)
-        # It was chosen on the site's real mix of classes, so its logits need no shift.
+        logits = fitted.head(client.images.features(sample))
+        head = own_head(task, labelled_chunks, logits, fitted.head, fitted.left_out_args)
+        # It was chosen on the site's real shares of the classes, so it needs no prior shift.
         return Fitted(head) if head else fitted
 
-    def _figures(self, heads: dict[str, HeadWithFeatures]) -> Sums:
-        """Returns each kind of head's score with its effective sample size, each gain with its
-        variance, and the number of the client's labels. All of them are finite."""
-        holding = self.catalogue.site_images(heads["federated"].features, [self.client_index])
-        labels = HeadSite(self.site.task, holding, may_use_share=True).places(
-            "train", self._settled
-        )
-        figures: dict[str, list[float]] = {"labels": [len(labels)]}
-        test, right = self._test(), {}
-        for kind, scored in heads.items() if len(test.rows) and self.catalogue.is_allowed else ():
-            found, truths = (
-                t.cpu() for t in scored.features.labelled("test", torch.from_numpy(test.rows))
-            )
-            outputs = scored.fitted.head(found)
+    def _figures(self, heads: dict[str, HeadWithFeatures]) -> Figures:
+        """Returns the row's figures, all finite: the count of labels, the scores and the gains."""
+        client = self._client_site(heads["federated"].features)
+        figures: Figures = {"labels": [len(client.indices("train", self._settled_terms))]}
+        if not self.catalogue.is_allowed:
+            return figures
+        test = self._client_test()
+        correctness: Correctness = {}
+        for kind, (features, fitted) in heads.items() if len(test.rows) else ():
+            inputs, truths = features.labelled("test", torch.from_numpy(test.rows))
+            outputs, truths = fitted.head(inputs.cpu()), truths.cpu()
             if isinstance(self.site.task, Numbers) and kind != "own":
-                figures |= self._by_target(kind, outputs, truths, scored.fitted)
-            if not np.isnan(
-                each := self._rightness(outputs + scored.fitted.threshold_offset, truths)
-            ).all():
-                right[kind] = np.where(np.isnan(each), np.nanmean(each), each)
-                figures[kind] = list(test.score(right[kind]) or ())
-        figures |= _gains(test, right)
-        if self.catalogue.is_allowed and test.images.worth(test.rows, test.weights) < _FEW_TO_TEST:
-            figures |= self._with_left_out(heads, test, right)
-        return {name: torch.tensor(own, dtype=torch.float64) for name, own in figures.items()}
+                figures |= self._scores_by_target(kind, outputs, truths, fitted)
+            if (is_right := self._is_right(outputs, truths, fitted)) is not None:
+                correctness[kind] = is_right
+                figures[kind] = list(test.score(is_right) or ())
+        figures |= _gains(test, correctness)
+        if test.images.worth(test.rows, test.weights) < _MIN_TEST_GROUPS:
+            figures |= self._figures_with_left_out(heads, test, correctness)
+        return figures
 
-    def _with_left_out(
-        self, heads: dict[str, HeadWithFeatures], test: ClientTest, right: dict[str, np.ndarray]
-    ) -> dict[str, list[float]]:
-        """Returns the shared head's score on the few test images and the site's left-out labels.
+    def _figures_with_left_out(
+        self, heads: dict[str, HeadWithFeatures], test: ClientTest, correctness: Correctness
+    ) -> Figures:
+        """Scores the shipped head on the site's few test images and its left-out labels together.
 
-        The gains stay on the test images. A site's own few labels make a head that suffers far
-        more from leaving one out than the shared head does, so joining would always seem to pay.
+        The gains stay on the test images. A head on the site's few labels suffers far more from
+        leaving one out than the shared head does, so joining would always seem to pay.
         """
         features, fitted = heads["federated"]
-        holding = self.catalogue.site_images(features, [self.client_index])
+        images = self._client_site(features).images
         left_out = left_out_predictions([self.site], self.terms, fitted.left_out_args)
-        if (
-            not left_out
-            or not (is_own := torch.isin(left_out.indices, holding.splits["all"])).any()
-        ):
+        if not left_out:
             return {}
-        rows = test.rows[: 0 if test.is_shared else None]
-        tested = self.catalogue.indices("test", torch.from_numpy(rows))
-        both = _EqualImages(holding.groups[torch.cat([tested, left_out.indices[is_own]])])
-        is_right = (left_out.predicted_classes(fitted.threshold_offset) == left_out.labels)[
-            is_own
-        ].numpy()
-        score = both.score(np.concatenate([right.get("federated", rows)[: len(rows)], is_right]))
-        same = (
-            k for k, own in heads.items() if torch.equal(own.fitted.head.bias, fitted.head.bias)
-        )
-        figures = {kind: list(score) for kind in same if kind not in ("untouched", "alone")}
-        return figures | {"scored": [len(rows), len(is_right)]}
+        is_clients = torch.isin(left_out.indices, images.splits["all"])
+        if not is_clients.any():
+            return {}
 
-    def _admitted(self, heads: dict[str, HeadWithFeatures]) -> dict[str, list[float]]:
-        """Returns the scores and gains on the test labels that the gate has let in, if it has one.
+        test_rows = test.rows[:0] if test.is_shared else test.rows
+        test_indices = self.catalogue.indices("test", torch.from_numpy(test_rows))
+        right_on_test = correctness["federated"] if len(test_rows) else np.zeros(0)
+        predictions = left_out.predicted_classes(fitted.threshold_offset)
+        right_left_out = (predictions == left_out.labels)[is_clients].numpy()
+        groups = images.groups[torch.cat([test_indices, left_out.indices[is_clients]])]
+        score = _UnweightedTest(groups).score(np.concatenate([right_on_test, right_left_out]))
 
-        A site that keeps its row to itself still adds these to a masked sum.
+        figures: Figures = {
+            kind: list(score)
+            for kind in ("federated", "own", "frozen")
+            if kind in heads and torch.equal(heads[kind].fitted.head.bias, fitted.head.bias)
+        }
+        return figures | {"scored": [len(test_rows), len(right_left_out)]}
+
+    def _admitted_figures(self, heads: dict[str, HeadWithFeatures]) -> Figures:
+        """Returns the scores and gains on the test labels that the gate has admitted, if it has
+        one.
+
+        A site that keeps its row to itself still adds these to a secure sum over all sites.
         """
         if not (gate := self.site.gate):
             return {}
-        places = gate.admitted("test", self.terms, self.site.width)
-        test, truths = _EqualImages(gate.images.groups[places]), gate.annotations(places, "test")
-        figures: dict[str, list[float]] = {"images": [len(places)]}
-        right = {}
-        for kind, (features, fitted) in heads.items() if len(places) else ():
-            outputs = fitted.head(self.catalogue.feature_reader(features)(places))
-            if not np.isnan(
-                each := self._rightness(outputs + fitted.threshold_offset, truths)
-            ).all():
-                right[kind] = np.where(np.isnan(each), np.nanmean(each), each)
-                figures[kind] = list(test.score(right[kind]))
-        return {ADMITTED + name: own for name, own in (figures | _gains(test, right)).items()}
+        indices = gate.admitted("test", self.terms, self.site.width)
+        test, truths = (
+            _UnweightedTest(gate.images.groups[indices]),
+            gate.annotations(indices, "test"),
+        )
+        figures: Figures = {"images": [len(indices)]}
+        correctness: Correctness = {}
+        for kind, (features, fitted) in heads.items() if len(indices) else ():
+            outputs = fitted.head(self.catalogue.feature_reader(features)(indices))
+            if (is_right := self._is_right(outputs, truths, fitted)) is not None:
+                correctness[kind] = is_right
+                figures[kind] = list(test.score(is_right))
+        figures |= _gains(test, correctness)
+        return {ADMITTED + name: values for name, values in figures.items()}
 
-    @property
-    def _settled(self) -> Sums:
-        return {name: self.terms[name] for name in ("share", "with_val") if name in self.terms}
-
-    def _test(self) -> ClientTest:
+    def _client_test(self) -> ClientTest:
+        """Returns the client's test images, less any whose group an earlier run has fitted on."""
         test = ClientTest.of(self.client_index, self.catalogue.data, self.catalogue.assignment)
         if not self.site.gate:
             return test
-        places = self.catalogue.indices("test", torch.from_numpy(test.rows))
-        is_fair = torch.isin(places, self.site.gate.never_fitted(places)).numpy()
-        return test._replace(rows=test.rows[is_fair], weights=test.weights[is_fair])
+        indices = self.catalogue.indices("test", torch.from_numpy(test.rows))
+        is_unseen = torch.isin(indices, self.site.gate.never_fitted(indices)).numpy()
+        return test._replace(rows=test.rows[is_unseen], weights=test.weights[is_unseen])
 
-    def _rightness(self, decisive: Tensor, truths: Tensor) -> np.ndarray:
-        """Returns whether each image is right, or what share of its findings is."""
-        if not (numbers := self.site.task.outputs.numbers):
-            return (decisive.argmax(dim=1) == truths).double().numpy()
-        is_right = ((decisive > 0) == truths).double()
-        is_left_out = truths.isnan() | torch.tensor(numbers)
-        return is_right.masked_fill(is_left_out, torch.nan).nanmean(1).numpy()
+    def _is_right(self, outputs: Tensor, truths: Tensor, fitted: Fitted) -> np.ndarray | None:
+        """Returns 1 or 0 for each image's class, or the share of its findings that are right.
 
-    def _by_target(
+        An image without an assessed finding gets the mean of the others. If none has one, as when
+        all targets are numbers, it returns None.
+        """
+        margins = outputs + fitted.threshold_offset
+        if not self.site.task.outputs.targets:
+            return (margins.argmax(dim=1) == truths).double().numpy()
+        is_ignored = truths.isnan() | torch.tensor(self.site.task.outputs.numbers)
+        is_right = ((margins > 0) == truths).double().masked_fill(is_ignored, torch.nan)
+        shares = is_right.nanmean(1).numpy()
+        if np.isnan(shares).all():
+            return None
+        return np.where(np.isnan(shares), np.nanmean(shares), shares)
+
+    def _scores_by_target(
         self, kind: str, outputs: Tensor, truths: Tensor, fitted: Fitted
-    ) -> dict[str, list[float]]:
-        """A finding that the site never has, or always has, has no AUROC and so no figure."""
+    ) -> Figures:
+        """Returns each finding's AUROC and each number's mean error.
+
+        A finding that the site never has, or always has, has no AUROC and is left out.
+        """
         task = self.site.task
-        columns = task.scores(
-            task.tally(outputs, truths.double(), fitted.decision_tensors), fitted
-        ).columns
+        tally = task.tally(outputs, truths.double(), fitted.decision_tensors)
+        columns = task.scores(tally, fitted).columns
         scores = [
-            columns["mean_error" if is_number else "auroc"][place]
-            for place, is_number in enumerate(task.outputs.numbers)
+            columns["mean_error" if is_number else "auroc"][target]
+            for target, is_number in enumerate(task.outputs.numbers)
         ]
-        places = [place for place, score in enumerate(scores) if math.isfinite(score)]
-        return {f"{kind}/targets": [*places], f"{kind}/scores": [scores[k] for k in places]}
+        scored = [target for target, score in enumerate(scores) if math.isfinite(score)]
+        return {f"{kind}/targets": [*scored], f"{kind}/scores": [scores[k] for k in scored]}
 
 
 class SiteRowResult(NamedTuple):
-    """What a site ends with.
+    """What a site has after `SiteReport.row`.
 
     Attributes:
+        report: The object that computed it.
+        shipped: The classifier that the run ships.
         own: The site's own head, or the shipped one if that is no worse.
-        figures: Those of its row, which it sends only if it agrees.
-        admitted: Those for the masked sum over all sites, if it has a gate.
+        figures: The figures of its row, which a real site sends only if its policy allows that.
+        admitted: The figures for the secure sum over all sites, if the site has a gate.
     """
 
     report: SiteReport
     shipped: HeadWithFeatures
     own: Fitted
     figures: Sums
-    admitted: dict[str, list[float]]
+    admitted: Figures
 
     def save(self, folder: Path, name: str) -> SiteRow:
-        """Writes the site's own head under this name, and returns its row."""
+        """Writes the site's own head into the folder under the site's name, and returns its row."""
         save_own_head(self.own.decision_tensors, self.shipped.fitted.head.bias, folder, name)
         images = len(self.report.catalogue.assignment.members[self.report.client_index])
-        figures = {key: own.tolist() for key, own in self.figures.items()}
+        figures = {key: values.tolist() for key, values in self.figures.items()}
         return SiteRow(name, images, figures | self.admitted)
 
 
-def _gains(test: ClientTest | _EqualImages, right: dict[str, np.ndarray]) -> dict[str, list[float]]:
-    gains: dict[str, list[float]] = {}
-    for gain, (better, *others) in GAINS.items():
-        if better in right and (other := next((k for k in others if k in right), None)):
-            mean, images = test.score(differences := right[better] - right[other]) or (0, 1)
-            squares = np.average((differences - mean) ** 2, weights=test.weights)
-            # As if one more image had differed, or a few that all agree would look certain.
-            gains[gain] = [mean, (squares + 1 / images) / images, test.is_shared]
+def as_tensors(figures: Figures) -> Sums:
+    return {name: torch.tensor(values, dtype=torch.float64) for name, values in figures.items()}
+
+
+def _gains(test: ClientTest | _UnweightedTest, correctness: Correctness) -> Figures:
+    """Returns each gain's mean, its variance, and whether other sites have the same test images."""
+    gains: Figures = {}
+    for gain, (kind, *baselines) in GAINS.items():
+        baseline = next((name for name in baselines if name in correctness), None)
+        if kind not in correctness or not baseline:
+            continue
+        differences = correctness[kind] - correctness[baseline]
+        mean, sample_size = test.score(differences) or (0, 1)
+        variance = np.average((differences - mean) ** 2, weights=test.weights)
+        # It counts as if one more image had differed, or a few that all agree would look certain.
+        gains[gain] = [mean, (variance + 1 / sample_size) / sample_size, test.is_shared]
     return gains

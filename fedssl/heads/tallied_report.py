@@ -1,11 +1,14 @@
-"""A site's row for a task whose score is no share of right answers, from that task's own tallies.
+"""Computes a site's row of `sites.csv` for a task whose score is not a share of right images.
 
-Intervals come from the jackknife: the score is taken again without each part of the test groups.
+Masks are scored by IoU, and defects by AUROC. Such scores come from the task's own tallies, and
+their variances from the jackknife: the score is computed again without each fold of the test
+groups. `site_report.py` explains the kinds of head that a row compares.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,124 +18,142 @@ from fedssl.evaluation.features import Features
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.gate.gate import Gate
 from fedssl.heads.site import HeadSite
-from fedssl.heads.site_report import HeadWithFeatures, SiteReport, SiteRowResult
+from fedssl.heads.site_report import (
+    Figures,
+    HeadWithFeatures,
+    SiteReport,
+    SiteRowResult,
+    as_tensors,
+)
 from fedssl.heads.sums import Sums, add_up
 from fedssl.heads.task import Task
 from fedssl.storage.site_table import ADMITTED, GAINS
 
-_MOST_PARTS = 30
+_MAX_FOLDS = 30
+# No score between 0 and 1 has a larger variance.
+_LARGEST_VARIANCE = 0.25
 
-Figures = dict[str, list[float]]
+
+class _HeadAtSite(NamedTuple):
+    """A head, and a site that has the features of the head's encoder."""
+
+    site: HeadSite
+    fitted: Fitted
+
+    def is_same_as(self, other: "_HeadAtSite") -> bool:
+        has_same_weight = torch.equal(self.fitted.head.weight, other.fitted.head.weight)
+        return self.site is other.site and has_same_weight
 
 
 class TalliedReport(SiteReport):
-    """The report of a task with a `headline`. A site is scored on its own test images only."""
+    """Scores one client by its task's `headline`, on the client's own test images only."""
 
     def row(
         self,
         shipped: HeadWithFeatures,
-        first: Features,
+        initial: Features,
         frozen: Fitted | None,
         trained_alone: Callable[[], Features | None],
     ) -> SiteRowResult:
-        alone, gate = cache(self._alone), self.site.gate
-        holding = cache(lambda features: self.catalogue.site_images(features, [self.client_index]))
-        own = HeadSite(self.site.task, holding(first), may_use_share=True)
-        labelled = own.places("train", self._settled)
+        # Several kinds of head often share an encoder, and fitting on patches is slow.
+        fit_alone, client_site = cache(self._fit_alone), cache(self._client_site)
+        client, task = client_site(initial), self.site.task
+        labelled = client.indices("train", self._settled_terms)
+        test = client.images.splits["test"]
+
         heads = {"federated": shipped, "own": shipped}
-        if (fewest := own.task.groups_for_own_head) and (fitted := alone(shipped.features)):
-            has_enough = len(own.images.groups[labelled].unique()) >= fewest
-            heads["own"] = HeadWithFeatures(*fitted[:2]) if has_enough else shipped
-        heads |= {"frozen": HeadWithFeatures(first, frozen)} if frozen else {}
-        if len(own.images.splits["test"]) and (untouched := alone(first)):
-            heads["untouched"] = HeadWithFeatures(*untouched[:2])
+        labelled_groups = len(client.images.groups[labelled].unique())
+        if task.groups_for_own_head and labelled_groups >= task.groups_for_own_head:
+            heads["own"] = fit_alone(shipped.features) or shipped
+        if frozen:
+            heads["frozen"] = HeadWithFeatures(initial, frozen)
+        if len(test) and (untouched := fit_alone(initial)):
+            heads["untouched"] = untouched
             if features := trained_alone():
-                heads["alone"] = HeadWithFeatures(*(alone(features) or untouched)[:2])
+                heads["alone"] = fit_alone(features) or untouched
 
-        def figures_on(places: Tensor, gate: Gate | None) -> Figures:
-            site = cache(lambda features: HeadSite(own.task, holding(features), gate))
-            sites = {kind: (site(each.features), each.fitted) for kind, each in heads.items()}
-            return _figures(sites, self.terms, places)
+        def figures_on(indices: Tensor, gate: Gate | None) -> Figures:
+            site_for = cache(lambda features: HeadSite(task, client_site(features).images, gate))
+            at_sites = {k: _HeadAtSite(site_for(h.features), h.fitted) for k, h in heads.items()}
+            return _figures(at_sites, self.terms, indices)
 
-        test, admitted = own.images.splits["test"], {}
-        if gate:
-            test, places = gate.never_fitted(test), gate.admitted("test", self.terms, 0)
-            found: Figures = {**figures_on(places, gate), "images": [len(places)]}
-            admitted = {ADMITTED + name: each for name, each in found.items()}
-        figures = figures_on(test, None) | {"labels": [len(labelled)], "scored": [len(test), 0]}
-        tensors = {name: torch.tensor(each, dtype=torch.float64) for name, each in figures.items()}
-        return SiteRowResult(self, shipped, heads["own"].fitted, tensors, admitted)
+        admitted: Figures = {}
+        if gate := self.site.gate:
+            test, indices = gate.never_fitted(test), gate.admitted("test", self.terms, 0)
+            admitted = {ADMITTED + name: v for name, v in figures_on(indices, gate).items()}
+            admitted[ADMITTED + "images"] = [len(indices)]
+        figures = figures_on(test, None)
+        figures |= {"labels": [len(labelled)], "scored": [len(test), 0]}
+        return SiteRowResult(self, shipped, heads["own"].fitted, as_tensors(figures), admitted)
 
 
 def report_class(task: Task) -> type[SiteReport]:
+    """Returns the class that scores a client on this task."""
     return TalliedReport if task.headline else SiteReport
 
 
-def _figures(heads: Mapping[str, tuple[HeadSite, Fitted]], terms: Sums, places: Tensor) -> Figures:
-    """Returns the figures of a `SiteRow` on the test images at these places.
+def _figures(heads: Mapping[str, _HeadAtSite], terms: Sums, indices: Tensor) -> Figures:
+    """Returns the figures of a `SiteRow` for each kind of head, on the test images of these
+    indices."""
+    if not len(indices):
+        return {}
+    shipped = heads["federated"].fitted
+    tables: dict[str, np.ndarray] = {}
+    for kind, head in heads.items():
+        same = next((other for other in tables if heads[other].is_same_as(head)), None)
+        tables[kind] = tables[same] if same else _jackknife(head, shipped, terms, indices)
 
-    Args:
-        heads: Each kind of head, with a site that has the features of its encoder.
-    """
-    found: dict[str, np.ndarray] = {}
-    shared = heads["federated"][1]  # what a score leaves out must be the same for all heads
-    for kind, (site, fitted) in heads.items() if len(places) else ():
-        same = (k for k in found if _are_same(heads[k], (site, fitted)))
-        known = next(same, None)
-        found[kind] = found[known] if known else _jackknifed(site, fitted, shared, terms, places)
     figures: Figures = {}
-    for kind, scores in found.items():
-        variances = _variances(scores[1:])
-        if math.isfinite(score := scores[0, 0]):
-            # The table draws Wilson's interval, so it gets the count that has this variance.
-            count = score * (1 - score) / variances[0] if variances[0] > 0 else len(scores) - 1
-            figures[kind] = [score, max(count, 1)]
-        scored = np.flatnonzero(np.isfinite(scores[0, 1:]))
-        figures[f"{kind}/targets"] = scored.astype(float).tolist()
-        figures[f"{kind}/scores"] = scores[0, 1 + scored].tolist()
-        figures[f"{kind}/variances"] = variances[1 + scored].tolist()
-    for gain, (better, *others) in GAINS.items():
-        if better in figures and (other := next((k for k in others if k in figures), None)):
-            differences = (found[better] - found[other])[:, :1]
-            figures[gain] = [differences[0, 0], _variances(differences[1:])[0], False]
+    for kind, table in tables.items():
+        scores, variances = table[0], _jackknife_variances(table[1:])
+        if math.isfinite(headline := scores[0]):
+            # sites.csv draws Wilson's interval, so it gets the sample size with this variance.
+            folds = len(table) - 1
+            size = headline * (1 - headline) / variances[0] if variances[0] > 0 else folds
+            figures[kind] = [headline, max(size, 1)]
+        scored_outputs = np.flatnonzero(np.isfinite(scores[1:]))
+        figures[f"{kind}/targets"] = scored_outputs.astype(float).tolist()
+        figures[f"{kind}/scores"] = scores[1 + scored_outputs].tolist()
+        figures[f"{kind}/variances"] = variances[1 + scored_outputs].tolist()
+    for gain, (kind, *baselines) in GAINS.items():
+        baseline = next((name for name in baselines if name in figures), None)
+        if kind in figures and baseline:
+            differences = (tables[kind] - tables[baseline])[:, :1]
+            figures[gain] = [differences[0, 0], _jackknife_variances(differences[1:])[0], False]
     return figures
 
 
-def _are_same(first: tuple[HeadSite, Fitted], second: tuple[HeadSite, Fitted]) -> bool:
-    has_same_features = first[0] is second[0]
-    return has_same_features and torch.equal(first[1].head.weight, second[1].head.weight)
+def _jackknife(head: _HeadAtSite, shipped: Fitted, terms: Sums, indices: Tensor) -> np.ndarray:
+    """Returns a (1 + folds) x (1 + outputs) table of the head's scores on these test images.
 
-
-def _jackknifed(
-    site: HeadSite, fitted: Fitted, shared: Fitted, terms: Sums, places: Tensor
-) -> np.ndarray:
-    """Returns a row on all images and one without each part: the headline, then each output's."""
-    task, groups = site.task, site.images.groups[places].unique()
+    The first row is on all images, and each other row lacks one fold of the groups. The first
+    column is the headline, and the others are each output's score. All heads are scored as the
+    `shipped` one is, so that they agree on what to leave out, such as the background.
+    """
+    site, fitted = head
+    task, groups = site.task, site.images.groups[indices].unique()
     chunks = list(site.chunks("test", terms))
 
-    def tallies(own: Tensor) -> Iterator[Sums]:
+    def tallies(fold_groups: Tensor) -> Iterator[Sums]:
         for chunk in chunks:
-            part = chunk.where(torch.isin(chunk.images, places))
-            part = part.where(torch.isin(part.groups, own))
-            yield task.held_out_tallies(part, fitted.decision_tensors)
+            is_in_fold = torch.isin(chunk.indices, indices) & torch.isin(chunk.groups, fold_groups)
+            yield task.held_out_tallies(chunk.where(is_in_fold), fitted.decision_tensors)
 
-    count = min(len(groups), _MOST_PARTS)
-    parts = [add_up(tallies(groups[first::count])) for first in range(count)]
-    total, rows = add_up(parts), []
-    for part in [{}, *parts]:
-        scores = task.scores({k: t - part.get(k, 0) for k, t in total.items()}, shared)
-        name = task.headline or ""
-        rows.append(
-            [
-                scores.overall.get(name, math.nan),
-                *scores.columns.get(task.column_for_sites or name, ()),
-            ]
-        )
+    fold_count = min(len(groups), _MAX_FOLDS)
+    folds = [add_up(tallies(groups[start::fold_count])) for start in range(fold_count)]
+    total, headline, rows = add_up(folds), task.headline or "", []
+    for left_out in [{}, *folds]:
+        scores = task.scores({key: t - left_out.get(key, 0) for key, t in total.items()}, shipped)
+        by_output = scores.columns.get(task.column_for_sites or headline, ())
+        rows.append([scores.overall.get(headline, math.nan), *by_output])
     return np.array(rows)
 
 
-def _variances(scores: np.ndarray) -> np.ndarray:
-    """Where under two parts give a score, nothing is known, and the variance is the largest."""
-    known = np.ma.masked_invalid(scores)
-    counts = known.count(axis=0)
-    return np.where(counts > 1, (known.var(axis=0) * (counts - 1)).filled(0), 0.25)
+def _jackknife_variances(scores: np.ndarray) -> np.ndarray:
+    """Returns the variance of each column's score, from its values without each fold.
+
+    A column with fewer than two finite values gets the largest variance that a score can have.
+    """
+    finite = np.ma.masked_invalid(scores)
+    counts = finite.count(axis=0)
+    return np.where(counts > 1, (finite.var(axis=0) * (counts - 1)).filled(0), _LARGEST_VARIANCE)

@@ -1,4 +1,4 @@
-"""The base of all that can be learned from the sites' sums."""
+"""The base class of tasks. A task says how one kind of head is fitted from the sites' sums."""
 
 import copy
 from collections.abc import Mapping
@@ -12,60 +12,106 @@ from fedssl.heads.examples import Examples
 from fedssl.heads.familiarity import left_out_distances
 from fedssl.heads.fitted import Fitted
 from fedssl.heads.queries import query
-from fedssl.heads.ridge import moments_of
+from fedssl.heads.ridge import regression_sums
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.sums import Ask, Sums
 from fedssl.heads.tallies import group_sizes
 from fedssl.models import Encoder
-from fedssl.models.classifier import Classifier
+from fedssl.models.classifier import THRESHOLD_OFFSET, Classifier
 from fedssl.options.declaring import Configurable
 from fedssl.storage.scores import Scores
 
+# The arguments that every task allows: a head, and the Gaussian of the test for unfamiliar images.
 _COMMON_ARGUMENTS = {
-    **{"weight": "CD", "bias": "C", "lean": "C", "shift": "C", "step": ""},
-    **{"centre": "D", "directions": "DR", "variances": "R", "other_variance": "", "mass": ""},
+    "weight": "CD",
+    "bias": "C",
+    THRESHOLD_OFFSET: "C",
+    "shift": "C",
+    "step": "",
+    "centre": "D",
+    "directions": "DR",
+    "variances": "R",
+    "other_variance": "",
+    "mass": "",
 }
 
 
 class Task(Configurable):
-    """Both halves of one kind of head. A subclass overrides `fit`, `tally` and `scores`.
+    """Fits and scores one kind of head, from sums over the features at each site.
 
-    Its methods that are marked with `question` run at the sites, on one chunk of examples at a
-    time, and the server gets their sum over all chunks and sites.
+    A subclass overrides `fit` and `scores`, which run at the server, and `tally`, which runs at the
+    sites. Its methods that are marked with `query` also run at the sites, on one chunk of
+    `Examples` at a time. The server gets only their sum over all chunks and sites.
+
+    Choose a task with `--task my_module.MyTask`. Its typed arguments become flags such as
+    `--task.scale`. In shapes, N counts images, D features and C outputs.
 
     Attributes:
-        outputs: What is predicted.
-        settings: What the user chose.
+        outputs: What is predicted. `bind` sets it.
+        settings: The user's choices for the head. `bind` sets them.
+        arguments: The tensors that its queries may be sent, beside those of its base classes. Each
+            has a shape with a letter for each axis, as in `{"means": "CD"}`. Letters other than C
+            and D allow any length.
+        ungated_arguments: More such tensors, with which a server could choose who is in a sum. A
+            site that has a gate refuses them.
+        reads: `pooled` for one row of features for each image, or `patches` for the tokens of its
+            patches.
+        data_options: The options of `ImageData` that it needs, which apply where the user has set
+            none.
+        may_fit_val: Whether validation labels may be fitted when they are too few to validate on.
+        headline: The name of the overall score by which `sites.csv` compares heads. By default it
+            takes the share of images that are right.
+        column_for_sites: The column of its scores that `sites.csv` gives for each output; by
+            default the one named as the headline.
+        groups_for_own_head: With a headline, a site that has this many labelled groups keeps the
+            head that it fits alone as its own.
+        tallies_of_numbers: The keys of tallies that sum values or errors for each output. A gate
+            adds noise to those of held-out images, or one more patient would show in the
+            difference.
+
+    Example:
+        >>> import fedssl
+        >>> class NearestMean(fedssl.Task):
+        ...     @fedssl.query()
+        ...     def class_sums(self, examples, args):
+        ...         weighted = examples.targets * examples.weights[:, None]
+        ...         return {"sums": weighted.T @ examples.features, "masses": weighted.sum(0)}
+        ...
+        ...     def fit(self, ask):
+        ...         sums = ask("class_sums", {})
+        ...         means = sums["sums"] / sums["masses"].clamp(min=1)[:, None]
+        ...         return fedssl.Fitted(fedssl.Head(means, -means.square().sum(1) / 2))
+        ...
+        ...     def tally(self, outputs, truths, args):
+        ...         return {"right": (outputs.argmax(1) == truths.argmax(1)).double().sum()}
+        ...
+        ...     def scores(self, sums, fitted):
+        ...         accuracy = float(sums["right"] / sums["images"])
+        ...         return fedssl.Scores(self.outputs.names, {}, {"accuracy": accuracy})
+        >>> classifier = fedssl.callbacks.FederatedClassifier(task=NearestMean())
     """
 
     flag_prefix = "task."
 
-    # Which of the encoder's features it takes: one row for each image, or its patches' tokens.
-    reads: ClassVar[Literal["pooled", "patches"]] = "pooled"
-    # The options of `ImageData` that it needs, for those that the user leaves open.
-    data_options: ClassVar[Mapping[str, object]] = {}
-    # Whether validation labels that are too few to choose by may be fitted.
-    may_fit_val: ClassVar[bool] = True
-    # From so many labelled groups on, a site's own head is the one that it fits alone.
-    groups_for_own_head: ClassVar[int | None] = None
-    # The overall score by which sites compare heads, if that is not the share of right images.
-    headline: str | None = None
-    # The column of its scores that a site's row then has for each output; by default the headline.
-    column_for_sites: ClassVar[str | None] = None
-    # The shape of each tensor that its questions may be given, beside those of its parents. C is
-    # the number of outputs and D that of features, as in {"means": "CD"}.
     arguments: ClassVar[Mapping[str, str]] = {}
-    # Those with which a server could choose who is in a sum. A gate refuses them.
     ungated_arguments: ClassVar[Mapping[str, str]] = {}
-    # The tallies that add up a number's values or errors, for each column. A gate blurs those of
-    # the held-out images, or one more patient among them would show in the difference.
+    reads: ClassVar[Literal["pooled", "patches"]] = "pooled"
+    data_options: ClassVar[Mapping[str, object]] = {}
+    may_fit_val: ClassVar[bool] = True
+    headline: str | None = None
+    column_for_sites: ClassVar[str | None] = None
+    groups_for_own_head: ClassVar[int | None] = None
     tallies_of_numbers: ClassVar[tuple[str, ...]] = ()
 
     outputs: Outputs
     settings: Settings
 
     def bind(self, outputs: Outputs, settings: Settings) -> "Task":
-        """Returns a copy for these outputs and settings, or refuses them."""
+        """Returns a copy that is ready to fit these outputs with these settings.
+
+        Raises:
+            UsageError: If the task cannot predict these outputs.
+        """
         task = copy.copy(self)
         task.outputs, task.settings = outputs, settings
         if outputs.has_masks and self.reads == "pooled":
@@ -77,67 +123,92 @@ class Task(Configurable):
         return task
 
     def check(self) -> None:
-        """Raises a `UsageError`, before any training, if it cannot predict these outputs."""
+        """Raises a `UsageError` if the task cannot predict `self.outputs`. It runs before
+        training."""
 
     def allowed_arguments(self) -> dict[str, str]:
+        """Returns the shape of each tensor that a site accepts, over this class and its bases."""
         allowed = dict(_COMMON_ARGUMENTS)
         for cls in reversed(type(self).__mro__):
             allowed |= vars(cls).get("arguments", {})
-            allowed |= {} if self.settings.is_gated else vars(cls).get("ungated_arguments", {})
+            if not self.settings.is_gated:
+                allowed |= vars(cls).get("ungated_arguments", {})
         return allowed
 
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
-        """Returns the head, or None if the labels make none.
+        """Returns the fitted head, or None if the labels are too few to give one.
 
-        `ask("sizes", {})` tells how many images and groups there are, as in `train/groups`.
+        Args:
+            ask: `ask(name, args)` runs the query of that name at every site, and returns the sum of
+                the answers. `ask("sizes", {})` gives the numbers of images and groups in each
+                split, as in `train/groups`.
         """
         raise NotImplementedError(f"{type(self).__name__} must override fit")
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
-        """Returns the figures for a sum of tallies. Each of `overall` becomes a metric."""
+        """Returns the scores of one split. Each of their `overall` figures becomes a metric.
+
+        Args:
+            sums: The sum of the sites' `tally`, with the number of `images` added.
+            fitted: The head that was scored.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override scores")
 
     def module(self, encoder: Encoder, fitted: Fitted) -> Classifier:
-        """Returns the model that is stored, and that `predict` and `export` use."""
+        """Returns the encoder and the head as the model that is stored for `predict` and
+        `export`."""
         tensors = fitted.extras | fitted.decision_tensors
         return Classifier(encoder, tensors, self.outputs.names, self.outputs.numbers)
 
     # At a site.
 
     def examples(self, images: Examples) -> Examples:
-        """Returns what its questions get for a chunk of images; by default those images."""
+        """Returns what the queries receive for a chunk of images; by default that chunk itself."""
         return images
 
-    def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
-        """Returns the sums from which `scores` are read. `given` has the head's `deciding`."""
+    def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
+        """Returns counts that can be added up over sites, and from which `scores` are computed.
+
+        Args:
+            outputs: The head's N x C outputs for some labelled images.
+            truths: Their N x C labels. Classes are one-hot, and a cell that nobody assessed is NaN.
+            args: They include the head's `Fitted.decision_tensors`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override tally")
 
-    def regressed(self, examples: Examples, given: Sums) -> Examples:
-        """Returns the examples with the rows, targets and weights that `moments` sums over."""
+    def regression_examples(self, examples: Examples, args: Sums) -> Examples:
+        """Returns the rows, targets and weights that `moments` sums over; by default all as they
+        are."""
         return examples
 
-    def tallied(self, outputs: Tensor, examples: Examples, given: Sums) -> Sums:
-        """Returns the `tally` of the rows that have a label, and the sizes of their groups."""
+    def tally_examples(self, outputs: Tensor, examples: Examples, args: Sums) -> Sums:
+        """Returns the `tally` of the examples that have a label, with the sizes of their groups."""
         truths = examples.truths
-        has_label = (~truths.isnan() if self.outputs.targets else truths > 0).any(dim=1)
+        is_label = ~truths.isnan() if self.outputs.targets else truths > 0
+        has_label = is_label.any(dim=1)
         sizes = group_sizes(examples.groups[has_label])
-        return self.tally(outputs[has_label], truths[has_label], given) | sizes
+        return self.tally(outputs[has_label], truths[has_label], args) | sizes
 
     @query()
-    def moments(self, examples: Examples, given: Sums) -> Sums:
-        return moments_of(self.regressed(examples, given))
+    def moments(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the `regression_sums` of the labelled images, from which a `Ridge` is fitted."""
+        return regression_sums(self.regression_examples(examples, args))
 
     @query("val", "test")
-    def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
-        outputs = F.linear(examples.features, given["weight"], given["bias"])
-        return self.tallied(outputs, examples, given)
+    def held_out_tallies(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the tally of the given head on validation or test images."""
+        outputs = F.linear(examples.features, args["weight"], args["bias"])
+        return self.tally_examples(outputs, examples, args)
 
     @query()
-    def distances(self, examples: Examples, given: Sums) -> Sums:
-        return left_out_distances(self.regressed(examples, given), given)
+    def distances(self, examples: Examples, args: Sums) -> Sums:
+        """Returns a histogram of the labelled images' distances, for the test of unfamiliar
+        ones."""
+        return left_out_distances(self.regression_examples(examples, args), args)
 
     @query("unlabelled")
-    def unlabelled_distances(self, examples: Examples, given: Sums) -> Sums:
-        return left_out_distances(examples, given)
+    def unlabelled_distances(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the same histogram as `distances` for the unlabelled images."""
+        return left_out_distances(examples, args)

@@ -50,7 +50,7 @@ def test_the_head_and_its_left_out_losses_are_those_of_ridge_regression():
     inputs, targets = F.normalize(features.double()).numpy(), np.eye(4)[labels]
     head = fit_on(PLAIN, {"train": (features, labels)}, transcript=(asked := [])).head
     penalties = np.array(PENALTIES) * inputs.var(axis=0).sum()
-    (found,) = (sums["losses"] for question, _, sums in asked if question == "left_out")
+    (found,) = (sums["losses"] for query, _, sums in asked if query == "left_out")
     for penalty, losses in zip(penalties, found, strict=True):
         fits = (
             Ridge(penalty).fit(np.delete(inputs, k, 0), np.delete(targets, k, 0)) for k in range(30)

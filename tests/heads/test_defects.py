@@ -14,7 +14,7 @@ from fedssl.heads.gate.ledger import Ledgers
 from fedssl.heads.scoring import metrics_of
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.tasks import Defects
-from fedssl.heads.tasks.defects import _EDGES
+from fedssl.heads.tasks.defects import _LOG_SCORE_EDGES
 from fedssl.models.detector import image_score, squared_distances
 
 WIDTH = 12
@@ -56,7 +56,7 @@ def test_one_gaussian_gives_the_mahalanobis_distance_of_the_pooled_patches():
 def test_left_out_scores_are_those_of_a_gaussian_without_the_whole_group():
     (tokens, _, groups), transcript = (train := parts(6, images=2)), []
     fit_patches(task_of(splits=0), [{"train": train}], transcript=transcript)
-    (bins,) = (sums["bins"] for question, _, sums in transcript if question == "left_out")
+    (bins,) = (sums["bins"] for query, _, sums in transcript if query == "left_out")
     damping, expected = 0.03 * tokens.flatten(0, 1).var(0, False).mean() * 6 / 5, []
     for group in range(6):
         rows = tokens[groups != group].flatten(0, 1)
@@ -64,7 +64,9 @@ def test_left_out_scores_are_those_of_a_gaussian_without_the_whole_group():
         offsets = tokens[groups == group] - rows.mean(0)
         expected += ((offsets @ inverse * offsets).sum(2).amax(1).log() / 2).tolist()
     np.testing.assert_allclose(
-        _EDGES[:-1].repeat_interleave((2 * bins).round().long()), sorted(expected), atol=0.003
+        _LOG_SCORE_EDGES[:-1].repeat_interleave((2 * bins).round().long()),
+        sorted(expected),
+        atol=0.003,
     )
 
 
@@ -112,7 +114,7 @@ def test_behind_the_gate_sums_need_ten_groups_and_one_more_part_changes_none():
     for count in (9, 20, 21):
         own, transcript = tuple(each[train[2] < count] for each in train), []
         fit_patches(task_of(is_gated=True), dealt({"train": own}, 3), ledgers, transcript)
-        told.append([sums["gram"] for question, _, sums in transcript if "gram" in sums])
+        told.append([sums["gram"] for query, _, sums in transcript if "gram" in sums])
     assert not told[0]
     torch.testing.assert_close(told[1], told[2], rtol=0, atol=0)
 

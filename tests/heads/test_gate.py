@@ -22,7 +22,7 @@ from fedssl.heads.gate.rules import SLOTS
 from fedssl.heads.queries import BadQuery
 from fedssl.heads.scoring import metrics_of, shown_scores
 from fedssl.heads.simulation import SimulatedSites
-from fedssl.heads.tallies import ODDS
+from fedssl.heads.tallies import LOG_ODDS_EDGES
 
 WIDTH = 128
 CLASSES = task_for(3, is_gated=True)
@@ -45,14 +45,14 @@ def chart(count):
 class Server:
     """It keeps all that it has been sent, over runs on three sites whose ledgers last."""
 
-    def __init__(self, task, company=3):
-        self.task, self.company, self.ledgers, self.transcript = task, company, Ledgers(), []
+    def __init__(self, task, min_sites=3):
+        self.task, self.min_sites, self.ledgers, self.transcript = task, min_sites, Ledgers(), []
 
     def run(self, train, absent=(), **more):
         parts = dealt({"train": train, **more}, 3)
         parts = [None if place in absent else part for place, part in enumerate(parts)]
         self.census = Census(may_fit_val=False)
-        options = {"ledgers": self.ledgers, "company": self.company, "census": self.census}
+        options = {"ledgers": self.ledgers, "min_sites": self.min_sites, "census": self.census}
         return fit_on(self.task, *parts, transcript=self.transcript, **options)
 
     def received(self, name):
@@ -101,16 +101,16 @@ def test_one_more_label_changes_no_sum_until_ten_groups_have_come():
     assert span_of(server.received("gram")[3] - server.received("gram")[0]).shape[1] == 10
 
 
-@pytest.mark.parametrize("company", [1, 3])
-def test_many_images_of_few_patients_are_in_no_sum(company):
-    server = Server(CLASSES, company)
+@pytest.mark.parametrize("min_sites", [1, 3])
+def test_many_images_of_few_patients_are_in_no_sum(min_sites):
+    server = Server(CLASSES, min_sites)
     assert server.run(patients(9, images=12)) is None
-    assert {question for question, _, _ in server.transcript} == {"census", "admit"}
+    assert {query for query, _, _ in server.transcript} == {"census", "admit"}
     assert server.census.admission.waiting == 108
 
 
 def test_without_masks_each_site_needs_ten_groups_of_its_own():
-    server = Server(CLASSES, company=1)
+    server = Server(CLASSES, min_sites=1)
     features, _, groups = patients(29)
     server.run((features, groups % 2, groups))
     assert (server.census.sizes["train/groups"], server.census.admission.waiting) == (20, 9)
@@ -174,7 +174,7 @@ def test_a_value_that_is_filled_in_later_is_in_no_total_by_itself():
     for known in (1, 9, 12, 13):
         blanks[:known, 2] = values[:known, 2]
         server.run((features, blanks, groups))
-    totals = [sums["totals"][2] for question, _, sums in server.transcript if question == "counts"]
+    totals = [sums["totals"][2] for query, _, sums in server.transcript if query == "counts"]
     assert totals == pytest.approx([0, 0, *[values[:12, 2].double().sum().item()] * 2])
 
 
@@ -209,9 +209,9 @@ def test_an_absent_site_takes_its_intakes_out_until_it_is_back_unless_they_are_i
 
 
 def test_an_admission_that_lost_a_site_midway_costs_no_label():
-    def losing(question, given):
-        answers = asking(sites[: 2 if question == "admit" else 3])(question, given)
-        if question == "admit":
+    def losing(query, given):
+        answers = asking(sites[: 2 if query == "admit" else 3])(query, given)
+        if query == "admit":
             raise ConnectionError
         return answers
 
@@ -250,8 +250,8 @@ def held_out(count, task=CLASSES):
 def told_of(server, split, train, images, absent=()):
     """Returns all that the server is sent about the scores of this split, in one more run."""
     assert server.run(train, absent, **{split: images})
-    question, _, sums = server.transcript[-1]
-    assert question == "held_out_tallies"
+    query, _, sums = server.transcript[-1]
+    assert query == "held_out_tallies"
     return torch.cat([t.flatten() for name, t in sums.items() if name.startswith(f"{split}/")])
 
 
@@ -276,9 +276,13 @@ def test_no_tally_moves_until_ten_held_out_groups_are_new_or_corrected(task, spl
         assert confusion.sum(1).tolist() == changed.bincount().tolist()
 
 
-@pytest.mark.parametrize("company", [1, 3])
-def test_deleted_held_out_labels_wait_and_never_leave_one_patient_in_a_tally(company):
-    server, train, (features, labels, groups) = Server(CLASSES, company), patients(30), held_out(11)
+@pytest.mark.parametrize("min_sites", [1, 3])
+def test_deleted_held_out_labels_wait_and_never_leave_one_patient_in_a_tally(min_sites):
+    server, train, (features, labels, groups) = (
+        Server(CLASSES, min_sites),
+        patients(30),
+        held_out(11),
+    )
     test = features, labels, 3 * groups  # all at one site
     server.run(train, test=test)
     for deleted, scored, waiting in ((1, 11, 1), (9, 11, 9), (10, 0, 0), (0, 11, 0)):
@@ -339,7 +343,7 @@ def test_held_out_groups_that_join_draw_no_new_jitter_for_the_same_labels():
     server, train = Server(TARGETS), chart(30)
     server.run(train)
     server.run(train, test=held_out(12, TARGETS))
-    assert torch.equal(*server.received("powers"))
+    assert torch.equal(*server.received("output_squares"))
 
 
 def test_ledgers_from_before_held_out_images_had_any_still_open(tmp_path):
@@ -374,7 +378,7 @@ def test_guesses_under_two_heads_that_nearly_agree_give_away_no_image():
     for is_balanced in (True, False):
         server.task = task_for(3, is_gated=True, self_training=5, balanced=is_balanced)
         server.run(first(whole, 31), unlabelled=tuple(part[31:] for part in whole))
-    guessed = [sums["sums"] for question, _, sums in server.transcript if question == "guesses"]
+    guessed = [sums["sums"] for query, _, sums in server.transcript if query == "guesses"]
     one, other = torch.cat(guessed).chunk(2)
     assert (F.normalize(one - other) @ F.normalize(features.double()).T).abs().max() < 0.8
 
@@ -386,11 +390,11 @@ def test_the_only_patient_with_a_label_is_not_given_away_by_left_out_outputs(has
     features, truths, groups = chart(15)
     server.run((features, truths if has_findings else (1 + groups % 2) * (groups > 0), groups))
     name = "left_out" if has_findings else "own_outputs"
-    ((given, sums),) = [rest for question, *rest in server.transcript if question == name]
+    ((given, sums),) = [rest for query, *rest in server.transcript if query == name]
     if has_findings:
-        told = sums["odds"][:, 0, 1] @ (ODDS[1:] + ODDS[:-1]) / 24 + 0.5
+        told = sums["odds"][:, 0, 1] @ (LOG_ODDS_EDGES[1:] + LOG_ODDS_EDGES[:-1]) / 24 + 0.5
     else:
-        told = sums["own"][:, 0]
+        told = sums["outputs"][:, 0]
     features = F.normalize(features.double())
     target = (server.received("sums")[0] @ torch.linalg.pinv(features))[0, 0]
     inputs = (features[0] - given["mean"]) @ given["eigenvectors"]
@@ -425,7 +429,7 @@ def admission(groups, images=None):
 
 
 @pytest.mark.parametrize(
-    ("question", "given"),
+    ("query", "given"),
     [
         ("census", {"terms/share": torch.tensor(1 / 12)}),
         ("moments", {"class_weights": torch.eye(3)[0]}),
@@ -433,12 +437,15 @@ def admission(groups, images=None):
         ("held_out_tallies", {"weight": torch.zeros(WIDTH, WIDTH)}),
         ("held_out_tallies", {"bias": torch.full([3], torch.inf)}),
         ("admit", admission(groups=4)),
-        *((name, {}) for name in ("examples", "regressed", "left_out_logits", "__init__")),
+        *(
+            (name, {})
+            for name in ("examples", "regression_examples", "left_out_logits", "__init__")
+        ),
     ],
 )
-def test_a_site_refuses_what_its_task_and_the_runs_terms_do_not_declare(question, given):
+def test_a_site_refuses_what_its_task_and_the_runs_terms_do_not_declare(query, given):
     with pytest.raises(BadQuery):
-        site_of(CLASSES, {"train": patients(4)}, Ledgers()).answer(question, given)
+        site_of(CLASSES, {"train": patients(4)}, Ledgers()).answer(query, given)
 
 
 def test_a_server_cannot_talk_the_jitter_away_or_ask_past_the_ledger():
@@ -461,8 +468,8 @@ def test_a_damaged_ledger_or_secret_is_named(tmp_path):
 def test_a_labelling_loop_of_three_refits_gives_away_no_patient(train, monkeypatch, capsys):
     """It has one more patient, a rare finding, empty cells, a correction, and two images each."""
 
-    def noting(sites, question, given, usual=SimulatedSites.answer):
-        sums = usual(sites, question, given)
+    def noting(sites, query, given, usual=SimulatedSites.answer):
+        sums = usual(sites, query, given)
         received.append({name: t.clone() for name, t in sums.items()})
         return sums
 

@@ -21,7 +21,7 @@ from fedssl.cli import main
 from fedssl.evaluation import patches
 from fedssl.heads.census import Census
 from fedssl.heads.gate.ledger import Ledgers
-from fedssl.heads.gate.rules import still_needed
+from fedssl.heads.gate.rules import jitter_share_needed
 from fedssl.heads.mask_rows import cell_shares
 from fedssl.heads.overlaps import overlap_scores, overlap_sums
 from fedssl.heads.queries import BadQuery
@@ -55,9 +55,9 @@ def gated_run(train, ledgers, **more):
     return fitted, transcript, census
 
 
-def told(transcript, question):
+def told(transcript, query):
     return torch.cat(
-        [t.flatten() for q, _, sums in transcript if q == question for t in sums.values()]
+        [t.flatten() for q, _, sums in transcript if q == query for t in sums.values()]
     )
 
 
@@ -80,7 +80,7 @@ def test_the_loss_is_that_of_ridge_regressions_that_each_lack_a_whole_group():
     tokens, masks, groups = train = outlined(5, images=2)
     transcript = []
     fit_patches(task_of(), [{"train": train}], transcript=transcript)
-    (errors,) = (sums["errors"] for question, _, sums in transcript if question == "left_out")
+    (errors,) = (sums["errors"] for query, _, sums in transcript if query == "left_out")
     rows, groups = (
         F.pad(tokens.flatten(0, 1), (0, 1), value=1).double(),
         groups.repeat_interleave(64),
@@ -174,7 +174,7 @@ def test_self_training_adds_the_guesses_at_ten_groups_or_more_to_each_gradient(c
     train, (tokens, masks, groups) = outlined(12), outlined(count)
     splits = {"train": train, "unlabelled": (tokens, masks, groups + 300)}
     fitted = fit_patches(task, dealt(splits, 3), Ledgers(), transcript)
-    assert sum(question == "guessed_gradient" for question, _, _ in transcript) == 3 * (count > 9)
+    assert sum(query == "guessed_gradient" for query, _, _ in transcript) == 3 * (count > 9)
     without = fit_patches(task, dealt({"train": train}, 3), Ledgers())
     assert torch.equal(fitted.head.weight, without.head.weight) == (count == 9)
 
@@ -192,7 +192,7 @@ def test_the_background_is_the_class_that_covers_most_whatever_its_place():
 def test_the_patches_of_nine_patients_are_in_no_sum():
     fitted, transcript, census = gated_run(outlined(9, images=3), Ledgers())
     assert fitted is None
-    assert {question for question, _, _ in transcript} == {"census", "admit"}
+    assert {query for query, _, _ in transcript} == {"census", "admit"}
     assert census.admission.waiting == 27
 
 
@@ -231,7 +231,7 @@ def test_new_and_corrected_masks_wait_for_ten_groups_even_across_a_restart():
     ],
 )
 def test_only_other_groups_with_as_much_of_a_class_stand_in_for_jitter(amounts, groups, share):
-    found = still_needed(torch.tensor(amounts).double(), torch.tensor(groups))
+    found = jitter_share_needed(torch.tensor(amounts).double(), torch.tensor(groups))
     assert found**2 == pytest.approx(share, abs=1e-3)
 
 
@@ -241,7 +241,7 @@ def test_the_only_patient_with_a_class_keeps_the_features_of_that_object():
         tokens, _, _ = train = outlined(12)
         transcript, ledgers = [], Ledgers() if is_gated else None
         fitted = fit_patches(task_of(is_gated), dealt({"train": train}, 3), ledgers, transcript)
-        (sums,) = (own for question, _, own in transcript if question == "patch_moments")
+        (sums,) = (own for query, _, own in transcript if query == "patch_moments")
         mean = sums["total"] / sums["mass"]
         steps = [
             own["weight"] - own["bias"].outer(mean) for q, _, own in transcript if q == "gradient"
@@ -326,7 +326,7 @@ def test_a_volumes_mask_is_written_with_its_geometry():
 
 def test_with_many_images_each_gives_a_sample_that_comes_from_the_disk(monkeypatch):
     write_mask_sites(test=1)
-    monkeypatch.setattr("fedssl.heads.tasks.masks._MOST_ROWS", 400)
+    monkeypatch.setattr("fedssl.heads.tasks.masks._MAX_ROWS", 400)
     flags = ["--data.source=sites", "--task=masks", "--task.steps=10"]
     assert main(["train", *FROZEN, *flags, "--out=run"]) == 0
     assert summary("run")["classifier/iou"] > 0.7

@@ -97,7 +97,11 @@ def gated_run(train, ledgers):
     fitted = fit_on(
         task_of(is_gated=True), *dealt({"train": train}, 3), ledgers=ledgers, transcript=transcript
     )
-    return fitted, [sums["crosses"] for _, _, sums in transcript if "crosses" in sums], transcript
+    return (
+        fitted,
+        [sums["cross_products"] for _, _, sums in transcript if "cross_products" in sums],
+        transcript,
+    )
 
 
 def test_behind_the_gate_one_more_patient_changes_no_sum_and_it_still_learns():

@@ -24,13 +24,13 @@ TASK = task_for(2, epsilon=2.0, sensitivity=0.9)
 PRIVATE = ["--classifier.epsilon=8", "--adapter=Frozen", "--data.group=none"]
 
 
-def private_site(*train, task=TASK, company=1):
-    return PrivateSite(site_of(task, {"train": train}), company)
+def private_site(*train, task=TASK, min_sites=1):
+    return PrivateSite(site_of(task, {"train": train}), min_sites)
 
 
 def transcript(site):
     fitted = fit(site.site.task, asking([site], asked := []))
-    return fitted, [(question, given) for question, given, _ in asked]
+    return fitted, [(query, given) for query, given, _ in asked]
 
 
 def flat(sums):
@@ -40,7 +40,7 @@ def flat(sums):
 def test_all_that_is_asked_spends_the_budget_exactly():
     """By the exact curve of one Gaussian mechanism (Balle and Wang, 2018)."""
     _, asked = transcript(private_site(*blobs(200, 2)))
-    mu = math.sqrt(sum(noise_std(question, TASK.settings) ** -2 for question, _ in asked))
+    mu = math.sqrt(sum(noise_std(query, TASK.settings) ** -2 for query, _ in asked))
     delta = norm.cdf(mu / 2 - 2 / mu) - math.exp(2) * norm.cdf(-mu / 2 - 2 / mu)
     assert delta == pytest.approx(1e-5, rel=1e-3)
 
@@ -56,13 +56,13 @@ def test_no_group_moves_a_sum_by_more_than_the_noise_is_scaled_to(seed, size, ha
         truths = torch.stack([truths, 1 - truths], dim=1).float()
     groups = torch.arange(60).clamp(min=size - 1)
     whole, rest = (private_site(features[k:], truths[k:], groups[k:], task=task) for k in (0, size))
-    for question, terms in transcript(whole)[1]:
-        (sums, longest), (others, _) = whole.exact(question, terms), rest.exact(question, terms)
+    for query, terms in transcript(whole)[1]:
+        (sums, longest), (others, _) = whole.exact(query, terms), rest.exact(query, terms)
         assert (flat(sums) - flat(others)).norm() <= longest + 1e-9
 
 
 def test_the_noise_suffices_against_a_site_that_knows_its_own_share():
-    others = [private_site(*blobs(9, 2, width=200), company=3) for _ in range(2)]
+    others = [private_site(*blobs(9, 2, width=200), min_sites=3) for _ in range(2)]
     given = {"centre": torch.zeros(200).double()}
     exact = 2 * others[0].exact("covariance", given)[0]["gram"]
     noise = asking(others)("covariance", given)["gram"] - exact
@@ -85,7 +85,7 @@ def test_the_last_bits_of_an_answer_do_not_tell_two_neighbouring_sets_apart():
 
 
 @pytest.mark.parametrize(
-    ("question", "given"),
+    ("query", "given"),
     [
         ("centre", {"sharers": torch.tensor(1e12)}),
         ("covariance", {"centre": torch.full([12], 1e300, dtype=torch.float64)}),
@@ -93,9 +93,9 @@ def test_the_last_bits_of_an_answer_do_not_tell_two_neighbouring_sets_apart():
         ("moments", {}),
     ],
 )
-def test_a_site_refuses_what_its_noise_was_not_sized_for(question, given):
+def test_a_site_refuses_what_its_noise_was_not_sized_for(query, given):
     with pytest.raises(BadQuery):
-        private_site(*blobs(9, 2)).answer(question, given)
+        private_site(*blobs(9, 2)).answer(query, given)
 
 
 def test_with_many_labels_it_is_nearly_as_good_as_without_noise():
@@ -151,9 +151,9 @@ def test_an_older_runs_split_does_not_let_a_missing_column_of_patients_pass(tiny
 
 
 def test_masked_sites_size_their_noise_by_their_masks_and_keep_the_budget(sites, monkeypatch):
-    def noting(site, question, given, usual=PrivateSite.answer):
-        companies.add(site.company)
-        return usual(site, question, given)
+    def noting(site, query, given, usual=PrivateSite.answer):
+        companies.add(site.min_sites)
+        return usual(site, query, given)
 
     companies = set()
     monkeypatch.setattr(PrivateSite, "answer", noting)

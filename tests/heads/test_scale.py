@@ -39,7 +39,7 @@ def test_chunks_keep_groups_whole_and_change_nothing(monkeypatch, is_gated):
     task = task_for(self_training=2, is_gated=is_gated)
     whole = fitted()
     monkeypatch.setattr(site, "_CHUNK_VALUES", 40 * 12)
-    monkeypatch.setattr(site, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(site, "_MIN_CHUNK_ROWS", 1)
     chunks = list(site_of(task, splits).chunks("train", {}))
     assert max(len(chunk.groups) for chunk in chunks) < 50
     assert sum(len(chunk.groups.unique()) for chunk in chunks) == len(splits["train"][2].unique())

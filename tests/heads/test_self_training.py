@@ -30,7 +30,7 @@ def naive_heads(labelled, labels, unlabelled, rounds):
     """Ridge regression, and the discriminant that it leads to, as functions of the inputs."""
     penalty = self_training._RIDGE_PENALTY * labelled.var(0).sum()
     latest = ridge = Ridge(penalty).fit(labelled, np.eye(4)[labels]).predict
-    inputs, scale = np.concatenate([labelled, unlabelled]), self_training._SCALE
+    inputs, scale = np.concatenate([labelled, unlabelled]), self_training._LOGIT_SCALE
     for _ in range(rounds):
         guesses = softmax(latest(unlabelled) * scale, axis=1)
         chances = np.concatenate([np.eye(4)[labels], guesses])
@@ -56,7 +56,7 @@ def test_the_head_is_that_of_a_naive_loop():
     labelled, unlabelled = (F.normalize(splits[k][0].double()) for k in ("train", "unlabelled"))
     heads = naive_heads(labelled.numpy(), splits["train"][1].numpy(), unlabelled.numpy(), 3)
     ridge, guessed = (torch.from_numpy(each(unlabelled.numpy())) for each in heads)
-    blends = [shape(ridge.lerp(guessed, share)) for share in self_training._SHARES]
+    blends = [shape(ridge.lerp(guessed, share)) for share in self_training._BLEND_SHARES]
     assert sum(torch.allclose(shape(head(unlabelled)), blend, atol=1e-6) for blend in blends) == 1
 
 
@@ -105,7 +105,7 @@ def test_a_large_site_guesses_at_a_bounded_number_of_images(data, monkeypatch, m
 def test_there_are_always_two_images_for_each_sum_of_guesses(images, wanted, has_sites):
     settings = task_for(self_training=wanted, has_sites=has_sites).settings
     sizes = {"train/images": torch.tensor(20), "unlabelled/images": torch.tensor(images)}
-    rounds, evens = self_training.rounds_of_guessing(settings, sizes, 10)
+    rounds, evens = self_training.plan_self_training(settings, sizes, 10)
     assert 2 * 10 * rounds * (1 + evens) <= images
     assert min(wanted, 5) * (images >= 100) <= rounds <= wanted
 

@@ -19,7 +19,7 @@ from fedssl.heads.examples import Examples
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.ledger import Ledgers
 from fedssl.heads.queries import BadQuery
-from fedssl.heads.ridge import Ridge, left_out_outputs, moments_of
+from fedssl.heads.ridge import Ridge, left_out_outputs, regression_sums
 
 WIDTH, CLASSES = 64, 4
 
@@ -83,11 +83,11 @@ def test_a_folded_head_and_its_left_out_outputs_are_those_on_the_mapped_features
     basis = torch.randn(WIDTH, width, generator=torch.Generator().manual_seed(seed)).double()
     rows, mapped = torch.arange(20), (features @ basis).numpy()
     examples = Examples(features, targets, torch.ones(20).double(), rows, targets, rows)
-    ridge = Ridge(moments_of(examples), basis=basis)
+    ridge = Ridge(regression_sums(examples), basis=basis)
     peer = ScikitRidge(0.3 * mapped.var(0).sum())
     expected = peer.fit(mapped, targets.numpy()).predict(mapped)
-    np.testing.assert_allclose(ridge.at(0.3)(features), expected, atol=1e-6)
-    (left_out,) = left_out_outputs(examples, ridge.for_sites(0.3))
+    np.testing.assert_allclose(ridge.head(0.3)(features), expected, atol=1e-6)
+    (left_out,) = left_out_outputs(examples, ridge.left_out_args(0.3))
     expected = peer.fit(mapped[1:], targets[1:].numpy()).predict(mapped[:1])
     np.testing.assert_allclose(left_out[:1], expected, atol=1e-6)
 
@@ -100,7 +100,7 @@ def test_unlabelled_images_teach_it_what_to_ignore_and_the_labels_choose_the_vie
         for is_on in (False, True)
         for ledgers in [Ledgers() if is_gated else None]
     )
-    assert (mapped.facts["spectral"], mapped.facts["turned_views"]) == (1, 0)
+    assert (mapped.metrics["spectral"], mapped.metrics["turned_views"]) == (1, 0)
     assert 1 - accuracy(mapped, *test) < (1 - accuracy(plain, *test)) / 3
 
 
@@ -115,7 +115,7 @@ def test_the_labels_choose_the_block_that_tells_the_classes():
     splits = {"train": images(40, 0, nuisance=0.3)}
     splits["train"][0][:, 32:] += 3 * torch.randn(40, 32)
     head = fitted(task_for(blocks=[3, 7]), splits)
-    assert (head.facts["block"], head.facts["spectral"]) == (3, 0)
+    assert (head.metrics["block"], head.metrics["spectral"]) == (3, 0)
     assert not head.head.weight[:, 32:].any()
 
 

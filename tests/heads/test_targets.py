@@ -83,7 +83,7 @@ def test_scattered_empty_cells_share_one_decomposition_and_leave_the_numbers_the
     features, values = drawn_from(1000)
     values[torch.rand(1000, 30) < 0.4] = torch.nan
     found = fit_on(task, {"train": (features, values)}, transcript=(asked := []))
-    assert [question for question, _, _ in asked].count("moments") == 1
+    assert [query for query, _, _ in asked].count("moments") == 1
     features, values = drawn_from(2000)
     error = (found.head(features) - values).abs().mean().item()
     assert error < 0.15  # the noise alone gives 0.08, and outputs that stayed shrunk 0.33

@@ -86,7 +86,7 @@ def test_the_auroc_of_summed_histograms_is_that_of_the_scores(seed):
     rng = np.random.default_rng(seed)
     truths = torch.from_numpy(rng.random((500, 1)) < 0.2).double()
     odds = torch.from_numpy(rng.normal(0, 2, (500, 1))) + 2 * truths
-    summed = sum(map(tallies.by_truth, odds.chunk(3), truths.chunk(3)))
+    summed = sum(map(tallies.histogram_by_truth, odds.chunk(3), truths.chunk(3)))
     assert tallies.auroc(summed[0]) == pytest.approx(roc_auc_score(truths, odds), abs=0.003)
 
 

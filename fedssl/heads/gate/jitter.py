@@ -1,4 +1,9 @@
-"""Secret noise that is the same whenever the same image and label are asked about."""
+"""Draws the gate's secret noise, which is the same whenever the same image and purpose recur.
+
+Fresh noise could be averaged away by asking again. So each value is a keyed hash of the site's
+secret, the image's or group's hash, and a *purpose*: any Python value that names the draw. A
+purpose enters by its `ascii` form, so changing how one is written changes its noise.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,57 +14,67 @@ from torch import Tensor
 
 
 def jitter(secret: bytes, keys: Tensor, group_keys: Tensor, purposes: Sequence[object]) -> Tensor:
-    """Returns noise with a row for each image and a column for each purpose.
+    """Returns Gaussian noise with a row for each image and a column for each purpose.
 
-    A group's images share one draw of variance 1, which hides what they have in common and would
-    average away if each had its own. Around that, they differ by draws that add up to nothing, and
-    that hide a label of one image among the group's others.
+    A group's images share one draw of variance 1. It hides what they have in common, and would
+    average away if each had its own. Around that draw they differ by draws that add up to 0, which
+    hide the label of one image among the group's others.
+
+    Args:
+        secret: The site's secret key.
+        keys: The hash of each image.
+        group_keys: A hash for each image, which the images of one group share.
+        purposes: What each column is for.
     """
-    shared, members, sizes = group_keys.unique(return_inverse=True, return_counts=True)
-    noise = _normal(secret, shared, [("group", each) for each in purposes])[members]
-    if len(shared) < len(keys):
-        own = _normal(secret, keys, [("image", each) for each in purposes])
-        means = (
-            own.new_zeros(len(shared), len(purposes)).index_add(0, members, own) / sizes[:, None]
-        )
-        noise += (own - means[members]) / sizes[members, None].sqrt()
+    groups, group_of_row, sizes = group_keys.unique(return_inverse=True, return_counts=True)
+    noise = _normal(secret, groups, [("group", purpose) for purpose in purposes])[group_of_row]
+    if len(groups) < len(keys):
+        draws = _normal(secret, keys, [("image", purpose) for purpose in purposes])
+        sums = draws.new_zeros(len(groups), len(purposes)).index_add(0, group_of_row, draws)
+        means = sums / sizes[:, None]
+        noise += (draws - means[group_of_row]) / sizes[group_of_row, None].sqrt()
     return noise
 
 
-def turned_jitter(
+def rotated_jitter(
     secret: bytes, keys: Tensor, group_keys: Tensor, purposes: Sequence[object], logits: Tensor
 ) -> Tensor:
-    """Returns noise like that of `jitter`, which changes smoothly with a head's logits.
+    """Returns noise like that of `jitter`, which also changes smoothly with a head's N x C logits.
 
-    Two heads that are nearly the same may disagree about a single image, so the difference of their
-    sums under the same noise would be that image. This noise turns between two draws by an angle
-    that follows each group's logits. Any change of the head then moves it by more than it moves
-    one image's probabilities, while a rounding error stays as small as it is.
+    Two heads that are nearly the same may disagree about a single image. With the same noise, the
+    difference of their sums would be that image. So this noise rotates between two draws, by an
+    angle that follows each group's logits. Any change of the head then moves the noise by more than
+    it moves one image's probabilities, while a rounding error stays as small as it is.
     """
-    shared, members, sizes = group_keys.unique(return_inverse=True, return_counts=True)
-    means = logits.new_zeros(len(shared), logits.shape[1]).index_add(0, members, logits)
-    means /= sizes[:, None]
-    directions = _normal(secret, shared, [("direction", each) for each in purposes])
-    angles = ((means * directions).sum(1, keepdim=True) / len(purposes) ** 0.5)[members]
+    groups, group_of_row, sizes = group_keys.unique(return_inverse=True, return_counts=True)
+    mean_logits = logits.new_zeros(len(groups), logits.shape[1]).index_add(0, group_of_row, logits)
+    mean_logits /= sizes[:, None]
+    directions = _normal(secret, groups, [("direction", purpose) for purpose in purposes])
+    angles = ((mean_logits * directions).sum(1, keepdim=True) / len(purposes) ** 0.5)[group_of_row]
     first = jitter(secret, keys, group_keys, purposes)
-    second = jitter(secret, keys, group_keys, [("turned", each) for each in purposes])
+    second = jitter(secret, keys, group_keys, [("turned", purpose) for purpose in purposes])
     return first * angles.cos() + second * angles.sin()
 
 
 def _normal(secret: bytes, keys: Tensor, purposes: Sequence[object]) -> Tensor:
-    """Each value depends on its key and its purpose alone, and not on what stands beside them."""
-    rows, columns = _hashed(secret, keys.tolist())[:, None], _hashed(secret, purposes)
-    bits = _mixed(_mixed(rows + columns) ^ rows)
-    return torch.special.ndtri(torch.from_numpy(((bits >> np.uint64(12)) + 0.5) / 2**52))
+    """Returns keys x purposes standard normal values, each set by its own key and purpose alone."""
+    rows, columns = _keyed_hashes(secret, keys.tolist())[:, None], _keyed_hashes(secret, purposes)
+    bits = _mix(_mix(rows + columns) ^ rows)
+    uniform = ((bits >> np.uint64(12)) + 0.5) / 2**52
+    return torch.special.ndtri(torch.from_numpy(uniform))
 
 
-def _hashed(secret: bytes, values: Sequence[object]) -> np.ndarray:
-    each = (hashlib.blake2b(ascii(v).encode(), key=secret, digest_size=8).digest() for v in values)
-    return np.frombuffer(b"".join(each), "<u8")
+def _keyed_hashes(secret: bytes, values: Sequence[object]) -> np.ndarray:
+    """Returns a 64-bit hash of each value, which cannot be computed without the secret."""
+    hashes = (
+        hashlib.blake2b(ascii(v).encode(), key=secret, digest_size=8).digest() for v in values
+    )
+    return np.frombuffer(b"".join(hashes), "<u8")
 
 
-def _mixed(bits: np.ndarray) -> np.ndarray:
-    """The last step of SplitMix64, after which every bit depends on all that went in."""
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """Applies the last step of SplitMix64, after which each output bit depends on every
+    input bit."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))

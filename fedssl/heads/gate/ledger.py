@@ -1,4 +1,8 @@
-"""A site's lasting record of which images and labels have joined the sums."""
+"""Stores a site's lasting record of which images and labels have joined its sums.
+
+Images join in *intakes* (see `fedssl.heads.gate`). The record must outlive a run, or the server
+could subtract one run's sums from the next. This file also keeps the site's secret for the jitter.
+"""
 
 import json
 import math
@@ -19,22 +23,24 @@ from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.runtime.files import check_format
 
 FORMAT_VERSION = 1
-OWN = -1  # in place of a slot, for an intake that has only this site's images
+# It stands in for a slot where an intake has only this site's images.
+OWN_SLOT = -1
 _SECRET_BYTES = 32
-_MASK = "mask/"
+_MASK_PREFIX = "mask/"
 
 
 @dataclass
 class Intake:
-    """Images that joined the sums together.
+    """A set of images that joined the sums together. The ledger's file stores these fields by name.
 
     Attributes:
-        slot: Where the sites count its images.
-        images: How many it has at all sites together.
-        variance: That of each group's jitter, for a value of size 1.
-        fills: For each column that it has, what stands for an empty cell.
-        scales: For each such column, the size of each draw of jitter. A correction adds one.
-        is_released: Whether this site has sent a sum over it.
+        slot: The position at which the sites count its images, or `OWN_SLOT`.
+        images: How many images it has at all sites together.
+        variance: The variance of each group's jitter, for a value of size 1.
+        fills: For each column of labels that it has, the value that stands for an empty cell.
+        scales: For each such column, the size of each lasting draw of jitter. Every correction adds
+            a draw.
+        is_released: Whether this site has sent any sum over it.
     """
 
     slot: int
@@ -46,22 +52,26 @@ class Intake:
 
 
 class Ledger:
-    """It has a row for each image, which it knows by a hash of its pixels.
+    """A table with a row for each admitted image, which it knows by a hash of the pixels.
 
-    It serves every encoder. With one for each, a server could subtract the sums of two that are
-    nearly the same, or average their jitter away.
+    One ledger serves every encoder. With one for each, a server could subtract the sums of two
+    encoders that are nearly the same, or average their jitter away.
 
     Args:
-        path: Its file. Without one, it is only in memory.
-        is_written: Whether this process keeps the file up to date.
+        path: Its file, which is read if it exists. Without one, the ledger is only in memory.
+        is_written: Whether this process keeps the file up to date. Of several ranks, only one does.
 
     Attributes:
         keys: The hash of each image.
-        intake_of: The place of each image's intake.
-        group_keys: A hash that the images of one group share within an intake.
-        cells: For each of `columns`, each image's value as the sums have it; NaN if it has none.
-        revision: How many images and cells it has taken in.
-        masks: The masks whose codes are among the cells, so that a correction can wait.
+        intake_of: For each image, the index of its intake in `intakes`.
+        group_keys: For each image, a hash that its group shares within that intake.
+        cells: Images x columns: each label as it was admitted, or NaN where there is none. A class
+            is stored as a hash of its name, and a mask as its code.
+        columns: The names of those columns.
+        intakes: The intakes, in the order in which they joined.
+        revision: A counter that grows with every image and every cell that is admitted.
+        masks: The admitted segmentation masks by their codes, which stay in use while a correction
+            waits.
     """
 
     def __init__(self, path: Path | None = None, is_written: bool = True) -> None:
@@ -76,23 +86,29 @@ class Ledger:
             self._read(path)
 
     def cells_in(self, columns: Sequence[str]) -> Tensor:
-        """Returns these columns, of which any that it has not seen is empty."""
-        return self._widened(columns)[:, [self.columns.index(name) for name in columns]]
+        """Returns a copy of the cells of these columns. A column that it lacked is added empty."""
+        self._add_columns(columns)
+        return self.cells[:, [self.columns.index(name) for name in columns]]
 
     def set_cells(self, columns: Sequence[str], cells: Tensor, is_changed: Tensor) -> None:
+        """Overwrites these columns with the images x columns `cells`, where `is_changed` is
+        true."""
         changed = cells.where(is_changed, self.cells_in(columns))
         self.cells[:, [self.columns.index(name) for name in columns]] = changed
         self.revision += int(is_changed.sum())
 
-    def keep_masks(self, packed: Mapping[int, bytes]) -> None:
-        """Keeps a copy of each mask that has joined, and drops those that have been replaced."""
-        codes, known = self.cells[~self.cells.isnan()].long().tolist(), {**self.masks, **packed}
-        if (masks := {code: known[code] for code in codes if code in known}) != self.masks:
+    def keep_masks(self, current: Mapping[int, bytes]) -> None:
+        """Stores a copy of each admitted one of the `current` masks, and drops any now replaced."""
+        codes = self.cells[~self.cells.isnan()].long().tolist()
+        available = {**self.masks, **current}
+        masks = {code: available[code] for code in codes if code in available}
+        if masks != self.masks:
             self.masks = masks
             self.write()
 
     def add(self, intake: Intake, keys: Tensor, group_keys: Tensor) -> None:
-        """Adds images whose cells are empty so far."""
+        """Appends an intake with the images of these hashes. Their cells are empty until they are
+        set."""
         self.intake_of = torch.cat([self.intake_of, torch.full_like(keys, len(self.intakes))])
         self.keys = torch.cat([self.keys, keys])
         self.group_keys = torch.cat([self.group_keys, group_keys])
@@ -102,19 +118,22 @@ class Ledger:
         self.revision += len(keys)
 
     def forget(self, is_forgotten: Sequence[bool]) -> None:
-        """Takes out these intakes, whose images then count as new."""
+        """Removes each intake for which `is_forgotten` is true. Its images then count as new."""
         stays = ~torch.tensor(is_forgotten, dtype=torch.bool)
-        rows, places = stays[self.intake_of], stays.cumsum(0) - 1
+        rows, new_index = stays[self.intake_of], stays.cumsum(0) - 1
         self.keys, self.group_keys = self.keys[rows], self.group_keys[rows]
-        self.cells, self.intake_of = self.cells[rows], places[self.intake_of[rows]]
-        self.intakes = [each for each, kept in zip(self.intakes, stays, strict=True) if kept]
+        self.cells, self.intake_of = self.cells[rows], new_index[self.intake_of[rows]]
+        self.intakes = [intake for intake, kept in zip(self.intakes, stays, strict=True) if kept]
 
     def write(self) -> None:
+        """Saves the ledger, if it has a file that this process keeps up to date."""
         if not (self.path and self.is_written):
             return
         tensors = {n: getattr(self, n) for n in ("keys", "intake_of", "group_keys", "cells")}
         for code, content in self.masks.items():
-            tensors[f"{_MASK}{code}"] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+            tensors[f"{_MASK_PREFIX}{code}"] = torch.frombuffer(
+                bytearray(content), dtype=torch.uint8
+            )
         about = {"columns": self.columns, "revision": self.revision}
         about["intakes"] = list(map(asdict, self.intakes))
         try:
@@ -123,11 +142,10 @@ class Ledger:
         except OSError as error:
             raise UsageError(f"cannot write {self.path} ({error.strerror}): allow that") from error
 
-    def _widened(self, columns: Sequence[str]) -> Tensor:
+    def _add_columns(self, columns: Sequence[str]) -> None:
         if new := [name for name in columns if name not in self.columns]:
             blank = self.cells.new_full((len(self.keys), len(new)), math.nan)
             self.columns, self.cells = [*self.columns, *new], torch.cat([self.cells, blank], dim=1)
-        return self.cells
 
     def _read(self, path: Path) -> None:
         try:
@@ -137,8 +155,8 @@ class Ledger:
             raise UsageError(f"{path} is damaged ({error}): restore it") from error
         check_format(path, metadata.get("format_version"), FORMAT_VERSION)
         for name, tensor in load_sealed(path).items():
-            if name.startswith(_MASK):
-                self.masks[int(name.removeprefix(_MASK))] = tensor.numpy().tobytes()
+            if name.startswith(_MASK_PREFIX):
+                self.masks[int(name.removeprefix(_MASK_PREFIX))] = tensor.numpy().tobytes()
             else:
                 setattr(self, name, tensor)
         about = json.loads(metadata["ledger"])
@@ -148,10 +166,10 @@ class Ledger:
 
 @dataclass
 class Ledgers:
-    """Where sites keep their ledgers.
+    """A folder of ledgers, with one file for each site and kind. It opens each file only once.
 
     Attributes:
-        folder: Without one, they last only as long as this object.
+        folder: The folder. Without one, the ledgers last only as long as this object.
         is_written: Whether this process keeps the files up to date.
     """
 
@@ -160,6 +178,7 @@ class Ledgers:
     _open: dict[tuple[str, str], Ledger] = field(default_factory=dict)
 
     def of(self, site: str, kind: str) -> Ledger:
+        """Returns the ledger of the site of this name, for one of `LEDGER_KINDS`."""
         if (site, kind) not in self._open:
             name = f"{quote(site, safe='', errors='surrogateescape')}.{kind}.safetensors"
             self._open[site, kind] = Ledger(self.folder and self.folder / name, self.is_written)
@@ -167,12 +186,13 @@ class Ledgers:
 
 
 def load_or_create_secret(root: Path) -> bytes:
-    """Returns the key from which the jitter is drawn, and makes it if this root has none."""
+    """Returns the key from which the jitter is drawn, which is kept in `root/ledgers/secret`."""
     path = root.expanduser() / "ledgers" / "secret"
     try:
         if not path.exists():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            (draft := path.with_name(f".{token_hex(8)}")).touch(0o600)
+            draft = path.with_name(f".{token_hex(8)}")
+            draft.touch(0o600)
             draft.write_bytes(token_bytes(_SECRET_BYTES))
             with suppress(FileExistsError):  # of several processes, the first one's counts
                 os.link(draft, path)

@@ -1,40 +1,45 @@
-"""Holds a site's images of today against its ledger, and takes in what may join."""
+"""Compares a site's images of today with one of its ledgers, and records what is admitted.
+
+An image has an *index* at the site and, once it is admitted, an *entry*: its row in the ledger. A
+*cell* is one image's value in one column of labels. `fedssl.heads.gate` explains intakes and slots,
+and `rules.py` the three kinds of change.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedssl.heads.gate.ledger import OWN, Intake, Ledger
+from fedssl.heads.gate.ledger import OWN_SLOT, Intake, Ledger
 from fedssl.heads.gate.rules import (
     CORRECTED,
-    DEVIATIONS,
     FILLED,
     JITTER_GROUPS,
+    LOG_DEVIATION_EDGES,
     MIN_GROUPS,
     SLOTS,
     jitter_scales,
 )
-from fedssl.heads.leaving_out import shares_of_group
+from fedssl.heads.leaving_out import shares_within_group
 from fedssl.heads.queries import BadQuery
 from fedssl.heads.sums import Sums
-from fedssl.heads.tallies import binned
+from fedssl.heads.tallies import bin_indices
 
-# Whatever the server says of the others, a site adds at least 1 / (this x the fewest sites in a
-# sum) of an intake's jitter, and takes a number's size to be at least 1 / this of its own values'.
-_DISTRUST = 4
+# A server could talk the jitter down by overstating an intake's groups, or by understating a
+# number's size. A site trusts it only to within this factor of what its own data suggests.
+_TRUSTED_FACTOR = 4
 
 
-class Cells(NamedTuple):
-    """The cells of one kind of change.
+class ChangedCells(NamedTuple):
+    """A table of labels, in which the cells with one kind of change are marked.
 
     Attributes:
-        values: Images x columns, as they are now.
-        is_changed: Which of them are of this kind.
-        groups: That of each image.
+        values: The images x columns values of today.
+        is_changed: Which of those cells have this kind of change.
+        groups: The group of each image.
     """
 
     values: Tensor
@@ -42,34 +47,49 @@ class Cells(NamedTuple):
     groups: Tensor
 
     @property
-    def emptied(self) -> Tensor:
+    def is_emptied(self) -> Tensor:
+        """Which cells have changed by losing their value."""
         return self.is_changed & self.values.isnan()
 
+    def rows(self, rows: Tensor | slice) -> "ChangedCells":
+        return ChangedCells(self.values[rows], self.is_changed[rows], self.groups[rows])
+
+    def only(self, is_counted: Tensor) -> "ChangedCells":
+        """Returns the same table, with only these of its cells marked as changed."""
+        return self._replace(is_changed=self.is_changed & is_counted)
+
     def group_counts(self) -> Tensor:
-        return shares_of_group(self.is_changed.double(), self.groups).sum(0).round()
+        """Returns, for each column, how many groups have a changed cell."""
+        return shares_within_group(self.is_changed.double(), self.groups).sum(0).round()
 
     def totals(self) -> Tensor:
-        """Returns each column's count and sum."""
+        """Returns 2 x columns: the number of changed cells, and the sum of their values."""
         values = self.values.where(self.is_changed, 0).nan_to_num()
         return torch.stack([self.is_changed.double().sum(0), values.sum(0)])
 
     def deviations(self, means: Tensor) -> Tensor:
-        """Returns each column's histogram of how far its values lie from the mean."""
-        bins = binned((self.values - means).abs().nan_to_num().log2(), DEVIATIONS)
-        blank = self.values.new_zeros(len(means), len(DEVIATIONS) - 1)
-        return blank.scatter_add(1, bins.T, self.is_changed.double().T)
+        """Returns columns x bins: histograms of how far the changed values lie from the means."""
+        bins = bin_indices((self.values - means).abs().nan_to_num().log2(), LOG_DEVIATION_EDGES)
+        zeros = self.values.new_zeros(len(means), len(LOG_DEVIATION_EDGES) - 1)
+        return zeros.scatter_add(1, bins.T, self.is_changed.double().T)
 
 
-class Columns(NamedTuple):
-    """For one kind of change: which columns join, and each one's mean and size."""
+class ColumnDecision(NamedTuple):
+    """Which columns of one kind of change may join the sums, and how to jitter them.
+
+    Attributes:
+        joins: Whether each column's changes touch enough groups.
+        means: Each column's mean, which then stands for its empty cells.
+        scales: The size of each column's jitter, if it holds numbers.
+    """
 
     joins: Tensor
     means: Tensor
     scales: Tensor
 
     @classmethod
-    def of(cls, cells: Cells) -> "Columns":
-        """Returns what a site finds by itself, where its own groups are enough."""
+    def of(cls, cells: ChangedCells) -> "ColumnDecision":
+        """Returns what a site decides from its own cells alone, without the server."""
         counts, totals = cells.totals()
         means = totals / counts.clamp(min=1)
         joins = cells.group_counts() >= MIN_GROUPS
@@ -78,206 +98,271 @@ class Columns(NamedTuple):
 
 @dataclass
 class Register:
-    """One ledger, for the images to fit on, those to guess at, or those of a held-out split.
+    """Matches a site's images with the entries of one ledger, by the hashes of their pixels.
+
+    Several methods take `whole_slots`: the server's word on whether each slot's intake is complete
+    at all sites. Without it, only the intakes of this site alone count as whole.
 
     Attributes:
-        places: Those of all the site's images, in ascending order.
-        keys: The hash of each of those, of which no two are the same.
-        groups: The group of the image at any place.
-        columns: The names of the labels' columns.
-        is_number: Whether each column holds numbers. Any other value has size 1.
-        company: The fewest sites whose sum the server can see.
-        barred: The places of images that count as gone, although the site has them.
+        ledger: The record of what has been admitted.
+        indices: The indices of all the site's images, in ascending order.
+        keys: The hash of each of those images. No two are the same.
+        groups: The group of the image at any index.
+        columns: The names of this run's columns of labels.
+        is_number: Whether each column holds numbers. Any other value has a size of 1.
+        min_sites: The smallest number of sites whose sum the server can see.
+        barred: The indices of images that count as missing, although the site has them.
     """
 
     ledger: Ledger
-    places: Tensor
+    indices: Tensor
     keys: Tensor
     groups: Tensor
     columns: Sequence[str]
     is_number: Tensor
-    company: int
-    barred: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
+    min_sites: int
+    barred: Tensor
 
     def __post_init__(self) -> None:
         self._match()
 
-    def entries(self, places: Tensor) -> Tensor:
-        """Returns the ledger's row for the image at each place, or -1."""
-        return self._entry_at[torch.searchsorted(self.places, places)]
+    # Reading.
 
-    def admitted(self, whole_slots: Tensor | None, fewest_images: int = 0) -> Tensor:
-        """Returns the places of the images whose intakes are whole, and so may be in a sum."""
-        return self._place_of[self._is_usable(whole_slots, fewest_images)[self.ledger.intake_of]]
+    def entries(self, indices: Tensor) -> Tensor:
+        """Returns the ledger's row for each of these images, or -1 if it has none."""
+        return self._entry_of_image[self._positions(indices)]
 
-    def in_whole_intakes(self, whole_slots: Tensor | None) -> Tensor:
-        """Returns, for each row of the ledger, whether its intake is whole."""
+    def admitted(self, whole_slots: Tensor | None, min_images: int = 0) -> Tensor:
+        """Returns the indices of the images in whole intakes that have at least `min_images`."""
+        is_usable = self._is_usable(whole_slots, min_images)
+        return self._index_of_entry[is_usable[self.ledger.intake_of]]
+
+    def is_in_whole_intake(self, whole_slots: Tensor | None) -> Tensor:
+        """Returns, for each entry, whether its intake is whole."""
         return self._is_whole(whole_slots)[self.ledger.intake_of]
 
-    def count_emptied(self, corrections: Cells) -> Tensor:
+    def count_left_out(self, whole_slots: Tensor | None, min_images: int = 0) -> int:
+        """Returns how many present images have this run's labels, but are not `admitted`."""
+        is_left_out = self._is_relevant() & ~self._is_usable(whole_slots, min_images)
+        return int(self._present_images()[is_left_out].sum())
+
+    def changes(self, new: Tensor, current_cells: Tensor) -> list[ChangedCells]:
+        """Returns the `NEW`, the `FILLED` and the `CORRECTED` cells.
+
+        The first table has a row for each new image, and the other two a row for each entry.
+
+        Args:
+            new: The indices of the images to add, none of which is in the ledger.
+            current_cells: Today's cells, with a row for each of `self.indices`.
+        """
+        new_cells = current_cells[self._positions(new)]
+        admitted = self.ledger.cells_in(self.columns)
+        is_present, indices = self._index_of_entry >= 0, self._index_of_entry.clamp(min=0)
+        current = admitted.clone()  # an image that is missing counts as unchanged
+        current[is_present] = current_cells[self._positions(indices[is_present])]
+        differs = (current != admitted) & ~(current.isnan() & admitted.isnan())
+        has_column = self._has_columns()[self.ledger.intake_of]
+        return [
+            ChangedCells(new_cells, ~new_cells.isnan(), self.groups[new]),
+            ChangedCells(current, differs & ~has_column, self.groups[indices]),
+            ChangedCells(current, differs & has_column, self.groups[indices]),
+        ]
+
+    def count_by_slot(self, changes: Sequence[ChangedCells]) -> Sums:
+        """Returns three vectors with a value for each slot, for the server to add up.
+
+        `share` is the share of the slot's intake that is present at this site. `released` is 1 if
+        the site has sent a sum over it. `changed` counts its images with a filled or corrected
+        cell.
+        """
+        intakes, present = self.ledger.intakes, self._present_images()
+        is_changed = changes[FILLED].is_changed.any(1) | changes[CORRECTED].is_changed.any(1)
+        by_intake = {
+            "share": present / present.new_tensor([intake.images for intake in intakes]),
+            "released": present.new_tensor([intake.is_released for intake in intakes]),
+            "changed": self.ledger.intake_of[is_changed].bincount(minlength=len(intakes)).double(),
+        }
+        slots = torch.tensor([intake.slot for intake in intakes], dtype=torch.int64)
+        has_slot = slots != OWN_SLOT
+        return {
+            name: present.new_zeros(SLOTS).index_add(0, slots[has_slot], values[has_slot])
+            for name, values in by_intake.items()
+        }
+
+    def count_emptied(self, corrections: ChangedCells) -> Tensor:
         """Returns, for each slot, how many groups have lost a label since they joined.
 
-        An intake of this site alone is barred here if ten have, as no server counts it.
+        The server stops using an intake in which ten groups have. It cannot do so for an intake of
+        this site alone, so this method bars such an intake's emptied images itself.
         """
-        has_lost, counts = corrections.emptied.any(dim=1), torch.zeros(SLOTS, dtype=torch.float64)
-        for place, intake in enumerate(self.ledger.intakes):
-            rows = has_lost & (self.ledger.intake_of == place)
+        has_lost = corrections.is_emptied.any(dim=1)
+        counts = torch.zeros(SLOTS, dtype=torch.float64)
+        for index, intake in enumerate(self.ledger.intakes):
+            rows = has_lost & (self.ledger.intake_of == index)
             groups = len(self.ledger.group_keys[rows].unique())
-            if intake.slot != OWN:
+            if intake.slot != OWN_SLOT:
                 counts[intake.slot] = groups
             elif groups >= MIN_GROUPS:
-                self.barred = torch.cat([self.barred, self._place_of[rows]])
+                self.barred = torch.cat([self.barred, self._index_of_entry[rows]])
         self._match()
         return counts
 
-    def release(self, whole_slots: Tensor | None) -> None:
-        """Notes, before a sum leaves, that these intakes can no longer be taken back."""
-        each = zip(self.ledger.intakes, self._is_usable(whole_slots), strict=True)
-        if new := [intake for intake, is_usable in each if is_usable and not intake.is_released]:
-            for intake in new:
-                intake.is_released = True
+    # Writing.
+
+    def mark_released(self, whole_slots: Tensor | None) -> None:
+        """Records that a sum over the usable intakes is about to leave the site."""
+        pairs = zip(self.ledger.intakes, self._is_usable(whole_slots), strict=True)
+        unreleased = [intake for intake, is_usable in pairs if is_usable and not intake.is_released]
+        for intake in unreleased:
+            intake.is_released = True
+        if unreleased:
             self.ledger.write()
 
     def dissolve(self, slots: Tensor) -> None:
-        """Forgets the intakes in these slots, unless a sum over them has left the site."""
-        intakes = self.ledger.intakes
-        is_gone = [i.slot != OWN and bool(slots[i.slot]) and not i.is_released for i in intakes]
-        if any(is_gone):
-            self.ledger.forget(is_gone)
+        """Forgets the intake of each slot that is marked, unless a sum over it has left the
+        site."""
+        is_forgotten = [
+            intake.slot != OWN_SLOT and bool(slots[intake.slot]) and not intake.is_released
+            for intake in self.ledger.intakes
+        ]
+        if any(is_forgotten):
+            self.ledger.forget(is_forgotten)
             self._store()
 
-    def changes(self, new: Tensor, cells_at: Tensor) -> list[Cells]:
-        """Returns the cells of each kind of change.
+    def add_intake(
+        self,
+        new: Tensor,
+        cells: ChangedCells,
+        decision: ColumnDecision,
+        slot: int,
+        total_images: int,
+        total_groups: int,
+    ) -> None:
+        """Admits this site's part of a new intake.
 
         Args:
-            new: The places of the images that are not in the ledger.
-            cells_at: The cells of today for each of `places`.
+            new: The indices of the site's images in it.
+            cells: Their labels.
+            decision: Which columns of those join.
+            slot: The intake's slot, or `OWN_SLOT`.
+            total_images: The number of its images at all sites together.
+            total_groups: The number of its groups at all sites together.
         """
-        fresh = cells_at[torch.searchsorted(self.places, new)]
-        before, is_here = self.ledger.cells_in(self.columns), self._place_of >= 0
-        places = self._place_of.clamp(min=0)
-        now = before.clone()
-        now[is_here] = cells_at[torch.searchsorted(self.places, places[is_here])]
-        differs = (now != before) & ~(now.isnan() & before.isnan())
-        has_column = self._has_columns()[self.ledger.intake_of]
-        return [
-            Cells(fresh, ~fresh.isnan(), self.groups[new]),
-            Cells(now, differs & ~has_column, self.groups[places]),
-            Cells(now, differs & has_column, self.groups[places]),
-        ]
-
-    def census(self, changes: Sequence[Cells]) -> Sums:
-        """Returns, for each slot, what this site has of the intake in it."""
-        intakes, here = self.ledger.intakes, self._images_here()
-        changed = changes[FILLED].is_changed.any(1) | changes[CORRECTED].is_changed.any(1)
-        figures = {
-            "share": here / here.new_tensor([intake.images for intake in intakes]),
-            "released": here.new_tensor([intake.is_released for intake in intakes]),
-            "changed": self.ledger.intake_of[changed].bincount(minlength=len(intakes)).double(),
-        }
-        slots = torch.tensor([intake.slot for intake in intakes], dtype=torch.int64)
-        return {
-            name: here.new_zeros(SLOTS).index_add(0, slots[slots != OWN], each[slots != OWN])
-            for name, each in figures.items()
-        }
-
-    def left_out(self, whole_slots: Tensor | None, fewest_images: int = 0) -> int:
-        """Returns how many images are here whose intakes would serve, but may not be in a sum."""
-        is_kept_back = self._has_labels() & ~self._is_usable(whole_slots, fewest_images)
-        return int(self._images_here()[is_kept_back].sum())
-
-    def take_in(
-        self, new: Tensor, cells: Cells, told: Columns, slot: int, images: int, groups: int
-    ) -> None:
-        """Adds this site's part of an intake that has so many images and groups in all."""
-        own_groups = len(cells.groups.unique())
-        if groups < max(MIN_GROUPS, own_groups) or images < max(groups, len(new)):
+        groups, group_of_row = cells.groups.unique(return_inverse=True)
+        too_few_groups = total_groups < max(MIN_GROUPS, len(groups))
+        if too_few_groups or total_images < max(total_groups, len(new)):
             raise BadQuery(f"an intake needs {MIN_GROUPS} groups, and this site's among them")
-        if slot != OWN and any(intake.slot == slot for intake in self.ledger.intakes):
+        if slot != OWN_SLOT and any(intake.slot == slot for intake in self.ledger.intakes):
             raise BadQuery("that slot is taken by another intake")
-        variance = JITTER_GROUPS / min(groups, _DISTRUST * self.company * own_groups)
-        intake = Intake(slot, images, variance)
-        self._add_draws(intake, cells, told)
-        keys = self.keys[torch.searchsorted(self.places, new)]
-        members = cells.groups.unique(return_inverse=True)[1]
-        first_keys = keys.new_zeros(own_groups).scatter_reduce(
-            0, members, keys, "amin", include_self=False
+        trusted_groups = min(total_groups, _TRUSTED_FACTOR * self.min_sites * len(groups))
+        intake = Intake(slot, total_images, variance=JITTER_GROUPS / trusted_groups)
+        self._add_draws(intake, cells, decision)
+
+        # A group is known by the smallest hash among its images.
+        keys = self.keys[self._positions(new)]
+        group_keys = keys.new_zeros(len(groups)).scatter_reduce(
+            0, group_of_row, keys, "amin", include_self=False
         )
-        self.ledger.add(intake, keys, first_keys[members])
+        self.ledger.add(intake, keys, group_keys[group_of_row])
         values = self.ledger.cells_in(self.columns)
-        values[-len(new) :], is_set = cells.values, torch.zeros_like(values, dtype=torch.bool)
-        is_set[-len(new) :] = cells.is_changed & told.joins
+        is_set = torch.zeros_like(values, dtype=torch.bool)
+        values[-len(new) :] = cells.values
+        is_set[-len(new) :] = cells.is_changed & decision.joins
         self.ledger.set_cells(self.columns, values, is_set)
         self._store()
 
-    def correct(self, changes: Sequence[Cells], told: Sequence[Columns], slots: Tensor) -> None:
-        """Takes in changed cells. Every image of an intake that has one gets more jitter, at every
-        site, as the changed images would otherwise stand out within their intake.
+    def correct(
+        self,
+        changes: Sequence[ChangedCells],
+        decisions: Sequence[ColumnDecision],
+        changed_slots: Tensor,
+    ) -> None:
+        """Admits the filled and corrected cells of the columns that join.
+
+        Every image of an intake with such a cell gets another draw of jitter, at every site. The
+        changed images would otherwise stand out within their intake.
 
         Args:
-            slots: Whether any site has such a cell in each slot's intake.
+            changes: The result of `changes`.
+            decisions: Which columns join, for each kind of change.
+            changed_slots: Whether any site has a changed cell in each slot's intake.
         """
-        is_set = torch.zeros_like(changes[FILLED].is_changed)
-        for kind in (FILLED, CORRECTED):
-            is_set |= changes[kind].is_changed & told[kind].joins
-        if not (told[FILLED].joins.any() or told[CORRECTED].joins.any()):
+        if not (decisions[FILLED].joins.any() or decisions[CORRECTED].joins.any()):
             return
-        for place, (intake, has) in enumerate(
-            zip(self.ledger.intakes, self._has_columns(), strict=True)
-        ):
-            rows = self.ledger.intake_of == place
-            if is_set[rows].any() or (intake.slot != OWN and slots[intake.slot]):
-                for kind, applies in ((FILLED, ~has), (CORRECTED, has)):
-                    cells = Cells(*(part[rows] for part in changes[kind]))
-                    self._add_draws(
-                        intake, cells, told[kind]._replace(joins=told[kind].joins & applies)
-                    )
+        is_set = changes[FILLED].is_changed & decisions[FILLED].joins
+        is_set |= changes[CORRECTED].is_changed & decisions[CORRECTED].joins
+        has_columns = self._has_columns()
+        for index, intake in enumerate(self.ledger.intakes):
+            rows = self.ledger.intake_of == index
+            if is_set[rows].any() or (intake.slot != OWN_SLOT and changed_slots[intake.slot]):
+                for kind, applies in {
+                    FILLED: ~has_columns[index],
+                    CORRECTED: has_columns[index],
+                }.items():
+                    decision = decisions[kind]._replace(joins=decisions[kind].joins & applies)
+                    self._add_draws(intake, changes[kind].rows(rows), decision)
         self.ledger.set_cells(self.columns, changes[FILLED].values, is_set)
         self._store()
 
-    def _add_draws(self, intake: Intake, cells: Cells, told: Columns) -> None:
-        for column in told.joins.nonzero()[:, 0].tolist():
+    def _add_draws(self, intake: Intake, cells: ChangedCells, decision: ColumnDecision) -> None:
+        """Gives the intake one more lasting draw of jitter in each column that joins."""
+        for column in decision.joins.nonzero()[:, 0].tolist():
             name, scale = self.columns[column], 1.0
-            fill = intake.fills.setdefault(name, float(told.means[column]))
+            fill = intake.fills.setdefault(name, float(decision.means[column]))
             draws = intake.scales.setdefault(name, [])
             if self.is_number[column]:
-                own = cells.values[cells.is_changed[:, column], column] - fill
-                least = math.sqrt(own.square().nanmean().nan_to_num()) / _DISTRUST
-                scale = max(draws[0] if draws else float(told.scales[column]), least)
+                deviations = cells.values[cells.is_changed[:, column], column] - fill
+                local_scale = math.sqrt(deviations.square().nanmean().nan_to_num())
+                stated_scale = draws[0] if draws else float(decision.scales[column])
+                scale = max(stated_scale, local_scale / _TRUSTED_FACTOR)
             draws.append(scale)
-
-    def _is_usable(self, whole_slots: Tensor | None, fewest_images: int = 0) -> Tensor:
-        """Returns whether each intake is whole and large enough, and has any of the columns."""
-        sizes = torch.tensor([intake.images for intake in self.ledger.intakes])
-        return self._is_whole(whole_slots) & (sizes >= fewest_images) & self._has_labels()
-
-    def _is_whole(self, whole_slots: Tensor | None) -> Tensor:
-        held = self.ledger.intake_of.bincount(minlength=len(self.ledger.intakes))
-        is_whole = [
-            intake.slot == OWN or (whole_slots is not None and bool(whole_slots[intake.slot]))
-            for intake in self.ledger.intakes
-        ]
-        return torch.tensor(is_whole, dtype=torch.bool) & (self._images_here() == held)
-
-    def _has_labels(self) -> Tensor:
-        return self._has_columns().any(dim=1) | (not self.columns)
-
-    def _has_columns(self) -> Tensor:
-        has = [[name in intake.scales for name in self.columns] for intake in self.ledger.intakes]
-        return torch.tensor(has, dtype=torch.bool).view(len(has), len(self.columns))
-
-    def _images_here(self) -> Tensor:
-        here = self.ledger.intake_of[self._place_of >= 0]
-        return here.bincount(minlength=len(self.ledger.intakes)).double()
 
     def _store(self) -> None:
         self.ledger.write()
         self._match()
 
+    # Matching images with entries, and facts about each intake.
+
     def _match(self) -> None:
-        entry_of = {key: entry for entry, key in enumerate(self.ledger.keys.tolist())}
-        entries = [entry_of.get(key, -1) for key in self.keys.tolist()]
-        self._entry_at = torch.tensor(entries, dtype=torch.int64)
-        self._place_of = torch.full_like(self.ledger.keys, -1)
-        self._place_of[self._entry_at[self._entry_at >= 0]] = self.places[self._entry_at >= 0]
-        self._place_of[torch.isin(self._place_of, self.barred)] = -1
+        """Finds each image's entry and each entry's image index. Either is -1 where there
+        is none."""
+        entry_of_key = {key: entry for entry, key in enumerate(self.ledger.keys.tolist())}
+        entries = [entry_of_key.get(key, -1) for key in self.keys.tolist()]
+        self._entry_of_image = torch.tensor(entries, dtype=torch.int64)
+        has_entry = self._entry_of_image >= 0
+        self._index_of_entry = torch.full_like(self.ledger.keys, -1)
+        self._index_of_entry[self._entry_of_image[has_entry]] = self.indices[has_entry]
+        self._index_of_entry[torch.isin(self._index_of_entry, self.barred)] = -1
+
+    def _positions(self, indices: Tensor) -> Tensor:
+        """Returns where each of these stands in `self.indices`."""
+        return torch.searchsorted(self.indices, indices)
+
+    def _is_usable(self, whole_slots: Tensor | None, min_images: int = 0) -> Tensor:
+        """Returns whether each intake is whole, large enough, and relevant to this run."""
+        sizes = torch.tensor([intake.images for intake in self.ledger.intakes])
+        return self._is_whole(whole_slots) & (sizes >= min_images) & self._is_relevant()
+
+    def _is_whole(self, whole_slots: Tensor | None) -> Tensor:
+        """Returns whether each intake is complete, both here and by the server's word elsewhere."""
+        admitted_here = self.ledger.intake_of.bincount(minlength=len(self.ledger.intakes))
+        is_whole_elsewhere = [
+            intake.slot == OWN_SLOT or (whole_slots is not None and bool(whole_slots[intake.slot]))
+            for intake in self.ledger.intakes
+        ]
+        is_whole_here = self._present_images() == admitted_here
+        return torch.tensor(is_whole_elsewhere, dtype=torch.bool) & is_whole_here
+
+    def _is_relevant(self) -> Tensor:
+        """Returns whether each intake has any of this run's columns. Unlabelled ones need none."""
+        return self._has_columns().any(dim=1) | (not self.columns)
+
+    def _has_columns(self) -> Tensor:
+        """Returns intakes x columns: whether each intake has been admitted with each column."""
+        has = [[name in intake.scales for name in self.columns] for intake in self.ledger.intakes]
+        return torch.tensor(has, dtype=torch.bool).view(len(has), len(self.columns))
+
+    def _present_images(self) -> Tensor:
+        """Returns how many images of each intake the site still has."""
+        intake_of_present = self.ledger.intake_of[self._index_of_entry >= 0]
+        return intake_of_present.bincount(minlength=len(self.ledger.intakes)).double()

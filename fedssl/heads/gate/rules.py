@@ -1,39 +1,63 @@
-"""The numbers that both halves of the gate go by."""
+"""The constants and formulas that the server's and the sites' sides of the gate share.
+
+`fedssl.heads.gate` explains intakes, slots and jitter.
+"""
 
 import torch
 from torch import Tensor
 
+from fedssl.heads.tallies import bin_centres
+
+# An intake, or a batch of corrections, must touch at least this many groups.
 MIN_GROUPS = 10
-# Every label-weighted sum over an intake gets the variance of so many more groups.
+# Jitter gives every label-weighted sum over an intake the variance of this many more groups.
 JITTER_GROUPS = 2
-# An intake that spans sites is known by one of so many slots, in which the sites count its images.
+# There is room for this many intakes that span sites, in each kind of ledger.
 SLOTS = 1024
 
-# The ways in which a cell can change: its image is new, its image's intake has had no such column,
-# or it has. Each kind waits by itself, or a sum over one kind could be taken out of another.
+# A site has a ledger for the labels that are fitted, one for the unlabelled images, and one for
+# each held-out split.
+LABELS, UNLABELLED = "labels", "unlabelled"
+HELD_OUT = "val", "test"
+LEDGER_KINDS = LABELS, UNLABELLED, *HELD_OUT
+
+# A cell is one image's value in one column of labels. It can change in three ways:
+# - NEW: its image is not in the ledger.
+# - FILLED: its image is, but that image's intake has never had this column.
+# - CORRECTED: the intake has the column, and the value differs from the admitted one.
+# Each kind of change waits by itself, or a sum over one could be subtracted from another.
 NEW, FILLED, CORRECTED = range(3)
 
-# The edges of the bins for the binary logarithm of how far a number lies from its mean.
-DEVIATIONS = torch.arange(-40, 40.5, 0.5, dtype=torch.float64)
+# The edges of the bins for the binary logarithm of how far a number lies from its column's mean.
+LOG_DEVIATION_EDGES = torch.arange(-40, 40.5, 0.5, dtype=torch.float64)
 
 
 def jitter_scales(deviations: Tensor) -> Tensor:
-    """Returns the size of one group's value for each column, from a histogram of deviations.
+    """Returns the size of the jitter for each column of numbers, from its histogram of deviations.
 
-    It weighs each deviation by its square, so that a column that is all zeros but for one patient
-    gets the size of that patient's value, and not the far smaller standard deviation.
+    The size is a root mean square in which each deviation is weighted by its own square. A column
+    that is all zeros but for one patient so gets the size of that patient's value, and not the far
+    smaller standard deviation.
     """
-    squares = 4 ** ((DEVIATIONS[1:] + DEVIATIONS[:-1]) / 2)
+    squares = 4 ** bin_centres(LOG_DEVIATION_EDGES)
     counts = deviations.round()
     return (counts @ squares.square() / (counts @ squares)).nan_to_num().sqrt()
 
 
-def still_needed(amounts: Tensor, groups: Tensor) -> float:
-    """Returns the share of its jitter that a site must add, given how much of a class it has.
+def jitter_share_needed(amounts: Tensor, groups: Tensor) -> float:
+    """Returns the factor, from 0 to 1, by which a site may scale down one class's jitter.
 
-    Jitter stands in for more groups beside the largest. Those that the site really has in the same
-    intake hide that one as well, and it needs nobody's word for them.
+    Jitter stands in for more groups beside the one that has most of the class. Other groups that
+    really have the class at this site, in the same intake, hide that one as well. The site needs
+    nobody's word for them.
+
+    Args:
+        amounts: How much of the class each image has, times the image's weight.
+        groups: The group of each image.
     """
-    totals = torch.zeros_like(amounts).index_add(0, groups.unique(return_inverse=True)[1], amounts)
-    others = float((totals / totals.max()).square().sum()) - 1 if totals.any() else 0
-    return max(1 - others / JITTER_GROUPS, 0) ** 0.5
+    group_of_row = groups.unique(return_inverse=True)[1]
+    totals = torch.zeros_like(amounts).index_add(0, group_of_row, amounts)
+    if not totals.any():
+        return 1.0
+    variance_of_others = float((totals / totals.max()).square().sum()) - 1
+    return max(1 - variance_of_others / JITTER_GROUPS, 0) ** 0.5

@@ -1,4 +1,4 @@
-"""What a head can predict, with one file for each kind."""
+"""The tasks that come with fedssl, with one file for each kind of label. `--task` chooses one."""
 
 from fedssl.heads.tasks.auto import Auto
 from fedssl.heads.tasks.classes import Classes

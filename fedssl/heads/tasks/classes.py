@@ -1,4 +1,4 @@
-"""One class for each image."""
+"""The task of predicting one class for each image."""
 
 from collections.abc import Iterator
 
@@ -7,42 +7,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.errors import UsageError
-from fedssl.heads.balancing import Balance, corrected
+from fedssl.heads.balancing import Balance, apply_correction
 from fedssl.heads.bases import bases_for
-from fedssl.heads.class_losses import NEVER, best_of, losses_by_scale
+from fedssl.heads.class_losses import ABSENT_LOGIT, best_candidate, losses_by_scale
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head, Moments
-from fedssl.heads.leaving_out import shares_of_group
-from fedssl.heads.logistic import GROUPS_A_FEATURE, gradient_of, logistic_if_better
+from fedssl.heads.leaving_out import shares_within_group
+from fedssl.heads.logistic import MIN_GROUPS_PER_FEATURE, logistic_gradient, logistic_if_better
 from fedssl.heads.queries import BadQuery, query
 from fedssl.heads.ridge import PENALTIES, RIDGE_ARGUMENTS, Ridge, left_out_outputs
 from fedssl.heads.self_training import (
     SELF_TRAINING_ARGUMENTS,
-    guesses_at,
     left_out_discriminant,
-    rounds_of_guessing,
+    plan_self_training,
+    pseudo_label_sums,
     self_train,
     with_unlabelled,
 )
 from fedssl.heads.settings import Settings
-from fedssl.heads.spectral import view_moments_of
+from fedssl.heads.spectral import view_difference_sums
 from fedssl.heads.sums import Ask, Sums
-from fedssl.heads.tallies import ODDS, auroc, by_truth, class_odds, edge_below, finite_mean
+from fedssl.heads.tallies import (
+    LOG_ODDS_EDGES,
+    auroc,
+    class_log_odds,
+    conformal_threshold,
+    finite_mean,
+    histogram_by_truth,
+)
 from fedssl.heads.task import Task
+from fedssl.models.classifier import THRESHOLD_OFFSET
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 from fedssl.site.messages import nest
 from fedssl.storage.scores import Scores
 
 _CONFIDENCE_BINS = 10
-_FEWEST_TO_MAP = 100  # unlabelled images
-# Few labels often prefer a part of the features by luck, so its loss counts this many times.
-_HANDICAP_OF_A_PART = 1.1
-# For where too few groups can be left out to choose by: a place among the penalties, and a scale.
-_USUAL_PENALTY, _USUAL_LOGIT_SCALE = 2, 8.0
+_MIN_UNLABELLED_FOR_SPECTRAL_MAP = 100
+# Few labels often prefer a single block's features by luck, so its loss is multiplied by this.
+_SINGLE_BLOCK_HANDICAP = 1.1
+# These apply where too few groups can be left out to choose by.
+_DEFAULT_PENALTY_INDEX, _DEFAULT_LOGIT_SCALE = 2, 8.0
 
 
 class Classes(Task):
-    """Ridge regression on one-hot labels, unless self-training or a logistic head does better."""
+    """Predicts one class for each image, by ridge regression on the one-hot labels.
+
+    The penalty and the scale of the logits are chosen by leaving out each group of images in turn.
+    With few labels, the head can also use a spectral map and self-training. With many, a logistic
+    regression replaces it if that validates better.
+    """
 
     arguments = (
         RIDGE_ARGUMENTS
@@ -63,43 +76,28 @@ class Classes(Task):
     def fit(self, ask: Ask) -> Fitted | None:
         settings, sizes, counts = self.settings, ask("sizes", {}), ask("counts", {})
         balance = Balance(counts["masses"], counts["groups"], settings)
-        if balance.is_known.sum() < settings.min_classes:
+        if balance.has_labels.sum() < settings.min_classes:
             return None
-        sums = ask("moments", balance.of_fit)
-        if balance.loss_mass and sizes["train/groups"] < GROUPS_A_FEATURE * len(sums["total"]):
-            fitted = self._from_few_labels(sums, balance, ask)
+
+        sums = ask("moments", balance.fit_args)
+        can_leave_out, width = balance.loss_mass > 0, len(sums["total"])
+        if can_leave_out and sizes["train/groups"] < MIN_GROUPS_PER_FEATURE * width:
+            fitted = self._fit_few_labels(sums, balance, ask)
         else:
-            fitted = _best_ridge(ridge := Ridge(sums, balance.of_fit), balance, ask)
-            if balance.loss_mass and settings.steps and sizes["val/groups"] >= FEWEST_TO_VALIDATE:
+            ridge = Ridge(sums, balance.fit_args)
+            fitted = _best_ridge(ridge, balance, ask)
+            if can_leave_out and settings.steps and sizes["val/groups"] >= FEWEST_TO_VALIDATE:
                 fitted = logistic_if_better(fitted, ridge, balance, ask, settings.steps)
-        fitted.head = Head(fitted.head.weight, fitted.head.bias + NEVER * ~balance.is_known)
-        fitted.extras["shift"] = balance.shift
+
+        fitted.head = Head(
+            fitted.head.weight, fitted.head.bias + ABSENT_LOGIT * ~balance.has_labels
+        )
+        fitted.extras["shift"] = balance.prior_shift
         if settings.sensitivity:
             odds = ask("left_out_odds", fitted.left_out_args)["odds"]
-            fitted.extras["lean"] = lean_for(odds, counts["masses"], settings)
-        given = fitted.left_out_args | {"lean": fitted.threshold_offset, "shift": balance.shift}
-        fitted.tallies = nest("cv", ask("left_out_tallies", given))
-        return fitted
-
-    def _from_few_labels(self, sums: Sums, balance: Balance, ask: Ask) -> Fitted:
-        """Returns the head on the basis that the labels prefer, self-trained if that helps."""
-        settings, sizes = self.settings, ask("sizes", {})
-        rounds, evens = rounds_of_guessing(settings, sizes, len(balance.mix))
-        maps = settings.spectral and bool(sizes["unlabelled/images"] >= _FEWEST_TO_MAP)
-        moments = Moments(sums["mass"], sums["total"], sums["gram"], balance.of_fit)
-        moments = with_unlabelled(moments, ask) if rounds or maps else moments
-        view_grams = ask("view_moments", {})["view_grams"] / moments.mass if maps else None
-        tried = []
-        for basis in bases_for(moments, view_grams, settings.blocks):
-            fitted = _best_ridge(ridge := Ridge(sums, balance.of_fit, basis.matrix), balance, ask)
-            fitted.moments, fitted.facts = moments, basis.facts
-            tried.append((fitted, ridge))
-        fitted, ridge = min(tried, key=lambda pair: pair[0].loss * _handicap(pair[0].facts))
-        frozen_loss = min(own.loss for own, _ in tried if not own.facts["spectral"])
-        fitted.facts |= {"frozen_loss": frozen_loss, "self_trained": 0.0, "evened": 0.0}
-        if rounds:
-            fitted = self_train(fitted, ridge, balance, ask, rounds, evens)
-        fitted.facts = fitted.facts if tried[1:] else {}
+            fitted.extras[THRESHOLD_OFFSET] = sensitivity_offset(odds, counts["masses"], settings)
+        offsets = {THRESHOLD_OFFSET: fitted.threshold_offset, "shift": fitted.prior_shift}
+        fitted.tallies = nest("cv", ask("left_out_tallies", fitted.left_out_args | offsets))
         return fitted
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
@@ -109,10 +107,10 @@ class Classes(Task):
             "images": images.tolist(),
             "recall": (right / images).tolist(),
             "precision": (right / confusion.sum(0)).tolist(),
-            "auroc": list(map(auroc, sums["odds"].round())),
+            "auroc": [auroc(histogram) for histogram in sums["odds"].round()],
         }
-        if fitted.threshold_offset.any():
-            advantage = fitted.threshold_offset - fitted.decision_tensors["shift"]
+        if fitted.threshold_offset.any():  # for two classes, the probability from which each wins
+            advantage = fitted.threshold_offset - fitted.prior_shift
             columns["threshold"] = (advantage.flip(0) - advantage).sigmoid().tolist()
         overall = {
             "accuracy": float(right.sum() / images.sum()),
@@ -121,138 +119,198 @@ class Classes(Task):
             "calibration_error": float(sums["gaps"].abs().sum() / images.sum()),
         }
         if self.outputs.are_grades:
-            grades = confusion.new_tensor(list(map(int, self.outputs.classes)))
+            grades = confusion.new_tensor([int(name) for name in self.outputs.classes])
             errors = (grades - grades[:, None]).abs()
             overall["mean_error"] = float((confusion * errors).sum() / images.sum())
         return Scores(self.outputs.names, columns, overall, confusion.long().tolist())
 
+    def _fit_few_labels(self, sums: Sums, balance: Balance, ask: Ask) -> Fitted:
+        """Returns the ridge head on the best of `bases_for`, self-trained if that helps."""
+        settings, sizes = self.settings, ask("sizes", {})
+        plan = plan_self_training(settings, sizes, classes=len(balance.prior))
+        has_unlabelled = bool(sizes["unlabelled/images"] >= _MIN_UNLABELLED_FOR_SPECTRAL_MAP)
+        tries_spectral = settings.spectral and has_unlabelled
+        moments = Moments(sums["mass"], sums["total"], sums["gram"], balance.fit_args)
+        if plan.steps or tries_spectral:
+            moments = with_unlabelled(moments, ask)
+        view_grams = None
+        if tries_spectral:
+            view_grams = ask("view_moments", {})["view_grams"] / moments.mass
+
+        candidates = []
+        for basis in bases_for(moments, view_grams, settings.blocks):
+            ridge = Ridge(sums, balance.fit_args, basis.matrix)
+            fitted = _best_ridge(ridge, balance, ask)
+            fitted.moments, fitted.metrics = moments, basis.metrics
+            candidates.append((fitted, ridge))
+        fitted, ridge = min(candidates, key=lambda candidate: _handicapped_loss(candidate[0]))
+        frozen_loss = min(head.loss for head, _ in candidates if not head.metrics["spectral"])
+        fitted.metrics |= {"frozen_loss": frozen_loss, "self_trained": 0.0, "evened": 0.0}
+
+        if plan.steps:
+            fitted = self_train(fitted, ridge, balance, ask, plan)
+        if len(candidates) == 1:  # there was no choice of basis to report
+            fitted.metrics = {}
+        return fitted
+
     # At a site.
 
-    def regressed(self, examples: Examples, given: Sums) -> Examples:
-        if "class_weights" not in given:
+    def regression_examples(self, examples: Examples, args: Sums) -> Examples:
+        """Returns the examples with each weight multiplied by its class's, if `args` has those."""
+        if "class_weights" not in args:
             return examples
-        rarities = examples.truths @ given["class_weights"]
-        return examples._replace(weights=examples.weights * rarities)
+        class_weights = examples.truths @ args["class_weights"]
+        return examples._replace(weights=examples.weights * class_weights)
 
-    def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
+    def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
+        """Returns the C x C `confusion` matrix, the histograms of the `odds`, and the `gaps`.
+
+        Those sum the accuracy less the confidence in each bin of confidence, for the calibration
+        error.
+        """
         labels, classes = truths.argmax(dim=1), truths.shape[1]
-        guesses = (outputs + given["lean"]).argmax(dim=1)
-        confidence = (outputs + given["shift"]).softmax(dim=1).gather(1, guesses[:, None])[:, 0]
+        predictions = (outputs + args[THRESHOLD_OFFSET]).argmax(dim=1)
+        probabilities = (outputs + args["shift"]).softmax(dim=1)
+        confidence = probabilities.gather(1, predictions[:, None])[:, 0]
         bins = (confidence * _CONFIDENCE_BINS).long().clamp(0, _CONFIDENCE_BINS - 1)
-        pairs = (labels * classes + guesses).bincount(minlength=classes**2)
-        gaps = (guesses == labels).double() - confidence
+        confusion = (labels * classes + predictions).bincount(minlength=classes**2)
+        gaps = (predictions == labels).double() - confidence
         return {
-            "confusion": pairs.view(classes, classes).double(),
+            "confusion": confusion.view(classes, classes).double(),
             "gaps": outputs.new_zeros(_CONFIDENCE_BINS).index_add(0, bins, gaps),
-            "odds": by_truth(class_odds(outputs), truths),
+            "odds": histogram_by_truth(class_log_odds(outputs), truths),
         }
 
-    def left_out_logits(self, examples: Examples, held_out: Sums) -> Tensor:
-        """Returns the fitted head's logits for each label, as if its group had been left out."""
-        if "gains" not in held_out:  # with that many groups, one more or less makes no difference
-            logits = F.linear(examples.features, held_out["weight"], held_out["bias"])
-        else:
-            (outputs,) = self._left_out_heads(examples, held_out)
-            logits = outputs * held_out["logit_scale"]
-        return logits + NEVER * (held_out["mix"] == 0)
+    def left_out_logits(self, examples: Examples, left_out_args: Sums) -> Tensor:
+        """Returns the fitted head's N x C logits, as if each row's group had been left out."""
+        if "gains" in left_out_args:
+            (outputs,) = self._left_out_candidates(examples, left_out_args)
+            logits = outputs * left_out_args["logit_scale"]
+        else:  # a logistic head has so many groups that one more or less makes no difference
+            logits = F.linear(examples.features, left_out_args["weight"], left_out_args["bias"])
+        return logits + ABSENT_LOGIT * (left_out_args["mix"] == 0)
 
     @query()
-    def counts(self, examples: Examples, given: Sums) -> Sums:
-        groups = shares_of_group(examples.truths, examples.groups).sum(0)
+    def counts(self, examples: Examples, args: Sums) -> Sums:
+        """Returns, for each class, the sum of its labels' weights and the number of its groups."""
+        groups = shares_within_group(examples.truths, examples.groups).sum(0)
         return {"masses": examples.weights @ examples.truths, "groups": groups}
 
     @query()
-    def own_outputs(self, examples: Examples, given: Sums) -> Sums:
-        """Returns, for each penalty and class, the sum of its images' left-out outputs for it.
+    def own_outputs(self, examples: Examples, args: Sums) -> Sums:
+        """Returns penalties x C: for each class, the sum of its own images' left-out outputs for
+        it.
 
         The images are picked by their jittered targets. By their true labels, a class's only image
         would give an exact equation for its features at each penalty.
         """
-        outputs = left_out_outputs(examples, given)
-        each = (examples.weights @ (z * examples.targets) for z in outputs)
-        return {"own": torch.stack(list(each))}
+        by_penalty = left_out_outputs(examples, args)
+        sums = [examples.weights @ (outputs * examples.targets) for outputs in by_penalty]
+        return {"outputs": torch.stack(sums)}
 
     @query()
-    def left_out(self, examples: Examples, given: Sums) -> Sums:
-        """Returns the left-out loss for each head that is tried, at each scale of its logits."""
-        heads = self._left_out_heads(examples, given)
-        return {"losses": torch.stack([losses_by_scale(z, examples, given) for z in heads])}
+    def left_out(self, examples: Examples, args: Sums) -> Sums:
+        """Returns candidates x scales: each candidate head's left-out `losses_by_scale`."""
+        candidates = self._left_out_candidates(examples, args)
+        losses = [losses_by_scale(outputs, examples, args) for outputs in candidates]
+        return {"losses": torch.stack(losses)}
 
     @query()
-    def left_out_odds(self, examples: Examples, given: Sums) -> Sums:
-        """Returns histograms of the log-odds, in which a group counts once for each class."""
-        odds, truths = class_odds(self.left_out_logits(examples, given)), examples.truths
-        return {"odds": by_truth(odds, truths, shares_of_group(truths, examples.groups))}
+    def left_out_odds(self, examples: Examples, args: Sums) -> Sums:
+        """Returns histograms of the left-out log-odds, in which a group counts once for
+        each class."""
+        log_odds, truths = class_log_odds(self.left_out_logits(examples, args)), examples.truths
+        weights = shares_within_group(truths, examples.groups)
+        return {"odds": histogram_by_truth(log_odds, truths, weights)}
 
     @query()
-    def left_out_tallies(self, examples: Examples, given: Sums) -> Sums:
-        return self.tallied(self.left_out_logits(examples, given), examples, given)
+    def left_out_tallies(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the tally of the training labels, each with its group left out."""
+        return self.tally_examples(self.left_out_logits(examples, args), examples, args)
 
     @query()
-    def gradient(self, examples: Examples, given: Sums) -> Sums:
-        return gradient_of(self.regressed(examples, given), given)
+    def gradient(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the loss and the gradient of a logistic head."""
+        return logistic_gradient(self.regression_examples(examples, args), args)
 
     @query("val")
-    def validation(self, examples: Examples, given: Sums) -> Sums:
-        logits = F.linear(examples.features, given["weight"], given["bias"])
-        guesses = F.one_hot((logits + NEVER * (given["mix"] == 0)).argmax(dim=1), logits.shape[1])
-        right = examples.weights @ (guesses * examples.truths) @ given["loss_weights"]
-        return {"losses": losses_by_scale(logits, examples, given), "right": right}
+    def validation(self, examples: Examples, args: Sums) -> Sums:
+        """Returns a head's `losses_by_scale`, and the weight of the images that it gets `right`."""
+        logits = F.linear(examples.features, args["weight"], args["bias"])
+        predictions = (logits + ABSENT_LOGIT * (args["mix"] == 0)).argmax(dim=1)
+        is_right = F.one_hot(predictions, logits.shape[1]) * examples.truths
+        right = examples.weights @ is_right @ args["loss_weights"]
+        return {"losses": losses_by_scale(logits, examples, args), "right": right}
 
     @query("unlabelled")
-    def unlabelled_moments(self, examples: Examples, given: Sums) -> Sums:
+    def unlabelled_moments(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the sums of `Moments` for the unlabelled images."""
         weighted = examples.features * examples.weights[:, None]
         gram = examples.features.T @ weighted
         return {"mass": examples.weights.sum(), "total": weighted.sum(0), "gram": gram}
 
     @query("unlabelled")
-    def view_moments(self, examples: Examples, given: Sums) -> Sums:
+    def view_moments(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the sums for a spectral map, if the run has one."""
         if not self.settings.spectral:
             raise BadQuery("the run's terms have no spectral map")
-        return view_moments_of(examples)
+        return view_difference_sums(examples)
 
     @query("unlabelled")
-    def guesses(self, examples: Examples, given: Sums) -> Sums:
-        return guesses_at(examples, given)
+    def guesses(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the sums for one step of self-training."""
+        return pseudo_label_sums(examples, args)
 
-    def _left_out_heads(self, examples: Examples, given: Sums) -> Iterator[Tensor]:
-        """Yields the outputs at each penalty, or at each share of a discriminant."""
-        examples = self.regressed(examples, given)
-        for outputs, offsets in zip(
-            left_out_outputs(examples, given), given["offsets"], strict=True
-        ):
-            ridge = outputs * given["scales"] + offsets
-            if "shares" in given:
-                guessed = left_out_discriminant(examples, given)
-                yield from (ridge.lerp(guessed, share) for share in given["shares"])
+    def _left_out_candidates(self, examples: Examples, args: Sums) -> Iterator[Tensor]:
+        """Yields the N x C left-out outputs of each candidate head, before its logits are scaled.
+
+        There is a candidate for each penalty or, after self-training, for each of the
+        discriminant's `shares` in the blend.
+        """
+        examples = self.regression_examples(examples, args)
+        for outputs, offsets in zip(left_out_outputs(examples, args), args["offsets"], strict=True):
+            ridge = outputs * args["scales"] + offsets
+            if "shares" in args:
+                discriminant = left_out_discriminant(examples, args)
+                yield from (ridge.lerp(discriminant, share) for share in args["shares"])
             else:
                 yield ridge
 
 
-def lean_for(odds: Tensor, labels: Tensor, settings: Settings, edges: Tensor = ODDS) -> Tensor:
-    """Returns what the logit of the positive one of two classes needs to be found often enough."""
+def sensitivity_offset(
+    odds: Tensor, label_counts: Tensor, settings: Settings, edges: Tensor = LOG_ODDS_EDGES
+) -> Tensor:
+    """Returns the offsets to two logits with which the wanted share of positives is found.
+
+    Args:
+        odds: The 2 x 2 x bins `histogram_by_truth` of both classes' log-odds.
+        label_counts: How many labels each class has. By default the rarer is the positive one.
+        settings: They give the `sensitivity`, and perhaps the `positive` class.
+        edges: The edges of the histogram's bins.
+    """
     assert settings.sensitivity
-    rarer = int(labels[1] <= labels[0] + 1e-6)
+    rarer = int(label_counts[1] <= label_counts[0] + 1e-6)
     positive = rarer if settings.positive is None else settings.positive
-    lean = torch.zeros(2, dtype=torch.float64)
-    lean[positive] = -edge_below(odds[positive, 1], edges, settings.sensitivity)
-    return lean
+    offset = torch.zeros(2, dtype=torch.float64)
+    offset[positive] = -conformal_threshold(odds[positive, 1], edges, settings.sensitivity)
+    return offset
 
 
-def _handicap(facts: dict[str, float]) -> float:
-    return _HANDICAP_OF_A_PART if facts["block"] else 1.0
+def _handicapped_loss(fitted: Fitted) -> float:
+    return fitted.loss * (_SINGLE_BLOCK_HANDICAP if fitted.metrics["block"] else 1.0)
 
 
 def _best_ridge(ridge: Ridge, balance: Balance, ask: Ask) -> Fitted:
-    """Returns the head at the penalty and scale with the least left-out loss."""
+    """Returns the ridge head at the penalty and the logit scale with the lowest left-out loss."""
     correction = balance.corrections(ridge, PENALTIES, ask)
-    loss, scale, best = torch.nan, _USUAL_LOGIT_SCALE, _USUAL_PENALTY
+    loss, scale, best = torch.nan, _DEFAULT_LOGIT_SCALE, _DEFAULT_PENALTY_INDEX
     if balance.loss_mass:
-        given = ridge.for_sites(*PENALTIES) | correction | balance.of_loss
-        loss, scale, best = best_of(ask("left_out", given)["losses"])
+        args = ridge.left_out_args(*PENALTIES) | correction | balance.loss_args
+        loss, scale, best = best_candidate(ask("left_out", args)["losses"])
         loss /= balance.loss_mass
-    penalty, correction["offsets"] = PENALTIES[best], correction["offsets"][[best]]
-    held_out = ridge.for_sites(penalty) | correction | balance.of_loss
-    held_out["logit_scale"] = torch.tensor(scale)
-    head = corrected(ridge.at(penalty), correction).times(scale)
-    return Fitted(head, loss, held_out, moments=ridge.moments)
+    penalty = PENALTIES[best]
+    correction["offsets"] = correction["offsets"][[best]]
+    left_out_args = ridge.left_out_args(penalty) | correction | balance.loss_args
+    left_out_args["logit_scale"] = torch.tensor(scale)
+    head = apply_correction(ridge.head(penalty), correction).times(scale)
+    return Fitted(head, loss, left_out_args, moments=ridge.moments)

@@ -1,4 +1,4 @@
-"""Several findings for each image, each of which it has or lacks."""
+"""The task of predicting several findings for each image, each of which is present or absent."""
 
 import math
 
@@ -8,25 +8,32 @@ from torch import Tensor
 from fedssl.errors import UsageError
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted
-from fedssl.heads.leaving_out import shares_of_group
+from fedssl.heads.leaving_out import shares_within_group
 from fedssl.heads.sums import Sums
 from fedssl.heads.tallies import (
-    ODDS,
+    LOG_ODDS_EDGES,
     auroc,
-    by_truth,
     calibration_error,
-    edge_below,
+    conformal_threshold,
     finite_mean,
+    histogram_by_truth,
     platt_scaling,
 )
 from fedssl.heads.tasks.numbers import Calibration, Numbers
+from fedssl.models.classifier import THRESHOLD_OFFSET
 from fedssl.storage.scores import Scores
 
-_SPAN = 12  # which spreads outputs from 0 to 1 over the bins of log-odds
+# A regression's outputs lie around 0 to 1. Before they are calibrated, `this * (output - 0.5)`
+# spreads them over the bins that are meant for log-odds.
+_RAW_SCALE = 12
 
 
 class Findings(Numbers):
-    """Regresses each finding as a number, and calibrates that. Numbers may stand beside them."""
+    """Predicts several yes-or-no findings for each image, and any numbers beside them.
+
+    Each finding is fitted by ridge regression on its 0s and 1s. Platt scaling on the left-out
+    outputs then turns that into log-odds.
+    """
 
     def check(self) -> None:
         if not self.outputs.targets:
@@ -37,62 +44,82 @@ class Findings(Numbers):
 
     @property
     def is_finding(self) -> Tensor:
+        """Whether each of the C outputs is a finding rather than a number."""
         return ~torch.tensor(self.outputs.numbers)
 
     # At the server.
 
-    def blank_outputs(self) -> Tensor:
-        return ODDS[0] * self.is_finding
+    def outputs_without_labels(self) -> Tensor:
+        """Returns very low log-odds for each finding, and 0 for each number."""
+        return LOG_ODDS_EDGES[0] * self.is_finding
 
-    def calibrated(self, left_out: Sums, calibration: Calibration) -> Calibration:
-        """Calling a finding from its prevalence up weighs both kinds of mistake alike."""
-        slopes, offsets, lean = (each.clone() for each in calibration)
+    def calibrate(self, left_out: Sums, calibration: Calibration) -> Calibration:
+        """Returns the calibration with Platt scaling and a threshold for each finding.
+
+        By default a finding is called where its probability is above its prevalence, which
+        maximises the balanced accuracy. A fixed sensitivity sets the threshold instead.
+        """
+        slopes, offsets, threshold_offset = (tensor.clone() for tensor in calibration)
+        sensitivity = self.settings.sensitivity
         for column in self.is_finding.nonzero()[:, 0].tolist():
-            if not (tally := left_out["odds"][column]).any():
+            histogram = left_out["odds"][column]
+            if not histogram.any():
                 continue
-            slope, offset = platt_scaling(tally)
-            threshold = math.log((tally[1].sum() + 0.5) / (tally[0].sum() + 0.5))
-            if (share := self.settings.sensitivity) and tally[1].any():
-                edge = edge_below(left_out["positive_groups"][column], ODDS, share)
-                threshold = slope * edge + offset
-            elif not tally.any(1).all():
+            negatives, positives = histogram
+            slope, offset = platt_scaling(histogram)
+            if sensitivity and positives.any():
+                by_group = left_out["positive_groups"][column]
+                threshold = (
+                    slope * conformal_threshold(by_group, LOG_ODDS_EDGES, sensitivity) + offset
+                )
+            elif negatives.any() and positives.any():
+                threshold = math.log((positives.sum() + 0.5) / (negatives.sum() + 0.5))
+            else:
                 threshold = 0
-            slopes[column], offsets[column] = slope * _SPAN, offset - slope * _SPAN / 2
-            lean[column] = -threshold
-        return Calibration(slopes, offsets, lean)
+            slopes[column], offsets[column] = slope * _RAW_SCALE, offset - slope * _RAW_SCALE / 2
+            threshold_offset[column] = -threshold
+        return Calibration(slopes, offsets, threshold_offset)
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
-        numbers, odds = super().scores(sums, fitted), sums["odds"].round()
+        of_numbers, odds = super().scores(sums, fitted), sums["odds"].round()
         specificity, recall = (sums["right"] / odds.sum(2)).T
         figures = {
-            "auroc": odds.new_tensor(list(map(auroc, odds))),
+            "auroc": odds.new_tensor([auroc(histogram) for histogram in odds]),
             "positives": odds[:, 1].sum(1),
             "threshold": (-fitted.threshold_offset).sigmoid(),
             "specificity": specificity,
             "recall": recall,
-            "calibration_error": odds.new_tensor(list(map(calibration_error, odds))),
+            "calibration_error": odds.new_tensor([calibration_error(h) for h in odds]),
         }
-        own = {
-            name: each.where(self.is_finding, math.nan).tolist() for name, each in figures.items()
-        }
-        overall = {name: finite_mean(own[name]) for name in ("auroc", "calibration_error")}
-        overall["balanced_accuracy"] = finite_mean(own["recall"] + own["specificity"])
-        columns = {"images": numbers.columns.pop("images")} | own | numbers.columns
-        return Scores(numbers.names, columns, overall | numbers.overall)
+        columns = {name: t.where(self.is_finding, math.nan).tolist() for name, t in figures.items()}
+        overall = {name: finite_mean(columns[name]) for name in ("auroc", "calibration_error")}
+        overall["balanced_accuracy"] = finite_mean(columns["recall"] + columns["specificity"])
+        columns = {"images": of_numbers.columns.pop("images")} | columns | of_numbers.columns
+        return Scores(of_numbers.names, columns, overall | of_numbers.overall)
 
     # At a site.
 
-    def left_out_sums(self, outputs: Tensor, examples: Examples, given: Sums) -> Sums:
-        findings, odds = examples.truths.where(self.is_finding, math.nan), _SPAN * (outputs - 0.5)
-        once_a_group = shares_of_group((findings == 1).double(), examples.groups)
-        return super().left_out_sums(outputs, examples, given) | {
-            "odds": by_truth(odds, findings, examples.weights[:, None].expand_as(odds)),
-            "positive_groups": by_truth(odds, findings, once_a_group)[:, 1],
+    def left_out_sums(self, outputs: Tensor, examples: Examples, args: Sums) -> Sums:
+        """Returns the sums for numbers, and two histograms of each finding's raw outputs.
+
+        `odds` is C x 2 x bins, for negatives and positives. `positive_groups` is C x bins, and
+        counts each group that has the finding once.
+        """
+        findings = examples.truths.where(self.is_finding, math.nan)
+        raw = _RAW_SCALE * (outputs - 0.5)
+        once_per_group = shares_within_group((findings == 1).double(), examples.groups)
+        return super().left_out_sums(outputs, examples, args) | {
+            "odds": histogram_by_truth(raw, findings, examples.weights[:, None].expand_as(raw)),
+            "positive_groups": histogram_by_truth(raw, findings, once_per_group)[:, 1],
         }
 
-    def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
+    def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
+        """Returns the tally of the numbers, the histograms of the `odds`, and the counts `right`.
+
+        Those are C x 2, for each finding's negatives and its positives.
+        """
         findings = truths.where(self.is_finding, math.nan)
-        is_right = (outputs + given["lean"] > 0) == findings
-        right = torch.stack([(is_right & (findings == k)).sum(0) for k in (0, 1)], dim=1)
-        sums = {"odds": by_truth(outputs, findings), "right": right.double()}
-        return super().tally(outputs, truths, given) | sums
+        is_right = (outputs + args[THRESHOLD_OFFSET] > 0) == findings
+        right = torch.stack([(is_right & (findings == truth)).sum(0) for truth in (0, 1)], dim=1)
+        sums = {"odds": histogram_by_truth(outputs, findings), "right": right.double()}
+        return super().tally(outputs, truths, args) | sums

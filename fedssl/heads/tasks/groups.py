@@ -1,4 +1,7 @@
-"""One answer for each group of images, such as a patient, a volume or a slide."""
+"""The task of predicting one label for a whole group of images, such as a patient or a slide.
+
+`fedssl.heads.attention` has the site's side of the attention, and explains its stages and variants.
+"""
 
 from collections.abc import Iterator
 
@@ -8,8 +11,8 @@ from torch import Tensor
 
 from fedssl.data.images import Target
 from fedssl.errors import UsageError
-from fedssl.heads.attention import Attending, group_examples, spreads_of
-from fedssl.heads.class_losses import NEVER
+from fedssl.heads.attention import AttentionResult, attend, group_examples, output_stds
+from fedssl.heads.class_losses import ABSENT_LOGIT
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head
 from fedssl.heads.gate.rules import MIN_GROUPS
@@ -18,190 +21,255 @@ from fedssl.heads.ridge import RIDGE_ARGUMENTS, Ridge
 from fedssl.heads.settings import Outputs, Settings
 from fedssl.heads.sums import Ask, Sums
 from fedssl.heads.task import Task
-from fedssl.heads.tasks.classes import Classes, lean_for
+from fedssl.heads.tasks.classes import Classes, sensitivity_offset
 from fedssl.heads.tasks.findings import Findings
 from fedssl.heads.tasks.numbers import Calibration, Numbers
-from fedssl.models.classifier import attention_pool
+from fedssl.models.classifier import THRESHOLD_OFFSET, attention_pool
 from fedssl.site.messages import nest
 from fedssl.storage.scores import Scores
 
 _PENALTIES = 0.3, 3.0, 30.0
-# In standard deviations of the images' outputs. 0 is the mean, and a negative one seeks the lowest.
+# The attention is softmax(sharpness * output), with the outputs in standard deviations. So 0 takes
+# the mean of a group's images, and a negative sharpness attends to the lowest output.
 _SHARPNESSES = 0.0, 1.0, 3.0, -1.0, -3.0
 _STAGES = 4
 
 
 class Groups(Task):
-    """A linear head on each image, whose outputs are pooled by attention to the most telling.
+    """Predicts one label for each group of images, by multiple-instance learning with attention.
 
-    It is ridge regression on the images, in which each group's label goes to the images that the
-    head of the stage before attends to. Each output takes the penalty and the sharpness of
-    attention with which it best predicts groups that are left out.
+    A linear head scores each image, and a group's output is the mean of those scores, weighted by
+    their softmax. The head is a ridge regression in which each group's label goes to the images
+    that the previous stage attended to. Each output takes the penalty and the sharpness of
+    attention that best predict groups that are left out.
     """
 
+    # I counts the stages so far and V the variants, and E is D + 1.
     arguments = RIDGE_ARGUMENTS | {
-        **{"crosses": "IVCE", "sharpnesses": "V", "eigenvalues": "D", "fill": "C", "chosen": "C"},
-        **{"slopes": "C", "offsets": "C", "sharpness": "C"},
+        "eigenvalues": "D",
+        "sharpnesses": "V",
+        "cross_products": "IVCE",
+        "fill": "C",
+        "chosen": "C",
+        "slopes": "C",
+        "offsets": "C",
+        "sharpness": "C",
     }
     tallies_of_numbers = Numbers.tallies_of_numbers
 
     def check(self) -> None:
-        # Groups are scored as images would be, and each class is calibrated as a finding is.
         targets = self.outputs.targets
-        kind = Classes if not targets else Numbers if all(self.outputs.numbers) else Findings
-        self._scorer: Task = kind().bind(self.outputs, self.settings)
-        columns = Outputs(targets=targets or list(map(Target, self.outputs.classes)))
-        self._columns = Findings().bind(columns, self.settings if targets else Settings())
-        self.headline = "accuracy" if not targets else "auroc"
+        # Groups are scored by the task that would score images with these labels.
+        scorer: Task = Classes()
+        if targets:
+            scorer = Numbers() if all(self.outputs.numbers) else Findings()
+        self._scorer = scorer.bind(self.outputs, self.settings)
+        # Each class is calibrated against all others, as a finding is.
+        as_targets = Outputs(targets=targets or [Target(name) for name in self.outputs.classes])
+        calibrator = Findings().bind(as_targets, self.settings if targets else Settings())
+        assert isinstance(calibrator, Findings)
+        self._calibrator = calibrator
+        self.headline = "auroc" if targets else "accuracy"
 
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
-        counts = ask("counts", {})
-        if (mixed := int(counts["mixed"].round())) and not self.outputs.targets:
+        counts, has_targets = ask("counts", {}), bool(self.outputs.targets)
+        mixed = int(counts["mixed"].round())
+        if mixed and not has_targets:
             raise UsageError(
                 f"{mixed} groups have images of several classes: give each group one class, change "
                 "--data.group, or use --task classes"
             )
-        fill = (counts["totals"] / counts["masses"]).nan_to_num()
-        is_known = counts["masses" if self.outputs.targets else "totals"] > 0.5
-        if is_known.sum() < (1 if self.outputs.targets else self.settings.min_classes):
+        means = (counts["totals"] / counts["masses"]).nan_to_num()
+        has_labels = counts["masses" if has_targets else "totals"] > 0.5
+        if has_labels.sum() < (1 if has_targets else self.settings.min_classes):
             return None
+
         ridge = Ridge(ask("moments", {}))
-        given = self._variants(ridge, counts) | {"fill": fill}
-        for _ in range(_STAGES if given["sharpnesses"].any() else 1):
-            crosses = ask("attended_sums", given)["crosses"]
-            given["crosses"] = torch.cat([given["crosses"], crosses[None]])
-        found = ask("left_out", given)
-        explained = (found["products"].clamp(min=0).square() / found["powers"]).nan_to_num()
-        if self.outputs.targets:  # a finding shows by being present, never by being absent
-            explained[(given["sharpnesses"] < 0)[:, None] & self._is_finding] = -1
-        given["chosen"] = chosen = explained.argmax(dim=0)
+        args = self._variants(ridge, counts) | {"fill": means}
+        for _ in range(_STAGES if args["sharpnesses"].any() else 1):
+            stage = ask("attended_sums", args)["cross_products"]
+            args["cross_products"] = torch.cat([args["cross_products"], stage[None]])
+
+        # Regressing the targets on a variant's left-out outputs explains this sum of squares.
+        sums = ask("left_out", args)
+        products, output_squares = sums["products"], sums["output_squares"]
+        explained = (products.clamp(min=0).square() / output_squares).nan_to_num()
+        if has_targets:  # a finding shows by being present, never by being absent
+            explained[(args["sharpnesses"] < 0)[:, None] & self._calibrator.is_finding] = -1
+        args["chosen"] = chosen = explained.argmax(dim=0)
         columns = torch.arange(len(chosen))
-        slopes = (found["products"] / found["powers"])[chosen, columns].nan_to_num().clamp(min=1e-3)
-        fitted = self._calibrated(ask, given, slopes, is_known)
-        variances = counts["squares"] - counts["masses"] * fill.square()
-        losses = (1 - explained[chosen, columns] / variances)[variances > 1e-8 * counts["squares"]]
-        fitted.loss, fitted.moments = float(losses.mean()), ridge.moments
+        slopes = (products / output_squares)[chosen, columns].nan_to_num().clamp(min=1e-3)
+
+        fitted = self._finish(ask, args, slopes, has_labels)
+        total_squares = counts["squares"] - counts["masses"] * means.square()
+        unexplained = 1 - explained[chosen, columns] / total_squares
+        varies = total_squares > 1e-8 * counts["squares"]
+        fitted.loss, fitted.moments = float(unexplained[varies].mean()), ridge.moments
         return fitted
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
         scores = self._scorer.scores(sums, fitted)
-        columns = {"groups" if k == "images" else k: own for k, own in scores.columns.items()}
+        columns = {"groups" if name == "images" else name: v for name, v in scores.columns.items()}
         return scores._replace(columns=columns)
 
-    @property
-    def _is_finding(self) -> Tensor:
-        return ~torch.tensor(self._columns.outputs.numbers)
-
     def _variants(self, ridge: Ridge, counts: Sums) -> Sums:
-        """Returns each pair of a penalty and a sharpness, with no stage behind it yet.
+        """Returns the arguments for `attend` before its first stage, with all variants to try.
 
-        With few groups of several images, two sums at other sharpnesses would differ by only those.
+        Behind a gate, attention needs ten groups with several images. With fewer, two sums at
+        different sharpnesses would differ by only those groups.
         """
-        may_attend = counts["several"].round() >= (MIN_GROUPS if self.settings.is_gated else 1)
+        needed = MIN_GROUPS if self.settings.is_gated else 1
+        may_attend = counts["several_images"].round() >= needed
         sharpnesses = torch.tensor(_SHARPNESSES if may_attend else [0.0], dtype=torch.float64)
-        given = ridge.for_sites(*_PENALTIES) | {"eigenvalues": ridge.eigenvalues}
-        given["sharpnesses"] = sharpnesses.repeat(len(_PENALTIES))
-        shape = 0, len(given["sharpnesses"]), len(self.outputs.names), len(ridge.mean) + 1
-        return given | {"crosses": ridge.mean.new_zeros(shape)}
+        sharpnesses = sharpnesses.repeat(len(_PENALTIES))
+        no_stages = 0, len(sharpnesses), len(self.outputs.names), len(ridge.mean) + 1
+        return ridge.left_out_args(*_PENALTIES) | {
+            "eigenvalues": ridge.eigenvalues,
+            "sharpnesses": sharpnesses,
+            "cross_products": ridge.mean.new_zeros(no_stages),
+        }
 
-    def _calibrated(self, ask: Ask, given: Sums, slopes: Tensor, is_known: Tensor) -> Fitted:
-        """Returns the chosen variants as one head, with the scores of the groups left out."""
-        fill, zeros = given["fill"], torch.zeros_like(given["fill"])
-        found = ask("left_out_odds", given | {"slopes": slopes, "offsets": fill})
-        assert isinstance(self._columns, Findings)
-        scales, offsets, lean = self._columns.calibrated(
-            found, Calibration(zeros + 1, zeros, zeros)
-        )
-        slopes, offsets, shift = slopes * scales, fill * scales + offsets, zeros
-        if self.outputs.targets:
-            offsets = offsets + self._columns.blank_outputs() * ~is_known
-        else:  # from each class's odds against all others to logits that favour no class
-            share, priors = 1 - 1 / is_known.sum(), fill.clamp(min=1e-9).log() * is_known
-            slopes, offsets = slopes * share, (offsets + lean) * share + NEVER * ~is_known
-            offsets, shift = (
-                (offsets, priors) if self.settings.balanced else (offsets + priors, zeros)
-            )
-            lean = zeros
-        given = given | {"slopes": slopes, "offsets": offsets, "lean": lean, "shift": shift}
-        tallies = ask("left_out_tallies", given)
+    def _finish(self, ask: Ask, args: Sums, slopes: Tensor, has_labels: Tensor) -> Fitted:
+        """Calibrates each output's chosen variant, and returns them as one head with its tallies.
+
+        Args:
+            ask: Sends a query to all sites.
+            args: The arguments for `attend` after all stages, with each output's `chosen` variant.
+            slopes: The factor by which each output best fits its centred targets.
+            has_labels: Whether each output has any label.
+        """
+        args = args | self._calibrate(ask, args, slopes, has_labels)
+        tallies = ask("left_out_tallies", args)
         if self.settings.sensitivity and not self.outputs.targets:
-            given["lean"] = lean_for(tallies["odds"], fill, self.settings)
-            tallies = ask("left_out_tallies", given)
-        chosen, columns = given["chosen"], torch.arange(len(fill))
-        crosses = given["crosses"][-1, chosen, columns]
-        gains = given["gains"].repeat_interleave(len(given["sharpnesses"]) // len(_PENALTIES), 0)
-        weight = crosses[:, :-1] * gains[chosen] @ given["eigenvectors"].T
-        bias = crosses[:, -1] / given["mass"] - weight @ given["mean"]
-        sharpness = (
-            given["sharpnesses"][chosen] / spreads_of(crosses, gains[chosen], given) / slopes
-        )
-        more = {"lean": given["lean"], "shift": shift, "sharpness": sharpness}
-        head = Head(weight * slopes[:, None], bias * slopes + offsets)
-        return Fitted(head, extras=more, tallies=nest("cv", tallies))
+            args[THRESHOLD_OFFSET] = sensitivity_offset(
+                tallies["odds"], args["fill"], self.settings
+            )
+            tallies = ask("left_out_tallies", args)
+
+        chosen, slopes = args["chosen"], args["slopes"]
+        cross_products = args["cross_products"][-1, chosen, torch.arange(len(chosen))]
+        variants_per_penalty = len(args["sharpnesses"]) // len(_PENALTIES)
+        gains = args["gains"].repeat_interleave(variants_per_penalty, 0)[chosen]
+        weight = cross_products[:, :-1] * gains @ args["eigenvectors"].T
+        bias = cross_products[:, -1] / args["mass"] - weight @ args["mean"]
+        head = Head(weight * slopes[:, None], bias * slopes + args["offsets"])
+        # The stored sharpness multiplies the calibrated logits, not outputs in standard deviations.
+        sharpness = args["sharpnesses"][chosen] / output_stds(cross_products, gains, args) / slopes
+        extras = {name: args[name] for name in (THRESHOLD_OFFSET, "shift")} | {
+            "sharpness": sharpness
+        }
+        return Fitted(head, extras=extras, tallies=nest("cv", tallies))
+
+    def _calibrate(self, ask: Ask, args: Sums, slopes: Tensor, has_labels: Tensor) -> Sums:
+        """Returns the `slopes` and `offsets` that turn the pooled outputs into logits or numbers.
+
+        The threshold offset and the prior `shift` come with them. It takes the arguments of
+        `_finish`.
+        """
+        means, zeros = args["fill"], torch.zeros_like(args["fill"])
+        histograms = ask("left_out_odds", args | {"slopes": slopes, "offsets": means})
+        platt = self._calibrator.calibrate(histograms, Calibration(zeros + 1, zeros, zeros))
+        slopes, offsets = slopes * platt.slopes, means * platt.slopes + platt.offsets
+        threshold_offset, shift = platt.threshold_offset, zeros
+        if self.outputs.targets:
+            offsets = offsets + self._calibrator.outputs_without_labels() * ~has_labels
+        else:
+            # Each class's log-odds against all others become logits that favour no class. With two
+            # classes, the factor of 1/2 makes the logits' difference equal to those log-odds.
+            factor = 1 - 1 / has_labels.sum()
+            slopes = slopes * factor
+            offsets = (offsets + threshold_offset) * factor + ABSENT_LOGIT * ~has_labels
+            threshold_offset, log_priors = zeros, means.clamp(min=1e-9).log() * has_labels
+            if self.settings.balanced:
+                shift = log_priors
+            else:
+                offsets = offsets + log_priors
+        return {
+            "slopes": slopes,
+            "offsets": offsets,
+            THRESHOLD_OFFSET: threshold_offset,
+            "shift": shift,
+        }
 
     # At a site.
 
-    def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
-        return self._scorer.tally(outputs, truths, given)
+    def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
+        return self._scorer.tally(outputs, truths, args)
 
     @query()
-    def counts(self, examples: Examples, given: Sums) -> Sums:
-        groups, members = self._groups(examples, given)
-        assessed, values = ~groups.truths.isnan(), groups.truths.nan_to_num()
-        differs = (examples.truths != groups.truths[members]).any(dim=1)
-        terms = {"masses": assessed, "totals": values, "squares": values.square()}
-        terms["several"] = members.bincount(minlength=len(values)) > 1
-        terms["mixed"] = members[differs & (not self.outputs.targets)].unique() >= 0
-        return {name: term.double().sum(dim=0) for name, term in terms.items()}
+    def counts(self, examples: Examples, args: Sums) -> Sums:
+        """Returns counts and sums over the groups.
 
-    @query()
-    def attended_sums(self, examples: Examples, given: Sums) -> Sums:
-        """Returns, for each variant and output, the sum of each group's target times the features
-        that it is attended to by."""
-        return {"crosses": torch.stack([own.crosses for own in self._attending(examples, given)])}
-
-    @query()
-    def left_out(self, examples: Examples, given: Sums) -> Sums:
-        """Returns the sums for regressing the targets on each variant's left-out outputs.
-
-        By the true labels, a finding's only patient would give an equation for each variant.
+        For each output, `masses` counts the assessed groups, and `totals` and `squares` sum their
+        labels. `several_images` counts the groups with more than one image, and `mixed` those whose
+        images differ in class.
         """
-        groups, _ = self._groups(examples, given)
-        outputs = torch.stack([own.outputs for own in self._attending(examples, given)])
-        outputs = outputs * ~groups.truths.isnan()
-        products = outputs * (groups.targets - given["fill"])
-        return {"products": products.sum(dim=1), "powers": outputs.square().sum(dim=1)}
+        groups, group_of_row = self._group_examples(examples, args)
+        values = groups.truths.nan_to_num()
+        differs = (examples.truths != groups.truths[group_of_row]).any(dim=1)
+        mixed = 0 if self.outputs.targets else len(group_of_row[differs].unique())
+        return {
+            "masses": (~groups.truths.isnan()).double().sum(dim=0),
+            "totals": values.sum(dim=0),
+            "squares": values.square().sum(dim=0),
+            "several_images": (group_of_row.bincount() > 1).double().sum(),
+            "mixed": values.new_tensor(mixed),
+        }
 
     @query()
-    def left_out_odds(self, examples: Examples, given: Sums) -> Sums:
-        assert isinstance(self._columns, Findings)
-        groups, _ = self._groups(examples, given)
-        sums = self._columns.left_out_sums(self._left_out_outputs(examples, given), groups, given)
+    def attended_sums(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the next stage's variants x C x (D + 1) `cross_products`."""
+        results = self._attend(examples, args)
+        return {"cross_products": torch.stack([result.cross_products for result in results])}
+
+    @query()
+    def left_out(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the variants x C sums for regressing the targets on the left-out outputs.
+
+        They use the jittered targets. By the true labels, a finding's only patient would give an
+        exact equation for each variant.
+        """
+        groups, _ = self._group_examples(examples, args)
+        outputs = torch.stack([result.outputs for result in self._attend(examples, args)])
+        outputs = outputs * ~groups.truths.isnan()
+        products = outputs * (groups.targets - args["fill"])
+        return {"products": products.sum(dim=1), "output_squares": outputs.square().sum(dim=1)}
+
+    @query()
+    def left_out_odds(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the histograms of the chosen variants' left-out outputs, to calibrate them by."""
+        groups, _ = self._group_examples(examples, args)
+        sums = self._calibrator.left_out_sums(self._chosen_outputs(examples, args), groups, args)
         return {name: sums[name] for name in ("odds", "positive_groups")}
 
     @query()
-    def left_out_tallies(self, examples: Examples, given: Sums) -> Sums:
-        groups, _ = self._groups(examples, given)
-        return self.tallied(self._left_out_outputs(examples, given), groups, given)
+    def left_out_tallies(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the tally of the training groups, each of them left out in turn."""
+        groups, _ = self._group_examples(examples, args)
+        return self.tally_examples(self._chosen_outputs(examples, args), groups, args)
 
     @query("val", "test")
-    def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
-        groups, members = self._groups(examples, given)
-        logits = F.linear(examples.features, given["weight"], given["bias"])
-        return self.tallied(attention_pool(logits, given["sharpness"], members)[0], groups, given)
+    def held_out_tallies(self, examples: Examples, args: Sums) -> Sums:
+        groups, group_of_row = self._group_examples(examples, args)
+        logits = F.linear(examples.features, args["weight"], args["bias"])
+        pooled, _ = attention_pool(logits, args["sharpness"], group_of_row)
+        return self.tally_examples(pooled, groups, args)
 
-    def _groups(self, examples: Examples, given: Sums) -> tuple[Examples, Tensor]:
-        is_any = self._is_finding & bool(self.outputs.targets)
-        return group_examples(examples, is_any, given.get("fill"))
+    def _group_examples(self, examples: Examples, args: Sums) -> tuple[Examples, Tensor]:
+        takes_any = self._calibrator.is_finding & bool(self.outputs.targets)
+        return group_examples(examples, takes_any, args.get("fill"))
 
-    def _attending(self, examples: Examples, given: Sums) -> Iterator[Attending]:
-        groups, members = self._groups(examples, given)
-        return Attending.each(examples, groups.targets - given["fill"], members, given)
+    def _attend(self, examples: Examples, args: Sums) -> Iterator[AttentionResult]:
+        groups, group_of_row = self._group_examples(examples, args)
+        return attend(examples, groups.targets - args["fill"], group_of_row, args)
 
-    def _left_out_outputs(self, examples: Examples, given: Sums) -> Tensor:
-        chosen = torch.zeros_like(self._groups(examples, given)[0].truths)
-        for place, own in enumerate(self._attending(examples, given)):
-            chosen = own.outputs.where(given["chosen"] == place, chosen)
-        return chosen * given["slopes"] + given["offsets"]
+    def _chosen_outputs(self, examples: Examples, args: Sums) -> Tensor:
+        """Returns groups x C left-out outputs, each column by its chosen variant, slope and
+        offset."""
+        groups, _ = self._group_examples(examples, args)
+        outputs = torch.zeros_like(groups.truths)
+        for variant, result in enumerate(self._attend(examples, args)):
+            outputs = result.outputs.where(args["chosen"] == variant, outputs)
+        return outputs * args["slopes"] + args["offsets"]

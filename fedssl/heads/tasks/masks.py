@@ -1,9 +1,13 @@
-"""A class for each pixel, from a few outlined images."""
+"""The task of semantic segmentation: predicting a class for each pixel, from a few masks.
+
+The head is linear in each patch's token, of W features. It has a logit for each class in each of
+the patch's `CELLS` x `CELLS` cells. `fedssl.heads.mask_rows` makes the rows that it is fitted on.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,57 +15,96 @@ from torch import Tensor
 
 from fedssl.errors import UsageError
 from fedssl.evaluation.patches import MIRRORED, WHOLE, ZOOMED, Sampling
-from fedssl.heads.class_losses import NEVER
+from fedssl.heads.class_losses import ABSENT_LOGIT
 from fedssl.heads.examples import Examples
 from fedssl.heads.fitted import Fitted, Head
 from fedssl.heads.leaving_out import left_out_errors
-from fedssl.heads.mask_rows import MaskJitter, Rows, rows_of
+from fedssl.heads.mask_rows import MaskJitter, PatchRows, patch_rows
 from fedssl.heads.overlaps import overlap_scores, overlap_sums
-from fedssl.heads.patch_moments import PatchMoments, check_width, whitening_of
+from fedssl.heads.patch_moments import PatchMoments, check_token_width, damped_whitening
 from fedssl.heads.queries import BadQuery, query
 from fedssl.heads.sums import Ask, Sums
-from fedssl.heads.tallies import binned, group_sizes
+from fedssl.heads.tallies import bin_centres, bin_indices, group_sizes
 from fedssl.heads.task import Task
 from fedssl.models import Encoder
+from fedssl.models.classifier import THRESHOLD_OFFSET
 from fedssl.models.segmenter import CELLS, Segmenter, pixel_probabilities
 from fedssl.options.limits import Range, Share
 from fedssl.runtime.progress import progress_bar
 from fedssl.storage.scores import Scores
 
+# The blocks whose tokens are concatenated, as shares of the encoder's depth.
 DEPTHS = 0.25, 0.5, 0.75, 1.0
 
-# The edges of the bins for the binary logarithm of a class's share of an image.
-_SHARES = torch.arange(-20, 0.5, 0.5, dtype=torch.float64)
-# With more patches than this in all, each image gives a sample of its own.
-_MOST_ROWS, _FEWEST_AN_IMAGE = 2**17, 16
-_ROWS_A_GROUP = 256  # for the covariance, and for leaving a group out
-# These were chosen on validation images. The damping is in mean variances of a feature, and a
-# step changes the logits by about the rate.
-_DAMPING, _RATE, _MOMENTUM = 3.0, 2.0, 0.7
-_RATE_WITH_JITTER = 0.8  # longer steps would fit the gate's noise
-_OWN_PART_OF_CELL = 0.3  # the rest of a cell's gradient is the mean of its patch's cells
-_SHARPENING = 8.0  # of a teacher's logits; a hard choice would flip with rounding
-# A class is one-sided if it lies on the same side in that share of so many groups.
-_ONE_SIDED, _FEWEST_SIDED = 0.9, 3
+# The edges of the bins for the binary logarithm of the share of an image that a class covers.
+_LOG_AREA_EDGES = torch.arange(-20, 0.5, 0.5, dtype=torch.float64)
+# With more patches than this over all images, each image gives only a sample of its patches.
+_MAX_ROWS = 2**17
+_MIN_PATCHES_PER_IMAGE = 16
+# The covariance and the left-out loss take about this many patches of each group.
+_ROWS_PER_GROUP = 256
+
+# These three were chosen on validation images. The damping is a multiple of the tokens' mean
+# variance, and one step changes the logits by about the learning rate.
+_DAMPING, _LEARNING_RATE, _MOMENTUM = 3.0, 2.0, 0.7
+# Behind a gate, longer steps would fit its noise.
+_LEARNING_RATE_WITH_JITTER = 0.8
+# A cell's gradient is this much its own, and otherwise the mean over its patch's cells.
+_OWN_CELL_SHARE = 0.3
+# A teacher's logits are multiplied by this. A hard pseudo-label would flip with rounding.
+_TEACHER_SHARPNESS = 8.0
+# A class keeps to one side if it is on that side in this share of at least this many groups.
+_ONE_SIDED_SHARE, _ONE_SIDED_MIN_GROUPS = 0.9, 3
+
+
+class _GroupSample(NamedTuple):
+    """P patches of one group, with one target for each class over the whole patch.
+
+    Attributes:
+        tokens: The P x W tokens.
+        targets: The P x C shares of each patch's pixels that have each class, with any jitter.
+        truths: The same without jitter.
+        weights: How much each patch counts.
+    """
+
+    tokens: Tensor
+    targets: Tensor
+    truths: Tensor
+    weights: Tensor
 
 
 class Masks(Task):
-    """Logistic regression on the tokens of several blocks, with 4 x 4 outputs for each patch.
+    """Predicts a class for each pixel, by logistic regression on the encoder's patch tokens.
+
+    It reads the tokens of several blocks, and has 4 x 4 outputs for each class in each patch. Each
+    image is seen whole, and zoomed in a second view.
 
     Args:
-        balance: How far the threshold moves in favour of small objects. A class's pixels weigh its
-            share to the power of minus this, so with 1 all classes weigh the same.
+        balance: How far the threshold moves in favour of small objects. A class's pixels are
+            weighted by its share of all pixels to the power of minus this, so with 1 all classes
+            weigh the same.
         steps: How many sums of gradients the sites send.
         mirror: Whether the second view of each image is mirrored. By default it is, unless a class
             keeps to one side, as a left lung does.
     """
 
-    reads, headline = "patches", "iou"
+    reads = "patches"
+    headline = "iou"
     data_options = {"masks": True}  # noqa: RUF012
+    # K counts the rows of a head.
     arguments = {  # noqa: RUF012
-        **{"weight": "KW", "bias": "K", "lean": "K", "shift": "K", "extents": "C"},
-        **{"class_weights": "C", "view": "", "patches": "", "mean": "W", "whitening": "WW"},
-        **{"teacher_weight": "KW", "teacher_bias": "K"},
+        "weight": "KW",
+        "bias": "K",
+        THRESHOLD_OFFSET: "K",
+        "shift": "K",
+        "teacher_weight": "KW",
+        "teacher_bias": "K",
+        "extents": "C",
+        "class_weights": "C",
+        "view": "",
+        "patches": "",
+        "mean": "W",
+        "whitening": "WW",
     }
 
     def __init__(
@@ -79,32 +122,32 @@ class Masks(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
-        sizes, counts = ask("sizes", {}), ask("coverage", {})
-        present, areas = counts["shares"], 2 ** ((_SHARES[1:] + _SHARES[:-1]) / 2)
-        shares = present @ areas / sizes["train/groups"]
+        sizes, coverage = ask("sizes", {}), ask("coverage", {})
+        total_areas = coverage["areas"] @ 2 ** bin_centres(_LOG_AREA_EDGES)
+        shares = total_areas / sizes["train/groups"]  # each class's share of all pixels
         if (shares > 0).sum() < self.settings.min_classes:
             return None
-        # The background of a small object gives that object away, and is as large as its hole.
-        extents = torch.minimum(present @ areas / present.sum(dim=1), 1 - shares / shares.sum())
-        given = {
+
+        # The jitter's blocks are as large as a class is where it is present. The background of a
+        # small object gives that object away, so its blocks are only as large as its hole.
+        mean_areas = total_areas / coverage["areas"].sum(dim=1)
+        extents = torch.minimum(mean_areas, 1 - shares / shares.sum())
+        args = {
             "extents": extents.nan_to_num(0),
-            "patches": _patches_of_each(sizes["train/images"]),
-            "view": torch.tensor(MIRRORED if self._may_mirror(counts["sides"]) else ZOOMED),
+            "patches": _patches_per_image(sizes["train/images"]),
+            "view": torch.tensor(MIRRORED if self._may_mirror(coverage["sides"]) else ZOOMED),
         }
-        sums = ask("patch_moments", given)
-        mean, whitening = whitening_of(sums, _DAMPING)
-        head = self._descended(ask, given, mean, whitening, shares)
+        sums = ask("patch_moments", args)
+        mean, whitening = damped_whitening(sums, _DAMPING)
+        head = self._descend(ask, args, mean, whitening, shares)
         if self.settings.self_training and sizes["unlabelled/images"]:
-            taught = _with_guesses(ask, head, sizes)
-            head = self._descended(taught, given, mean, whitening, shares)
-        ridge = (
-            (sums["sums"] - sums["targets"].outer(mean)) / sums["mass"] @ whitening @ whitening.T
-        )
-        given |= {"weight": ridge, "bias": sums["targets"] / sums["mass"], "mass": sums["mass"]}
-        found = ask("left_out", given | {"mean": mean, "whitening": whitening})
-        losses = found["errors"] / (found["pixels"] * (1 - found["pixels"] / sums["mass"]))
-        loss = float(losses[(shares > 0) & (found["pixels"] > 0)].mean())
-        return Fitted(head, loss, extras={"is_background": (2 * shares > shares.sum()).double()})
+            head = self._descend(
+                _with_pseudo_labels(ask, head, sizes), args, mean, whitening, shares
+            )
+
+        loss = _left_out_loss(ask, args, sums, mean, whitening, has_labels=shares > 0)
+        is_background = shares > shares.sum() / 2
+        return Fitted(head, loss, extras={"is_background": is_background.double()})
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
         return overlap_scores(sums, self.outputs.names, fitted.extras["is_background"])
@@ -114,181 +157,253 @@ class Masks(Task):
         return Segmenter(encoder, tensors, self.outputs.names)
 
     def _may_mirror(self, sides: Tensor) -> bool:
-        groups = sides.round().sum(dim=1)
-        is_one_sided = (groups >= _FEWEST_SIDED) & (
-            sides.round()[:, :2].amax(1) >= _ONE_SIDED * groups
+        """Returns whether to mirror the second view, given the C x 3 `sides` of `coverage`."""
+        if self.mirror is not None:
+            return self.mirror
+        sides = sides.round()
+        groups, on_usual_side = sides.sum(dim=1), sides[:, :2].amax(dim=1)
+        is_one_sided = (groups >= _ONE_SIDED_MIN_GROUPS) & (
+            on_usual_side >= _ONE_SIDED_SHARE * groups
         )
-        return not is_one_sided.any() if self.mirror is None else self.mirror
+        return not is_one_sided.any()
 
-    def _descended(
-        self, ask: Ask, given: Sums, mean: Tensor, whitening: Tensor, shares: Tensor
+    def _descend(
+        self, ask: Ask, args: Sums, mean: Tensor, whitening: Tensor, shares: Tensor
     ) -> Head:
-        """Takes steps of a falling length with Nesterov's momentum, in the whitened space.
+        """Fits the head on whitened tokens, by Nesterov's momentum with a linearly falling rate.
 
-        Each class's gradient is scaled to unit length, so a rare class learns as fast as any. No
-        step depends on a search along a line, which the gate's jitter would mislead.
+        Each class's gradient is scaled to unit length, so a rare class learns as fast as any. There
+        is no line search, which the gate's jitter would mislead.
+
+        Args:
+            ask: Sends a query to all sites.
+            args: The arguments that say which patches the sites read.
+            mean: The tokens' mean, of length W.
+            whitening: The W x W matrix that whitens the centred tokens.
+            shares: Each class's share of all pixels.
         """
-        is_known = shares > 0
-        weights = shares.pow(-self.balance).where(is_known, 0)
-        weights /= weights @ shares
-        given = given | {"class_weights": weights}
+        has_labels = shares > 0
+        class_weights = shares.pow(-self.balance).where(has_labels, 0)
+        class_weights /= class_weights @ shares
+        args = args | {"class_weights": class_weights}
+        # It is classes x cells x (W + 1). The last entry is the bias, which starts at the prior.
         solution = mean.new_zeros(len(shares), CELLS**2, len(mean) + 1)
-        solution[..., -1] = (weights * shares).log().where(is_known, NEVER)[:, None]
+        solution[..., -1] = (class_weights * shares).log().where(has_labels, ABSENT_LOGIT)[:, None]
         velocity = torch.zeros_like(solution)
-        rate = _RATE_WITH_JITTER if self.settings.is_gated else _RATE
+        rate = _LEARNING_RATE_WITH_JITTER if self.settings.is_gated else _LEARNING_RATE
 
-        def head() -> Head:
+        def current_head() -> Head:
             weight = solution[..., :-1].flatten(0, 1) @ whitening.T
             return Head(weight, solution[..., -1].flatten() - weight @ mean)
 
         for step in range(self.steps):
-            sums = ask("gradient", given | head()._asdict() | {"step": torch.tensor(step)})
-            of_weight = (sums["weight"] - sums["bias"].outer(mean)) @ whitening
-            gradient = torch.cat([of_weight, sums["bias"][:, None]], dim=1).view_as(solution)
-            gradient = gradient.mean(dim=1, keepdim=True).lerp(gradient, _OWN_PART_OF_CELL)
-            lengths = gradient.square().sum(dim=2).mean(dim=1).sqrt().clamp(min=1e-9)
-            gradient *= (is_known / lengths)[:, None, None]
+            sums = ask("gradient", args | current_head()._asdict() | {"step": torch.tensor(step)})
+            weight_gradient = (sums["weight"] - sums["bias"].outer(mean)) @ whitening
+            gradient = torch.cat([weight_gradient, sums["bias"][:, None]], dim=1).view_as(solution)
+            gradient = gradient.mean(dim=1, keepdim=True).lerp(gradient, _OWN_CELL_SHARE)
+            norms = gradient.square().sum(dim=2).mean(dim=1).sqrt().clamp(min=1e-9)
+            gradient *= (has_labels / norms)[:, None, None]
             velocity = gradient.lerp(velocity, _MOMENTUM)
             solution -= gradient.lerp(velocity, _MOMENTUM) * rate * (1 - step / self.steps)
-        return head()
+        return current_head()
 
     # At a site.
 
     @query()
-    def coverage(self, examples: Examples, given: Sums) -> Sums:
-        """Returns, for each class, a histogram of its share of the images, and in how many groups
-        it lies on the left, on the right, or in the middle."""
+    def coverage(self, examples: Examples, args: Sums) -> Sums:
+        """Returns how large each class is in the images that have it, and where it lies.
+
+        `areas` is C x bins, a histogram of its share of those images. `sides` is C x 3, the numbers
+        of groups in which it lies on the left, on the right, or in the middle.
+        """
         assert examples.masks
-        classes, members = len(self.outputs.names), examples.groups.unique(return_inverse=True)[1]
-        shares = torch.zeros(classes, len(_SHARES) - 1, dtype=torch.float64)
-        halves = torch.zeros(len(members), classes, 2, dtype=torch.float64)
-        for row, place in enumerate(examples.images.tolist()):
-            mask = examples.masks.at(place) + 1
-            each = (half.flatten().bincount(minlength=classes + 1) for half in mask.chunk(2, dim=1))
-            own = torch.stack(list(each), dim=1)[1:].double() / mask.numel()
-            halves[members[row]] += own
-            bins = binned(own.sum(dim=1).log2(), _SHARES)
-            shares[range(classes), bins] += examples.weights[row] * (own.sum(dim=1) > 0)
-        on_one_side = (halves > 3 * halves.flip(2)).sum(dim=0)
-        in_middle = (halves.sum(dim=2) > 0).sum(dim=0) - on_one_side.sum(dim=1)
-        return {"shares": shares, "sides": torch.cat([on_one_side, in_middle[:, None]], 1).double()}
+        classes = len(self.outputs.names)
+        group_of_row = examples.groups.unique(return_inverse=True)[1]
+        histogram = torch.zeros(classes, len(_LOG_AREA_EDGES) - 1, dtype=torch.float64)
+        halves_by_group = torch.zeros(len(group_of_row), classes, 2, dtype=torch.float64)
+        for row, index in enumerate(examples.indices.tolist()):
+            mask = examples.masks.classes(index) + 1  # so that unlabelled pixels are 0
+            counts = [
+                half.flatten().bincount(minlength=classes + 1) for half in mask.chunk(2, dim=1)
+            ]
+            halves = torch.stack(counts, dim=1)[1:].double() / mask.numel()
+            halves_by_group[group_of_row[row]] += halves
+            areas = halves.sum(dim=1)
+            bins = bin_indices(areas.log2(), _LOG_AREA_EDGES)
+            histogram[range(classes), bins] += examples.weights[row] * (areas > 0)
+        on_one_side = (halves_by_group > 3 * halves_by_group.flip(2)).sum(dim=0)
+        in_middle = (halves_by_group.sum(dim=2) > 0).sum(dim=0) - on_one_side.sum(dim=1)
+        sides = torch.cat([on_one_side, in_middle[:, None]], dim=1)
+        return {"areas": histogram, "sides": sides.double()}
 
     @query()
-    def patch_moments(self, examples: Examples, given: Sums) -> Sums:
-        """Returns all that a ridge regression on a sample of each group's patches needs."""
+    def patch_moments(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the sums for a ridge regression on a sample of each group's patches."""
         assert examples.patches
         moments = PatchMoments(examples.patches.count(DEPTHS)[1], len(self.outputs.names))
-        for tokens, targets, _, weights in self._samples(examples, given):
-            moments.add(tokens, weights, targets)
+        for sample in self._group_samples(examples, args):
+            moments.add(sample.tokens, sample.weights, sample.targets)
         return moments.sums
 
     @query()
-    def left_out(self, examples: Examples, given: Sums) -> Sums:
-        """Returns each class's squared error over the pixels, under the ridge regression that lacks
-        their group. The logistic head has no such closed form, so this one judges an encoder."""
-        check_width(examples, DEPTHS, given, len(self.outputs.names))
+    def left_out(self, examples: Examples, args: Sums) -> Sums:
+        """Returns each class's squared `errors` with each group left out, and its share of
+        `pixels`.
+
+        They are those of the ridge regression that `_left_out_loss` sends.
+        """
+        check_token_width(examples, DEPTHS, args, len(self.outputs.names))
         errors, pixels = torch.zeros(2, len(self.outputs.names), dtype=torch.float64)
-        mean, whitening, weight = (given[k].float() for k in ("mean", "whitening", "weight"))
-        for tokens, targets, truths, weights in self._samples(examples, given):
-            factors = F.pad((tokens - mean) @ whitening, (0, 1), value=1) / given["mass"].sqrt()
-            residuals = targets - F.linear(tokens - mean, weight, given["bias"].float())
-            together = torch.zeros(len(tokens), dtype=torch.int64)
-            outputs = targets - left_out_errors(residuals, factors, weights, together)
+        mean, whitening, weight = (args[name].float() for name in ("mean", "whitening", "weight"))
+        for tokens, targets, truths, weights in self._group_samples(examples, args):
+            factors = F.pad((tokens - mean) @ whitening, (0, 1), value=1) / args["mass"].sqrt()
+            residuals = targets - F.linear(tokens - mean, weight, args["bias"].float())
+            one_group = torch.zeros(len(tokens), dtype=torch.int64)
+            outputs = targets - left_out_errors(residuals, factors, weights, one_group)
+            # The second term is the variance among a patch's pixels, which makes this their error.
             errors += weights @ ((outputs - truths).square() + truths * (1 - truths))
             pixels += weights @ truths
         return {"errors": errors, "pixels": pixels}
 
     @query()
-    def gradient(self, examples: Examples, given: Sums) -> Sums:
-        """Returns a site's part of the gradient of the weighted cross-entropy."""
-        each = rows_of(examples, self._samplings(examples, given), len(self.outputs.names))
-        return self._gradient(examples, given, each)
+    def gradient(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the gradient of the class-weighted cross-entropy, as `weight` and `bias`."""
+        rows = patch_rows(examples, self._samplings(examples, args), len(self.outputs.names))
+        return self._gradient(examples, args, rows)
 
     @query("unlabelled")
-    def guessed_gradient(self, examples: Examples, given: Sums) -> Sums:
-        """The same on images without a mask, whose targets are a teacher's sharpened chances."""
-        teacher = {name: given[f"teacher_{name}"].float() for name in ("weight", "bias")}
-        check_width(examples, DEPTHS, teacher, len(self.outputs.names) * CELLS**2)
+    def guessed_gradient(self, examples: Examples, args: Sums) -> Sums:
+        """Returns that gradient for images without a mask, against a teacher's sharpened
+        outputs."""
+        teacher = {name: args[f"teacher_{name}"].float() for name in ("weight", "bias")}
+        check_token_width(examples, DEPTHS, teacher, len(self.outputs.names) * CELLS**2)
 
-        def guessed(rows: Rows) -> Rows:
+        def pseudo_label(rows: PatchRows) -> PatchRows:
             logits = F.linear(rows.tokens, **teacher).view_as(rows.targets)
-            return rows._replace(targets=(_SHARPENING * logits).softmax(dim=1))
+            return rows._replace(targets=(_TEACHER_SHARPNESS * logits).softmax(dim=1))
 
-        each = rows_of(examples, self._samplings(examples, given)[:1], len(self.outputs.names))
-        return self._gradient(examples, given, map(guessed, each))
-
-    def _gradient(self, examples: Examples, given: Sums, each: Iterator[Rows]) -> Sums:
-        classes = len(self.outputs.names)
-        check_width(examples, DEPTHS, given, classes * CELLS**2)
-        weight, bias, class_weights = (
-            given[k].float() for k in ("weight", "bias", "class_weights")
-        )
-        of_weight, of_bias = (torch.zeros_like(given[k]).double() for k in ("weight", "bias"))
-        jitter = MaskJitter(examples, given["extents"], int(given["step"]))
-        for rows in each:
-            logits = F.linear(rows.tokens, weight, bias).view_as(rows.targets)
-            targets = jitter.added(rows, class_weights, logits)
-            errors = (logits.softmax(dim=1) * targets.sum(dim=1, keepdim=True) - targets).flatten(1)
-            of_weight.add_(errors.T @ rows.tokens, alpha=rows.weight)
-            of_bias.add_(errors.sum(dim=0), alpha=rows.weight)
-        return {"weight": of_weight, "bias": of_bias}
+        rows = patch_rows(examples, self._samplings(examples, args)[:1], len(self.outputs.names))
+        return self._gradient(examples, args, map(pseudo_label, rows))
 
     @query("val", "test")
-    def held_out_tallies(self, examples: Examples, given: Sums) -> Sums:
+    def held_out_tallies(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the `overlap_sums` of the predicted masks with the true ones, over all pixels."""
         assert examples.patches
         assert examples.masks
         classes = len(self.outputs.names)
-        check_width(examples, DEPTHS, given, classes * CELLS**2)
-        weight, bias = given["weight"].float(), given["bias"].float()
-        pairs = torch.zeros(len(examples.images), classes, classes, dtype=torch.float64)
-        with progress_bar("Scoring masks", len(pairs), "images") as bar:
-            for row, place in enumerate(examples.images.tolist()):
-                logits = F.linear(examples.patches.tokens(place, Sampling(DEPTHS)), weight, bias)
-                chances = pixel_probabilities(logits[None], examples.patches.image(place)[None])[0]
-                truth = examples.masks.at(place)
-                places = (truth * classes + chances.max(dim=0).indices)[truth >= 0]
-                pairs[row] = places.bincount(minlength=classes**2).view(classes, -1) / truth.numel()
+        check_token_width(examples, DEPTHS, args, classes * CELLS**2)
+        weight, bias = args["weight"].float(), args["bias"].float()
+        confusions = torch.zeros(len(examples.indices), classes, classes, dtype=torch.float64)
+        with progress_bar("Scoring masks", len(confusions), "images") as bar:
+            for row, index in enumerate(examples.indices.tolist()):
+                logits = F.linear(examples.patches.tokens(index, Sampling(DEPTHS)), weight, bias)
+                image, truth = examples.patches.image(index), examples.masks.classes(index)
+                predicted = pixel_probabilities(logits[None], image[None])[0].max(dim=0).indices
+                counts = (truth * classes + predicted)[truth >= 0].bincount(minlength=classes**2)
+                confusions[row] = counts.view(classes, classes) / truth.numel()
                 bar.update()
-        return overlap_sums(pairs, examples.groups) | group_sizes(examples.groups)
+        return overlap_sums(confusions, examples.groups) | group_sizes(examples.groups)
 
-    def _samplings(self, examples: Examples, given: Sums) -> list[Sampling]:
-        """An image gets a second view only if all patches of both fit."""
+    def _gradient(self, examples: Examples, args: Sums, all_rows: Iterator[PatchRows]) -> Sums:
+        check_token_width(examples, DEPTHS, args, len(self.outputs.names) * CELLS**2)
+        weight, bias = args["weight"].float(), args["bias"].float()
+        class_weights = args["class_weights"].float()
+        weight_gradient = torch.zeros_like(weight, dtype=torch.float64)
+        bias_gradient = torch.zeros_like(bias, dtype=torch.float64)
+        jitter = MaskJitter(examples, args["extents"], int(args["step"]))
+        for rows in all_rows:
+            logits = F.linear(rows.tokens, weight, bias).view_as(rows.targets)
+            targets = jitter.jittered_targets(rows, class_weights, logits)
+            errors = (logits.softmax(dim=1) * targets.sum(dim=1, keepdim=True) - targets).flatten(1)
+            weight_gradient.add_(errors.T @ rows.tokens, alpha=rows.weight)
+            bias_gradient.add_(errors.sum(dim=0), alpha=rows.weight)
+        return {"weight": weight_gradient, "bias": bias_gradient}
+
+    def _samplings(self, examples: Examples, args: Sums) -> list[Sampling]:
+        """Returns which views and patches of each image to read, within the budget of `patches`.
+
+        An image gets its second view only if the budget covers all patches of both.
+        """
         assert examples.patches
-        most, view = int(given["patches"]), int(given["view"])
-        if most < _FEWEST_AN_IMAGE or view not in (ZOOMED, MIRRORED):
+        budget, second_view = int(args["patches"]), int(args["view"])
+        if budget < _MIN_PATCHES_PER_IMAGE or second_view not in (ZOOMED, MIRRORED):
             raise BadQuery("its task takes no such sample of the patches")
-        if most < (patches := examples.patches.count(DEPTHS)[0]):
-            return [Sampling(DEPTHS, most=most)]
-        return [Sampling(DEPTHS, each) for each in (WHOLE, view)[: most // patches]]
+        patches, _ = examples.patches.count(DEPTHS)
+        if budget < patches:
+            return [Sampling(DEPTHS, most=budget)]
+        return [Sampling(DEPTHS, view) for view in (WHOLE, second_view)[: budget // patches]]
 
-    def _samples(self, examples: Examples, given: Sums) -> Iterator[tuple[Tensor, ...]]:
-        """Yields a few hundred of each group's patches: tokens, targets, truths and weights."""
-        jitter, classes = MaskJitter(examples, given["extents"]), len(self.outputs.names)
-        each = rows_of(examples, self._samplings(examples, given)[:1], classes)
-        for _, of_group in itertools.groupby(each, lambda rows: int(examples.groups[rows.image])):
+    def _group_samples(self, examples: Examples, args: Sums) -> Iterator[_GroupSample]:
+        """Yields about `_ROWS_PER_GROUP` patches of each group, from the first view."""
+        jitter = MaskJitter(examples, args["extents"])
+        all_rows = patch_rows(
+            examples, self._samplings(examples, args)[:1], len(self.outputs.names)
+        )
+        for _, of_group in itertools.groupby(all_rows, lambda r: int(examples.groups[r.image])):
             parts = []
             for rows in of_group:
-                # An odd stride visits every column of the grid.
-                kept = slice(None, None, int(1 / rows.weight / _ROWS_A_GROUP + 0.5) | 1)
-                tokens, targets = rows.tokens[kept].clone(), jitter.added(rows)[kept].mean(dim=2)
-                weights = torch.full([len(tokens)], rows.weight * len(rows.tokens) / len(tokens))
-                parts.append((tokens, targets, rows.targets[kept].mean(dim=2), weights))
-            yield tuple(map(torch.cat, zip(*parts, strict=True)))
+                # A group has 1 / weight patches. An odd stride visits every column of the grid.
+                stride = int(1 / rows.weight / _ROWS_PER_GROUP + 0.5) | 1
+                tokens = rows.tokens[::stride].clone()
+                part = _GroupSample(
+                    tokens,
+                    targets=jitter.jittered_targets(rows)[::stride].mean(dim=2),
+                    truths=rows.targets[::stride].mean(dim=2),
+                    weights=torch.full([len(tokens)], rows.weight * len(rows.tokens) / len(tokens)),
+                )
+                parts.append(part)
+            yield _GroupSample(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _patches_of_each(images: Tensor) -> Tensor:
-    """Returns a power of two, so that a few more images seldom outdate the stored samples."""
-    return torch.tensor(max(2 ** math.floor(math.log2(_MOST_ROWS / images)), _FEWEST_AN_IMAGE))
+def _left_out_loss(
+    ask: Ask, args: Sums, sums: Sums, mean: Tensor, whitening: Tensor, has_labels: Tensor
+) -> float:
+    """Returns the share of each class's variance that a ridge regression leaves, on average.
+
+    Each group is left out in turn. The logistic head has no closed form for that, so this loss
+    stands in for it when encoders are compared.
+
+    Args:
+        ask: Sends a query to all sites.
+        args: The arguments that `sums` were asked with.
+        sums: The answer to `patch_moments`.
+        mean: The tokens' mean.
+        whitening: The matrix that whitens them, whose damping is the ridge penalty.
+        has_labels: Whether each class has any pixel.
+    """
+    mass = sums["mass"]
+    weight = (sums["sums"] - sums["targets"].outer(mean)) / mass @ whitening @ whitening.T
+    ridge = {"weight": weight, "bias": sums["targets"] / mass, "mass": mass}
+    left_out = ask("left_out", args | ridge | {"mean": mean, "whitening": whitening})
+    pixels = left_out["pixels"]
+    losses = left_out["errors"] / (pixels * (1 - pixels / mass))
+    return float(losses[has_labels & (pixels > 0)].mean())
 
 
-def _with_guesses(ask: Ask, teacher: Head, sizes: Sums) -> Ask:
-    """Returns a way to ask for gradients in which the teacher's guesses weigh as all masks do."""
-    more = {"teacher_weight": teacher.weight, "teacher_bias": teacher.bias}
-    more["patches"] = _patches_of_each(sizes["unlabelled/images"])
-    share = sizes["train/groups"] / sizes["unlabelled/groups"]
+def _patches_per_image(images: Tensor) -> Tensor:
+    """Returns how many patches each of so many images may give.
 
-    def taught(name: str, given: Sums) -> Sums:
-        guessed = ask("guessed_gradient", given | more)
-        return {key: own + share * guessed[key] for key, own in ask(name, given).items()}
+    It is a power of two, so that a few more images seldom outdate the cached samples.
+    """
+    return torch.tensor(max(2 ** math.floor(math.log2(_MAX_ROWS / images)), _MIN_PATCHES_PER_IMAGE))
 
-    return taught
+
+def _with_pseudo_labels(ask: Ask, teacher: Head, sizes: Sums) -> Ask:
+    """Returns an `ask` for gradients that adds the gradient on the teacher's pseudo-labels.
+
+    All unlabelled images together weigh as much as all labelled ones.
+    """
+    teacher_args = {
+        "teacher_weight": teacher.weight,
+        "teacher_bias": teacher.bias,
+        "patches": _patches_per_image(sizes["unlabelled/images"]),
+    }
+    weight = sizes["train/groups"] / sizes["unlabelled/groups"]
+
+    def ask_both(name: str, args: Sums) -> Sums:
+        unlabelled = ask("guessed_gradient", args | teacher_args)
+        return {
+            key: labelled + weight * unlabelled[key] for key, labelled in ask(name, args).items()
+        }
+
+    return ask_both

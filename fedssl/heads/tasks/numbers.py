@@ -1,7 +1,8 @@
-"""Several numbers for each image. A cell that nobody assessed is NaN.
+"""The task of predicting several numbers for each image.
 
-All columns share one Gram matrix, and an empty cell stands for its column's mean. Without a gate,
-columns that were assessed in a few different sets of images get a regression for each set.
+A label that nobody assessed is NaN. Such an empty cell is filled with its column's mean, so that
+all columns can share one Gram matrix. Without a gate, columns that were assessed on a few different
+sets of images get an exact regression for each set instead.
 """
 
 import math
@@ -16,26 +17,36 @@ from fedssl.heads.fitted import Fitted, Head
 from fedssl.heads.queries import query
 from fedssl.heads.ridge import PENALTIES, RIDGE_ARGUMENTS, Ridge, left_out_outputs
 from fedssl.heads.sums import Ask, Sums, add_up
-from fedssl.heads.tallies import SIZES, finite_mean
+from fedssl.heads.tallies import GROUP_SIZE_KEYS, finite_mean
 from fedssl.heads.task import Task
+from fedssl.models.classifier import THRESHOLD_OFFSET
 from fedssl.site.messages import nest
 from fedssl.storage.scores import Scores
 
-_MOST_REGRESSIONS = 4
+_MAX_REGRESSIONS = 4
 # Behind a gate, the left-out outputs at each penalty get this share of a draw of jitter.
-_BLUR = 0.25
+_OUTPUT_JITTER = 0.25
 
 
 class Calibration(NamedTuple):
-    """How each column's regression becomes its output, and what joins that to decide."""
+    """How each of the C regressions becomes a prediction.
+
+    Attributes:
+        slopes: The output is `slope * regression + offset`.
+        offsets: The offsets in that formula.
+        threshold_offset: A finding is called where its output plus this is above 0.
+    """
 
     slopes: Tensor
     offsets: Tensor
-    lean: Tensor
+    threshold_offset: Tensor
 
 
 class Numbers(Task):
-    """Ridge regression, with a penalty for each column."""
+    """Predicts several numbers for each image, by ridge regression.
+
+    Each column gets the penalty that does best when each group of images is left out in turn.
+    """
 
     arguments = RIDGE_ARGUMENTS | dict.fromkeys(("fill", "penalties", "slopes", "offsets"), "C")
     ungated_arguments = {"columns": "C", "overlaps": ""}  # noqa: RUF012
@@ -51,26 +62,31 @@ class Numbers(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
-        """A column without any label predicts 0."""
         counts = ask("counts", {} if self.settings.is_gated else {"overlaps": torch.tensor(1)})
-        if not (is_assessed := counts["masses"] > 0).any():
+        masses = counts["masses"]
+        has_labels = masses > 0
+        if not has_labels.any():
             return None
-        fill = (counts["totals"] / counts["masses"]).where(is_assessed, 0)
+        means = (counts["totals"] / masses).where(has_labels, 0)
         parts = [
-            self._regression(ask, chosen | {"fill": fill}, counts)
-            for chosen in _sets_of_columns(counts)
+            self._fit_columns(ask, columns | {"fill": means}, masses)
+            for columns in _sets_of_columns(counts)
         ]
-        # Each has zeros in the others' columns, and the first has the most images.
-        tensors = add_up(
-            part.decision_tensors | {"losses": part.extras["losses"]} for part in parts
+
+        # Each part has zeros in the other parts' columns, and the first has the most images.
+        tensors = add_up(part.head._asdict() | part.extras for part in parts)
+        tallies = add_up(part.tallies for part in parts)
+        tallies |= {key: parts[0].tallies[key] for key in GROUP_SIZE_KEYS}
+        variances = (counts["squares"] / masses - means.square()).where(has_labels, 0)
+        varies = variances > 1e-8 * means.square()
+        unexplained = tensors["squared_errors"] / masses / variances
+        return Fitted(
+            Head(tensors["weight"], tensors["bias"] + self.outputs_without_labels() * ~has_labels),
+            loss=float(unexplained[varies].mean()),
+            extras={THRESHOLD_OFFSET: tensors[THRESHOLD_OFFSET]},
+            tallies=nest("cv", tallies),
+            moments=parts[0].moments,
         )
-        tallies = add_up(part.tallies for part in parts) | {k: parts[0].tallies[k] for k in SIZES}
-        variances = (counts["squares"] / counts["masses"] - fill.square()).where(is_assessed, 0)
-        varies = variances > 1e-8 * fill.square()
-        losses = (tensors["losses"] / counts["masses"] / variances)[varies]
-        head = Head(tensors["weight"], tensors["bias"] + self.blank_outputs() * ~is_assessed)
-        more, moments = {"lean": tensors["lean"]}, parts[0].moments
-        return Fitted(head, float(losses.mean()), {}, more, nest("cv", tallies), moments)
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
         images = sums["assessed"].round()
@@ -78,101 +94,157 @@ class Numbers(Task):
         columns = {"images": images.tolist(), "mean_error": errors.tolist()}
         return Scores(self.outputs.names, columns, {"mean_error": finite_mean(errors.tolist())})
 
-    def blank_outputs(self) -> Tensor:
-        """Returns what each column predicts if it has no label."""
+    def outputs_without_labels(self) -> Tensor:
+        """Returns what each of the C columns predicts if it has no label at all."""
         return torch.zeros(len(self.outputs.targets), dtype=torch.float64)
 
-    def calibrated(self, left_out: Sums, calibration: Calibration) -> Calibration:
-        """Returns the calibration that is shipped, from each column's sums at its best penalty."""
+    def calibrate(self, left_out: Sums, calibration: Calibration) -> Calibration:
+        """Returns the calibration that the head gets; for numbers, the one that is passed in.
+
+        Args:
+            left_out: Each column's `left_out_sums`, at its best penalty.
+            calibration: The one that only undoes the shrinkage from filled cells.
+        """
         return calibration
 
-    def _regression(self, ask: Ask, arguments: Sums, counts: Sums) -> Fitted:
-        ridge = Ridge(ask("moments", arguments), arguments)
-        found = ask("left_out", given := ridge.for_sites(*PENALTIES))
-        # Filled cells shrink a column's outputs towards its mean, by their share at most.
-        most = (ridge.mass / counts["masses"]).clamp(1, 1e6)
-        slopes = (found["products"] / found["powers"]).nan_to_num(1).clamp(min=1).minimum(most)
-        found["squares"] += (slopes**2 - 1) * found["powers"] - 2 * (slopes - 1) * found["products"]
-        best, columns = found["squares"].argmin(dim=0), torch.arange(len(most))
-        found = {name: sums[best, columns] for name, sums in found.items()}
+    def _fit_columns(self, ask: Ask, args: Sums, masses: Tensor) -> Fitted:
+        """Fits one regression, whose head is 0 outside its own `columns`.
+
+        Its extras are the threshold offset, and each column's left-out `squared_errors`.
+
+        Args:
+            ask: Sends a query to all sites.
+            args: The `fill` for empty cells, and the `columns` to fit unless that is all of them.
+            masses: For each column, the sum of the weights of its assessed images.
+        """
+        ridge = Ridge(ask("moments", args), args)
+        left_out_args = ridge.left_out_args(*PENALTIES)
+        sums = ask("left_out", left_out_args)
+
+        # Filled cells shrink a column's outputs towards its mean, by their share at most. So the
+        # outputs are stretched again by their least-squares slope, within that limit.
+        products, output_squares = sums["products"], sums["output_squares"]
+        max_slopes = (ridge.mass / masses).clamp(1, 1e6)
+        slopes = (products / output_squares).nan_to_num(1).clamp(min=1).minimum(max_slopes)
+        sums["squared_errors"] += (slopes**2 - 1) * output_squares - 2 * (slopes - 1) * products
+
+        best, columns = sums["squared_errors"].argmin(dim=0), torch.arange(len(masses))
+        sums = {name: by_penalty[best, columns] for name, by_penalty in sums.items()}
         slopes = slopes[best, columns]
-        plain = Calibration(slopes, (1 - slopes) * arguments["fill"], torch.zeros_like(slopes))
-        is_own = arguments.get("columns", counts["masses"] > 0)
-        slopes, offsets, lean = (each * is_own for each in self.calibrated(found, plain))
-        weight, bias = torch.zeros_like(ridge.sums), torch.zeros_like(slopes)
-        for place in best.unique().tolist():
-            head, is_best = ridge.at(PENALTIES[place]), best == place
+        stretch = Calibration(slopes, (1 - slopes) * args["fill"], torch.zeros_like(slopes))
+        is_fitted = args.get("columns", masses > 0)
+        slopes, offsets, threshold_offset = (t * is_fitted for t in self.calibrate(sums, stretch))
+
+        weight, bias = torch.zeros_like(ridge.class_sums), torch.zeros_like(slopes)
+        for index in best.unique().tolist():
+            head, is_best = ridge.head(PENALTIES[index]), best == index
             weight[is_best], bias[is_best] = head.weight[is_best], head.bias[is_best]
-        chosen = {"penalties": best, "slopes": slopes, "offsets": offsets, "lean": lean}
+        choices = {
+            "penalties": best,
+            "slopes": slopes,
+            "offsets": offsets,
+            THRESHOLD_OFFSET: threshold_offset,
+        }
+        squared_errors = sums["squared_errors"] * is_fitted
         return Fitted(
             Head(slopes[:, None] * weight, slopes * bias + offsets),
-            extras={"lean": lean, "losses": found["squares"] * is_own},
-            tallies=ask("left_out_tallies", given | chosen),
+            extras={THRESHOLD_OFFSET: threshold_offset, "squared_errors": squared_errors},
+            tallies=ask("left_out_tallies", left_out_args | choices),
             moments=ridge.moments,
         )
 
     # At a site.
 
-    def regressed(self, examples: Examples, given: Sums) -> Examples:
-        if "columns" in given:
-            truths = examples.truths.where(given["columns"], math.nan)
+    def regression_examples(self, examples: Examples, args: Sums) -> Examples:
+        """Returns the examples with their empty targets filled.
+
+        If `args` has `columns`, only the images that were assessed in those remain.
+        """
+        if "columns" in args:
+            truths = examples.truths.where(args["columns"], math.nan)
             examples = examples._replace(truths=truths).where(~truths.isnan().all(dim=1))
         targets = examples.targets
-        return examples._replace(targets=targets.where(~targets.isnan(), given["fill"]))
+        return examples._replace(targets=targets.where(~targets.isnan(), args["fill"]))
 
-    def tally(self, outputs: Tensor, truths: Tensor, given: Sums) -> Sums:
+    def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
+        """Returns each number's summed absolute `errors`, and each column's count of `assessed`
+        cells."""
         errors = (outputs - truths).abs().nansum(0) * torch.tensor(self.outputs.numbers)
         return {"errors": errors, "assessed": (~truths.isnan()).sum(0).double()}
 
-    def left_out_sums(self, outputs: Tensor, examples: Examples, given: Sums) -> Sums:
-        """Returns sums for each column, from which its penalty and calibration are chosen."""
-        weights, truths = examples.weights, examples.truths - given["fill"]
-        outputs = (outputs - given["fill"]).where(~truths.isnan(), 0)
+    def left_out_sums(self, outputs: Tensor, examples: Examples, args: Sums) -> Sums:
+        """Returns the sums by which each column's penalty and calibration are chosen.
+
+        They are over the assessed cells, with the N x C `outputs` and the labels both centred: the
+        `squared_errors`, the `products` of outputs and labels, and the `output_squares`.
+        """
+        weights, truths = examples.weights, examples.truths - args["fill"]
+        outputs = (outputs - args["fill"]).where(~truths.isnan(), 0)
         truths = truths.nan_to_num()
         return {
-            "squares": weights @ (outputs - truths).square(),
+            "squared_errors": weights @ (outputs - truths).square(),
             "products": weights @ (outputs * truths),
-            "powers": weights @ outputs.square(),
+            "output_squares": weights @ outputs.square(),
         }
 
     @query()
-    def counts(self, examples: Examples, given: Sums) -> Sums:
-        """With `overlaps`, it also tells how many images were assessed in each pair of columns."""
-        assessed, values = (~examples.truths.isnan()).double(), examples.truths.nan_to_num()
-        terms = {"masses": assessed, "totals": values, "squares": values.square()}
-        sums = {name: examples.weights @ term for name, term in terms.items()}
-        return sums | ({"overlaps": assessed.T @ assessed} if "overlaps" in given else {})
+    def counts(self, examples: Examples, args: Sums) -> Sums:
+        """Returns each column's `masses`, `totals` and `squares`, over its assessed cells.
 
-    @query()
-    def left_out(self, examples: Examples, given: Sums) -> Sums:
-        """Returns `left_out_sums`, with a first axis for the penalties.
-
-        Those single out the only patient with a finding. Behind a gate the outputs are therefore
-        blurred, or each penalty of each refit would give an equation for that patient's features.
+        If asked for `overlaps`, it adds the C x C counts of images assessed in each pair of
+        columns.
         """
-        examples, each = self.regressed(examples, given), []
-        for place, outputs in enumerate(left_out_outputs(examples, given)):
-            if examples.more_jitter:
-                outputs += _BLUR * examples.more_jitter((place, round(float(given["mass"]))))
-            each.append(self.left_out_sums(outputs, examples, given))
-        return {name: torch.stack([sums[name] for sums in each]) for name in each[0]}
+        assessed, values = (~examples.truths.isnan()).double(), examples.truths.nan_to_num()
+        sums = {
+            "masses": examples.weights @ assessed,
+            "totals": examples.weights @ values,
+            "squares": examples.weights @ values.square(),
+        }
+        if "overlaps" in args:
+            sums["overlaps"] = assessed.T @ assessed
+        return sums
 
     @query()
-    def left_out_tallies(self, examples: Examples, given: Sums) -> Sums:
-        examples = self.regressed(examples, given)
+    def left_out(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the `left_out_sums`, stacked along a first axis for the penalties.
+
+        Those sums single out the only patient with a finding. Behind a gate the outputs therefore
+        get noise, or each penalty of each refit would give an equation for that patient's features.
+        """
+        examples, by_penalty = self.regression_examples(examples, args), []
+        for index, outputs in enumerate(left_out_outputs(examples, args)):
+            if examples.more_jitter:
+                outputs += _OUTPUT_JITTER * examples.more_jitter(
+                    (index, round(float(args["mass"])))
+                )
+            by_penalty.append(self.left_out_sums(outputs, examples, args))
+        return {name: torch.stack([sums[name] for sums in by_penalty]) for name in by_penalty[0]}
+
+    @query()
+    def left_out_tallies(self, examples: Examples, args: Sums) -> Sums:
+        """Returns the tally of the training labels, each with its group left out.
+
+        Each column takes the penalty whose index is in `penalties`, and then its slope and offset.
+        """
+        examples = self.regression_examples(examples, args)
         chosen = torch.zeros_like(examples.targets)
-        for place, outputs in enumerate(left_out_outputs(examples, given)):
-            chosen = outputs.where(given["penalties"] == place, chosen)
-        return self.tallied(chosen * given["slopes"] + given["offsets"], examples, given)
+        for index, outputs in enumerate(left_out_outputs(examples, args)):
+            chosen = outputs.where(args["penalties"] == index, chosen)
+        return self.tally_examples(chosen * args["slopes"] + args["offsets"], examples, args)
 
 
 def _sets_of_columns(counts: Sums) -> list[Sums]:
-    """Returns the arguments of each regression. The one with the most images comes first."""
+    """Returns the arguments for each regression to fit, starting with that on the most images.
+
+    Columns that were assessed on exactly the same images share one, which `columns` marks. Without
+    `overlaps` in the counts, or with too many such sets, there is one regression for all columns.
+    """
     if "overlaps" not in counts:
         return [{}]
-    both = counts["overlaps"].round()
-    images = both.diagonal()
-    sets = ((both == images) & (both == images[:, None]))[images > 0].unique(dim=0)
-    if len(sets) > _MOST_REGRESSIONS:
+    overlaps = counts["overlaps"].round()
+    images = overlaps.diagonal()
+    has_same_images = (overlaps == images) & (overlaps == images[:, None])
+    sets = has_same_images[images > 0].unique(dim=0)
+    if len(sets) > _MAX_REGRESSIONS:
         return [{}]
-    return [{"columns": own} for own in sorted(sets, key=lambda own: -float(images[own][0]))]
+    return [{"columns": columns} for columns in sorted(sets, key=lambda s: -float(images[s][0]))]
