@@ -20,7 +20,8 @@ from fedssl.models.detector import image_score, squared_distances
 from fedssl.options.layers import read_arguments
 from fedssl.reporting.tables import render
 from fedssl.run.building import configure
-from fedssl.run.frozen import frozen_sites, make_data
+from fedssl.run.frozen import frozen_sites
+from fedssl.run.parts import make_data
 from fedssl.runtime.products import quick_products
 
 # The bank gets the best of these numbers of farthest patches, on the tuning images.

@@ -14,7 +14,7 @@ from jsonargparse import auto_cli
 from benchmarks.write_up import Folders, slug, write_up
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
-from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 from fedssl.storage import RunRecord
 from fedssl.sweeps.training import launcher_for, planned_in, train_all
 
@@ -127,7 +127,7 @@ def _tuned(
 
 
 def _local_source(flags: list[str], data: str | None) -> list[str]:
-    copy = data and Path(data, Config(read_arguments(flags))["data.source"])
+    copy = data and Path(data, parse(read_arguments(flags))["data.source"])
     return [f"--data.source={copy}"] if copy and copy.exists() else []
 
 

@@ -30,13 +30,15 @@ from fedssl.heads.task import Task
 from fedssl.heads.tasks import Auto, Classes, Findings
 from fedssl.models import Encoder
 from fedssl.models.origin import Origin
-from fedssl.options.declaring import Changeable
 from fedssl.options.limits import Amount, Range
+from fedssl.options.marks import CHANGEABLE, FOR_SITES, INCIDENTAL, NEEDS_CLIENTS, PER_RUN, Needs
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.text import listed
 from fedssl.storage.ledger import Spent
 
 WHOLE = {f"{kind}_fraction": "0" for kind in ("test", "val", "label", "public")} | {"limit": "null"}
+_NEEDS_ENABLED = Needs("classifier.enabled")
+_NEEDS_NO_EPSILON = Needs("classifier.epsilon", None)  # a private head is fitted in its own way
 Strictly = Annotated[float | None, Range(above=0, below=1)]
 NEEDS_A_GROUP = (
     "groups that are found from the images, which one more could change: give --data.group the "
@@ -89,19 +91,27 @@ class FederatedClassifier(Measure):
 
     def __init__(
         self,
-        enabled: Changeable[bool] = True,
-        steps: Changeable[Annotated[int, Range(at_least=0, at_most=10_000)]] = STEPS,
-        alone: Changeable[bool | None] = False,
-        self_training: Changeable[Annotated[int, Range(at_least=0, at_most=100)]] = 0,
+        enabled: Annotated[bool, CHANGEABLE, INCIDENTAL] = True,
+        steps: Annotated[
+            int, Range(at_least=0, at_most=10_000), CHANGEABLE, _NEEDS_ENABLED, _NEEDS_NO_EPSILON
+        ] = STEPS,
+        alone: Annotated[
+            bool | None, CHANGEABLE, _NEEDS_ENABLED, NEEDS_CLIENTS, INCIDENTAL, PER_RUN
+        ] = False,
+        self_training: Annotated[
+            int, Range(at_least=0, at_most=100), CHANGEABLE, _NEEDS_ENABLED, _NEEDS_NO_EPSILON
+        ] = 0,
         labels: Amount = None,
         hidden_labels: bool = False,
-        balanced: Changeable[bool] = True,
-        sensitivity: Changeable[Strictly] = None,
-        positive: Changeable[str | None] = None,
-        epsilon: Annotated[float | None, Range(at_least=0.01, at_most=1000)] = None,
-        delta: Annotated[float, Range(at_least=1e-30, below=1)] = 1e-5,
+        balanced: Annotated[bool, CHANGEABLE, _NEEDS_ENABLED] = True,
+        sensitivity: Annotated[Strictly, CHANGEABLE, _NEEDS_ENABLED] = None,
+        positive: Annotated[
+            str | None, CHANGEABLE, Needs("classifier.sensitivity"), FOR_SITES
+        ] = None,
+        epsilon: Annotated[float | None, Range(at_least=0.01, at_most=1000), _NEEDS_ENABLED] = None,
+        delta: Annotated[float, Range(at_least=1e-30, below=1), Needs("classifier.epsilon")] = 1e-5,
         task: Task | None = None,
-        spectral: Changeable[bool] = False,
+        spectral: Annotated[bool, CHANGEABLE, _NEEDS_ENABLED, _NEEDS_NO_EPSILON] = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -46,16 +46,19 @@ def train(arguments: Sequence[str]) -> int:
         print(SHORT)
         return 0
     from fedssl.run.building import configure, make_run  # which loads torch, for seconds
-    from fedssl.run.refitting import is_refit, resume_refit
 
     config = configure(layers)
-    if not asked and is_refit(config):
-        resume_refit(config)
+    if asked:
+        is_all = "help_all" in asked
+        print(
+            *[_INTRODUCTION, config.help(config.sections)] if is_all else [config.help(chosen)],
+            sep="\n\n",
+        )
         return 0
-    if not asked:
-        return make_run(config).train()
-    if "help_all" in asked:
-        print(_INTRODUCTION, config.help(config.sections), sep="\n\n")
-    else:
-        print(config.help(chosen))
-    return 0
+    if config.resume:
+        from fedssl.run.refitting import is_refit, resume_refit
+
+        if is_refit(config):
+            resume_refit(config)
+            return 0
+    return make_run(config).train()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, merged
-from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 from fedssl.run.tracking import Tracking
 from fedssl.runtime.text import printable
 from fedssl.storage import RunRecord
@@ -19,7 +19,7 @@ def tracking_for(run: RunRecord, layers: list[Layer]) -> Tracking | None:
     if mode == "online" or os.environ.get("WANDB_MODE", "").lower() == "disabled":
         mode = "null"
     own = {"wandb.name": f"{name}-evaluate", "wandb.job_type": "evaluate", "wandb.mode": mode}
-    tracking = Config([stored | own | given]).make("wandb")
+    tracking = parse([stored | own | given]).make("wandb")
     return None if tracking.choose_mode() == "disabled" else tracking
 
 

@@ -1,6 +1,9 @@
-"""The values that a site takes from a run. None of them can name a file.
+"""The flags, and the values of them, that a site takes from a deployment's server.
 
-Each is judged by its text alone, so a refusal says nothing about what is on the site's disk.
+A site takes only the options that are marked `FOR_SITES`, and only with values that cannot name a
+file: numbers, truth values, and the words that the option's type lists. Anything else needs the
+operator's approval in `site.toml`. Each value is judged by its text alone, so a refusal says
+nothing about what is on the site's disk.
 """
 
 import json
@@ -8,25 +11,25 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from fedssl.errors import UsageError
-from fedssl.methods import Method
 from fedssl.models import timm_models
 from fedssl.models.encoders import ARCHITECTURES
 from fedssl.models.published import IN_TIMM
 from fedssl.options.layers import Layer
-from fedssl.options.limits import annotations
-from fedssl.run.config import Config
+from fedssl.options.limits import constructor_hints, split_hint
+from fedssl.options.marks import FOR_SITES, NAMES_FILE, NEVER_SENT
+from fedssl.run.flags import default_options, marks_of
 from fedssl.run.roles import ROLES
 
-# These flags take any text, as it names classes, columns, metrics or amounts and is never opened.
-FREE_TEXT = (
-    *("data.classes", "data.targets", "data.group", "data.channels", "data.range"),
-    *("classifier.positive", "keep_best", "stop_after", "data.ignore", "data.good"),
-)
 # The arguments of a timm model that may be a word, by which timm looks up a layer.
 _TIMM_WORDS = ("global_pool", "act_layer", "norm_layer", "mlp_layer")
+
+
+def is_never_sent(flag: str) -> bool:
+    """Returns whether a flag is for each machine to choose, so that no approval lets it in."""
+    return NEVER_SENT in marks_of(flag) or flag.startswith("callbacks")
 
 
 def needing_approval(flags: Layer) -> dict[str, str]:
@@ -42,20 +45,26 @@ def needing_approval(flags: Layer) -> dict[str, str]:
 
 
 def _is_allowed(flag: str, text: str) -> bool:
-    if flag in FREE_TEXT:
-        return True
+    marks = marks_of(flag)
+    if FOR_SITES not in marks or NAMES_FILE in marks:
+        return False
     if flag == "encoder":
         return _is_architecture(text)
+    option = default_options().get(flag)
     choices = _shipped_choices().get(flag, set())
     if text == "null" or text in choices:
         return True
+    if str in choices:
+        # Only a mark of its own vouches that the text names classes or the like, and no file.
+        return option is not None and FOR_SITES in option.own_marks
     try:
-        return str not in choices and _has_no_text(json.loads(text))
+        return _has_no_text(json.loads(text))
     except ValueError:
         return False
 
 
 def _is_architecture(text: str) -> bool:
+    """Returns whether `--encoder` names an architecture, with no argument that could be a path."""
     if not text.startswith(timm_models.PREFIX):
         return text in ARCHITECTURES or text in IN_TIMM
     try:
@@ -77,22 +86,23 @@ def _has_no_text(value: object) -> bool:
 @cache
 def _shipped_choices() -> dict[str, set[object]]:
     """Returns the words that each flag of a shipped class lists, with `str` if it takes any."""
-    classes = [(part.prefix, part.cls) for part in Config([]).sections.values()]
-    classes += [(flag, cls) for flag, role in ROLES.items() for cls in role.built_in.values()]
     choices: dict[str, set[object]] = defaultdict(set)
-    for prefix, base in {(prefix, base) for prefix, cls in classes for base in cls.__mro__}:
-        for name, hint in annotations(base).items():
-            is_bare = not prefix or (prefix == "method" and name in Method.other_flags)
-            choices[name if is_bare else f"{prefix}.{name}"].update(_choices_in(hint))
+    for flag, option in default_options().items():
+        choices[flag].update(_choices_in(option.hint))
+    for role in ROLES.values():
+        for cls in {base for shipped in role.built_in.values() for base in shipped.__mro__}:
+            for name, hint in constructor_hints(cls).items():
+                choices[f"{role.flag}.{name}"].update(_choices_in(hint))
     return dict(choices)
 
 
 def _choices_in(hint: Any) -> Iterator[object]:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if hint is str:
+    """Yields the values of each `Literal` within a type hint, and `str` if it takes any text."""
+    bare_type = split_hint(hint)[0]
+    if bare_type is str:
         yield str
-    elif origin is Literal:
-        yield from arguments
+    elif get_origin(bare_type) is Literal:
+        yield from get_args(bare_type)
     else:
-        for inner in arguments[:1] if origin is Annotated else arguments:
+        for inner in get_args(bare_type):
             yield from _choices_in(inner)

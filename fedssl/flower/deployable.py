@@ -1,6 +1,5 @@
 """From a run's flags to what a deployment makes of them, with every refusal that needs no site."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,20 +14,21 @@ from fedssl.data.sources.targets import CLASSES, FINDING, columns_in, targets_fo
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.secure_sum import fewest_in_sum
 from fedssl.federation import Client, Federated
-from fedssl.flower.terms import CLASSIFIER, STATISTICS, TRAINING, Terms, is_for_sites
+from fedssl.flower.allowed_flags import is_never_sent
+from fedssl.flower.terms import CLASSIFIER, STATISTICS, TRAINING, Terms
 from fedssl.methods import Method
 from fedssl.models.export import is_exported, load_encoder
 from fedssl.models.published import weights_file
 from fedssl.options.declaring import is_stand_in
-from fedssl.options.layers import Layer
-from fedssl.options.limits import annotations
-from fedssl.run.building import configure, idle_flags, make_parts
+from fedssl.options.layers import Implied, Layer, as_layer
+from fedssl.options.limits import constructor_hints
+from fedssl.run.building import check_flags, configure
 from fedssl.run.config import Config
-from fedssl.run.frozen import take_size_of_start
-from fedssl.run.settings import classifier_of
+from fedssl.run.parsing import parse
+from fedssl.run.parts import image_size_of, make_classifier, make_parts
 from fedssl.runtime.text import listed
 from fedssl.storage import code
-from fedssl.storage.migrations import is_stored
+from fedssl.storage.migrations.run_options import is_stored
 from fedssl.version import __version__
 
 _MASKS = "secure_aggregation"
@@ -40,15 +40,14 @@ def deployable(layers: list[Layer]) -> Config:
     _check_deployable(config)
     if config["classifier.enabled"] and config["classifier.epsilon"] and not config["data.group"]:
         raise UsageError(f"--classifier.epsilon cannot cover {NEEDS_A_GROUP}")
-    take_size_of_start(config)
-    if not config["data.image_size"]:
+    if not (size := image_size_of(config)):
         raise UsageError("the sites must agree on a size: set --data.image_size")
-    return config
+    return config.with_values({"data.image_size": size})
 
 
 def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int) -> Terms:
     """A site gets the weights in each message, so it needs only their shapes."""
-    values = config.values() | {"data.classes": list(classes)}
+    values = config.completed_by({"method": method}).values() | {"data.classes": list(classes)}
     if is_exported(encoder := config.origin.name):
         values["encoder"] = config.origin.architecture
         values |= {} if weights_file(encoder) else {"norm": load_encoder(encoder).norm}
@@ -57,11 +56,7 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
     # Each site must read its table as the same kind, whatever happens to be in it.
     usual = CLASSES if len(columns := columns_in(values["data.targets"])) < 2 else FINDING
     values["data.targets"] = [f"{name}:{kind or usual}" for name, kind in columns] or None
-    flags = {
-        flag: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for flag, value in values.items()
-        if is_for_sites(flag) and not is_stand_in(value)
-    }
+    flags = as_layer({f: v for f, v in values.items() if not (is_never_sent(f) or is_stand_in(v))})
     sources = code.sources_of(config.code_for_sites())
     has_classifier = values["classifier.enabled"] and (
         values["classifier.epsilon"] or not config.is_changed("privacy")
@@ -81,9 +76,10 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
 
 def config_at_site(flags: Layer, own: Layer) -> Config:
     """Nothing is downloaded or compiled there."""
-    config = Config([flags, own])
-    config.given |= dict.fromkeys({"pretrained", "compile"} & config.values().keys(), False)
-    return config
+    config = parse([flags, own])
+    return config.with_values(
+        dict.fromkeys({"pretrained", "compile"} & config.options.keys(), False)
+    )
 
 
 def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
@@ -107,19 +103,19 @@ def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: i
 def options_of(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `Federated`."""
     options = parts | config.arguments("federation")
-    return {name: value for name, value in options.items() if name in annotations(Federated)}
+    return {name: value for name, value in options.items() if name in constructor_hints(Federated)}
 
 
 def rehearse(config: Config, sites: list[str]) -> Terms:
     """Puts the run together as it would be for these sites, so that it refuses now what it must."""
-    terms = terms_of(config, make_parts(config)["method"], config["data.classes"] or [], len(sites))
-    for remark in idle_flags(config):
-        print(remark)
+    check_flags(config, deployable)
+    config = config.completed_by(parts := make_parts(config))
+    terms = terms_of(config, parts["method"], config["data.classes"] or [], len(sites))
     config, size = config_at_site(terms.flags, {}), config["batch_size"]
     data = facts_of(config, config["data.classes"], sites, size * len(sites))
     clients = [Client(id, np.arange(size)) for id in range(len(sites))]
     run = Federated(clients=clients, **options_of(config, make_parts(config) | {"data": data}))
-    if (classifier := classifier_of(config)).applies_to(run):
+    if (classifier := make_classifier(config)).applies_to(run):
         classifier.task_of(run)
     if run.account:
         run.account.check_budget(config["rounds"])
@@ -143,9 +139,9 @@ def _resumes(layers: list[Layer]) -> bool:
 def _with_masks(layers: list[Layer]) -> list[Layer]:
     """The config.yaml of a simulation says false without anyone having chosen that."""
     named = [layer[_MASKS] for layer in layers if _MASKS in layer and not is_stored(layer)]
-    usual = {"data.source": "sites", "partition": "Natural"}
-    layers = layers[layers[:1] == [usual] :]
-    return [usual, *layers[:-1], layers[-1] | {_MASKS: named[-1] if named else "true"}]
+    usual = Implied({"data.source": "sites", "partition": "Natural"})
+    masks = Implied({_MASKS: named[-1] if named else "true"})
+    return [usual, *layers[:-1], masks, layers[-1]]
 
 
 def _check_deployable(config: Config) -> None:

@@ -42,9 +42,8 @@ from fedssl.heads.queries import BadQuery
 from fedssl.models import Encoder
 from fedssl.models.freezing import frozen_tensors
 from fedssl.models.heads import CohortVerification, MomentVerification
-from fedssl.run.building import make_parts
 from fedssl.run.config import Config
-from fedssl.run.settings import classifier_of
+from fedssl.run.parts import make_classifier, make_parts
 from fedssl.runtime.files import SPLIT_FILE
 from fedssl.runtime.products import quick_products
 from fedssl.runtime.ranks import Ranks
@@ -120,7 +119,7 @@ class Node:
     def question(self, kind: str, payload: Payload, company: int) -> Payload:
         """`company` is the fewest sites whose sum the server can see."""
         refuse(self.policy.against_query(CLASSIFIER))
-        request, classifier = VisitRequest(**payload.facts), classifier_of(self.config)
+        request, classifier = VisitRequest(**payload.facts), make_classifier(self.config)
         run, name = self._federation(request, payload.frozen), request.task
         folder = self._folder(request)
         is_fitting, is_row = kind == records.SUMS and name != TOTALS, name in (ALONE, UNTOUCHED)

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from fedssl.errors import UsageError
 from fedssl.exchange.query import Kind
-from fedssl.flower.allowed_flags import needing_approval
-from fedssl.flower.terms import Terms, is_for_sites
+from fedssl.flower.allowed_flags import is_never_sent, needing_approval
+from fedssl.flower.terms import Terms
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Range
 from fedssl.options.sections import filled
@@ -118,10 +118,10 @@ class Policy:
             )
 
     def _against_flags(self, flags: Layer) -> Iterator[str]:
-        for flag in (flag for flag in flags if not is_for_sites(flag)):
+        for flag in (flag for flag in flags if is_never_sent(flag)):
             yield f"the run sets --{flag}, which only a site may choose"
         for flag, entry in needing_approval(flags).items():
-            if entry in self.approved or not is_for_sites(flag):
+            if entry in self.approved or is_never_sent(flag):
                 continue
             if flag == "encoder" and is_import_path(flags[flag]):
                 continue  # it names code, which is judged with the classes

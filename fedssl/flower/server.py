@@ -1,5 +1,6 @@
 """The server's half: a `Run` whose federation is a `Coordinator`."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,18 +22,18 @@ from fedssl.flower.roster import Roster
 from fedssl.flower.terms import Terms
 from fedssl.options.layers import read_arguments, read_file
 from fedssl.options.sections import filled
-from fedssl.run.building import make_parts
-from fedssl.run.candidates import Trial, chosen
+from fedssl.run.building import check_flags
+from fedssl.run.candidates import choose_candidate
 from fedssl.run.config import Config
+from fedssl.run.parts import make_classifier, make_parts
 from fedssl.run.run import Run
-from fedssl.run.settings import classifier_of
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunFolder
 from fedssl.storage.ledger import Spent
-from fedssl.storage.migrations import OLD_READING, going_on
+from fedssl.storage.migrations.resuming import StoredOptions
 
 _CHANGED_SITES = "a site came or went while --candidates were tried: start the run again"
 
@@ -72,8 +73,8 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
     config, rules = deployable(read_arguments(arguments)), link.rules
     workspace = Workspace(config)
     folder, callbacks = workspace.folder, config.make_callbacks()
-    make_parts(config)  # or a refusal, before any waiting
-    roster = Roster.read(folder.sites) if workspace.options.resume else None
+    check_flags(config, deployable)  # or a refusal, before any waiting
+    roster = Roster.read(folder.sites) if workspace.is_resuming else None
     with folder.claimed():  # before it ends a run that is under way
         link.begin()
     if not (roster and _is_finished(folder, config)):
@@ -93,19 +94,21 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
             raise UsageError(_CHANGED_SITES)
         return federation
 
-    config = chosen(config, deployable, lambda own: _tried(own, called(None, None, own)), True)
+    config = choose_candidate(
+        config, deployable, lambda own: _tried(own, called(None, None, own)), True
+    )
     with seeded(config["seed"], "constructors"):
-        federation, classifier = called(folder, roster, config), classifier_of(config)
-    precision, roster = config["precision"], federation.roster
-    if workspace.options.resume and federation.secure_threshold:
+        federation, classifier = called(folder, roster, config), make_classifier(config)
+    roster = federation.roster
+    config = config.completed_by({"algorithm": federation.algorithm, "server": federation.server})
+    if workspace.is_resuming and federation.secure_threshold:
         _refund_unopened_round(folder, federation.opened)
     run = Run(federation, measures=[classifier], callbacks=callbacks, config=config)
     run.resume_command = f"{command} --resume {shlex.quote(str(folder.path))}"
-    config.given["precision"] = precision  # each site settles auto for its own device
     with folder.claimed():
         workspace.check_unused()
         roster.write(folder.sites)
-        if not workspace.options.resume:
+        if not workspace.is_resuming:
             federation.opened.write()
     return run.train()
 
@@ -122,11 +125,11 @@ def _refund_unopened_round(folder: RunFolder, opened: Opened) -> None:
         spent.write()
 
 
-def _tried(config: Config, run: Coordinator) -> Trial:
+def _tried(config: Config, run: Coordinator) -> float:
     """Tries a candidate at the sites, which get its weights with the first question."""
-    classifier = classifier_of(config)
+    classifier = make_classifier(config)
     if not classifier.applies_to(run):
-        return Trial()
+        return math.nan
     run.prepare(Ranks(), 1)
     run.open_sites()
     panel, task = Panel(classifier.census_for(run.data, is_deployed=True)), classifier.task_of(run)
@@ -136,7 +139,7 @@ def _tried(config: Config, run: Coordinator) -> Trial:
         raise UsageError(_CHANGED_SITES) from error
     if len(panel.present) < len(run.clients):
         raise UsageError(_CHANGED_SITES)
-    return Trial(fitted.loss) if fitted else Trial()
+    return fitted.loss if fitted else math.nan
 
 
 def _coordinator(
@@ -146,14 +149,16 @@ def _coordinator(
     parts, classes = make_parts(config), roster.classes if roster else config["data.classes"] or []
 
     def terms(range: list[float] | None) -> Terms:
-        config.given |= {"data.range": range} if range else {}
+        nonlocal config
+        if range:
+            config = config.with_values({"data.range": range})
         sites = len(roster.names if roster else link.online())
         return terms_of(config, parts["method"], classes, sites)
 
     if roster and folder:  # a run that has no checkpoint yet evaluates before its first round
         with suppress(EverySiteFailed):  # the first exchange then waits for them
             link.greet()
-        if OLD_READING in going_on(read_file(folder.config)):
+        if StoredOptions(read_file(folder.config)).needs_recount:
             roster = roster.counted_again(link, terms)
     roster = roster or Roster.call(link, classes, terms)
     founders = roster.founders()

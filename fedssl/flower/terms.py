@@ -19,19 +19,8 @@ QUERIES = {
     STATISTICS: "means over its batch, such as its mean embedding",
     CLASSIFIER: "counts of its labels, sums over its features, and counts of right answers",
 }
-# The flags, or their starts, that a site never takes: they are the server's, or its own to choose.
-NOT_FOR_SITES = (
-    *("accelerator", "devices", "num_nodes", "rank_timeout", "callbacks", "wandb.", "privacy.seed"),
-    *("encoder_weights", "pretrained", "compile", "data.public_source", "data.split"),
-    *("data.labels", "candidates"),
-    *("data.source", "data.root", "data.download", "data.proxy", "data.encoding"),
-)
 
 _loaded: dict[str, tempfile.TemporaryDirectory[str]] = {}
-
-
-def is_for_sites(flag: str) -> bool:
-    return flag == "data.labels_by" or not flag.startswith(NOT_FOR_SITES)
 
 
 @dataclass(frozen=True)

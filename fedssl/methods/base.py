@@ -18,13 +18,14 @@ from fedssl.methods.trainable import Trainable
 from fedssl.methods.trained_defaults import with_trained_defaults
 from fedssl.models import Encoder, mlp
 from fedssl.models.adapters import Adapter, Full
-from fedssl.models.encoders import EncoderNorm, check_size
+from fedssl.models.encoders import ARCHITECTURES, EncoderNorm, check_size
 from fedssl.models.export import note_inputs
 from fedssl.models.freezing import freeze, hold_statistics
 from fedssl.models.heads import CohortVerification, HeadNorm, MomentVerification
 from fedssl.models.origin import Origin
 from fedssl.models.own_encoder import ModuleSource
 from fedssl.options.limits import Count, NonNegative, Positive, Range
+from fedssl.options.marks import NAMES_FILE, NEEDS_CLIENTS, NEVER_SENT, Cancels, Needs
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.seeding import seeded
 
@@ -36,6 +37,14 @@ else:  # the parser of flags would import whatever a value of a wider type names
 
 _MAX_WIDTH = 65_536
 _MOST_ENLARGEMENT = 2
+_NEEDS_A_CNN = Needs(
+    "encoder",
+    test=lambda name: name in ARCHITECTURES and name not in ("cct", "tiny_vit"),
+    words="one of fedssl's ResNets or CNNs as `--encoder`",
+) | Needs("method", test=lambda method: not method.trains_named_encoder, words="a student")
+_NEEDS_BATCH_NORM = Needs(
+    "encoder", test=lambda name: name not in ARCHITECTURES, words="an `--encoder` from elsewhere"
+) | Needs("norm", "batch")
 
 
 class Method(Trainable):
@@ -110,19 +119,23 @@ class Method(Trainable):
     def __init__(
         self,
         *,
-        encoder: EncoderChoice = "resnet18",
-        pretrained: bool = False,
-        encoder_weights: str | None = None,
+        encoder: Annotated[
+            EncoderChoice, Cancels("encoder_blocks"), Cancels("candidates")
+        ] = "resnet18",
+        pretrained: Annotated[bool, NEVER_SENT] = False,
+        encoder_weights: Annotated[str | None, NAMES_FILE, NEVER_SENT] = None,
         encoder_blocks: int | list[int] | None = None,
-        norm: EncoderNorm = "group",
+        norm: Annotated[EncoderNorm, _NEEDS_A_CNN] = "group",
         adapter: Adapter | None = None,
-        frozen_statistics: bool = False,
-        user_verification: NonNegative[float] = 0.0,
-        user_temperature: Positive[float | None] = None,
-        user_vectors: UserVectors = "moments",
-        user_images: Count[int] = 32,
-        label_weight: NonNegative[float] = 1.0,
-        label_contrast: NonNegative[float] = 1.0,
+        frozen_statistics: Annotated[bool, _NEEDS_BATCH_NORM] = False,
+        user_verification: Annotated[NonNegative[float], NEEDS_CLIENTS] = 0.0,
+        user_temperature: Annotated[
+            Positive[float | None], Needs("method.user_verification")
+        ] = None,
+        user_vectors: Annotated[UserVectors, Needs("method.user_verification")] = "moments",
+        user_images: Annotated[Count[int], Needs("method.user_vectors", "cohort")] = 32,
+        label_weight: Annotated[NonNegative[float], Needs("data.label_fraction")] = 1.0,
+        label_contrast: Annotated[NonNegative[float], Needs("data.label_fraction")] = 1.0,
         hidden_dim: Annotated[int, Range(at_least=4, at_most=_MAX_WIDTH)] = 2048,
         projection_dim: Annotated[int | None, Range(at_least=2, at_most=_MAX_WIDTH)] = None,
         head_norm: HeadNorm | None = None,

@@ -1,4 +1,8 @@
-"""An option is a typed constructor argument. These say the rest about it, in the same place."""
+"""Objects that remember the arguments they were made with, so that a run can store its options.
+
+A config file holds only plain values. In place of any other argument it gets a stand-in: a text
+such as `<Python MyDataset>`, which says what was there but cannot make it again.
+"""
 
 import functools
 import inspect
@@ -11,20 +15,22 @@ import numpy as np
 
 from fedssl.errors import UsageError
 from fedssl.options.limits import check_arguments
-from fedssl.options.marks import Changeable as Changeable
 
 _STAND_IN = re.compile("<Python (.+)>", re.DOTALL)
 _LONGEST_LIST = 5000  # a config file holds twice as many values
 
 
 class Configurable:
-    """Holds its arguments to their limits, and remembers them so that a run can store them.
+    """The base of classes whose constructor arguments are options of a run.
+
+    Each constructor of a subclass checks its arguments against the limits in their types, and
+    records them in `made_with`.
 
     Attributes:
-        flag_prefix: What stands before the name of an argument in its flag.
-        other_flags: The flags of the arguments that do not follow that rule.
+        flag_prefix: What stands before the name of an argument in its flag, such as "server.".
+        other_flags: The flag of each argument that does not follow that rule.
         made_with: The arguments of each constructor in the class's ancestry, as plain values.
-            Where two have the same name, the outermost counts.
+            Where two have the same name, the subclass's counts.
     """
 
     flag_prefix: ClassVar[str] = ""
@@ -33,16 +39,17 @@ class Configurable:
 
     @classmethod
     def flag_of(cls, argument: str) -> str:
+        """Returns the flag that sets a constructor argument, without its leading hyphens."""
         return cls.other_flags.get(argument, cls.flag_prefix + argument)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "__init__" in vars(cls):
-            cls.__init__ = _remembering(cls.__init__, cls)  # type: ignore[method-assign]
+            cls.__init__ = _checking_and_recording(cls.__init__, cls)  # type: ignore[method-assign]
 
 
 def stand_in(description: str) -> str:
-    """What a stored config says in place of an object that no flag can make."""
+    """Returns the text that a stored config has in place of an object that no flag can make."""
     return f"<Python {description}>"
 
 
@@ -51,42 +58,53 @@ def is_stand_in(value: object) -> bool:
 
 
 def refuse_stand_in(flag: str, text: str) -> None:
-    if found := _STAND_IN.fullmatch(text):
+    """Raises a `UsageError` if the text is a stand-in, since its object cannot be made again.
+
+    Args:
+        flag: The flag that could replace the object, or "" if none could.
+        text: The value that a stored config has.
+    """
+    if match := _STAND_IN.fullmatch(text):
         raise UsageError(
-            f"this run was made in Python with {found[1]}, which flags cannot rebuild: "
+            f"this run was made in Python with {match[1]}, which flags cannot rebuild: "
             + (f"give --{flag} anew, or " if flag else "")
             + "go on from its script, with resume=True"
         )
 
 
 def plain(value: object) -> Any:
-    """The value as a config file can hold it, or else a stand-in."""
+    """Returns the value as a config file can hold it, or a stand-in if a file cannot."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, str | int | float | None):
         return value
-    if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_LIST:
-        parts = list(map(plain, value.values() if isinstance(value, dict) else value))
-        if not any(map(is_stand_in, parts)):
-            is_map = isinstance(value, dict)
-            return dict(zip(map(str, value), parts, strict=True)) if is_map else parts
+    if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
+        items = [plain(item) for item in value]
+        if not any(map(is_stand_in, items)):
+            return items
+    if isinstance(value, dict) and len(value) <= _LONGEST_LIST:
+        entries = {str(key): plain(item) for key, item in value.items()}
+        if not any(map(is_stand_in, entries.values())):
+            return entries
     return stand_in(type(value).__name__)
 
 
-def _remembering(constructor: Callable[..., None], cls: type) -> Callable[..., None]:
-    positional = inspect.getfullargspec(constructor).args[1:]
-    parameters = inspect.signature(constructor).parameters.values()
-    defaults = {p.name: v for p in parameters if not is_stand_in(v := plain(p.default))}
+def _checking_and_recording(constructor: Callable[..., None], cls: type) -> Callable[..., None]:
+    """Returns a constructor that first checks its arguments and adds them to `made_with`."""
+    positional_names = inspect.getfullargspec(constructor).args[1:]
+    parameters = inspect.signature(constructor).parameters
+    defaults = {name: plain(parameter.default) for name, parameter in parameters.items()}
+    defaults = {name: value for name, value in defaults.items() if not is_stand_in(value)}
 
     @functools.wraps(constructor)
-    def remember(self: Configurable, *args: Any, **kwargs: Any) -> None:
+    def construct(self: Configurable, *args: Any, **kwargs: Any) -> None:
         __class__ = cls  # noqa: F841 - lets Lightning's save_hyperparameters see past this frame
-        given = dict(zip(positional, args, strict=False)) | kwargs
+        given = dict(zip(positional_names, args, strict=False)) | kwargs
         check_arguments(cls, given, self.flag_of)
-        known = defaults | {name: plain(value) for name, value in given.items()}
-        vars(self)["made_with"] = known | vars(self).get("made_with", {})
+        arguments = defaults | {name: plain(value) for name, value in given.items()}
+        vars(self)["made_with"] = arguments | vars(self).get("made_with", {})
         constructor(self, *args, **kwargs)
 
-    return remember
+    return construct

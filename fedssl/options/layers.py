@@ -1,12 +1,14 @@
 """Flags and YAML files as layers: flat maps from a flag's name to the text that it was given.
 
-Values stay text until their declared type is known, so `1e-5` and `007` mean the same everywhere.
+A command gets a list of layers, in which later ones override earlier ones. Values stay text until
+their declared type is known, so `1e-5` and `007` mean the same in a file and on the command line.
+This file imports no torch, so that `--help` is quick.
 """
 
 import ast
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import yaml
@@ -17,17 +19,22 @@ Layer = dict[str, str]
 
 NO_VALUE = "\0"  # a flag that stands alone; no real argument can hold this character
 
-# The flags that name a class. They and the other groups have flags beneath them.
+# The flags that choose a class.
 CLASS_FLAGS = ("method", "adapter", "partition", "algorithm", "server", "compression", "task")
-_GROUPS = {*CLASS_FLAGS, "classifier", "data", "knn", "privacy", "probe", "rank", "views", "wandb"}
+# All that stands before a dot in a flag. In a file, a map under one of these holds further flags.
+PREFIXES = {*CLASS_FLAGS, "classifier", "data", "knn", "privacy", "probe", "rank", "views", "wandb"}
 _MAX_BYTES = 2**20
 _MAX_VALUES = 10_000
 _MAX_DEPTH = 20
 _MAX_FILES = 50
 
 
+class Implied(Layer):
+    """A layer that fedssl supplies itself, such as the demo's recipe, and that no user wrote."""
+
+
 def read_arguments(arguments: Sequence[str]) -> list[Layer]:
-    """Each `--config` file in order, then the other flags, wherever they stood."""
+    """Returns a layer for each `--config` file in order, and a last one of the typed flags."""
     files: list[Layer] = []
     flags: Layer = {}
     for name, text in _pairs(arguments):
@@ -35,7 +42,7 @@ def read_arguments(arguments: Sequence[str]) -> list[Layer]:
             files += read_with_includes(find_config(text))
         elif name.startswith("callbacks"):
             flags[f"{name}#{len(flags)}"] = _as_json(text)  # these may repeat, and order matters
-        elif name in _GROUPS and text.startswith("{"):  # a sweep's nested parameters
+        elif name in PREFIXES and text.startswith("{"):  # a sweep's nested parameters
             flags.update(_flatten(name, _compose(_as_json(text), f"--{name}")))
         else:
             flags[name] = _as_json(text)
@@ -43,17 +50,25 @@ def read_arguments(arguments: Sequence[str]) -> list[Layer]:
 
 
 def merged(layers: Sequence[Layer], starts: tuple[str, ...] = ("",)) -> Layer:
-    """The last text of each flag that has one of these starts."""
+    """Returns one layer with the last text of each flag whose name has one of these starts."""
     return {f: text for layer in layers for f, text in layer.items() if f.startswith(starts)}
 
 
 def is_set(layer: Layer, flag: str) -> bool:
-    """Whether it has a value there, other than any spelling of null."""
+    """Returns whether the layer gives the flag a value, other than any spelling of null."""
     return layer.get(flag, "null").lower() not in ("null", "none")
 
 
+def as_layer(values: Mapping[str, object]) -> Layer:
+    """Returns typed values as the text that flags would give them."""
+    return {
+        flag: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for flag, value in values.items()
+    }
+
+
 def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The arguments that belong to no flag, and the others."""
+    """Returns the arguments that belong to no flag, which are paths, and then all the others."""
     paths: list[str] = []
     flags: list[str] = []
     for before, argument in itertools.pairwise(["", *arguments]):
@@ -64,25 +79,27 @@ def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def without(names: Sequence[str], arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments without the flags of these names, each as `--flag=value`."""
     kept = [(name, text) for name, text in _pairs(arguments) if name not in names]
     return [f"--{name}" if text == NO_VALUE else f"--{name}={text}" for name, text in kept]
 
 
 def find_config(name: str) -> Path:
-    """The file at that path, or else the shipped one."""
+    """Returns the file at that path, or the shipped one for a `configs/` path that has none."""
     path = Path(name).expanduser()
     is_shipped = path.parts[:1] == ("configs",) and shipped_config(name).exists()
     return shipped_config(name) if is_shipped and not path.exists() else path
 
 
 def shipped_config(name: str) -> Path:
-    """`configs/` lies inside an installed package, and beside it in a checkout."""
+    """Returns the path of a file that comes with fedssl, such as "configs/demo.yaml"."""
     package = Path(__file__).parents[1]
+    # `configs/` lies inside an installed package, and beside it in a checkout.
     return (package if (package / "configs").is_dir() else package.parent) / name
 
 
 def read_with_includes(path: Path) -> list[Layer]:
-    """The layers that a file names under `config`, in order, and then its own."""
+    """Returns the layers of the files that a file includes under `config`, and then its own."""
     layers: list[Layer] = []
     waiting = [path]
     while waiting:
@@ -100,6 +117,7 @@ def read_with_includes(path: Path) -> list[Layer]:
 
 
 def _read_names(text: str, origin: Path) -> list[str]:
+    """Returns the names of the files in the value of a `config` key: none, one or a list."""
     node = _compose(text, origin)
     if not isinstance(node, yaml.SequenceNode):
         return [] if text in ("", "null") else [text]
@@ -107,6 +125,7 @@ def _read_names(text: str, origin: Path) -> list[str]:
 
 
 def read_file(path: Path) -> Layer:
+    """Returns the flags of one YAML file, without following its includes."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -124,16 +143,21 @@ def read_file(path: Path) -> Layer:
     return layer
 
 
-def read_entries(text: str, origin: str) -> list[Layer]:
-    """One class or a list of them, each a name or a map with `class_path` and arguments."""
+def read_callbacks(text: str, origin: str) -> list[Layer]:
+    """Returns a layer for each callback in the value of `--callbacks`.
+
+    The value is one callback or a list. Each is a class's name, or a map with `class_path` and the
+    arguments. Its layer has the class under "callbacks", and the arguments under "callbacks.NAME".
+    """
     node = _compose(text, origin)
     if node is None or node.tag.endswith(":null") or text == "None":
         return []
     entries = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    return [dict(_flatten("callbacks", entry, is_group=True)) for entry in entries]
+    return [dict(_flatten("callbacks", entry, holds_flags=True)) for entry in entries]
 
 
 def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each flag, from `--name=text` or `--name text`."""
     waiting = list(reversed(arguments))
     while waiting:
         flag = waiting.pop()
@@ -150,12 +174,16 @@ def _pairs(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _normalise(name: str) -> str:
+    """Returns a flag's name with underscores, and without `init_args` or `class_path`."""
     name = name.strip().replace("-", "_")
     return name.replace(".init_args.", ".").removesuffix(".class_path").removesuffix(".init_args")
 
 
 def _as_json(text: str) -> str:
-    """A sweep agent writes lists and maps in Python's notation, whose None is not YAML."""
+    """Returns a list or map in Python's notation as JSON, and any other text as it is.
+
+    A sweep agent writes them in that notation, whose None is not YAML.
+    """
     if not text.startswith(("[", "{", "(")):
         return text
     try:
@@ -165,6 +193,7 @@ def _as_json(text: str) -> str:
 
 
 def _compose(content: str | bytes, origin: object) -> yaml.Node | None:
+    """Returns the tree of some YAML, with its scalars still as text. Errors name the `origin`."""
     try:
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.YAMLError as error:
@@ -194,17 +223,24 @@ def _compose(content: str | bytes, origin: object) -> yaml.Node | None:
 
 
 def _flatten(
-    name: str, node: yaml.Node | None, is_group: bool = False
+    name: str, node: yaml.Node | None, holds_flags: bool = False
 ) -> Iterator[tuple[str, str]]:
-    is_group = is_group or name in _GROUPS or not name
-    if isinstance(node, yaml.MappingNode) and is_group:
+    """Yields each flag's dotted name and text from a tree of YAML.
+
+    Args:
+        name: The dotted name of the node; "" for the root.
+        node: The tree. A list, or a map under a name that is no prefix, is one flag's value.
+        holds_flags: Whether a map here holds further flags, although `name` is no prefix.
+    """
+    holds_flags = holds_flags or name in PREFIXES or not name
+    if isinstance(node, yaml.MappingNode) and holds_flags:
         for key, child in node.value:
             inner = _normalise(f"{name}.{key.value}".removeprefix("."))
-            yield from _flatten(inner, child, is_group=inner == name)
+            yield from _flatten(inner, child, holds_flags=inner == name)
     elif isinstance(node, yaml.ScalarNode):
         if not node.tag.endswith(":null"):
             yield name, node.value
-        elif not is_group:  # a heading with nothing under it sets nothing
+        elif not holds_flags:  # a heading with nothing under it sets nothing
             yield name, "null"
     elif node is not None:
         yield name, yaml.serialize(node)

@@ -5,7 +5,7 @@ An option is a typed constructor argument, and its marks stand in `Annotated` be
     hold: Annotated[BelowOne[float], Needs("server.schedule", "cosine", "linear")] = 0.0
 
 Which flags are idle, what a resumed run may change, what a refit keeps and what a site accepts all
-follow from these marks. A mark can also be given to a whole group of flags, in `run/groups.py`.
+follow from these marks. A mark can also be given to a whole section of flags, in `run/flags.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,6 +30,9 @@ class Mark(Enum):
     THINS_TRAINING = "It thins what this run trains on. Commands that reuse its data drop it."
     FOR_SITES = "A deployment's sites take it from the server."
     NEVER_SENT = "It is never sent to a deployment's sites, and a site refuses it."
+
+    def __str__(self) -> str:
+        return self.value
 
 
 CHANGEABLE = Mark.CHANGEABLE
@@ -127,6 +130,9 @@ class Cancels:
 
     def __str__(self) -> str:
         return f"It unsets an earlier layer's `--{self.flag}`."
+
+
+AnyMark = Mark | Needs | Cancels
 
 
 def spelled(value: object) -> str:

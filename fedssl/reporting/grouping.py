@@ -5,23 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from fedssl.errors import UsageError
-from fedssl.options.effect import with_effect
 from fedssl.runtime.files import ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
-from fedssl.storage.migrations import FAULTS, OLD_READING
+from fedssl.storage.migrations.comparing import comparable_options
 
 Groups = Mapping[str, Sequence[RunRecord]]
 Options = dict[str, str]
 
 _SEEDS = ("seed", "partition.seed", "data.seed", "privacy.seed")
-_WITHOUT_EFFECT = (
-    *("accelerator", "devices", "num_nodes", "rank_timeout", "parallel", "compile", "eval_every"),
-    *("data.root", "data.download", "data.cache", "data.split", "data.alpha"),
-    *("stop_after", "report", "keep_best", "classifier.enabled", "classifier.alone"),
-)
 _START = "encoder."
 
 
@@ -121,7 +114,7 @@ def _options(runs: Sequence[RunRecord]) -> list[Options]:
     """A run that starts from another has that one's options, as `encoder.FLAG`, for its path."""
     lineages = list(map(_lineage, runs))
     everyone = [run for lineage in lineages for run in lineage]
-    values = dict(zip(everyone, _completed(everyone), strict=True))
+    values = dict(zip(everyone, comparable_options(everyone), strict=True))
     options: list[Options] = []
     for lineage in lineages:
         options.append({})
@@ -130,35 +123,9 @@ def _options(runs: Sequence[RunRecord]) -> list[Options]:
             options[-1] |= {
                 _START * depth + flag: _text(value)
                 for flag, value in own.items()
-                if flag not in (*_SEEDS, *_WITHOUT_EFFECT) and not flag.startswith("wandb.")
+                if flag not in _SEEDS
             }
     return options
-
-
-def _completed(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
-    """An older run lacks the newer options. The newer runs say what it did about them."""
-
-    def owner(run: RunRecord, flag: str) -> tuple[str, Any]:
-        return flag, run.config.get(flag.partition(".")[0]) if "." in flag else None
-
-    absent = {
-        owner(run, flag): run.summary["if_absent"].get(flag, value)
-        for run in runs
-        if "if_absent" in run.summary
-        for flag, value in run.config.items()
-    }
-    values = [
-        with_effect({f: v for (f, c), v in absent.items() if owner(run, f) == (f, c)} | run.config)
-        for run in runs
-    ]
-    prints = [run.summary.get("data_fingerprint") for run in runs]
-    was_old = [own.pop(OLD_READING, False) for own in values]
-    data = [str(sorted(item for item in v.items() if item[0].startswith("data."))) for v in values]
-    now = {d: found for d, found, old in zip(data, prints, was_old, strict=True) if not old}
-    for own, settings, found, old in zip(values, data, prints, was_old, strict=True):
-        own.setdefault(FAULTS, "no fault")
-        own[OLD_READING] = old and now.get(settings, found) != found
-    return values
 
 
 def _text(value: object) -> str:

@@ -1,8 +1,8 @@
-"""From flags and files to a `Run`."""
+"""From flags and config files to a `Run`: `make_run(configure(read_arguments(flags)))`."""
 
-import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -14,83 +14,85 @@ from fedssl.data.partitions import IID
 from fedssl.errors import UsageError
 from fedssl.federation import Federation, Pooled
 from fedssl.models.export import is_described
-from fedssl.options.effect import switched_off_by
-from fedssl.options.layers import NO_VALUE, Layer, is_set, merged, read_file, shipped_config
-from fedssl.run.candidates import chosen, simulated_loss
+from fedssl.options.layers import (
+    NO_VALUE,
+    Implied,
+    Layer,
+    is_set,
+    merged,
+    read_file,
+    shipped_config,
+)
+from fedssl.options.marks import PER_LAUNCH
+from fedssl.run.candidates import candidate_configs, choose_candidate, simulated_loss
 from fedssl.run.config import Config
-from fedssl.run.frozen import make_data
-from fedssl.run.hardware import Hardware
+from fedssl.run.flags import marks_of
+from fedssl.run.idle import refuse_idle_flags
+from fedssl.run.parsing import parse
+from fedssl.run.parts import make_classifier, make_data, make_parts
 from fedssl.run.run import Run
-from fedssl.run.settings import classifier_of
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
-from fedssl.runtime.text import listed
 from fedssl.storage import RunFolder
-from fedssl.storage.migrations import is_stored
-
-_NOT_INHERITED = {"stop_after", *(field.name for field in dataclasses.fields(Hardware))}
-_OF_A_FEDERATION = (
-    *("algorithm", "compression", "secure_", "fault", "drop_nonfinite", "one_batch"),
-    *("parallel", "method.user_", "classifier.alone", "client_", "deadline"),
-)
 
 
 def configure(layers: list[Layer]) -> Config:
-    """The user's files and flags, over the resumed run's options or else the demo's recipe."""
-    given = merged(layers)
-    resume = given.get("resume", "null")
+    """Returns the config of a training run: these layers, over what the run starts from.
+
+    A resumed run starts from its stored options. A new one starts from the defaults, with
+    `configs/demo.yaml` over them for as long as the data is the demo's.
+    """
+    resume = merged(layers).get("resume", "null")
     if resume in ("null", "None", NO_VALUE):
-        is_demo = given.get("data.source", "demo") == "demo"
-        recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
-        if is_set(given, "classifier.epsilon"):
-            recipe = recipe | {f"data.{name}": text for name, text in WHOLE.items()}
-        if (config := Config([recipe, *layers])).origin.is_trained:
-            recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
-            config = Config([recipe | _for_trained_encoder(given, config), *layers])
-        return config
-    if not (folder := RunFolder(resume)).config.is_file():
-        raise UsageError(f"--resume {resume} holds no config.yaml: give a run's folder")
-    stored = folder.read_flags(to_go_on=True)
-    config = Config([{f: text for f, text in stored.items() if f not in _NOT_INHERITED}, *layers])
-    # The file that it started from may be gone or changed. The checkpoint has all the weights.
-    has_start = (config.start or config.values().get("encoder_weights")) and folder.split.exists()
-    has_start = has_start and config.classes["method"].trains_named_encoder
-    if has_start and folder.checkpoint.exists() and is_described(folder.encoder):
-        config.stand_ins = {"encoder": str(folder.encoder), "encoder_weights": None}
-    return config
+        return _configure_new_run(layers)
+    return _configure_resumed_run(RunFolder(resume), layers)
 
 
-def _for_trained_encoder(given: Layer, config: Config) -> Layer:
-    """For a trained encoder, what its method cannot choose itself."""
-    # Adam's first step moves every weight by its rate, however little the clients moved it.
-    layer = {} if any(flag.startswith("server") for flag in given) else {"server": "FedAvg"}
-    if config["rounds"] == 1 and "method.head_warmup" in config.values():
-        layer["method.head_warmup"] = "0"
-    return layer
+def check_flags(config: Config, configure: Callable[[list[Layer]], Config] = configure) -> None:
+    """Refuses what the flags alone show to be wrong, before any image is read.
+
+    Args:
+        config: The run's settings. If it has `--candidates`, each of them is checked.
+        configure: The function that made the config from its layers.
+    """
+    configs = []
+    for own in candidate_configs(config, configure).values() or [config]:
+        with seeded(own["seed"], "constructors"):
+            parts = make_parts(own)
+            make_classifier(own)
+        if parts["privacy"] and own["centralized"]:
+            raise UsageError("--privacy protects clients, and --centralized has none: drop one")
+        configs.append(own.completed_by(parts))  # a method may turn a switch on itself
+    refuse_idle_flags(configs)
 
 
-def make_run(
-    config: Config, measures: Sequence[Callback] | None = None, only_classifier: bool = False
-) -> Run:
-    """The cheap parts come first, so that a mistake in them does not wait for the data."""
+def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
+    """Returns the run that a config describes, ready to train.
+
+    The cheap parts come first, so that a mistake in them does not wait for the data.
+
+    Args:
+        config: The run's settings.
+        measures: What to measure at each evaluation, in place of the usual measures.
+    """
     started = time.monotonic()
     is_first_rank = Workspace(config).is_first
-    config = chosen(config, configure, simulated_loss, is_first_rank)
-    measures = [classifier_of(config)] if only_classifier else measures
+    check_flags(config)
+    config = choose_candidate(config, configure, simulated_loss, is_first_rank)
     with seeded(config["seed"], "constructors"):
         parts, callbacks = make_parts(config), config.make_callbacks()
-        config.remarks = list(idle_flags(config))  # now that the method has filled in its own
-        if parts["privacy"] and config["centralized"]:
-            raise UsageError("--privacy protects clients, and --centralized has none: drop one")
-        classifier_of(config)
+        config = config.completed_by(parts | {"task": config.make("task")})
         data, pooled = make_data(config), None
         if config["centralized"]:
-            has_steps = not parts["server"].only_averages
-            pooled = Pooled.matching(_federation_to_match(config, data, parts), as_one=has_steps)
-            callbacks = [ServerSteps(parts["server"])] * has_steps + callbacks
+            federation = _federation_to_match(config, data, parts)
+            config = config.with_values({"clients_per_round": federation.clients_per_round})
+            has_server_step = not parts["server"].only_averages
+            pooled = Pooled.matching(federation, as_one=has_server_step)
+            if has_server_step:
+                callbacks.insert(0, ServerSteps(parts["server"]))
         else:
             model = config.make("federation", data=data, **parts)
-    if pooled:
+    if pooled:  # the federation has built its method for clients
         with seeded(config["seed"], "constructors"):
             model = config.make("method")
     run = Run(model, pooled, measures=measures, callbacks=callbacks, config=config)
@@ -98,50 +100,62 @@ def make_run(
     return run
 
 
-def make_parts(config: Config) -> dict[str, Any]:
-    """The arguments of a `Federation` that are objects, but for the data."""
-    names = ("method", "partition", "algorithm", "server", "compression", "views")
-    parts = {name: config.make(name) for name in names}
-    return parts | {"privacy": config.make("privacy") if config.is_changed("privacy") else None}
+def _configure_new_run(layers: list[Layer]) -> Config:
+    given = merged(layers)
+    is_demo = given.get("data.source", "demo") == "demo"
+    recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
+    if is_set(given, "classifier.epsilon"):  # its guarantee allows no random share of the images
+        recipe |= {f"data.{name}": text for name, text in WHOLE.items()}
+    config = parse([Implied(recipe), *layers])
+    if not config.origin.is_trained:
+        return config
+    recipe = {flag: text for flag, text in recipe.items() if not flag.startswith("server")}
+    # Adam's first step moves every weight by its rate, however little the clients moved it.
+    if not any(flag.startswith("server") for flag in given):
+        recipe["server"] = "FedAvg"
+    if config["rounds"] == 1 and "method.head_warmup" in config.options:
+        recipe["method.head_warmup"] = "0"  # or the encoder would never train
+    return parse([Implied(recipe), *layers])
 
 
-def idle_flags(config: Config) -> Iterator[str]:
-    """A line for each flag of a file that does nothing. One that was typed is refused, unless its
-    switch was typed too, as in a sweep over both."""
-    layers, values = config.layers, config.values()
-    typed = layers[-1] if layers and not is_stored(layers[-1]) else {}
-    if config.make("run").resume:
-        return
-    given = {flag for layer in layers if not is_stored(layer) for flag in layer}
-    if values["centralized"]:
-        if dropped := sorted(flag for flag in given if flag.startswith(_OF_A_FEDERATION)):
-            yield f"--centralized has no clients, and drops --{listed(dropped, 20)}."
-        return
-    for flag in sorted(given & values.keys()):
-        if switch := switched_off_by(flag, values):
-            line = f"--{flag} does nothing with --{switch} {values.get(switch)}"
-            if flag in typed and switch not in typed:
-                raise UsageError(f"{line}: change that, or drop it")
-            yield f"{line}."
+def _configure_resumed_run(folder: RunFolder, layers: list[Layer]) -> Config:
+    if not folder.config.is_file():
+        raise UsageError(f"--resume {folder.path} holds no config.yaml: give a run's folder")
+    stored = folder.read_flags(for_training=True)
+    inherited = {flag: text for flag, text in stored.items() if PER_LAUNCH not in marks_of(flag)}
+    config = parse([Implied(inherited), *layers])
+    # The file that it started from may be gone or changed. The checkpoint has all the weights.
+    began_from_file = bool(config.start or config.get("encoder_weights"))
+    if (
+        began_from_file
+        and config.classes["method"].trains_named_encoder
+        and folder.split.exists()
+        and folder.checkpoint.exists()
+        and is_described(folder.encoder)
+    ):
+        own_encoder = {"encoder": str(folder.encoder), "encoder_weights": None}
+        return replace(config, substitutes=own_encoder)
+    return config
 
 
 def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any]) -> Federation:
-    """Pooled training only borrows the size of a round, so no setting of the clients stops it."""
+    """Returns the federation whose round has as many images as one of pooled training should.
+
+    Only that size is borrowed, so where the partition cannot be made it is made for fewer clients.
+    """
     partition, seed = parts["partition"], config["seed"]
-    most = max(min(partition.clients, len(data.train) // 2), 1)
     try:
         clients = len(partition(data.train, seed).members)
     except UsageError as refusal:
-        partition.clients = clients = most
+        partition.clients = clients = max(min(partition.clients, len(data.train) // 2), 1)
         try:
             partition(data.train, seed)
         except UsageError:
-            partition = IID(clients=most)
+            partition = IID(clients=clients)
         data.notes.append(
-            f"A round is sized for {most} {type(partition).__name__} clients, as a federation "
+            f"A round is sized for {clients} {type(partition).__name__} clients, as a federation "
             f"would refuse these settings ({refusal})."
         )
     cohort = min(config["clients_per_round"] or 10, clients)
-    more = {"partition": partition, "algorithm": None, "clients_per_round": cohort, "data": data}
-    config.given["clients_per_round"] = cohort
-    return config.make("federation", **parts | more)
+    own = {"partition": partition, "algorithm": None, "clients_per_round": cohort, "data": data}
+    return config.make("federation", **parts | own)

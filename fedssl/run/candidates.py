@@ -1,101 +1,116 @@
-"""`--candidates`: the labels choose what a run starts from."""
+"""`--candidates`: the labels choose among several sets of flags, such as encoders or image sizes.
 
-import json
+Each candidate is tried with its encoder frozen. A head is fitted on its features, and the one whose
+head has the least loss on left-out groups of images is taken for the run.
+"""
+
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from fedssl.heads.fitting import fit
 from fedssl.heads.gate.ledger import Ledgers
-from fedssl.options.layers import Layer
+from fedssl.options.layers import Implied, Layer, as_layer
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
-from fedssl.run.frozen import frozen_sites, make_data
-from fedssl.run.settings import classifier_of
+from fedssl.run.frozen import frozen_sites
+from fedssl.run.parts import make_classifier, make_data
 from fedssl.runtime.seeding import seeded
 
-# Nothing trains in a trial.
-_FOR_A_TRIAL = {"adapter": "Frozen", "classifier.steps": "0"}
-_FOR_A_TRIAL |= {"data.keep": "1", "participation": "1"}
+Configure = Callable[[list[Layer]], Config]
+
+# Nothing trains in a trial, and every client takes part with all its images.
+_FOR_A_TRIAL = {
+    "adapter": "Frozen",
+    "classifier.steps": "0",
+    "data.keep": "1",
+    "participation": "1",
+}
 # Unless the candidate has a spectral map to learn, only the labelled images are read.
 _ON_LABELS_ALONE = {"data.unlabelled": "2", "classifier.self_training": "0"}
 
 
-class Trial(NamedTuple):
-    """How a frozen candidate did. Without labels to judge it by, its loss is NaN."""
-
-    loss: float = math.nan
-
-
-def chosen(
+def choose_candidate(
     config: Config,
-    configure: Callable[[list[Layer]], Config],
-    loss_of: Callable[[Config], Trial],
+    configure: Configure,
+    loss_of: Callable[[Config], float],
     is_first_rank: bool,
     names: Sequence[str] = (),
 ) -> Config:
-    """The config of the candidate whose labels have the least loss, with each group left out.
+    """Returns the config of the candidate with the least left-out loss, and prints the ranking.
 
     Args:
-        loss_of: Returns that loss for a config, wherever its sites are.
+        config: The run's settings. Without candidates it is returned as it is.
+        configure: The function that made the config from its layers.
+        loss_of: Returns a frozen candidate's left-out loss, or NaN if there are no labels.
+        is_first_rank: Whether this is the process that prints.
         names: What to call each candidate; by default its flags.
     """
-    if not config["candidates"]:
-        return config
-    layers: dict[str, list[Layer]] = {}
-    for candidate in open_candidates(config):
-        own = layers_with(config, candidate)
-        values = configure(own).values()
-        layers.setdefault(" ".join(f"--{flag} {values[flag]}" for flag in candidate), own)
-    first = next(iter(layers.values()))
-    if len(layers) == 1 or config.is_changed("privacy") or config["classifier.epsilon"]:
-        return configure(first)  # the choice would be outside the budget
+    candidates = candidate_configs(config, configure)
+    first = next(iter(candidates.values()), config)
+    is_private = config.is_changed("privacy") or config["classifier.epsilon"]
+    if len(candidates) < 2 or is_private:  # the choice would be outside the privacy budget
+        return first
     losses = {}
-    for number, (name, own) in enumerate(layers.items(), start=1):
+    for number, (flags, candidate) in enumerate(candidates.items(), start=1):
         if is_first_rank:
-            print(f"Trying candidate {number} of {len(layers)}.", flush=True)
-        shortcut = {} if configure(own)["classifier.spectral"] else _ON_LABELS_ALONE
+            print(f"Trying candidate {number} of {len(candidates)}.", flush=True)
+        trial = _FOR_A_TRIAL | ({} if candidate["classifier.spectral"] else _ON_LABELS_ALONE)
         with seeded(config["seed"], "constructors"):
-            losses[name] = loss_of(configure([*own, _FOR_A_TRIAL | shortcut])).loss
-        if math.isnan(losses[name]):
+            losses[flags] = loss_of(configure([*candidate.layers, Implied(trial)]))
+        if math.isnan(losses[flags]):
             print("There are no labels to choose among --candidates by, so the first is taken.")
-            return configure(first)
-    shown = dict(zip(layers, names or layers, strict=False))
-    ranking = sorted(layers, key=losses.__getitem__)
+            return first
+    shown = dict(zip(candidates, names or candidates, strict=False))
+    ranking = sorted(candidates, key=losses.__getitem__)
     table = [["candidate", "left-out loss"]]
-    table += [[shown[name], f"{losses[name]:.3f}"] for name in ranking]
+    table += [[shown[flags], f"{losses[flags]:.3f}"] for flags in ranking]
     if is_first_rank:
         print(f"The labels choose the first of these:\n{render(table)}", flush=True)
-    return configure(layers[ranking[0]])
+    return candidates[ranking[0]]
 
 
-def simulated_loss(config: Config, ledgers: Ledgers | None = None) -> Trial:
-    """Tries a candidate on images that are on this machine."""
-    data, classifier = make_data(config), classifier_of(config)
+def simulated_loss(config: Config, ledgers: Ledgers | None = None) -> float:
+    """Returns a candidate's left-out loss on images that are on this machine; NaN without labels.
+
+    Args:
+        config: The candidate's settings.
+        ledgers: What the sites' gates have let into sums before, under masks.
+    """
+    data, classifier = make_data(config), make_classifier(config)
     if not classifier.can_fit(data):
-        return Trial()
+        return math.nan
     sites = frozen_sites(config, data, ledgers or Ledgers())
     census = classifier.census_for(data, is_deployed=False)
     fitted = fit(sites.task, sites.answer, census, is_whole=False)
-    return Trial(fitted.loss) if fitted else Trial()
+    return fitted.loss if fitted else math.nan
+
+
+def candidate_configs(config: Config, configure: Configure) -> dict[str, Config]:
+    """Returns the config of each distinct candidate, under its flags as they would be typed."""
+    configs: dict[str, Config] = {}
+    for candidate in open_candidates(config):
+        own = configure(_layers_with(config, candidate))
+        configs.setdefault(" ".join(f"--{flag} {own[flag]}" for flag in candidate), own)
+    return configs
 
 
 def open_candidates(config: Config) -> list[dict[str, object]]:
-    """Without what later layers or the typed flags have settled."""
+    """Returns each candidate's flags, without those that later layers or the user's flags set."""
     if not config["candidates"]:
         return []
-    later = config.layers[min(_place(config) + 1, len(config.layers) - 1) :]
-    settled = {flag for layer in later for flag in layer}
+    first_later = min(_defining_layer(config) + 1, len(config.layers) - 1)
+    settled = {flag for layer in config.layers[first_later:] for flag in layer}
     return [{f: v for f, v in own.items() if f not in settled} for own in config["candidates"]]
 
 
-def layers_with(config: Config, candidate: dict[str, object]) -> list[Layer]:
-    own = {flag: v if isinstance(v, str) else json.dumps(v) for flag, v in candidate.items()}
-    own["candidates"], after = "null", _place(config) + 1
-    if after == len(config.layers):  # the last layer must remain the one that was typed
+def _layers_with(config: Config, candidate: dict[str, object]) -> list[Layer]:
+    """Returns the config's layers with a candidate's flags in place of `candidates`."""
+    own, position = as_layer(candidate) | {"candidates": "null"}, _defining_layer(config) + 1
+    if position == len(config.layers):  # the last layer must remain the one that was typed
         return [*config.layers[:-1], config.layers[-1] | own]
-    return [*config.layers[:after], own, *config.layers[after:]]
+    return [*config.layers[:position], Implied(own), *config.layers[position:]]
 
 
-def _place(config: Config) -> int:
-    return max(k for k, layer in enumerate(config.layers) if "candidates" in layer)
+def _defining_layer(config: Config) -> int:
+    """Returns the index of the last layer that sets `candidates`."""
+    return max(index for index, layer in enumerate(config.layers) if "candidates" in layer)

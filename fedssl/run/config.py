@@ -1,325 +1,288 @@
-"""Layers of text become one typed configuration, which makes the objects of a run."""
+"""A run's settings as frozen, typed data, from which its objects are made.
 
+`parsing.parse` makes a `Config` from flags, and `from_python.describe_objects` from the objects of
+a script. Nothing edits one: `with_values` and `resolving.resolve` return another.
+"""
+
+import copy
 import dataclasses
-import difflib
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from fedssl.callbacks import KNN, EffectiveRank, FederatedClassifier, LinearProbe
-from fedssl.data import ImageData, Views
 from fedssl.data.levels import Levels
-from fedssl.data.partitions import Natural
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Privacy
-from fedssl.methods import Method
 from fedssl.models.adapters import Full
 from fedssl.models.export import is_exported
 from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name, names_weights
-from fedssl.options.declaring import Configurable, is_stand_in, plain, refuse_stand_in, stand_in
-from fedssl.options.layers import Layer, is_set, read_entries
-from fedssl.options.sections import Section, section
-from fedssl.run.hardware import Hardware
-from fedssl.run.options import RunOptions
+from fedssl.options.declaring import Configurable, is_stand_in, plain, stand_in
+from fedssl.options.layers import Layer
+from fedssl.options.marks import Mark
+from fedssl.options.sections import Option, Section, section
+from fedssl.run.flags import DEFAULT_CLASSES, options_for, sections_for
 from fedssl.run.roles import CALLBACK, ROLES
-from fedssl.run.tracking import Tracking
-from fedssl.storage.migrations import as_flags
 
-_PARTS = (*ROLES, "data", "views", "privacy", "client_folder", "clients", "elsewhere")
-_AS_THE_PROBE = ("every", "labels", "hidden_labels")
-# A layer that sets the first cancels an earlier layer's others, which would hide or contradict it.
-_CANCELS = {
-    "local_epochs": ["local_steps"],
-    "rounds": ["image_budget"],
-    "clients_per_round": ["participation"],
-    "privacy.epsilon": ["privacy.noise_multiplier"],
-    "privacy.noise_multiplier": ["privacy.epsilon"],
-    "encoder": ["encoder_blocks", "candidates"],
-}
-# The key under which a run from Python names the objects that no flag describes.
-_OBJECTS = "python_objects"
+# The key under which a stored config names the objects of a script that no flag describes.
+PYTHON_OBJECTS = "python_objects"
 
 
+class CallbackConfig(NamedTuple):
+    """One callback that flags ask for.
+
+    Attributes:
+        section: The flags of its class, which start with "callbacks.".
+        given: The typed values that were given to those flags.
+        texts: The same values as they were written.
+    """
+
+    section: Section
+    given: Mapping[str, Any]
+    texts: Layer
+
+
+class DroppedFlag(NamedTuple):
+    """A flag whose value was lost when a later layer chose another class in place of `owner`."""
+
+    flag: str
+    text: str
+    owner: str
+
+
+@dataclass(frozen=True, eq=False)
 class Config:
-    """Every option of a run under its flag's name. Later layers override earlier ones."""
+    """Every option of a run under its flag's name, as in `config["server.lr"]`.
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self.classes: dict[str, Any] = {flag: role.default for flag, role in ROLES.items()}
-        self._texts: Layer = {}
-        self._callbacks: list[Layer] = []
-        self._python_callbacks: list[dict[str, Any]] = []
-        self.python_objects: list[str] = []
-        # The encoder is made from these in place of its flags, which still tell where it came from.
-        self.stand_ins: dict[str, Any] = {}
-        self.remarks: list[str] = []
-        self._dropped: dict[str, tuple[str, str]] = {}
-        self.layers = layers
-        for layer in layers:
-            self._apply(dict(as_flags(layer)))
-        self.sections = _sections(self.classes)
-        self.given: dict[str, Any] = {}
-        self.give(self._texts)
-        if issubclass(self.classes["partition"], Natural):
-            self.given["data.sites"] = True
-        for name, value in self.classes["task"].data_options.items():
-            if self.given.get(f"data.{name}") is None:
-                self.given[f"data.{name}"] = value
+    Attributes:
+        classes: The class that is chosen for each role, such as "method".
+        given: The typed value of each flag that is set. The others have their defaults.
+        texts: How those values were written, for the few that YAML cannot hold.
+        callbacks: The callbacks that flags ask for.
+        layers: The layers of text that it was parsed from, which tell who gave a flag.
+        dropped: The flags that a switch of class took away, and that were not set again.
+        substitutes: Values that objects are made with in place of those of their flags. A resumed
+            run takes its own saved encoder so, while `--encoder` still tells where it came from.
+        python_objects: The names of a script's objects that no flag describes.
+        python_callbacks: A script's callbacks, as a config file would list them.
+    """
 
-    @classmethod
-    def describing(cls, objects: Mapping[str, Any], callbacks: Sequence[Any]) -> "Config":
-        """The options that would make these objects, each given under its group's name."""
-        config = cls([])
-        config.classes |= {name: type(objects[name]) for name in ROLES.keys() & objects.keys()}
-        config.sections = _sections(config.classes)
-        for name, made in objects.items():
-            config.given |= _changed(config.sections[name], made)
-            if type(made) is not config.sections[name].cls:
-                config.python_objects.append(type(made).__name__)
-        config._python_callbacks = list(map(_entry_for, callbacks))
-        return config
+    classes: Mapping[str, Any] = field(default_factory=lambda: DEFAULT_CLASSES)
+    given: Mapping[str, Any] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
+    callbacks: tuple[CallbackConfig, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    dropped: tuple[DroppedFlag, ...] = ()
+    substitutes: Mapping[str, Any] = field(default_factory=dict)
+    python_objects: tuple[str, ...] = ()
+    python_callbacks: tuple[dict[str, Any], ...] = ()
 
-    def give(self, layer: Layer) -> None:
-        """Give values to flags of the classes that are chosen."""
-        self.given |= _convert(layer, self.sections.values())
+    def __post_init__(self) -> None:
+        for name in ("classes", "given", "texts", "substitutes"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+
+    # Reading the settings.
 
     def __getitem__(self, flag: str) -> Any:
-        return self.values()[flag]
+        return copy.deepcopy(self._values[flag])
+
+    def get(self, flag: str, default: Any = None) -> Any:
+        """Returns a flag's value, or the default if a user's class lacks that flag."""
+        return self[flag] if flag in self._values else default
+
+    def values(self) -> dict[str, Any]:
+        """Returns all options as plain data under their flags, apart from `out` and `resume`."""
+        return copy.deepcopy(self._values)
+
+    def nested(self) -> dict[str, Any]:
+        """Returns `values` as a config file has them, with a map for each prefix."""
+        values = self.values()
+        tree = {flag: v for flag, v in values.items() if "." not in flag and flag not in ROLES}
+        for flag, value in values.items():
+            prefix, _, name = flag.partition(".")
+            if name or prefix in ROLES:
+                tree.setdefault(prefix, {})[name or "class_path"] = value
+        return tree
+
+    def defaults(self) -> dict[str, Any]:
+        """Returns each flag's default, which is also what a stored run did if it lacks the flag."""
+        sections = self.sections.values()
+        return {flag: plain(v) for part in sections for flag, v in part.defaults.items()}
+
+    def is_changed(self, name: str) -> bool:
+        """Returns whether any flag of a section differs from its default."""
+        defaults = self.sections[name].defaults
+        return any(self.given.get(flag, default) != default for flag, default in defaults.items())
+
+    @property
+    def resume(self) -> str | None:
+        """The folder of the run that is to go on, if any."""
+        return self.given.get("resume")
 
     @property
     def start(self) -> str | None:
-        """The file or run that `--encoder` names, if any. A user's method may lack that flag."""
-        encoder = (self.values() | self.stand_ins).get("encoder")
+        """The file or run folder that `--encoder` names, or None if it names an architecture."""
+        encoder = self._effective("encoder")
         return encoder if encoder and is_exported(encoder) else None
 
     @property
     def origin(self) -> Origin:
-        """That of the encoder, before any method is made."""
-        values = self.values() | self.stand_ins
-        name = hub_name(values.get("encoder") or "resnet18")
-        pretrained = self.given.get("pretrained", values.get("pretrained") or names_weights(name))
-        return Origin(name, pretrained, values.get("encoder_weights"), values.get("encoder_blocks"))
+        """Where the encoder's architecture and first weights come from."""
+        name = hub_name(self._effective("encoder") or "resnet18")
+        pretrained = self.given.get("pretrained", self.get("pretrained") or names_weights(name))
+        weights, blocks = self._effective("encoder_weights"), self.get("encoder_blocks")
+        return Origin(name, pretrained, weights, blocks)
 
-    def make(self, name: str, **more: Any) -> Any:
-        """The object that a group of flags describes."""
-        part = self.sections[name]
-        # Only then, as a user's method need not take one.
-        if name == "method" and self.classes["adapter"] is not Full:
-            if "adapter" not in section(self.classes[name]).flags:
-                raise UsageError(_unknown("adapter", {}))
-            more["adapter"] = self.make("adapter")
-        made = _instantiate(part, self.given | self.stand_ins, more)
-        # A subclass may fill in its parents' arguments, and the stored config must say so.
-        for flag, value in _changed(part, made).items():
-            if not is_stand_in(value):
-                self.given.setdefault(flag, value)
-        return made
-
-    def changeable(self) -> set[str]:
-        """The flags to which a resumed run may give another value."""
-        flags = (f for part in self.sections.values() for f in part.flags if part.may_change(f))
-        return {"callbacks", *flags}
-
-    def defaults(self) -> dict[str, Any]:
-        """Which is also what a stored run did about each option that it does not name."""
-        return {f: plain(v) for part in self.sections.values() for f, v in part.defaults.items()}
-
-    def dropped(self) -> list[str]:
-        """A line for each setting that a switch of class took away, and that was not set again."""
-        lines, values = [], self.values()
-        for flag, (text, old) in self._dropped.items():
-            if flag not in self._texts and str(values.get(flag)) != text:
-                role = flag.partition(".")[0]
-                now = f"uses {values[flag]}" if flag in values else "has no such option"
-                lines.append(f"Dropped --{flag} {text}, which was for {old}: {values[role]} {now}.")
-        return lines
+    def levels(self) -> Levels:
+        """Returns how the raw values of image files become pixels."""
+        options = (self[f"data.{key}"] for key in ("channels", "range", "fit", "alpha"))
+        return replace(Levels.parse(*options), tile=self["data.tile"])
 
     def code_for_sites(self) -> list[type | str]:
         """Returns the classes, and the import paths of the functions, that clients train with."""
-        encoder = self.values().get("encoder") or ""
+        encoder = self.get("encoder") or ""
         return [*self.classes.values(), *([encoder] if Origin(encoder).is_own else [])]
 
     def chosen_code(self) -> list[type | str]:
         """Returns `code_for_sites` and the classes of the callbacks."""
-        return [*self.code_for_sites(), *(part.cls for part, _, _ in self._callback_settings())]
+        return [*self.code_for_sites(), *(callback.section.cls for callback in self.callbacks)]
 
-    def arguments(self, name: str) -> dict[str, Any]:
-        """What `make` would give the group's class."""
-        return self.sections[name].arguments(self.given)
+    # What is declared about the flags.
 
-    def levels(self) -> Levels:
-        options = (self[f"data.{key}"] for key in ("channels", "range", "fit", "alpha"))
-        return dataclasses.replace(Levels.parse(*options), tile=self["data.tile"])
+    @cached_property
+    def sections(self) -> Mapping[str, Section]:
+        return sections_for(self.classes)
 
-    def is_changed(self, name: str) -> bool:
-        """Whether any flag of a group differs from its default."""
-        defaults = self.sections[name].defaults
-        return any(self.given.get(flag, default) != default for flag, default in defaults.items())
+    @cached_property
+    def options(self) -> Mapping[str, Option]:
+        return options_for(self.classes)
 
-    def make_callbacks(self) -> list[Any]:
-        return [_instantiate(part, given, {}) for part, given, _ in self._callback_settings()]
+    def flags_marked(self, mark: Mark) -> set[str]:
+        return {flag for flag, option in self.options.items() if mark in option.marks}
 
-    def values(self) -> dict[str, Any]:
-        """All options as plain data, under their flags' names."""
-        values: dict[str, Any] = {}
-        for name, part in self.sections.items():
-            if name in ROLES:
-                values[name] = ROLES[name].name_of(self.classes[name])
-            chosen = {flag: self.given.get(flag, part.defaults[flag]) for flag in part.flags}
-            values |= _plain(chosen, self._texts)
-        values["callbacks"] = self._python_callbacks + [
-            {"class_path": CALLBACK.name_of(part.cls)}
-            | {part.argument(flag): value for flag, value in _plain(given, texts).items()}
-            for part, given, texts in self._callback_settings()
-        ]
-        if self.python_objects:
-            values[_OBJECTS] = stand_in(", ".join(self.python_objects))
-        return {flag: value for flag, value in values.items() if flag not in ("out", "resume")}
-
-    def nested(self) -> dict[str, Any]:
-        """The same, grouped as in a config file."""
-        values = self.values()
-        tree = {flag: v for flag, v in values.items() if "." not in flag and flag not in ROLES}
-        for flag, value in values.items():
-            group, _, name = flag.partition(".")
-            if name or group in ROLES:
-                tree.setdefault(group, {})[name or "class_path"] = value
-        return tree
-
-    def help(self, groups: Iterable[str]) -> str:
-        """Each group's flags, and for a class the others that can be chosen."""
+    def help(self, sections: Iterable[str]) -> str:
+        """Returns the help of these sections. That of a role also lists the classes to choose."""
         texts = []
-        for name in groups:
+        for name in sections:
             heading = f"{name}:"
             if name in ROLES:
                 choices = ", ".join([*ROLES[name].built_in, "module.Class"])
                 heading = f"{name}, for {self[name]}:\n  --{name} CLASS\n{' ' * 24}{choices}"
-            texts.append(f"{heading}\n{self.sections[name].help().rstrip()}")
+            texts.append(f"{heading}\n{self.sections[name].help()}".rstrip())
         return "\n\n".join(texts)
 
-    def _apply(self, layer: Layer) -> None:
-        refuse_stand_in("", layer.get(_OBJECTS, ""))
-        for flag in ROLES.keys() & layer.keys():
-            self._switch(flag, ROLES[flag].find(layer.pop(flag)))
-        for flag in _CANCELS.keys() & layer.keys():
-            for other in _CANCELS[flag] if is_set(layer, flag) else ():
-                self._texts.pop(other, None)
-        for flag, text in layer.items():
-            if flag.startswith("callbacks"):
-                self._edit_callbacks(flag.partition("#")[0], text)
-            else:
-                self._texts[flag] = text
+    # Making other configs.
 
-    def _switch(self, flag: str, cls: type) -> None:
-        old, self.classes[flag] = self.classes[flag], cls
-        for lost in ROLES[flag].lost_in_switch(old, cls):
-            if lost in self._texts:
-                self._dropped[lost] = self._texts.pop(lost), old.__name__
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        """Returns a copy in which these flags have these typed values."""
+        return replace(self, given={**self.given, **values})
 
-    def _edit_callbacks(self, flag: str, text: str) -> None:
-        if flag in ("callbacks", "callbacks+"):
-            kept = self._callbacks if flag == "callbacks+" else []
-            self._callbacks = kept + read_entries(text, f"--{flag}")
-        elif self._callbacks:
-            self._callbacks[-1][flag] = text
-        else:
-            raise UsageError(f"--{flag} belongs to no callback: put --callbacks+ CLASS before it")
+    def completed_by(self, parts: Mapping[str, Any]) -> "Config":
+        """Returns a copy that also has the arguments which the objects' classes filled in.
 
-    def _callback_settings(self) -> list[tuple[Section, dict[str, Any], Layer]]:
-        settings: list[tuple[Section, dict[str, Any], Layer]] = []
-        for entry in map(dict, self._callbacks):
-            part = section(CALLBACK.find(entry.pop("callbacks", "")), "callbacks")
-            given = _convert(entry, [part])
-            # A command that is run again with --resume names its callbacks a second time.
-            if (part, given) not in [known[:2] for known in settings]:
-                settings.append((part, given, entry))
-        return settings
+        A subclass may choose its parents' arguments, as a method does for a trained encoder. A
+        stored config must say so, or it would repeat the run with other values.
+
+        Args:
+            parts: Objects that were made from this config, by the names of their sections.
+        """
+        if "method" in parts:
+            parts = {**parts, "adapter": parts["method"].adapter}
+        filled = {
+            flag: value
+            for name, made in parts.items()
+            for flag, value in changed_arguments(self.sections[name], made).items()
+            if not is_stand_in(value)
+        }
+        return replace(self, given={**filled, **self.given})
+
+    # Making objects.
+
+    def arguments(self, name: str) -> dict[str, Any]:
+        """Returns the keyword arguments that are set for a section's class."""
+        return copy.deepcopy(self.sections[name].arguments(self.given))
+
+    def make(self, name: str, **more: Any) -> Any:
+        """Returns a new object of a section's class, made with its flags and with `more`."""
+        # Only then, as a user's method need not take an adapter.
+        if name == "method" and self.classes["adapter"] is not Full:
+            if "adapter" not in section(self.classes[name]).options:
+                raise UsageError(not_taken_by_method("adapter"))
+            more["adapter"] = self.make("adapter")
+        return _instantiate(self.sections[name], {**self.given, **self.substitutes}, more)
+
+    def make_callbacks(self) -> list[Any]:
+        return [_instantiate(callback.section, callback.given, {}) for callback in self.callbacks]
+
+    def _effective(self, flag: str) -> Any:
+        """Returns the value that objects are made with."""
+        return self.substitutes.get(flag, self.get(flag))
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, part in self.sections.items():
+            if name in ROLES:
+                values[name] = ROLES[name].name_of(self.classes[name])
+            chosen = {flag: self.given.get(flag, v) for flag, v in part.defaults.items()}
+            values |= _storable(chosen, self.texts)
+        values["callbacks"] = [*self.python_callbacks, *map(_callback_entry, self.callbacks)]
+        if self.python_objects:
+            values[PYTHON_OBJECTS] = stand_in(", ".join(self.python_objects))
+        return {flag: value for flag, value in values.items() if flag not in ("out", "resume")}
 
 
-def _sections(classes: dict[str, type]) -> dict[str, Section]:
-    return {
-        "run": section(RunOptions),
-        "hardware": section(Hardware),
-        "federation": section(Federation, "", _PARTS),
-        "method": section(classes["method"], "method", ("adapter",), tuple(Method.other_flags)),
-        "adapter": section(classes["adapter"], "adapter"),
-        "data": section(ImageData, "data"),
-        "views": section(Views, "views"),
-        **{role: section(classes[role], role) for role in ("partition", "algorithm", "server")},
-        "compression": section(classes["compression"], "compression"),
-        "privacy": section(Privacy, "privacy"),
-        "probe": section(LinearProbe, "probe", ("every",)),
-        "knn": section(KNN, "knn", _AS_THE_PROBE),
-        "classifier": section(FederatedClassifier, "classifier", (*_AS_THE_PROBE, "task")),
-        "task": section(classes["task"], "task"),
-        "rank": section(EffectiveRank, "rank", ("every",)),
-        "wandb": section(Tracking, "wandb"),
-    }
+def changed_arguments(part: Section, made: Any) -> dict[str, Any]:
+    """Returns the section's flags for which an object was made with another value than the default.
 
-
-def _changed(part: Section, made: Any) -> dict[str, Any]:
-    """The flags for which the object was made with another value than the default."""
+    An object that neither is a dataclass nor remembers its arguments has none.
+    """
     if dataclasses.is_dataclass(made) and not isinstance(made, Configurable):
         arguments = {f.name: plain(getattr(made, f.name)) for f in dataclasses.fields(made)}
     else:
         arguments = getattr(made, "made_with", {})
-    known = {f: arguments[part.argument(f)] for f in part.flags if part.argument(f) in arguments}
-    return {flag: value for flag, value in known.items() if value != plain(part.defaults[flag])}
+    return {
+        flag: arguments[name]
+        for flag, default in part.defaults.items()
+        if (name := part.argument(flag)) in arguments and arguments[name] != plain(default)
+    }
 
 
-def _entry_for(callback: object) -> dict[str, Any]:
-    """Lightning's own callbacks do not remember their arguments."""
-    cls: type = type(callback)
-    if not isinstance(callback, Configurable):
-        return {"class_path": stand_in(cls.__name__)}
-    return {"class_path": CALLBACK.name_of(cls)} | _changed(section(cls), callback)
+def not_taken_by_method(flag: str) -> str:
+    """Returns the error for a flag of every shipped method, which a user's method lacks."""
+    return f"--method does not take --{flag}: let its __init__ pass **kwargs on to super()"
 
 
-def _convert(texts: Layer, sections: Iterable[Section]) -> dict[str, Any]:
-    owners = {flag: part for part in sections for flag in part.flags}
-    for flag in texts:
-        if flag not in owners:
-            raise UsageError(_unknown(flag, owners))
-    return {flag: owners[flag].convert(flag, text) for flag, text in texts.items()}
-
-
-def _unknown(flag: str, owners: dict[str, Section]) -> str:
-    if flag in Method.other_flags or flag == "adapter":
-        return f"--method does not take --{flag}: let its __init__ pass **kwargs on to super()"
-    group, _, name = flag.rpartition(".")
-    if group == "adapter":
-        return f"this --adapter has no option --{flag}: LoRA has rank and blocks, LastBlocks blocks"
-    known = [*owners, *ROLES, "config", "callbacks+"]
-    close = [other for other in known if other.rpartition(".")[2] == name]
-    close += difflib.get_close_matches(flag, known, n=1, cutoff=0.8)
-    remedy = f"did you mean --{close[0]}?" if close else "--help lists the flags"
-    owner = next((part.cls.__name__ for part in owners.values() if part.prefix == group), None)
-    scope = f" for {owner}" if owner and group in (*ROLES, "callbacks") else ""
-    return f"unknown option --{flag}{scope}; {remedy}"
-
-
-def _instantiate(part: Section, given: dict[str, Any], more: dict[str, Any]) -> Any:
+def _instantiate(part: Section, given: Mapping[str, Any], more: dict[str, Any]) -> Any:
     cls = part.cls
     if missing := part.required - given.keys():
         raise UsageError(f"{cls.__name__} needs --{min(missing)}: give it a value")
     try:
-        return cls(**part.arguments(given) | more)
+        return cls(**copy.deepcopy(part.arguments(given)) | more)
     except UsageError:
         raise
     except (ValueError, MisconfigurationException) as error:
         raise UsageError(f"{cls.__name__} refused its settings: {error}") from error
 
 
-def _plain(values: dict[str, Any], texts: Layer) -> dict[str, Any]:
-    """An object that YAML cannot hold stands as the text that made it, or else is left out."""
-    plain = {}
+def _callback_entry(callback: CallbackConfig) -> dict[str, Any]:
+    """Returns a callback as a config file lists it."""
+    arguments = callback.section.arguments(_storable(callback.given, callback.texts))
+    return {"class_path": CALLBACK.name_of(callback.section.cls), **arguments}
+
+
+def _storable(values: Mapping[str, Any], texts: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the values as YAML can hold them. Any other stands as its text, or is left out."""
+    storable = {}
     for flag, value in values.items():
         try:
             is_simple = value is None or type(value) in (bool, int, float, str)
-            plain[flag] = value if is_simple else json.loads(json.dumps(value))
+            storable[flag] = value if is_simple else json.loads(json.dumps(value))
         except TypeError:
             if flag in texts:
-                plain[flag] = texts[flag]
-    return plain
+                storable[flag] = texts[flag]
+    return storable

@@ -1,6 +1,6 @@
-"""What a run says about itself, before it trains and after."""
+"""The lines that a run prints about itself, before it trains and after."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fedssl.callbacks.classifiers import can_classify
 from fedssl.callbacks.progress import headline
@@ -14,7 +14,6 @@ from fedssl.reporting.symptoms import symptoms
 from fedssl.reporting.tables import render
 from fedssl.reporting.verdict import about_best, verdict
 from fedssl.run.config import Config
-from fedssl.run.workspace import Workspace
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import RunFolder
 from fedssl.storage.scores import Scores
@@ -23,21 +22,30 @@ from fedssl.storage.site_table import read_sites, sites_in_words
 _MOST_READINGS = 50
 
 
-def start(
+def describe_start(
     model: Federated | Method,
     experiment: Federated | Pooled,
     config: Config,
-    workspace: Workspace,
+    device_type: str,
+    remarks: Sequence[str],
 ) -> Iterator[str]:
+    """Yields what the run trains, on which data, with which clients and under what privacy.
+
+    Args:
+        model: The federation, or the method that trains on pooled data.
+        experiment: The federation, or the pooled data.
+        config: The run's resolved settings.
+        device_type: cpu, cuda or mps.
+        remarks: Lines on flags that were dropped or do nothing.
+    """
     method = model.method if isinstance(model, Federated) else model
     yield (
-        f"{config['method']} with {method.architecture} on {workspace.hardware.device_type} "
-        f"({config['precision']}); {_who(experiment, config)}"
+        f"{config['method']} with {method.architecture} on {device_type} "
+        f"({config['precision']}); {_describe_clients(experiment, config)}"
     )
     if method.origin.is_trained or not isinstance(method.adapter, Full):
-        yield _adapting(method, config)
-    if not workspace.options.resume:
-        yield from map(printable, [*config.dropped(), *config.remarks])
+        yield _describe_adapter(method, config)
+    yield from map(printable, remarks)
     data = experiment.data
     yield from describe_data(data, config["data.source"])
     if isinstance(experiment, Federation):
@@ -46,33 +54,32 @@ def start(
     if isinstance(experiment, Federation | Pooled) and experiment.data.keep < 1:
         kept = sum(map(len, experiment.assignment.members))
         yield f"The clients keep {kept} training images, chosen by {experiment.data.keep_by}."
-    if budget := workspace.options.image_budget:
-        yield f"The budget of {budget:,} images comes to {workspace.options.rounds} rounds."
-    yield from _labels(experiment, config)
+    if budget := config["image_budget"]:
+        yield f"The budget of {budget:,} images comes to {config['rounds']} rounds."
+    yield from _describe_labels(experiment, config)
     if isinstance(experiment, Federated):
-        yield from _faults(experiment)
-        yield from _privacy(experiment, workspace.options.rounds)
+        yield from _describe_faults(experiment)
+        yield from _describe_privacy(experiment, config["rounds"])
     if epsilon := config["classifier.epsilon"]:
         yield (
             f"The classifier is fitted once, at the end, with epsilon {epsilon:g} at delta "
             f"{config['classifier.delta']:g} for each image, or each group of them."
         )
-    if model.global_step and not workspace.folder.checkpoint.exists():
-        yield "Warning: this model was trained before, so round 0 is not its untrained state."
 
 
-def lost_rows(folder: RunFolder, done: int | None) -> Iterator[str]:
-    if done is not None:
-        lost = sorted(set(range(done + 1)) - {row["round"] for row in folder.metrics.read()})
-        if lost:
-            yield (
-                f"Warning: {folder.metrics.path} lacks {len(lost)} of its rows, from round "
-                f"{lost[0]} to {lost[-1]}. Training is not affected, but the curves have a gap."
-            )
+def describe_lost_rows(folder: RunFolder, done: int) -> Iterator[str]:
+    """Yields a warning if `metrics.csv` lacks some of the rounds that a resumed run has done."""
+    if lost := sorted(set(range(done + 1)) - {row["round"] for row in folder.metrics.read()}):
+        yield (
+            f"Warning: {folder.metrics.path} lacks {len(lost)} of its rows, from round "
+            f"{lost[0]} to {lost[-1]}. Training is not affected, but the curves have a gap."
+        )
 
 
-def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) -> Iterator[str]:
-    """Each headline metric's first and last value, and what went wrong."""
+def describe_results(
+    folder: RunFolder, done: int | None, rounds: int, seconds: float
+) -> Iterator[str]:
+    """Yields the verdict, each main metric's first and last value, the scores and any warnings."""
     table, rows = folder.metrics, folder.metrics.read()
     sites = read_sites(folder.site_table)
     yield ""
@@ -87,15 +94,21 @@ def results(folder: RunFolder, done: int | None, rounds: int, seconds: float) ->
         yield f"  Updates that were dropped as not finite: {dropped:.0f}"
     if (evaluated := table.latest_round.get("rank/effective", done)) != done:
         yield f"  The last evaluation was at round {evaluated}."
-    if scores := Scores.read(folder.scores):
-        yield f"The classifier on {scores.of}:\n{render(scores.table())}"
-    if sites:
-        yield f"Test scores at each site, with 95% intervals:\n{render(sites_in_words(sites))}"
+    yield from describe_scores(folder)
     yield from about_best(folder.read_choice(), done)
     yield from symptoms(rows)
 
 
+def describe_scores(folder: RunFolder) -> Iterator[str]:
+    """Yields the tables of the classifier's scores by class and by site, if the run has them."""
+    if scores := Scores.read(folder.scores):
+        yield f"The classifier on {scores.of}:\n{render(scores.table())}"
+    if sites := read_sites(folder.site_table):
+        yield f"Test scores at each site, with 95% intervals:\n{render(sites_in_words(sites))}"
+
+
 def describe_data(data: DataFacts, source: str) -> Iterator[str]:
+    """Yields the number and size of the images, what is predicted, and the reader's notes."""
     names = listed(data.classes) or "no labels"
     bands = {1: " in one band", 3: ""}.get(data.levels.count, f" in {data.levels.count} bands")
     counts = f"The sites: {data.images or 'untold'} training"
@@ -116,23 +129,29 @@ def describe_data(data: DataFacts, source: str) -> Iterator[str]:
     yield from map(printable, data.notes)
 
 
-def _adapting(method: Method, config: Config) -> str:
+def _describe_adapter(method: Method, config: Config) -> str:
+    """Returns which weights the encoder starts from, and how much of it trains."""
     part = "the encoder"
     if hasattr(method, "encoder"):  # pooled training builds it later
-        sizes = [(w.numel(), w.numel() * w.requires_grad) for w in method.encoder.parameters()]
-        every, trained = map(sum, zip(*sizes, strict=True))
-        part = f"{trained:,} of the encoder's {every:,} values"
-    start = "trained" if method.origin.is_trained else "first" if method.origin.is_own else "random"
+        parameters = list(method.encoder.parameters())
+        total = sum(parameter.numel() for parameter in parameters)
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        part = f"{trained:,} of the encoder's {total:,} values"
+    start = "first" if method.origin.is_own else "random"
+    if method.origin.is_trained:
+        start = "trained"
     if not method.adapter.trains:
         return f"The encoder keeps its {start} weights, and only the classifier's head is fitted."
-    held = f", after {method.head_warmup} round(s) of the heads alone" * bool(method.head_warmup)
+    warmup = ""
+    if method.head_warmup:
+        warmup = f", after {method.head_warmup} round(s) of the heads alone"
     return (
         f"From {start} weights, {config['adapter']} trains {part} with "
-        f"{method.optimizer_name} at {method.lr:g}{held}."
+        f"{method.optimizer_name} at {method.lr:g}{warmup}."
     )
 
 
-def _who(experiment: Federated | Pooled, config: Config) -> str:
+def _describe_clients(experiment: Federated | Pooled, config: Config) -> str:
     if isinstance(experiment, Pooled):
         return f"pooled, {experiment.images_per_epoch or 'all'} images a round, {config['server']}"
     algorithm = "" if config["algorithm"] == "Average" else f"{config['algorithm']}, "
@@ -142,7 +161,8 @@ def _who(experiment: Federated | Pooled, config: Config) -> str:
     )
 
 
-def _labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
+def _describe_labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
+    """Yields which labels training sees, and why the probe and kNN may have nothing to score."""
     if not isinstance(experiment, Federation | Pooled):
         yield "The held-out images stay at the sites too, so there is no probe or kNN."
         return
@@ -150,8 +170,9 @@ def _labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
     if data.label_fraction:
         visible = int((experiment.visible_labels != UNLABELLED).sum())
         pool = "all labels, hidden ones too" if config["probe.hidden_labels"] else "those alone"
-        most = config["probe.labels"]
-        cap = f", {f'{most:.1%} of them' if most <= 1 else most} at most" if most else ""
+        cap = ""
+        if limit := config["probe.labels"]:
+            cap = f", {limit:.1%} of them at most" if limit <= 1 else f", {limit} at most"
         yield (
             f"Training sees {visible} labels, and adds the label losses. "
             f"The probe and kNN use {pool}{cap}."
@@ -164,7 +185,7 @@ def _labels(experiment: Federated | Pooled, config: Config) -> Iterator[str]:
         yield "The test images have no labels, so only validation images are scored."
 
 
-def _faults(federation: Federated) -> Iterator[str]:
+def _describe_faults(federation: Federated) -> Iterator[str]:
     for faults in federation.faults:
         ids = listed([str(client) for client in sorted(faults.clients)], 10)
         share = f"{len(faults.clients)} of {len(federation.clients)}"
@@ -177,18 +198,18 @@ def _faults(federation: Federated) -> Iterator[str]:
         )
 
 
-def _privacy(federation: Federated, rounds: int) -> Iterator[str]:
-    if private := federation.account:
+def _describe_privacy(federation: Federated, rounds: int) -> Iterator[str]:
+    if account := federation.account:
         yield (
-            f"Privacy for each client: noise multiplier {private.noise_multiplier(rounds):.3g}, "
-            f"so epsilon {private.epsilon(rounds, rounds):.3g} at delta {private.privacy.delta:g} "
+            f"Privacy for each client: noise multiplier {account.noise_multiplier(rounds):.3g}, "
+            f"so epsilon {account.epsilon(rounds, rounds):.3g} at delta {account.privacy.delta:g} "
             f"after {rounds} rounds."
         )
         if not federation.is_deployed:
             yield "A simulation also logs exact metrics, which a deployment's sites never send."
         if federation.data.classes[1:]:
             yield "A classifier is outside that budget, and made only with --classifier.epsilon."
-        if federation.is_deployed and federation.privacy != private.privacy:
+        if federation.is_deployed and federation.privacy != account.privacy:
             yield "--privacy.seed does nothing here, as each site draws its own noise."
-        if private.privacy.seed is not None:
+        if account.privacy.seed is not None:
             yield "--privacy.seed is stored with the run, which voids the guarantee."

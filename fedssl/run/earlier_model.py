@@ -1,4 +1,9 @@
-"""Holds a refit's classifier against that of the run which it was made from."""
+"""Scores a refit's classifier and the one that it replaces on the same images.
+
+Neither may have been fitted on the labels that it is scored on. So the images are the test images
+and, where those are few, the labelled images with their own group left out of the fit. For that,
+each refit saves its left-out predictions for the next.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,103 +26,133 @@ from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 LEFT_OUT_FILE = "left_out.safetensors"
 
 
-def keep_left_out(
-    left_out: LeftOutPredictions, sites: SimulatedSites, new: Classifier, folder: Path
+def save_left_out(
+    left_out: LeftOutPredictions, sites: SimulatedSites, classifier: Classifier, folder: Path
 ) -> None:
-    """Stores the left-out guesses, by which a later refit can judge this one on its own labels."""
+    """Saves each labelled image's left-out class under the image's key, for a later refit."""
     keys = sites.sites[0].images.keys(left_out.indices)
-    guesses = left_out.predicted_classes(new.threshold_offset.cpu())
-    save_sealed({"keys": keys, "guesses": guesses}, folder / LEFT_OUT_FILE)
+    classes = left_out.predicted_classes(classifier.threshold_offset.cpu())
+    save_sealed({"keys": keys, "guesses": classes}, folder / LEFT_OUT_FILE)
 
 
 def paired_results(
     old: Classifier,
-    beside: Path,
+    old_folder: Path,
     new: Classifier,
     sites: SimulatedSites,
     left_out: LeftOutPredictions | None,
 ) -> PairedResults | None:
     """Returns both classifiers' results on images whose labels neither was fitted on.
 
-    Those are the test images, and where there are few, also the labels with their groups left out.
-    It returns None if the two read images differently, or predict different kinds of thing, or
-    anything but a label for each image, or if it cannot tell which images the old one has seen.
-
     Args:
-        beside: The folder of the old classifier.
+        old: The earlier classifier.
+        old_folder: The folder that holds it.
+        new: The refit's classifier.
+        sites: The sites that the new one was fitted at.
+        left_out: The new one's left-out predictions, if it has any.
+
+    Returns:
+        None if the two cannot be compared, or if it is unknown which images the old one has seen.
     """
-    readings = [(c.encoder.image_size, c.encoder.reading, bool(c.numbers)) for c in (old, new)]
-    if readings[0] != readings[1] or any(c.kind or c.sharpness is not None for c in (old, new)):
+    if not _are_comparable(old, new):
         return None
-    catalogue, holding = sites.catalogue, sites.sites[0].images
+    catalogue, images = sites.catalogue, sites.sites[0].images
     data, device = catalogue.data, new.encoder.mean.device
-    of_old = catalogue.feature_reader(Features(old.encoder.to(device), data, is_kept=True))
-    places = catalogue.indices("test", labelled_rows(data, "test"))
-    stored = load_sealed(beside / LEFT_OUT_FILE) if (beside / LEFT_OUT_FILE).exists() else {}
-    if stored:
-        places = places[~torch.isin(holding.keys(places), stored["keys"])]
-    elif _may_test_on_fitted(beside, data.split_keys):
+    old_features = catalogue.feature_reader(Features(old.encoder.to(device), data, is_kept=True))
+    indices = catalogue.indices("test", labelled_rows(data, "test"))
+    old_left_out = _read_left_out(old_folder)
+    if old_left_out:
+        was_fitted = torch.isin(images.keys(indices), torch.tensor(list(old_left_out)))
+        indices = indices[~was_fitted]
+    elif _may_test_on_fitted(old_folder, data.split_keys):
         return None
-    before, after = _answers(old, of_old(places)), _answers(new, holding.features(places))
-    if left_out and len(places) < FEWEST_TO_VALIDATE and stored:
-        # A gate keeps a label that was deleted since.
-        left_out = LeftOutPredictions(
-            *(own[holding.annotations[left_out.indices] >= 0] for own in left_out)
+    before = _predictions(old, old_features(indices))
+    after = _predictions(new, images.features(indices))
+    if left_out and old_left_out and len(indices) < FEWEST_TO_VALIDATE:
+        has_label = images.annotations[left_out.indices] >= 0  # a gate keeps a deleted label
+        left_out = LeftOutPredictions(*(column[has_label] for column in left_out))
+        # The old classifier's plain prediction is fair for an image that it was not fitted on.
+        plain = _predictions(old, old_features(left_out.indices)).argmax(dim=1).tolist()
+        keys = images.keys(left_out.indices).tolist()
+        old_classes = torch.tensor(
+            [old_left_out.get(*each) for each in zip(keys, plain, strict=True)]
         )
-        known = dict(zip(stored["keys"].tolist(), stored["guesses"].tolist(), strict=True))
-        keys = holding.keys(left_out.indices).tolist()
-        fresh = _answers(old, of_old(left_out.indices)).argmax(dim=1).tolist()
-        guesses = torch.tensor([known.get(*each) for each in zip(keys, fresh, strict=True)])
-        before = torch.cat([before, F.one_hot(guesses, len(old.classes))])
-        own = left_out.predicted_classes(new.threshold_offset.cpu())
-        after = torch.cat([after, F.one_hot(own, len(new.classes))])
-        places = torch.cat([places, left_out.indices])
-    numbers, truths = new.numbers or [False] * len(new.classes), holding.annotations[places]
+        new_classes = left_out.predicted_classes(new.threshold_offset.cpu())
+        before = torch.cat([before, F.one_hot(old_classes, len(old.classes))])
+        after = torch.cat([after, F.one_hot(new_classes, len(new.classes))])
+        indices = torch.cat([indices, left_out.indices])
+    is_number, truths = new.numbers or [False] * len(new.classes), images.annotations[indices]
     if not new.numbers:  # an image counts only for its own class
-        truths = torch.where(F.one_hot(truths, len(numbers)).bool(), 1.0, torch.nan)
-    answers = _in_order(before, old.classes, new.classes), after
-    before, after = (_results(own, truths.double(), numbers) for own in answers)
-    names, groups = _site_names(sites, places), holding.groups[places]
-    return PairedResults(before, after, new.classes, numbers, names, groups)
+        truths = torch.where(F.one_hot(truths, len(is_number)).bool(), 1.0, torch.nan)
+    before = _reorder_columns(before, old.classes, new.classes)
+    return PairedResults(
+        _score(before, truths.double(), is_number),
+        _score(after, truths.double(), is_number),
+        new.classes,
+        is_number,
+        _site_names(sites, indices),
+        images.groups[indices],
+    )
 
 
-def _may_test_on_fitted(beside: Path, keys: Keys) -> bool:
+def _are_comparable(old: Classifier, new: Classifier) -> bool:
+    """Returns whether both read images alike, and give the same kind of label for each image."""
+    inputs = [(c.encoder.image_size, c.encoder.reading, bool(c.numbers)) for c in (old, new)]
+    label_whole_images = not any(c.kind or c.sharpness is not None for c in (old, new))
+    return inputs[0] == inputs[1] and label_whole_images
+
+
+def _read_left_out(folder: Path) -> dict[int, int]:
+    """Returns what `save_left_out` saved as a class for each image's key; empty without a file."""
+    if not (folder / LEFT_OUT_FILE).exists():
+        return {}
+    stored = load_sealed(folder / LEFT_OUT_FILE)
+    return dict(zip(stored["keys"].tolist(), stored["guesses"].tolist(), strict=True))
+
+
+def _may_test_on_fitted(old_folder: Path, keys: Keys) -> bool:
     """Returns whether an image that the old run trained on could be among the test images now.
 
-    A split knows images by their paths. That takes a new test image, and an old one that is gone.
+    A split knows images by their paths, so a renamed image looks like a new one. That takes both a
+    new test image, and an old training image that is gone.
     """
-    earlier = read_split(beside) or read_split(beside.parent if beside.name == "best" else beside)
-    if not earlier:
+    old_run = old_folder.parent if old_folder.name == "best" else old_folder
+    if not (old_keys := read_split(old_folder) or read_split(old_run)):
         return True
-    fitted = np.concatenate([earlier["train"], earlier["val"]])
-    others = np.concatenate([own.ravel() for split, own in keys.items() if split != "test"])
-    return not (np.isin(keys["test"], earlier["test"]).all() or np.isin(fitted, others).all())
+    fitted = np.concatenate([old_keys["train"], old_keys["val"]])
+    outside_test = np.concatenate([own.ravel() for split, own in keys.items() if split != "test"])
+    has_new_test_image = not np.isin(keys["test"], old_keys["test"]).all()
+    return has_new_test_image and not np.isin(fitted, outside_test).all()
 
 
 @torch.no_grad()
-def _answers(model: Classifier, features: Tensor) -> Tensor:
-    """Returns 1 for the chosen class and for each finding that is called, and numbers as such."""
+def _predictions(model: Classifier, features: Tensor) -> Tensor:
+    """Returns N x outputs: 1 for the chosen class or a finding that is called, or the number."""
     device = model.encoder.mean.device
-    found = model.to(device).predict_from_features(features.to(device))
+    prediction = model.to(device).predict_from_features(features.to(device))
     if not model.numbers:
-        return F.one_hot(found.choices, len(model.classes)).cpu().double()
-    return found.logits.cpu().where(torch.tensor(model.numbers), found.choices.cpu()).double()
+        return F.one_hot(prediction.choices, len(model.classes)).cpu().double()
+    is_number = torch.tensor(model.numbers)
+    return prediction.logits.cpu().where(is_number, prediction.choices.cpu()).double()
 
 
-def _in_order(answers: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
-    """Returns the wanted columns, of which one that is missing is NaN."""
-    known = {class_key(name): place for place, name in enumerate(names)}
-    return F.pad(answers, (0, 1), value=torch.nan)[:, [known.get(class_key(n), -1) for n in wanted]]
+def _reorder_columns(table: Tensor, names: Sequence[str], wanted: Sequence[str]) -> Tensor:
+    """Returns the table's columns in the wanted order. One that the table lacks is NaN."""
+    index_of = {class_key(name): index for index, name in enumerate(names)}
+    with_nan_last = F.pad(table, (0, 1), value=torch.nan)
+    return with_nan_last[:, [index_of.get(class_key(name), -1) for name in wanted]]
 
 
-def _results(answers: Tensor, truths: Tensor, numbers: Sequence[bool]) -> Tensor:
-    errors = (answers - truths).abs()
-    return errors.where(torch.tensor(numbers), 1 - errors)
+def _score(predictions: Tensor, truths: Tensor, is_number: Sequence[bool]) -> Tensor:
+    """Returns the absolute error in a number's column, and in the others 1 if right, 0 if not."""
+    errors = (predictions - truths).abs()
+    return errors.where(torch.tensor(is_number), 1 - errors)
 
 
-def _site_names(sites: SimulatedSites, places: Tensor) -> list[str]:
+def _site_names(sites: SimulatedSites, indices: Tensor) -> list[str]:
+    """Returns the name of each image's site, or "" for an image that has none."""
     data = sites.catalogue.data
     splits = data.train, data.val, data.test
     owners = [np.full(len(own), -1) if own.sites is None else own.sites for own in splits]
     names = [*data.site_names, ""]
-    return [names[owner] for owner in np.concatenate(owners)[places.numpy()]]
+    return [names[owner] for owner in np.concatenate(owners)[indices.numpy()]]

@@ -1,4 +1,4 @@
-"""The end of a run: its report, and the words for a failure."""
+"""The end of a run: publishing its report, and putting a failure into words."""
 
 import io
 import re
@@ -12,8 +12,10 @@ from fedssl.errors import Diverged
 from fedssl.runtime.shortage import shortage
 from fedssl.storage import RunFolder, RunRecord
 
-_OF_THE_DATA = ("holdings", "views", "map", "neighbours")
-_PEER_FAULTS = {
+# The report's figures that show the user's data.
+_DATA_FIGURES = ("holdings", "views", "map", "neighbours")
+# What torch.distributed says when another rank fails, and what the user is told.
+_RANK_FAILURES = {
     "Connection (closed|reset) by peer|Broken pipe|remote process exited": (
         "another process of this run died"
     ),
@@ -22,6 +24,13 @@ _PEER_FAULTS = {
 
 
 def publish_report(folder: RunFolder, logger: RoundLogger, shows_data: bool) -> None:
+    """Writes `report.html`, and sends some of its figures to W&B.
+
+    Args:
+        folder: The run's folder.
+        logger: Its logger, with the W&B run.
+        shows_data: Whether W&B may also get the figures that show the data.
+    """
     from fedssl.reporting.drawing import as_file, styled
     from fedssl.reporting.page import write_report
 
@@ -29,21 +38,21 @@ def publish_report(folder: RunFolder, logger: RoundLogger, shows_data: bool) -> 
     if logger.is_row_open and not logger.experiment.disabled:
         import wandb
 
-        sent = ["spectrum", *_OF_THE_DATA * shows_data]
+        sent = ["spectrum", *_DATA_FIGURES] if shows_data else ["spectrum"]
         with styled():
             files = {name: as_file(figures[name], "png") for name in sent if name in figures}
         images = {f"report/{n}": Image.open(io.BytesIO(file)) for n, file in files.items()}
         logger.experiment.log({name: wandb.Image(image) for name, image in images.items()})
 
 
-def in_one_line(error: Exception, trainer: Trainer) -> str | None:
-    """None for an error that needs its traceback."""
+def error_in_one_line(error: Exception, trainer: Trainer) -> str | None:
+    """Returns the line for an error that ended training, or None if it needs its traceback."""
     if isinstance(error, Diverged):
         return str(error)
     if "Early stopping conditioned on metric" in str(error):
         check_monitors(trainer)
     if isinstance(error, RuntimeError) and trainer.world_size > 1:
-        for sign, line in _PEER_FAULTS.items():
-            if re.search(sign, str(error)):
+        for pattern, line in _RANK_FAILURES.items():
+            if re.search(pattern, str(error)):
                 return line
     return shortage(error)

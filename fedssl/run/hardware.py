@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -23,7 +23,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from fedssl.errors import UsageError
 from fedssl.options.limits import Count, Range, check_fields
 from fedssl.options.marks import Changeable
-from fedssl.run.options import seconds_in
+from fedssl.run.options import parse_duration
 from fedssl.runtime.quiet import quiet_lightning
 from fedssl.site.precision import precision_plugin
 from fedssl.site.trainers import OneProcessGroup, leave_signals_alone
@@ -31,12 +31,21 @@ from fedssl.storage.checkpoints import AtomicCheckpointIO
 
 _MAX_DEVICES = 256
 _MAX_TIMEOUT_S = 365 * 86_400
+# The numbers of two parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _Launcher(NamedTuple):
+    """Who started this process, and how many it started on each machine and in all."""
+
+    environment: ClusterEnvironment
+    per_node: int
+    processes: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """The hardware. A resumed run does not inherit it.
+    """The devices and machines that a run trains on. A resumed run does not inherit them.
 
     Args:
         accelerator: Where to train. auto takes CUDA GPUs if there are any, then Apple's mps.
@@ -56,7 +65,7 @@ class Hardware:
         if isinstance(self.devices, int) and self.devices != -1:  # Lightning's other word for auto
             Range(at_least=1, at_most=_MAX_DEVICES).check("devices", self.devices)
         check_fields(self)
-        timeout = seconds_in(self.rank_timeout, "rank_timeout")
+        timeout = parse_duration(self.rank_timeout, "rank_timeout")
         Range(at_least=1, at_most=_MAX_TIMEOUT_S).check("rank_timeout in seconds", timeout)
         if self.device_type == "cuda" and not torch.cuda.is_available():
             raise UsageError(f"--accelerator {self.accelerator} finds no CUDA GPU: use cpu or auto")
@@ -67,6 +76,7 @@ class Hardware:
 
     @property
     def device_type(self) -> str:
+        """What `accelerator` comes to on this machine: cpu, cuda or mps."""
         if self.accelerator not in ("auto", "gpu"):
             return self.accelerator
         if torch.cuda.is_available():
@@ -77,16 +87,19 @@ class Hardware:
 
     def _wants_several(self) -> bool:
         count = self.devices if isinstance(self.devices, int) else 1
-        return max(count, self.num_nodes or 1, _launcher()[2]) > 1
+        return max(count, self.num_nodes or 1, _find_launcher().processes) > 1
 
     def flags(self) -> list[str]:
-        """The flags that ask for this hardware again."""
+        """Returns the flags that ask for this hardware again."""
         chosen = {name: v for name, v in asdict(self).items() if v != getattr(Hardware, name)}
         return [f"--{name}={value}" for name, value in chosen.items()]
 
     def is_first_rank(self) -> bool:
-        """Known before the processes meet. It also checks that this hardware can be had."""
-        _, _, processes = _launcher()
+        """Returns whether this is the first process, and refuses hardware that cannot be had.
+
+        It is known before the processes meet.
+        """
+        processes = _find_launcher().processes
         try:
             with quiet_lightning():
                 trainer = self.make_trainer("32", logger=False)
@@ -105,12 +118,13 @@ class Hardware:
         return trainer.is_global_zero
 
     def make_trainer(self, precision: str, **options: Any) -> Trainer:
+        """Returns a Trainer on this hardware, with these further arguments of Lightning's."""
         keep_freed_memory()
-        environment, per_node, processes = _launcher()
+        environment, per_node, processes = _find_launcher()
         devices = "auto" if self.devices == -1 else self.devices or per_node
         nodes = self.num_nodes or processes // per_node
         is_alone = (devices, nodes, processes) == (1, 1, 1) or self.device_type == "mps"
-        timeout = timedelta(seconds=seconds_in(self.rank_timeout, "rank_timeout"))
+        timeout = timedelta(seconds=parse_duration(self.rank_timeout, "rank_timeout"))
         trainer = Trainer(
             accelerator=self.device_type,
             devices=devices,
@@ -128,7 +142,7 @@ class Hardware:
         return leave_signals_alone(trainer)
 
     def rehearse(self, model: LightningModule, rounds: int, after_round: Callable) -> None:
-        """Train, with nothing shown or kept."""
+        """Trains with nothing shown or kept, and calls `after_round(trainer, model)` each round."""
         with quiet_lightning():
             self.make_trainer(
                 "32",
@@ -141,24 +155,39 @@ class Hardware:
             ).fit(model)
 
 
+def device_of(hardware: Hardware) -> torch.device:
+    """Returns the device that a Trainer with this hardware would give this process."""
+    if hardware.device_type != "cuda":
+        return torch.device(hardware.device_type)
+    rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    count = torch.cuda.device_count()
+    numbers = hardware.devices if isinstance(hardware.devices, list) else list(range(count))
+    if not numbers or not all(0 <= number < count for number in numbers):
+        raise UsageError(f"--devices {hardware.devices} cannot be used: there are {count} GPUs")
+    return torch.device("cuda", numbers[rank % len(numbers)])
+
+
 def keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the kernel, which must zero them anew for the
-    next. That is about 7% of a small network's time on a CPU."""
+    """Has glibc keep freed memory for the next step, in place of handing it back to the kernel.
+
+    The kernel would zero each step's activations anew, which takes about 7% of a small network's
+    time on a CPU.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
         libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
-def _launcher() -> tuple[ClusterEnvironment, int, int]:
-    """Who started this process, with how many on each machine and in all."""
+def _find_launcher() -> _Launcher:
+    """Returns what torchrun or srun started, or else this process alone."""
     variables = os.environ
     if TorchElasticEnvironment.detect():
         sizes = int(variables["LOCAL_WORLD_SIZE"]), int(variables["WORLD_SIZE"])
-        return TorchElasticEnvironment(), *sizes
+        return _Launcher(TorchElasticEnvironment(), *sizes)
     # Only srun sets a step. A batch script that runs Python itself has launched no other task.
     tasks = int(variables.get("SLURM_NTASKS", 1))
     if SLURMEnvironment.detect() and tasks > 1 and "SLURM_STEP_ID" in variables:
         nodes = int(variables.get("SLURM_NNODES", 1))
-        return SLURMEnvironment(auto_requeue=False), max(tasks // nodes, 1), tasks
-    return LightningEnvironment(), 1, 1
+        return _Launcher(SLURMEnvironment(auto_requeue=False), max(tasks // nodes, 1), tasks)
+    return _Launcher(LightningEnvironment(), 1, 1)

@@ -22,12 +22,13 @@ from fedssl.options.marks import (
 Candidate = dict[str, bool | int | float | str | None]
 
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+# One amount with its unit, such as "1.5h" or "30 minutes".
 _PART = r"(\d+(?:\.\d+)?)\s*(d|h|m|s)(?:ays?|ours?|rs?|ins?|inutes?|ecs?|econds?)?\s*"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The run.
+    """How long a run trains, where it goes, and what it keeps.
 
     Args:
         rounds: Rounds to train. It is also the horizon of every schedule.
@@ -64,17 +65,26 @@ class RunOptions:
 
     @property
     def stop_round(self) -> float:
+        """The round after which `stop_after` stops the run; infinite if it names none."""
         whole_number = re.fullmatch(r"(\d+)(\.0)?", self.stop_after or "")
         return int(whole_number[1]) if whole_number else math.inf
 
     @property
     def stop_seconds(self) -> float:
+        """The seconds after which `stop_after` stops the run; infinite if it is no duration."""
         if self.stop_after is None or self.stop_round < math.inf:
             return math.inf
-        return seconds_in(self.stop_after, "stop_after", "a round, such as 200, or ")
+        return parse_duration(self.stop_after, "stop_after", "a round, such as 200, or ")
 
 
-def seconds_in(duration: str, flag: str, alternative: str = "") -> float:
+def parse_duration(duration: str, flag: str, alternative: str = "") -> float:
+    """Returns the seconds in a duration such as "90m", "1h30m" or "01:30:00".
+
+    Args:
+        duration: The text.
+        flag: The flag that it was given to, for the error message.
+        alternative: What else that flag takes, as the error message should put it first.
+    """
     text = duration.strip().lower()
     if re.fullmatch(r"(\d+:)?\d+:\d\d:\d\d", text):
         fields = zip(reversed(text.split(":")), reversed(_SECONDS.values()), strict=False)

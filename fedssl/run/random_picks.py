@@ -1,4 +1,7 @@
-"""A fair score from the labels that `suggest` picked at random. The others are the hard ones."""
+"""A fair score from the labels that `fedssl suggest` picked at random.
+
+Its other picks are the hard images, so a score over all labels would be too low.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,32 +21,43 @@ from fedssl.runtime.intervals import wilson_interval
 
 def fair_metrics(
     left_out: LeftOutPredictions,
-    lean: Tensor,
-    holding: SiteImages,
-    tables: str | list[str],
+    threshold_offset: Tensor,
+    images: SiteImages,
+    tables: Sequence[str],
     encoding: str | None,
 ) -> dict[str, float]:
-    """Returns the left-out accuracy on the tables' random picks, if there are any."""
-    tables = [tables] if isinstance(tables, str) else tables
-    is_random = torch.isin(left_out.indices, _random_picks(holding.names, tables, encoding))
+    """Returns the left-out accuracy on the random picks with its interval; empty without any.
+
+    Args:
+        left_out: The head's prediction for each labelled image, with its group left out.
+        threshold_offset: What the classifier adds to each class's logit before it decides.
+        images: The images that `left_out` refers to.
+        tables: The paths of the label tables, in which `suggest` marked its random picks.
+        encoding: That of the tables, if it cannot be found from them.
+    """
+    is_random = torch.isin(left_out.indices, _random_picks(images.names, tables, encoding))
     if not is_random.any():
         return {}
-    accuracy = float(
-        (left_out.predicted_classes(lean) == left_out.labels)[is_random].double().mean()
-    )
-    size = effective_sample_size(group_sizes(holding.groups[left_out.indices[is_random]]))
-    low, high = wilson_interval(accuracy, size)
-    ends = {"fair_accuracy": accuracy, "fair_accuracy_low": low, "fair_accuracy_high": high}
-    return ends | {"fair_images": int(is_random.sum())}
+    is_right = left_out.predicted_classes(threshold_offset) == left_out.labels
+    accuracy = float(is_right[is_random].double().mean())
+    sample_size = effective_sample_size(group_sizes(images.groups[left_out.indices[is_random]]))
+    low, high = wilson_interval(accuracy, sample_size)
+    return {
+        "fair_accuracy": accuracy,
+        "fair_accuracy_low": low,
+        "fair_accuracy_high": high,
+        "fair_images": int(is_random.sum()),
+    }
 
 
 def _random_picks(names: Sequence[str], tables: Sequence[str], encoding: str | None) -> Tensor:
-    finder, places = Finder(names), []
+    """Returns the indices, among the names, of the images that the tables mark as random."""
+    finder, indices = Finder(names), []
     for path in (Path(table).expanduser() for table in tables):
         for row in read_sheet(path, encoding, [])[1]:
             if (row.get(PICKED) or "").lower() == AT_RANDOM:
                 try:
-                    places += finder.rows(file_named_in(row), path.parent, row.place)
+                    indices += finder.rows(file_named_in(row), path.parent, row.place)
                 except UsageError:  # a limit on the images has left this one out
                     continue
-    return torch.tensor(places, dtype=torch.int64)
+    return torch.tensor(indices, dtype=torch.int64)

@@ -1,8 +1,15 @@
-"""A refit: a new head on a run's encoder, in a run folder of its own."""
+"""A refit: a new head on a run's encoder, in a run folder of its own.
+
+A run that adapted a trained encoder has two: the frozen one that it began with, and the adapted
+one. The labels choose between them at every refit, so each refit keeps the one that it passes over
+in `other_encoders/`. Its own choice is its `start.safetensors`.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -27,48 +34,65 @@ from fedssl.heads.site_report import HeadWithFeatures
 from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier, save_classifier
 from fedssl.models.patch_classifier import PatchClassifier
-from fedssl.reporting.tables import render
 from fedssl.reporting.verdict import verdict
 from fedssl.run.building import configure
-from fedssl.run.candidates import Trial, chosen, simulated_loss
+from fedssl.run.candidates import choose_candidate, simulated_loss
 from fedssl.run.config import Config
-from fedssl.run.describe import describe_data
-from fedssl.run.earlier_model import keep_left_out, paired_results
-from fedssl.run.frozen import frozen_sites, make_data
+from fedssl.run.describe import describe_data, describe_scores
+from fedssl.run.earlier_model import paired_results, save_left_out
+from fedssl.run.frozen import frozen_sites
+from fedssl.run.parts import make_classifier, make_data
 from fedssl.run.random_picks import fair_metrics
-from fedssl.run.settings import classifier_of, provenance, settle_data
-from fedssl.runtime.files import read_json
+from fedssl.run.resolving import facts_for_comparing, resolve
+from fedssl.runtime.files import read_json, write_json
 from fedssl.runtime.progress import progress_bar
 from fedssl.runtime.text import escape_what_cannot_be_shown
 from fedssl.site.messages import unnest
 from fedssl.storage import FORMAT_VERSION, RunFolder, RunRecord, code
 from fedssl.storage.report_data import ReportData
-from fedssl.storage.scores import Scores
-from fedssl.storage.site_table import means_of, read_sites, sites_in_words, summed, write_sites
+from fedssl.storage.site_table import means_of, read_sites, summed, write_sites
 
 
-def refit(config: Config, folder: RunFolder, known: Sequence[str]) -> None:
-    """Fits and writes everything. The caller has claimed the folder, and put its start there.
+class Earlier(NamedTuple):
+    """`earlier.json`: what a refit was made from.
+
+    Attributes:
+        model: The path of the classifier that was refitted, if there was one.
+        frozen: The `file_name_of` the frozen encoder that the first run began with, if any.
+    """
+
+    model: str | None = None
+    frozen: str | None = None
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Earlier":
+        return read_json(folder.earlier, FORMAT_VERSION, cls, "delete it")
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.earlier, self._asdict(), FORMAT_VERSION)
+
+
+def refit(config: Config, folder: RunFolder, known_names: Sequence[str]) -> None:
+    """Chooses the encoder, fits a head on it, and writes the whole run folder.
 
     Args:
-        known: The earlier classifier's classes or findings, which keep their numbers.
+        config: The settings, whose `candidates` are the encoders in the folder, its start first.
+        folder: The new run's folder. The caller has claimed it, and put the encoders there.
+        known_names: The earlier classifier's classes or findings, which keep their numbers.
     """
     config.make("wandb").choose_mode()  # or a refusal, before any work
-    frozen = _earlier(folder).get("frozen")
-    files = [Path(own["encoder"]) for own in config["candidates"]]
-    names = ["frozen" if file_name_of(load_encoder(f)) == frozen else "adapted" for f in files[1:]]
-    names.insert(0, "frozen" if frozen and "frozen" not in names else "adapted")
-    config = chosen(config, configure, partial(_loss, folder), True, names)
+    names = _candidate_names(config, Earlier.read(folder).frozen)
+    config = choose_candidate(config, configure, partial(_trial_loss, folder), True, names)
     if config.start != str(folder.start):
         passed_over = folder.other_encoders / file_name_of(load_encoder(folder.start))
         folder.start.replace(passed_over)
         Path(config["encoder"]).replace(folder.start)
-        config = _from_own_start(config, folder)
+        config = config.with_values({"encoder": str(folder.start)})
     data = make_data(config)
     if not (data.targets or data.classes[1:]):
         raise UsageError("the images have no labels of two classes: give --data.labels")
-    if not config["data.classes"] and (classes := _appended(known, data)):
-        config.given["data.classes"] = classes
+    if not config["data.classes"] and (classes := _known_names_first(known_names, data)):
+        config = config.with_values({"data.classes": classes})
         data = make_data(config)
     _fit_and_write(config, folder, data)
 
@@ -80,101 +104,101 @@ def file_name_of(encoder: Encoder) -> str:
 
 def is_refit(config: Config) -> bool:
     """Returns whether the run that is to be resumed is a refit."""
-    if not (resume := config.make("run").resume):
+    if not config.resume:
         return False
-    start = RunFolder(resume).start
-    has_start = start.exists() and str(config.values().get("encoder")).endswith(start.name)
+    start = RunFolder(config.resume).start
+    has_start = start.exists() and str(config.get("encoder")).endswith(start.name)
     return has_start and not config.classes["adapter"].trains
 
 
 def resume_refit(config: Config) -> None:
-    """A refit has no middle to go on from. Its features are kept, so it starts again."""
-    folder = RunFolder(config.make("run").resume)
+    """Fits an unfinished refit again. It has no middle to go on from, but its features are kept."""
+    folder = RunFolder(config.resume)
     with folder.claimed():
         if folder.summary.exists() and RunRecord(folder.path).summary["round"]:
             print(f"The refit in {folder.path} is done. For other labels, make a new one.")
             return
-        config.stand_ins = {}
-        _fit_and_write(config, folder, make_data(_from_own_start(config, folder)))
+        config = replace(config, substitutes={}).with_values({"encoder": str(folder.start)})
+        _fit_and_write(config, folder, make_data(config))
 
 
 def frozen_name_in(folder: RunFolder) -> str | None:
     """Returns the `file_name_of` the frozen encoder behind this run, if there is one."""
     if folder.earlier.exists():
-        return _earlier(folder).get("frozen")
+        return Earlier.read(folder).frozen
     return file_name_of(load_encoder(folder.start)) if folder.start.exists() else None
 
 
-def _earlier(folder: RunFolder) -> dict:
-    """Returns the `model` that was refitted, and the name of the `frozen` encoder behind it."""
-    return read_json(folder.earlier, FORMAT_VERSION, dict, "delete it")
+def _candidate_names(config: Config, frozen_name: str | None) -> list[str]:
+    """Returns "frozen" or "adapted" for each of the encoders that the labels choose among."""
+    others = [Path(candidate["encoder"]) for candidate in config["candidates"][1:]]
+    is_frozen = [file_name_of(load_encoder(file)) == frozen_name for file in others]
+    is_first_frozen = bool(frozen_name) and not any(is_frozen)
+    return ["frozen" if each else "adapted" for each in [is_first_frozen, *is_frozen]]
 
 
-def _from_own_start(config: Config, folder: RunFolder) -> Config:
-    config.given["encoder"] = str(folder.start)
-    return config
+def _trial_loss(folder: RunFolder, candidate: Config) -> float:
+    with _ledgers_lock(candidate, folder):
+        return simulated_loss(candidate, Ledgers(folder.site_ledgers))
 
 
-def _loss(folder: RunFolder, trial: Config) -> Trial:
-    with _ledgers_locked(trial, folder):
-        return simulated_loss(trial, Ledgers(folder.site_ledgers))
-
-
-def _ledgers_locked(config: Config, folder: RunFolder) -> FileLock:
-    """Refits of one run share their sites' ledgers, and so take turns."""
+def _ledgers_lock(config: Config, folder: RunFolder) -> FileLock:
+    """Returns the lock by which masked refits of one run, which share its ledgers, take turns."""
     place = folder.site_ledgers if config["secure_aggregation"] else folder.path
     return FileLock(place / ".fitting.lock")
 
 
-def _appended(known: Sequence[str], data: ImageData) -> list[str] | None:
-    """Returns the known names and then the new ones, unless that is the data's order already."""
-    has_own_names = not data.targets or data.columns[0].endswith(":findings")
-    names, old = data.outputs[0], set(map(class_key, known))
-    new = [name for name in names if class_key(name) not in old]
-    is_related = len(new) < len(names)
-    return [*known, *new] if has_own_names and is_related and [*known, *new] != names else None
+def _known_names_first(known: Sequence[str], data: ImageData) -> list[str] | None:
+    """Returns the known classes and then the data's new ones, or None to keep the data's order.
+
+    That order is kept if the data has none of the known names, or if its names are columns.
+    """
+    names, known_keys = data.outputs[0], set(map(class_key, known))
+    new = [name for name in names if class_key(name) not in known_keys]
+    are_columns = bool(data.targets) and not data.columns[0].endswith(":findings")
+    if are_columns or len(new) == len(names) or [*known, *new] == names:
+        return None
+    return [*known, *new]
 
 
 def _fit_and_write(config: Config, folder: RunFolder, data: ImageData) -> None:
-    """The summary comes last, so that a refit that has one has all its files."""
+    """Fits the head and writes the folder. A refit that has a summary has all its files."""
     escape_what_cannot_be_shown()
-    with _ledgers_locked(config, folder):
-        sites = frozen_sites(_from_own_start(config, folder), data, Ledgers(folder.site_ledgers))
+    with _ledgers_lock(config, folder):
+        sites = frozen_sites(config, data, Ledgers(folder.site_ledgers))
         _say("The encoder keeps its weights, and only the classifier's head is fitted.")
         _say(*describe_data(data, config["data.source"]))
-        settle_data(config, data)
+        config = resolve(config, data, {"task": config.make("task")})
         write_split(data.split_keys, folder.path)
         folder.write_config(config.nested())
         folder.write_encoders({"global": sites.features.encoder})
-        census = classifier_of(config).census_for(data, is_deployed=False)
+        census = make_classifier(config).census_for(data, is_deployed=False)
         fitted = fit(sites.task, sites.answer, census)
     if not fitted:
         cause = census.why_no_head(folder.site_ledgers)
         folder.discard_refit()
         raise UsageError(f"there is no new classifier, because {cause}")
     _say(*census.remarks(folder.site_ledgers))
-    row: dict[str, float] = {"round": 1, **_write_classifier(folder, sites, census, fitted)}
+    metrics = _write_classifier(folder, sites, census, fitted)
     model = sites.task.module(sites.features.encoder, fitted)  # type: ignore[arg-type]
     if any(folder.other_encoders.glob("*.safetensors")):
-        row["classifier/is_adapted"] = float(_has_adapted(folder))
-    if left_out := left_out_predictions(
-        sites.sites, unnest(TERMS, census.terms), fitted.left_out_args
-    ):
-        keep_left_out(left_out, sites, model, folder.path)
-        tables = config["data.labels"] or [], config["data.encoding"]
-        fair = fair_metrics(left_out, fitted.threshold_offset, sites.sites[0].images, *tables)
-        row |= {f"classifier/{name}": value for name, value in fair.items()}
-    changes = list(_compared_with_earlier(folder, model, sites, left_out))
-    folder.metrics.cut_back(-1)
-    folder.metrics.append({name: float(f"{v:.7g}") for name, v in row.items()} | {"round": 1})
-    tracking = config.make("wandb")
-    with tracking.started(folder.path, config.values(), None) as tracked:
-        tracked.log(row)
-        tracked.finish()
-    facts = {"data_fingerprint": data.fingerprint(), "wandb_mode": tracking.choose_mode()}
-    facts |= provenance(config) | code.keep_code(folder, code.sources_of([type(sites.task)]), 0)
+        metrics["classifier/is_adapted"] = float(_has_adapted(folder))
+    terms = unnest(TERMS, census.terms)
+    if left_out := left_out_predictions(sites.sites, terms, fitted.left_out_args):
+        save_left_out(left_out, sites, model, folder.path)
+        tables, encoding = config["data.labels"] or [], config["data.encoding"]
+        images = sites.sites[0].images
+        fair = fair_metrics(left_out, fitted.threshold_offset, images, tables, encoding)
+        metrics |= {f"classifier/{name}": value for name, value in fair.items()}
+    changes = list(_compare_with_earlier(folder, model, sites, left_out))
+    facts = {
+        "data_fingerprint": data.fingerprint(),
+        "wandb_mode": _log_metrics(metrics, config, folder),
+        **facts_for_comparing(config),
+        **code.keep_code(folder, code.sources_of([type(sites.task)]), 0),
+    }
     folder.write_summary(facts | {"changes": changes})
-    _say("", *changes, *_results(folder), f"Run folder: {folder.path}")
+    _say("", *changes, *_describe_results(folder), f"Run folder: {folder.path}")
     if config["report"]:
         from fedssl.reporting.page import write_report  # slow to import
 
@@ -184,10 +208,21 @@ def _fit_and_write(config: Config, folder: RunFolder, data: ImageData) -> None:
         _say(f"Report: {folder.report}")
 
 
+def _log_metrics(metrics: dict[str, float], config: Config, folder: RunFolder) -> str:
+    """Logs the metrics as round 1, to `metrics.csv` and to W&B. Returns W&B's mode."""
+    folder.metrics.cut_back(-1)
+    folder.metrics.append({"round": 1} | {name: float(f"{v:.7g}") for name, v in metrics.items()})
+    tracking = config.make("wandb")
+    with tracking.started(folder.path, config.values(), None) as tracked:
+        tracked.log({"round": 1, **metrics})
+        tracked.finish()
+    return tracking.choose_mode()
+
+
 def _write_classifier(
     folder: RunFolder, sites: SimulatedSites, census: Census, fitted: Fitted
 ) -> dict[str, float]:
-    """Writes it with its scores, its doubts and the sites' rows, and returns its metrics."""
+    """Writes the classifier, its scores, its doubts and `sites.csv`, and returns its metrics."""
     task, terms, features = sites.task, unnest(TERMS, census.terms), sites.features
     save_classifier(task.module(features.encoder, fitted), folder.classifier)  # type: ignore[arg-type]
     metrics = metrics_of(fitted, task) | census.metrics()
@@ -214,15 +249,15 @@ def _write_classifier(
 
 def _has_adapted(folder: RunFolder) -> bool:
     """Returns whether the refit has passed over the frozen encoder."""
-    frozen = _earlier(folder).get("frozen")
+    frozen = Earlier.read(folder).frozen
     return bool(frozen and (folder.other_encoders / frozen).exists())
 
 
-def _compared_with_earlier(
+def _compare_with_earlier(
     folder: RunFolder, model: Classifier, sites: SimulatedSites, left_out: LeftOutPredictions | None
 ) -> Iterator[str]:
     """Writes `changes.csv`, and yields what got worse since the classifier that was refitted."""
-    if not (named := _earlier(folder).get("model")) or not (path := Path(named)).exists():
+    if not (named := Earlier.read(folder).model) or not (path := Path(named)).exists():
         return
     beside = path if path.is_dir() else path.parent
     paired = paired_results(load_classifier(path), beside, model, sites, left_out)
@@ -238,14 +273,11 @@ def _compared_with_earlier(
     yield f"Each site and class has a row in {folder.changes.name}."
 
 
-def _results(folder: RunFolder) -> Iterator[str]:
-    latest, sites = folder.metrics.latest, read_sites(folder.site_table)
-    yield from verdict(latest, sites)
+def _describe_results(folder: RunFolder) -> Iterator[str]:
+    latest = folder.metrics.latest
+    yield from verdict(latest, read_sites(folder.site_table))
     yield from (f"  {label:<11}{value:>7}" for label, value in headline(latest).items())
-    if scores := Scores.read(folder.scores):
-        yield f"The classifier on {scores.of}:\n{render(scores.table())}"
-    if table := sites_in_words(sites):
-        yield f"Test scores at each site, with 95% intervals:\n{render(table)}"
+    yield from describe_scores(folder)
 
 
 def _say(*lines: str) -> None:

@@ -1,111 +1,136 @@
-"""What may change when a run goes on."""
+"""Checks that a resumed run would end as an uninterrupted one does."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from fedssl.errors import UsageError
 from fedssl.federation import Average, Federated, Pooled
 from fedssl.methods import Method
 from fedssl.options.declaring import is_stand_in
+from fedssl.options.marks import CHANGEABLE
 from fedssl.run.config import Config
+from fedssl.run.idle import idle_flags, written_layers
 from fedssl.storage import RunFolder
-from fedssl.storage.migrations import (
-    FAULTS,
-    OLD_READING,
-    going_on,
-    may_be_read_otherwise,
-    same_as_auto,
-)
+from fedssl.storage.migrations.resuming import StoredOptions
 
 
-def keep_precision(config: Config, experiment: Federated | Pooled, folder: RunFolder) -> None:
-    """Give a resumed script the precision that its run has, where `auto` might choose another.
+def keep_stored_precision(
+    config: Config, experiment: Federated | Pooled, folder: RunFolder
+) -> Config:
+    """Gives a resumed script the precision that its run has, and returns the config that says so.
 
-    A masked run that began with 32 bits for each weight goes on with those.
+    On another machine `auto` might choose another precision. Likewise, a masked run whose weights
+    travel in 32 bits goes on with those.
     """
-    is_masked = isinstance(experiment, Federated) and experiment.secure_threshold
-    if is_masked and folder.config.exists() and folder.read_flags().get("secure_bits") == "32":
-        config.given["secure_bits"] = experiment.secure_bits = 32  # type: ignore[union-attr]
-    if config["precision"] == "auto" and folder.config.exists():
-        config.given["precision"] = folder.read_flags().get("precision", "auto")
-        if isinstance(experiment, Federated):
-            experiment.client_precision = config["precision"]
+    if not folder.config.exists():
+        return config
+    stored, values = folder.read_flags(), dict[str, Any]()
+    if config["precision"] == "auto":
+        values["precision"] = stored.get("precision", "auto")
+    if isinstance(experiment, Federated):
+        experiment.client_precision = values.get("precision", experiment.client_precision)
+        if experiment.secure_threshold and stored.get("secure_bits") == "32":
+            values["secure_bits"] = experiment.secure_bits = 32
+    return config.with_values(values)
 
 
 def check_resumable(
     checkpoint: Mapping[str, Any],
-    now: Mapping[str, Any],
+    identity: Mapping[str, Any],
     config: Config,
     method: Method,
     algorithm: Average | None,
 ) -> list[str]:
-    """Refuse whatever would make the rest of the run differ from an uninterrupted one.
+    """Refuses whatever would make the rest of the run differ from an uninterrupted one.
 
-    Returns a line if it must differ all the same, because the run began with a fault.
+    Args:
+        checkpoint: The run's checkpoint, which has the `identity` that the run began with.
+        identity: The `data_fingerprint` of the images now and, in a simulation, the checksum of
+            their `assignment` to clients.
+        config: The resolved settings with which the run is to go on.
+        method: The run's method.
+        algorithm: The run's algorithm, or None for pooled training.
+
+    Returns:
+        Warnings to print, if the run must differ all the same.
     """
-    before, after = going_on(checkpoint["config"]), now["config"]
-    is_same_data = checkpoint["data_fingerprint"] == now["data_fingerprint"]
-    has_same_clients = "assignment" not in now or checkpoint["assignment"] == now["assignment"]
-    free = config.changeable()
-    if not after.get("method.user_verification"):
-        free |= {"method.user_vectors", "method.user_temperature"}
-    if is_stand_in(before.get("encoder")):
+    stored, now = StoredOptions(checkpoint["config"]), config.values()
+    has_same_images = checkpoint["data_fingerprint"] == identity["data_fingerprint"]
+    has_same_clients = (
+        "assignment" not in identity or checkpoint["assignment"] == identity["assignment"]
+    )
+    free = _free_flags(config) | stored.equivalent_flags(now, method, algorithm)
+    if is_stand_in(stored.values.get("encoder")):
         free.add("encoder")  # a flag may name the code that a script gave as an object
-    if is_same_data:
+    if has_same_images:
         free.add("data.fit")  # which does nothing to square images
-    for flag, value in same_as_auto(method, algorithm).items():
-        if (before.get(flag), after.get(flag)) == (value, "auto"):
-            free.add(flag)
-    for flag, value in after.items():
-        if before.get(flag, value) != value and flag not in free:
+    for flag, value in now.items():
+        if stored.values.get(flag, value) != value and flag not in free:
             raise UsageError(
-                f"--{flag} cannot change from {before[flag]} to {value} on --resume: drop it, "
-                "or start a new run with --config on this one's config.yaml"
+                f"--{flag} cannot change from {stored.values[flag]} to {value} on --resume: "
+                "drop it, or start a new run with --config on this one's config.yaml"
             )
-    notes = [f"It began with {before[FAULTS]}, and goes on without."] if FAULTS in before else []
-    if not is_same_data:
-        names = {Path(options["data.source"]).name for options in (before, after)}
-        if OLD_READING not in before or len(names) > 1:
-            complaint = (
-                f"the images in {after['data.source']} are not the ones that this run began with: "
-                "give the original --data.source, or use fedssl refit for new labels or sites"
-            )
-            if may_be_read_otherwise(checkpoint["config"]):
-                complaint += (
-                    ". If they have not changed, the fedssl that began the run misread their "
-                    "labels or pixels: see fedssl inspect, and refit or start a new run"
-                )
-            raise UsageError(complaint)
-        if method.per_image and not has_same_clients:
-            raise UsageError(
-                f"--method {after['method']} keeps a row for each image, and the data now has "
-                "other images: start a new run, with this one as --encoder"
-            )
-        notes.append(
-            "Its images have changed or are now read correctly, so held-out ones may have been "
-            "trained on."
-        )
+    if not has_same_images:
+        _check_other_images(stored, now, method, has_same_clients)
     elif not has_same_clients:
         raise UsageError(
             "the clients would hold other images than this run began with: restore its "
             "--data.proxy or --partition"
         )
-    if after["rounds"] != before["rounds"]:
-        bound = [
-            f for f, v in after.items() if f.endswith("schedule") and v in ("cosine", "linear")
-        ]
-        bound += ["privacy.epsilon"] * bool(after.get("privacy.epsilon"))
-        bound += ["views.first_scale"] * (after.get("views.first_scale", 1) != 1)
-        bound += ["algorithm"] * bool(algorithm and algorithm.needs_horizon)
-        if bound:
-            raise UsageError(
-                f"--rounds cannot change on --resume, as --{bound[0]} {after[bound[0]]} depends on "
-                f"it: keep {before['rounds']}, and use --stop_after to pause"
-            )
-    done, stop_round = checkpoint["round"], config.make("run").stop_round
-    if after["rounds"] < done:
-        raise UsageError(f"--rounds {after['rounds']} is below the {done} already done: raise it")
-    if stop_round <= done < after["rounds"]:
+    _check_rounds(config, stored.values["rounds"], checkpoint["round"], algorithm)
+    return stored.warnings(has_other_images=not has_same_images)
+
+
+def _free_flags(config: Config) -> set[str]:
+    """Returns the flags that may differ from the stored ones.
+
+    Besides those marked `CHANGEABLE`, these are the flags that stay idle for the whole run and that
+    the user does not give now. A script's defaults for them may have changed.
+    """
+    changeable = config.flags_marked(CHANGEABLE)
+    written = {flag for layer in written_layers(config) for flag in layer}
+    always_idle = {flag for flag, switch in idle_flags(config).items() if switch not in changeable}
+    return changeable | (always_idle - written)
+
+
+def _check_other_images(
+    stored: StoredOptions, now: Mapping[str, Any], method: Method, has_same_clients: bool
+) -> None:
+    if not stored.allows_other_images(now["data.source"]):
+        raise UsageError(
+            f"the images in {now['data.source']} are not the ones that this run began with: "
+            "give the original --data.source, or use fedssl refit for new labels or sites"
+            + stored.advice_on_other_images()
+        )
+    if method.per_image and not has_same_clients:
+        raise UsageError(
+            f"--method {now['method']} keeps a row for each image, and the data now has "
+            "other images: start a new run, with this one as --encoder"
+        )
+
+
+def _check_rounds(config: Config, planned: int, done: int, algorithm: Average | None) -> None:
+    """Refuses a last round that schedules cannot move to, or a stop that has been passed."""
+    rounds, stop_round = config["rounds"], config.make("run").stop_round
+    if rounds != planned and (flags := _flags_bound_to_last_round(config, algorithm)):
+        raise UsageError(
+            f"--rounds cannot change on --resume, as --{flags[0]} {config[flags[0]]} depends on "
+            f"it: keep {planned}, and use --stop_after to pause"
+        )
+    if rounds < done:
+        raise UsageError(f"--rounds {rounds} is below the {done} already done: raise it")
+    if stop_round <= done < rounds:
         raise UsageError(f"--stop_after {stop_round} is not past round {done}: raise it")
-    return [" ".join(["Warning: this run is from an older fedssl.", *notes])] if notes else []
+
+
+def _flags_bound_to_last_round(config: Config, algorithm: Average | None) -> list[str]:
+    """Returns the flags by which each round depends on how many there are in all."""
+    schedules = {flag: v for flag, v in config.values().items() if flag.endswith("schedule")}
+    flags = [flag for flag, schedule in schedules.items() if schedule in ("cosine", "linear")]
+    if config["privacy.epsilon"]:
+        flags.append("privacy.epsilon")
+    if config["views.first_scale"] != 1:
+        flags.append("views.first_scale")
+    if algorithm and algorithm.needs_horizon:
+        flags.append("algorithm")
+    return flags

@@ -1,7 +1,12 @@
-"""From the name of a class to the class. There is no registry to edit."""
+"""The parts of a run that a flag fills with a class, such as `--method BYOL`.
+
+Each such part is a role. A class that fedssl ships is found by its name in the role's modules, and
+a user's by `module.Class`, so there is no registry to edit.
+"""
 
 import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 import lightning.pytorch.callbacks
@@ -13,29 +18,65 @@ from fedssl.heads import tasks
 from fedssl.heads.task import Task
 from fedssl.models import adapters
 from fedssl.options.declaring import refuse_stand_in
-from fedssl.options.sections import section
+from fedssl.options.layers import NO_VALUE
+from fedssl.options.marks import (
+    FOR_SITES,
+    INHERITED,
+    NEEDS_CLIENTS,
+    NEEDS_TRAINING,
+    AnyMark,
+    Needs,
+)
+from fedssl.options.sections import Option, section
 from fedssl.options.user_code import import_named
 
 
 @dataclass(frozen=True)
 class Role:
-    """A part of a run that a flag fills with a class."""
+    """A part of a run that a flag fills with a class.
+
+    Attributes:
+        flag: The flag, which is also the prefix of the class's own flags.
+        base: The class that every choice must derive from.
+        default: The class where the flag is not given.
+        modules: The modules whose `__all__` has the classes that fedssl ships for it.
+        help: What the class decides.
+        marks: The marks of the flag, and of the flags of its class.
+        class_marks: Further marks of the flags of its class.
+    """
 
     flag: str
     base: type
     default: type | None
     modules: tuple[ModuleType, ...]
+    help: str = ""
+    marks: tuple[AnyMark, ...] = ()
+    class_marks: tuple[AnyMark, ...] = ()
 
-    @property
+    @cached_property
     def built_in(self) -> dict[str, type]:
-        found = {name: getattr(module, name) for module in self.modules for name in module.__all__}
-        usable = {name: cls for name, cls in found.items() if self._fits(cls)}
+        """The classes that fedssl ships for the role, by name. An abstract base is left out."""
+        exported = {n: getattr(module, n) for module in self.modules for n in module.__all__}
         return {
-            name: cls for name, cls in usable.items() if cls is not self.base or cls is self.default
+            name: cls
+            for name, cls in exported.items()
+            if self._is_subclass(cls) and (cls is not self.base or cls is self.default)
         }
 
+    @property
+    def section_marks(self) -> tuple[AnyMark, ...]:
+        """The marks that every flag of the chosen class has."""
+        return (*self.marks, *self.class_marks)
+
+    @cached_property
+    def option(self) -> Option:
+        """The flag that chooses the class."""
+        words = f"{self.help} One of {', '.join(self.built_in)} or module.Class."
+        default = self.default and self.default.__name__
+        return Option(self.flag, type, default, words, own_marks=self.marks)
+
     def find(self, name: str) -> type:
-        """A built-in class, in any letter case, or `module.Class`."""
+        """Returns the shipped class of that name, in any letter case, or imports `module.Class`."""
         refuse_stand_in(self.flag, name)
         if "." in name:
             return self._import(name)
@@ -46,61 +87,120 @@ class Role:
                 return cls
         raise UsageError(
             f"--{self.flag} must be one of {', '.join(self.built_in)} or module.Class, "
-            f"not {name.strip(chr(0))!r}"
+            f"not {name.strip(NO_VALUE)!r}"
         )
 
     def name_of(self, cls: type) -> str:
+        """Returns the name under which `find` finds the class."""
         is_built_in = self.built_in.get(cls.__name__) is cls
         return cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
 
-    def lost_in_switch(self, old: type, new: type) -> list[str]:
-        """The flags of the old class that do not pass to the new one.
+    def flags_lost_in_switch(self, old: type, new: type) -> list[str]:
+        """Returns the flags of the old class whose values do not pass to the new one.
 
-        Those of the base always pass. A shipped class otherwise starts from its own defaults, and
-        a user's subclass keeps what its shipped ancestor would keep, so that it is compared with
-        that ancestor on equal terms.
+        The flags of the role's base always pass. A shipped class otherwise starts from its own
+        defaults. A user's subclass keeps what its shipped ancestor would keep, so that it is
+        compared with that ancestor on equal terms.
         """
         if old is new:
             return []
-        shared = tuple(name for base in self.base.__mro__ for name in _own_keywords(base))
-        before, after = (section(cls, self.flag, shared).defaults for cls in (old, new))
+        of_base = tuple(name for base in self.base.__mro__ for name in _keyword_arguments(base))
+        old_defaults = section(old, self.flag, of_base).defaults
         if _shipped_ancestor(old) is not _shipped_ancestor(new):
-            return list(before)
-        common = section(next(c for c in new.__mro__ if issubclass(old, c)), self.flag, shared)
+            return list(old_defaults)
+        new_defaults = section(new, self.flag, of_base).defaults
+        common_ancestor = next(cls for cls in new.__mro__ if issubclass(old, cls))
         # An argument that is declared again with another default is the new class's own.
-        kept = {flag for flag in common.flags if flag in after and after[flag] == before.get(flag)}
-        return [flag for flag in before if flag not in kept]
+        kept = {
+            flag
+            for flag in section(common_ancestor, self.flag, of_base).flags
+            if flag in new_defaults and new_defaults[flag] == old_defaults.get(flag)
+        }
+        return [flag for flag in old_defaults if flag not in kept]
 
     def _import(self, path: str) -> type:
         cls = import_named(self.flag, path)
-        if not self._fits(cls):
+        if not self._is_subclass(cls):
             raise UsageError(f"--{self.flag} {path} must be a subclass of {self.base.__name__}")
         return cls
 
-    def _fits(self, cls: object) -> bool:
+    def _is_subclass(self, cls: object) -> bool:
         return isinstance(cls, type) and issubclass(cls, self.base)
 
 
-def _own_keywords(cls: type) -> list[str]:
+def _keyword_arguments(cls: type) -> list[str]:
+    """Returns the keyword-only arguments of a shipped class's own constructor."""
     if not cls.__module__.startswith("fedssl.") or "__init__" not in vars(cls):
         return []
     return inspect.getfullargspec(inspect.unwrap(vars(cls)["__init__"])).kwonlyargs
 
 
 def _shipped_ancestor(cls: type) -> type:
+    """Returns the class itself if fedssl ships it, and else its nearest ancestor that it ships."""
     return next(base for base in cls.__mro__ if base.__module__.startswith("fedssl."))
 
 
 ROLES = {
     role.flag: role
     for role in [
-        Role("method", methods.Method, methods.SimCLR, (methods, baselines)),
-        Role("adapter", adapters.Adapter, adapters.Full, (adapters,)),
-        Role("partition", partitions.Partition, partitions.IID, (partitions,)),
-        Role("algorithm", federation.Average, federation.Average, (federation, baselines)),
-        Role("compression", federation.Compression, federation.Uncompressed, (federation,)),
-        Role("server", federation.Server, federation.FedAdam, (federation,)),
-        Role("task", Task, tasks.Auto, (tasks,)),
+        Role(
+            "method",
+            methods.Method,
+            methods.SimCLR,
+            (methods, baselines),
+            "The loss that each client minimises.",
+            marks=(FOR_SITES,),
+            class_marks=(NEEDS_TRAINING,),
+        ),
+        Role(
+            "adapter",
+            adapters.Adapter,
+            adapters.Full,
+            (adapters,),
+            "Which part of the encoder trains.",
+            marks=(FOR_SITES,),
+        ),
+        Role(
+            "partition",
+            partitions.Partition,
+            partitions.IID,
+            (partitions,),
+            "Which client holds which images.",
+            marks=(FOR_SITES,),
+        ),
+        Role(
+            "algorithm",
+            federation.Average,
+            federation.Average,
+            (federation, baselines),
+            "What clients and server exchange, and how it is combined.",
+            marks=(NEEDS_CLIENTS, NEEDS_TRAINING, FOR_SITES),
+        ),
+        Role(
+            "compression",
+            federation.Compression,
+            federation.Uncompressed,
+            (federation,),
+            "How a client's update is made smaller.",
+            marks=(NEEDS_CLIENTS, NEEDS_TRAINING, FOR_SITES),
+        ),
+        Role(
+            "server",
+            federation.Server,
+            federation.FedAdam,
+            (federation,),
+            "The server's step on the combined update.",
+            marks=(NEEDS_TRAINING, FOR_SITES),
+        ),
+        Role(
+            "task",
+            Task,
+            tasks.Auto,
+            (tasks,),
+            "What the classifier predicts, and how its head is fitted.",
+            marks=(INHERITED, FOR_SITES),
+            class_marks=(Needs("classifier.enabled"),),
+        ),
     ]
 }
 CALLBACK = Role(

@@ -1,4 +1,4 @@
-"""The run's W&B run."""
+"""Logging a run to Weights & Biases (W&B), which never prompts and is offline without a login."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from fedssl.errors import UsageError
 from fedssl.options.limits import check_fields
 from fedssl.options.marks import CHANGEABLE, INHERITED, Changeable
 
+# The metric on the x axis of W&B's charts, for each value of --wandb.x.
 _AXES = {
     "rounds": "round",
     "images": "total/images",
@@ -22,7 +23,9 @@ _AXES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Tracking:
-    """Weights & Biases. Its own variables, such as WANDB_MODE, fill what is not set here.
+    """The settings of Weights & Biases, which `Run` takes as `wandb`.
+
+    W&B's own variables, such as WANDB_MODE, fill what is not set here.
 
     Args:
         mode: By default online when logged in, and otherwise offline.
@@ -36,6 +39,11 @@ class Tracking:
         artifact: Whether it gets the encoder when the run has finished.
         images: Whether it gets pictures of your own data: images, features and each client's
             classes. Those of the public sets always go.
+
+    Example:
+        >>> import fedssl
+        >>> fedssl.Tracking(mode="offline", project="retina").choose_mode()
+        'offline'
     """
 
     mode: Annotated[Literal["online", "offline", "disabled"] | None, CHANGEABLE, INHERITED] = None
@@ -54,7 +62,13 @@ class Tracking:
 
     @contextmanager
     def started(self, folder: Path, config: Mapping[str, Any], run_id: str | None) -> Iterator[Any]:
-        """The W&B run. It never prompts."""
+        """Starts the W&B run and yields it. If the block leaves it open, it ends as failed.
+
+        Args:
+            folder: The run's folder, which gets W&B's files.
+            config: The run's options by their flags.
+            run_id: The id of the W&B run to go on with, if any.
+        """
         import wandb
 
         mode = self.choose_mode()
@@ -73,8 +87,8 @@ class Tracking:
                 settings=wandb.Settings(silent=True, console="off"),
             )
         # A sweep has locked its own parameters, and warns of each one that is set again.
-        news = {k: v for k, v in config.items() if k not in run.config or run.config[k] != v}
-        run.config.update(news, allow_val_change=True)
+        changed = {k: v for k, v in config.items() if k not in run.config or run.config[k] != v}
+        run.config.update(changed, allow_val_change=True)
         for axis in _AXES.values():
             run.define_metric(axis)
         run.define_metric("*", step_metric=_AXES[self.x])
@@ -88,10 +102,12 @@ class Tracking:
             if wandb.run is run:  # not finished, so something went wrong
                 run.finish(exit_code=1)
 
-    def shows(self, source: str) -> bool:
+    def shows_images(self, source: str) -> bool:
+        """Returns whether W&B may get pictures of the data from this `--data.source`."""
         return self.images or source in BUILT_IN
 
     def choose_mode(self) -> Any:
+        """Returns online, offline or disabled, and refuses online without a login."""
         # Otherwise W&B's service reports to its makers even when offline.
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         mode = self.mode or os.environ.get("WANDB_MODE", "").lower()
@@ -109,6 +125,7 @@ class Tracking:
 
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
+    """Turns W&B's errors within the block into a `UsageError`."""
     import wandb
 
     try:

@@ -1,4 +1,4 @@
-"""Where a run happens. Checking it needs no data, so a mistake here shows at once."""
+"""Where a run happens: its folder, its hardware and its W&B run."""
 
 import shlex
 import sys
@@ -13,15 +13,20 @@ from fedssl.storage import RunFolder
 
 
 class Workspace:
-    """The folder, the hardware and W&B. Only the first rank keeps the folder and W&B."""
+    """The folder, hardware and W&B settings of a run, checked before any data is read.
+
+    Attributes:
+        is_first: Whether this process is the first rank, which alone writes files and logs.
+        wandb_mode: online, offline or disabled. Only the first rank has it.
+    """
 
     def __init__(self, config: Config) -> None:
-        self.options: RunOptions = config.make("run")
+        options: RunOptions = config.make("run")
         self.hardware: Hardware = config.make("hardware")
         self.tracking: Tracking = config.make("wandb")
-        resume, out = self.options.resume, self.options.out
-        self.folder = RunFolder(resume or out)
-        if resume and out and RunFolder(out).path.resolve() != self.folder.path.resolve():
+        self.folder = RunFolder(options.resume or options.out)
+        self.is_resuming = bool(options.resume)
+        if options.out and RunFolder(options.out).path.resolve() != self.folder.path.resolve():
             raise UsageError("--resume goes on in the run's own folder: drop --out")
         self.is_first = self.hardware.is_first_rank()
         if self.is_first:
@@ -29,10 +34,14 @@ class Workspace:
             self.wandb_mode = self.tracking.choose_mode()
 
     def check_unused(self) -> None:
-        if not self.options.resume:
+        """Refuses to start a new run in a folder that holds one."""
+        if not self.is_resuming:
             self.folder.check_unused()
 
-    def how_to_resume(self) -> str:
+    def resume_command(self, is_script: bool) -> str:
+        """Returns what the user must run to go on, from a script or from the command line."""
+        if is_script:
+            return f"fedssl.Run(..., out={str(self.folder.path)!r}, resume=True).fit()"
         program = "python train.py" if Path(sys.argv[0]).name == "train.py" else "fedssl train"
         flags = ["--resume", str(self.folder.path), *self.hardware.flags()]
         return f"{program} {shlex.join(flags)}"

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fedssl.errors import UsageError
 from fedssl.runtime.files import replacing
-from fedssl.storage.migrations import upgrade_checkpoint
+from fedssl.storage.migrations.resuming import upgrade_checkpoint
 
 _DAMAGE = (
     *(OSError, RuntimeError, EOFError, LookupError, ValueError),

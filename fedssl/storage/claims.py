@@ -6,8 +6,6 @@ from typing import Any
 
 from fedssl.runtime.files import read_json, write_json
 
-# A run stores what these came to, and not whether they were left to the data.
-SETTLED_LATER = ("data.image_size", "data.range", "data.alpha", "clients_per_round")
 _FILE, _VERSION = ".left_open.json", 1
 
 
@@ -16,14 +14,15 @@ class Claim:
     """Other workers of the sweep find a run by it, until the run has stored its options.
 
     Attributes:
-        flags: Those of `SETTLED_LATER` that were left open. Without a claim, any may have been.
+        flags: The automatic flags that were left open. It is None without a claim, when any may
+            have been. The run itself stores only what they came to.
         options: Every option, as planned.
         settings: The sweep's parameters, as its file spells them.
         sweep: A hash of what all runs of the sweep share.
         draws: The seed from which the settings were drawn.
     """
 
-    flags: list[str] = field(default_factory=lambda: [*SETTLED_LATER])
+    flags: list[str] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     sweep: str | None = None

@@ -25,7 +25,7 @@ from fedssl.runtime.files import (
     write_json,
 )
 from fedssl.storage.metrics import MetricsTable
-from fedssl.storage.migrations import FORMAT_VERSION, as_flags
+from fedssl.storage.migrations.run_options import FORMAT_VERSION, format_of, upgrade_layer
 from fedssl.version import __version__
 
 if TYPE_CHECKING:
@@ -121,11 +121,13 @@ class RunFolder:
         """Which round is in `best/`, and why. Empty if none is."""
         return read_json(self.choice, FORMAT_VERSION, dict, "delete it")
 
-    def read_flags(self, to_go_on: bool = False) -> Layer:
+    def read_flags(self, for_training: bool = False) -> Layer:
         stored = read_file(self.config)
-        check_format(self.config, stored.get("format_version", 1), FORMAT_VERSION)
+        check_format(self.config, format_of(stored), FORMAT_VERSION)
         has_begun = self.checkpoint.exists() or self.summary.exists()
-        return as_flags(stored, to_go_on) | ({"data.split": str(self.path)} if has_begun else {})
+        return upgrade_layer(stored, for_training) | (
+            {"data.split": str(self.path)} if has_begun else {}
+        )
 
     def set_classifier_aside(self, done: int) -> Iterator[str]:
         """For a run that goes on without one, so that it does not pass for the last round's."""

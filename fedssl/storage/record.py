@@ -14,7 +14,7 @@ from fedssl.runtime.files import check_format
 from fedssl.storage.evaluations import Evaluation, read_evaluations
 from fedssl.storage.folder import RunFolder
 from fedssl.storage.metrics import Row, add_costs
-from fedssl.storage.migrations import FORMAT_VERSION, upgraded
+from fedssl.storage.migrations.run_options import FORMAT_VERSION, upgrade_options
 
 
 class RunRecord:
@@ -89,7 +89,7 @@ def runs_under(path: str) -> list[Path]:
 def read_options(path: Path) -> dict[str, Any]:
     """A run's `config.yaml`, with each option under its flag's name."""
     try:
-        return upgraded(_flatten(yaml.safe_load(path.read_bytes())))
+        return upgrade_options(_flatten(yaml.safe_load(path.read_bytes())))
     except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
         raise UsageError(f"{path} is missing or damaged ({error}): restore it") from error
 

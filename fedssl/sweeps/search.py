@@ -21,7 +21,7 @@ from fedssl.storage import RunRecord
 from fedssl.storage.claims import Claim
 from fedssl.sweeps.jobs import is_finished
 from fedssl.sweeps.parameters import Choice
-from fedssl.sweeps.planned_runs import PlannedRun, options_in, place, runs_in
+from fedssl.sweeps.planned_runs import PlannedRun, SweepOrigin, assign_folders, options_in, runs_in
 from fedssl.sweeps.sweep_file import Settings, SweepFile
 
 _RANDOM_STARTS, _ATTEMPTS, _CHECKED = 5, 200, 20
@@ -65,7 +65,7 @@ class Search:
         """Claim the runs that depend on no result."""
         with self._locked():
             if self.file.method == "grid":
-                self.runs = place(checked, self.root, self.file.parameters)
+                self.runs = assign_folders(checked, self.root, self.file.parameters)
                 for folder, plan in self.runs.items():
                     plan.claim(folder)
                 if repeats := len(checked) - len(self.runs):
@@ -104,7 +104,7 @@ class Search:
         shared = [{f: t for f, t in own.items() if f not in idle} for own in self._layers]
         shared.append({flag: str(values) for flag, values in fixed.items() if len(values) == 1})
         sweep = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
-        plan.origin = {"settings": settings, "sweep": sweep, "draws": self.seed}
+        plan.origin = SweepOrigin(settings, sweep, self.seed)
         return plan
 
     def _first_valid(self, options: Iterable[Settings]) -> PlannedRun:

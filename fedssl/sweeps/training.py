@@ -100,7 +100,7 @@ def _outcome(job: Job, status: int) -> str:
 
 def _say_what_differs(runs: Mapping[Path, PlannedRun]) -> None:
     """The runs say some of this too, but only in their logs."""
-    for line in dict.fromkeys(line for plan in runs.values() for line in plan.config.dropped()):
+    for line in dict.fromkeys(line for plan in runs.values() for line in plan.remarks):
         print(printable(line))
     changes = {folder: plan.changed_code(folder) for folder, plan in runs.items()}
     if stale := [str(folder) for folder, files in changes.items() if files]:

@@ -36,7 +36,7 @@ from fedssl.evaluation import embed
 from fedssl.federation import unnest
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import make_parts
-from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 from fedssl.runtime.seeding import stream
 
 EQUAL = Average(weighting="equal")
@@ -538,7 +538,7 @@ def shipped(tiny):
 
     def fit(name, *flags):
         flags = [*tiny, f"--config={ROOT}/configs/baselines/{name}.yaml", "--lr=0.003", *flags]
-        config = Config(read_arguments([*flags, *QUICK.get(name, "").split()]))
+        config = parse(read_arguments([*flags, *QUICK.get(name, "").split()]))
         parts = make_parts(config) | {"data": config.make("data")}
         module, rounds = config.make("federation", **parts), []
         first = state(module.method)

@@ -14,7 +14,7 @@ from helpers import ROOT, long, rows, wandb_items, wandb_records
 
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
-from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 from fedssl.run.tracking import Tracking
 from fedssl.storage import RunRecord
 
@@ -76,7 +76,7 @@ def test_without_a_login_one_offline_run_holds_every_round_across_a_resume(tiny,
     assert (first.run.project, first.axes["*"]) == ("fedssl", "round")
     assert (
         second.config.items()
-        >= Config(read_arguments(["--config=run/config.yaml"])).values().items()
+        >= parse(read_arguments(["--config=run/config.yaml"])).values().items()
     )
 
 

@@ -12,7 +12,7 @@ from sklearn.metrics import pairwise_distances_argmin
 import fedssl
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
-from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 
 EXTENDING = ROOT / "docs/guides/extending.md"
 
@@ -68,7 +68,7 @@ def test_the_readme_shows_the_python_way_in_ten_lines(monkeypatch):
 
 def test_the_example_config_is_valid():
     Path("example.yaml").write_text(*blocks(ROOT / "docs/reference/configs.md", "yaml"))
-    config = Config(read_arguments(["--config=example.yaml"]))
+    config = parse(read_arguments(["--config=example.yaml"]))
     assert config.make("method").gamma == 0.5
     assert config.make_callbacks()[0].patience == 200
 

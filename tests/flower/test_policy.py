@@ -13,13 +13,13 @@ from helpers import federation, summary
 
 import fedssl
 from fedssl.flower import deployable as deployed
-from fedssl.flower.allowed_flags import needing_approval
+from fedssl.flower.allowed_flags import is_never_sent, needing_approval
 from fedssl.flower.deployable import config_at_site, deployable, rehearse
 from fedssl.flower.node import Node
 from fedssl.flower.policy import Policy
 from fedssl.flower.review import review
 from fedssl.flower.spool import Spool
-from fedssl.flower.terms import Terms, is_for_sites
+from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload
 from fedssl.models import Encoder, save_encoder
 from fedssl.options.layers import read_arguments
@@ -92,9 +92,7 @@ def test_no_other_flag_of_a_shipped_class_imports_what_it_names():
     sys.path.append(str(Path.cwd()))
     chosen = [{role.flag: name} for role in ROLES.values() for name in role.built_in]
     parts = {part for own in chosen for part in config_at_site(own, {}).sections.values()}
-    flags = {
-        (flag, str(next(part._hints(flag), ""))): part for part in parts for flag in part.flags
-    }
+    flags = {(flag, str(part.options[flag].hint)): part for part in parts for flag in part.flags}
     for (flag, _), part in flags.items():
         for text in ("installed.Mine", '{"class_path": "installed.Mine"}'):
             with suppress(fedssl.UsageError):
@@ -152,7 +150,7 @@ def test_the_defaults_of_every_shipped_class_need_no_approval():
     for chosen in ({role.flag: name} for role in ROLES.values() for name in role.built_in):
         values = config_at_site(chosen, {}).values()
         flags = {f: v if isinstance(v, str) else json.dumps(v) for f, v in values.items()}
-        assert not list(filter(is_for_sites, needing_approval(flags)))
+        assert all(map(is_never_sent, needing_approval(flags)))
 
 
 @pytest.mark.parametrize(

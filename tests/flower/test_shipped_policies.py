@@ -15,14 +15,13 @@ from fedssl.flower.policy import Policy
 from fedssl.flower.server import serve
 from fedssl.flower.terms import Terms
 from fedssl.options.layers import read_arguments
-from fedssl.run.candidates import layers_with, open_candidates
+from fedssl.run.candidates import candidate_configs
 
 
 @pytest.mark.parametrize("name", ["sites", "adapt"])
 def test_the_default_policy_allows_a_shipped_config_and_its_candidates(name):
     first = deployable(read_arguments([f"--config=configs/{name}.yaml"]))
-    others = [deployable(layers_with(first, each)) for each in open_candidates(first)]
-    for config in [first, *others]:
+    for config in [first, *candidate_configs(first, deployable).values()]:
         terms = terms_of(config, config.make("method"), ["a", "b"], 3)
         assert not list(Policy(source="x").objections(terms))
 

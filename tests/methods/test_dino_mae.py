@@ -89,8 +89,7 @@ def test_the_automatic_size_is_one_that_the_vit_sees_whole():
     write_classes(Path("odd"), classes=2, per_class=15, size=28)
     flags = [*TINY_FLAGS, "--data.source=odd", f"--encoder={TIMM_VIT}"]
     config = configure(read_arguments(flags))
-    make_run(config, measures=[])
-    assert config["data.image_size"] == 32
+    assert make_run(config, measures=[]).config["data.image_size"] == 32
 
 
 def test_mae_lowers_its_loss(data):

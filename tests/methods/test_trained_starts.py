@@ -15,7 +15,7 @@ from fedssl.models.origin import Origin
 from fedssl.models.published import hub_name
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure
-from fedssl.run.frozen import take_size_of_start
+from fedssl.run.parts import image_size_of
 from fedssl.storage import RunRecord
 
 GENTLE = {"optimizer": "adamw", "lr": 1e-4, "server": "FedAvg", "method.frozen_statistics": True}
@@ -29,9 +29,8 @@ def start():
 
 def settled(*flags):
     config = configure(read_arguments(flags))
-    config.make("method")
-    take_size_of_start(config)
-    return config.values()
+    values = config.completed_by({"method": config.make("method")}).values()
+    return values | {"data.image_size": image_size_of(config)}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from helpers import identical, rows, saved_weights, summary
 
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
-from fedssl.run.config import Config
+from fedssl.run.idle import remarks_on_flags
+from fedssl.run.parsing import parse
 
 MINE = """
 import fedssl
@@ -37,7 +38,7 @@ def mine(isolated):
 
 
 def configure(*flags):
-    return Config(read_arguments(flags))
+    return parse(read_arguments(flags))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_going_back_to_the_parent_or_a_sibling_drops_only_what_was_the_subclasss
     for name in ("SimCLR", "mine.Same"):
         config = configure("--config=c.yaml", f"--method={name}")
         assert config["method.temperature"] == 0.2
-        assert config.dropped() == [
+        assert remarks_on_flags(config) == [
             f"Dropped --method.margin 3, which was for Margin: {name} has no such option."
         ]
 
@@ -71,7 +72,9 @@ def test_whatever_a_switch_drops_is_printed(train, capsys):
     train("--config=c.yaml", "--method=mine.Colder", "--rounds=1")
     said = "Dropped --method.temperature 0.2, which was for SimCLR: mine.Colder uses 0.05."
     assert said in capsys.readouterr().out
-    assert not configure("--config=c.yaml", "--method=SogCLR", "--method.temperature=1").dropped()
+    assert not remarks_on_flags(
+        configure("--config=c.yaml", "--method=SogCLR", "--method.temperature=1")
+    )
 
 
 def test_an_empty_subclass_trains_to_the_same_weights(train):

@@ -8,14 +8,14 @@ from helpers import ROOT
 import fedssl
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
-from fedssl.run.config import Config
 from fedssl.run.options import RunOptions
+from fedssl.run.parsing import parse
 from fedssl.run.roles import ROLES
 from fedssl.storage import RunFolder
 
 
 def configure(*flags):
-    return Config(read_arguments(flags))
+    return parse(read_arguments(flags))
 
 
 def dotted(tree):
@@ -147,7 +147,8 @@ def test_epochs_in_a_later_layer_replace_earlier_steps():
         ("--method SimSiam --method.temperature 1", "--method.temperature for SimSiam"),
         ("--method Nope", "SimCLR"),
         ("--method nowhere.Nope", "nowhere"),
-        ("--method os.system", "subclass of Method"),
+        ("--method os.system", "Python's own library"),
+        ("--method fedssl.FedAvg", "subclass of Method"),
         ("--server", "FedAvg"),
         ("stray", "stray"),
         ("--rounds", "--rounds needs a value"),
@@ -237,14 +238,14 @@ def test_help_is_one_screen_of_real_flags_and_help_all_has_every_flag(capsys):
     everything = set(re.findall(r"^  --([\w.]+)", capsys.readouterr().out, re.MULTILINE))
     assert len(short.splitlines()) <= 30
     assert set(re.findall(r"--([\w.]*\w)", short)) - {"help"} < everything
-    assert everything == {*Config([]).values(), "out", "resume", "config"}
+    assert everything == {*parse([]).values(), "out", "resume", "config"}
 
 
 @pytest.mark.parametrize(
     ("role", "name"), [(flag, name) for flag, role in ROLES.items() for name in role.built_in]
 )
 def test_every_flag_of_every_built_in_class_has_words(role, name):
-    config = Config([{role: name}])
+    config = parse([{role: name}])
     for part in config.sections.values():
         described = "\n".join(filter(None, (vars(cls).get("__doc__") for cls in part.cls.__mro__)))
         for flag in part.flags:

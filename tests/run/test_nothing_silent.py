@@ -141,7 +141,7 @@ def test_a_sweep_may_vary_a_flag_and_its_switch_and_is_told(train, capsys):
     train("--rounds=1", "--faulty=0", "--fault=noisy")
     assert "--fault does nothing with --faulty 0" in capsys.readouterr().out
     train("--rounds=1", "--centralized=true", "--compression=TopK", "--server.lr=1", out="pooled")
-    assert "drops --compression." in capsys.readouterr().out
+    assert "--compression does nothing with --centralized true." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("cohort", "state", "resets"), [(1, "reset", True), (2, "local", False)])

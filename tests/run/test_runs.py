@@ -119,7 +119,7 @@ def test_centralized_runs_start_alike_and_see_as_many_images(train, cls, capsys)
     flags = [f"--method={cls.__name__}", "--method.user_verification=1", "--local_steps=3"]
     flags += ["--method.user_vectors=learned"]
     federated, pooled = rows(train(*flags)), rows(train(*flags, "--centralized", out="pooled"))
-    assert "no clients, and drops --" in capsys.readouterr().out
+    assert "nothing with --centralized true" in capsys.readouterr().out
     assert pooled[0]["rank/effective"] == federated[0]["rank/effective"]
     assert [row["train/images"] for row in pooled[1:]] == [48, 48]
     assert [row["train/images"] for row in federated[1:]] == [48, 48]

@@ -16,7 +16,7 @@ from fedssl.cli import main
 from fedssl.options.layers import read_arguments
 from fedssl.run import building, candidates, frozen, refitting
 from fedssl.run.building import configure
-from fedssl.run.placement import device_of
+from fedssl.run.hardware import device_of
 from fedssl.storage import RunRecord
 
 
@@ -81,7 +81,9 @@ def test_candidates_are_tried_on_the_chosen_device_without_a_method(start, tiny,
     asked, two = [], "--candidates=[{data.image_size: 8}, {data.image_size: 16}]"
     monkeypatch.setattr(frozen, "device_of", noting)
     config = configure(read_arguments([*tiny, f"--encoder={start}", two, "--devices=2"]))
-    assert not candidates.chosen(config, configure, candidates.simulated_loss, True)["candidates"]
+    assert not candidates.choose_candidate(config, configure, candidates.simulated_loss, True)[
+        "candidates"
+    ]
     assert asked == [2, 2]
 
 
@@ -94,7 +96,7 @@ def test_a_process_takes_its_own_gpu_of_those_that_were_named(monkeypatch, devic
 
 def test_a_candidate_that_adapts_gets_no_discount(train, start, monkeypatch):
     losses = iter([1, 1.01])
-    monkeypatch.setattr(building, "simulated_loss", lambda _: candidates.Trial(next(losses)))
+    monkeypatch.setattr(building, "simulated_loss", lambda _: next(losses))
     run = train(f"--encoder={start}", "--candidates=[{adapter: Frozen}, {adapter: Full}]")
     assert RunRecord(run).config["adapter"] == "Frozen"
 
@@ -106,7 +108,7 @@ def test_every_refit_chooses_afresh_between_the_frozen_and_the_adapted(
         def loss(config, _):
             is_wanted = identical(state(fedssl.load_encoder(config["encoder"])), wanted)
             tried.append(is_wanted)
-            return candidates.Trial(1 - is_wanted / 2)
+            return 1 - is_wanted / 2
 
         tried = []
         monkeypatch.setattr(refitting, "simulated_loss", loss)

@@ -21,7 +21,7 @@ import fedssl
 from fedssl.callbacks import Measure
 from fedssl.cli import main
 from fedssl.evaluation import embed
-from fedssl.storage.migrations import upgraded
+from fedssl.storage.migrations.run_options import upgrade_options
 
 
 class Steep(fedssl.SimCLR):
@@ -141,8 +141,8 @@ def test_a_stored_run_keeps_its_precision_on_such_a_processor(data, with_bf16, f
 
 
 def test_an_older_deployment_keeps_float32():
-    assert upgraded({"format_version": 4, "precision": "auto"})["precision"] == "32-true"
-    assert upgraded({"format_version": 5, "precision": "auto"})["precision"] == "auto"
+    assert upgrade_options({"format_version": 4, "precision": "auto"})["precision"] == "32-true"
+    assert upgrade_options({"format_version": 5, "precision": "auto"})["precision"] == "auto"
 
 
 def test_there_the_measures_before_the_last_take_their_features_in_bf16(data, monkeypatch):

@@ -18,7 +18,11 @@ from fedssl.cli import main
 from fedssl.models.export import read_metadata
 from fedssl.models.sealed import save_sealed
 from fedssl.storage import RunRecord
-from fedssl.storage.migrations import FORMAT_VERSION, going_on, upgraded
+from fedssl.storage.migrations.run_options import (
+    FORMAT_VERSION,
+    upgrade_for_training,
+    upgrade_options,
+)
 
 STORED = ROOT / "tests/stored"
 RUNS = [f"{release}-{case}" for release, cases in PAUSED.items() for case in cases]
@@ -92,14 +96,14 @@ def test_an_old_reading_is_no_excuse_for_other_images(refused):
 @pytest.mark.parametrize(("size", "now"), [(36, 36), (38, 36)])
 def test_a_vit_that_missed_the_edge_goes_on_at_a_size_that_fits(size, now):
     stored = {"encoder": "tiny_vit", "data.image_size": size, "data.legacy": False}
-    assert upgraded(stored)["data.image_size"] == size
-    assert going_on(stored)["data.image_size"] == now
+    assert upgrade_options(stored)["data.image_size"] == size
+    assert upgrade_for_training(stored)["data.image_size"] == now
 
 
 def test_a_class_gets_no_flag_that_the_second_release_did_not_store():
     stored = {"encoder": "tiny_cnn", "warmup": 0, "method.label_contrast": 1}
-    assert upgraded(stored)["method.user_vectors"] == "learned"
-    assert "method.user_vectors" not in upgraded(stored | {"data.legacy": False})
+    assert upgrade_options(stored)["method.user_vectors"] == "learned"
+    assert "method.user_vectors" not in upgrade_options(stored | {"data.legacy": False})
 
 
 def test_a_config_of_a_later_format_is_refused(train, refused):

@@ -83,7 +83,7 @@ class Audit(ModelCommand):
         try:
             data, assignment = partitioned(config)
         except CopiesInTraining:  # which are what an audit is for
-            config.given["data.group"] = "none"
+            config = config.with_values({"data.group": "none"})
             data, assignment = partitioned(config)
         if len(data.train) > _MAX_IMAGES:
             raise UsageError(f"an audit takes {_MAX_IMAGES:,} images at most: set --data.limit")

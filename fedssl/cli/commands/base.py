@@ -68,9 +68,9 @@ class Command:
 
 
 def _flags_of_train(starts: tuple[str, ...]) -> list[str]:
-    from fedssl.run.config import Config
+    from fedssl.run.parsing import parse
 
-    return [flag for flag in Config([]).values() if flag.startswith(starts)]
+    return [flag for flag in parse([]).values() if flag.startswith(starts)]
 
 
 @contextmanager

@@ -21,8 +21,10 @@ from fedssl.options.layers import Layer
 from fedssl.options.limits import Positive, Range, Share
 from fedssl.run.candidates import open_candidates
 from fedssl.run.config import Config
+from fedssl.run.idle import remarks_on_flags
+from fedssl.run.parts import make_parts
+from fedssl.run.resolving import absolute_paths
 from fedssl.run.roles import ROLES
-from fedssl.run.settings import absolute_paths
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.text import listed, printable
 from fedssl.storage import FORMAT_VERSION, code
@@ -85,9 +87,9 @@ class Deploy(Command):
         if len(in_order(names := list(folders) or given)) < len(names):
             raise UsageError(f"two of --sites {listed(names)} share a name: rename one")
         flags = []
-        if config["data.classes"] is None and not config.make("run").resume:
+        if config["data.classes"] is None and not config.resume:
             stated = _stated(folders.values(), config, self.local)
-            config.given |= stated
+            config = config.with_values(stated)
             flags += [f"--{flag}={json.dumps(value)}" for flag, value in stated.items()]
             names_told = listed([name for own in stated.values() for name in own], 20)
             print(f"Every site is told what to predict: {names_told or 'nothing'}.")
@@ -124,7 +126,7 @@ class Deploy(Command):
                 f"--data.source has {len(sites)} sites, and --local starts {_MOST_LOCAL_SITES} at "
                 "most: simulate them with fedssl train"
             )
-        flags += [] if workspace.options.resume else [f"--out={workspace.folder.path}"]
+        flags += [] if config.resume else [f"--out={workspace.folder.path}"]
         paths = {key: config[f"data.{key}"] for key in ("root", "proxy")}
         own: dict[str, object] = {
             key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path
@@ -160,6 +162,8 @@ class Deploy(Command):
             raise UsageError(f"--kit {folder} is not empty, and may hold keys: choose another")
         flags = "--config config.yaml --out run"
         flags += "" if config["secure_aggregation"] else " --secure_aggregation false"
+        config = config.completed_by(make_parts(config))
+        print(*(f"{remark}\n" for remark in remarks_on_flags(config)), sep="", end="")
         options = config.nested() | {"format_version": FORMAT_VERSION}
         options["candidates"] = open_candidates(config) or None
         files = code.sources_of(config.chosen_code())

@@ -7,25 +7,11 @@ from fedssl.cli.commands.inputs import ModelCommand, Trained
 from fedssl.errors import UsageError
 from fedssl.models import student
 from fedssl.models.classifier import load_classifier
-from fedssl.options.layers import Layer, is_set, merged, read_with_includes, shipped_config
+from fedssl.options.layers import Implied, Layer, is_set, merged, read_with_includes, shipped_config
 from fedssl.reporting.tables import render
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
 
-_KEPT = (
-    "data.",
-    "classifier.",
-    "partition",
-    "probe.labels",
-    "task",
-    "seed",
-    "secure_",
-)
-# These are the recipe's own, or were only for the run's training.
-_NOT_KEPT = (
-    *("classifier.spectral", "classifier.self_training", "classifier.alone"),
-    *("data.proxy", "data.public_"),
-)
 _CLIENTS = 5
 _COMPARED = {
     "classifier/accuracy": ("test accuracy", ".1%"),
@@ -43,7 +29,8 @@ class Distil(ModelCommand):
     """
 
     shares = (
-        *(*_KEPT, "rounds", "batch_size", "clients_per_round", "eval_every", "stop_after"),
+        *("data.", "classifier.", "partition", "probe.labels", "task", "seed", "secure_"),
+        *("rounds", "batch_size", "clients_per_round", "eval_every", "stop_after"),
         *("method.", "server", "views.", "wandb.", "accelerator", "devices", "precision", "report"),
     )
 
@@ -53,7 +40,8 @@ class Distil(ModelCommand):
         teacher, new = Trained(paths[0]), RunFolder(self.out)
         new.check_unused()
         recipe = read_with_includes(shipped_config("configs/distil.yaml"))
-        config = configure([*recipe, _as_the_run(teacher), *layers, {"out": str(new.path)}])
+        beneath = [*recipe, _as_the_run(teacher, merged(recipe))]
+        config = configure([*map(Implied, beneath), *layers, Implied(out=str(new.path))])
         if config["secure_aggregation"]:  # the same labels must keep their jitter
             with new.claimed():
                 new.share_site_ledgers(teacher.folder)
@@ -62,15 +50,13 @@ class Distil(ModelCommand):
         except UsageError:
             new.discard_refit()
             raise
-        # The teacher's run and the recipe name flags that are idle here, which is no news.
-        config.remarks = [r for r in config.remarks if r[2:].partition(" ")[0] in merged(layers)]
         status = run.train()
         if new.summary.exists() and new.classifier.exists():
             print(render(_side_by_side(teacher, new)))
         return status
 
 
-def _as_the_run(teacher: Trained) -> Layer:
+def _as_the_run(teacher: Trained, recipe: Layer) -> Layer:
     """Returns the flags that read the run's images and labels, and make its model the teacher."""
     if not (teacher.path.is_dir() and teacher.flags):
         raise UsageError(f"{teacher.name} is no run: give the folder of a run, or its best/")
@@ -90,11 +76,14 @@ def _as_the_run(teacher: Trained) -> Layer:
             f"{teacher.name} finds {model.kind} in patches, and a student learns only features of "
             "whole images: distil a run with classes, findings or numbers"
         )
-    kept = {f: v for f, v in merged([teacher.flags], _KEPT).items() if not f.startswith(_NOT_KEPT)}
+    # The student has the teacher's clients and labels, but the recipe's way of fitting a head.
+    same_labels = ("probe.labels", "data.label_fraction", "data.labels_by", "data.classes")
+    kept = teacher.inherited_flags | merged([teacher.flags], ("partition", *same_labels))
+    kept |= merged([recipe], ("classifier.",))
     if kept.get("partition.clients") == "1" and kept.get("partition") != "Natural":
         kept["partition.clients"] = str(_CLIENTS)  # a refit had pooled them
     kept["method.label_weight"] = "0"
-    kept |= {"encoder": str(teacher.path), "wandb.mode": teacher.flags["wandb.mode"]}
+    kept["encoder"] = str(teacher.path)
     # The student shrinks its input anyway, and small views are quicker to make.
     kept["views.first_scale"] = str(min(max(2 * student.SIDE / model.encoder.image_size, 0.25), 1))
     if not model.numbers:

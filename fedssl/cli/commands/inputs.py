@@ -19,11 +19,12 @@ from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.export import read_metadata
 from fedssl.models.own_encoder import supplying
 from fedssl.options.layers import Layer, merged
+from fedssl.options.marks import THINS_TRAINING
 from fedssl.run.config import Config
+from fedssl.run.flags import is_inherited, marks_of
+from fedssl.run.parsing import parse
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
-
-_FOR_TRAINING = ("data.label_fraction", "data.keep", "data.keep_by", "data.proxy")
 
 
 @dataclass
@@ -62,6 +63,11 @@ class Trained:
         """Those of its run, or none."""
         return self.folder.read_flags() if self.folder.summary.is_file() else {}
 
+    @property
+    def inherited_flags(self) -> Layer:
+        """The flags of its run that a refit or a distillation takes over."""
+        return {flag: text for flag, text in self.flags.items() if is_inherited(flag)}
+
     def is_from(self, source: str) -> bool:
         return self.flags.get("data.source") in (source, str(Path(source).expanduser().resolve()))
 
@@ -77,13 +83,14 @@ class Trained:
         """The run's own data, unless the layers name another. No class of the run's is imported."""
         source = merged(layers).get("data.source")
         if source and not self.is_from(source):
-            return Config([as_trained(encoder), *layers])
+            return parse([as_trained(encoder), *layers])
         if not self.flags:
             raise UsageError(f"{self.name} does not say what it was trained on: give --data.source")
         if "." in self.flags.get("partition", ""):
             groups = tuple(group for group in groups if group != "partition")
-        base = {f: v for f, v in merged([self.flags], groups).items() if f not in _FOR_TRAINING}
-        return Config([base | {"data.download": "false"}, *layers])
+        stored = merged([self.flags], groups)
+        base = {f: text for f, text in stored.items() if THINS_TRAINING not in marks_of(f)}
+        return parse([base | {"data.download": "false"}, *layers])
 
     def warn_of_seen_images(self, source: str, data: ImageData) -> None:
         if not self.is_from(source) or self.folder.sites.exists():

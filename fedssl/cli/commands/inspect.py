@@ -17,10 +17,11 @@ from fedssl.options.layers import Layer
 from fedssl.reporting import pictures
 from fedssl.reporting.drawing import as_file, styled
 from fedssl.reporting.tables import render
-from fedssl.run.building import configure, make_parts
+from fedssl.run.building import configure
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
 from fedssl.run.hardware import Hardware
+from fedssl.run.parts import make_parts
 from fedssl.runtime.seeding import seeded
 
 _MOST_ROWS, _MOST_CLIENTS = 20, 10
@@ -68,8 +69,8 @@ class Inspect(Command):
 
 
 def _traffic(config: Config, data: ImageData, clients: int) -> str:
-    if config.values().get("pretrained"):
-        config.given["pretrained"] = False  # the shapes are the same, and need no download
+    if config.origin.pretrained:  # the shapes are the same without a download
+        config = config.completed_by(make_parts(config)).with_values({"pretrained": False})
     try:
         down, up = _bytes_a_client(config, data, clients)
     except (UsageError, Diverged) as refusal:

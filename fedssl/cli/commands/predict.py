@@ -35,6 +35,7 @@ from fedssl.models.classifier import load_classifier
 from fedssl.models.patch_classifier import PatchClassifier
 from fedssl.options.layers import Layer, merged
 from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.tables import as_csv
 from fedssl.runtime.text import listed, printable
@@ -89,7 +90,7 @@ class Predict(ModelCommand):
             raise UsageError("fedssl predict needs images: give --data.source")
         group = Trained(paths[0]).flags.get("data.group", "")
         as_in_run = {"data.group": group} if re.fullmatch(r"folder(:\d+)?", group) else {}
-        options = Config([as_trained(classifier.encoder) | as_in_run, given])
+        options = parse([as_trained(classifier.encoder) | as_in_run, given])
         source = options["data.source"]
         if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
             raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")

@@ -8,15 +8,11 @@ from pathlib import Path
 from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained
 from fedssl.errors import UsageError
 from fedssl.models import Encoder, load_encoder, save_encoder
-from fedssl.options.layers import Layer, is_set, merged
+from fedssl.options.layers import Implied, Layer, is_set, merged
 from fedssl.run.building import configure
-from fedssl.run.refitting import file_name_of, frozen_name_in, refit
-from fedssl.runtime.files import write_json
-from fedssl.storage import FORMAT_VERSION, RunFolder
-
-# A new class, site or kind of label must not be held to what the run had.
-_NOT_KEPT = ("data.classes", "data.label_fraction", "data.keep", "data.proxy", "data.public_")
-_KEPT = ("data.", "classifier.", "task", "seed", "secure_", "wandb.mode")
+from fedssl.run.idle import refuse_idle_flags, remarks_on_flags
+from fedssl.run.refitting import Earlier, file_name_of, frozen_name_in, refit
+from fedssl.storage import RunFolder
 
 
 @dataclass
@@ -27,7 +23,10 @@ class Refit(ModelCommand):
         out: The folder of the new run.
     """
 
-    shares = (*_KEPT, "wandb.", "partition", "probe.labels", "accelerator", "devices", "report")
+    shares = (
+        *("data.", "classifier.", "task", "seed", "secure_", "partition", "probe.labels"),
+        *("wandb.", "accelerator", "devices", "report"),
+    )
 
     out: str | None = None
 
@@ -35,8 +34,7 @@ class Refit(ModelCommand):
         trained, new = Trained(paths[0]), RunFolder(self.out)
         old, (encoder, classifier) = trained.folder, trained.shipped()
         new.check_unused()
-        stored, typed = trained.flags or as_trained(encoder), merged(layers)
-        kept = {f: v for f, v in merged([stored], _KEPT).items() if not f.startswith(_NOT_KEPT)}
+        kept, typed = trained.inherited_flags or as_trained(encoder), merged(layers)
         if "data.source" not in typed and (old.sites.exists() or "data.source" not in kept):
             raise UsageError(f"{paths[0]} does not say where its images are: give --data.source")
         if old.sites.exists():  # its splits stayed at the sites
@@ -46,26 +44,27 @@ class Refit(ModelCommand):
                 "a refit cannot be private: train anew with --adapter Frozen, which is as quick, "
                 "or give --classifier.epsilon null"
             )
-        if stored.get("partition") == "Natural":
+        if trained.flags.get("partition") == "Natural":
             kept["partition"] = "Natural"
         else:
             kept["partition.clients"] = "1"
         kept |= {"adapter": "Frozen", "rounds": "1", "keep_best": "null"}
-        kept |= {"classifier.enabled": "true", "classifier.alone": "false"}
+        kept |= {"classifier.enabled": "true"}
         kept["encoder"] = str(new.start)
         # Nothing in the folder is touched before it is this process's alone.
         with new.claimed():
             new.check_unused()
             try:
                 starts = _keep_choices(trained, encoder, new)
-                earlier = {"model": str(trained.path.resolve()) if classifier else None}
-                earlier["frozen"] = frozen_name_in(old) if trained.flags else None
-                write_json(new.earlier, earlier, FORMAT_VERSION)
+                model = str(trained.path.resolve()) if classifier else None
+                Earlier(model, frozen_name_in(old) if trained.flags else None).write(new)
             except OSError as error:
                 raise UsageError(f"cannot write to {new.path} ({error}): change --out") from error
             kept["candidates"] = json.dumps([{"encoder": str(start)} for start in starts])
             try:
-                config = configure([kept, *layers, {"out": str(new.path)}])
+                config = configure([Implied(kept), *layers, Implied(out=str(new.path))])
+                refuse_idle_flags([config])
+                print(*(f"{remark}\n" for remark in remarks_on_flags(config)), sep="", end="")
                 if config["secure_aggregation"] and trained.flags:
                     new.share_site_ledgers(old)
                 refit(config, new, classifier.classes if classifier else ())

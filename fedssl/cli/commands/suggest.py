@@ -25,6 +25,7 @@ from fedssl.options.layers import Layer
 from fedssl.options.limits import Range, Share
 from fedssl.reporting.contact_sheet import AS_USEFUL, AT_RANDOM, IN_DOUBT, Kind, Pick, Sheet
 from fedssl.run.config import Config
+from fedssl.run.parsing import parse
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import printable
 
@@ -119,9 +120,9 @@ class Suggest(ModelCommand):
         if not any("data.source" in layer for layer in layers):
             raise UsageError("fedssl suggest needs the site's images: give --data.source")
         kept = {flag: stored[flag] for flag in _KEPT if flag in stored}
-        tables = Config([{"data.labels": stored.get("data.labels", "null")}])["data.labels"] or []
+        tables = parse([{"data.labels": stored.get("data.labels", "null")}])["data.labels"] or []
         kept["data.labels"] = json.dumps([table for table in tables if Path(table).exists()])
-        source = Path(Config(layers)["data.source"]).expanduser().resolve()
+        source = Path(parse(layers)["data.source"]).expanduser().resolve()
         is_all = str(source) == stored.get("data.source") and stored.get("data.sites") == "true"
         kept["data.sites"] = json.dumps(is_all)
         sampled = _SAMPLED
@@ -130,7 +131,7 @@ class Suggest(ModelCommand):
             kept["data.masks"] = json.dumps(classifier.kind == "masks")
         kept["data.unlabelled"] = str(max(sampled, 5 * self.count))
         whole = {"data.val_fraction": "0", "data.test_fraction": "0"}
-        return Config([reading | kept | whole, *layers])
+        return parse([reading | kept | whole, *layers])
 
 
 def _mixed(useful: list[int], at_random: list[int]) -> list[tuple[str, int]]:

@@ -67,7 +67,7 @@ class Sweep(Command):
         started = {f: plan for f, plan in search.runs.items() if RunFolder(f).summary.exists()}
         records = {RunRecord(f): plan for f, plan in started.items() if f not in failed}
         self.result = [
-            {"folder": run.folder.path, "settings": plan.origin["settings"], **run.summary}
+            {"folder": run.folder.path, "settings": plan.origin.settings, **run.summary}
             for run, plan in records.items()
         ]
         if search.has_met_target():
@@ -111,6 +111,4 @@ def _stopped_table(
 
 
 def _settings_of(plan: PlannedRun) -> str:
-    return printable(
-        " ".join(f"--{flag} {value}" for flag, value in plan.origin["settings"].items())
-    )
+    return printable(" ".join(f"--{flag} {value}" for flag, value in plan.origin.settings.items()))
