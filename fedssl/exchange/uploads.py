@@ -231,10 +231,10 @@ def hidden_by(steps: Sequence[UpdateStep]) -> str | None:
 def share_out(
     cohort: Sequence[Client], cost: Callable[[Client], float], ranks: int
 ) -> list[list[Client]]:
-    """Returns each rank's clients: the costliest first, each to the rank with the least work so
-    far.
+    """Returns each rank's clients, chosen so that the ranks have about the same work.
 
-    Clients of the same cost keep their order.
+    The costliest client comes first, and each goes to the rank with the least work so far. Clients
+    of the same cost keep their order.
     """
     shares: list[list[Client]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks

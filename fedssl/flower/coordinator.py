@@ -1,4 +1,4 @@
-"""A federation whose clients are played by their own machines."""
+"""The server's federation in a deployment, whose clients are played by their own machines."""
 
 import time
 from contextlib import suppress
@@ -26,10 +26,15 @@ from fedssl.site.site import SiteTask
 
 
 class Coordinator(Federated):
-    """It knows who the sites are, and takes in those that come later.
+    """A federation of real sites. It knows who they are, and takes in those that come later.
+
+    It also takes the options of `Federated`.
 
     Args:
-        keep: The share of its images that each trains on.
+        link: Reaches the sites.
+        roster: The sites of the run so far.
+        terms: What the run asks of each site.
+        keep: The share of its images that each site trains on.
         roster_file: Where to note the sites that join. With None, none may.
         opened: The masked sums that this run has begun to open.
     """
@@ -55,21 +60,19 @@ class Coordinator(Federated):
         self._first_round: tuple[int, float] | None = None
 
     def on_train_epoch_start(self) -> None:
-        """Take in the sites that have come. A resumed run takes each in at the same round."""
+        """Waits for enough sites, and takes in those that have come since the last round.
+
+        A resumed run takes each in at the same round as before.
+        """
         self._report_progress()
-        # Or the rounds would run out with too few there.
-        self.link.wait_for(
-            max(1, *(step.min_replies(self.clients_per_round) for step in self.update_steps()))
-        )
+        # Without this wait, the rounds would run out while too few sites are there.
+        needed = [step.min_replies(self.clients_per_round) for step in self.update_steps()]
+        self.link.wait_for(max(1, *needed))
         with suppress(EverySiteFailed):  # the round then waits for them
             self.link.greet()
-        known = set(map(name_key, self.roster.names))
         # A round that is played again after a resume must have the sites that it had.
-        is_repeated = self.opened.has_round(self.current_epoch + 1)
-        for node, name in () if is_repeated else self.link.online().items():
-            if name_key(name) not in known and node not in self._turned_away:
-                known.add(name_key(name))
-                self._consider(node, name)
+        if not self.opened.has_round(self.current_epoch + 1):
+            self._invite_new_sites()
         count = self.roster.count_at(self.current_epoch)
         if count > len(self.clients):
             if self.clients_per_round == len(self.clients):
@@ -99,13 +102,25 @@ class Coordinator(Federated):
         raise cannot_carry(self.algorithm, "the models that it saves stay at the sites")
 
     def _report_progress(self) -> None:
+        """Tells `status.sh` the round, and the time left at the pace since this process began."""
         done, rounds, now = self.current_epoch, self.trainer.max_epochs or 0, time.monotonic()
-        first, began = self._first_round = self._first_round or (done, now)
-        left = (now - began) / (done - first) * (rounds - done) if done > first else None
-        self.link.report(round=done + 1, rounds=rounds, seconds_left=left)
+        self._first_round = self._first_round or (done, now)
+        done_at_start, started = self._first_round
+        seconds_left = None
+        if done > done_at_start:
+            seconds_left = (now - started) / (done - done_at_start) * (rounds - done)
+        self.link.report(round=done + 1, rounds=rounds, seconds_left=seconds_left)
 
-    def _consider(self, node: int, name: str) -> None:
-        obstacle, site = self._against_joining(), printable(name)
+    def _invite_new_sites(self) -> None:
+        known = set(map(name_key, self.roster.names))
+        for node, name in self.link.online().items():
+            if name_key(name) not in known and node not in self._turned_away:
+                known.add(name_key(name))
+                self._invite(node, name)
+
+    def _invite(self, node: int, name: str) -> None:
+        """Adds a new site to the roster, if the run allows that and the site is ready."""
+        obstacle, site = self._obstacle_to_joining(), printable(name)
         asked = {name: Payload({"terms": asdict(self.terms)})}
         if obstacle:
             self._turned_away.add(node)
@@ -118,7 +133,8 @@ class Coordinator(Federated):
         else:  # reading its images may take longer than a round's deadline
             print(f"Site {site} is not ready, and is asked again in the next round.", flush=True)
 
-    def _against_joining(self) -> str | None:
+    def _obstacle_to_joining(self) -> str | None:
+        """Returns why no site can join this run after its start, or None if one can."""
         obstacles = {
             "join is false in run.toml": self.roster_file is None,
             "--privacy counts on a fixed number of clients": self.privacy,
@@ -133,9 +149,9 @@ class Coordinator(Federated):
 
 
 class StatesAtSites(ClientStates):
-    """Which round's state each client has. The files are at the sites."""
+    """Records only which round's state each client has, since the files are at the sites."""
 
-    def load(self, client: int) -> Weights | None:
+    def load(self, client_index: int) -> Weights | None:
         return None
 
     def state_dict(self) -> dict[str, Any]:

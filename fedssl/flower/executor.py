@@ -1,4 +1,4 @@
-"""A site's program. It keeps the model loaded, and a SuperNode running to carry its messages."""
+"""The program that a site runs. It answers the messages that its SuperNode fetches."""
 
 import subprocess
 import sys
@@ -25,7 +25,10 @@ _SECONDS_BETWEEN_STARTS = 10
 
 
 class Executor:
-    """Answers the server's messages, with the key and the settings in the site's folder."""
+    """Answers the server's messages, with the key and the `site.toml` in the site's folder.
+
+    It keeps the images and the model loaded between messages.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.settings = folder, folder / "site.toml"
@@ -35,7 +38,7 @@ class Executor:
         self._node: tuple[object, Node] | None = None
 
     def run(self) -> None:
-        """Runs until a signal. A SuperNode ends when its server starts again, and is replaced."""
+        """Runs until a signal. A SuperNode ends when its server restarts, and is then replaced."""
         try:
             lock = FileLock(self.folder / ".lock", timeout=0).acquire()
         except Timeout:
@@ -47,7 +50,10 @@ class Executor:
                 time.sleep(max(started + _SECONDS_BETWEEN_STARTS - time.monotonic(), 0))
 
     def answer(self, run: int, kind: str, content: RecordDict) -> RecordDict | Error:
-        """A new run reads the images anew, and a change to site.toml counts at once."""
+        """Returns the reply to one message of Flower's run `run`, or the error to send instead.
+
+        A new run reads the images anew, and a change to site.toml counts from the next message.
+        """
         try:
             if kind in (records.VISIT, records.SUMS, records.ROW):
                 _announce(facts_in(content))
@@ -59,6 +65,7 @@ class Executor:
             return failure_of(error)
 
     def _run_supernode(self) -> None:
+        """Starts a SuperNode in a process of its own, and answers it until it ends."""
         keys = [(self.folder / name).read_bytes() for name in (SITE_KEY, "server.pem")]
         ours, theirs = Pipe()
         with theirs:

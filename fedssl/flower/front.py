@@ -1,4 +1,7 @@
-"""What stands around the SuperLink's Fleet API: a gate before it, and a waiting room within."""
+"""Two ASGI layers around the SuperLink's Fleet API, which is the part that sites call.
+
+The outer one turns strangers away. The inner one spares the admitted sites Flower's pauses.
+"""
 
 import asyncio
 from base64 import b64decode
@@ -18,29 +21,34 @@ _CALLS = {
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
 }
 _PATHS = {_FLEET + call for call in _CALLS}
-_LARGEST_CALL = 2**25  # Flower cuts tensors into pieces of at most 5 MiB
+_MAX_CALL_BYTES = 2**25  # Flower cuts tensors into pieces of at most 5 MiB
 _HOLD_SECONDS = 5
 
 
 def for_sites_only(superlink: ASGIApp, grid: RunGrid) -> ASGIApp:
-    """Turns a stranger away before it reads the body. Flower then checks the key's signature."""
+    """Returns an app that passes on only the Fleet API's calls, and only from admitted keys.
 
-    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
+    It turns a stranger away before it reads the body. Flower then checks the key's signature.
+    """
+
+    async def admit(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         length, app = headers.get("content-length", ""), superlink
         if scope.get("method") != "POST" or scope["path"] not in _PATHS:
             app = PlainTextResponse("Not Found", 404)
         elif _key_in(headers) not in grid.admitted:
             app = PlainTextResponse(NOT_ADMITTED, 401)
-        elif not length.isdigit() or int(length) > _LARGEST_CALL or "transfer-encoding" in headers:
+        elif (
+            not length.isdigit() or int(length) > _MAX_CALL_BYTES or "transfer-encoding" in headers
+        ):
             app = PlainTextResponse("too large", 413)
         await app(scope, receive, send)
 
-    return gate
+    return admit
 
 
 def without_pauses(app: ASGIApp, grid: RunGrid) -> ASGIApp:
-    """Spares the sites two waits. It must come after Flower has checked the signature.
+    """Returns an app that spares the sites two waits. It must come after the signature's check.
 
     A site that starts again takes its own place at once, and not a minute later. And its request
     for a message is held until there is one, as an empty answer makes a SuperNode pause for 3 s.
@@ -63,6 +71,7 @@ def without_pauses(app: ASGIApp, grid: RunGrid) -> ASGIApp:
 
 
 def _key_in(headers: Headers) -> bytes:
+    """Returns the public key that a call claims to come from; empty if it names none."""
     with suppress(ValueError):
         return b64decode(headers.get(FLEET_HTTP_PUBLIC_KEY_HEADER, ""))
     return b""

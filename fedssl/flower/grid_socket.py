@@ -1,4 +1,7 @@
-"""How a run reaches the SuperLink: by a socket that only the owner of the server's folder opens."""
+"""Lets a run call the `RunGrid` in the SuperLink's process, which outlives any one run.
+
+The calls go through a Unix socket that only the owner of the server's folder can open.
+"""
 
 import socket
 import threading
@@ -16,7 +19,7 @@ _CALLS = ("begin", "names", "get_node_ids", "push_messages", "pull_messages", "r
 
 
 def offer(grid: Any, folder: Path) -> None:
-    """Answers the calls to a `RunGrid` from now on, in threads of its own."""
+    """Answers calls to this `RunGrid` on the folder's socket from now on, in other threads."""
     (path := folder / SOCKET).unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
@@ -32,6 +35,7 @@ def offer(grid: Any, folder: Path) -> None:
 
 
 def _answer(grid: Any, caller: Connection) -> None:
+    """Answers one caller until it hangs up, and refuses it once another run has begun."""
     own_run = None
     with caller, suppress(EOFError, OSError):
         while True:
@@ -45,10 +49,13 @@ def _answer(grid: Any, caller: Connection) -> None:
 
 
 class RemoteGrid:
-    """Has the methods of a `RunGrid`. If the server stops, a call waits for it to start again.
+    """Has the methods of a `RunGrid`, and calls them through the socket.
+
+    If the SuperLink stops, a call waits for it to start again.
 
     Args:
-        timeout: The most seconds that it then waits.
+        folder: The server's folder.
+        timeout: The most seconds that a call then waits.
     """
 
     def __init__(self, folder: Path, timeout: float = 0) -> None:
@@ -67,7 +74,7 @@ class RemoteGrid:
         deadline = None
         while True:
             try:
-                if deadline:
+                if deadline:  # the last try failed, so connect anew
                     self._server = Client(self.address)
                     self._exchange("begin")
                 return self._exchange(name, *arguments)

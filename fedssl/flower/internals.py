@@ -64,11 +64,11 @@ def configure_supernode(signer: Any, longest_pause: float, piece_bytes: int) -> 
         longest_pause: The most seconds between two tries of a call.
         piece_bytes: The size of the pieces in which it uploads an array.
     """
-    replaced = {
+    replacements = {
         ("flwr.supernode.fleet_http_connection", "NodeAuthHttpInterceptor"): signer,
         ("flwr.supercore.retry.http_retry", "MAX_RETRY_DELAY"): longest_pause,
         ("flwr.app.message.array", "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE"): piece_bytes,
     }
-    for (module, name), value in replaced.items():
+    for (module, name), value in replacements.items():
         assert hasattr(import_module(module), name)
         setattr(import_module(module), name, value)

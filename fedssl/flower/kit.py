@@ -1,4 +1,8 @@
-"""The folders with which a server and its sites start: keys, settings and a few short scripts."""
+"""Writes a kit: the folders from which a deployment's server and sites start.
+
+Each has its settings, its keys or certificates, a short script for each action, and units for
+systemd.
+"""
 
 import json
 import os
@@ -15,7 +19,7 @@ from fedssl.flower.keys import authority_keys, fingerprint, public_half, server_
 from fedssl.flower.terms import Terms
 
 SITE_KEY, NOT_ADMITTED = "site.key", "this key is not admitted"
-# By the role's command, its actions. Each has a script.
+# The actions of the commands `fedssl server` and `fedssl site`. The kit has a script for each.
 ACTIONS = {
     "server": {
         "start": "Listens for the sites, and keeps running.",
@@ -77,7 +81,14 @@ Settings = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Kit:
-    """`server` stays with the server, and each folder in `sites` goes to its site."""
+    """The folders of one deployment.
+
+    Attributes:
+        server: The folder that stays with the server.
+        sites: The folder that holds one folder for each site, to be handed to it.
+        host: The name or address at which the sites reach the server.
+        port: The port on which the server listens.
+    """
 
     server: Path
     sites: Path
@@ -90,9 +101,11 @@ class Kit:
 
     @property
     def interface(self) -> str:
+        """The address to listen on: loopback if the host is, and otherwise every interface."""
         return "127.0.0.1" if self.host in ("127.0.0.1", "localhost") else "0.0.0.0"
 
     def site(self, name: str) -> Path:
+        """Returns the folder of the site of this name."""
         return self.sites / _as_file_name(name)
 
     def admitted(self) -> dict[str, Path]:
@@ -102,7 +115,7 @@ class Kit:
     def admit(self, file: Path) -> str:
         """Admits the site that this public key is named after, and returns the fingerprint."""
         try:
-            found = fingerprint(public := file.read_bytes().strip())
+            key_fingerprint = fingerprint(public := file.read_bytes().strip())
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"{file} is no public key of a site ({error}): give the file that key.sh writes"
@@ -113,18 +126,25 @@ class Kit:
                     f"{file} is the key of {name} already: have each site make its own"
                 )
         _write(self.server / "sites" / file.name, public)
-        return found
+        return key_fingerprint
 
     def write_server(self, run: Settings, terms: Terms, files: Mapping[str, bytes]) -> None:
-        """`files` are the config and the user's own modules."""
+        """Writes the server's folder, with a new certificate authority.
+
+        Args:
+            run: The entries of `run.toml`.
+            terms: What the run will ask of the sites.
+            files: Further files by name: the run's config, and the user's own modules.
+        """
         key, certificate = authority_keys()
-        own = {"authority.key": key, "authority.pem": certificate, "run.toml": _toml(run)}
-        own["server.toml"] = _toml({"host": self.host, "port": self.port})
-        _write_folder(self.server, "server", {**files, **own})
+        kit_files = {"authority.key": key, "authority.pem": certificate, "run.toml": _toml(run)}
+        kit_files["server.toml"] = _toml({"host": self.host, "port": self.port})
+        _write_folder(self.server, "server", {**files, **kit_files})
         _write(self.server / "terms.json", terms.as_file())
         self.renew()
 
     def renew(self) -> None:
+        """Writes a new key and certificate for the server, signed by the same authority."""
         key, certificate = server_keys(self.host, (self.server / "authority.key").read_bytes())
         _write(self.server / "server.key", key)
         _write(
@@ -132,7 +152,10 @@ class Kit:
         )
 
     def write_site(self, name: str, settings: Settings, policy: Settings | None = None) -> None:
-        """Writes a folder with no secret in it. Without `policy`, it has the strict one."""
+        """Writes a site's folder, which holds no secret.
+
+        Without `policy`, it gets the strict one.
+        """
         text = _toml({"name": name, "server": f"{self.host}:{self.port}", **settings})
         files = {
             "site.toml": text + (_POLICY.encode() if policy is None else _toml(policy)),
@@ -157,6 +180,7 @@ def make_site_key(folder: Path) -> tuple[Path, str]:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Returns the entries of one of the kit's TOML files."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -166,15 +190,18 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def _as_file_name(name: str) -> str:
-    return re.sub(r"^\.|[/\\\0%]", lambda found: f"%{ord(found[0]):02X}", name)
+    """Returns the name with percent escapes for all that could make it a path or a hidden file."""
+    return re.sub(r"^\.|[/\\\0%]", lambda match: f"%{ord(match[0]):02X}", name)
 
 
 def _toml(settings: Settings) -> bytes:
+    """Returns flat settings as TOML, whose strings, numbers and lists are written as in JSON."""
     lines = (f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in settings.items())
     return "".join(lines).encode()
 
 
 def _write_folder(folder: Path, role: str, files: Mapping[str, bytes]) -> None:
+    """Writes the files, and the scripts and systemd units of the role "server" or "site"."""
     for name, content in files.items():
         _write(folder / name, content)
     for action, purpose in ACTIONS[role].items():
@@ -189,6 +216,7 @@ def _write_folder(folder: Path, role: str, files: Mapping[str, bytes]) -> None:
 
 
 def _write(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Writes a file, and any folders above it, so that only their owner can read them."""
     for folder in reversed([each for each in path.parents if not each.exists()]):
         folder.mkdir(0o700)
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

@@ -1,4 +1,8 @@
-"""The sites by name, over a grid of Flower's nodes."""
+"""Sends messages to the sites by name, waits for their replies, and tries again after failures.
+
+A node is Flower's number for one connected site. A site that fails in an exchange earns strikes,
+and one that has three is no longer waited for in that exchange.
+"""
 
 import itertools
 import math
@@ -24,37 +28,37 @@ from fedssl.version import __version__
 
 MAJORITY = 0.51
 # An exchange is no longer tried again for the sake of a site that has so many strikes.
-_MOST_STRIKES = 3
+_MAX_STRIKES = 3
 _LONGEST_PAUSE = 30
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class _Fault(NamedTuple):
-    """Why a site gave no reply. An outage earns it no strike, and a refusal all at once."""
+    """Why a site gave no reply. An outage earns it no strike, and a refusal all three at once."""
 
     cause: str
     strikes: int
 
 
 class Needs(NamedTuple):
-    """An exchange can succeed once `enough` of these sites take part."""
+    """What an exchange needs in order to succeed: that `enough` of these `sites` take part."""
 
     sites: Collection[str]
     enough: int
 
 
 class EverySiteFailed(UsageError):
-    pass
+    """Raised when every site that is online has failed to answer the last message sent to it."""
 
 
 class SitesKeepFailing(UsageError):
-    """Sites that a run needs refuse, or fail again and again, so a new start would not help."""
+    """Raised when sites that a run needs refuse or keep failing, so a restart would not help."""
 
 
 _FAULTS = {
     ErrorCode.INVALID_FAB: _Fault(
         "refused the app: its --trusted-entities accepts only signed apps, and no local one",
-        _MOST_STRIKES,
+        _MAX_STRIKES,
     ),
     ErrorCode.CLIENT_APP_CRASHED: _Fault(
         "crashed, or ran out of memory: see the site's own log", 1
@@ -73,7 +77,18 @@ _PULLED_AT_ONCE = 2  # and so held in memory
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """`run.toml`. docs/sites.md says what each setting means."""
+    """The settings of `run.toml`, which say how the server waits for its sites.
+
+    Attributes:
+        flags: The run's flags, as for `fedssl train`.
+        sites: How many sites to wait for at the start.
+        timeout: The most seconds to wait for the sites, for a reply, or for a site to come back.
+        quorum: The share of the sites that must reply to each message.
+        deadline: The seconds after which an exchange closes if it has its quorum; 0 for none.
+        join: Whether sites that come later take part.
+        at_once: The most sites that work on a message at a time; 0 for all.
+        retry: Whether an exchange that falls short waits and is tried again.
+    """
 
     flags: str = ""
     sites: Count[int] = 3
@@ -90,23 +105,27 @@ class Rules:
 
 
 class Link:
-    """Asks sites, and waits for their replies as the rules say.
+    """The server's connection to the sites.
 
     Args:
         grid: A `RunGrid`, which knows each node's name by its key, or Flower's own grid.
+        rules: How long to wait, and for how many.
     """
 
     def __init__(self, grid: Any, rules: Rules) -> None:
         self.grid, self.rules = grid, rules
-        self._names: dict[int, str] = {}
-        self._failing: set[int] = set()
-        self._turned_away: dict[int, str] = {}
-        self._strikes: Counter[str] = Counter()
-        self._given_up: set[str] = set()
+        self._names: dict[int, str] = {}  # of the nodes that have been greeted
+        self._failing: set[int] = set()  # the nodes that did not answer their last message
+        self._turned_away: dict[int, str] = {}  # with the reason for each
+        self._strikes: Counter[str] = Counter()  # by site, in the present exchange
+        self._given_up: set[str] = set()  # the sites that stayed away for a whole timeout
         self._progress: dict[str, Any] = {"pid": os.getpid()}
 
     def begin(self) -> None:
-        """At a kit's server, this ends any run before. Flower's own grid comes with its run."""
+        """Starts a run at a kit's server, which ends any before.
+
+        Flower's own grid comes with one.
+        """
         if hasattr(self.grid, "begin"):
             self.grid.begin()
             # Flower makes no message without these. The grid puts in its own run.
@@ -120,16 +139,17 @@ class Link:
             self.grid.report(self._progress)
 
     def wait_for(self, nodes: int) -> None:
-        since, timeout, has_said = time.monotonic(), self.rules.timeout, False
-        while (found := len(list(self.grid.get_node_ids()))) < nodes:
+        """Blocks until so many nodes are connected, and raises `UsageError` after the timeout."""
+        since, timeout, has_warned = time.monotonic(), self.rules.timeout, False
+        while (connected := len(list(self.grid.get_node_ids()))) < nodes:
             if time.monotonic() > since + timeout:
                 raise UsageError(
-                    f"{found} of {nodes} sites are connected after {timeout:g} s: start "
+                    f"{connected} of {nodes} sites are connected after {timeout:g} s: start "
                     "the others, or change sites or timeout in run.toml"
                 )
-            if not has_said and time.monotonic() > since + _LONGEST_PAUSE:
-                print(f"{found} of {nodes} sites are connected. The run waits.", flush=True)
-                has_said = True
+            if not has_warned and time.monotonic() > since + _LONGEST_PAUSE:
+                print(f"{connected} of {nodes} sites are connected. The run waits.", flush=True)
+                has_warned = True
             self.report(waits_for=f"{nodes} sites to be online", since=since, until=since + timeout)
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         self.report(waits_for=None)
@@ -141,16 +161,18 @@ class Link:
         while len(list(self.grid.get_node_ids())) < self.rules.sites and time.monotonic() < until:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
-    def insist(self, what: str, attempt: Callable[[], bool], needs: Callable[[], Needs]) -> None:
-        """Makes the attempt, and again whenever the sites that it needs are back.
+    def insist(self, title: str, attempt: Callable[[], bool], needs: Callable[[], Needs]) -> None:
+        """Makes an attempt at an exchange, and another whenever the sites that it needs are back.
 
-        It gives up when `timeout` has passed, or too many sites have refused or keep failing.
+        It gives up when the timeout has passed, or too many sites have refused or keep failing. It
+        then raises only if every site failed, so the caller must look at what it got.
 
         Args:
-            what: Begins the line that tells of the wait.
-            attempt: Returns whether it succeeded.
+            title: What to call the exchange in the line that tells of the wait.
+            attempt: Makes one attempt, and returns whether that succeeded.
+            needs: Returns what the next attempt needs.
         """
-        self._strikes, since = Counter(), 0.0
+        self._strikes, first_failed_at = Counter(), 0.0
         for tries in itertools.count():
             failure = None
             try:
@@ -158,34 +180,39 @@ class Link:
                     return
             except EverySiteFailed as error:
                 failure = error
-            since, pause = since or time.monotonic(), min(2.0 ** min(tries, 9) / 4, _LONGEST_PAUSE)
-            if not (self.rules.retry and self._wait_for_sites(what, needs(), since, pause)):
+            first_failed_at = first_failed_at or time.monotonic()
+            pause = min(2.0 ** min(tries, 9) / 4, _LONGEST_PAUSE)
+            if not (
+                self.rules.retry and self._wait_for_sites(title, needs(), first_failed_at, pause)
+            ):
                 break
         if failure:
             is_final = self.struck_out(self._names.values())
             raise SitesKeepFailing(str(failure)) if is_final else failure
 
     def struck_out(self, sites: Iterable[str]) -> list[str]:
-        """Returns those that refused the last exchange, or failed too often in it."""
-        return [site for site in sites if self._strikes[name_key(site)] >= _MOST_STRIKES]
+        """Returns those of the sites that refused the last exchange, or failed too often in it."""
+        return [site for site in sites if self._strikes[name_key(site)] >= _MAX_STRIKES]
 
     def absent(self, sites: Iterable[str]) -> list[str]:
-        there = set(map(name_key, self.online().values()))
-        return [site for site in sites if name_key(site) not in there]
+        """Returns those of the sites that are not online."""
+        online = set(map(name_key, self.online().values()))
+        return [site for site in sites if name_key(site) not in online]
 
     def greet(self, is_founding: bool = False) -> None:
-        """Learn the names of the nodes that are new, or that were turned away the last time.
+        """Asks the nodes that are new, or were turned away before, for their names and versions.
 
-        One that does not fit stops a run that is founding, or has no other.
+        A node that does not fit is turned away. That stops the run if it `is_founding`, which means
+        that it is choosing the sites to begin with, or if it has no other site.
         """
         new = [node for node in self.grid.get_node_ids() if node not in self._names]
         asked = dict.fromkeys(new, Payload({}))
         for node, hello in self._send(HELLO, asked, enough=0 if self._names else len(new)):
             name = hello.facts["name"]
-            if not (fault := self._against(node, name, hello.facts["version"])):
+            if not (objection := self._objection_to(node, name, hello.facts["version"])):
                 self._names[node] = name
                 self._turned_away.pop(node, None)
-            elif self._turned_away.get(node) != (line := printable(f"{name} {fault}")):
+            elif self._turned_away.get(node) != (line := printable(f"{name} {objection}")):
                 self._turned_away[node] = line
                 print(f"Site {line}.", flush=True)
         self._failing |= self._turned_away.keys()
@@ -194,7 +221,7 @@ class Link:
 
     def greet_founders(self) -> None:
         """Greets the sites that a run begins with, and again if one was cut off meanwhile."""
-        for tries_left in reversed(range(_MOST_STRIKES if self.rules.retry else 1)):
+        for tries_left in reversed(range(_MAX_STRIKES if self.rules.retry else 1)):
             try:
                 self.greet(is_founding=True)
             except EverySiteFailed:
@@ -205,9 +232,9 @@ class Link:
             self.wait_for(self.rules.sites)
 
     def online(self) -> dict[int, str]:
-        """The nodes that have been greeted and are still there, oldest first."""
-        there = set(self.grid.get_node_ids())
-        return {node: name for node, name in self._names.items() if node in there}
+        """Returns the name of each node that is greeted and still connected, oldest first."""
+        connected = set(self.grid.get_node_ids())
+        return {node: name for node, name in self._names.items() if node in connected}
 
     def ask(
         self,
@@ -216,7 +243,15 @@ class Link:
         enough: int | None = None,
         replies: Spool | None = None,
     ) -> Spool:
-        """Returns the replies of the sites that gave one, added to any that are given."""
+        """Sends each site its payload once, and returns the replies of those that gave one.
+
+        Args:
+            kind: The type of the message, from `records.py`.
+            payloads: The content for each site, by name. Sites that are offline are left out.
+            enough: With so many replies, the wait may end at the deadline. By default all are
+                needed.
+            replies: Earlier replies, to which the new ones are added.
+        """
         nodes = {name_key(name): node for node, name in reversed(self.online().items())}
         sites = {nodes[name_key(site)]: site for site in payloads if name_key(site) in nodes}
         asked = {node: payloads[site] for node, site in sites.items()}
@@ -225,37 +260,42 @@ class Link:
             replies[sites[node]] = reply
         return replies
 
-    def _wait_for_sites(self, what: str, needs: Needs, since: float, pause: float) -> bool:
-        """Returns whether enough are there for another try, after at least this pause."""
+    def _wait_for_sites(self, title: str, needs: Needs, since: float, pause: float) -> bool:
+        """Waits at least `pause` seconds, and until enough sites are online for another attempt.
+
+        Returns False if that is hopeless, or has not happened one timeout after the time `since`.
+        """
         self._given_up = set(self.absent(self._given_up))
         hopeless = self._given_up | set(self.struck_out(needs.sites))
-        left = [site for site in needs.sites if site not in hopeless]
+        hoped_for = [site for site in needs.sites if site not in hopeless]
         until, earliest = since + self.rules.timeout, time.monotonic() + pause
-        if len(left) < needs.enough or earliest > until:
+        if len(hoped_for) < needs.enough or earliest > until:
             return False
-        absent = self.absent(left)
+        absent = self.absent(hoped_for)
         whom = listed(absent) if absent else "the sites"
-        print(printable(f"{what} fell short. It waits for {whom}, and is tried again."), flush=True)
+        print(
+            printable(f"{title} fell short. It waits for {whom}, and is tried again."), flush=True
+        )
         greeted, greeted_at = set[int](), 0.0
         while (now := time.monotonic()) < until:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             nodes = set(self.grid.get_node_ids())
             # A node that failed to say who it is gets another chance now and then.
-            if nodes - self._names.keys() and (
-                nodes - greeted or now > greeted_at + _LONGEST_PAUSE
-            ):
+            is_greeting_due = nodes - greeted or now > greeted_at + _LONGEST_PAUSE
+            if nodes - self._names.keys() and is_greeting_due:
                 greeted, greeted_at = nodes, now
                 with suppress(EverySiteFailed):
                     self.greet()
-            absent = self.absent(left)
-            if len(left) - len(absent) >= needs.enough and time.monotonic() >= earliest:
+            absent = self.absent(hoped_for)
+            if len(hoped_for) - len(absent) >= needs.enough and time.monotonic() >= earliest:
                 return True
             whom = f"{listed(absent)} to come back" if absent else "its next try"
             self.report(waits_for=whom, since=since, until=until)
         self._given_up |= set(absent)
         return False
 
-    def _against(self, node: int, name: str, version: str) -> str | None:
+    def _objection_to(self, node: int, name: str, version: str) -> str | None:
+        """Returns why a node that gives this name and version cannot take part, or None."""
         admitted = self.grid.names().get(node) if hasattr(self.grid, "names") else name
         if admitted != name:
             return f"has the key of {admitted}: correct name in its site.toml"
@@ -268,8 +308,14 @@ class Link:
     def _send(
         self, kind: str, payloads: Mapping[int, Payload], enough: int
     ) -> Iterator[tuple[int, Payload]]:
+        """Sends each node its payload, and yields the node and its reply as each arrives.
+
+        It ends when all have replied or failed, at the timeout, or at the deadline once `enough`
+        have replied. It raises `EverySiteFailed` if no connected node is working any more.
+        """
         timeout, at_once = self.rules.timeout, self.rules.at_once
-        unasked, waiting, replied = list(payloads), dict[str, int](), set()
+        unasked, replied = list(payloads), set()
+        waiting: dict[str, int] = {}  # the node of each message that has no reply yet, by its id
         fault = f"none replied within the timeout of {timeout:g} s"
         started = last_asked = time.monotonic()
         while unasked or waiting:
@@ -280,7 +326,7 @@ class Link:
                 last_asked = time.monotonic()
             for envelope in self._pull(list(waiting)):
                 node = waiting.pop(envelope.metadata.reply_to_message_id)
-                if isinstance(reply := _opened(envelope), Payload):
+                if isinstance(reply := _reply_in(envelope), Payload):
                     replied.add(node)
                     yield node, reply
                 else:
@@ -309,10 +355,11 @@ class Link:
             yield from self.grid.pull_messages(ids[start : start + _PULLED_AT_ONCE])
 
 
-def _opened(envelope: Envelope) -> Payload | _Fault:
+def _reply_in(envelope: Envelope) -> Payload | _Fault:
+    """Returns the payload of a site's reply, or the fault that it tells of."""
     if not envelope.has_content():
         return _FAULTS.get(envelope.error.code, _Fault(f"gave {envelope.error.reason}", 1))
     reply = Payload.unpack(envelope.content)
     if "refused" in reply.facts:
-        return _Fault(f"refused, as {reply.facts['refused']}", _MOST_STRIKES)
+        return _Fault(f"refused, as {reply.facts['refused']}", _MAX_STRIKES)
     return reply

@@ -23,7 +23,10 @@ def free_port() -> int:
 
 @contextmanager
 def running(kit: Kit, sites: Sequence[str], logs: Path) -> Iterator[None]:
-    """Each program's output goes to a file in `logs`."""
+    """Within the block, the kit's server and these sites run as processes on this machine.
+
+    Each one's output goes to a file in `logs`.
+    """
     threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(sites), 1))}
     logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

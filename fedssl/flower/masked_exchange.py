@@ -1,4 +1,12 @@
-"""The server's side of secure aggregation: the three messages around the one that is masked."""
+"""The server's side of secure aggregation (SecAgg+), which takes four messages to each site.
+
+1. `KEYS`: each site makes new keys, and sends the public ones.
+2. `SHARE`: each site splits its secrets into shares, encrypted for each of its neighbours.
+3. The query itself, with those shares. Each site answers, and masks its answer.
+4. `UNMASK`: each site reveals the shares by which the server removes the masks from the sum.
+
+A site's neighbours are the sites with which it shares masks. `masking.py` has the cryptography.
+"""
 
 import random
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
@@ -19,58 +27,74 @@ def ask_masked(
     ask: Ask,
     kind: str,
     payloads: Mapping[str, Payload],
-    fewest: int,
+    min_replies: int,
     enough: int,
-    opening: Callable[[Collection[str]], None] = lambda sites: None,
+    before_opening: Callable[[Collection[str]], None] = lambda sites: None,
 ) -> BySite:
     """Returns replies whose tensors mean nothing but in their sum, or none if too few came.
 
     Args:
-        fewest: How many sites it takes to open the sum.
-        enough: How many must be in it, which is no fewer.
-        opening: Is told the sites of the sum, before any of them is asked to unmask.
+        ask: Sends one stage's messages.
+        kind: The type of the message that carries the query.
+        payloads: The query for each site, by name.
+        min_replies: How many sites it takes to open the sum.
+        enough: How many must be in the sum, which is no fewer.
+        before_opening: Is told the sites of the sum, before any of them is asked to unmask.
     """
-    facts = next(iter(payloads.values())).facts
-    about = {key: facts[key] for key in ("run", "round", "task") if key in facts}
+    query_facts = next(iter(payloads.values())).facts
+    about = {key: query_facts[key] for key in ("run", "round", "task") if key in query_facts}
 
     def stage(kind: str, facts: Mapping[str, dict[str, Any]], enough: int) -> dict[str, Any]:
+        """Sends each site its facts, unless too few are left, and returns what each replies."""
         if len(facts) < enough:
             return {}
         asked = {site: Payload(about | own) for site, own in facts.items()}
         return {site: reply.facts["masking"] for site, reply in ask(kind, asked, enough).items()}
 
     keys = stage(KEYS, {site: {} for site in payloads}, enough)
-    groups = groups_of(list(keys))
-    threshold = fewest if len(keys) <= MAX_NEIGHBOURS else (MAX_NEIGHBOURS + 1) // 2
+    neighbours, are_all_neighbours = neighbours_of(list(keys)), len(keys) <= MAX_NEIGHBOURS
+    threshold = min_replies if are_all_neighbours else (MAX_NEIGHBOURS + 1) // 2
+
     invitations = {
-        site: {"me": site, "threshold": threshold, "keys": {other: keys[other] for other in group}}
-        for site, group in groups.items()
+        site: {"me": site, "threshold": threshold, "keys": {other: keys[other] for other in others}}
+        for site, others in neighbours.items()
     }
-    if len(sealed := stage(SHARE, invitations, enough)) < enough:
+    sealed = stage(SHARE, invitations, enough)  # by sender, and then by recipient
+    if len(sealed) < enough:
         return {}
-    asked = {}
+
+    queries = {}
     for site in sealed:
-        letters = {sender: sealed[sender][site] for sender in groups[site] if sender in sealed}
-        asked[site] = replace(payloads[site], facts=payloads[site].facts | {"sealed": letters})
-    if len(replies := ask(kind, asked, enough)) < enough:
+        letters = {sender: sealed[sender][site] for sender in neighbours[site] if sender in sealed}
+        queries[site] = replace(payloads[site], facts=payloads[site].facts | {"sealed": letters})
+    replies = ask(kind, queries, enough)
+    if len(replies) < enough:
         return {}
-    opening(list(replies))
-    near = {site: [other for other in groups[site] if other in replies] for site in sealed}
-    waited_for = fewest if len(keys) <= MAX_NEIGHBOURS else len(replies)
-    revealed = stage(UNMASK, {site: {"survivors": near[site]} for site in replies}, waited_for)
-    shares = {site: [revealed[o][site] for o in near[site] if o in revealed] for site in sealed}
+
+    before_opening(list(replies))
+    survivors = {site: [other for other in neighbours[site] if other in replies] for site in sealed}
+    waited_for = min_replies if are_all_neighbours else len(replies)
+    revealed = stage(UNMASK, {site: {"survivors": survivors[site]} for site in replies}, waited_for)
+    shares = {
+        site: [revealed[other][site] for other in others if other in revealed][:threshold]
+        for site, others in survivors.items()
+    }
     if min(map(len, shares.values())) < threshold:
         return {}
-    first = replies[site := next(iter(replies))]
-    unmask(first.tensors(), keys, near, {site: own[:threshold] for site, own in shares.items()})
-    replies[site] = first
+
+    # All that must come off the sum comes off one reply. A `Spool` gives a copy, so store it again.
+    first_site = next(iter(replies))
+    reply = replies[first_site]
+    unmask(reply.tensors(), keys, survivors, shares)
+    replies[first_site] = reply
     return replies
 
 
-def groups_of(sites: Sequence[str]) -> dict[str, list[str]]:
-    """Those with whom each site shares masks, itself among them.
+def neighbours_of(sites: Sequence[str]) -> dict[str, list[str]]:
+    """Returns, for each site, the sites with which it shares masks, itself among them.
 
-    Very many sites stand in a ring, so the groups overlap and only the sum of all can be opened.
+    Very many sites stand in a random ring. Their neighbourhoods then overlap, so that still only
+    the sum of all can be opened.
     """
     if len(sites) <= MAX_NEIGHBOURS:
         return {site: list(sites) for site in sites}

@@ -1,7 +1,7 @@
-"""Which sites were in each masked sum that the server began to open.
+"""Records which sites were in each masked sum that the server began to open (to unmask).
 
-A site answers the same question in the same way. So if a sum were opened again over other sites,
-after a fault or a resume, the difference of the two would be a single site's answer.
+A site answers the same query in the same way. So if a sum were opened again over other sites, after
+a fault or a resume, the difference of the two would be a single site's answer.
 """
 
 from collections.abc import Collection
@@ -10,14 +10,18 @@ from pathlib import Path
 from fedssl.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
-_MOST_KEPT = 1000  # more than a run makes between two checkpoints
+_MAX_SUMS = 1000  # more than a run makes between two checkpoints
 
 
 class Opened:
-    """The sites of each sum, by its run, its round and a name of its own.
+    """The sites of each sum that one run has begun to open.
 
     Args:
-        path: Where they are kept, or None for a run that cannot be resumed.
+        path: The file that keeps them, or None for a run that cannot be resumed.
+        run: The run's number, from its roster.
+
+    Attributes:
+        members: The names of the sites in each sum, by the sum's `name_of`.
     """
 
     def __init__(self, path: Path | None, run: int) -> None:
@@ -26,15 +30,18 @@ class Opened:
         self.members: dict[str, list[str]] = stored.get("members", {})
 
     def name_of(self, round: int, query: str) -> str:
+        """Returns the name of the sum that answers this query in this round."""
         return f"{self.run:x} {round} {query}"
 
     def has_round(self, round: int) -> bool:
+        """Returns whether any sum of this round has begun to be opened."""
         return any(name.startswith(self.name_of(round, "")) for name in self.members)
 
     def note(self, name: str, members: Collection[str]) -> None:
-        """Must return before any site is asked to unmask."""
+        """Writes down the sites of a new sum. Call it before any site is asked to unmask."""
         if name not in self.members:
-            self.members = dict([*self.members.items()][-_MOST_KEPT:]) | {name: sorted(members)}
+            latest = dict(list(self.members.items())[-_MAX_SUMS:])
+            self.members = latest | {name: sorted(members)}
             self.write()
 
     def write(self) -> None:

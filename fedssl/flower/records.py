@@ -1,4 +1,7 @@
-"""Flower's types of message, and their contents as bytes. Nothing here needs torch."""
+"""The types of the messages that a deployment sends, and their contents as bytes.
+
+A site's SuperNode imports this file, so nothing here may need torch.
+"""
 
 from typing import Any
 
@@ -6,9 +9,9 @@ from flwr.app import Error, Message, Metadata, RecordDict
 
 from fedssl.flower import internals
 
-# Who a node is, how much it holds, and an algorithm's task.
+# These ask a site for its name, for its number of images, and to run one of an algorithm's tasks.
 HELLO, COUNT, VISIT = "query.hello", "query.count", "train"
-# Sums over a site's labelled images, and its row of sites.csv.
+# These ask for sums over a site's labelled images, and for its row of sites.csv.
 SUMS, ROW = "query.sums", "query.row"
 # The stages of secure aggregation that come before and after a visit or a sum.
 KEYS, SHARE, UNMASK = "query.keys", "query.share", "query.unmask"
@@ -26,10 +29,19 @@ def from_bytes(content: bytes) -> RecordDict:
 
 
 def reply_to(message: Message, answer: RecordDict | Error) -> Message:
-    """Dated as the message is, so that the site's clock does not matter."""
+    """Returns the reply to a message, dated as that is, so the site's clock does not matter."""
     asked = message.metadata
-    route = asked.run_id, "", asked.dst_node_id, asked.src_node_id, asked.message_id, asked.group_id
-    metadata = Metadata(*route, asked.created_at, asked.ttl, asked.message_type)
+    metadata = Metadata(
+        run_id=asked.run_id,
+        message_id="",
+        src_node_id=asked.dst_node_id,
+        dst_node_id=asked.src_node_id,
+        reply_to_message_id=asked.message_id,
+        group_id=asked.group_id,
+        created_at=asked.created_at,
+        ttl=asked.ttl,
+        message_type=asked.message_type,
+    )
     if isinstance(answer, Error):
         return internals.make_message(metadata, error=answer)
     return internals.make_message(metadata, answer)

@@ -1,4 +1,4 @@
-"""Who takes part in a deployed run, as kept in its folder."""
+"""The roster: which sites take part in a deployed run, as stored in its folder."""
 
 import json
 import secrets
@@ -27,12 +27,14 @@ WithRange = Callable[[list[float] | None], Terms]
 
 @dataclass(frozen=True)
 class Roster:
-    """Client k is the site `names[k]`, at first in the order that a simulation gives them.
+    """The sites of a run. Client k is the site `names[k]`.
 
     Attributes:
-        run: Tells this run's states from another's at the sites.
-        images: How many each site trains on; 0 under privacy, where it does not tell.
+        run: A random number, which tells this run's files from another's at the sites.
+        names: Those that the run began with, in the order of a simulation, and then the others.
+        images: How many images each site has for training; 0 under privacy, which hides that.
         checksums: Empty since the sites keep theirs, but part of an older run's fingerprint.
+        classes: The names of the run's classes.
         joined: For each site that came later, and so stands last, the rounds done by then.
     """
 
@@ -44,26 +46,28 @@ class Roster:
     joined: list[int] = field(default_factory=list)
 
     def count_at(self, done: int) -> int:
-        """How many sites take part after so many rounds."""
+        """Returns how many sites take part after so many rounds."""
         return len(self.names) - sum(round > done for round in self.joined)
 
     def founders(self) -> "Roster":
+        """Returns the roster of the sites that the run began with."""
         count = self.count_at(-1)
         return Roster(
             self.run, self.names[:count], self.images[:count], self.checksums[:count], self.classes
         )
 
     def clients(self, keep: float) -> list[Client]:
-        """Each one's rows are those of its own site."""
-        return [
-            Client(id, np.arange(n and kept_count(keep, n))) for id, n in enumerate(self.images)
-        ]
+        """Returns a client for each site, with a row for each image in its share `keep`."""
+        sizes = [kept_count(keep, images) if images else 0 for images in self.images]
+        return [Client(index, np.arange(size)) for index, size in enumerate(sizes)]
 
     def fingerprint(self) -> int:
+        """Returns a checksum of the founding sites, which a resumed run must have too."""
         founding = {key: value for key, value in asdict(self.founders()).items() if key != "joined"}
         return zlib.crc32(json.dumps(founding).encode())
 
     def joined_by(self, name: str, images: int, done: int) -> "Roster":
+        """Returns the roster with one more site, which takes part once `done` rounds are done."""
         joined = [*self.joined, max([done, *self.joined])]
         return replace(
             self, names=[*self.names, name], images=[*self.images, images], joined=joined
@@ -71,6 +75,7 @@ class Roster:
 
     @classmethod
     def call(cls, link: Link, classes: list[str], terms: WithRange) -> "Roster":
+        """Returns the roster of a new run, from the sites that are online and accept its terms."""
         link.greet_founders()
         counts = count_images(link, in_order(link.online().values()), terms)
         if len(counts) < (sites := link.rules.sites):
@@ -95,7 +100,11 @@ class Roster:
 
 
 def count_images(link: Link, names: list[str], terms: WithRange) -> dict[str, int]:
-    """If the sites find ranges for their raw values, all are then given one that spans them."""
+    """Asks the sites for their numbers of images, and returns those of the sites that replied.
+
+    Sites with images of more than 8 bits also report the range of their raw values. `terms` is then
+    called with a range that spans them all, which makes that the run's.
+    """
     asked, replies = Payload({"terms": asdict(terms(None))}), Spool()
 
     def needs() -> Needs:
@@ -107,6 +116,8 @@ def count_images(link: Link, names: list[str], terms: WithRange) -> dict[str, in
         return needs().enough <= 0
 
     link.insist("The start", attempt, needs)
-    if ranges := [found for reply in replies.values() if (found := reply.facts.get("range"))]:
+    if ranges := [
+        own_range for reply in replies.values() if (own_range := reply.facts.get("range"))
+    ]:
         terms([min(low for low, _ in ranges), max(high for _, high in ranges)])
     return {name: replies[name].facts.get("images", 0) for name in names if name in replies}

@@ -1,7 +1,7 @@
-"""A run's grid, on the state of the SuperLink that is in the same process.
+"""The grid through which a run reaches its sites, built on the SuperLink's own state.
 
-Flower's own grid waits for an upload that has begun, however long that takes, and never learns of
-a reply that got lost. No call of this one waits for a site.
+It lives in the SuperLink's process. Flower's own grid waits for an upload that has begun, however
+long that takes, and never learns of a reply that got lost. No call of this one waits for a site.
 """
 
 import io
@@ -54,8 +54,12 @@ class RunGrid:
     """Offers what a `Link` needs of Flower's grid, and knows each node's name by its key.
 
     Args:
-        state: The SuperLink's.
+        state: The SuperLink's `LinkState`, which holds its nodes, runs and messages.
         keys: The folder with a NAME.pub for each site that is admitted.
+
+    Attributes:
+        admitted: The name of each admitted site, by its public key.
+        run: Flower's id of the present run.
     """
 
     def __init__(self, state: Any, keys: Path) -> None:
@@ -68,16 +72,19 @@ class RunGrid:
         self._lock = threading.Lock()
 
     def keep_house(self) -> None:
-        """A key that is added or deleted counts at once."""
-        found = {}
+        """Reads the folder of keys again, and tells Flower that the run is alive.
+
+        It is called every second, so a key that is added or deleted counts at once.
+        """
+        admitted = {}
         for file in sorted(self.keys.glob("*.pub")):
             with suppress(OSError, ValueError):  # it may be half written
                 key = load_ssh_public_key(file.read_bytes())
-                found[internals.public_key_to_bytes(key)] = unquote(file.stem)
-        for public in found:
+                admitted[internals.public_key_to_bytes(key)] = unquote(file.stem)
+        for public in admitted:
             if self.state.get_node_id_by_public_key(public) is None:
                 self.state.create_node(NOOP_FLWR_AID, internals.NOOP_ACCOUNT_NAME, public, 0)
-        self.admitted = found
+        self.admitted = admitted
         self.state.acknowledge_task_heartbeat(self._task)
 
     # For the run.
@@ -104,6 +111,7 @@ class RunGrid:
         return list(self.names())
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Stores the messages for their sites to fetch, and returns their ids."""
         with self._lock:
             self._forget([id for id, sent in self._sent.items() if _has_expired(sent.message)])
         return [self._push(message) for message in messages]
@@ -111,7 +119,7 @@ class RunGrid:
     def pull_messages(self, ids: list[str]) -> list[Message]:
         """Returns the replies that have arrived whole, and errors for those that never will."""
         with self._lock:
-            answers = {id: found for id in ids if (found := self._answer_to(id)) is not None}
+            answers = {id: answer for id in ids if (answer := self._answer_to(id)) is not None}
             self._forget(list(answers))
         return [_reply(id, answer) for id, answer in answers.items()]
 
@@ -124,7 +132,7 @@ class RunGrid:
         offline = set(self.admitted.values()) - online
         return self._progress | {"online": sorted(online), "offline": sorted(offline)}
 
-    # For the front.
+    # For front.py.
 
     def asks_for_more(self, node: int) -> Future[bool]:
         """Notes that a node asks for its next message, which it does only when done with the last.
@@ -145,6 +153,7 @@ class RunGrid:
         return poll
 
     def _wake(self, node: int, has_message: bool) -> None:
+        """Ends the node's waiting request for a message, if it has one."""
         if poll := self._polls.pop(node, None):
             poll.set_result(has_message)
 
@@ -186,6 +195,7 @@ class RunGrid:
         return None if is_online else Error(ErrorCode.NODE_UNAVAILABLE, "")
 
     def _forget(self, ids: list[str]) -> None:
+        """Deletes these messages and their replies."""
         self.state.delete_messages(set(ids))
         for id in ids:
             self.state.object_store.delete(id)
@@ -194,17 +204,19 @@ class RunGrid:
 
 
 def _app_bundle() -> bytes:
+    """Returns the zip file of the Flower app that each SuperNode insists on fetching."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as bundle:
         bundle.writestr(zipfile.ZipInfo("pyproject.toml"), _APP)
     return content.getvalue()
 
 
 def _has_expired(message: Message) -> bool:
-    """Returns true a second before Flower would delete the message."""
+    """Returns whether Flower will delete the message within a second, or has done so."""
     return message.metadata.created_at + message.metadata.ttl < time.time() + 1
 
 
 def _reply(id: str, answer: Any) -> Message:
+    """Returns a reply to the message of this id. A `Link` reads none of its other metadata."""
     metadata = Metadata(0, "", 0, 0, id, "", time.time(), 0, "query")
     if isinstance(answer, Error):
         return internals.make_message(metadata, error=answer)

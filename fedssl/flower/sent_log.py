@@ -1,4 +1,4 @@
-"""A site's own record of what left it."""
+"""Keeps a site's own log of every reply that left it."""
 
 import itertools
 import json
@@ -19,11 +19,19 @@ def log_sent(path: Path, kind: str, about: Mapping[str, object], reply: Payload)
     It raises if it cannot write, as nothing may leave the site without its line.
 
     Args:
-        about: The run, the round and the question.
+        path: The log, which is rotated when it grows large.
+        kind: The type of the message that is answered.
+        about: The run, the round and the name of the query.
+        reply: What is sent. Only for a row of `sites.csv` are the tensors' values logged too.
     """
     sent = reply.tensors()
     tensors = [
-        {"name": name, "shape": list(t.shape), "type": str(t.dtype)[6:], "bytes": t.nbytes}
+        {
+            "name": name,
+            "shape": list(t.shape),
+            "type": str(t.dtype).removeprefix("torch."),
+            "bytes": t.nbytes,
+        }
         | ({"values": t.tolist()} if kind == ROW else {})
         for name, t in sent.items()
     ]

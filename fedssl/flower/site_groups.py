@@ -1,6 +1,7 @@
 """Keeps a run from splitting the groups, such as patients, that a site's own data shows.
 
-The gate counts groups. If each image were one, ten images of one patient would pass for ten.
+The site's gate lets features into a sum only for enough groups together. If each image were one,
+ten images of one patient would pass for ten.
 """
 
 from collections.abc import Iterator
@@ -29,11 +30,15 @@ def against_split_groups(policy: Policy, config: Config, source: Source) -> Iter
     # Complaints are waived here. Those that apply to the run come when it reads the images.
     hints = Hints(encoding=policy.encoding, group=group, has_targets=True, is_for_older_run=True)
     tables = [Path(path).expanduser() for path in policy.tables]
-    wanted = [name for name, _ in columns] + [hints.group_column] * bool(hints.group_column)
+    wanted = [name for name, _ in columns]
+    if hints.group_column:
+        wanted.append(hints.group_column)
     without_targets, _ = with_tables(source, tables, wanted, hints)
     labelled = with_targets(source, tables, columns, config["data.classes"], hints)
-    of_run, searching = _groups(labelled, hints), replace(hints, group=None)
-    if any(_is_split(_groups(own, searching), of_run) for own in (without_targets, labelled)):
+    groups_of_run, without_flag = _groups(labelled, hints), replace(hints, group=None)
+    if any(
+        _is_split(_groups(own, without_flag), groups_of_run) for own in (without_targets, labelled)
+    ):
         yield (
             f"the run's --data.{'group' if group else 'targets'} would split groups that the "
             "site's data shows: change that flag, or name the site's groups as group in site.toml"
@@ -47,4 +52,5 @@ def _groups(source: Source, hints: Hints) -> np.ndarray:
 
 
 def _is_split(groups: np.ndarray, by: np.ndarray) -> bool:
+    """Returns whether two images of one of the `groups` are in different groups of `by`."""
     return np.unique(np.stack([groups, by]), axis=1).shape[1] > len(np.unique(groups))

@@ -1,4 +1,4 @@
-"""What a run leaves with a site: the classifier, the site's own head, its row and its doubts."""
+"""Writes what a run leaves with a site: the classifier, its own head, and its own scores."""
 
 from pathlib import Path
 
@@ -16,13 +16,14 @@ from fedssl.storage.site_table import totals_of, write_sites
 
 
 class SiteResults:
-    """A folder that `fedssl predict` and `fedssl suggest` take as a run."""
+    """A site's results of one run, in a folder that `predict` and `suggest` take as a run."""
 
     def __init__(self, policy: Policy, run: int) -> None:
         self.site, self.path = policy.site, Path(policy.results).expanduser() / f"{run:x}"
         self._totals = policy.file("totals", f"-{run:x}.safetensors")
 
     def keep(self, result: SiteRowResult) -> None:
+        """Writes the classifier, and the site's own head, row of scores and labels in doubt."""
         site, (features, shipped) = result.report.site, result.shipped
         for folder in (self.path, self._totals.parent):
             folder.mkdir(parents=True, exist_ok=True)
@@ -34,4 +35,5 @@ class SiteResults:
         print(printable(f"The classifier and this site's own head are in {self.path}."), flush=True)
 
     def totals(self, site: Site) -> Update:
+        """Answers the query for a masked sum of all sites' scores, from what `keep` stored."""
         return Update(site.client, extras=load_sealed(self._totals))

@@ -1,7 +1,7 @@
 """Keeps a site's labelled images in their splits from one run to the next.
 
-One more label would reshuffle a random split. The gate never lets a fitted image be held out, so
-the test set would shrink with every run.
+One more label would reshuffle a random split. The site's gate never lets an image that a head was
+fitted on be held out, so the test set would shrink with every run.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from fedssl.run.config import Config
 
 _SPLITS = ("train", "val", "test")
 # A run that changes one of these asks for another split.
-_DECIDING = ("source", "seed", "limit", "val_fraction", "test_fraction", "group")
+_SPLIT_OPTIONS = ("source", "seed", "limit", "val_fraction", "test_fraction", "group")
 
 
 def as_split_before(
@@ -28,27 +28,30 @@ def as_split_before(
     """Returns the site's data, and notes which split each labelled image is in.
 
     Args:
+        policy: The site's settings, which say where such notes are kept.
+        config: The run's options.
         make: Returns the data with the split that is stored in a folder, or with a new one.
     """
-    flags = json.dumps([config[f"data.{name}"] for name in _DECIDING]).encode()
+    flags = json.dumps([config[f"data.{name}"] for name in _SPLIT_OPTIONS]).encode()
     folder = policy.file("splits", f"-{hashlib.sha256(flags).hexdigest()[:12]}")
     folder.mkdir(0o700, parents=True, exist_ok=True)
     data, before = make(None), read_split(folder) or {}
-    has_moved = (
+    has_moved = any(
         np.isin(before[old], data.split_keys[new]).any()
         for old in before
         for new in _SPLITS
         if new != old
     )
-    data = make(folder) if any(has_moved) else data
+    data = make(folder) if has_moved else data
     write_split(_labelled_keys(data), folder)
     return data
 
 
 def _labelled_keys(data: ImageData) -> Keys:
+    """Returns, for each split, the keys that identify its labelled images."""
     keys = {}
     for split in _SPLITS:
-        own = data.split_keys[split]
-        has_all = len(own) == len(getattr(data, split))  # unless corrupt images were skipped
-        keys[split] = own[labelled_rows(data, split).numpy()] if has_all else own
+        all_keys = data.split_keys[split]
+        has_all = len(all_keys) == len(getattr(data, split))  # unless corrupt images were skipped
+        keys[split] = all_keys[labelled_rows(data, split).numpy()] if has_all else all_keys
     return keys

@@ -1,4 +1,4 @@
-"""The replies of one exchange, which wait on the disk so that memory ignores their number."""
+"""Keeps the replies of one exchange on the disk, so that memory stays flat."""
 
 import secrets
 import tempfile
@@ -13,7 +13,10 @@ from fedssl.flower.wire import Payload
 
 
 class Spool(UserDict[str, Any]):
-    """By the site's name. The file has no name, and each reply's key is only in memory."""
+    """A dictionary of replies by the site's name, whose values are in a temporary file.
+
+    Each is encrypted with a key that is only in memory. Reading one gives a new copy.
+    """
 
     def __init__(self) -> None:
         super().__init__()

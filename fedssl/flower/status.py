@@ -18,15 +18,15 @@ def status_lines(status: Mapping[str, Any]) -> Iterator[str]:
         return
     if "round" in status:
         left = status.get("seconds_left")
-        estimate = "" if left is None else f", with about {_clock(left)} left"
+        estimate = "" if left is None else f", with about {_as_duration(left)} left"
         yield f"The run is at round {status['round']} of {status['rounds']}{estimate}."
     else:
         yield "The run is starting."
     if waits_for := status.get("waits_for"):
         now = time.monotonic()  # the run is on this machine, and has the same clock
-        waited, patience = now - status["since"], status["until"] - now
-        yield f"It has waited {_clock(waited)} for {waits_for}, and gives up in {_clock(patience)}."
+        waited, patience = _as_duration(now - status["since"]), _as_duration(status["until"] - now)
+        yield f"It has waited {waited} for {waits_for}, and gives up in {patience}."
 
 
-def _clock(seconds: float) -> timedelta:
+def _as_duration(seconds: float) -> timedelta:
     return timedelta(seconds=max(round(seconds), 0))

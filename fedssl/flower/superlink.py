@@ -1,4 +1,4 @@
-"""The one program that the sites can reach: Flower's SuperLink, behind the front.
+"""Serves Flower's SuperLink, the one program that sites can reach, behind `front.py`.
 
 `flower-superlink` itself would offer its Control API, which starts and stops runs, on the sites'
 port. So its app is served here, where it holds the messages in memory and runs no code.
@@ -34,7 +34,7 @@ def superlink_for(keys: Path) -> tuple[ASGIApp, RunGrid]:
 
 
 def listen(host: str, port: int) -> None:
-    """Serves from the server's folder, until a signal."""
+    """Serves the sites until a signal, with the keys and certificates in the working folder."""
     app, grid = superlink_for(Path("sites"))
     logging.getLogger("flwr").setLevel(logging.CRITICAL)  # the run says what became of each message
     tls: dict[str, Any] = {"ssl_certfile": "server.pem", "ssl_keyfile": "server.key"}

@@ -35,17 +35,23 @@ _CLOCK_TOLERANCE = timedelta(seconds=2)
 
 
 class Signer:
-    """Signs each call with the server's time, as Flower refuses a clock that is 5 seconds ahead.
+    """Signs each call to the server with the site's key and the server's time.
 
-    It also says why the site waits, and has Flower try again where that would end the program.
+    Flower refuses a clock that is 5 seconds ahead, so the time comes from the server's last
+    response. The signer also prints why the site waits, and has Flower try again where that would
+    end the program.
+
+    Attributes:
+        offset: How far the server's clock is ahead of the site's.
     """
 
     def __init__(self, site: str, server: str, private_key: Any, public_key: Any) -> None:
         self.site, self.server, self.key = site, server, private_key
         self.public, self.offset = internals.public_key_to_bytes(public_key), timedelta()
-        self._said = ""
+        self._last_said = ""
 
     def intercept(self, context: Any, call_next: Any) -> httpx.Response:
+        """Makes one of the SuperNode's calls, and once more if it was refused for the clock."""
         is_poll = context.request.url.path.endswith("/pull-messages")
         context.request.extensions["timeout"] = _POLLING if is_poll else _CONNECTING
         try:
@@ -66,6 +72,7 @@ class Signer:
         return response
 
     def _signed(self, context: Any, call_next: Any) -> httpx.Response:
+        """Signs and makes the call, and learns the server's time from the response."""
         now = (datetime.now(UTC) + self.offset).isoformat()
         signature = internals.sign_message(self.key, now.encode())
         context.request.headers.update(
@@ -81,10 +88,11 @@ class Signer:
         return response
 
     def _say(self, what: str) -> None:
-        if what != self._said:
+        """Prints the state of the connection, if that has changed."""
+        if what != self._last_said:
             with suppress(OSError):  # the disk under the log may be full
                 print(printable(f"{self.site} {what}."), flush=True)
-        self._said = what
+        self._last_said = what
 
 
 class Answering(InMemoryNodeState):
@@ -103,6 +111,7 @@ class Answering(InMemoryNodeState):
         return 1
 
     def get_messages_legacy(self, **filters: Any) -> Any:
+        """Has the executor answer every waiting message, before the SuperNode collects replies."""
         for message in super().get_messages_legacy(is_reply=False):
             about, store = message.metadata, self.object_store
             self.record_message_processing_start(about.message_id)
@@ -114,6 +123,7 @@ class Answering(InMemoryNodeState):
         return super().get_messages_legacy(**filters)
 
     def _listen(self) -> None:
+        """Queues the executor's answers, and ends this process when the executor has gone."""
         with suppress(EOFError, OSError):
             while True:
                 self._answers.put(self._executor.recv())

@@ -1,4 +1,4 @@
-"""Carries each query to the sites' own machines, and masks the answers where the run asks."""
+"""The transport of a deployment: it carries each query to the sites' own machines."""
 
 import math
 import secrets
@@ -32,14 +32,26 @@ from fedssl.site.messages import TrainingLog
 
 # The type of the Flower message that carries each type of query.
 _MESSAGE_TYPES = {UpdateQuery: VISIT, StatisticsQuery: VISIT, HeadQuery: SUMS, SiteRowQuery: ROW}
-# A masked reply has these figures among its tensors.
-_MASKED: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
-_MOST_MASKED_ROUNDS = 3  # in a row
+# Stands in for the facts of a reply that has none, since they are masked among its tensors, or
+# withheld under privacy.
+_NO_FACTS: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
+# So many rounds in a row whose sum could not be opened stop the run.
+_MAX_MASKED_ROUNDS = 3
 
 
 @dataclass(eq=False)
 class FlowerTransport:
-    """A site that does not reply counts as one that dropped out, unless too few are then left."""
+    """Sends queries over a `Link`, under secure aggregation where the run asks for that.
+
+    A site that does not reply counts as one that dropped out, unless too few are then left.
+
+    Attributes:
+        link: Reaches the sites.
+        run: The federation whose queries it carries.
+        roster: The sites that the run began with.
+        terms: What the run asks of a site, which goes with every query.
+        opened: The masked sums that the run has begun to open.
+    """
 
     link: Link
     run: Federated
@@ -50,50 +62,56 @@ class FlowerTransport:
     _masked_rounds: int = 0
 
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
+        """Waits for the sites, and returns those that replied and how to read their replies."""
         query, names = delivery.query, self.run.data.site_names
-        payloads, round = {}, query.round_number(delivery.progress)
+        round, title = query.round_number(delivery.progress), query.title(delivery.progress)
         exchange = secrets.token_hex(8)  # a site that is asked again gives the answer that it kept
-        about = {"round": round, "exchange": exchange, "terms": asdict(self.terms)}
-        # A question that the sites noise comes several times, and may lose sites in between.
-        name = self.opened.name_of(round, exchange if query.is_noised else query.name)
-        halved: dict[int, Weights] = {}  # by the identity of the weights, which clients share
-        for client in delivery.clients:
-            message, request = delivery.messages[client], self._request(client, delivery)
-            weights = message.weights
-            if delivery.float16_names and id(weights) not in halved:
-                halved[id(weights)] = as_halves(weights, delivery.float16_names)
-            weights = {} if request.is_held else halved.get(id(weights), weights)
-            payloads[names[client.id]] = Payload(asdict(request) | about, weights, message.extras)
-        kind, title = _MESSAGE_TYPES[type(query)], query.title(delivery.progress)
+        payloads = self._payloads(delivery, {"round": round, "exchange": exchange})
+        # A query that the sites noise comes several times, and may lose sites in between.
+        sum_name = self.opened.name_of(round, exchange if query.is_noised else query.name)
+        kind = _MESSAGE_TYPES[type(query)]
         if query.is_protected:
-            replies = self._gather(kind, payloads, title, name, delivery.min_replies)
+            replies = self._gather(kind, payloads, title, sum_name, delivery.min_replies)
         else:
             replies = self._ask_plainly(kind, payloads, title, len(payloads))
         if query.is_needed_to_train and payloads and delivery.min_replies:
-            is_counted = replies or name not in self.opened.members or not self.link.rules.quorum
-            if (query.is_update or not replies) and is_counted:
-                self._count_masked_rounds(not replies, delivery.min_replies)
+            self._count_masked_rounds(delivery, sum_name, is_open=bool(replies))
 
         def fetch(queue: Sequence[Client]) -> Replies:
             for client in queue:
-                reply = replies.pop(names[client.id])
-                facts = _MASKED | reply.facts
+                reply = replies.pop(names[client])
+                facts = _NO_FACTS | reply.facts
                 update = Update(client, reply.weights, facts["weight"], reply.extras)
-                log = TrainingLog.of([client], facts["images"], facts["logged"])
-                log = TrainingLog.withheld(client) if self.run.privacy else log
+                if self.run.privacy:
+                    log = TrainingLog.withheld(client)
+                else:
+                    log = TrainingLog.of([client], facts["images"], facts["logged"])
                 yield update if query.stays_on_host else update.to(self.run.device), log
 
-        return [client for client in delivery.clients if names[client.id] in replies], fetch
+        return [client for client in delivery.clients if names[client] in replies], fetch
+
+    def _payloads(self, delivery: Delivery, about: dict[str, Any]) -> dict[str, Payload]:
+        """Returns the message for each site, by its name, with these facts among the rest."""
+        about, payloads = about | {"terms": asdict(self.terms)}, {}
+        halved: dict[int, Weights] = {}  # by the identity of the weights, which clients share
+        for client in delivery.clients:
+            message, request = delivery.messages[client], self._request(client, delivery)
+            if id(message.weights) not in halved:
+                halved[id(message.weights)] = as_halves(message.weights, delivery.float16_names)
+            weights = {} if request.is_held else halved[id(message.weights)]
+            site = self.run.data.site_names[client]
+            payloads[site] = Payload(asdict(request) | about, weights, message.extras)
+        return payloads
 
     def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
-        run, query, at = self.run, delivery.query, delivery.progress
+        run, query, progress = self.run, delivery.query, delivery.progress
         return VisitRequest(
             scaling=getattr(run.method.encoder, "scaling", {}),
             run=self.roster.run,
             client=client.id,
             clients=len(run.clients),
-            done=at.done,
-            rounds=at.total,
+            done=progress.done,
+            rounds=progress.total,
             task=query.name,
             state=run.states.rounds.get(client.id) if run.states else None,
             checkpointed=run.states.checkpointed.get(client.id) if run.states else None,
@@ -104,23 +122,29 @@ class FlowerTransport:
     def _ask(
         self, kind: str, payloads: Mapping[str, Payload], enough: int, replies: Spool | None = None
     ) -> BySite:
-        """The frozen tensors go to a site once, and again if it has failed since."""
+        """Sends one message to each site, and returns the replies.
+
+        With a query, a site also gets the frozen tensors: once, and again if it has failed since.
+        """
         if kind not in (VISIT, SUMS, ROW):
             return self.link.ask(kind, payloads, enough)
         frozen = frozen_tensors(self.run.method)
-        whole = {
+        with_frozen = {
             name: payload if name in self._have_frozen else replace(payload, frozen=frozen)
             for name, payload in payloads.items()
         }
         self._have_frozen -= payloads.keys()
-        replies = self.link.ask(kind, whole, enough, replies)
+        replies = self.link.ask(kind, with_frozen, enough, replies)
         self._have_frozen |= set(replies)
         return replies
 
     def _ask_plainly(
-        self, kind: str, payloads: Mapping[str, Payload], what: str, enough: int
+        self, kind: str, payloads: Mapping[str, Payload], title: str, enough: int
     ) -> BySite:
-        """Asks those that have not replied again, until enough have."""
+        """Returns replies that are not masked.
+
+        It asks the silent sites again, until enough reply.
+        """
         replies = Spool()
 
         def needs() -> Needs:
@@ -131,88 +155,119 @@ class FlowerTransport:
             self._ask(kind, {site: payloads[site] for site in sites}, count, replies)
             return len(replies) >= enough
 
-        self.link.insist(what, attempt, needs)
+        self.link.insist(title, attempt, needs)
         return replies
 
     def _ask_masked(
         self,
         kind: str,
         payloads: Mapping[str, Payload],
-        what: str,
-        name: str,
-        fewest: int,
+        title: str,
+        sum_name: str,
+        min_replies: int,
         quorum: int,
     ) -> BySite:
-        """Once the server has begun to open a sum, each further try is over the same sites."""
+        """Returns masked replies whose sum is open, or none. Each attempt is a whole new exchange.
+
+        Once the server has begun to open the sum of this name, every further attempt is over the
+        same sites.
+        """
         replies: BySite = {}
 
         def needs() -> Needs:
-            if not (members := self.opened.members.get(name)):
-                return Needs(list(payloads), max(fewest, quorum))
-            return Needs([site for site in payloads if site in members], max(fewest, len(members)))
+            if not (members := self.opened.members.get(sum_name)):
+                return Needs(list(payloads), max(min_replies, quorum))
+            return Needs(
+                [site for site in payloads if site in members], max(min_replies, len(members))
+            )
 
         def attempt() -> bool:
             nonlocal replies
-            (sites, count), opening = needs(), partial(self.opened.note, name)
+            (sites, count), note_members = needs(), partial(self.opened.note, sum_name)
             asked = {site: payloads[site] for site in sites}
-            replies = ask_masked(self._ask, kind, asked, fewest, count, opening) if asked else {}
+            replies = (
+                ask_masked(self._ask, kind, asked, min_replies, count, note_members)
+                if asked
+                else {}
+            )
             return bool(replies)
 
-        self.link.insist(what, attempt, needs)
+        self.link.insist(title, attempt, needs)
         return replies
 
     def _gather(
-        self, kind: str, payloads: Mapping[str, Payload], what: str, name: str, fewest: int
+        self,
+        kind: str,
+        payloads: Mapping[str, Payload],
+        title: str,
+        sum_name: str,
+        min_replies: int,
     ) -> BySite:
-        """With `fewest`, the replies are masked, and only a sum of so many has a meaning."""
+        """Returns the replies, says who is missing, and stops a run that is short of its quorum.
+
+        If `min_replies` is above 0, the replies are masked, and there are none unless at least so
+        many sites are in their sum.
+        """
         if not payloads:
             return {}
         quorum = math.ceil(self.link.rules.quorum * len(payloads) - 1e-9)
-        if fewest:
-            replies = self._ask_masked(kind, payloads, what, name, fewest, quorum)
+        needed = max(min_replies, quorum)
+        if min_replies:
+            replies = self._ask_masked(kind, payloads, title, sum_name, min_replies, quorum)
         else:
-            replies = self._ask_plainly(kind, payloads, what, max(quorum, 1))
-        if not replies and (gone := self._gone_from_sum(name, payloads, max(fewest, quorum))):
-            print(f"{what} stays masked, as it was begun with {listed(gone)}.", flush=True)
+            replies = self._ask_plainly(kind, payloads, title, max(quorum, 1))
+        if not replies and (gone := self._gone_from_sum(sum_name, payloads, needed)):
+            print(f"{title} stays masked, as it was begun with {listed(gone)}.", flush=True)
             return {}
+
         absent = [site for site in payloads if site not in replies]
-        stays_masked = bool(fewest and not replies)
-        cause = f"without {listed(absent)}"
-        if stays_masked:
-            cause = f"as fewer than {max(fewest, quorum)} sites replied"
+        stays_masked = bool(min_replies and not replies)
+        cause = (
+            f"as fewer than {needed} sites replied" if stays_masked else f"without {listed(absent)}"
+        )
         # An evaluation's sums need all of their sites, so one that leaves voids every reply.
         is_skipped = stays_masked and kind == SUMS and quorum < len(payloads)
-        if (stays_masked or not fewest) and len(replies) < quorum and not is_skipped:
-            short = f"{what} is short of its quorum of {max(fewest, quorum)}, {cause}"
-            otherwise = " or lower quorum in run.toml" * (quorum > fewest)
+        is_short = (stays_masked or not min_replies) and len(replies) < quorum
+        if is_short and not is_skipped:
+            problem = f"{title} is short of its quorum of {needed}, {cause}"
+            otherwise = " or lower quorum in run.toml" if quorum > min_replies else ""
             if failing := self.link.struck_out(payloads):
                 raise SitesKeepFailing(
-                    f"{short}: mend what {listed(failing)} reports{otherwise}, and then resume"
+                    f"{problem}: mend what {listed(failing)} reports{otherwise}, and then resume"
                 )
-            raise UsageError(f"{short}: bring the sites back{otherwise}, and then resume")
+            raise UsageError(f"{problem}: bring the sites back{otherwise}, and then resume")
         if absent:
-            print(f"{what} {'stays masked,' if stays_masked else 'goes on'} {cause}.", flush=True)
+            print(f"{title} {'stays masked,' if stays_masked else 'goes on'} {cause}.", flush=True)
         return replies
 
-    def _gone_from_sum(self, name: str, asked: Collection[str], enough: int) -> list[str]:
+    def _gone_from_sum(self, sum_name: str, asked: Collection[str], enough: int) -> list[str]:
         """Returns the sites that a sum was begun with and that are gone, if the others are enough.
 
         A site that refuses or keeps failing counts as gone. The sum can never be opened,
         but it need not stop the run.
         """
-        there = set(asked) - {*self.link.absent(asked), *self.link.struck_out(asked)}
-        members = self.opened.members.get(name, []) if len(there) >= enough else []
-        return [site for site in members if site not in there]
+        available = set(asked) - {*self.link.absent(asked), *self.link.struck_out(asked)}
+        members = self.opened.members.get(sum_name, []) if len(available) >= enough else []
+        return [site for site in members if site not in available]
 
-    def _count_masked_rounds(self, stays_masked: bool, fewest: int) -> None:
-        self._masked_rounds = self._masked_rounds + 1 if stays_masked else 0
-        if self._masked_rounds == _MOST_MASKED_ROUNDS:
+    def _count_masked_rounds(self, delivery: Delivery, sum_name: str, is_open: bool) -> None:
+        """Stops the run if several rounds in a row have had too few sites to open their sums."""
+        if is_open:
+            if delivery.query.is_update:  # statistics alone have trained nothing yet
+                self._masked_rounds = 0
+            return
+        # A sum that was begun with a site that has since left says nothing of the next round's.
+        if sum_name in self.opened.members and self.link.rules.quorum:
+            return
+        self._masked_rounds += 1
+        if self._masked_rounds == _MAX_MASKED_ROUNDS:
             raise UsageError(
-                f"{_MOST_MASKED_ROUNDS} rounds in a row stayed masked, as fewer than {fewest} "
-                "sites replied: bring the sites back, and then resume"
+                f"{_MAX_MASKED_ROUNDS} rounds in a row stayed masked, as fewer than "
+                f"{delivery.min_replies} sites replied: bring the sites back, and then resume"
             )
 
 
 def cannot_carry(algorithm: Average, reason: str) -> UsageError:
+    """Returns the error for an algorithm that a deployment cannot run for this reason."""
     name = type(algorithm).__name__
     return UsageError(f"Flower cannot carry --algorithm {name}, as {reason}: simulate it instead")

@@ -1,4 +1,4 @@
-"""What travels between the server and a site, as Flower's records."""
+"""What travels between the server and a site, and how it is packed into Flower's records."""
 
 import json
 from collections.abc import Collection
@@ -18,7 +18,15 @@ _SETS = ("weights", "extras", "frozen")
 
 @dataclass(frozen=True)
 class Payload:
-    """Plain values, the tensors of a `Message` or an `Update`, and at first the frozen ones."""
+    """The content of one message, in either direction.
+
+    Attributes:
+        facts: Plain values, which travel as JSON.
+        weights: The weights of a `Message` on the way down, or the delta of an `Update` on the way
+            up.
+        extras: The extras of either.
+        frozen: The model's frozen tensors, which a site is sent only once.
+    """
 
     facts: dict[str, Any]
     weights: Weights = field(default_factory=dict)
@@ -26,10 +34,15 @@ class Payload:
     frozen: Weights = field(default_factory=dict)
 
     def tensors(self) -> Weights:
+        """Returns all its tensors, with the name of its set before each. They are not copied."""
         return {key: t for name in _SETS for key, t in nest(name, getattr(self, name)).items()}
 
     def pack(self) -> RecordDict:
-        """Each set is one array, as Flower makes two calls for every array that it carries."""
+        """Returns the payload as Flower's records.
+
+        Each set of tensors becomes one array of safetensors bytes, as Flower makes two calls for
+        every array that it carries. The order of their names travels beside it.
+        """
         sets = {name: tensors for name in _SETS if (tensors := getattr(self, name))}
         facts: dict[str, Any] = {name: list(sets[name]) for name in sets}
         facts["json"] = json.dumps(self.facts)
@@ -56,10 +69,12 @@ def facts_in(content: RecordDict) -> dict[str, Any]:
 
 
 def as_halves(weights: Weights, names: Collection[str]) -> Weights:
+    """Returns the weights with the named ones as float16."""
     return {name: t.half() if name in names else t for name, t in weights.items()}
 
 
 def from_halves(weights: Weights) -> Weights:
+    """Returns the weights with all that are float16 as float32."""
     return {name: t.float() if t.dtype == torch.half else t for name, t in weights.items()}
 
 
@@ -69,9 +84,13 @@ class VisitRequest:
 
     Attributes:
         scaling: The mean and std of the encoder's input.
-        run: Names the site's folder of states.
-        task: The name of the query, or of a question about the classifier.
-        state: The round whose state to start from; None on the first visit.
+        run: The run's number, which names the site's folder for it.
+        client: The index of the site's client.
+        clients: How many clients the run has.
+        done: How many rounds are finished.
+        rounds: How many the run has in all.
+        task: The name of the query.
+        state: The round whose stored state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
         is_held: Whether the weights are those that came with this round's first query.
         has_first_split: Whether the run began before sites stored their splits.

@@ -24,8 +24,7 @@ def kernel_logits(
 
 
 def _squared_distances(points: Tensor, others: Tensor | None) -> Tensor:
-    """Returns the N x M squared Euclidean distances, exact even between points that nearly
-    coincide.
+    """Returns the N x M squared Euclidean distances, exact even for points that nearly coincide.
 
     A float32 matrix product would leave 1e-7 of noise, which gamma = 0.5 raises to 0.02.
     """

@@ -91,8 +91,7 @@ class ClientTrainer:
     def fit(
         self, batches: Batches, progress: Progress, before_step: Callable[[], object] | None
     ) -> dict[str, Scalar]:
-        """Trains `model` on the batches, as one epoch with a new optimiser, and returns its
-        metrics.
+        """Trains `model` on the batches as one epoch with a new optimiser, and returns the metrics.
 
         `before_step` is called before each of the optimiser's steps.
         """

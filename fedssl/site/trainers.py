@@ -103,5 +103,7 @@ class CacheKeepingCUDA(CUDAAccelerator):
 
 
 class _NoHandlers(_SignalConnector):
+    """Stands in for Lightning's connector, and installs no signal handlers."""
+
     def register_signal_handlers(self) -> None:
         pass

@@ -87,8 +87,7 @@ class Account:
         return self._cohort
 
     def admit(self, query: Query, clients: list[int]) -> None:
-        """Refuses a query unless it is the round's statistics or its update, for exactly its
-        cohort.
+        """Refuses any query but the round's statistics and its update, for exactly its cohort.
 
         Each may come once, and the statistics only before the update.
         """
