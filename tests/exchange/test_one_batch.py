@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import SMALL, fitted, state, trainer
+from helpers import SMALL, federation, fitted, state, trainer
 
 import fedssl
 from fedssl import FedAvg, SimCLR, Views
@@ -56,10 +56,16 @@ def test_it_gives_the_weights_and_metrics_of_clients_that_take_turns(data, cls, 
 
 
 def test_a_head_with_batch_norm_takes_one_batch_in_bf16_too(data):
-    together, apart = both_ways(
-        data, lambda: SimCLR(**TINY, head_norm="batch", lr=0.01), precision="bf16", rounds=1
+    def make():
+        return SimCLR(**TINY, head_norm="batch", lr=0.01)
+
+    together, apart = both_ways(data, make, precision="bf16", rounds=1)
+    assert "update/norm" not in together.trainer.callback_metrics  # which only turns can give
+    start, ours, theirs = (
+        torch.cat([p.flatten() for p in each.parameters()])
+        for each in (federation(data, make()), together, apart)
     )
-    assert together.simulator.works
+    assert (ours - theirs).norm() < 0.1 * (theirs - start).norm()
     torch.testing.assert_close(state(together), state(apart), rtol=0.02, atol=2e-3)
 
 

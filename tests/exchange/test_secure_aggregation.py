@@ -188,9 +188,9 @@ def test_a_site_that_stays_lost_stops_the_run_before_its_rounds_run_out(sites, q
         "--adapter=LoRA --method=ISogCLR",
         "--algorithm=Scaffold",
         "--method.user_verification=1 --local_steps=2 --privacy.noise_multiplier=0",
+        "--method.user_verification=1 --local_steps=1",
         *long(
             "--privacy.noise_multiplier=0 --privacy.count_noise=0 --privacy.adaptive",
-            "--method.user_verification=1 --local_steps=1",
             "--method=BarlowTwins --method.statistics=cohort --local_steps=1 --lr=0.01",
         ),
     ],

@@ -141,7 +141,7 @@ def test_a_straggler_sends_what_its_first_steps_gave(data):
     late, short = watched(first := fedssl.Average()), watched(second := fedssl.Average())
     fitted(data, rounds=1, algorithm=first, local_steps=2, stragglers=1, batch_size=4)
     fitted(data, rounds=1, algorithm=second, local_steps=1, batch_size=4)
-    assert all(identical(a.end, b.end) for a, b in zip(late, short, strict=True))
+    assert [identical(a.end, b.end) for a, b in zip(late, short, strict=True)] == [True, True]
 
 
 @pytest.mark.parametrize(("share", "clients", "cohort"), [(0.1, 30, 3), (0.01, 4, 1), (1, 12, 12)])

@@ -183,10 +183,8 @@ def test_under_secure_aggregation_the_sums_are_masked_and_a_row_needs_consent(si
     deployed = deploy(sites, *flags)
     assert_same_classifier(deployed, simulate(*flags))
     assert list(table(deployed)) == ["site10"]
-    for reply in sites.received("query.sums"):
-        assert all(
-            t.double().abs().median() > 2**56 for t in reply.extras.values() if t.numel() > 9
-        )
+    sums = [t for reply in sites.received("query.sums") for t in reply.extras.values()]
+    assert min(t.double().abs().median() for t in sums if t.numel() > 9) > 2**56
 
 
 def test_a_site_may_decline_its_row_or_keep_its_labels_out(sites):

@@ -300,12 +300,18 @@ def test_a_supernode_loads_no_torch():
 def test_one_file_lists_all_of_flowers_private_names():
     sources = {path: path.read_text("utf-8") for path in ROOT.glob("fedssl/**/*.py")}
     del sources[ROOT / "fedssl/flower/internals.py"]
-    for text in (text for text in sources.values() if "flwr" in text):
+    used = set()
+    for text in (text for text in sources.values() if "flwr" in text or "internals" in text):
         for node in ast.walk(ast.parse(text)):
             modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             modules += [node.module] if isinstance(node, ast.ImportFrom) else []
             of_flower = {module for module in modules if module.startswith("flwr")}
             assert of_flower <= {"flwr.app", "flwr.clientapp", "flwr.serverapp"}
-    for name in (name for names in internals.NAMES.values() for name in names):
-        assert getattr(internals, name) is not None
-        assert any(name in text for text in sources.values() if "internals" in text), name
+            if isinstance(node, ast.ImportFrom) and node.module == internals.__name__:
+                used |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "internals":
+                used.add(node.attr)
+    listed = {name for names in internals.NAMES.values() for name in names}
+    assert used - vars(internals).keys() == listed
+    for name in listed:
+        getattr(internals, name)  # which imports it from Flower

@@ -80,7 +80,6 @@ def test_so_does_one_without_masks_which_asks_only_those_that_are_missing(sites)
     assert len(sites.sent("train")) == 3 + 4
 
 
-@pytest.mark.long
 def test_so_does_an_evaluation(sites):
     flags = [*MASKED, "--classifier.enabled=true", "--adapter=Frozen"]
     lost = losing_each_once(sites, "site1", ["query.sums", "query.row"])
@@ -198,7 +197,6 @@ def test_a_sum_short_of_the_quorum_is_never_opened(four_sites):
     assert not opened_sums(four_sites)
 
 
-@pytest.mark.long
 def test_a_site_that_stays_away_is_waited_for_until_the_timeout(sites):
     def leaving(envelope):
         if is_lost := (envelope.metadata.message_type, sites.site_of(envelope)) == (
@@ -210,7 +208,7 @@ def test_a_site_that_stays_away_is_waited_for_until_the_timeout(sites):
 
     sites.is_lost = leaving
     with pytest.raises(fedssl.UsageError, match="bring the sites back, and then resume"):
-        deploy(sites, *MASKED, **USUAL, timeout=5)
+        deploy(sites, *MASKED, **USUAL, timeout=1)
     assert len(sites.sent("train")) == 3
 
 

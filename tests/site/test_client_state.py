@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL, federation, fitted, identical, long, saved_weights, state, trainer
+from helpers import SMALL, federation, fitted, identical, saved_weights, state, trainer
 from lightly.loss import NegativeCosineSimilarity
 from lightning.pytorch.callbacks import ModelCheckpoint
 from oracles import assert_same_loss
@@ -126,7 +126,7 @@ def test_a_new_run_leaves_another_runs_states_alone(data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("others", [["--callbacks+=ModelCheckpoint"], *long([])])
+@pytest.mark.parametrize("others", [[], ["--callbacks+=ModelCheckpoint"]])
 def test_states_stay_in_step_with_the_checkpoint_through_a_crash(train, monkeypatch, others):
     flags = ["--method=BYOL", "--rounds=8", "--clients_per_round=3", *others]
     whole = train(*flags, out="whole")

@@ -107,7 +107,10 @@ def test_a_checkpoint_goes_on_in_another_precision(data, first, then):
     resumed = federation(data, fedssl.SimCLR(**SMALL, lr=0.01), precision=then, **options)
     trainer(2).fit(resumed, ckpt_path="first.ckpt")
     whole = fitted(data, fedssl.SimCLR(**SMALL, lr=0.01), precision="32", **options)
-    assert not identical(state(resumed), state(begun))
+    before, after, exact = (
+        torch.cat([p.flatten() for p in each.parameters()]) for each in (begun, resumed, whole)
+    )
+    assert (after - exact).norm() < 0.2 * (exact - before).norm()
     torch.testing.assert_close(state(resumed), state(whole), atol=2e-3, rtol=0)
 
 
