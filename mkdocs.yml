@@ -59,6 +59,7 @@ nav:
       - guides/patients.md
       - guides/sites.md
       - guides/site-policy.md
+      - guides/networks.md
       - guides/privacy.md
   - Explanations:
       - explanations/round.md
@@ -70,25 +71,37 @@ nav:
       - explanations/gate.md
       - explanations/performance.md
       - architecture.md
-  - Reference:
+  - Reference for running:
       - reference/configs.md
       - reference/flags.md
       - reference/commands.md
-      - reference/api.md
-      - reference/hooks.md
+      - reference/sweep-files.md
+      - reference/devices.md
+      - reference/run-folder.md
+      - reference/metrics.md
+      - changelog.md
+  - Reference for training:
       - reference/methods.md
+      - reference/algorithms.md
       - reference/encoders.md
       - reference/baselines.md
+      - reference/clients.md
+  - Reference for data:
       - reference/sources.md
       - reference/labels.md
       - reference/images.md
       - reference/splits.md
-      - reference/run-folder.md
-      - reference/metrics.md
+  - Reference for sites:
       - reference/kit.md
-      - changelog.md
+      - reference/site-policy.md
+      - reference/privacy.md
+  - Reference for Python:
+      - reference/api.md
+      - reference/hooks.md
+      - reference/subclassing.md
   - Results:
       - results.md
       - results/methods.md
       - results/few-labels.md
+      - results/deployment.md
       - speed.md

@@ -243,7 +243,7 @@ def test_no_failure_of_a_reply_ends_a_site_and_the_server_says_why(served, capsy
 def test_a_site_works_through_its_https_proxy_and_the_guides_nginx(served, monkeypatch):
     here, outer, forward = Path.cwd(), free_port(), free_port()
     block = re.search(
-        "```nginx\n(.*?)```", (ROOT / "docs/guides/sites.md").read_text("utf-8"), re.DOTALL
+        "```nginx\n(.*?)```", (ROOT / "docs/guides/networks.md").read_text("utf-8"), re.DOTALL
     )[1]
     block = block.replace("443", f"127.0.0.1:{outer}").replace("8000", str(served.kit.port))
     Path("nginx.conf").write_text(
