@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec, ImageData, Views
+from fedssl.data.transforms import TransformViews
 from fedssl.errors import UsageError
 from fedssl.methods.cohort import mentions_cohort_mean
 from fedssl.methods.memory import check_memory
@@ -26,6 +27,7 @@ from fedssl.models.origin import Origin
 from fedssl.models.own_encoder import ModuleSource
 from fedssl.options.limits import Count, NonNegative, Positive, Range
 from fedssl.options.marks import NAMES_FILE, NEEDS_CLIENTS, NEVER_SENT, Cancels, Needs
+from fedssl.options.sizes import Size, as_size, longer_side, scaled, size_text
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.seeding import seeded
 
@@ -165,6 +167,7 @@ class Method(Trainable):
         self.spec = DataSpec()
         self._is_mixed = False
         self._view_count, self._view_scale = 2, 1.0
+        self._transform_crops: Sequence[Crops] = ()
 
     # The hooks for the loss.
 
@@ -228,8 +231,9 @@ class Method(Trainable):
     def build(self, spec: DataSpec) -> None:
         """Make the networks. What depends on the data reaches the method here."""
         self.spec = spec
-        self.encoder = self.origin.encoder(self.norm, spec.image_size, spec.channels)
-        self.encoder.reading = spec.reading
+        self.encoder = self.origin.encoder(self.norm, spec.image_size, spec.channels, spec.reading)
+        if spec.normalisation and (self.origin.is_own or not self.origin.is_trained):
+            self.encoder.set_scaling(*spec.normalisation)
         check_size(self.encoder.architecture, spec.image_size)
         self._adapt()
         self.projector = self.make_projector(self.encoder.feature_dim)
@@ -286,7 +290,11 @@ class Method(Trainable):
 
     def use_views(self, views: Views) -> None:
         """Take the number and the size of the run's views, or refuse those that it cannot use."""
-        name, side = type(self).__name__, self.spec.image_size
+        self._transform_crops = ()
+        if isinstance(views, TransformViews):
+            self._use_transform(views)
+            return
+        name, side = type(self).__name__, longer_side(self.spec.image_size)
         if views.count > 2:
             self._check_many_views()
         if not self.takes_any_size and (views.first_scale != 1 or views.size not in (None, side)):
@@ -297,7 +305,9 @@ class Method(Trainable):
                 f"--views.size {views.size} would only enlarge images of {side} pixels: lower it, "
                 "or raise --data.image_size"
             )
-        nearest = getattr(self.encoder, "side_near", int)(views.size or side)
+        nearest = longer_side(
+            self._size_near(scaled(self.spec.image_size, (views.size or side) / side))
+        )
         if views.size and nearest != views.size:
             raise UsageError(
                 f"--encoder {self.architecture} cannot take --views.size {views.size}: "
@@ -307,15 +317,17 @@ class Method(Trainable):
 
     def crops_at(self, scale: float) -> Sequence[Crops]:
         """Returns `crops` in the run's number and size, with each side at about this share."""
+        if self._transform_crops:
+            return self._transform_crops
         wanted, scale = list(self.crops), scale * self._view_scale
         if self._view_count > 2:
             wanted[0] = replace(wanted[0], count=self._view_count)
         if scale == 1:
             return wanted
-        sides = [round(scale * (crops.size or self.spec.image_size)) for crops in wanted]
-        near = getattr(self.encoder, "side_near", int)
-        pairs = zip(wanted, sides, strict=True)
-        return [replace(crops, size=near(max(side, 1))) for crops, side in pairs]
+        return [
+            replace(crops, size=self._size_near(scaled(crops.size or self.spec.image_size, scale)))
+            for crops in wanted
+        ]
 
     def online(self) -> nn.Module:
         """The encoder and projector as one network."""
@@ -354,6 +366,33 @@ class Method(Trainable):
         for term in self.terms:
             head = term.head_for(self, getattr(self, term.name, None))
             setattr(self, term.name, head and head.to(self.device))
+
+    def _use_transform(self, views: TransformViews) -> None:
+        """Takes the number and the size of the views that the user's transform makes."""
+        name, image_size = type(self).__name__, self.spec.image_size
+        self._transform_crops = views.crops_for(self.crops, name)
+        if self._transform_crops[0].count > max(self.crops[0].count, 2):
+            self._check_many_views()
+        if len(self.spec.shape) != 3:
+            return
+        for crops in self._transform_crops:
+            size = as_size(self.spec.view_shape(crops.size)[1:])
+            made = f"the transform makes views of {size_text(size)} pixels"
+            if longer_side(size) > _MOST_ENLARGEMENT * longer_side(image_size):
+                raise UsageError(
+                    f"{made}, but the images that it gets, and that the encoder is measured on, "
+                    f"have {size_text(image_size)}: lower its size, or raise --data.image_size"
+                )
+            usable = self._size_near(size) if self.takes_any_size else image_size
+            if usable != size:
+                raise UsageError(
+                    f"{made}, which {name} with --encoder {self.architecture} cannot take: give "
+                    f"it the size {size_text(usable)}"
+                )
+
+    def _size_near(self, size: Size) -> Size:
+        """Returns the nearest size that the encoder takes. A method's own module takes any."""
+        return self.encoder.size_near(size) if isinstance(self.encoder, Encoder) else size
 
     def _views_compared(self, batch: Batch) -> int:
         """A method with `crops` of its own arranges its features as two views, however many."""
