@@ -1,4 +1,4 @@
-"""Self-supervised methods: one LightningModule a file, none aware of federation."""
+"""The self-supervised methods. Each is a LightningModule that knows nothing of federation."""
 
 from fedssl.methods.barlow_twins import BarlowTwins
 from fedssl.methods.base import Method

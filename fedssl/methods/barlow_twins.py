@@ -1,4 +1,4 @@
-"""Barlow Twins (arXiv 2103.03230)."""
+"""Barlow Twins, which decorrelates the dimensions of the projections."""
 
 from typing import Any
 
@@ -12,12 +12,19 @@ from fedssl.options.limits import NonNegative, Positive
 
 
 class BarlowTwins(MomentMethod):
-    """Draws the cross-correlation of the two views' dimensions to the identity.
+    """Barlow Twins (Zbontar et al., arXiv 2103.03230).
+
+    The loss pulls the D x D cross-correlation matrix between the N x D projections of two views
+    towards the identity. It needs no negatives.
 
     Args:
         redundancy: Weight of the off-diagonal entries.
         scale: Multiplies the loss, which is a sum over dimensions. By default one over their
             number, so that the learning rates of other methods serve.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.BarlowTwins(encoder="tiny_cnn", projection_dim=256, statistics="cohort")
     """
 
     default_projection_dim = 2048

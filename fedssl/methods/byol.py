@@ -1,4 +1,4 @@
-"""BYOL (arXiv 2006.07733). In a federation each client keeps its own target, as in FedBYOL."""
+"""BYOL, which learns from a target network and needs no negatives."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,16 @@ from fedssl.models import mlp
 
 
 class BYOL(MomentumMethod):
-    """Each view predicts what a slowly moving copy of the network makes of the other."""
+    """Bootstrap Your Own Latent (Grill et al., arXiv 2006.07733).
+
+    A predictor maps the N x D projections of each view to the target network's projections of the
+    other view. The loss is their squared distance at unit length, summed over both directions. With
+    `target_state="local"`, each client keeps its own target, as in FedBYOL.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.BYOL(encoder="tiny_cnn", target_momentum=0.996)
+    """
 
     default_projection_dim = 256
     default_head_norm = "batch"
@@ -26,6 +35,8 @@ class BYOL(MomentumMethod):
         return losses.byol(*predictions.chunk(2), *self.target_outputs.chunk(2))
 
     def many_view_objective(self, views: Tensor) -> Tensor:
+        """Returns the mean of the two-view loss over all pairs of V x N x D projections."""
         with self.mixed_precision(views):
             predictions = self.predictor(views.flatten(0, 1)).view_as(views)
+        # Each direction's squared distance is 2 - 2 cos, and SimSiam's loss is the mean of -cos.
         return 4 + 4 * losses.many_view_simsiam(predictions, self.target_outputs.view_as(views))

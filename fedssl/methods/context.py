@@ -1,4 +1,4 @@
-"""What whoever trains a method hands it."""
+"""The settings by which a federation controls a method while a client trains it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,13 +13,17 @@ from fedssl.runtime.schedules import Progress
 
 @dataclass(frozen=True)
 class Context:
-    """Given with `method.use(context)`. The empty one is that of a plain Trainer.
+    """What a federation gives a method through `method.use(context)`.
+
+    The default context is that of a method under a plain Lightning Trainer.
 
     Attributes:
-        progress: The round that the whole fit belongs to. Without it, each epoch is a round.
-        tally: Takes each step's metrics, in place of Lightning's slower `self.log`.
-        loss: Is called in place of `method.loss`: the same, compiled or shared among ranks.
-        cohort: Answers `method.cohort_mean`.
+        progress: The round to which the whole fit belongs. If it is None, each epoch counts as a
+            round.
+        tally: Collects each step's metrics, in place of Lightning's slower `self.log`.
+        loss: A function that is called in place of `method.loss`. It computes the same loss, but
+            compiled or shared among ranks.
+        cohort: The object that answers the loss's calls of `method.cohort_mean`.
     """
 
     progress: Progress | None = None

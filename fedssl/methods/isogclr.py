@@ -1,4 +1,4 @@
-"""iSogCLR (arXiv 2305.11965)."""
+"""iSogCLR, which learns a temperature for each image."""
 
 from typing import Any
 
@@ -12,14 +12,21 @@ from fedssl.options.limits import NonNegative, PositiveShare, Range
 
 
 class ISogCLR(SogCLR):
-    """SogCLR that learns a temperature for each image.
+    """SogCLR with a learned temperature for each image (Qiu et al., arXiv 2305.11965).
+
+    Each temperature takes a step of gradient descent with momentum whenever its image is in a
+    batch. A client keeps the temperatures of its own images, and never sends them.
 
     Args:
-        rho: How far from uniform, in KL, the weights on an image's negatives should be.
-        eta: The temperatures' learning rate.
-        beta: The weight of the new gradient in their momentum.
-        min_temperature: Their lower limit.
-        max_temperature: Their upper limit.
+        rho: The KL divergence from uniform that the weights on an image's negatives should have.
+        eta: The learning rate of the temperatures.
+        beta: The weight of the new gradient in the temperatures' momentum.
+        min_temperature: The lowest temperature that an image may have.
+        max_temperature: The highest temperature that an image may have.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.ISogCLR(encoder="tiny_cnn", rho=0.2)
     """
 
     per_image = (*SogCLR.per_image, "temperatures", "velocities")
@@ -41,18 +48,18 @@ class ISogCLR(SogCLR):
         if self.tau.schedule != "constant":
             raise UsageError("ISogCLR learns its temperatures: drop --method.temperature_schedule")
         self.rho, self.eta, self.beta = rho, eta, beta
-        self.limits = min_temperature, max_temperature
+        self.temperature_range = min_temperature, max_temperature
 
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
         self.register_buffer("temperatures", torch.full((spec.images,), float(self.tau.first)))
         self.register_buffer("velocities", torch.zeros(spec.images))
 
-    def temperatures_of(self, rows: Tensor) -> Tensor:
-        return self.temperatures[rows]
+    def temperatures_of(self, indices: Tensor) -> Tensor:
+        return self.temperatures[indices]
 
-    def move_temperatures(self, rows: Tensor, slope: Tensor) -> None:
-        velocities = self.velocities[rows].lerp(slope + self.rho, self.beta)
-        self.velocities[rows] = velocities
-        moved = self.temperatures[rows] - self.eta * velocities
-        self.temperatures[rows] = moved.clamp(*self.limits)
+    def move_temperatures(self, indices: Tensor, slope: Tensor) -> None:
+        velocities = self.velocities[indices].lerp(slope + self.rho, self.beta)
+        self.velocities[indices] = velocities
+        new_temperatures = self.temperatures[indices] - self.eta * velocities
+        self.temperatures[indices] = new_temperatures.clamp(*self.temperature_range)

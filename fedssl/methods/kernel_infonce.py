@@ -1,4 +1,4 @@
-"""Kernel-InfoNCE (arXiv 2303.15103)."""
+"""Kernel-InfoNCE, which replaces SimCLR's cosine by a kernel of the distance."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,15 +15,23 @@ Mixture = Literal["none", "loss_sum", "kernel_sum", "concatenation"]
 
 
 class KernelInfoNCE(SimCLR):
-    """SimCLR with the kernel exp(-distance^gamma / temperature), alone or with a Gaussian.
+    """SimCLR with an exponential kernel (Tan et al., arXiv 2303.15103).
+
+    The logit of two projections is -distance^gamma / temperature, with the distance taken on the
+    unit sphere. This first kernel can be mixed with a Gaussian one.
 
     Args:
-        temperature: Divides the logits. The first value, where it is scheduled or learned.
-        gamma: The exponent: 1 is the Laplacian kernel, and 2 the Gaussian.
-        mixture: How a Gaussian joins in. Simple Sum is loss_sum in the authors' code and
-            kernel_sum in their paper; concatenation gives each kernel half of the projection.
-        mixture_weight: The share of the first kernel; the Gaussian has the rest.
-        gaussian_temperature: The Gaussian's own temperature. By default it shares the first's.
+        temperature: Divides the logits. If it is scheduled or learned, this is its first value.
+        gamma: The exponent of the distance. 1 gives the Laplacian kernel, and 2 the Gaussian.
+        mixture: How a Gaussian kernel is mixed in. loss_sum adds the two losses, as the authors'
+            code does. kernel_sum adds the two kernels, as their paper does. concatenation gives
+            each kernel half of the projection.
+        mixture_weight: The weight of the first kernel. The Gaussian gets 1 minus this.
+        gaussian_temperature: The temperature of the Gaussian. By default it is the first kernel's.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.KernelInfoNCE(encoder="tiny_cnn", gamma=0.5, mixture="loss_sum")
     """
 
     def __init__(
@@ -64,14 +72,17 @@ class KernelInfoNCE(SimCLR):
         return self._mixed(*(many_view_info_nce(logits, count) for logits in kernels))
 
     def _mixed(self, first: Tensor, gaussian: Tensor) -> Tensor:
+        """Returns the weighted mean of the first kernel's loss and the Gaussian's."""
         return self.mixture_weight * first + (1 - self.mixture_weight) * gaussian
 
     def _logits_among(self, views: Tensor) -> Tensor:
+        """Returns the M x M logits among M x D projections of unit length."""
         if self.mixture == "none":
             return kernel_logits(views, self.temperature, self.gamma)
         return add_kernels(*self._both_kernels(views), self.mixture_weight)
 
     def _both_kernels(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the M x M logits of the first kernel, and those of the Gaussian."""
         # As in the authors' code, the halves are not normalised again.
         first, second = views.chunk(2, dim=1) if self.mixture == "concatenation" else (views, views)
         return (

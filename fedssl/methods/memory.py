@@ -1,4 +1,4 @@
-"""Refusing sizes that cannot fit, before the system kills the process for them."""
+"""Refuses sizes that cannot fit in memory, before the system kills the process for them."""
 
 import psutil
 

@@ -1,4 +1,4 @@
-"""MoCo (arXiv 1911.05722), with the kernels of arXiv 2303.15103 as an option."""
+"""MoCo, which contrasts each view with a queue of earlier keys."""
 
 from typing import Annotated, Any
 
@@ -16,17 +16,25 @@ from fedssl.options.marks import Needs
 
 
 class MoCo(MomentumMethod):
-    """Each view must pick out the target's key of the other view among a queue of older keys.
+    """Momentum Contrast (He et al., arXiv 1911.05722).
 
-    Each visit fills the queue with the keys of its first batch, as stale ones cause a collapse.
+    A query is a view's projection, and its key is the target network's projection of the image's
+    other view. Each of the 2N queries must pick out its key from a queue of earlier keys. Each
+    client keeps its own queue. A visit starts by filling it with the keys of its first batch,
+    because stale keys can make the projections collapse.
 
     Args:
         temperature: Divides the logits.
         queue_size: How many keys the queue holds.
-        gamma: If set, the logits are -distance^gamma in place of the cosine and, as in the
-            kernel paper's code, the denominator holds only the queue.
-        mixture_weight: The share of that kernel's loss; a Gaussian's has the rest.
-        gaussian_temperature: The Gaussian's own temperature.
+        gamma: If it is set, the logits are -distance^gamma in place of the cosine, and the
+            denominator holds only the queue, as in the code of arXiv 2303.15103.
+        mixture_weight: The weight of the loss with that kernel. The loss with a Gaussian kernel
+            gets 1 minus this.
+        gaussian_temperature: The temperature of that Gaussian.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.MoCo(encoder="tiny_cnn", queue_size=1024)
     """
 
     client_local = ("target", "queue")
@@ -59,10 +67,17 @@ class MoCo(MomentumMethod):
         return self.contrast(unit(torch.cat([z1, z2])), keys, self.negatives())
 
     def negatives(self) -> Tensor:
+        """Returns the K x D keys that every query is contrasted with. A subclass may add some."""
         return self.queue
 
     def contrast(self, queries: Tensor, keys: Tensor, negatives: Tensor) -> Tensor:
-        """The mean loss of unit queries, each with its positive key in the same row."""
+        """Returns the mean InfoNCE loss of the queries. All rows must have unit length.
+
+        Args:
+            queries: M x D projections.
+            keys: M x D positives, each in the row of its query.
+            negatives: K x D negatives, which all queries share.
+        """
         if self.gamma is None:
             positives = (queries * keys).sum(dim=1)
             cosines = torch.cat([positives[:, None], queries @ negatives.T], dim=1)
@@ -72,17 +87,19 @@ class MoCo(MomentumMethod):
             logits = kernel_logits(queries, temperature, gamma, torch.cat([keys, negatives]))
             return (logits[:, len(keys) :].logsumexp(dim=1) - logits.diagonal()).mean()
 
-        loss, share = with_kernel(self.temperature, self.gamma), self.mixture_weight
-        if share == 1:
+        loss, weight = with_kernel(self.temperature, self.gamma), self.mixture_weight
+        if weight == 1:
             return loss
-        return share * loss + (1 - share) * with_kernel(self.gaussian_temperature, 2.0)
+        return weight * loss + (1 - weight) * with_kernel(self.gaussian_temperature, 2.0)
 
     @torch.no_grad()
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        """Fills the queue with repeats of the keys of the fit's first batch."""
         if self.global_step == 0:
             keys = unit(self.target(batch.views[0]))
             self.queue.copy_(keys.repeat(self.queue_size // len(keys) + 1, 1)[: self.queue_size])
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        """Moves the target network, and replaces the oldest keys of the queue by this batch's."""
         super().on_train_batch_end(outputs, batch, batch_idx)
         self.queue.copy_(torch.cat([self.queue, unit(self.target_outputs)])[-self.queue_size :])

@@ -1,4 +1,4 @@
-"""What methods with a slowly moving target network share."""
+"""The base class of the methods that learn from a slowly moving target network."""
 
 from typing import Any, ClassVar, Literal
 
@@ -14,18 +14,19 @@ TargetState = Literal["local", "reset", "shared"]
 
 
 class MomentumMethod(Method):
-    """A method whose `target` follows its encoder and projector.
+    """A method with a `target` network, the moving average of its encoder and projector.
 
     Args:
-        target_momentum: The share of the target that each step keeps.
-        target_state: Whether each client keeps a target of its own (local), copies it from the
-            global model at each visit (reset), or all average one (shared). auto is reset
-            where a client misses most rounds, and else the method's own, as null always is.
+        target_momentum: The share of the target's weights that each step keeps.
+        target_state: Who holds the target in a federation. With local, each client keeps its own.
+            With reset, each visit copies it from the global model. With shared, it is averaged like
+            the other weights. null is the method's default, and auto is too, except that it turns
+            local into reset if a client misses most rounds.
     """
 
     client_local: tuple[str, ...] = ("target",)
     default_target_state: ClassVar[TargetState] = "local"
-    # What the target made of all of this step's views, in float32.
+    # The target's (V N) x D float32 projections of this step's V views of N images.
     target_outputs: Tensor
 
     def __init__(
@@ -45,7 +46,7 @@ class MomentumMethod(Method):
             self.client_local = others if self.target_state == "shared" else ("target", *others)
 
     def expect_visits(self, are_rare: bool) -> None:
-        """A target of the client's own would then hardly leave its first copy."""
+        """Resets the target at each visit if visits are rare, as a local one would hardly move."""
         if self._follows_visits:
             self.target_state = "reset" if are_rare else "local"
 
@@ -59,6 +60,7 @@ class MomentumMethod(Method):
         return super().loss(batch)
 
     def reset_target(self) -> None:
+        """Copies the weights of the encoder and the projector into the target."""
         self.target.load_state_dict(self.online().state_dict())
 
     def on_first_visit(self) -> None:
@@ -71,7 +73,10 @@ class MomentumMethod(Method):
 
     @torch.no_grad()
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        """Moves each weight of the target towards that of the trained network."""
         pairs = zip(self.target.parameters(), self.online().parameters(), strict=True)
-        target, online = zip(*(pair for pair in pairs if pair[0] is not pair[1]), strict=True)
+        # The two networks share their frozen parameters, which must not be scaled.
+        moving = [(target, online) for target, online in pairs if target is not online]
+        target, online = zip(*moving, strict=True)
         torch._foreach_mul_(target, self.target_momentum)
         torch._foreach_add_(target, online, alpha=1.0 - self.target_momentum)

@@ -1,4 +1,4 @@
-"""SimCLR (arXiv 2002.05709); with user verification, Federated SimCLR (arXiv 2405.02081)."""
+"""SimCLR, the contrastive method on which several others here build."""
 
 from typing import Annotated, Any
 
@@ -15,12 +15,24 @@ from fedssl.runtime.schedules import Progress
 
 
 class SimCLR(Method):
-    """Each view must pick out its image's other view among all views in the batch.
+    """SimCLR (Chen et al., arXiv 2002.05709).
+
+    N images give 2N views. Each view must pick out the other view of its image among all the
+    others, by the cosine of their projections. With `user_verification` above 0, this is the
+    Federated SimCLR of Louizos et al. (arXiv 2405.02081).
 
     Args:
-        temperature: Divides the logits. The first value, where it is scheduled or learned.
-        temperature_schedule: How the temperature moves over the rounds.
-        final_temperature: Where a cosine or linear schedule ends.
+        temperature: Divides the logits. If it is scheduled or learned, this is its first value.
+        temperature_schedule: How the temperature changes over the rounds.
+        final_temperature: The temperature at which a cosine or linear schedule ends.
+
+    Example:
+        >>> import fedssl
+        >>> import torch
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn", temperature=0.1)
+        >>> z = torch.eye(4)
+        >>> round(method.objective(z, z).item(), 4)
+        0.0003
     """
 
     two_view_hooks = (*Method.two_view_hooks, "logits", "contrast")
@@ -45,7 +57,7 @@ class SimCLR(Method):
         self.tau.start_round(progress)
 
     def logits(self, z1: Tensor, z2: Tensor) -> Tensor:
-        """How strongly each of the 2N views attracts each other one."""
+        """Returns the 2N x 2N similarities, over the temperature, of two N x D projections."""
         return cosine_logits(z1, z2, self.temperature)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
@@ -62,4 +74,13 @@ class SimCLR(Method):
     def contrast(
         self, z1: Tensor, z2: Tensor, mask: Tensor | None = None, anchors: Tensor | None = None
     ) -> Tensor:
+        """Returns the InfoNCE loss on `logits`.
+
+        Args:
+            z1: N x D projections of the first views.
+            z2: N x D projections of the second views.
+            mask: N x N booleans that say which images may be negatives for which. By default all
+                may.
+            anchors: N booleans that say which images' losses count. By default all do.
+        """
         return info_nce(self.logits(z1, z2), mask, anchors)

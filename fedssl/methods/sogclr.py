@@ -1,4 +1,4 @@
-"""SogCLR (arXiv 2202.12387)."""
+"""SogCLR, a contrastive method for small batches."""
 
 from typing import Any, ClassVar
 
@@ -13,11 +13,23 @@ from fedssl.options.limits import PositiveShare
 
 
 class SogCLR(SimCLR):
-    """SimCLR with a running mean of each image's denominator, so that small batches suffice.
+    """SimCLR with a global contrastive objective (Yuan et al., arXiv 2202.12387).
+
+    Each image has a running mean of its InfoNCE denominator, so its negatives come from many
+    batches and a small batch is enough. A client keeps the means of its own images. The logged loss
+    is a surrogate, which has the objective's gradient but not its value.
 
     Args:
-        temperature: Divides the logits. The first value, where it moves.
-        gamma: The weight of the new value in that mean.
+        temperature: Divides the logits. If it is scheduled, this is its first value.
+        gamma: The weight of the new batch in each running mean.
+
+    Attributes:
+        log_u: The logarithm of each training image's running mean.
+        seen: Whether each training image has been in a batch yet.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.SogCLR(encoder="tiny_cnn", gamma=0.8)
     """
 
     per_image: ClassVar[tuple[str, ...]] = ("log_u", "seen")
@@ -43,16 +55,17 @@ class SogCLR(SimCLR):
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
         if self.batch is None:  # outside a step, no image is known
             return super().objective(z1, z2)
-        rows = self.batch.indices
-        log_u = self.log_u[rows].masked_fill(~self.seen[rows], -torch.inf)
-        step = global_contrast(z1, z2, self.temperatures_of(rows), log_u, self.gamma)
-        self.log_u[rows] = step.log_u
-        self.seen.index_fill_(0, rows, True)
-        self.move_temperatures(rows, step.slope)
+        indices = self.batch.indices
+        log_u = self.log_u[indices].masked_fill(~self.seen[indices], -torch.inf)
+        step = global_contrast(z1, z2, self.temperatures_of(indices), log_u, self.gamma)
+        self.log_u[indices] = step.log_u
+        self.seen.index_fill_(0, indices, True)
+        self.move_temperatures(indices, step.slope)
         return step.surrogate
 
-    def temperatures_of(self, rows: Tensor) -> Tensor:
-        return self.temperature.expand(len(rows))
+    def temperatures_of(self, indices: Tensor) -> Tensor:
+        """Returns the temperature of each of these training images. Here all share one."""
+        return self.temperature.expand(len(indices))
 
-    def move_temperatures(self, rows: Tensor, slope: Tensor) -> None:
-        """They stay as they are."""
+    def move_temperatures(self, indices: Tensor, slope: Tensor) -> None:
+        """Lets a subclass step these images' temperatures, given the loss's derivative in each."""

@@ -1,4 +1,4 @@
-"""Spectral contrastive learning (arXiv 2106.04156)."""
+"""Spectral contrastive learning."""
 
 from itertools import combinations
 from typing import Any
@@ -13,10 +13,18 @@ from fedssl.options.limits import Positive
 
 
 class SpectralCL(MomentMethod):
-    """Learns the leading eigenvectors of the graph that joins the views of an image.
+    """The spectral contrastive loss (HaoChen et al., arXiv 2106.04156).
+
+    The loss on N x D projections is -2 times the mean product of an image's two views, plus the
+    mean squared product of different images' views. Its minimum is made of the leading eigenvectors
+    of the graph that joins the views of each image.
 
     Args:
-        mu: Projections are drawn into a ball of this squared radius.
+        mu: The squared radius of the ball to which the projections are clipped.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.SpectralCL(encoder="tiny_cnn", projection_dim=128, statistics="cohort")
     """
 
     default_projection_dim = 1000
@@ -31,8 +39,8 @@ class SpectralCL(MomentMethod):
             return losses.spectral(z1, z2, self.mu)
         views = torch.stack([into_ball(z, self.mu) for z in (z1, z2)])
         positives, count = (views[0] * views[1]).sum(dim=1), self.cohort_images(len(z1))
-        second = self.cohort_mean("second", views.mT @ views / len(z1), 2**0.5 * self.mu)
-        return self._of_moments(positives, second[0], second[1], count)
+        second_moments = self.cohort_mean("second", views.mT @ views / len(z1), 2**0.5 * self.mu)
+        return self._of_moments(positives, second_moments[0], second_moments[1], count)
 
     def many_view_objective(self, views: Tensor) -> Tensor:
         """Returns the mean of `objective` over the pairs, with one second moment for each view."""
@@ -40,12 +48,14 @@ class SpectralCL(MomentMethod):
             return self.mean_over_pairs(views)
         count, images = views.shape[:2]
         views = into_ball(views.flatten(0, 1), self.mu).view_as(views)
-        second = self.cohort_mean("second", views.mT @ views / images, count**0.5 * self.mu)
-        pooled = self.cohort_images(images)
+        second_moments = self.cohort_mean("second", views.mT @ views / images, count**0.5 * self.mu)
+        cohort_images = self.cohort_images(images)
         terms = []
         for i, j in combinations(range(count), 2):
             positives = (views[i] * views[j]).sum(dim=1)
-            terms.append(self._of_moments(positives, second[i], second[j], pooled))
+            terms.append(
+                self._of_moments(positives, second_moments[i], second_moments[j], cohort_images)
+            )
         return torch.stack(terms).mean()
 
     def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor:

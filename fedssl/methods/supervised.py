@@ -1,4 +1,4 @@
-"""The baseline for semi-supervised training: the same labels, and nothing else."""
+"""Supervised training on the visible labels, as a control for the self-supervised methods."""
 
 from torch import Tensor, nn
 
@@ -9,7 +9,16 @@ from fedssl.methods.base import Method
 
 
 class Supervised(Method):
-    """Trains the label head and the encoder on the labelled images alone."""
+    """Trains the encoder and a linear label head by cross-entropy, on the labelled images alone.
+
+    The data must let training see labels, through its `label_fraction`.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=200, label_fraction=0.5)
+        >>> method = fedssl.Supervised(encoder="tiny_cnn")
+        >>> federation = fedssl.Federation(method, data, partition=fedssl.IID(clients=4))
+    """
 
     has_objective = False
     labelled_only = True
@@ -26,7 +35,7 @@ class Supervised(Method):
         return nn.Identity()
 
     def probabilities(self, pixels: Pixels) -> Tensor:
-        """N x classes, for uint8 images as they are."""
+        """Returns the N x classes probabilities for uint8 images, which are not augmented."""
         assert self.label_head is not None
         return embed(nn.Sequential(self.encoder, self.label_head), pixels).softmax(dim=1)
 
@@ -34,5 +43,5 @@ class Supervised(Method):
         return self.extra_terms(self.encoder(batch.views.flatten(0, 1)), batch)
 
     def many_view_objective(self, views: Tensor) -> Tensor:
-        """It compares no views, so it takes any number of them."""
+        """Is never called. Defining it declares that `loss` takes any number of views."""
         return views.new_zeros(())

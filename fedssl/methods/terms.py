@@ -1,4 +1,7 @@
-"""The loss terms that join any objective where the data calls for them."""
+"""The loss terms that are added to any method's objective: user verification and the label head.
+
+Each term has a small network of its own on the encoder's features, which is called its head.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Protocol
@@ -23,8 +26,8 @@ _WITHOUT_CLIENT_VECTORS = {
 }
 
 
-class Owner(Protocol):
-    """What a term reads of its method."""
+class MethodView(Protocol):
+    """The parts of a `Method` that a term may use."""
 
     spec: DataSpec
     encoder: Any
@@ -40,38 +43,45 @@ class Owner(Protocol):
 
 
 class Term(ABC):
-    """A head on the encoder's features, and its loss. The method holds the head as `name`."""
+    """A loss on the encoder's features, with the head that it needs.
+
+    Attributes:
+        name: The attribute under which the method holds the head.
+    """
 
     name: ClassVar[str]
 
     @abstractmethod
-    def head_for(self, method: Owner, head: Any) -> nn.Module | None:
-        """The head that `method.spec` calls for, if any: the present `head` where it will do."""
+    def head_for(self, method: MethodView, head: Any) -> nn.Module | None:
+        """Returns the head that the method's data calls for, or None if the term does not apply.
+
+        `head` is the present one, or None. It is returned as it is if it still fits the data.
+        """
 
     @abstractmethod
-    def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
-        """The weighted mean over `features`, which has a row for each view of each image."""
+    def loss(self, method: MethodView, head: Any, features: Tensor, batch: Batch) -> Tensor:
+        """Returns the weighted mean loss over the (V N) x D features of V views of N images."""
 
 
 class NameTheClient(Term):
-    """User verification (arXiv 2405.02081)."""
+    """User verification, the loss for naming the client from a view (arXiv 2405.02081)."""
 
     name = "verifier"
 
-    def head_for(self, method: Owner, head: Any) -> nn.Module | None:
+    def head_for(self, method: MethodView, head: Any) -> nn.Module | None:
         clients, temperature = method.spec.clients, method.user_temperature
         if method.user_verification == 0 or clients == 1:
             return None
         widths = method.encoder.feature_dim, method.hidden_dim
-        if kind := _WITHOUT_CLIENT_VECTORS.get(method.user_vectors):
-            return head or kind(*widths, temperature)
+        if head_class := _WITHOUT_CLIENT_VECTORS.get(method.user_vectors):
+            return head or head_class(*widths, temperature)
         if head is not None and len(head.client_vectors) == clients:
             return head
         return UserVerification(*widths, clients, temperature)
 
-    def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
+    def loss(self, method: MethodView, head: Any, features: Tensor, batch: Batch) -> Tensor:
         if isinstance(head, MomentVerification):
-            if method.context.cohort.is_alone:
+            if method.context.cohort.is_alone:  # there is no other client to tell this one from
                 return features.new_zeros(())
             is_noised = method.context.cohort.is_noised
             verdict = head(features, method.cohort_mean, len(batch), is_noised)
@@ -85,10 +95,11 @@ class NameTheClient(Term):
 
 
 class NormalisedLinear(nn.Linear):
-    """Takes each row of features less its own mean, and at a fixed length.
+    """A linear layer that first centres each row of features on its own mean, and fixes its length.
 
-    Raw ReLU features are long and nearly parallel, so that a plain head overshoots at the rates
-    that suit the encoder. A batch's mean cannot be used: under label skew it is the class.
+    Raw ReLU features are long and nearly parallel, so a plain layer overshoots at the rates that
+    suit the encoder. The batch's mean cannot be subtracted instead, because under label skew that
+    mean is the class.
     """
 
     # The loss of two views then curves by at most 4² + 1, and SGD descends at any rate up to 0.11.
@@ -104,13 +115,16 @@ class PredictTheLabel(Term):
 
     name = "label_head"
 
-    def head_for(self, method: Owner, head: Any) -> nn.Module | None:
+    def head_for(self, method: MethodView, head: Any) -> nn.Module | None:
         spec = method.spec
-        fits = head is not None and getattr(head, "out_features", spec.classes) == spec.classes
-        if fits or not (method.label_weight > 0 and spec.labelled):
+        still_fits = (
+            head is not None and getattr(head, "out_features", spec.classes) == spec.classes
+        )
+        is_wanted = method.label_weight > 0 and spec.labelled
+        if still_fits or not is_wanted:
             return head
         return NormalisedLinear(method.encoder.feature_dim, spec.classes)
 
-    def loss(self, method: Owner, head: Any, features: Tensor, batch: Batch) -> Tensor:
+    def loss(self, method: MethodView, head: Any, features: Tensor, batch: Batch) -> Tensor:
         labels = batch.labels.repeat(len(features) // len(batch))
         return method.label_weight * losses.label_cross_entropy(head(features), labels)

@@ -1,4 +1,4 @@
-"""VICReg (arXiv 2105.04906)."""
+"""VICReg, which regularises the variance and the covariance of the projections."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ from fedssl.options.limits import NonNegative, Positive
 
 
 class VICReg(MomentMethod):
-    """Views agree, while each dimension keeps its spread and stays apart from the others.
+    """Variance-Invariance-Covariance Regularisation (Bardes et al., arXiv 2105.04906).
+
+    The N x D projections of two views must agree, while each dimension keeps a standard deviation
+    of at least 1 and stays uncorrelated with the others.
 
     Args:
         invariance: Weight of the mean squared difference between the views.
@@ -22,6 +25,10 @@ class VICReg(MomentMethod):
         covariance: Weight of the squared covariances between dimensions.
         scale: Multiplies the loss. By default one over `invariance`'s default, so that the
             learning rates of other methods serve.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.VICReg(encoder="tiny_cnn", projection_dim=256, statistics="cohort")
     """
 
     default_projection_dim = 2048
