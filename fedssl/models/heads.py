@@ -1,4 +1,9 @@
-"""Small networks on top of the encoder."""
+"""The small networks that sit on the encoder in training: the MLP, and the verification heads.
+
+User verification asks which client a view came from. Each head here embeds the view's features, and
+compares the embedding with something that stands for each client. They differ in what that is, and
+so in what the clients must share. `docs/explanations/verification.md` compares them.
+"""
 
 import math
 from collections import OrderedDict
@@ -24,7 +29,7 @@ HeadNorm = Literal["none", "batch", "group"]
 
 CohortMean = Callable[[str, Tensor, float], Tensor]
 
-_DIM = 128
+_EMBEDDING_DIM = 128
 
 
 def mlp(
@@ -33,7 +38,14 @@ def mlp(
     output_norm: bool = False,
     activation: type[nn.Module] = nn.ReLU,
 ) -> nn.Module:
-    """Linear layers with `norm` and `activation` between, and optionally a non-affine norm last."""
+    """Returns a multilayer perceptron.
+
+    Args:
+        widths: The width of the input, of each hidden layer and of the output.
+        norm: The normalisation after each hidden layer.
+        output_norm: Whether the output is normalised too, without a learned scale or shift.
+        activation: The activation after each hidden layer.
+    """
     *hidden, (last_input, output) = pairwise(widths)
     layers = []
     for inputs, width in hidden:
@@ -43,6 +55,7 @@ def mlp(
 
 
 def _linear(inputs: int, outputs: int, norm: nn.Module | None) -> list[nn.Module]:
+    """Returns a linear layer and its norm, if any. A norm would cancel a bias, so it gets none."""
     return [nn.Linear(inputs, outputs, bias=False), norm] if norm else [nn.Linear(inputs, outputs)]
 
 
@@ -57,40 +70,45 @@ def _norm_layer(norm: HeadNorm, width: int, affine: bool = True) -> nn.Module | 
 
 
 class UserVerification(nn.Module):
-    """Names the client that a view came from: an MLP, and one vector for each client."""
+    """The verification head of the paper, which learns one vector for each client."""
 
     def __init__(self, feature_dim: int, hidden_dim: int, clients: int, temperature: float) -> None:
         super().__init__()
-        self.head = mlp(feature_dim, hidden_dim, _DIM)
-        self.client_vectors = nn.Parameter(unit(torch.randn(clients, _DIM)))
+        self.head = mlp(feature_dim, hidden_dim, _EMBEDDING_DIM)
+        self.client_vectors = nn.Parameter(unit(torch.randn(clients, _EMBEDDING_DIM)))
         self.temperature = temperature
 
     def logits(self, features: Tensor) -> Tensor:
+        """Returns the M x clients logits for M x D features."""
         return client_logits(self.head(features), self.client_vectors, self.temperature)
 
     def forward(self, features: Tensor, client: Tensor) -> Tensor:
-        """The mean cross-entropy over the rows of `features`."""
+        """Returns the mean cross-entropy of naming this client from each row of the features."""
         embeddings = self.head(features)
         return losses.user_verification(embeddings, self.client_vectors, client, self.temperature)
 
 
 class CohortVerification(nn.Module):
-    """Tells a client's views from the others' in its cohort, by their fresh mean embeddings."""
+    """A verification head that compares a view with the mean embedding of each client in the round.
+
+    Attributes:
+        means: The mean embedding of each client of the cohort, with the training client's first.
+    """
 
     means: Tensor
 
     def __init__(self, feature_dim: int, hidden_dim: int, temperature: float) -> None:
         super().__init__()
-        self.head = mlp(feature_dim, hidden_dim, _DIM)
-        self.register_buffer("means", torch.zeros(1, _DIM), persistent=False)
+        self.head = mlp(feature_dim, hidden_dim, _EMBEDDING_DIM)
+        self.register_buffer("means", torch.zeros(1, _EMBEDDING_DIM), persistent=False)
         self.temperature = temperature
 
     def mean(self, features: Tensor) -> Tensor:
-        """What stands for the client whose features these are."""
+        """Returns the mean embedding of a client's features, which stands for that client."""
         return unit(self.head(features).float()).mean(dim=0)
 
     def meet(self, means: Tensor | None) -> None:
-        """Take the cohort's means: this client's first, and zeros for one that sent none."""
+        """Stores the cohort's mean embeddings. A client that sent none has a row of zeros."""
         self.means = self.means.zero_() if means is None else refilled(self.means, means)
 
     def forward(self, features: Tensor) -> Verdict:
@@ -98,7 +116,11 @@ class CohortVerification(nn.Module):
 
 
 class MomentVerification(nn.Module):
-    """Tells a client's views from those of strangers, of whom it knows only two sums."""
+    """A verification head that needs only two sums over the cohort.
+
+    A client's vector is its batch's mean embedding. The sums are the first and the second moment of
+    those vectors, and a Gaussian with those moments stands for all other clients.
+    """
 
     width = 64
 
@@ -110,22 +132,35 @@ class MomentVerification(nn.Module):
     def forward(
         self, features: Tensor, cohort_mean: CohortMean, images: int, is_noised: bool
     ) -> Verdict:
-        """Takes the features of all views of so many images, view by view."""
+        """Returns the loss and its metrics.
+
+        Args:
+            features: The (V N) x D features of V views of N images, one view after another.
+            cohort_mean: The method's `cohort_mean`, which averages a value over the round's
+                clients.
+            images: N, the number of images.
+            is_noised: Whether differential privacy adds noise to those means.
+        """
         embeddings = unit(self.head(features).float())
-        own = unit(embeddings.detach().mean(dim=0))
-        first = cohort_mean("verification/first", own, 1.0)
-        second = cohort_mean("verification/second", own[:, None] * own, 1.0)
-        verdict = moment_verification(embeddings, own, first, second, self.temperature)
+        client_vector = unit(embeddings.detach().mean(dim=0))
+        first_moment = cohort_mean("verification/first", client_vector, 1.0)
+        second_moment = cohort_mean(
+            "verification/second", client_vector[:, None] * client_vector, 1.0
+        )
+        verdict = moment_verification(
+            embeddings, client_vector, first_moment, second_moment, self.temperature
+        )
         if is_noised:  # noise would pass for clients that are all alike
             return verdict
-        of_images = embeddings.unflatten(0, (-1, images)).mean(dim=0)
-        return verdict._replace(loss=reliability(of_images, first) * verdict.loss)
+        image_embeddings = embeddings.unflatten(0, (-1, images)).mean(dim=0)
+        return verdict._replace(loss=reliability(image_embeddings, first_moment) * verdict.loss)
 
 
 class ClusterVerification(MomentVerification):
-    """Sorts images into clusters that tell the clients apart, knowing only their cohort's shares.
+    """A verification head that sorts images into clusters whose shares differ between clients.
 
-    That suits clients which hold several classes each, and so have no one direction of their own.
+    It needs only the cohort's mean share of each cluster. That suits clients which hold several
+    classes each, and so have no single direction of their own.
     """
 
     width = 32
@@ -133,7 +168,7 @@ class ClusterVerification(MomentVerification):
     def forward(
         self, features: Tensor, cohort_mean: CohortMean, images: int, is_noised: bool
     ) -> Verdict:
-        of_views = unit(self.head(features).float()).unflatten(0, (-1, images))
-        memberships = (unit(of_views.mean(dim=0)) / self.temperature).softmax(dim=1)
+        view_outputs = unit(self.head(features).float()).unflatten(0, (-1, images))
+        memberships = (unit(view_outputs.mean(dim=0)) / self.temperature).softmax(dim=1)
         shares = cohort_mean("verification/shares", memberships.mean(dim=0), 1.0)
         return cluster_verification(memberships, shares)

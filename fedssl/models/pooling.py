@@ -1,13 +1,14 @@
-"""How a small CNN turns its last map into features."""
+"""The pooling by which the small CNNs turn their last feature map into features."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class Quarters(nn.AdaptiveAvgPool2d):
-    """Takes the means of a map's four corners, which share the middle of an odd side.
+    """Averages N x C x H x W maps to N x C x 2 x 2. The halves of an odd side share its middle.
 
-    Adaptive pooling gives the same, but it is slow on a CPU, and MPS cannot do it for an odd side.
+    `AdaptiveAvgPool2d(2)` gives the same, but it is slow on a CPU, and MPS cannot do it for an odd
+    side.
     """
 
     def forward(self, maps: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ def resampling_by_products() -> TorchFunctionMode:
 
 
 class _Resampling(TorchFunctionMode):
+    """Intercepts calls of torch functions, and replaces those of antialiased interpolation."""
+
     def __torch_function__(
         self, function: Callable, types: Any, args: Sequence = (), kwargs: dict | None = None
     ) -> Any:

@@ -1,7 +1,8 @@
-"""A wide convolution of a tiny map, as one matrix product.
+"""Computes a wide convolution of a tiny feature map as one matrix product.
 
-The last stage of a ResNet at 64 pixels has 2 x 2 places. A CPU's convolution works row by row, and
-there spends its time loading weights, so that stage takes longer than all the others together.
+The last stage of a ResNet at 64 pixels works on maps of 2 x 2. torch's CPU convolution goes row by
+row, and there spends its time loading weights, so that stage takes longer than all the others
+together.
 """
 
 import torch
@@ -38,7 +39,7 @@ class SmallMapConv2d(nn.Conv2d):
 
     @torch.jit.unused
     def _as_dense(self, input: Tensor) -> Tensor:
-        """Each place of a 2 x 2 map sees all four, so the layer is linear in the flattened map."""
+        """Convolves 2 x 2 maps by one linear layer, as each output sees all four inputs."""
         taps = self.weight.to(torch.get_autocast_dtype("cpu")).permute(0, 2, 3, 1)
         windows = [taps[:, top : top + 2, left : left + 2] for top in (1, 0) for left in (1, 0)]
         bias = None if self.bias is None else self.bias.repeat(4)
@@ -55,6 +56,7 @@ class SmallMapConv2d(nn.Conv2d):
 
     @torch.jit.unused
     def _as_product(self, input: Tensor) -> Tensor:
+        """Convolves by joining nine shifted copies of the maps (im2col) for a linear layer."""
         (height, width), (down, across) = input.shape[2:], self.stride
         padded = F.pad(input.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
         shifts = [
@@ -67,7 +69,7 @@ class SmallMapConv2d(nn.Conv2d):
 
 
 def speed_up_small_maps(network: nn.Module) -> None:
-    """In place, and with the same tensors under the same names."""
+    """Turns each wide 3 x 3 convolution into a `SmallMapConv2d`. The state dict stays the same."""
     for layer in network.modules():
         is_wide = type(layer) is nn.Conv2d and layer.in_channels >= _FEWEST_CHANNELS
         if is_wide and is_plain_three_by_three(layer):
@@ -75,14 +77,14 @@ def speed_up_small_maps(network: nn.Module) -> None:
 
 
 def is_plain_three_by_three(layer: nn.Module) -> bool:
-    """Whether a convolution is 3 x 3 with a border of zeros, and has no dilation or groups."""
+    """Returns whether a convolution is 3 x 3 with zero padding, and no dilation or groups."""
     form = layer.kernel_size, layer.padding, layer.padding_mode, layer.dilation, layer.groups
     return form == ((3, 3), (1, 1), "zeros", (1, 1), 1)
 
 
 @torch.jit.unused
 def runs_eagerly_on_cpu(input: Tensor) -> bool:
-    """Whether this is an ordinary tensor on a CPU, with nothing recording a graph from it."""
+    """Returns whether this is an ordinary CPU tensor, from which no graph is being recorded."""
     if type(input) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     return input.is_cpu

@@ -1,4 +1,4 @@
-"""A small CNN that learns the most from each second of a CPU."""
+"""`sprint_cnn`, a small CNN that is designed for accuracy in each second of a CPU."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class WhitenedConv2d(nn.Conv2d):
         self.reset_whitening()
 
     def reset_whitening(self) -> None:
-        """Make the whitening for as many bands as the weight has."""
+        """Makes the whitening matrix for as many bands as the weight has."""
         self.register_buffer("whitening", _whitening(self.weight.shape[1], 4), persistent=False)
 
     def filters(self) -> Tensor:
@@ -45,7 +45,7 @@ class WhitenedConv2d(nn.Conv2d):
         return (self.weight.flatten(1) @ self.whitening).view(self.weight.shape)
 
     def set_filters(self, filters: Tensor) -> None:
-        """Take the weights that give these `filters`, which may be for another number of bands."""
+        """Sets the weights that give these `filters`, which may be for another number of bands."""
         self.weight = nn.Parameter(torch.empty_like(filters))
         self.reset_whitening()
         self.weight.data = (filters.flatten(1) @ self.whitening.inverse()).view(filters.shape)
@@ -71,7 +71,7 @@ def sprint_cnn(
         layers += [convolution, *pools, norm_layer(width), nn.GELU()]
     network = WinogradSequential(*layers, Quarters(2), nn.Flatten())
     activations = [layer for layer in range(len(layers)) if isinstance(layers[layer], nn.GELU)]
-    network.also_read = tuple(activations[-read_layers:-1])
+    network.extra_feature_layers = tuple(activations[-read_layers:-1])
     return network
 
 
@@ -82,24 +82,24 @@ class WinogradSequential(nn.Sequential):
     layers to about four digits.
 
     Attributes:
-        also_read: The places of the earlier layers whose quarters come first in the features. No
-            gradient flows back through those, so they stay more general than the last layer's.
+        extra_feature_layers: The indices of the earlier layers whose pooled maps come first in the
+            features. No gradient flows back through those, so they stay more general.
     """
 
-    also_read: tuple[int, ...] = ()
+    extra_feature_layers: tuple[int, ...] = ()
 
     def forward(self, input: Tensor) -> Tensor:
         if self._suits_winograd(input):
             return self._with_winograd(input)
         maps, earlier = input, []
-        for place, layer in enumerate(self):
+        for index, layer in enumerate(self):
             maps = layer(maps)
-            if place in self.also_read:
+            if index in self.extra_feature_layers:
                 earlier.append(_QUARTERS(maps.detach()).flatten(1))
         return torch.cat([*earlier, maps], dim=1) if earlier else maps
 
     def _suits_winograd(self, images: Tensor) -> bool:
-        """Whatever records a graph or hooks into a layer gets the plain layers."""
+        """Returns whether the quick path applies. Tracing and hooks need the plain layers."""
         if not runs_eagerly_on_cpu(images):
             return False
         if images.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
@@ -112,22 +112,23 @@ class WinogradSequential(nn.Sequential):
         return is_small and count >= _FEWEST_IMAGES and is_whole and all(map(_is_plain, self))
 
     def _with_winograd(self, images: Tensor) -> Tensor:
+        """Computes the features in chunks that fit the cache, on H x W x N x C maps."""
         first, *others, _ = self
         assert isinstance(first, WhitenedConv2d)
         filters, kernels, features = first.filters().permute(0, 2, 3, 1).flatten(1), {}, []
         for chunk in images.tensor_split(math.ceil(images[:, 0].numel() / _CHUNK_PIXELS)):
             maps, earlier = F.linear(_patches(chunk), filters), []
-            for place, layer in enumerate(others, start=1):
+            for index, layer in enumerate(others, start=1):
                 if isinstance(layer, nn.Conv2d):
                     if layer not in kernels:
                         kernels[layer] = winograd.transformed_kernel(layer.weight, len(maps))
                     maps = winograd.convolve(maps, kernels[layer])
                 else:
                     maps = _across_images(layer, maps)
-                if place in self.also_read:
+                if index in self.extra_feature_layers:
                     earlier.append(_across_images(_QUARTERS, maps.detach()))
-            read = [quarters.permute(2, 3, 0, 1).flatten(1) for quarters in (*earlier, maps)]
-            features.append(torch.cat(read, dim=1))
+            pooled = [quarters.permute(2, 3, 0, 1).flatten(1) for quarters in (*earlier, maps)]
+            features.append(torch.cat(pooled, dim=1))
         return torch.cat(features)
 
 
@@ -139,7 +140,7 @@ def _near_identity(inputs: int, outputs: int) -> nn.Conv2d:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Whether the layer is as `sprint_cnn` made it, apart from its weights."""
+    """Returns whether the layer is as `sprint_cnn` made it, apart from its weights."""
     if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
         return False
     kind = type_before_parametrizations(layer)
@@ -151,7 +152,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 
 def _patches(images: Tensor) -> Tensor:
-    """Returns what the first layer sees at each place, as H x W x N x (4 x 4 x bands)."""
+    """Returns what the first layer sees at each position, as H x W x N x (4 x 4 x bands)."""
     bordered = F.pad(images.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
     return bordered.unfold(1, 4, 2).unfold(2, 4, 2).permute(1, 2, 0, 4, 5, 3).flatten(3)
 

@@ -21,7 +21,10 @@ _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2, 4, -0.25)
 
 
 class _Transforms(NamedTuple):
-    """For one axis. The shapes are points x 3, points x side, and side x points."""
+    """The matrices that take one axis of a kernel and of a map to the points, and the result back.
+
+    Their shapes are points x 3, points x side, and side x points.
+    """
 
     kernel: np.ndarray
     input: np.ndarray
@@ -45,6 +48,7 @@ def convolve(maps: Tensor, kernel: Tensor) -> Tensor:
 
 
 def _along_both_axes(transform: np.ndarray, maps: Tensor) -> Tensor:
+    """Multiplies both the height and the width of H x W x N x C maps by the transform."""
     matrix = torch.from_numpy(transform)
     new_side, old_side = matrix.shape
     down = (matrix @ maps.flatten(1)).view(new_side, old_side, -1)

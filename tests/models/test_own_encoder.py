@@ -16,6 +16,7 @@ from torch import nn
 
 import fedssl
 from fedssl.cli import main
+from fedssl.methods.optimizers import make_optimizer
 from fedssl.site.tape import is_pure
 
 NARROW = {"hidden_dim": 16, "projection_dim": 8}
@@ -226,3 +227,15 @@ def test_unknown_layers_take_no_shortcut_that_needs_a_pure_encoder():
 
     assert is_pure(linear())
     assert not is_pure(nn.Sequential(Noisy(), linear()))
+
+
+@pytest.mark.parametrize("convolution", [nn.Conv1d, nn.Conv2d, nn.Conv3d])
+def test_a_convolution_over_any_number_of_axes_decays_and_is_adapted(convolution):
+    def network():
+        return nn.Sequential(convolution(2, 4, 3), nn.GroupNorm(1, 4), convolution(4, 4, 3))
+
+    decaying, _ = make_optimizer("sgd", net := network(), 0.1, 0, weight_decay=0.5).param_groups
+    assert list(map(id, decaying["params"])) == [id(net[0].weight), id(net[2].weight)]
+    for adapter, trained in [(fedssl.LastBlocks(1), 2), (fedssl.LoRA(rank=2), 2)]:
+        adapter.adapt(net := network())
+        assert sum(parameter.requires_grad for parameter in net.parameters()) == trained

@@ -1,4 +1,4 @@
-"""The adapters that only choose among an encoder's own tensors."""
+"""The base class of adapters, and those that only freeze some of an encoder's own tensors."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -9,12 +9,25 @@ from fedssl.errors import UsageError
 from fedssl.options.declaring import Configurable
 from fedssl.options.limits import Count
 
-WEIGHTED = nn.Linear, nn.Conv2d
 _LISTS = nn.Sequential, nn.ModuleList
 
 
 class Adapter(Configurable):
-    """Decides what of an encoder trains. Subclasses override `adapt`."""
+    """Decides which part of an encoder trains. A subclass overrides `adapt`.
+
+    A frozen tensor is sent to each client once, and is in no later message.
+
+    Attributes:
+        trains: Whether any part of the encoder trains. If none does, no client is asked to train.
+
+    Example:
+        >>> import fedssl
+        >>> class BiasesOnly(fedssl.Adapter):
+        ...     def adapt(self, encoder):
+        ...         for name, parameter in encoder.named_parameters():
+        ...             parameter.requires_grad_(name.endswith("bias"))
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn", adapter=BiasesOnly())
+    """
 
     flag_prefix = "adapter."
 
@@ -24,22 +37,27 @@ class Adapter(Configurable):
         pass
 
     def adapt(self, encoder: nn.Module) -> None:
-        """Change it in place. Each parameter that then needs no gradient is frozen."""
+        """Changes the encoder in place. Each parameter that then needs no gradient is frozen."""
         raise NotImplementedError(f"{type(self).__name__} must override adapt")
 
 
 class Full(Adapter):
-    """The whole encoder trains."""
+    """Trains the whole encoder. This is the default."""
 
     def adapt(self, encoder: nn.Module) -> None:
         pass
 
 
 class LastBlocks(Adapter):
-    """The last blocks train, with whatever follows them.
+    """Trains the last blocks of the encoder, with whatever layers follow them.
 
     Args:
-        blocks: How many residual or transformer blocks; in a plain CNN, convolutions.
+        blocks: How many residual or transformer blocks train. In a plain CNN, each convolution is a
+            block.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.SimCLR(encoder="resnet18", adapter=fedssl.LastBlocks(blocks=2))
     """
 
     def __init__(self, blocks: Count[int] = 2) -> None:
@@ -52,7 +70,12 @@ class LastBlocks(Adapter):
 
 
 class Frozen(Adapter):
-    """No client trains: the classifier's head is all that is learned."""
+    """Trains none of the encoder, so that the run only fits the classifier's head.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn", adapter=fedssl.Frozen())
+    """
 
     trains = False
 
@@ -60,21 +83,29 @@ class Frozen(Adapter):
         encoder.requires_grad_(False)
 
 
+def has_weight_matrix(layer: nn.Module) -> bool:
+    """Returns whether this is a linear layer, or a convolution over any number of axes."""
+    if isinstance(layer, nn.Conv1d | nn.Conv3d):
+        return layer.out_channels > 1  # timm's channel attention has a lone filter, and no matrix
+    return isinstance(layer, nn.Linear | nn.Conv2d)
+
+
 def last_layers(encoder: nn.Module, blocks: int) -> list[nn.Module]:
-    """Every module from the start of that many last blocks to the end."""
-    found, layers = list(blocks_of(encoder)), list(encoder.modules())
-    if blocks > len(found):
+    """Returns every module from the start of that many last blocks to the end of the encoder."""
+    all_blocks, layers = list(blocks_of(encoder)), list(encoder.modules())
+    if blocks > len(all_blocks):
         raise UsageError(
-            f"--adapter.blocks {blocks} is more than the encoder's {len(found)}: lower it, or use "
-            "--adapter Full"
+            f"--adapter.blocks {blocks} is more than the encoder's {len(all_blocks)}: lower it, "
+            "or use --adapter Full"
         )
-    return layers[layers.index(found[-blocks]) :]
+    return layers[layers.index(all_blocks[-blocks]) :]
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of its lists that have weights, but for stages, which hold blocks themselves.
+    """Yields the network's blocks in order, such as its residual or transformer blocks.
 
-    They are found from the structure, so that any family of timm has them.
+    A block is a member of a `Sequential` or `ModuleList` that has weights, unless it is a stage.
+    Going by the structure, and not by names, finds the blocks of any family of timm.
     """
     for child in filter(_has_weights, module.children()):
         if isinstance(module, _LISTS) and not _is_stage(child):
@@ -84,9 +115,11 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_stage(module: nn.Module) -> bool:
-    members = (member for each in module.modules() if isinstance(each, _LISTS) for member in each)
-    return any(sum(isinstance(m, WEIGHTED) for m in member.modules()) > 1 for member in members)
+    """Returns whether the module holds a list of blocks itself, as `layer1` of a ResNet does."""
+    lists = [each for each in module.modules() if isinstance(each, _LISTS)]
+    members = (member for each in lists for member in each)
+    return any(sum(map(has_weight_matrix, member.modules())) > 1 for member in members)
 
 
 def _has_weights(module: nn.Module) -> bool:
-    return any(isinstance(layer, WEIGHTED) for layer in module.modules())
+    return any(map(has_weight_matrix, module.modules()))

@@ -1,23 +1,29 @@
-"""Low-rank changes (arXiv 2106.09685), with one factor frozen (arXiv 2403.12313)."""
+"""Low-rank adaptation, in the form that can be averaged across clients."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from fedssl.models.adapters.base import WEIGHTED, Adapter, last_layers
+from fedssl.models.adapters.base import Adapter, has_weight_matrix, last_layers
 from fedssl.options.limits import Count
 
 _ORIGINAL = "parametrizations.weight.original"
 
 
 class LoRA(Adapter):
-    """Each linear or convolutional weight W becomes W + B A, and only B trains.
+    """Low-rank adaptation (arXiv 2106.09685), with one factor frozen (arXiv 2403.12313).
 
-    All clients have the same A, so the mean of their B is exactly the mean of their weights.
+    Each linear or convolutional weight W, seen as an outputs x inputs matrix, becomes W + B A, and
+    only B trains. All clients have the same A, so the mean of their B gives exactly the mean of
+    their weights.
 
     Args:
-        rank: The rows of A, up to the smaller side of a weight.
-        blocks: How many of the last blocks are adapted; by default every layer.
+        rank: The number of rows of A. It is at most the smaller side of a weight.
+        blocks: How many of the last blocks are adapted. By default every layer is.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.SimCLR(encoder="resnet18", adapter=fedssl.LoRA(rank=8, blocks=2))
     """
 
     def __init__(self, rank: Count[int] = 16, blocks: Count[int | None] = None) -> None:
@@ -25,12 +31,15 @@ class LoRA(Adapter):
 
     def adapt(self, encoder: nn.Module) -> None:
         encoder.requires_grad_(False)
-        for layer in last_layers(encoder, self.blocks) if self.blocks else [*encoder.modules()]:
-            if isinstance(layer, WEIGHTED):
+        layers = last_layers(encoder, self.blocks) if self.blocks else list(encoder.modules())
+        for layer in layers:
+            if has_weight_matrix(layer):
                 register_parametrization(layer, "weight", _LowRank(layer.weight, self.rank))
 
 
 class _LowRank(nn.Module):
+    """The parametrisation that adds B A to a weight. B starts at zero."""
+
     def __init__(self, weight: Tensor, rank: int) -> None:
         super().__init__()
         matrix = weight.detach().flatten(1)
@@ -47,7 +56,7 @@ class _LowRank(nn.Module):
 
 
 def merged(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A state dict as it would be without LoRA, with each change added to its weight."""
+    """Returns the state dict as it would be without LoRA, with each B A added to its weight."""
     weights = dict(weights)
     for layer in [name.removesuffix(_ORIGINAL) for name in weights if name.endswith(_ORIGINAL)]:
         b, a = (weights.pop(f"{layer}parametrizations.weight.0.{factor}") for factor in "BA")
