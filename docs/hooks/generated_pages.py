@@ -3,14 +3,21 @@
 It replaces each `<!-- generated: NAME -->` in a page by the text that `_SECTIONS[NAME]` yields.
 """
 
+import html
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from types import ModuleType
 from typing import Any
 
 import fedssl
+from fedssl.cli import commands
 from fedssl.exchange.uploads import Uploads
+from fedssl.options.marks import CHANGEABLE, Needs, spelled
+from fedssl.options.sections import Option, Section
+from fedssl.run.flags import list_options
 from fedssl.site.messages import Client
 
 # The heading under which the API page lists the names that each package defines.
@@ -60,11 +67,55 @@ def _docstring_of(thing: Any, level: int) -> str:
 
 
 def _flags() -> Iterator[str]:
-    yield ""
+    for section, of_section in groupby(list_options(), key=lambda listing: listing.section):
+        yield f"## {section.capitalize()}"
+        first, *classes = of_section
+        yield _table(first.options)
+        # An option that every class of a role inherits is listed once, before the classes.
+        options = [option for listing in classes for option in listing.options]
+        counts = Counter((option.flag, option.declared_by) for option in options)
+        shared = {o.flag: o for o in options if counts[o.flag, o.declared_by] == len(classes)}
+        if shared:
+            yield _table(shared.values())
+        for listing in classes:
+            assert listing.cls is not None
+            yield f"### {listing.cls.__name__}"
+            yield _summary(listing.cls)
+            if own := [option for option in listing.options if option.flag not in shared]:
+                yield _table(own)
 
 
 def _commands() -> Iterator[str]:
-    yield ""
+    for name in commands.PURPOSES:
+        command = commands.command(name)
+        yield f"### `{f'fedssl {name} {command.paths}'.strip()}`"
+        yield _summary(command)
+        if options := Section(command).options.values():
+            yield _table(options)
+
+
+def _summary(cls: type) -> str:
+    return _escaped((inspect.getdoc(cls) or "").partition("\n\n")[0])
+
+
+def _table(options: Iterable[Option]) -> str:
+    rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
+    for option in options:
+        default = "required" if option.is_required else f"`{spelled(option.default)}`"
+        values = ", ".join(filter(None, [option.type_name, str(option.limits or "")]))
+        conditions = [str(mark) for mark in option.own_marks if isinstance(mark, Needs)]
+        if CHANGEABLE in option.marks:
+            conditions.append(str(CHANGEABLE))
+        meaning = " ".join([option.help, *conditions])
+        rows.append(
+            f"| `--{option.flag}` | {default} | {_escaped(meaning)} *({_escaped(values)})* |"
+        )
+    return "\n".join(rows)
+
+
+def _escaped(text: str) -> str:
+    """Returns plain text as it can stand in one cell of a Markdown table."""
+    return re.sub(r"([|*\[\]])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
 
 
 _SECTIONS: dict[str, Callable[[], Iterator[str]]] = {

@@ -41,8 +41,7 @@ def resolve(
     if "method" in parts and "method.user_temperature" in config.options:
         values["method.user_temperature"] = parts["method"].user_temperature
     if data is not None:
-        values |= {f"data.{name}": value for name, value in data.size_options.items()}
-        values["data.alpha"] = data.levels.alpha
+        values |= {"data.image_size": data.image_size, "data.alpha": data.levels.alpha}
         if data.range:
             values["data.range"] = list(map(float, data.range))
         if config.resume:

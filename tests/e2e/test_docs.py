@@ -1,4 +1,7 @@
+import doctest
+import importlib
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ import fedssl
 from fedssl.cli import main
 from fedssl.options.layers import read_arguments
 from fedssl.run.parsing import parse
+from fedssl.run.roles import ROLES
 
 EXTENDING = ROOT / "docs/guides/extending.md"
 
@@ -84,3 +88,29 @@ def test_the_links_of_the_readme_lead_somewhere():
         if anchor:
             headings = re.findall("^#+ (.*)", (ROOT / target).read_text("utf-8"), re.MULTILINE)
             assert anchor in [slugify(heading, "-") for heading in headings]
+
+
+def test_the_generated_reference_has_every_flag_with_its_help():
+    hook = runpy.run_path(ROOT / "docs/hooks/generated_pages.py")
+    page = hook["on_page_markdown"]((ROOT / "docs/reference/flags.md").read_text("utf-8"))
+    meanings = dict(re.findall(r"^\| `--(\S+)` \| .+? \| (.*?) ?\*\(", page, re.MULTILINE))
+    assert [flag for flag, meaning in meanings.items() if not meaning] == []
+    for role in ROLES.values():
+        for name in role.built_in:
+            assert f"### {name}\n" in page
+            assert parse([{role.flag: name}]).values().keys() <= meanings.keys()
+
+
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("fedssl/**/*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
+def test_the_examples_in_docstrings_run(module, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    results = doctest.testmod(importlib.import_module(module), optionflags=doctest.ELLIPSIS)
+    assert results.attempted > 0
+    assert results.failed == 0
