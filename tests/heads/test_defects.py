@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -119,13 +121,17 @@ def test_behind_the_gate_sums_need_ten_groups_and_one_more_part_changes_none():
     torch.testing.assert_close(told[1], told[2], rtol=0, atol=0)
 
 
-def test_an_odd_part_gets_no_component_of_its_own():
-    (tokens, labels, groups), transcript = parts(30), []
-    tokens[0] += 60 * F.normalize(torch.randn(WIDTH), dim=0)
-    fit_patches(task_of(), [{"train": (tokens, labels, groups)}], transcript=transcript)
-    for _, _, sums in (each for each in transcript if "gram" in each[2]):
-        means = sums["total"] / sums["mass"][:, None]
-        assert ((means - tokens[0].mean(0)).norm(dim=1) > 45).all()
+def test_every_component_has_the_weight_of_ten_groups_or_more():
+    """All patches of a part are alike here, so three axes would leave a few parts in each."""
+    tokens = torch.randn(24, 1, WIDTH) + 0.05 * torch.randn(24, 16, WIDTH)
+    train, transcript = (tokens, torch.zeros(24).long(), torch.arange(24)), []
+    fit_patches(task_of(splits=3), [{"train": train}], transcript=transcript)
+    axes = [args for query, args, _ in transcript if query == "mixture_moments"][-1]
+    sides = (4 * F.linear(tokens.double(), axes["weight"], axes["bias"])).sigmoid()
+    assert 0 < sides.shape[2] < 3
+    for signs in itertools.product([True, False], repeat=sides.shape[2]):
+        weights = sides.where(torch.tensor(signs), 1 - sides).prod(dim=2).mean(dim=1)
+        assert weights.sum() ** 2 / weights.square().sum() >= 10
 
 
 def test_the_file_holds_no_span_of_few_patches():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import summary, table
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from in_memory import asking, dealt, fit_on, site_of, task_for, write_patients
 
@@ -195,8 +195,8 @@ def test_as_labels_images_and_sites_come_and_go_no_span_is_under_ten_groups(runs
     for count, absent, deleted in runs:
         is_here = (train[2] < count) & ~torch.isin(train[2], torch.tensor(list(deleted)))
         server.run(tuple(part[is_here] for part in train), absent)
-    if grams := server.received("gram"):
-        assert fewest_in_a_span(grams, train[0], train[2]) >= 10
+    assume(grams := server.received("gram"))
+    assert fewest_in_a_span(grams, train[0], train[2]) >= 10
 
 
 def test_an_absent_site_takes_its_intakes_out_until_it_is_back_unless_they_are_its_own():

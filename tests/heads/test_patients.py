@@ -120,7 +120,8 @@ def test_behind_the_gate_the_only_patient_with_several_images_gets_no_attention(
     is_kept = (groups == 0) | (torch.arange(len(groups)) % IMAGES == 0)
     fitted, crosses, _ = gated_run((features[is_kept], labels[is_kept], groups[is_kept]), Ledgers())
     assert not fitted.extras["sharpness"].any()
-    torch.testing.assert_close(crosses[0][0], crosses[0][-1])
+    (only_stage,) = crosses
+    assert len(only_stage) == 3  # one variant for each penalty, and none for a sharpness
 
 
 def test_the_only_ill_patient_keeps_their_features():

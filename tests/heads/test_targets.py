@@ -136,7 +136,8 @@ def test_each_target_has_its_place_in_the_scores_the_predictions_and_onnx(train)
         "top",
         "low",
     }
-    assert "place" in (run / "report.html").read_text()
+    scores = (run / "report.html").read_text().partition('id="scores"')[2].partition("</table>")[0]
+    assert re.search(rf">place<.*>{summary(run)['classifier/mean_error']:.4g}<", scores)
 
 
 def test_a_masked_deployment_fits_the_targets_of_its_simulation(sites):
