@@ -51,7 +51,7 @@ def main(
     for source in sources:
         models, seconds = {}, []
         for seed in seeds:
-            patches.forget()
+            patches.clear_cache()
             for variant in variants:
                 start = time.process_time()
                 models[variant, seed] = _trained(

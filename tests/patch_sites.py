@@ -19,19 +19,19 @@ class GivenPatches:
     def __init__(self, tokens):
         self.given = tokens
 
-    def count(self, depths):
+    def shape(self, depths):
         return self.given.shape[1:]
 
-    def tokens(self, place, sampling):
-        return self.given[place]
+    def tokens(self, index, sampling):
+        return self.given[index]
 
-    def chosen(self, place, patches, most):
+    def sampled_patches(self, index, patches, max_patches):
         return torch.arange(patches)
 
-    def wholes(self, places):
-        return torch.arange(len(places))
+    def source_files(self, indices):
+        return torch.arange(len(indices))
 
-    def image(self, place):
+    def image(self, index):
         return torch.zeros(1, 32, 32)
 
 

@@ -1,4 +1,7 @@
-"""Pure measures of features: no Trainer, no logging."""
+"""Computes an encoder's features and measures their quality, without a Trainer or any logging.
+
+`fedssl.callbacks` runs these measures during training, and `fedssl evaluate` afterwards.
+"""
 
 from fedssl.evaluation.features import embed
 from fedssl.evaluation.geometry import effective_rank

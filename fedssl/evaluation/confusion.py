@@ -1,4 +1,4 @@
-"""Which classes are taken for which."""
+"""Scores predictions class by class, with a confusion matrix, for `fedssl evaluate`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,26 +7,32 @@ import numpy as np
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from torch import Tensor
 
-_MOST_SHOWN = 20
+_MAX_CONFUSION_COLUMNS = 20
 
 
-def by_class(guesses: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    """Lists in the order of the classes. A row of `confusion` is a label, and a column a guess."""
-    pair, numbers = (labels.cpu(), guesses.cpu()), np.arange(len(classes))
-    columns = precision_recall_fscore_support(*pair, labels=numbers, zero_division=0)
+def by_class(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+    """Returns plain lists in the order of the classes, ready for JSON.
+
+    The keys are `classes`, `precision`, `recall`, `f1`, `images` and `confusion`. That matrix has a
+    row for each label and a column for each prediction.
+    """
+    labels, predictions, indices = labels.cpu(), predictions.cpu(), np.arange(len(classes))
+    columns = precision_recall_fscore_support(labels, predictions, labels=indices, zero_division=0)
     scores = zip(("precision", "recall", "f1", "images"), columns, strict=True)
     return {
         "classes": list(classes),
         **{name: column.tolist() for name, column in scores},
-        "confusion": confusion_matrix(*pair, labels=numbers).tolist(),
+        "confusion": confusion_matrix(labels, predictions, labels=indices).tolist(),
     }
 
 
 def as_table(scores: dict[str, Any]) -> Iterator[list[str]]:
-    """The confusion matrix is beside the scores, unless it would be too wide."""
-    shown = range(len(scores["classes"]) * (len(scores["classes"]) <= _MOST_SHOWN))
-    yield ["class", "images", "precision", "recall", "f1", *(f"as {k}" for k in shown)]
-    for k, name in enumerate(scores["classes"]):
-        shares = (f"{scores[score][k]:.1%}" for score in ("precision", "recall", "f1"))
-        counts = (str(scores["confusion"][k][guess]) for guess in shown)
-        yield [f"{k} {name}", str(int(scores["images"][k])), *shares, *counts]
+    """Yields a header and a row for each class of `by_class`, with the confusion matrix if
+    it fits."""
+    count = len(scores["classes"])
+    confusion_columns = range(count if count <= _MAX_CONFUSION_COLUMNS else 0)
+    yield ["class", "images", "precision", "recall", "f1", *(f"as {k}" for k in confusion_columns)]
+    for row, name in enumerate(scores["classes"]):
+        shares = (f"{scores[score][row]:.1%}" for score in ("precision", "recall", "f1"))
+        counts = (str(scores["confusion"][row][column]) for column in confusion_columns)
+        yield [f"{row} {name}", str(int(scores["images"][row])), *shares, *counts]

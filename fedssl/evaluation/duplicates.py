@@ -1,4 +1,5 @@
-"""Finding copies of images, a block of pairs at a time."""
+"""Finds exact and near copies of images, for `fedssl audit`, without holding all pairs in
+memory."""
 
 import numpy as np
 import torch
@@ -11,7 +12,10 @@ _BLOCK = 2048
 
 
 def perceptual_hashes(pixels: Pixels, side: int = 8) -> Tensor:
-    """pHash of side^2 bits as unit rows, whose cosine is 1 - 2 x the share of bits that differ."""
+    """Returns each image's pHash of side^2 bits as a row of unit length.
+
+    The cosine of two rows is 1 - 2 * (the share of their bits that differ).
+    """
     import imagehash
 
     images = (image for block in in_blocks(pixels) for image in block.numpy())
@@ -20,35 +24,46 @@ def perceptual_hashes(pixels: Pixels, side: int = 8) -> Tensor:
 
 
 def nearest(queries: Tensor, bank: Tensor, owners: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each unit query's highest cosine in the bank, and that row.
+    """Returns each query's highest cosine with a row of the bank, and the number of that row.
 
-    With `owners`, the bank is the queries themselves, and only others' rows count.
+    Args:
+        queries: The rows to look up, each of unit length.
+        bank: The rows to search, each of unit length.
+        owners: If the bank is the queries themselves, the client of each. Only other clients' rows
+            then count.
     """
     best, rows = queries.new_full((len(queries),), -torch.inf), torch.zeros(len(queries)).long()
     for start in range(0, len(queries), _BLOCK):
-        mine = slice(start, start + _BLOCK)
+        query_block = slice(start, start + _BLOCK)
         for offset in range(0, len(bank), _BLOCK):
-            theirs = slice(offset, offset + _BLOCK)
-            cosines = queries[mine] @ bank[theirs].T
+            bank_block = slice(offset, offset + _BLOCK)
+            cosines = queries[query_block] @ bank[bank_block].T
             if owners is not None:
-                cosines.masked_fill_(owners[mine, None] == owners[theirs], -torch.inf)
+                cosines.masked_fill_(owners[query_block, None] == owners[bank_block], -torch.inf)
             # Finding where the maximum lies costs several times more than its value.
-            better = (cosines.amax(dim=1) > best[mine]).nonzero()[:, 0]
-            best[start + better], places = cosines[better].max(dim=1)
-            rows[start + better] = offset + places
+            improved = (cosines.amax(dim=1) > best[query_block]).nonzero()[:, 0]
+            best[start + improved], columns = cosines[improved].max(dim=1)
+            rows[start + improved] = offset + columns
     return best, rows
 
 
 def exact_copies(queries: np.ndarray, bank: np.ndarray, owners: Tensor | None = None) -> Tensor:
-    """For each query's digest, a row of the bank that has it, or -1; `owners` as in `nearest`."""
-    holders: dict[bytes, dict[int, int]] = {}
+    """Returns, for each query's hash, a row of the bank with the same hash, or -1 if none has it.
+
+    `owners` is as for `nearest`.
+    """
+    first_row_by_owner: dict[bytes, dict[int, int]] = {}
     for row, digest in enumerate(bank.tolist()):
-        holders.setdefault(digest, {}).setdefault(0 if owners is None else int(owners[row]), row)
-    found = []
-    for row, digest in enumerate(queries.tolist()):
-        own = None if owners is None else int(owners[row])
-        found.append(next((r for owner, r in holders.get(digest, {}).items() if owner != own), -1))
-    return torch.tensor(found, dtype=torch.int64)
+        owner = 0 if owners is None else int(owners[row])
+        first_row_by_owner.setdefault(digest, {}).setdefault(owner, row)
+    matches = []
+    for query, digest in enumerate(queries.tolist()):
+        excluded = None if owners is None else int(owners[query])
+        rows = (
+            row for owner, row in first_row_by_owner.get(digest, {}).items() if owner != excluded
+        )
+        matches.append(next(rows, -1))
+    return torch.tensor(matches, dtype=torch.int64)
 
 
 def _as_picture(image: np.ndarray) -> Image.Image:

@@ -1,4 +1,5 @@
-"""How clients differ, and how well one classifier serves each."""
+"""Scores one classifier separately for each client, and measures how much the clients' labels
+differ."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +12,21 @@ from fedssl.evaluation.features import labelled_rows
 
 
 class Score(NamedTuple):
-    """An accuracy, and the number of test images that it is as sure as."""
+    """An accuracy, and the effective number of independent test images behind it."""
 
     accuracy: float
     images: float
 
 
 class ClientTest(NamedTuple):
-    """The rows of the test set that a client is scored on, and how much each counts."""
+    """The test images that one client is scored on.
+
+    Attributes:
+        rows: Their rows in the test split.
+        weights: How much each of those counts.
+        images: The whole test split.
+        is_shared: Whether other clients are scored on the same images.
+    """
 
     rows: np.ndarray
     weights: np.ndarray
@@ -26,38 +34,45 @@ class ClientTest(NamedTuple):
     is_shared: bool = True
 
     @classmethod
-    def of(cls, member: int, data: ImageData, assignment: Assignment) -> "ClientTest":
-        """Its own images, or else everyone's, with each class weighted as the client holds it."""
-        labels = data.test.labels.numpy()
-        rows = labelled_rows(data, "test").numpy()
+    def of(cls, client_index: int, data: ImageData, assignment: Assignment) -> "ClientTest":
+        """Returns the client's own labelled test images, if it is a real site that has any.
+
+        Otherwise it takes everyone's, weighted so that each class has the share that it has among
+        the client's training images.
+        """
+        labels, rows = data.test.labels.numpy(), labelled_rows(data, "test").numpy()
         sites = data.test.sites if assignment.is_natural else None
-        if sites is not None and len(own := rows[sites[rows] == member]):
-            return cls(own, np.ones(len(own)), data.test, False)
+        if sites is not None and len(at_site := rows[sites[rows] == client_index]):
+            return cls(at_site, np.ones(len(at_site)), data.test, is_shared=False)
         if data.targets:
             return cls(rows, np.ones(len(rows)), data.test)
-        held = data.train.labels.numpy()[assignment.members[member]]
-        counts = np.bincount(labels[rows])
-        mix = np.bincount(held[held != UNLABELLED], minlength=len(counts))
-        rows = rows[mix[labels[rows]] > 0]
-        return cls(rows, mix[labels[rows]] / counts[labels[rows]], data.test)
+        held = data.train.labels.numpy()[assignment.members[client_index]]
+        test_counts = np.bincount(labels[rows])
+        client_counts = np.bincount(held[held != UNLABELLED], minlength=len(test_counts))
+        rows = rows[client_counts[labels[rows]] > 0]
+        return cls(rows, client_counts[labels[rows]] / test_counts[labels[rows]], data.test)
 
     def score(self, is_right: np.ndarray) -> Score | None:
-        """From whether each of `rows` was classified rightly. None if there are none."""
-        if not (total := self.weights.sum()):
+        """Returns the weighted mean of a value for each of `rows`, or None if there are no rows."""
+        total = self.weights.sum()
+        if not total:
             return None
-        return Score(
-            float(self.weights @ is_right / total), self.images.worth(self.rows, self.weights)
-        )
+        accuracy = float(self.weights @ is_right / total)
+        return Score(accuracy, self.images.worth(self.rows, self.weights))
 
 
 def worst_tenth(accuracies: np.ndarray) -> float:
-    """The mean of the lowest tenth, rounded up to a whole client."""
+    """Returns the mean of the lowest tenth of the accuracies, rounded up to a whole client."""
     return float(np.sort(accuracies)[: math.ceil(len(accuracies) / 10)].mean())
 
 
-def label_skew(held: Sequence[np.ndarray]) -> float:
-    """The mean total variation between a labelled client's mix of classes and the whole set's."""
-    known = [labels[labels >= 0] for labels in held if (labels >= 0).any()]
-    whole = np.bincount(np.concatenate(known)) / sum(map(len, known))
-    mixes = (np.bincount(labels, minlength=len(whole)) / len(labels) for labels in known)
-    return float(np.mean([np.abs(mix - whole).sum() / 2 for mix in mixes]))
+def label_skew(labels_by_client: Sequence[np.ndarray]) -> float:
+    """Returns the mean total variation distance of a client's classes from those of all clients.
+
+    It is 0 if all clients have the same shares, and nears 1 if each has a class of its own. Clients
+    without labels do not count.
+    """
+    labelled = [labels[labels >= 0] for labels in labels_by_client if (labels >= 0).any()]
+    overall = np.bincount(np.concatenate(labelled)) / sum(map(len, labelled))
+    by_client = (np.bincount(labels, minlength=len(overall)) / len(labels) for labels in labelled)
+    return float(np.mean([np.abs(shares - overall).sum() / 2 for shares in by_client]))

@@ -1,4 +1,5 @@
-"""Training a whole encoder on labels, from a probe that is already fitted (arXiv 2202.10054)."""
+"""Fine-tunes a whole encoder on labels, starting from a fitted linear probe (LP-FT, arXiv
+2202.10054)."""
 
 import copy
 from dataclasses import dataclass
@@ -18,7 +19,14 @@ _BATCH_SIZE = 64
 
 @dataclass(frozen=True)
 class FineTuning:
-    """AdamW on every weight, at a rate that rises for a tenth of the steps and then falls to 0."""
+    """The recipe for fine-tuning: AdamW on every weight, with one augmented view of each image.
+
+    Attributes:
+        epochs: The number of passes over the labelled images.
+        lr: The peak learning rate. It rises over the first tenth of the steps, and then falls to 0.
+        views: The augmentations.
+        seed: The seed of the batches and the augmentations.
+    """
 
     epochs: int
     lr: float
@@ -28,7 +36,16 @@ class FineTuning:
     def fit(
         self, encoder: nn.Module, probe: Probe, pixels: Pixels, rows: np.ndarray, labels: Tensor
     ) -> nn.Module:
-        """A new model from images to logits. `labels` has one for each of `pixels`."""
+        """Returns a fine-tuned copy of the encoder and the probe, as one model from images to
+        logits.
+
+        Args:
+            encoder: The encoder to start from.
+            probe: The linear probe that was fitted on its features.
+            pixels: The uint8 images.
+            rows: Which of those to train on.
+            labels: A class for each of `pixels`.
+        """
         model = copy.deepcopy(nn.Sequential(encoder, probe)).requires_grad_().train()
         rng, device = stream(self.seed, "fine-tuning"), probe.weight.device
         steps = BatchPlan(_BATCH_SIZE, self.epochs).draw(rows, rng)

@@ -1,4 +1,7 @@
-"""What logits tell, in nats: bounds on mutual information, and how hard the negatives are."""
+"""Reads bounds on mutual information, and the hardness of the negatives, from contrastive logits.
+
+Information and entropy are in nats.
+"""
 
 import math
 
@@ -9,26 +12,35 @@ from fedssl.losses.infonce import negative_logits
 
 
 def info_nce_bound(logits: Tensor) -> float:
-    """log N minus the cross-entropy of N x N cross-view logits, both ways. It is at most log N.
+    """Returns the InfoNCE lower bound on the mutual information of two views, at most log N.
 
-    The loss's 2N - 1 candidates come in pairs, so the bound from it could exceed the truth.
+    It is log N less the cross-entropy of the N x N logits between the views, averaged over both
+    directions. The training loss has 2N - 1 candidates, but those come in pairs, so a bound from it
+    could exceed the truth.
     """
     both_ways = logits.log_softmax(dim=0).diagonal() + logits.log_softmax(dim=1).diagonal()
     return math.log(len(logits)) + both_ways.mean().item() / 2
 
 
 def identity_bound(logits: Tensor, client: int) -> float:
-    """H(s) - CE(view 1) - CE(view 2) from views x clients logits, for uniform clients s.
+    """Returns a lower bound on the information that two views share through their client s.
 
-    It bounds I(z1; s) - I(z1; s | z2), which is what I(z1; z2) holds beyond I(z1; z2 | s).
+    It is H(s) - CE(view 1) - CE(view 2), for equally likely clients. That bounds I(z1; s) - I(z1; s
+    | z2), which is what I(z1; z2) holds beyond I(z1; z2 | s).
+
+    Args:
+        logits: The views x clients logits that predict the client of each view.
+        client: The index of the client that all these views came from.
     """
     return math.log(logits.shape[1]) + 2 * logits.log_softmax(dim=1)[:, client].mean().item()
 
 
 def negative_hardness(logits: Tensor) -> tuple[float, float]:
-    """The softmax over each anchor's 2N - 2 negatives: its mean entropy, and mean largest share.
+    """Returns the mean entropy and the mean largest share of the softmax over an anchor's
+    negatives.
 
-    A high temperature gives log(2N - 2) and 1 / (2N - 2); a low one gives 0 and 1.
+    The logits are 2N x 2N, so each anchor has 2N - 2 negatives. A high temperature gives log(2N -
+    2) and 1 / (2N - 2), and a low one gives 0 and 1.
     """
     shares = negative_logits(logits).softmax(dim=1)
     return torch.special.entr(shares).sum(dim=1).mean().item(), shares.amax(dim=1).mean().item()

@@ -1,4 +1,4 @@
-"""Classification by nearest neighbours."""
+"""Classifies features by a weighted vote of their nearest labelled neighbours."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,11 @@ _CHUNK_PAIRS = 2**24
 def knn_scores(
     queries: Tensor, bank: Tensor, labels: Tensor, classes: int, k: int, temperature: float = 0.1
 ) -> Tensor:
-    """Votes by class: each of the k nearest by cosine counts exp(cosine / temperature)."""
+    """Returns the N x classes shares of the votes for N x D `queries`.
+
+    Each of a query's k nearest rows of the `bank`, by cosine, votes for its label with the weight
+    exp(cosine / temperature).
+    """
     bank = unit(bank)
     scores = []
     for chunk in unit(queries).split(max(_CHUNK_PAIRS // len(bank), 1)):

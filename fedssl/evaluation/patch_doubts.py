@@ -1,4 +1,5 @@
-"""What `suggest` chooses by, for a model of masks or defects."""
+"""Gives `fedssl suggest` the features and uncertainties of images, for a model of masks or
+defects."""
 
 import torch
 from torch import Tensor
@@ -12,16 +13,22 @@ from fedssl.runtime.progress import progress_bar
 def features_and_doubts(
     model: PatchClassifier, features: Features, rows: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the mean token of each of these training images, and the model's doubt, up to 1."""
-    patches, sampling = Patches.of(features), Sampling(model.token_depths)
-    means, doubts = torch.zeros(len(rows), model.weight.shape[1]), torch.zeros(len(rows))
+    """Returns the N x D mean tokens of these training images, and the model's uncertainty of each.
+
+    The uncertainties are scaled so that the largest is 1.
+    """
+    patches, sampling, device = (
+        Patches.of(features),
+        Sampling(model.token_depths),
+        model.weight.device,
+    )
+    means, uncertainties = torch.zeros(len(rows), model.weight.shape[1]), torch.zeros(len(rows))
     with evaluating(model), progress_bar("Judging", len(rows), "images") as bar:
-        for place, row in enumerate(rows.tolist()):
+        for position, row in enumerate(rows.tolist()):
             tokens, image = patches.tokens(row, sampling), patches.image(row)
-            inputs = (own[None].to(model.weight.device) for own in (tokens, image))
-            means[place], doubts[place] = (
-                tokens.mean(0),
-                model.uncertainty(model.from_tokens(*inputs))[0],
-            )
+            outputs = model.from_tokens(tokens[None].to(device), image[None].to(device))
+            means[position], uncertainties[position] = tokens.mean(0), model.uncertainty(outputs)[0]
             bar.update()
-    return means, doubts / doubts.max().clamp(min=1e-9) if len(rows) else doubts
+    if len(rows):
+        uncertainties /= uncertainties.max().clamp(min=1e-9)
+    return means, uncertainties

@@ -1,4 +1,8 @@
-"""The tokens of stored images, one at a time, so that memory does not grow with their number."""
+"""Computes and caches the tokens of stored images' patches, for the tasks of masks and defects.
+
+A *token* is the encoder's feature vector for one patch. An image has hundreds, so they are handled
+one image at a time, and cached only up to a fixed size.
+"""
 
 import hashlib
 import os
@@ -30,30 +34,33 @@ from fedssl.runtime.devices import to_device
 from fedssl.runtime.products import cpu_has_bf16
 from fedssl.runtime.seeding import stream
 
-# The ways in which an image can be seen.
+# The views of an image: as it is, zoomed in a little, and zoomed in and mirrored.
 WHOLE, ZOOMED, MIRRORED = range(3)
 
+# The sizes of the caches of tokens.
 _MEMORY_BYTES, _DISK_BYTES = 640 * 2**20, 4 * 2**30
-# A zoomed view lacks these shares of the side: above, below, on the left and on the right. They
-# differ, so that its patches do not start where the image's do.
+# Zooming cuts off these shares of the side: above, below, on the left and on the right. They
+# differ, so that the view's patches do not start where the image's do.
 _MARGINS = 1 / 24, 1 / 12, 3 / 32, 1 / 32
 
 
 class Sampling(NamedTuple):
-    """Which tokens of an image are wanted.
+    """Which tokens of an image to compute.
 
     Attributes:
-        depths: As for `patch_tokens`.
-        most: How many patches to take at random, if not all. The same image gives the same ones.
+        depths: The encoder's blocks whose tokens are concatenated, as shares of its depth.
+        view: `WHOLE`, `ZOOMED` or `MIRRORED`.
+        max_patches: How many patches to take at random, if not all. The same image always gives the
+            same ones.
     """
 
     depths: tuple[float, ...]
     view: int = WHOLE
-    most: int | None = None
+    max_patches: int | None = None
 
 
-def seen_as(planes: Tensor, view: int, is_mask: bool = False) -> Tensor:
-    """Returns a view of K x S x S floats. Of a mask it takes the nearest pixel, and blends none."""
+def apply_view(planes: Tensor, view: int, is_mask: bool = False) -> Tensor:
+    """Returns this view of a K x S x S float image or mask. A mask's values are never blended."""
     if view == WHOLE:
         return planes
     side = planes.shape[-1]
@@ -78,44 +85,53 @@ def tokens_of(encoder: Encoder, image: Tensor, depths: Sequence[float]) -> Tenso
 
 
 def outputs_for(model: PatchClassifier, image: Tensor) -> dict[str, Tensor]:
-    """Returns the outputs for one float image, on the CPU, from tokens as a site computes them."""
+    """Returns the model's outputs for one float image, on the CPU.
+
+    Its tokens are rounded just as those were that the head was fitted and scored on.
+    """
     tokens, device = tokens_of(model.encoder, image, model.token_depths), model.weight.device
     with evaluating(model):
-        found = model.from_tokens(tokens[None].float().to(device), image[None].to(device))
-    return {name: own[0].cpu() for name, own in found.items()}
+        outputs = model.from_tokens(tokens[None].float().to(device), image[None].to(device))
+    return {name: batch[0].cpu() for name, batch in outputs.items()}
 
 
-class _Memory:
-    """The tensors that were used last, up to a fixed size for the whole process."""
+class _TensorCache:
+    """Keeps the most recently used tensors, up to a fixed number of bytes."""
 
     def __init__(self) -> None:
-        self.kept, self.bytes = OrderedDict[Hashable, Tensor](), 0
+        self.tensors, self.bytes = OrderedDict[Hashable, Tensor](), 0
 
     def clear(self) -> None:
-        self.kept.clear()
+        self.tensors.clear()
         self.bytes = 0
 
     def get(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        if key not in self.kept:
-            self.kept[key] = compute()
-            self.bytes += self.kept[key].nbytes
-        self.kept.move_to_end(key)
-        found = self.kept[key]
+        """Returns the tensor under this key, and computes it first if it is not in the cache."""
+        if key not in self.tensors:
+            self.tensors[key] = compute()
+            self.bytes += self.tensors[key].nbytes
+        self.tensors.move_to_end(key)
+        tensor = self.tensors[key]
         while self.bytes > _MEMORY_BYTES:
-            self.bytes -= self.kept.popitem(last=False)[1].nbytes
-        return found
+            self.bytes -= self.tensors.popitem(last=False)[1].nbytes
+        return tensor
 
 
-_MEMORY = _Memory()
-remembered, forget = _MEMORY.get, _MEMORY.clear
-_OF_FEATURES: WeakKeyDictionary[Features, "Patches"] = WeakKeyDictionary()
+# The whole process shares one cache.
+_CACHE = _TensorCache()
+cached, clear_cache = _CACHE.get, _CACHE.clear
+_PATCHES_BY_FEATURES: WeakKeyDictionary[Features, "Patches"] = WeakKeyDictionary()
 
 
 class Patches:
-    """An encoder's tokens of a data set's images, by their places in its three splits.
+    """One encoder's tokens of a data set's images.
 
-    They are kept in memory while there is room. Those of features that are kept for later runs
-    also go to the disk, up to a limit for all encoders together.
+    An image's *index* is its position when the training, validation and test images are laid end to
+    end. Tokens stay in memory while there is room. If the features are `is_kept` for later runs,
+    the tokens also go to the disk, up to a limit for all encoders together.
+
+    Args:
+        features: They name the encoder and the data.
     """
 
     def __init__(self, features: Features) -> None:
@@ -124,63 +140,68 @@ class Patches:
 
     @staticmethod
     def of(features: Features) -> "Patches":
-        if features not in _OF_FEATURES:
-            _OF_FEATURES[features] = Patches(features)
-        return _OF_FEATURES[features]
+        """Returns the one `Patches` of these features, which lasts as long as they do."""
+        if features not in _PATCHES_BY_FEATURES:
+            _PATCHES_BY_FEATURES[features] = Patches(features)
+        return _PATCHES_BY_FEATURES[features]
 
-    def image(self, place: int) -> Tensor:
-        """Returns C x S x S floats in 0..1."""
-        return self._pixels(place)[0].cpu() / 255
+    def image(self, index: int) -> Tensor:
+        """Returns an image as C x S x S floats in 0..1, on the CPU."""
+        return self._pixels(index)[0].cpu() / 255
 
-    def tokens(self, place: int, sampling: Sampling) -> Tensor:
-        """Returns patches x D in float32, for all patches or for those that `chosen` names."""
+    def tokens(self, index: int, sampling: Sampling) -> Tensor:
+        """Returns an image's patches x D tokens in float32, for its `sampled_patches` only."""
 
         def compute() -> Tensor:
-            image = seen_as(self.image(place), sampling.view)
+            image = apply_view(self.image(index), sampling.view)
             tokens = tokens_of(self._features.encoder, image, sampling.depths)
-            return tokens[self.chosen(place, len(tokens), sampling.most)]
+            return tokens[self.sampled_patches(index, len(tokens), sampling.max_patches)]
 
-        name = hashlib.blake2b(ascii((self._key(place), *sampling)).encode(), digest_size=12)
+        name = hashlib.blake2b(ascii((self._key(index), *sampling)).encode(), digest_size=12)
         key = self._digest, name.hexdigest()
-        return remembered(key, lambda: self._stored(name.hexdigest(), compute)).float()
+        return cached(key, lambda: self._from_disk(name.hexdigest(), compute)).float()
 
-    def chosen(self, place: int, patches: int, most: int | None) -> Tensor:
-        """Returns which of an image's patches a sample has."""
-        order = stream(self._key(place), "patches").permutation(patches)
-        return torch.from_numpy(np.sort(order[:most]))
+    def sampled_patches(self, index: int, patches: int, max_patches: int | None) -> Tensor:
+        """Returns the numbers of at most `max_patches` of an image's `patches`, in
+        ascending order."""
+        order = stream(self._key(index), "patches").permutation(patches)
+        return torch.from_numpy(np.sort(order[:max_patches]))
 
-    def count(self, depths: tuple[float, ...]) -> tuple[int, int]:
-        """Returns how many patches an image has, and how many features each."""
+    def shape(self, depths: tuple[float, ...]) -> tuple[int, int]:
+        """Returns how many patches an image has, and how many features each token."""
         blank = torch.zeros(self._features.data.train.pixels.shape[1:])
         key = self._digest, depths, blank.shape
-        patches, width = remembered(
-            key, lambda: tokens_of(self._features.encoder, blank, depths)
-        ).shape
-        return patches, width
+        tokens = cached(key, lambda: tokens_of(self._features.encoder, blank, depths))
+        return len(tokens), tokens.shape[1]
 
-    def wholes(self, places: Tensor) -> Tensor:
-        """Returns a number for each image, from 0 up, which the tiles or slices of a file share."""
+    def source_files(self, indices: Tensor) -> Tensor:
+        """Returns a number for each image, counting from 0, which the tiles or slices of a file
+        share."""
         data = self._features.data
         if not (data.levels.tile or data.is_in_parts):
-            return torch.arange(len(places))
+            return torch.arange(len(indices))
         names = [*data.train.names, *data.val.names, *data.test.names]
-        files = [re.sub(r"#\d+$", "", names[place]) for place in places.tolist()]
+        files = [re.sub(r"#\d+$", "", names[index]) for index in indices.tolist()]
         return torch.from_numpy(np.unique(files, return_inverse=True)[1])
 
-    def _pixels(self, place: int) -> Tensor:
+    def _pixels(self, index: int) -> Tensor:
+        """Returns an image as a 1 x C x S x S uint8 batch."""
         data = self._features.data
         for images in (data.train, data.val, data.test):
-            if place < len(images):
+            if index < len(images):
                 break
-            place -= len(images)
-        return images.pixels[place : place + 1]
+            index -= len(images)
+        return images.pixels[index : index + 1]
 
-    def _key(self, place: int) -> int:
-        if place not in self._keys:
-            self._keys[place] = int(digests(self._pixels(place), 8).view(">u8")[0])
-        return self._keys[place]
+    def _key(self, index: int) -> int:
+        """Returns a 64-bit hash of an image's pixels."""
+        if index not in self._keys:
+            self._keys[index] = int(digests(self._pixels(index), 8).view(">u8")[0])
+        return self._keys[index]
 
-    def _stored(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+    def _from_disk(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """Returns the tokens in the file of this name, or computes them and stores them if they
+        fit."""
         if not self._folder:
             return compute()
         with suppress(OSError, UsageError):  # a missing or damaged one is computed again
@@ -194,6 +215,7 @@ class Patches:
 
     @cached_property
     def _digest(self) -> str:
+        """A hash of the encoder's architecture, weights and precision, which names its tokens."""
         encoder = self._features.encoder
         if not isinstance(encoder, Encoder):
             raise UsageError("a method's own encoder gives no features for patches: use --encoder")
@@ -205,16 +227,21 @@ class Patches:
 
     @cached_property
     def _folder(self) -> Path | None:
-        """Other encoders' folders make room for it, the longest unused first."""
+        """The folder for this encoder's tokens, or None if they are not kept on the disk.
+
+        To make room, it deletes those of other encoders beyond half of the limit, sparing the most
+        recently used.
+        """
         if not (self._features.is_kept and (root := self._features.data.cache_root)):
             return None
         with suppress(OSError):
-            (folder := root / "tokens" / self._digest).mkdir(0o700, parents=True, exist_ok=True)
+            folder = root / "tokens" / self._digest
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             os.utime(folder)
-            for each in sorted(folder.parent.iterdir(), key=lambda own: -own.stat().st_mtime):
-                size = sum(file.stat().st_size for file in each.iterdir())
-                if each != folder and self._disk_bytes + size > _DISK_BYTES // 2:
-                    shutil.rmtree(each, ignore_errors=True)
+            for other in sorted(folder.parent.iterdir(), key=lambda path: -path.stat().st_mtime):
+                size = sum(file.stat().st_size for file in other.iterdir())
+                if other != folder and self._disk_bytes + size > _DISK_BYTES // 2:
+                    shutil.rmtree(other, ignore_errors=True)
                 else:
                     self._disk_bytes += size
             return folder

@@ -1,4 +1,5 @@
-"""How well a client does with its own encoder and its own head, on images like its own."""
+"""Scores how well one client does with a head fitted on its own labels, on test images like its
+own."""
 
 from dataclasses import dataclass
 
@@ -16,7 +17,15 @@ from fedssl.runtime.seeding import stream
 
 @dataclass(frozen=True)
 class ClientTask:
-    """One client's labelled images, and the test images that it is scored on."""
+    """One client's labelled training images, and the test images that it is scored on.
+
+    Attributes:
+        pixels: Its uint8 training images, rotated as the partition gave them to it.
+        labels: Their classes.
+        test_pixels: The test images, rotated by angles that are drawn from the client's own.
+        test_labels: Their classes.
+        test: How much each test image counts.
+    """
 
     pixels: Pixels
     labels: Tensor
@@ -25,24 +34,25 @@ class ClientTask:
     test: ClientTest
 
     @classmethod
-    def of(cls, client: int, data: ImageData, assignment: Assignment) -> "ClientTask | None":
-        """None if it has no labels, or nothing to be scored on."""
-        train, test, rows = data.train, data.test, assignment.members[client]
-        rows = rows[train.labels.numpy()[rows] != UNLABELLED]
-        own = ClientTest.of(client, data, assignment)
-        if not len(rows) or not len(scored := own.rows):
+    def of(cls, client_index: int, data: ImageData, assignment: Assignment) -> "ClientTask | None":
+        """Returns the client's task, or None if it has no labels or no test images."""
+        rows = assignment.members[client_index]
+        rows = rows[data.train.labels.numpy()[rows] != UNLABELLED]
+        test = ClientTest.of(client_index, data, assignment)
+        if not len(rows) or not len(test.rows):
             return None
-        pixels, test_pixels = subset(train.pixels, rows), subset(test.pixels, scored)
+        pixels, test_pixels = subset(data.train.pixels, rows), subset(data.test.pixels, test.rows)
         if assignment.angles is not None:
             angles = assignment.angles[rows]
-            drawn = stream(0, "test angles", client).choice(angles, len(scored))
-            pixels, test_pixels = turned(pixels, angles), turned(test_pixels, drawn)
-        return cls(pixels, train.labels[rows], test_pixels, test.labels[scored], own)
+            test_angles = stream(0, "test angles", client_index).choice(angles, len(test.rows))
+            pixels, test_pixels = turned(pixels, angles), turned(test_pixels, test_angles)
+        return cls(pixels, data.train.labels[rows], test_pixels, data.test.labels[test.rows], test)
 
     def accuracies(
         self, encoder: nn.Module, l2: float, tuning: FineTuning | None = None
     ) -> list[float]:
-        """With a probe fitted on its labels, and then after `tuning` on them, if there is any."""
+        """Returns the accuracy of a linear probe with this penalty, and then that after any
+        `tuning`."""
         classes, labels = self.labels.unique(return_inverse=True)
         if len(classes) == 1:
             return [self._accuracy(classes.expand(len(self.test_labels)))] * (2 if tuning else 1)
@@ -52,7 +62,7 @@ class ClientTask:
         if tuning:
             model = tuning.fit(encoder, probe, self.pixels, np.arange(len(labels)), labels)
             logits.append(embed(model, self.test_pixels))
-        return [self._accuracy(classes[each.argmax(dim=1).cpu()]) for each in logits]
+        return [self._accuracy(classes[scores.argmax(dim=1).cpu()]) for scores in logits]
 
     def _accuracy(self, predicted: Tensor) -> float:
         return float(np.average((predicted == self.test_labels).numpy(), weights=self.test.weights))

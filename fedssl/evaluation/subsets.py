@@ -1,4 +1,4 @@
-"""SAS (arXiv 2302.09195): the images that best stand for those that are left out."""
+"""Chooses the subset of images that best represents the rest, by SAS (arXiv 2302.09195)."""
 
 import warnings
 
@@ -8,11 +8,15 @@ from torch import Tensor
 
 from fedssl.losses.numerics import unit
 
-_CLASS_SIZES = (20, 2000)
+# The number of latent classes is set so that their mean size lies between these.
+_MIN_CLASS_SIZE, _MAX_CLASS_SIZE = 20, 2000
 
 
 def greedy_cover(similarities: Tensor, budget: int) -> list[int]:
-    """Each pick adds most to the sum of similarities between the picked and the rest."""
+    """Returns `budget` rows of an N x N matrix of similarities, picked one at a time.
+
+    Each pick adds most to the sum of the similarities between the picked rows and all others.
+    """
     gains, picked = similarities.sum(dim=0) - similarities.diagonal(), []
     for _ in range(budget):
         picked.append(best := int(gains.argmax()))
@@ -22,18 +26,20 @@ def greedy_cover(similarities: Tensor, budget: int) -> list[int]:
 
 
 def select_subset(features: Tensor, budget: int, classes: int, seed: int) -> np.ndarray:
-    """The rows to keep: the same share of each latent class, which k-means finds."""
+    """Returns `budget` rows of the N x D features, in ascending order.
+
+    K-means finds about `classes` latent classes, and each keeps the same share of its rows.
+    """
     from sklearn.cluster import KMeans  # slow to import
 
     points = unit(features.double())
-    smallest, largest = _CLASS_SIZES
-    count = max(min(classes, len(points) // smallest), len(points) // largest, 1)
+    count = max(min(classes, len(points) // _MIN_CLASS_SIZE), len(points) // _MAX_CLASS_SIZE, 1)
     with warnings.catch_warnings(action="ignore"):  # of duplicates, which leave a class empty
         latent = KMeans(count, n_init=1, random_state=seed).fit_predict(points.numpy())
     # Rounding the running total makes the classes' budgets add up.
     ends = np.rint(np.bincount(latent).cumsum() * budget / len(points)).astype(int)
     kept = []
-    for label, own_budget in enumerate(np.diff(ends, prepend=0)):
+    for label, class_budget in enumerate(np.diff(ends, prepend=0)):
         rows = np.flatnonzero(latent == label)
-        kept.append(rows[greedy_cover((points[rows] @ points[rows].T).clamp(min=0), own_budget)])
+        kept.append(rows[greedy_cover((points[rows] @ points[rows].T).clamp(min=0), class_budget)])
     return np.sort(np.concatenate(kept))

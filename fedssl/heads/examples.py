@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fedssl.data.masks import MaskSet
-from fedssl.evaluation.patches import Patches, remembered
+from fedssl.evaluation.patches import Patches, cached
 
 # Maps an image's index to the share of its pixels that one class covers.
 ClassShare = Callable[[int], float]
@@ -42,7 +42,7 @@ class ImageMasks(NamedTuple):
             counts = (self.classes(index) + 1).flatten().bincount(minlength=len(values) + 1)
             return counts[1:] / counts.sum()
 
-        return remembered((self.codes[index], tuple(values)), compute)
+        return cached((self.codes[index], tuple(values)), compute)
 
 
 class Examples(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.evaluation.probe import Whitened
+from fedssl.evaluation.probe import WhitenedSolver
 from fedssl.heads.balancing import Balance
 from fedssl.heads.class_losses import ABSENT_LOGIT, best_scale
 from fedssl.heads.examples import Examples
@@ -75,22 +75,22 @@ def _fit_logistic(ask: Ask, ridge: Ridge, balance: Balance, steps: int) -> Head:
     mean, covariance = ridge.mean, ridge.scatter / ridge.mass
     std = covariance.diagonal().clamp(min=0).sqrt()
     std = std.masked_fill(std < 1e-6, 1.0)
-    space = Whitened(covariance / std.outer(std), int(balance.has_labels.sum()), _L2)
-    whitening = space.basis / std[:, None]
+    solver = WhitenedSolver(covariance / std.outer(std), int(balance.has_labels.sum()), _L2)
+    whitening = solver.basis / std[:, None]
     absent_logits = ABSENT_LOGIT * ~balance.has_labels
     step_numbers = itertools.count()
 
     def as_head(solution: Tensor) -> Head:
         """Turns (D + 1) x C coefficients of the whitened features into a head on the raw ones."""
         weight = (whitening @ solution[:-1]).T
-        return Head(weight, absent_logits + space.constant * solution[-1] - weight @ mean)
+        return Head(weight, absent_logits + solver.constant * solution[-1] - weight @ mean)
 
     def loss_and_gradient(solution: Tensor) -> tuple[Tensor, Tensor]:
         args = {"mix": balance.prior, "step": torch.tensor(next(step_numbers))}
         sums = ask("gradient", as_head(solution)._asdict() | balance.fit_args | args)
         weight_gradient = (sums["weight"] - sums["bias"].outer(mean)) @ whitening
-        gradient = torch.cat([weight_gradient.T, space.constant * sums["bias"][None]])
+        gradient = torch.cat([weight_gradient.T, solver.constant * sums["bias"][None]])
         return sums["loss"] / ridge.mass, gradient / ridge.mass
 
     classes = len(absent_logits)
-    return as_head(space.minimise(loss_and_gradient, classes, max_iter=steps, max_eval=steps))
+    return as_head(solver.minimise(loss_and_gradient, classes, max_iter=steps, max_eval=steps))

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedssl.evaluation.patches import Sampling, remembered, seen_as
+from fedssl.evaluation.patches import Sampling, apply_view, cached
 from fedssl.heads.examples import Examples
 from fedssl.models.segmenter import CELLS
 from fedssl.runtime.progress import progress_bar
@@ -51,12 +51,12 @@ def patch_rows(examples: Examples, samplings: list[Sampling], classes: int) -> I
     An image's weight is shared equally among all its rows.
     """
     assert examples.patches
-    patches, _ = examples.patches.count(samplings[0].depths)
+    patches, _ = examples.patches.shape(samplings[0].depths)
     centres = _cell_centres(math.isqrt(patches))
     with progress_bar("Reading patches", len(examples.indices), "images") as bar:
         for image, index in enumerate(examples.indices.tolist()):
             for sampling in samplings:
-                sampled = examples.patches.chosen(index, patches, sampling.most)
+                sampled = examples.patches.sampled_patches(index, patches, sampling.max_patches)
                 tokens = examples.patches.tokens(index, sampling)
                 targets = _targets(examples, index, sampling, sampled, patches, classes)
                 weight = float(examples.weights[image]) / len(tokens) / len(samplings)
@@ -165,11 +165,11 @@ def _targets(
     masks, code = examples.masks.mask_set, examples.masks.codes[index]
 
     def compute() -> Tensor:
-        mask = seen_as(masks.classes_in(code)[None].float(), sampling.view, is_mask=True)
+        mask = apply_view(masks.classes_in(code)[None].float(), sampling.view, is_mask=True)
         return cell_shares(mask[0].long(), math.isqrt(patches), classes)[sampled].half()
 
     key = code, tuple(masks.values), sampling.view, patches, sampled.numpy().tobytes()
-    return remembered(key, compute).float()
+    return cached(key, compute).float()
 
 
 def _cell_centres(side: int) -> Tensor:

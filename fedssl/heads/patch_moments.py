@@ -69,5 +69,5 @@ def check_token_width(
     """
     assert examples.patches
     shapes = {"weight": "KW", "bias": "K", "mean": "W", "whitening": "WW"}
-    sizes = {"K": outputs, "W": examples.patches.count(depths)[1]}
+    sizes = {"K": outputs, "W": examples.patches.shape(depths)[1]}
     check_arguments({name: args[name] for name in args.keys() & shapes}, shapes, sizes)

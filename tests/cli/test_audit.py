@@ -81,7 +81,7 @@ def test_only_copies_at_another_client_count_across_clients():
 
 
 def test_a_crop_and_its_whole_find_each_other_among_many_cells(monkeypatch):
-    monkeypatch.setattr(cropped_copies, "_CELL", 4)
+    monkeypatch.setattr(cropped_copies, "_CLUSTER_SIZE", 4)
     images = F.interpolate(torch.rand(80, 5, 8, 8), size=32, mode="bicubic").clamp(0, 1)
     for part, whole in [(1, 0), (2, 4)]:  # of two clients, and of one
         images[part] = F.interpolate(images[None, whole, :, 3:29, :27], size=32, mode="bilinear")

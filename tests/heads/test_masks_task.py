@@ -330,9 +330,9 @@ def test_with_many_images_each_gives_a_sample_that_comes_from_the_disk(monkeypat
     flags = ["--data.source=sites", "--task=masks", "--task.steps=10"]
     assert main(["train", *FROZEN, *flags, "--out=run"]) == 0
     assert summary("run")["classifier/iou"] > 0.7
-    patches.forget()
+    patches.clear_cache()
     assert main(["refit", "run", "--out=first", "--report=false"]) == 0
-    patches.forget()
+    patches.clear_cache()
     computed, compute = [], patches.tokens_of
     monkeypatch.setattr(patches, "tokens_of", lambda *a: computed.append(a[1].any()) or compute(*a))
     assert main(["refit", "run", "--out=second", "--report=false"]) == 0

@@ -281,7 +281,7 @@ class Defects(Task):
             has_gaussians: Whether the head has the components' rows, and not only the axes.
         """
         assert examples.patches
-        width = examples.patches.count(self.depths)[1]
+        width = examples.patches.shape(self.depths)[1]
         head = Head(args.get("weight", torch.zeros(0, width)), args.get("bias", torch.zeros(0)))
         splits = len(head.bias) % width
         if splits > self.splits:
@@ -317,7 +317,7 @@ def _merge_tiles(scores: Tensor, examples: Examples) -> tuple[Tensor, Examples]:
     A file gets its highest score, since most tiles of a defective image are good.
     """
     assert examples.patches
-    files = examples.patches.wholes(examples.indices)
+    files = examples.patches.source_files(examples.indices)
     highest = torch.zeros_like(scores).scatter_reduce(0, files, scores, "amax")[files]
     weights = torch.zeros_like(scores).index_add(0, files, examples.weights)[files]
     rows = torch.arange(len(files))

@@ -240,7 +240,7 @@ class Masks(Task):
     def patch_moments(self, examples: Examples, args: Sums) -> Sums:
         """Returns the sums for a ridge regression on a sample of each group's patches."""
         assert examples.patches
-        moments = PatchMoments(examples.patches.count(DEPTHS)[1], len(self.outputs.names))
+        moments = PatchMoments(examples.patches.shape(DEPTHS)[1], len(self.outputs.names))
         for sample in self._group_samples(examples, args):
             moments.add(sample.tokens, sample.weights, sample.targets)
         return moments.sums
@@ -328,9 +328,9 @@ class Masks(Task):
         budget, second_view = int(args["patches"]), int(args["view"])
         if budget < _MIN_PATCHES_PER_IMAGE or second_view not in (ZOOMED, MIRRORED):
             raise BadQuery("its task takes no such sample of the patches")
-        patches, _ = examples.patches.count(DEPTHS)
+        patches, _ = examples.patches.shape(DEPTHS)
         if budget < patches:
-            return [Sampling(DEPTHS, most=budget)]
+            return [Sampling(DEPTHS, max_patches=budget)]
         return [Sampling(DEPTHS, view) for view in (WHOLE, second_view)[: budget // patches]]
 
     def _group_samples(self, examples: Examples, args: Sums) -> Iterator[_GroupSample]:
