@@ -8,8 +8,8 @@ from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
 from fedssl.reporting.columns import Column
 from fedssl.reporting.comparison import Comparison
+from fedssl.reporting.comparison_plots import compared, for_paper
 from fedssl.reporting.drawing import styled
-from fedssl.reporting.group_plots import compared, for_paper
 from fedssl.reporting.grouping import Names
 from fedssl.reporting.pivot import brief_table, row_names
 from fedssl.reporting.tables import render
@@ -47,7 +47,7 @@ def _overview(blocks: dict[str, Comparison], chosen: dict[str, str]) -> str:
         if row not in row_names(blocks):
             cells += [""] * 3
             continue
-        runs = next(block.groups[row] for block in blocks.values() if row in block.groups)
+        runs = next(block.conditions[row] for block in blocks.values() if row in block.conditions)
         sent = Column.usual("total/bytes").mean(runs)
         masks = ("yes" if _takes_masks(runs[0]) else "no") if sent else ""
         cells += [f"{sent / 1e6:,.0f}" if sent else "", masks, chosen[row]]
@@ -79,10 +79,10 @@ def _section(table: dict[str, Any], section: str, comparison: Comparison, root: 
 
 def _against_bytes(figure: dict[str, Any], blocks: dict[str, Comparison], path: Path) -> None:
     groups = {
-        f"{row}, {name}": blocks[section].groups[row]
+        f"{row}, {name}": blocks[section].conditions[row]
         for row in figure["rows"]
         for section, name in figure["sections"].items()
-        if section in blocks and row in blocks[section].groups
+        if section in blocks and row in blocks[section].conditions
     }
     if groups:
         comparison = Comparison(groups, _METRIC, names=Names({_METRIC: "Probe accuracy (%)"}))

@@ -1,11 +1,14 @@
-"""One number from each run, and a table's column of their means over seeds."""
+"""Reduces a metric to one number for each run, and formats a table's column of those numbers.
+
+A cell of the column is the mean over the runs of one *condition*: runs that differ only by seed.
+"""
 
 import math
 import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,30 +16,45 @@ from fedssl.reporting.grouping import Names, seeds_of
 from fedssl.reporting.tables import Best
 from fedssl.storage import RunRecord
 
+# What a curve can be drawn against. `simulated` is the seconds on the simulated clock.
 Axis = Literal["rounds", "images", "bytes", "seconds", "simulated"]
+# How a run's values over the rounds become one. A `total` is stored as such.
 Statistic = Literal["last", "mean", "median", "total"]
 
 MEGABYTE = 1e6
 _LOWER_IS_BETTER = re.compile(
     "loss|error|objective|epsilon|alignment|uniformity|(^|/)(comm|time|total|risk|drift)/"
 )
-_USUAL: dict[str, Statistic] = {"comm": "mean", "time": "median", "total": "total"}
-_SHORT = {"knn": "kNN", "finetune": "tuned", "personalised": "personal", "val_accuracy": "val"}
-_SHORT |= dict.fromkeys(("accuracy", "effective", "total", "comm"), "")
-_SHORT |= {"time": "", "round_s": "seconds a round"}
+_IS_SHARE = re.compile(
+    "accuracy|iou$|dice$|alarm_rate$|recall$|(^|/)(probe_clients|shots|sites|personalised)/"
+)
+_STATISTIC_BY_PREFIX: dict[str, Statistic] = {"comm": "mean", "time": "median", "total": "total"}
+# What a short heading has for each part of a metric's name.
+_SHORT_WORDS = {
+    "knn": "kNN",
+    "finetune": "tuned",
+    "personalised": "personal",
+    "val_accuracy": "val",
+    "round_s": "seconds a round",
+    **dict.fromkeys(("accuracy", "effective", "total", "comm", "time"), ""),
+}
+
+
+class Unit(NamedTuple):
+    """The unit that a metric is shown in: its symbol, and how much of the metric one unit is."""
+
+    symbol: str
+    size: float
 
 
 def is_share(metric: str) -> bool:
-    return bool(
-        re.search(
-            "accuracy|iou$|dice$|alarm_rate$|recall$|(^|/)(probe_clients|shots|sites|personalised)/",
-            metric,
-        )
-    )
+    """Returns whether the metric is a share from 0 to 1, to be shown in percent."""
+    return bool(_IS_SHARE.search(metric))
 
 
 def spent(run: RunRecord, x: Axis, rounds: np.ndarray) -> np.ndarray:
-    """What the run had used by the end of each of these rounds."""
+    """Returns how many images, bytes or seconds the run had used by the end of each of the
+    rounds."""
     if x == "rounds":
         return rounds
     if x == "simulated":
@@ -47,115 +65,152 @@ def spent(run: RunRecord, x: Axis, rounds: np.ndarray) -> np.ndarray:
 
 
 def by_seed(runs: Sequence[RunRecord], value: Callable[[RunRecord], float]) -> dict[str, float]:
-    """Runs that repeat their seeds count as one. NaN where any of them has no value."""
+    """Returns the runs' values, keyed by their seeds.
+
+    Runs with the same seeds are not independent, so they give one entry: the mean of their values.
+    """
     repeats: dict[str, list[float]] = {}
     for run in runs:
-        # Privacy's secret noise makes each run a draw of its own.
-        is_secret = "privacy/epsilon" in run.summary and run.config["privacy.seed"] is None
-        seeds = seeds_of(run)
-        key = f"{seeds}{run.folder.path}" if is_secret and seeds in repeats else seeds
+        key = seeds_of(run)
+        has_secret_noise = "privacy/epsilon" in run.summary and run.config["privacy.seed"] is None
+        if has_secret_noise and key in repeats:  # it is an independent draw all the same
+            key = f"{key}{run.folder.path}"
         repeats.setdefault(key, []).append(value(run))
     return {seeds: statistics.fmean(values) for seeds, values in repeats.items()}
 
 
 @dataclass(frozen=True)
 class Column:
-    """A metric, and how a run's many values of it become one."""
+    """One metric in a table of runs: how to read it from a run, and how to show it.
+
+    Attributes:
+        metric: Its name in `metrics.csv`, or among the results of `fedssl evaluate`.
+        statistic: How a run's values over the rounds become one.
+        lower_is_better: Whether the lowest value is the best.
+        missing_text: What a cell says if its runs have no value.
+    """
 
     metric: str
     statistic: Statistic = "last"
     lower_is_better: bool = False
 
-    lacking = ""
+    missing_text = ""
 
     @classmethod
     def usual(cls, metric: str, lower: Sequence[str] = (), last: bool = False) -> "Column":
-        """A round's bytes are their mean and its seconds the median, unless `last`."""
-        statistic = _USUAL.get(metric.partition("/")[0], "last")
-        last = last or metric == "time/simulated_s"  # it is a running total
-        is_lower = metric in lower or bool(_LOWER_IS_BETTER.search(metric))
-        return cls(metric, "last" if last and statistic != "total" else statistic, is_lower)
+        """Returns the column that suits the metric's name.
+
+        A round's bytes are averaged, and its seconds take the median. Other metrics take their last
+        value.
+
+        Args:
+            metric: The metric's name.
+            lower: More metrics of which the lowest is the best, beside losses, errors and costs.
+            last: Whether to take the last value even of bytes and seconds.
+        """
+        statistic = _STATISTIC_BY_PREFIX.get(metric.partition("/")[0], "last")
+        is_running_total = metric == "time/simulated_s"
+        if (last or is_running_total) and statistic != "total":
+            statistic = "last"
+        return cls(metric, statistic, metric in lower or bool(_LOWER_IS_BETTER.search(metric)))
 
     def of(self, run: RunRecord) -> float:
-        """NaN if the run has none."""
+        """Returns the run's value, or NaN if it has none."""
         if self.metric not in run.results or self.statistic in ("last", "total"):
             return run.results.get(self.metric, math.nan)
         over_rounds = statistics.fmean if self.statistic == "mean" else statistics.median
-        values = run.curve(self.metric)[1]
+        _, values = run.curve(self.metric)
         return float(over_rounds(values)) if len(values) else math.nan
 
     def at_start(self, run: RunRecord) -> float:
-        """At round 0, or else of the untrained encoder in the same evaluation."""
+        """Returns the value without training, or NaN if that is not known.
+
+        It is that of round 0, or for a result of `fedssl evaluate` that of the untrained encoder.
+        """
         if self.metric in run.evaluated:
             return run.evaluated[self.metric].untrained.get(self.metric, math.nan)
-        has_start = run.rows and not run.rows[0]["round"]
-        return run.rows[0].get(self.metric, math.nan) if has_start else math.nan
+        has_round_zero = run.rows and run.rows[0]["round"] == 0
+        return run.rows[0].get(self.metric, math.nan) if has_round_zero else math.nan
 
     def mean(self, runs: Sequence[RunRecord]) -> float:
-        values = _known(by_seed(runs, self.of))
-        return statistics.fmean(values) if values else math.nan
+        """Returns the mean over the seeds that have a value, or NaN if none has."""
+        return _mean(by_seed(runs, self.of))
 
     @property
-    def unit(self) -> tuple[str, float]:
-        """As it is shown, and how much of the metric that is."""
+    def unit(self) -> Unit:
         if is_share(self.metric):
-            return "%", 0.01
-        return ("MB", MEGABYTE) if self.metric.startswith("total/bytes") else ("", 1)
+            return Unit("%", 0.01)
+        return Unit("MB", MEGABYTE) if self.metric.startswith("total/bytes") else Unit("", 1)
 
     @property
     def meaning(self) -> str:
-        words = {"last": "last", "total": "total"}.get(self.statistic, f"{self.statistic} a round")
-        return f"{self.metric} ({', '.join(filter(None, [words, self.unit[0]]))})"
+        """The full heading, such as `probe/accuracy (last, %)`."""
+        is_over_rounds = self.statistic in ("mean", "median")
+        statistic = f"{self.statistic} a round" if is_over_rounds else self.statistic
+        return f"{self.metric} ({', '.join(filter(None, [statistic, self.unit.symbol]))})"
 
     @property
     def short(self) -> str:
-        """For a paper's table: `1%/finetune/val_accuracy` is `1% tuned val`."""
+        """The heading for a paper's table, such as `1% tuned val` for
+        `1%/finetune/val_accuracy`."""
         if self.metric.startswith("total/bytes"):
             return " ".join(["MB", *self.metric.split("_")[1:]])
-        parts = [_SHORT.get(part, part.replace("_", " ")) for part in self.metric.split("/")]
+        parts = [_SHORT_WORDS.get(part, part.replace("_", " ")) for part in self.metric.split("/")]
         text = " ".join(filter(None, parts)) or self.metric
         return text if text.startswith("kNN") else text[0].upper() + text[1:]
 
     def heading(self, names: Names, is_short: bool = False) -> str:
+        """Returns the user's word for the metric, or else the short or the full heading."""
         return names.words.get(self.metric, self.short if is_short else self.meaning)
 
     def shown(self, value: float, sign: str = "") -> str:
+        """Returns the value as text in the column's unit, or "" for NaN. A `sign` of +
+        forces one."""
         if math.isnan(value):
             return ""
-        return f"{value / self.unit[1]:{sign},.{self._decimals([value])}f}"
+        return f"{value / self.unit.size:{sign},.{self._decimals([value])}f}"
 
-    def cells(self, groups: Sequence[Sequence[RunRecord]], at_start: bool = False) -> list[str]:
-        """Each group's mean ± standard deviation. The best of several is a `Best`."""
-        samples = [by_seed(runs, self.at_start if at_start else self.of) for runs in groups]
-        means = [statistics.fmean(known) if (known := _known(s)) else math.nan for s in samples]
-        decimals, scale = self._decimals(means), self.unit[1]
-        # A mean over only the seeds that have a value may flatter its group.
-        scores = {
-            place: round(mean / scale, decimals)
-            for place, (mean, sample) in enumerate(zip(means, samples, strict=True))
+    def cells(self, conditions: Sequence[Sequence[RunRecord]], at_start: bool = False) -> list[str]:
+        """Returns each condition's mean ± standard deviation over its seeds. The best is a `Best`.
+
+        Args:
+            conditions: The runs of each row of the table.
+            at_start: Whether to give the values without training, of which none is marked the best.
+        """
+        samples = [by_seed(runs, self.at_start if at_start else self.of) for runs in conditions]
+        means = [_mean(sample) for sample in samples]
+        decimals, scale = self._decimals(means), self.unit.size
+        # A mean over only the seeds that have a value may flatter its condition, so only complete
+        # ones compete. They are compared as they are shown, so that equal cells are marked alike.
+        complete = {
+            row: round(mean / scale, decimals)
+            for row, (mean, sample) in enumerate(zip(means, samples, strict=True))
             if sample and len(_known(sample)) == len(sample)
         }
-        best = (min if self.lower_is_better else max)(scores.values(), default=None)
-        has_contest = not at_start and len(groups) > 1 and set(means) != {means[0]}
+        best = (min if self.lower_is_better else max)(complete.values(), default=None)
+        marks_best = not at_start and len(conditions) > 1 and set(means) != {means[0]}
+
         cells = []
-        for place, (mean, sample) in enumerate(zip(means, samples, strict=True)):
-            if not (known := _known(sample)):
-                cells.append(self.lacking if sample and not at_start else "")
+        for row, (mean, sample) in enumerate(zip(means, samples, strict=True)):
+            known = _known(sample)
+            if not known:
+                cells.append(self.missing_text if sample and not at_start else "")
                 continue
             text = f"{mean / scale:,.{decimals}f}"
             if len(known) > 1:
                 text += f" ± {statistics.stdev(known) / scale:,.{decimals}f}"
-            if place not in scores:
+            if row not in complete:
                 text += f" ({len(known)} of {len(sample)})"
-            is_best = has_contest and place in scores and scores[place] == best
+            is_best = marks_best and row in complete and complete[row] == best
             cells.append(Best(text) if is_best else text)
         return cells
 
     def _decimals(self, values: Sequence[float]) -> int:
-        """Enough for three digits of the smallest."""
-        if self.unit[0] == "%":
+        """Returns 1 for percentages, 0 for whole numbers, or enough for three digits of the
+        smallest."""
+        if self.unit.symbol == "%":
             return 1
-        sizes = [abs(value) / self.unit[1] for value in values if value and math.isfinite(value)]
+        sizes = [abs(value) / self.unit.size for value in values if value and math.isfinite(value)]
         if all(float(size).is_integer() for size in sizes):
             return 0
         return max(2 - math.floor(math.log10(min(sizes))), 0)
@@ -163,17 +218,23 @@ class Column:
 
 @dataclass(frozen=True, kw_only=True)
 class Cost(Column):
-    """What a run had used at the first evaluation that reached a target."""
+    """A column of what each run had used at its first evaluation that reached a target score.
+
+    Attributes:
+        score: The metric that must reach the target.
+        target: The value to reach.
+        x: What is counted.
+    """
 
     score: Column
     target: float
     x: Axis
 
-    lacking = "not reached"
+    missing_text = "not reached"
 
     @classmethod
     def to_reach(cls, target: float, score: Column, x: Axis) -> "Cost":
-        return cls("target", "total", True, score=score, target=target, x=x)
+        return cls("target", "total", lower_is_better=True, score=score, target=target, x=x)
 
     def of(self, run: RunRecord) -> float:
         rounds, values = run.curve(self.score.metric)
@@ -181,13 +242,13 @@ class Cost(Column):
         return float(spent(run, self.x, rounds[reached][:1])[0]) if reached.any() else math.nan
 
     @property
-    def unit(self) -> tuple[str, float]:
-        return ("MB", MEGABYTE) if self.x == "bytes" else (self.x.title(), 1)
+    def unit(self) -> Unit:
+        return Unit("MB", MEGABYTE) if self.x == "bytes" else Unit(self.x.title(), 1)
 
     @property
     def meaning(self) -> str:
-        unit, scale = self.score.unit
-        return f"{self.unit[0]} to {self.target / scale:g}{unit}"
+        symbol, size = self.score.unit
+        return f"{self.unit.symbol} to {self.target / size:g}{symbol}"
 
     @property
     def short(self) -> str:
@@ -196,3 +257,8 @@ class Cost(Column):
 
 def _known(sample: dict[str, float]) -> list[float]:
     return [value for value in sample.values() if not math.isnan(value)]
+
+
+def _mean(sample: dict[str, float]) -> float:
+    known = _known(sample)
+    return statistics.fmean(known) if known else math.nan

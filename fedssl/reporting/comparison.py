@@ -1,176 +1,248 @@
-"""Runs in groups that differ only by seed, and what can be said of their differences."""
+"""Compares conditions on one metric, with intervals and paired tests over their seeds.
+
+A *condition* is a set of runs that differ only by seed. The output calls it a group.
+"""
 
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from scipy import stats
 
 from fedssl.errors import UsageError
 from fedssl.reporting.columns import Column, by_seed, is_share
 from fedssl.reporting.confounds import confounds
-from fedssl.reporting.grouping import Groups, Names
+from fedssl.reporting.grouping import Conditions, Names
 from fedssl.runtime.intervals import mean_interval, paired_p_value
 
-Also = Sequence[str | Column]
+# Further metrics to show beside the one that is compared.
+ExtraMetrics = Sequence[str | Column]
+
+
+class ConditionResults(NamedTuple):
+    """One condition's results on the compared metric. The fields name the columns of the CSV.
+
+    A value is NaN if the runs cannot tell it. All intervals are at 95%.
+
+    Attributes:
+        runs: The number of runs.
+        round_0: The mean without training.
+        mean: The mean over the seeds.
+        sd: Their standard deviation.
+        low: The lower end of the mean's interval. With one seed, it is that of the run's own
+            interval over the test images.
+        high: The upper end.
+        gap: The difference from the first condition, over the seeds that both have if those are two
+            or more.
+        gap_low: The lower end of that difference's interval.
+        gap_high: The upper end.
+        p: The p-value of the paired t-test against the first condition.
+    """
+
+    runs: int
+    round_0: float
+    mean: float
+    sd: float
+    low: float
+    high: float
+    gap: float
+    gap_low: float
+    gap_high: float
+    p: float
 
 
 class Comparison:
-    """Each group against the first, on the last measured value of a metric."""
+    """Holds each condition against the first, on the last measured value of a metric.
+
+    Args:
+        conditions: The runs of each condition, by its name.
+        metric: The metric to compare, which every run must have.
+        rank_by: A metric to sort the conditions by, the highest first.
+        names: The user's words for the metrics.
+
+    Attributes:
+        column: The compared metric.
+        runs: The runs of all conditions.
+    """
 
     def __init__(
         self,
-        groups: Groups,
+        conditions: Conditions,
         metric: str | Column,
         rank_by: str | None = None,
         names: Names | None = None,
     ) -> None:
         self.column = Column.usual(metric, last=True) if isinstance(metric, str) else metric
-        self.groups, self.metric, self.rank_by = dict(groups), self.column.metric, rank_by
-        self.runs, self.names = [run for runs in groups.values() for run in runs], names or Names()
-        for flag, name in [("rank_by", rank_by), ("metric", self.metric)]:
-            if name and (lacking := [run for run in self.runs if name not in run.results]):
-                usual = ("probe/accuracy", "rank/effective")
-                usable = next((n for n in usual if n in lacking[0].results), "train/loss")
-                raise UsageError(
-                    f"{lacking[0].folder.path} has no {name}: set --{flag} to a column of its "
-                    f"metrics.csv, such as {usable}, or run fedssl evaluate"
-                )
+        self.conditions, self.metric, self.rank_by = dict(conditions), self.column.metric, rank_by
+        self.runs = [run for runs in conditions.values() for run in runs]
+        self.names = names or Names()
         if rank_by:
-            order = sorted(groups, key=lambda name: -self.mean(name, rank_by))
-            self.groups = {name: groups[name] for name in order}
+            self._require("rank_by", rank_by)
+        self._require("metric", self.metric)
+        if rank_by:
+            order = sorted(conditions, key=lambda name: -self.mean(name, rank_by))
+            self.conditions = {name: conditions[name] for name in order}
 
-    def mean(self, group: str, metric: str) -> float:
-        """NaN where no run has it. A round's bytes are its mean, and its seconds the median."""
-        return Column.usual(metric).mean(self.groups[group])
+    def mean(self, condition: str, metric: str) -> float:
+        """Returns the named condition's mean of any metric's usual `Column`, or NaN without one."""
+        return Column.usual(metric).mean(self.conditions[condition])
 
-    def table(self, also: Also = ()) -> list[list[str]]:
-        """For reading: accuracies in percent, and a spread beside each mean."""
-        main, groups = self.column, list(self.groups.values())
-        figures = list(map(self.figures, self.groups))
+    def results(self, condition: str) -> ConditionResults:
+        """Returns the named condition's results on the compared metric."""
+        runs, first = self.conditions[condition], next(iter(self.conditions))
+        sample, baseline = self._by_seed(condition), self._by_seed(first)
+        values = list(sample.values())
+        mean = statistics.fmean(values)
+        if len(values) > 1:
+            low, high = mean_interval(values)
+        else:
+            low, high = (
+                runs[0].results.get(f"{self.metric}_{e}", math.nan) for e in ("low", "high")
+            )
+
+        gap = gap_low = gap_high = p = math.nan
+        if condition != first:
+            gap = mean - statistics.fmean(baseline.values())
+            paired_gaps = [sample[seeds] - baseline[seeds] for seeds in sample if seeds in baseline]
+            if len(paired_gaps) > 1:
+                gap, p = statistics.fmean(paired_gaps), paired_p_value(paired_gaps)
+                gap_low, gap_high = mean_interval(paired_gaps)
+        at_start = statistics.fmean(by_seed(runs, self.column.at_start).values())
+        sd = _standard_deviation(values)
+        return ConditionResults(len(runs), at_start, mean, sd, low, high, gap, gap_low, gap_high, p)
+
+    def table(self, also: ExtraMetrics = ()) -> list[list[str]]:
+        """Returns the table for people to read, with its header and without any empty column."""
+        main, conditions = self.column, list(self.conditions.values())
+        results = [self.results(name) for name in self.conditions]
+        start_heading = "Untrained" if self._is_evaluated(main) else "Round 0"
         columns = [
-            ["Group", *self.groups],
-            ["Runs", *(str(len(runs)) for runs in groups)],
-            ["Untrained" if self._is_evaluated(main) else "Round 0", *main.cells(groups, True)],
-            [main.heading(self.names), *main.cells(groups)],
-            ["95% interval", *(self._span(f["low"], f["high"]) for f in figures)],
-            ["Against first", *map(self._gap, figures)],
-            ["p", *("" if math.isnan(f["p"]) else f"{f['p']:.2g}" for f in figures)],
+            ["Group", *self.conditions],
+            ["Runs", *(str(len(runs)) for runs in conditions)],
+            [start_heading, *main.cells(conditions, at_start=True)],
+            [main.heading(self.names), *main.cells(conditions)],
+            ["95% interval", *(self._interval_text(r.low, r.high) for r in results)],
+            ["Against first", *map(self._gap_text, results)],
+            ["p", *("" if math.isnan(r.p) else f"{r.p:.2g}" for r in results)],
         ]
-        for column in self._more(also):
+        for column in self._extra_columns(also):
             if self._is_evaluated(column):
-                columns.append(["Untrained", *column.cells(groups, at_start=True)])
-            columns.append([column.heading(self.names), *column.cells(groups)])
-        return [list(row) for row in zip(*(c for c in columns if any(c[1:])), strict=True)]
+                columns.append(["Untrained", *column.cells(conditions, at_start=True)])
+            columns.append([column.heading(self.names), *column.cells(conditions)])
+        filled = [column for column in columns if any(column[1:])]
+        return [list(row) for row in zip(*filled, strict=True)]
 
-    def numbers(self, also: Also = ()) -> list[list[str]]:
-        """For a spreadsheet: one unscaled number a cell."""
-        more, rows = self._more(also), []
-        for name, runs in self.groups.items():
+    def numbers(self, also: ExtraMetrics = ()) -> list[list[str]]:
+        """Returns the table for a spreadsheet, with its header and one unscaled number in each
+        cell."""
+        extra, rows = self._extra_columns(also), []
+        for name, runs in self.conditions.items():
             row: dict[str, str | float] = {"group": name, "metric": self.metric}
-            row |= self.figures(name) | {column.metric: column.mean(runs) for column in more}
+            row |= self.results(name)._asdict()
+            row |= {column.metric: column.mean(runs) for column in extra}
             row["statistic"] = self.column.statistic
-            for column in more:
+            for column in extra:
                 values = [v for v in by_seed(runs, column.of).values() if not math.isnan(v)]
                 starts = by_seed(runs, column.at_start).values()
                 row |= {
-                    f"{column.metric} sd": _deviation(values),
+                    f"{column.metric} sd": _standard_deviation(values),
                     f"{column.metric} seeds": len(values),
                     f"{column.metric} round_0": statistics.fmean(starts),
                     f"{column.metric} statistic": column.statistic,
                 }
             rows.append(row)
-        return [list(rows[0]), *(list(map(_plainly, row.values())) for row in rows)]
-
-    def figures(self, group: str) -> dict[str, float]:
-        """NaN stands for what these runs cannot tell."""
-        runs, first, unknown = self.groups[group], next(iter(self.groups)), (math.nan, math.nan)
-        own, theirs = self._by_seed(group), self._by_seed(first)
-        values = list(own.values())
-        wilson = (runs[0].results.get(f"{self.metric}_{end}", math.nan) for end in ("low", "high"))
-        low, high = mean_interval(values) if len(values) > 1 else wilson
-        gaps = [own[seed] - theirs[seed] for seed in own if seed in theirs and group != first]
-        is_paired, mean = len(gaps) > 1, statistics.fmean(values)
-        gap = statistics.fmean(gaps) if is_paired else mean - statistics.fmean(theirs.values())
-        gap_low, gap_high = mean_interval(gaps) if is_paired else unknown
-        return {
-            "runs": len(runs),
-            "round_0": statistics.fmean(by_seed(runs, self.column.at_start).values()),
-            "mean": mean,
-            "sd": _deviation(values),
-            "low": low,
-            "high": high,
-            "gap": math.nan if group == first else gap,
-            "gap_low": gap_low,
-            "gap_high": gap_high,
-            "p": paired_p_value(gaps) if is_paired else math.nan,
-        }
+        return [list(rows[0]), *([_csv_cell(value) for value in row.values()] for row in rows)]
 
     def tests(self) -> Iterator[str]:
-        """The paired tests in words, for a table that has no room for them."""
-        first, heading = next(iter(self.groups)), self.column.heading(self.names)
-        for name in self.groups:
-            if not math.isnan((figures := self.figures(name))["p"]):
-                gap, p = self._gap(figures), figures["p"]
-                yield f"{name} against {first}, in {heading}: {gap}, p = {p:.2g}."
+        """Yields a sentence on each paired test, for a table that has no room for them."""
+        first, heading = next(iter(self.conditions)), self.column.heading(self.names)
+        for name in self.conditions:
+            result = self.results(name)
+            if not math.isnan(result.p):
+                gap = self._gap_text(result)
+                yield f"{name} against {first}, in {heading}: {gap}, p = {result.p:.2g}."
 
-    def notes(self, also: Also = ()) -> Iterator[str]:
-        columns = [self.column, *self._more(also)]
+    def notes(self, also: ExtraMetrics = ()) -> Iterator[str]:
+        """Yields the warnings and remarks that a reader needs to interpret the table."""
+        columns = [self.column, *self._extra_columns(also)]
         metrics = [column.metric for column in columns]
-        yield from (f"Warning: {warning}." for warning in confounds(self.groups, metrics))
-        for column in filter(self._has_only_fallen, columns):
+        yield from (f"Warning: {warning}." for warning in confounds(self.conditions, metrics))
+        # The best of such a column is still set in bold, which would look like a success.
+        for column in filter(self._is_worse_than_untrained, columns):
             yield f"Warning: in {column.metric}, every group is below its score without training."
-        seeds = [set(self._by_seed(name)) for name in self.groups]
-        if any(len(own) == 1 for own in seeds):
+
+        first, *others = (set(self._by_seed(name)) for name in self.conditions)
+        if any(len(seeds) == 1 for seeds in (first, *others)):
             yield (
                 "With one seed, seed variance is unknown: such a group's interval, if any, covers "
                 "only the choice of test images."
             )
-        if any(len(own) > 1 and len(own & seeds[0]) < 2 for own in seeds[1:]):
+        if any(len(seeds) > 1 and len(seeds & first) < 2 for seeds in others):
             yield "A paired test needs two seeds in common with the first group."
-        if sum(len(own & seeds[0]) > 1 for own in seeds[1:]) > 1:
+        if sum(len(seeds & first) > 1 for seeds in others) > 1:
             yield "The p-values are not corrected for making several comparisons."
         if self.rank_by:
-            yield self._choice(self.rank_by)
+            yield self._describe_ranking(self.rank_by)
 
-    def _more(self, also: Also) -> list[Column]:
-        named = (Column.usual(c) if isinstance(c, str) else c for c in (self.rank_by, *also) if c)
-        return list({column.metric: column for column in named}.values())
+    def _require(self, flag: str, metric: str) -> None:
+        """Raises a `UsageError` if any run lacks the metric that the user gave to this flag."""
+        if lacking := next((run for run in self.runs if metric not in run.results), None):
+            usual = ("probe/accuracy", "rank/effective")
+            example = next((name for name in usual if name in lacking.results), "train/loss")
+            raise UsageError(
+                f"{lacking.folder.path} has no {metric}: set --{flag} to a column of its "
+                f"metrics.csv, such as {example}, or run fedssl evaluate"
+            )
 
-    def _span(self, low: float, high: float) -> str:
+    def _by_seed(self, condition: str) -> dict[str, float]:
+        return by_seed(self.conditions[condition], self.column.of)
+
+    def _extra_columns(self, also: ExtraMetrics) -> list[Column]:
+        """Returns the columns of the ranking metric and the extra ones, each of them once."""
+        columns = (Column.usual(c) if isinstance(c, str) else c for c in (self.rank_by, *also) if c)
+        return list({column.metric: column for column in columns}.values())
+
+    def _interval_text(self, low: float, high: float) -> str:
         return "" if math.isnan(low) else f"{self.column.shown(low)} to {self.column.shown(high)}"
 
-    def _gap(self, figures: dict[str, float]) -> str:
-        within = self._span(figures["gap_low"], figures["gap_high"])
-        return self.column.shown(figures["gap"], "+") + (within and f" ({within})")
+    def _gap_text(self, result: ConditionResults) -> str:
+        gap, interval = (
+            self.column.shown(result.gap, "+"),
+            self._interval_text(result.gap_low, result.gap_high),
+        )
+        return f"{gap} ({interval})" if interval else gap
 
-    def _has_only_fallen(self, column: Column) -> bool:
-        """The best of such groups is still set in bold."""
+    def _is_worse_than_untrained(self, column: Column) -> bool:
+        """Returns whether the column is an accuracy that training has lowered in every
+        condition."""
         return is_share(column.metric) and all(
             column.mean(runs) < statistics.fmean(by_seed(runs, column.at_start).values())
-            for runs in self.groups.values()
+            for runs in self.conditions.values()
         )
 
     def _is_evaluated(self, column: Column) -> bool:
+        """Returns whether the metric comes from `fedssl evaluate`, and not from training."""
         return any(column.metric in run.evaluated for run in self.runs)
 
-    def _choice(self, rank_by: str) -> str:
-        means = [[self.mean(name, m) for name in self.groups] for m in (rank_by, self.metric)]
-        text = f"By {rank_by}, the choice is {next(iter(self.groups))}."
-        if rank_by == self.metric or min(len(set(column)) for column in means) < 2:
+    def _describe_ranking(self, rank_by: str) -> str:
+        """Returns which condition ranks first, and how well that ranking predicts the metric."""
+        ranks = [self.mean(name, rank_by) for name in self.conditions]
+        scores = [self.mean(name, self.metric) for name in self.conditions]
+        text = f"By {rank_by}, the choice is {next(iter(self.conditions))}."
+        if rank_by == self.metric or min(len(set(ranks)), len(set(scores))) < 2:
             return text
         return (
-            f"{text} Its {self.metric} is {self.column.shown(max(means[1]) - means[1][0])} below "
-            f"the highest; Spearman's correlation is {stats.spearmanr(*means).statistic:.2f}."
+            f"{text} Its {self.metric} is {self.column.shown(max(scores) - scores[0])} below the "
+            f"highest; Spearman's correlation is {stats.spearmanr(ranks, scores).statistic:.2f}."
         )
 
-    def _by_seed(self, group: str) -> dict[str, float]:
-        return by_seed(self.groups[group], self.column.of)
 
-
-def _deviation(values: Sequence[float]) -> float:
+def _standard_deviation(values: Sequence[float]) -> float:
     return statistics.stdev(values) if len(values) > 1 else math.nan
 
 
-def _plainly(value: str | float) -> str:
-    return value if isinstance(value, str) else "" if math.isnan(value) else f"{value:.7g}"
+def _csv_cell(value: str | float) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if math.isnan(value) else f"{value:.7g}"

@@ -1,18 +1,25 @@
-"""Whatever else, beside the options, could explain a difference between groups."""
+"""Warns of anything but the options that could explain a difference between compared runs."""
 
 from collections.abc import Iterator, Sequence
 
 from fedssl.reporting.columns import by_seed
-from fedssl.reporting.grouping import Groups
+from fedssl.reporting.grouping import Conditions
 from fedssl.runtime.text import listed
 from fedssl.storage import RunRecord
 
+# Runs may differ by this share in the number of images that they trained on, without a warning.
 _IMAGES_TOLERANCE = 0.02
 
 
-def confounds(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
-    """The first metric is the one that is compared."""
-    runs = [run for members in groups.values() for run in members]
+def confounds(conditions: Conditions, metrics: Sequence[str]) -> Iterator[str]:
+    """Yields a clause for each difference in the runs' training images, data, code or length.
+
+    Args:
+        conditions: The sets of runs that are compared, by name. Those of one set differ only by
+            seed.
+        metrics: The metrics that are shown. The first is the one that is compared.
+    """
+    runs = [run for members in conditions.values() for run in members]
     images = [run.results.get("total/images", 0) for run in runs]
     if max(images) > (1 + _IMAGES_TOLERANCE) * min(images):
         yield (
@@ -23,12 +30,12 @@ def confounds(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
         yield "the runs used different splits or different images"
     if len({run.summary.get("probe/labels") for run in runs}) > 1:
         yield "the probes were fitted on different numbers of labels"
-    yield from _code(runs)
+    yield from _code_differences(runs)
     for metric in metrics:
         evaluations = (run.evaluated[metric] for run in runs if metric in run.evaluated)
         if len({str(each.settings) for each in evaluations}) > 1:
             yield f"{metric} was evaluated with different settings: run one fedssl evaluate on all"
-    for name, members in groups.items():
+    for name, members in conditions.items():
         if len(by_seed(members, lambda run: 0)) < len(members):
             yield f"some runs of {name} share their seeds, and count as one"
     for run in runs:
@@ -39,8 +46,10 @@ def confounds(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
             yield f"{run.folder.path} was last measured at round {last} of {planned}{ending}"
 
 
-def _code(runs: Sequence[RunRecord]) -> Iterator[str]:
-    versions: dict[str, dict[str, str]] = {}
+def _code_differences(runs: Sequence[RunRecord]) -> Iterator[str]:
+    """Yields a clause for each of the user's files that changed during a run or between the
+    runs."""
+    versions: dict[str, dict[str, str]] = {}  # for each file and each hash of it, a run that has it
     for run in runs:
         for file, digest in run.summary.get("code", {}).items():
             versions.setdefault(file, {}).setdefault(digest, str(run.folder.path))

@@ -1,4 +1,4 @@
-"""Letters that matplotlib's own font lacks, such as those of Chinese class names."""
+"""Finds installed fonts for letters that matplotlib's own font lacks, as in Chinese class names."""
 
 import functools
 import sys
@@ -10,39 +10,42 @@ from matplotlib.text import Text
 
 from fedssl.runtime.text import listed
 
+# The missing letters that the user has been told of. One notice is enough for a process.
+_noticed: set[str] = set()
+
 
 def add_fallbacks(figure: Figure) -> None:
-    """Give the figure's texts installed fonts that have their letters, or say that none has."""
+    """Gives the figure's texts fallback fonts that have their letters, or prints that none has."""
     texts = figure.findobj(Text)
-    usual = _letters_in(font_manager.findfont(font_manager.FontProperties()))
-    lacking = {c for text in texts for c in text.get_text() if not c.isspace()} - usual
+    available = _letters_in(font_manager.findfont(font_manager.FontProperties()))
+    lacking = {c for text in texts for c in text.get_text() if not c.isspace()} - available
     if not lacking:
         return
-    families, left = _families_for(frozenset(lacking))
+    families, still_lacking = _families_for(frozenset(lacking))
     for text in texts:
         text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *families])))
-    if left and not _noticed:
-        _noticed.update(left)
+    if still_lacking and not _noticed:
+        _noticed.update(still_lacking)
         print(
-            f"No installed font has {listed(sorted(left))}, so PNG and PDF figures show boxes: "
-            "install one that does, such as Noto Sans CJK, or use SVG.",
+            f"No installed font has {listed(sorted(still_lacking))}, so PNG and PDF figures show "
+            "boxes: install one that does, such as Noto Sans CJK, or use SVG.",
             file=sys.stderr,
         )
 
 
-_noticed: set[str] = set()
-
-
 @functools.cache
 def _families_for(letters: frozenset[str]) -> tuple[list[str], frozenset[str]]:
-    """And the letters that none has. matplotlib's own list misses fonts installed since."""
-    found = {path: letters & _letters_in(path) for path in sorted(font_manager.findSystemFonts())}
+    """Returns a few font families that have these letters, and the letters that no font has.
+
+    It searches the system, because matplotlib's cached list misses fonts that were installed later.
+    """
+    fonts = {path: letters & _letters_in(path) for path in sorted(font_manager.findSystemFonts())}
     families = []
-    while best := max(found, key=lambda path: len(found[path] & letters), default=None):
-        if not found[best] & letters:
+    while best := max(fonts, key=lambda path: len(fonts[path] & letters), default=None):
+        if not fonts[best] & letters:
             break
-        covered = found.pop(best)
-        with suppress(RuntimeError):  # a font of bitmaps, as emoji are
+        covered = fonts.pop(best)
+        with suppress(RuntimeError):  # matplotlib cannot load a font of bitmaps, such as emoji
             font_manager.fontManager.addfont(best)
             families.append(font_manager.get_font(best).family_name)
             letters -= covered

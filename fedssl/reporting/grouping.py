@@ -1,4 +1,8 @@
-"""Which runs repeat one experiment, and what to call it."""
+"""Sorts runs into conditions, and names each by the options that set it apart.
+
+A *condition* is the set of runs that have the same options and differ only in their seeds. It is
+one row of `fedssl compare`, whose output calls it a group.
+"""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,23 +15,33 @@ from fedssl.runtime.files import ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
 from fedssl.storage.migrations.comparing import comparable_options
 
-Groups = Mapping[str, Sequence[RunRecord]]
+# The runs of each condition, by the condition's name.
+Conditions = Mapping[str, Sequence[RunRecord]]
+# The value of each flag, as text.
 Options = dict[str, str]
 
-_SEEDS = ("seed", "partition.seed", "data.seed", "privacy.seed")
-_START = "encoder."
+_SEED_FLAGS = ("seed", "partition.seed", "data.seed", "privacy.seed")
+# It stands before the flags of the run whose encoder a run started from.
+_PARENT_PREFIX = "encoder."
 
 
 @dataclass(frozen=True)
 class Names:
-    """The user's words for a metric, a flag, a value, `flag=value` or a whole group."""
+    """The user's own words for things in a table or figure, from `--names`.
+
+    Attributes:
+        words: The word for a metric, a flag, a value, a pair `flag=value`, or a condition's whole
+            name.
+    """
 
     words: Mapping[str, str] = field(default_factory=dict)
 
     def __call__(self, text: str) -> str:
+        """Returns the user's word for this text, or else the text itself."""
         return self.words.get(text, text)
 
     def of(self, options: Options) -> str:
+        """Returns the name of the condition with these options, as in `method=BYOL, lr=0.1`."""
         parts = (
             self.words.get(f"{flag}={value}", self.words.get(value, f"{self(flag)}={value}"))
             for flag, value in options.items()
@@ -36,96 +50,124 @@ class Names:
 
 
 class Grouping:
-    """The options of some runs, as text, without seeds and whatever changes no result.
+    """Finds the options in which some runs differ, and sorts the runs by them.
 
     Args:
-        runs: All the runs that will be grouped.
-        ignore: More flags to leave out. A * stands for any letters.
-        names: Words for the groups.
+        runs: All the runs that will be sorted.
+        ignore: Flags that should not tell conditions apart. A * stands for any letters.
+        names: The user's words for the conditions.
+
+    Attributes:
+        options: Each run's options, without its seeds, the ignored flags, and those that change no
+            result.
     """
 
     def __init__(
         self, runs: Sequence[RunRecord], ignore: Sequence[str] = (), names: Names | None = None
     ) -> None:
-        self.names, self.options = names or Names(), dict(zip(runs, _options(runs), strict=True))
-        self._known = sorted({f for run in runs for f in (*run.config, *self.options[run])})
+        self.names = names or Names()
+        self.options = dict(zip(runs, _options(runs), strict=True))
+        self._all_flags = sorted({f for run in runs for f in (*run.config, *self.options[run])})
         ignored = self.flags(ignore, "ignore")
-        for own in self.options.values():
-            for flag in own.keys() & ignored:
-                del own[flag]
+        for options in self.options.values():
+            for flag in options.keys() & ignored:
+                del options[flag]
 
     def flags(self, patterns: Sequence[str], option: str) -> list[str]:
+        """Returns the runs' flags that match these patterns, which the user gave to `--option`.
+
+        Raises:
+            UsageError: If a pattern matches none.
+        """
         flags = []
         for pattern in patterns:
-            if not (found := [flag for flag in self._known if fnmatchcase(flag, pattern)]):
-                close = difflib.get_close_matches(pattern, self._known, n=1)
+            matches = [flag for flag in self._all_flags if fnmatchcase(flag, pattern)]
+            if not matches:
+                close = difflib.get_close_matches(pattern, self._all_flags, n=1)
                 remedy = f"did you mean {close[0]}?" if close else "name one in their config.yaml"
                 raise UsageError(f"--{option} {pattern} is no option of these runs; {remedy}")
-            flags += found
+            flags += matches
         return flags
 
     def differing(self, runs: Iterable[RunRecord]) -> list[str]:
-        """The flags that have more than one value among the runs that have them."""
+        """Returns the flags that have more than one value among those of the runs that have
+        them."""
         values: dict[str, set[str]] = {}
         for run in runs:
             for flag, value in self.options[run].items():
                 values.setdefault(flag, set()).add(value)
         return [flag for flag in values if len(values[flag]) > 1]
 
-    def by(self, flags: Sequence[str], runs: Iterable[RunRecord]) -> Groups:
-        """In the order in which they first appear."""
-        groups: dict[str, list[RunRecord]] = {}
-        meanings: dict[str, Options] = {}
+    def by(self, flags: Sequence[str], runs: Iterable[RunRecord]) -> Conditions:
+        """Returns a condition for each combination of these flags' values, in order of appearance.
+
+        Raises:
+            UsageError: If the user's words give two of them the same name.
+        """
+        conditions: dict[str, list[RunRecord]] = {}
+        options_by_name: dict[str, Options] = {}
         for run in runs:
-            known = {flag: _text(value) for flag, value in run.config.items()} | self.options[run]
-            own = {flag: known[flag] for flag in flags if flag in known}
-            if meanings.setdefault(name := self.names.of(own), own) != own:
-                both = " and ".join(Names().of(options) for options in (meanings[name], own))
+            # The user may also sort by a flag that `self.options` leaves out, such as the seed.
+            values = {flag: _text(value) for flag, value in run.config.items()} | self.options[run]
+            options = {flag: values[flag] for flag in flags if flag in values}
+            name = self.names.of(options)
+            if options_by_name.setdefault(name, options) != options:
+                both = f"{Names().of(options_by_name[name])} and {Names().of(options)}"
                 raise UsageError(f"--names calls both {both} {name!r}: give each its own name")
-            groups.setdefault(name, []).append(run)
-        return groups
+            conditions.setdefault(name, []).append(run)
+        return conditions
 
 
-def group_by_options(runs: Sequence[RunRecord]) -> Groups:
-    """Each group is named by the options in which it differs from another."""
+def group_by_options(runs: Sequence[RunRecord]) -> Conditions:
+    """Returns the runs' conditions, each named by the options in which it differs from another."""
     grouping = Grouping(runs)
     return grouping.by(grouping.differing(runs), runs)
 
 
 def seeds_of(run: RunRecord) -> str:
-    """The same for two runs that can be paired. A start of the same seeds adds nothing."""
+    """Returns a key that two runs share if they have the same seeds, and so can be paired.
+
+    It covers the runs that this one started from, where their seeds are different ones.
+    """
     seeds = [[each.summary["seeds"], each.config.get("privacy.seed")] for each in _lineage(run)]
     return str(list(dict.fromkeys(map(str, seeds))))
 
 
 def _lineage(run: RunRecord) -> list[RunRecord]:
-    """The run, the run whose encoder it started from, and so on, as far as they are still there."""
+    """Returns the run, the run whose encoder it started from, and so on, while those still
+    exist."""
     runs = [run]
-    while (start := Path(str(runs[-1].config.get("encoder")))).is_absolute():
-        start = start.parent if start.name == ENCODER_FILE else start
-        start = start.parent if start == RunFolder(start.parent).best else start
-        if not (start / "summary.json").is_file() or start in [r.folder.path for r in runs]:
+    while (parent := Path(str(runs[-1].config.get("encoder")))).is_absolute():
+        if parent.name == ENCODER_FILE:
+            parent = parent.parent
+        if parent == RunFolder(parent.parent).best:
+            parent = parent.parent
+        if not (parent / "summary.json").is_file() or parent in [r.folder.path for r in runs]:
             break
-        runs.append(RunRecord(start))
+        runs.append(RunRecord(parent))
     return runs
 
 
 def _options(runs: Sequence[RunRecord]) -> list[Options]:
-    """A run that starts from another has that one's options, as `encoder.FLAG`, for its path."""
-    lineages = list(map(_lineage, runs))
-    everyone = [run for lineage in lineages for run in lineage]
-    values = dict(zip(everyone, comparable_options(everyone), strict=True))
-    options: list[Options] = []
+    """Returns each run's options that can change a result, without its seeds.
+
+    A run that started from another run's encoder gets that run's options as `encoder.FLAG`, in
+    place of the path. Paths would differ even between runs of one condition.
+    """
+    lineages = [_lineage(run) for run in runs]
+    all_runs = [run for lineage in lineages for run in lineage]
+    values_by_run = dict(zip(all_runs, comparable_options(all_runs), strict=True))
+    all_options = []
     for lineage in lineages:
-        options.append({})
+        options: Options = {}
         for depth, run in enumerate(lineage):
-            own = values[run] | ({"encoder": "from a run"} if run is not lineage[-1] else {})
-            options[-1] |= {
-                _START * depth + flag: _text(value)
-                for flag, value in own.items()
-                if flag not in _SEEDS
-            }
-    return options
+            values = values_by_run[run]
+            if run is not lineage[-1]:
+                values = values | {"encoder": "from a run"}
+            prefix = _PARENT_PREFIX * depth
+            options |= {prefix + f: _text(v) for f, v in values.items() if f not in _SEED_FLAGS}
+        all_options.append(options)
+    return all_options
 
 
 def _text(value: object) -> str:

@@ -1,4 +1,8 @@
-"""The table of a paper: a row for each group, and a block of columns for each setting."""
+"""Lays out the table of a paper: a row for each condition, and a block of columns for each setting.
+
+A *condition* is a set of runs that differ only by seed. `fedssl compare --columns FLAG` makes one
+block for each value of that flag.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,54 +11,75 @@ from fedssl.reporting.comparison import Comparison
 from fedssl.reporting.tables import Heading
 from fedssl.storage import RunRecord
 
-# Each block's heading, and its groups. A table with no blocks has one, without a heading.
+# The comparison within each block, by the block's heading. Without --columns there is one block,
+# whose heading is "".
 Blocks = Mapping[str, Comparison]
+
+_UNTRAINED, _ROUND_ZERO = "Untrained", "Round 0"
 
 
 def row_names(blocks: Blocks) -> list[str]:
-    return list(dict.fromkeys(name for block in blocks.values() for name in block.groups))
+    """Returns the names of the conditions of all blocks, in order of appearance."""
+    return list(dict.fromkeys(name for block in blocks.values() for name in block.conditions))
 
 
 def brief_table(blocks: Blocks, also: Sequence[Column] = ()) -> list[list[str]]:
-    """Means ± standard deviations alone, under the scores that no training gives."""
-    rows, header = row_names(blocks), [""]
+    """Returns a table of means ± standard deviations, without intervals or tests.
+
+    After the header come the rows with the accuracies before training, and then a row for each
+    condition. `also` adds columns to each block.
+    """
+    names, header = row_names(blocks), [""]
     trained: list[list[str]] = []
-    starts: dict[str, list[list[str]]] = {}
+    before_training: dict[str, list[list[str]]] = {_UNTRAINED: [], _ROUND_ZERO: []}
     for above, block in blocks.items():
-        groups = [block.groups.get(name, ()) for name in rows]
+        conditions = [block.conditions.get(name, ()) for name in names]
         for column in (block.column, *also):
             header.append(Heading(column.heading(block.names, True), above, column.meaning))
-            trained.append(column.cells(groups))
-            cells = column.cells(groups, True) if is_share(column.metric) else [""] * len(rows)
-            kinds = [_kind_of_start(runs, column) for runs in groups]
-            for kind in ("Untrained", "Round 0"):
-                own = [cell if k == kind else "" for cell, k in zip(cells, kinds, strict=True)]
-                starts.setdefault(kind, []).append(own)
-    above_all = [row for kind, cells in starts.items() for row in _merged(kind, rows, cells)]
-    return [header, *above_all, *map(list, zip(rows, *trained, strict=True))]
+            trained.append(column.cells(conditions))
+            starts = [""] * len(names)
+            if is_share(column.metric):
+                starts = column.cells(conditions, at_start=True)
+            titles = [_title_of_start(runs, column) for runs in conditions]
+            for title, columns in before_training.items():
+                columns.append(
+                    [s if t == title else "" for s, t in zip(starts, titles, strict=True)]
+                )
+    start_rows = [
+        row
+        for title, columns in before_training.items()
+        for row in _start_rows(title, names, columns)
+    ]
+    return [header, *start_rows, *map(list, zip(names, *trained, strict=True))]
 
 
-def _kind_of_start(runs: Sequence[RunRecord], column: Column) -> str:
-    """Round 0 of a run that starts from trained weights is not untrained."""
-    has_weights = (
-        any(map(run.config.get, ("pretrained", "encoder_weights")))
+def _title_of_start(runs: Sequence[RunRecord], column: Column) -> str:
+    """Returns what to call the score before training. Pretrained weights are not untrained."""
+    starts_trained = any(
+        run.config.get("pretrained")
+        or run.config.get("encoder_weights")
         or str(run.config.get("encoder")).startswith("/")
         for run in runs
-        if column.metric not in run.evaluated
+        if column.metric not in run.evaluated  # `fedssl evaluate` scores a random encoder itself
     )
-    return "Round 0" if any(has_weights) else "Untrained"
+    return _ROUND_ZERO if starts_trained else _UNTRAINED
 
 
-def _merged(kind: str, names: Sequence[str], columns: list[list[str]]) -> list[list[str]]:
-    """Groups that start from the same encoders share a row."""
+def _start_rows(title: str, names: Sequence[str], columns: list[list[str]]) -> list[list[str]]:
+    """Returns the rows of scores before training, merging the conditions whose cells agree.
+
+    Args:
+        title: What the rows are called. If there are several, each adds a condition's name.
+        names: The names of the conditions.
+        columns: For each column of the table, a cell for each condition.
+    """
+
+    def agree(first: list[str], second: list[str]) -> bool:
+        return all(a == b or not (a and b) for a, b in zip(first, second, strict=True))
+
     rows: dict[str, list[str]] = {}
     for name, *cells in zip(names, *columns, strict=True):
-        fitting = (
-            other
-            for other, theirs in rows.items()
-            if all(a == b or not (a and b) for a, b in zip(cells, theirs, strict=True))
-        )
         if any(cells):
-            name = next(fitting, name)
-            rows[name] = [a or b for a, b in zip(cells, rows.get(name, cells), strict=True)]
-    return [[f"{kind} ({name})" if len(rows) > 1 else kind, *row] for name, row in rows.items()]
+            merged = next((other for other in rows if agree(cells, rows[other])), name)
+            rows[merged] = [a or b for a, b in zip(cells, rows.get(merged, cells), strict=True)]
+    return [[f"{title} ({name})" if len(rows) > 1 else title, *row] for name, row in rows.items()]

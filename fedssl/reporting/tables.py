@@ -1,4 +1,5 @@
-"""One table as text, Markdown, LaTeX or CSV. In each, a cell's text stays text."""
+"""Renders a table of strings as plain text, Markdown, LaTeX or CSV, with each cell escaped
+for it."""
 
 import itertools
 import re
@@ -12,7 +13,8 @@ from fedssl.runtime.text import printable
 Format = Literal["text", "markdown", "latex", "csv"]
 Cells = Sequence[Sequence[str]]
 
-_ROOMY = 4  # more columns fit a page only with narrow gaps and small spreads
+# More columns fit a page of LaTeX only with narrow gaps, and standard deviations in small print.
+_MAX_ROOMY_COLUMNS = 4
 # pdflatex reads no Greek.
 _GREEK = {
     unicodedata.lookup(f"GREEK {case} LETTER {name.replace('lambda', 'lamda')}"): rf"$\{name}$"
@@ -24,7 +26,7 @@ _GREEK = {
     for name in names.split()
 }
 _SIGNS = {"±": "pm", "≤": "leq", "≥": "geq", "∞": "infty", "≈": "approx", "↑": "uparrow"}
-_LATEX = str.maketrans(
+_LATEX_ESCAPES = str.maketrans(
     {special: "\\" + special for special in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
@@ -35,15 +37,15 @@ _LATEX = str.maketrans(
 
 
 class Best(str):
-    """The best cell of its column. LaTeX sets it in bold."""
+    """Marks a cell as the best of its column. LaTeX sets it in bold."""
 
 
 class Heading(str):
-    """A column's heading.
+    """A column's heading, which can stand under a wider heading that spans several columns.
 
     Attributes:
-        above: What it shares with its neighbours, as a heading over them all.
-        meaning: What the column holds, where the user has given it another name.
+        above: That wider heading, or "" if there is none. Neighbours with the same one share it.
+        meaning: What the column holds. LaTeX notes it in a comment if the text differs.
     """
 
     above: str
@@ -56,67 +58,72 @@ class Heading(str):
 
 
 def render(table: Cells, format: Format = "text") -> str:
-    """The first row is the header."""
+    """Returns the table in this format, without a final newline. Its first row is the header."""
     if format == "latex":
         return _latex(table)
     header, *body = ([printable(cell) for cell in row] for row in table)
     above = [printable(getattr(cell, "above", "")) for cell in table[0]]
     if format == "text":
-        firsts = ["" if this == last else this for last, this in itertools.pairwise(["", *above])]
-        return _text([*[firsts] * any(above), header, *body])
+        # A wider heading stands once, over the first of its columns.
+        spanning = ["" if this == last else this for last, this in itertools.pairwise(["", *above])]
+        return _text([spanning, header, *body] if any(above) else [header, *body])
     header = [": ".join(filter(None, pair)) for pair in zip(above, header, strict=True)]
     rows = [header, *body]
     return _markdown(rows) if format == "markdown" else csv_text(rows).rstrip("\n")
 
 
 def _text(table: Cells) -> str:
-    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
+    widths = [max(map(_terminal_width, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(_padded, row, widths)).rstrip() for row in table)
 
 
-def _width(cell: str) -> int:
-    """In a terminal, where a Chinese letter takes two places."""
+def _terminal_width(cell: str) -> int:
+    """Returns how many columns of a terminal the text takes. A Chinese letter takes two."""
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in cell)
 
 
 def _padded(cell: str, width: int) -> str:
-    return cell + " " * (width - _width(cell))
+    return cell + " " * (width - _terminal_width(cell))
 
 
 def _markdown(table: Cells) -> str:
+    # An underscore between two letters needs no escape, which keeps names such as val_loss plain.
     special = r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])"
     header, *body = ([re.sub(special, r"\\\g<0>", cell) for cell in row] for row in table)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
 
 
 def _latex(table: Cells) -> str:
-    header, *body = (" & ".join(map(_in_latex, row)) + r" \\" for row in table)
+    header, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in table)
     renamed = {c: c.meaning for c in table[0] if isinstance(c, Heading) and c != c.meaning}
     count = len(table[0]) - 1
     columns = "l" + "r" * count
-    if count > _ROOMY and isinstance(table[0][-1], Heading):
+    if count > _MAX_ROOMY_COLUMNS and isinstance(table[0][-1], Heading):
         columns = rf"@{{}}l*{{{count}}}{{@{{\enspace}}r}}@{{}}"
         body = [re.sub(r" (\$\\pm\$) ([\d.,]+)", r"{\\scriptsize\1\2}", row) for row in body]
     return "\n".join(
         [
             rf"\begin{{tabular}}{{{columns}}} % needs \usepackage{{booktabs}}",
             *(printable(f"% {name} is {meaning}") for name, meaning in renamed.items()),
-            *(r"\toprule", *_spanning(table[0]), header, r"\midrule"),
+            *(r"\toprule", *_latex_spanning_header(table[0]), header, r"\midrule"),
             *(*body, r"\bottomrule", r"\end{tabular}"),
         ]
     )
 
 
-def _spanning(header: Sequence[str]) -> list[str]:
+def _latex_spanning_header(header: Sequence[str]) -> list[str]:
+    """Returns the line of the wider headings and the line of their rules, if there are any."""
     cells, rules, first = [], [], 1
     for above, columns in itertools.groupby(getattr(cell, "above", "") for cell in header):
         count = len(list(columns))
-        cells.append(rf"\multicolumn{{{count}}}{{c}}{{{_in_latex(above)}}}")
-        rules += [rf"\cmidrule(lr){{{first}-{first + count - 1}}}"] * bool(above)
+        cells.append(rf"\multicolumn{{{count}}}{{c}}{{{_latex_cell(above)}}}")
+        if above:
+            rules.append(rf"\cmidrule(lr){{{first}-{first + count - 1}}}")
         first += count
     return [" & ".join(cells) + r" \\", " ".join(rules)] if rules else []
 
 
-def _in_latex(cell: str) -> str:
-    text = re.sub(r"(?<![^ (])-(?=\d)", "$-$", printable(cell).translate(_LATEX))
+def _latex_cell(cell: str) -> str:
+    """Returns the cell with LaTeX's special letters escaped, and with real minus signs."""
+    text = re.sub(r"(?<![^ (])-(?=\d)", "$-$", printable(cell).translate(_LATEX_ESCAPES))
     return rf"\textbf{{{text}}}" if isinstance(cell, Best) else text

@@ -1,4 +1,5 @@
-"""The HTML pages. All escape what they are given, and `head.html` lets none load anything."""
+"""Loads the templates of the HTML pages. Each escapes all text, and `head.html` bars any
+download."""
 
 import jinja2
 

@@ -16,7 +16,7 @@ from scipy import stats
 
 from fedssl.cli import main
 from fedssl.reporting.comparison import Comparison
-from fedssl.reporting.group_plots import compared, for_paper
+from fedssl.reporting.comparison_plots import compared, for_paper
 from fedssl.reporting.tables import render
 from fedssl.storage import RunRecord
 

@@ -13,9 +13,9 @@ from fedssl.options.layers import Layer, read_file
 from fedssl.options.limits import check_choice
 from fedssl.reporting.columns import Axis, Column, Cost, is_share
 from fedssl.reporting.comparison import Comparison
+from fedssl.reporting.comparison_plots import MAX_CONDITIONS, compared, curve_rows, for_paper
 from fedssl.reporting.drawing import as_file, styled
-from fedssl.reporting.group_plots import MOST_GROUPS, compared, curve_rows, for_paper
-from fedssl.reporting.grouping import Grouping, Groups, Names
+from fedssl.reporting.grouping import Conditions, Grouping, Names
 from fedssl.reporting.pivot import Blocks, brief_table, row_names
 from fedssl.reporting.tables import Format, render
 from fedssl.runtime.text import listed, printable
@@ -120,7 +120,9 @@ class Compare(Command):
             blocks[above] = Comparison(groups, main, self.rank_by, names)
         grouping.by(down, [run for run in named if not named[run]])  # refuses one name for two
         shown = [] if any(named.values()) else down
-        notes = [n for block in blocks.values() for n in _unshown(block.groups, grouping, shown)]
+        notes = [
+            n for block in blocks.values() for n in _unshown(block.conditions, grouping, shown)
+        ]
         return blocks, notes
 
     def _target(self) -> float | None:
@@ -162,11 +164,11 @@ class Compare(Command):
             metric, unit = "time/simulated_s", "simulated time"
         if self.x != "rounds":
             for block in blocks.values():
-                for name, runs in block.groups.items():
+                for name, runs in block.conditions.items():
                     if not any(run.results.get(metric) for run in runs):
                         yield f"Warning: {name} logged no {unit}, so all of it is at 0."
-        if self.plot and len(row_names(blocks)) > MOST_GROUPS:
-            yield f"The figure shows the first {MOST_GROUPS} groups."
+        if self.plot and len(row_names(blocks)) > MAX_CONDITIONS:
+            yield f"The figure shows the first {MAX_CONDITIONS} groups."
 
 
 def _named_runs(arguments: list[str]) -> dict[RunRecord, str]:
@@ -196,7 +198,7 @@ def _read_names(given: str | dict | None) -> Names:
     return Names({str(key): "" if word is None else str(word) for key, word in words.items()})
 
 
-def _unshown(groups: Groups, grouping: Grouping, shown: list[str]) -> Iterator[str]:
+def _unshown(groups: Conditions, grouping: Grouping, shown: list[str]) -> Iterator[str]:
     within = {name: grouping.differing(runs) for name, runs in groups.items()}
     for name, flags in within.items():
         if flags:
