@@ -139,8 +139,8 @@ def onnx(runs: list[str], repeats: int = 20) -> None:
     for run in runs:
         model = fedssl.load_classifier(run)
         portable.write_onnx(model, file := Path(run, "timed.onnx"))
-        session, side = onnxruntime.InferenceSession(file, options), model.encoder.image_size
-        image, times = {"images": torch.rand(1, model.encoder.channels, side, side).numpy()}, []
+        session = onnxruntime.InferenceSession(file, options)
+        image, times = {"images": torch.rand(1, *model.encoder.input_shape).numpy()}, []
         for _ in range(repeats):
             start = time.process_time()
             session.run(None, image)

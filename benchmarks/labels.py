@@ -75,7 +75,7 @@ def private(source: str) -> None:
 def unfamiliar(run: str, sources: list[str]) -> None:
     """The share of blanks, of noise and of each source's test images that the classifier marks."""
     classifier = fedssl.load_classifier(run)
-    shape = (100, 3, size := classifier.encoder.image_size, size)
+    shape, size = (100, *classifier.encoder.input_shape), classifier.encoder.image_size
     kinds: dict[str, Pixels] = {
         "blanks": torch.randint(256, (100, 3, 1, 1), dtype=torch.uint8).expand(shape),
         "noise": torch.randint(256, shape, dtype=torch.uint8),

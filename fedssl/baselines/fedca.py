@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedssl.data import Batch, Batches, BatchPlan, Pixels
+from fedssl.data.pixels import as_inputs
 from fedssl.evaluation import embed
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.numerics import refilled, unit
@@ -47,7 +48,7 @@ class DictionaryCL(SimCLR):
             return loss
         images, targets = self.public
         rows = torch.randperm(len(images), device=images.device)[: max(len(batch), 2)]
-        features = self.encoder(images[rows] / 255)
+        features = self.encoder(as_inputs(images[rows]))
         outputs = torch.cat([features, self.projector(features)], dim=1).float()
         return loss + self.alignment * (outputs - targets[rows]).square().sum(dim=1).mean()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedssl.baselines.alone import Alone
 from fedssl.data import Batch
+from fedssl.data.pixels import as_inputs
 from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.federation import Client, Message, Round, Site, Update, Uploads, Weights
@@ -41,7 +42,7 @@ class KernelAlignedBYOL(BYOL):
             return loss
         images, kernel = self.public
         rows = torch.randperm(len(images), device=images.device)[: len(batch)]
-        alignment = cka(self.encoder(images[rows] / 255), kernel[rows][:, rows])
+        alignment = cka(self.encoder(as_inputs(images[rows])), kernel[rows][:, rows])
         return loss + self.mu * (1 - alignment)
 
 

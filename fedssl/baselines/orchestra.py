@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedssl.data import Batch, DataSpec
+from fedssl.errors import UsageError
 from fedssl.federation import Average, Client, Message, Round, Site, Update, Uploads, Weights
 from fedssl.losses.numerics import in_float32, unit
 from fedssl.methods.memory import check_memory
@@ -50,6 +51,11 @@ class ClusterPrediction(MomentumMethod):
         self.clusters, self.temperature = clusters, temperature
 
     def build(self, spec: DataSpec) -> None:
+        if not spec.is_picture or spec.shape[1] != spec.shape[2]:
+            raise UsageError(
+                "Orchestra predicts quarter turns, which need square pictures: give one "
+                "side as --data.image_size, or choose another method"
+            )
         super().build(spec)
         self.rotation_head = nn.Linear(self.projection_dim, 4)
         centroids = unit(torch.randn(self.clusters, self.projection_dim))

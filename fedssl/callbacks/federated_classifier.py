@@ -152,6 +152,8 @@ class FederatedClassifier(Measure):
     def task_for(self, data: DataFacts, is_gated: bool, encoder: nn.Module | None = None) -> Task:
         """Returns the task for this data. A private head has its noise in place of a gate."""
         settings, names = self._settings, list(map(class_key, data.classes))
+        if settings.spectral and not data.has_pictures:
+            raise UsageError("--classifier.spectral crops and turns pictures, not arrays: drop it")
         if settings.sensitivity and len(names) > 2:
             raise UsageError("--classifier.sensitivity is for two classes, or findings: drop it")
         if self.positive and (not settings.sensitivity or class_key(self.positive) not in names):

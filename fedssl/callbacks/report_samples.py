@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
 from fedssl.callbacks.snapshot import Snapshot
-from fedssl.data import Assignment, Crops, ImageData, Pixels, Views
+from fedssl.data import Assignment, ImageData, Pixels, Views
 from fedssl.evaluation import embed
 from fedssl.evaluation.overlays import overlays
 from fedssl.losses.numerics import unit
 from fedssl.models.patch_classifier import PatchClassifier
+from fedssl.options.sizes import as_size, longer_side, scaled
 from fedssl.runtime.seeding import stream
 from fedssl.storage.report_data import ReportData
 
@@ -36,8 +37,10 @@ class ReportSamples(Measure):
             return {}
         run = snapshot.experiment
         shown = samples_of_data(run.data, run.assignment, run.pixels, run.views)
+        if not run.data.has_pictures:
+            shown.arrays.update(_map(snapshot))
         # Pooled features say little about a map, and would need a second pass over all images.
-        if not (run.data.has_masks or run.data.has_good_class):
+        elif not (run.data.has_masks or run.data.has_good_class):
             shown.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))
         elif isinstance(model := snapshot.classifier, PatchClassifier):
             shown.arrays.update(overlays(model, snapshot.cache))
@@ -63,10 +66,11 @@ def samples_of_data(
     if (angles := assignment.angles) is not None:
         counts = [np.histogram(angles[rows], _ANGLE_BINS, (0, 360))[0] for rows in members]
         arrays["rotations"] = np.stack(counts)
-    images, rng = held[:_COLUMNS], stream(0, "exhibits")
-    drawn = (Crops(size=views.size).of(images, views, rng) for _ in range(2))
-    rows = [images / 255, *(F.interpolate(view, images.shape[2:]) for view in drawn)]
-    arrays["views"] = np.stack([_thumbnails(row) for row in rows])
+    if data.has_pictures:
+        images, rng = held[:_COLUMNS], stream(0, "exhibits")
+        drawn = (views.one_of_each(images, rng).clamp(0, 1) for _ in range(2))
+        rows = [images / 255, *(F.interpolate(view, images.shape[2:]) for view in drawn)]
+        arrays["views"] = np.stack([_thumbnails(row) for row in rows])
     names = data.site_names if assignment.is_natural else list(map(str, range(len(members))))
     return ReportData(arrays, classes, names[:_SHOWN_CLIENTS])
 
@@ -123,5 +127,7 @@ def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _thumbnails(images: Tensor) -> np.ndarray:
-    small = F.interpolate(images, min(images.shape[-1], _THUMBNAIL), mode="area")
+    size = as_size(images.shape[-2:])
+    size = scaled(size, min(_THUMBNAIL / longer_side(size), 1))
+    small = F.interpolate(images, size, mode="area")
     return small.mul(255).round().to(torch.uint8).cpu().numpy()

@@ -242,7 +242,11 @@ def _settings_of(tuning: FineTuning | None) -> dict[str, Any]:
     if not tuning:
         return {}
     # Fine-tuning takes one view at the size of the images, whatever these two say.
-    used = [f"{k}={v!r}" for k, v in vars(tuning.views).items() if k not in ("count", "size")]
+    used = [
+        f"{k}={v!r}"
+        for k, v in vars(tuning.views).items()
+        if k not in ("count", "size", "transform")
+    ]
     return {"epochs": tuning.epochs, "lr": tuning.lr, "views": f"Views({', '.join(used)})"}
 
 

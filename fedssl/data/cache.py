@@ -1,6 +1,10 @@
-"""Decoded images on disk. Files only grow, so neither a crash nor a writer harms a reader."""
+"""A cache of decoded images on disk, which several processes can share.
+
+Its files only grow, so neither a crash nor another writer harms a process that is reading them.
+"""
 
 import hashlib
+import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,8 +20,11 @@ from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
 _RECORD = np.dtype([("key", "S16"), ("checksum", "<u4")])
 
 
-def key_of(item: Item) -> bytes:
-    """It changes when the item's file does, even if a copy keeps its size and date."""
+def cache_key(item: Item) -> bytes:
+    """Returns 16 bytes that change when the item's file does, even if it keeps size and date.
+
+    An item that has no file gets a random key, and so is never found again.
+    """
     if isinstance(item, Indexed):
         return os.urandom(16)
     file, row = (item.file, item.row) if isinstance(item, Embedded | Frame) else (item, -1)
@@ -31,28 +38,33 @@ def key_of(item: Item) -> bytes:
 
 
 class Cache:
-    """Row k of `pixels` is the image whose key is row k of `index`, which is written after it."""
+    """A folder of decoded images of one shape, in the two files `pixels` and `index`.
 
-    def __init__(self, folder: Path, size: int, channels: int) -> None:
-        self.folder, self.shape, self.row_bytes = folder, (channels, size, size), channels * size**2
+    Row k of `pixels` is the image whose key and checksum are row k of `index`. The index is
+    written second, so it never names an image that is not wholly there.
+    """
+
+    def __init__(self, folder: Path, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.folder, self.shape, self.dtype = folder, shape, dtype
+        self.row_bytes = math.prod(shape) * dtype.itemsize
         self._pixels, self._index = folder / "pixels", folder / "index"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Other processes wait here, and then find the work done. A torn end is cut off."""
+        """Makes other processes wait, and first cuts off any row that a crash left unfinished."""
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with FileLock(self.folder / "lock"):
-            widths = {self._pixels: self.row_bytes, self._index: _RECORD.itemsize}
-            for file in widths:
+            row_bytes = {self._pixels: self.row_bytes, self._index: _RECORD.itemsize}
+            for file in row_bytes:
                 file.touch()
-            whole = min(file.stat().st_size // width for file, width in widths.items())
-            for file, width in widths.items():
-                if file.stat().st_size != whole * width:
-                    os.truncate(file, whole * width)
+            whole_rows = min(file.stat().st_size // size for file, size in row_bytes.items())
+            for file, size in row_bytes.items():
+                if file.stat().st_size != whole_rows * size:
+                    os.truncate(file, whole_rows * size)
             yield
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The row of each key, or -1."""
+        """Returns the row of each key, or -1 where the cache lacks it."""
         known = np.fromfile(self._index, _RECORD)["key"]
         if not len(known):
             return np.full(len(keys), -1)
@@ -70,6 +82,7 @@ class Cache:
             file.write(np.array(records, _RECORD).tobytes())
 
     def mapped(self, rows: np.ndarray) -> MappedPixels:
+        """Returns the images in these rows, without reading them into memory."""
         records = np.fromfile(self._index, _RECORD)
-        stored = np.memmap(self._pixels, np.uint8, "r", shape=(len(records), *self.shape))
+        stored = np.memmap(self._pixels, self.dtype, "r", shape=(len(records), *self.shape))
         return MappedPixels(np.asarray(stored), rows, records["checksum"][rows])

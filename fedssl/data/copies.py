@@ -34,19 +34,24 @@ def describe(splits: Sequence[Pixels]) -> Tensor:
     They are the grey image's lowest cosine coefficients, weighted by their frequency. Mirroring
     keeps the first half of a row and negates the second.
     """
-    side = splits[0].shape[-1]
     frequencies = torch.arange(_FREQUENCIES, dtype=torch.float32)
-    waves = (torch.pi * frequencies[:, None] * (torch.arange(side) + 0.5) / side).cos() / side
-    waves[side:] = 0  # a tiny image has no such detail
+    down, across = (_cosine_basis(frequencies, side) for side in splits[0].shape[-2:])
     weights = frequencies.hypot(frequencies[:, None])
     rows = [torch.zeros(0, _FREQUENCIES**2, dtype=torch.float16)]
     for block in (block for pixels in splits for block in in_blocks(pixels)):
         grey = block.sum(1, dtype=torch.int32).float() / block.shape[1]
-        edges = waves @ grey @ waves.T * weights
+        edges = down @ grey @ across.T * weights
         edges = torch.cat([edges[..., ::2].flatten(1), edges[..., 1::2].flatten(1)], dim=1)
         has_detail = edges.norm(dim=1, keepdim=True) > _LEAST_DETAIL
         rows.append((F.normalize(edges) * has_detail).half())
     return torch.cat(rows)
+
+
+def _cosine_basis(frequencies: Tensor, side: int) -> Tensor:
+    """Returns a row of `side` weights for each frequency."""
+    waves = (torch.pi * frequencies[:, None] * (torch.arange(side) + 0.5) / side).cos() / side
+    waves[side:] = 0  # a tiny image has no such detail
+    return waves
 
 
 def share_with_close_match(queries: Tensor, bank: Tensor) -> float:

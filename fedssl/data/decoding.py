@@ -16,11 +16,12 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 from PIL.ExifTags import Base as Tag
 
-from fedssl.data import rasters, slides, tiffs, volumes
+from fedssl.data import arrays, rasters, slides, tiffs, volumes
 from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
 from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Box, Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
+from fedssl.options.sizes import Size, height_and_width, longer_side
 
 # By content, whatever the name. Pillow knows more, and hands some to other programs.
 _FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "DIB", "GIF", "PPM", "JPEG2000", "AVIF"]
@@ -68,7 +69,7 @@ def in_reading_order(items: Sequence[Item], rows: Sequence[int]) -> Iterator[tup
 def decode(
     item: Item,
     content: Content,
-    size: int,
+    size: Size,
     levels: Levels = _AS_SHOWN,
     notice: Callable[[Raster], object] = id,
 ) -> np.ndarray:
@@ -76,21 +77,33 @@ def decode(
 
     `notice` is shown any image that is more than an 8-bit picture.
     """
-    with opened(item, content, levels, size) as image:
+    if levels.shape:
+        return _decode_array(item, content, levels.shape)
+    height, width = height_and_width(size)
+    with opened(item, content, levels, longer_side(size)) as image:
         if isinstance(image, Raster):
-            notice(image := levels.settled(image))
+            notice(image := levels.with_alpha_decided(image))
         else:
-            image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at 1/8
+            image.draft(None, (2 * width, 2 * height))  # a JPEG decodes far faster at 1/8
             if levels.scales_8_bits or not levels.is_picture:
                 image = rasters.from_pillow(image)
         parts = [image] if isinstance(image, Image.Image) else _parts(image, levels)
         if levels.is_picture:
             shown = _as_shown(parts[0])
             parts = [shown.convert("L") if levels.channels == 1 else shown]
-        if parts[0].size != (size, size):
+        if parts[0].size != (width, height):
             fit = ImageOps.fit if levels.fit == "crop" else Image.Image.resize
-            parts = [fit(part, (size, size), Image.Resampling.BICUBIC) for part in parts]
+            parts = [fit(part, (width, height), Image.Resampling.BICUBIC) for part in parts]
         return np.ascontiguousarray(np.dstack([np.asarray(p) for p in parts]).transpose(2, 0, 1))
+
+
+def _decode_array(item: Item, content: Content, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return arrays.as_floats(content, shape)
+    except ValueError as error:
+        raise Corrupt(
+            f"cannot use {item} ({error}): replace or remove it, or add --data.skip_corrupt"
+        ) from error
 
 
 def upright_size(item: Item) -> tuple[int, int]:

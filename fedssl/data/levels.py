@@ -12,6 +12,7 @@ import numpy as np
 from fedssl.data.rasters import Raster
 from fedssl.errors import UsageError
 from fedssl.options.limits import Range
+from fedssl.options.sizes import Size, as_size, input_shape
 
 Ends = tuple[float, float]
 Channels = int | list[int] | str
@@ -43,6 +44,7 @@ class Levels:
         awaits_range: Whether to raise `RangeNeeded` in place of going by the type.
         alpha: Whether a band that may be data is transparency. With None, `RangeNeeded` is raised.
         tile: The side of the tiles into which large images and slides are cut.
+        shape: That of each example, if the examples are no pictures and are kept as floats.
     """
 
     channels: int | tuple[int, ...] = 3
@@ -52,6 +54,29 @@ class Levels:
     alpha: bool | None = False
     # A tile's box is in its own key of the cache, whose folder is named by this object's text.
     tile: int | None = field(default=None, repr=False)
+    shape: tuple[int, ...] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of_arrays(cls, shape: Sequence[int]) -> "Levels":
+        """Returns the levels that keep arrays of this shape as they are."""
+        if not shape or min(shape) < 1:
+            raise UsageError(f"--data.shape must be sizes such as 12,1000, not {list(shape)}")
+        return cls(shape[0] if len(shape) > 1 else 1, shape=tuple(shape))
+
+    @property
+    def array_size(self) -> Size | None:
+        """What stands for the image size of arrays: their height and width, or their length."""
+        if self.shape is None:
+            return None
+        return as_size(self.shape[-2:]) if len(self.shape) > 2 else self.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of decoded examples."""
+        return np.dtype(np.float32 if self.shape else np.uint8)
+
+    def decoded_shape(self, size: Size) -> tuple[int, ...]:
+        return input_shape(size, self.count, self.reading)
 
     @classmethod
     def parse(
@@ -77,6 +102,8 @@ class Levels:
     @property
     def reading(self) -> dict[str, Any]:
         """The options of `ImageData` that read other images alike."""
+        if self.shape:
+            return {"shape": list(self.shape)}
         options = {name: getattr(self, name) for name in ("channels", "range", "fit", "alpha")}
         tile = {"tile": self.tile} if self.tile else {}
         return {
@@ -99,7 +126,7 @@ class Levels:
         """A range that is meant for deeper files leaves the 8-bit ones among them alone."""
         return self.range is not None and self.range[0] >= 0 and 1 < self.range[1] <= 255
 
-    def settled(self, raster: Raster) -> Raster:
+    def with_alpha_decided(self, raster: Raster) -> Raster:
         """With the data set's word on its alpha."""
         if raster.may_be_data and self.alpha is None and self.is_picture:
             raise RangeNeeded
@@ -172,7 +199,11 @@ class Levels:
         levels, doubtful = self, [sample for sample in samples if sample.may_be_data]
         if self.alpha is None and doubtful:
             levels = replace(self, alpha=_is_transparency(doubtful))
-        deep = [replace(levels, alpha=bool(levels.alpha)).settled(s) for s in samples if s.is_deep]
+        deep = [
+            replace(levels, alpha=bool(levels.alpha)).with_alpha_decided(s)
+            for s in samples
+            if s.is_deep
+        ]
         if not (self.awaits_range and deep):
             return levels
         return replace(levels, range=levels._range_of(deep), awaits_range=False)

@@ -4,13 +4,14 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fedssl.data import arrays
 from fedssl.data.facts import DataFacts
 from fedssl.data.holding_out import Splitter
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
@@ -21,7 +22,7 @@ from fedssl.data.pixels import Pixels, checksums
 from fedssl.data.sources import Listing, Source, open_source
 from fedssl.data.sources.grouping import with_groups
 from fedssl.data.sources.label_tables import with_tables
-from fedssl.data.sources.listing import NO_GROUPS, Hints, name_of, whole_of, with_classes
+from fedssl.data.sources.listing import NO_GROUPS, Hints, Item, name_of, whole_of, with_classes
 from fedssl.data.sources.pairing import are_masks_meant, with_good_class, with_masks
 from fedssl.data.sources.targets import columns_in, with_targets
 from fedssl.data.split_plan import Decoded, SplitPlan
@@ -43,14 +44,16 @@ from fedssl.options.marks import (
     ForSites,
     Needs,
 )
+from fedssl.options.sizes import Size, SizeLike, parse_size
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import listed
 
 if TYPE_CHECKING:
-    SourceLike = str | Path | Dataset | Mapping[str, Dataset] | Source
-else:  # the flag takes its type from this
-    SourceLike = str
+    SourceLike = str | Path | Dataset | Mapping[str, Any] | Source | Tensor | np.ndarray | tuple
+    ImageSizeLike = SizeLike | tuple[int, ...]
+else:  # the flags take their types from these
+    SourceLike, ImageSizeLike = str, SizeLike
 LabelsBy = Literal["image", "client"]
 KeepBy = Literal["sas", "random"]
 
@@ -64,8 +67,8 @@ class ImageData(Configurable, DataFacts):
         source: demo, cifar10, cifar100, tiny_imagenet, stl10, or the path of an image folder, a
             manifest or Parquet files. From Python, also a torch Dataset, or one a split.
         limit: The most images to keep in each split; with sites, of each site.
-        image_size: Side in pixels; images are scaled to a square of it. By default their own
-            shorter side, up to 64; for stl10, 96.
+        image_size: The side in pixels that images are scaled to, or a height and a width such as
+            256x128. By default their own shorter side, up to 64; for stl10, 96.
         val_fraction: Share of the training set held out for tuning, unless the source has a
             validation split of its own.
         seed: Fixes the held-out splits and which images the limit keeps.
@@ -109,6 +112,8 @@ class ImageData(Configurable, DataFacts):
             sets it to good.
         tile: The side in pixels of the tiles into which larger images are cut. Slides always are,
             by default at 224 pixels of half a micron.
+        shape: The shape of examples that are kept as floats, such as 12,1000. By default arrays
+            are, unless they hold bytes, have three or four channels, or are square.
     """
 
     flag_prefix = "data."
@@ -117,9 +122,7 @@ class ImageData(Configurable, DataFacts):
         self,
         source: Annotated[SourceLike, CHANGEABLE, DEFINING, NAMES_FILE, NEVER_SENT] = "demo",
         limit: Annotated[int | None, Range(at_least=2), FOR_SITES] = None,
-        image_size: Annotated[
-            int | None, Range(at_least=8, at_most=1024), AUTOMATIC, FOR_SITES
-        ] = None,
+        image_size: Annotated[ImageSizeLike, AUTOMATIC, FOR_SITES] = None,
         val_fraction: ForSites[BelowOne[float]] = 0.1,
         seed: ForSites[Seed[int]] = 0,
         root: Annotated[str, CHANGEABLE, INCIDENTAL, NEVER_SENT] = "~/.cache/fedssl",
@@ -171,6 +174,7 @@ class ImageData(Configurable, DataFacts):
         ignore: ForSites[list[str] | None] = None,
         good: ForSites[str | None] = None,
         tile: Annotated[int | None, Range(at_least=16, at_most=16_384), FOR_SITES] = None,
+        shape: Annotated[list[int] | None, AUTOMATIC, FOR_SITES] = None,
     ) -> None:
         if keep < 1 and keep_by == "sas" and not proxy:
             raise UsageError(
@@ -180,6 +184,7 @@ class ImageData(Configurable, DataFacts):
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
         store = Path(root).expanduser()
         levels = replace(Levels.parse(channels, range, fit, alpha), tile=tile)
+        size = None if image_size is None else parse_size(image_size)
         tables = [Path(path).expanduser() for path in _as_list(labels)]
         # Without classes, as with tables, it does not matter what the folders are called.
         hints = Hints(sites, encoding, group, bool(targets or tables) or classes == [])
@@ -248,12 +253,21 @@ class ImageData(Configurable, DataFacts):
                 f"--data.label_fraction needs two classes or more, which {title} lacks: drop it"
             )
 
-        size = image_size or found.image_size or typical_size(plan.splits["train"].items, levels)
-        size = image_size or max(int(size / size_multiple + 0.5), 1) * size_multiple
+        levels = self._levels_for(plan.splits["train"].items, levels, size, shape)
+        size = levels.array_size or size
+        if size is None:
+            side = found.image_size or typical_size(plan.splits["train"].items, levels)
+            size = max(int(side / size_multiple + 0.5), 1) * size_multiple
+        if (self.has_masks or good) and (levels.shape or not isinstance(size, int)):
+            raise UsageError(
+                "masks and defects are found on square pictures, and their maps have each image's "
+                "own size: give one side as --data.image_size"
+            )
         loader = Loader(size, store, cache, skip_corrupt, levels)
         decoded = _decode_all(plan.splits, loader, title)
         # The public sets keep the splits that published figures have.
-        if found.entries and hints.group != NO_GROUPS and plan.check_copies(decoded):
+        may_have_copies = found.entries and hints.group != NO_GROUPS and not levels.shape
+        if may_have_copies and plan.check_copies(decoded):
             decoded = _decode_all(plan.splits, loader, title)
         self.split_keys, self.site_names = plan.keys, plan.site_names
         self.train, self.val, self.test = (
@@ -261,6 +275,7 @@ class ImageData(Configurable, DataFacts):
         )
         self.masks: MaskSet | None = None
         if self.has_masks:
+            assert isinstance(size, int)
             self._add_masks(found, decoded, size, classes, _as_list(ignore))
         self.public = (
             _as_images(*decoded["public"])
@@ -272,6 +287,8 @@ class ImageData(Configurable, DataFacts):
         self.has_own_range = loader.has_own_range
         if self.range:  # so that the run's stored options repeat it
             self.made_with["range"] = [float(end) for end in self.range]
+        if self.levels.shape:
+            self.made_with["shape"] = list(self.levels.shape)
         self.made_with["alpha"] = self.levels.alpha
         self.notes += [*plan.notes, *loader.notes, *self._untrained_classes()]
         if skipped := [str(item) for item in loader.skipped]:
@@ -309,6 +326,32 @@ class ImageData(Configurable, DataFacts):
             for part in (checksums(split.pixels), split.labels.numpy(), split.sites, values):
                 checksum = checksum if part is None else zlib.crc32(part.tobytes(), checksum)
         return checksum
+
+    def _levels_for(
+        self, items: Sequence[Item], levels: Levels, size: Size | None, shape: Sequence[int] | None
+    ) -> Levels:
+        """Returns the levels that keep the examples as arrays, unless they are to be pictures."""
+        is_sized_as_picture = bool(size or levels.range)
+        if shape is not None:
+            if is_sized_as_picture:
+                flag = "image_size" if size else "range"
+                raise UsageError(
+                    f"--data.{flag} is for pictures, and --data.shape for arrays: drop one"
+                )
+            return Levels.of_arrays(shape)
+        shapes = arrays.shapes_of_arrays(items)
+        if not shapes:
+            return levels
+        own_channels = shapes[0][0] if len(shapes[0]) > 1 else 1
+        has_other_channels = levels.channels not in (
+            3,
+            own_channels,
+            1 if len(shapes[0]) == 2 else 3,
+        )
+        if is_sized_as_picture or has_other_channels:
+            self.notes.append(arrays.note_on_pictures_made_of(shapes))
+            return levels
+        return Levels.of_arrays(arrays.common_shape(shapes))
 
     def _add_masks(
         self,

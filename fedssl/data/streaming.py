@@ -1,6 +1,7 @@
-"""Images a batch at a time, in memory that does not grow with a folder's size."""
+"""Decodes images a batch at a time, in memory that does not grow with their number."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,55 +11,59 @@ from torch import Tensor
 
 from fedssl.data.decoding import Content, decode, decoding, in_reading_order
 from fedssl.data.levels import Levels, RangeNeeded
-from fedssl.data.loading import fitted
+from fedssl.data.loading import fit_levels
 from fedssl.data.sources.listing import Item
 from fedssl.errors import UsageError
+from fedssl.options.sizes import Size
 
 _BATCH_BYTES, _MOST_IMAGES = 2**23, 512
-# A table is opened anew for each block of its rows.
-_BLOCK = 16_384
+# A Parquet file is opened anew for each block of so many rows.
+_BLOCK_ROWS = 16_384
 
 
 def batches_of(
     items: Iterable[Item],
-    size: int,
+    size: Size,
     levels: Levels,
     skip: Callable[[Item, str], object],
     sample: Callable[[], Sequence[Item]],
 ) -> Iterator[tuple[list[Item], Tensor]]:
-    """Items with their uint8 pixels. `skip` is told of each that cannot be read, and why.
+    """Yields a few items at a time, with their pixels.
 
-    What the levels leave open is found as in training, from the `sample`.
+    Args:
+        skip: Called with each item that cannot be decoded, and the reason.
+        sample: Returns items on which to measure a range that `levels` leaves open.
     """
 
-    def attempt(item: Item, content: Content) -> np.ndarray | str:
+    def pixels_or_reason(item: Item, content: Content) -> np.ndarray | str:
         try:
             return decode(item, content, size, levels)
         except UsageError as error:
             return str(error).partition(": replace or remove")[0]
 
-    count = int(np.clip(_BATCH_BYTES // (levels.count * size**2), 1, _MOST_IMAGES))
-    contents = _contents(iter(items))
+    image_bytes = math.prod(levels.decoded_shape(size)) * levels.dtype.itemsize
+    batch_size = int(np.clip(_BATCH_BYTES // image_bytes, 1, _MOST_IMAGES))
+    contents = _with_contents(iter(items))
     with decoding(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        while batch := list(itertools.islice(contents, count)):
-            read, images = [], []
+        while batch := list(itertools.islice(contents, batch_size)):
             results = None
             while results is None:
                 try:
-                    results = list(pool.map(attempt, *zip(*batch, strict=True)))
+                    results = list(pool.map(pixels_or_reason, *zip(*batch, strict=True)))
                 except RangeNeeded as need:
-                    levels = fitted(levels, sample(), *need.args)
+                    levels = fit_levels(levels, sample(), *need.args)
+            decoded_items, images = [], []
             for (item, _), result in zip(batch, results, strict=True):
                 if isinstance(result, str):
                     skip(item, result)
                 else:
-                    read.append(item)
+                    decoded_items.append(item)
                     images.append(result)
-            if read:
-                yield read, torch.from_numpy(np.stack(images))
+            if decoded_items:
+                yield decoded_items, torch.from_numpy(np.stack(images))
 
 
-def _contents(items: Iterator[Item]) -> Iterator[tuple[Item, Content]]:
-    while block := list(itertools.islice(items, _BLOCK)):
+def _with_contents(items: Iterator[Item]) -> Iterator[tuple[Item, Content]]:
+    while block := list(itertools.islice(items, _BLOCK_ROWS)):
         for row, content in in_reading_order(block, range(len(block))):
             yield block[row], content

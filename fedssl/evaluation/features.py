@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, ImageData
-from fedssl.data.pixels import Pixels, digests, subset
+from fedssl.data.pixels import Pixels, as_inputs, digests, subset
 from fedssl.errors import Diverged, UsageError
 from fedssl.evaluation.fixed_views import KINDS, LONGEST_SIDE, fixed_views
 from fedssl.models import Encoder
@@ -19,6 +19,7 @@ from fedssl.models.adapters.lora import merged
 from fedssl.models.export import describe
 from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.options.limits import how_many
+from fedssl.options.sizes import as_size, longer_side, scaled
 from fedssl.runtime.devices import to_device
 from fedssl.runtime.products import cpu_has_bf16, quick_products, without_tf32
 from fedssl.runtime.progress import progress_bar
@@ -48,9 +49,9 @@ def embed(
     rows: Tensor | np.ndarray | None = None,
     in_bf16: bool = False,
 ) -> Tensor:
-    """N x D float32 features of uint8 images, or of some rows of them, on the encoder's device."""
+    """N x D float32 features of stored examples, or of some rows, on the encoder's device."""
     device = next(encoder.parameters()).device
-    chunk = _images_a_chunk(pixels.shape[-1] ** 2, device)
+    chunk = _images_a_chunk(pixels.shape[2:].numel(), device)
     chosen = torch.arange(len(pixels)) if rows is None else torch.as_tensor(rows)
     if isinstance(pixels, Tensor):
         chosen = to_device(chosen, pixels.device)
@@ -60,7 +61,7 @@ def embed(
         parts = []
         with progress_bar("Computing features", len(chosen), "images") as bar:
             for part in chosen.split(chunk):
-                parts.append(encoder(to_device(pixels[part], device) / 255).float())
+                parts.append(encoder(as_inputs(to_device(pixels[part], device))).float())
                 bar.update(len(part))
         return torch.cat(parts)
 
@@ -68,10 +69,12 @@ def embed(
 def embed_views(encoder: nn.Module, pixels: Pixels, rows: Tensor, in_bf16: bool = False) -> Tensor:
     """Returns the N x V x D float32 features of the `fixed_views` of at least one image."""
     device, parts = next(encoder.parameters()).device, []
-    side = getattr(encoder, "side_near", int)(min(pixels.shape[-1], LONGEST_SIDE))
+    size = as_size(pixels.shape[-2:])
+    size = scaled(size, min(LONGEST_SIDE / longer_side(size), 1))
+    size = encoder.size_near(size) if isinstance(encoder, Encoder) else size
     with evaluating(encoder), progress_bar("Computing views", len(rows), "images") as bar:
-        for part in rows.split(_images_a_chunk(len(KINDS) * side**2, device)):
-            views = fixed_views(to_device(subset(pixels, part.numpy())[:], device), side)
+        for part in rows.split(_images_a_chunk(len(KINDS) * longer_side(size) ** 2, device)):
+            views = fixed_views(to_device(subset(pixels, part.numpy())[:], device), size)
             with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
                 parts.append(encoder(views.flatten(0, 1)).float().unflatten(0, views.shape[:2]))
             bar.update(len(part))

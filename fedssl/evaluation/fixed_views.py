@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fedssl.data.pixels import digests
 from fedssl.data.views import Draws, Views
+from fedssl.options.sizes import Size
 from fedssl.runtime.seeding import stream
 
 _UPRIGHT = Views(
@@ -19,11 +19,11 @@ KINDS = _UPRIGHT, replace(_UPRIGHT, flip=0.5, turn=1)
 LONGEST_SIDE = 112
 
 
-def fixed_views(pixels: Tensor, side: int) -> Tensor:
-    """Returns N x V x C x side x side floats in 0..1: a view of each kind of each uint8 image."""
+def fixed_views(pixels: Tensor, size: Size) -> Tensor:
+    """Returns N x V x C x H x W floats in 0..1: a view of each kind of each uint8 image."""
     keys, made = digests(pixels, 8).view(">u8").tolist(), []
     for place, views in enumerate(KINDS):
         each = (views.draw((1, *pixels.shape[1:]), stream(key, "view", place)) for key in keys)
-        draws = Draws(*map(np.concatenate, zip(*each, strict=True)))
-        made.append(views.apply(pixels, draws, side))
+        draws = Draws.joined(each)
+        made.append(views.apply(pixels, draws, size))
     return torch.stack(made, dim=1)

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from fedssl.data import Crops
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import evaluating
 from fedssl.exchange.query import Query, StatisticsQuery
@@ -59,13 +58,8 @@ def _mean_embedding(site: Site) -> Update:
     method = site.model
     sample = site.some_images(method.user_images)
     with evaluating(method), site.precision():
-        mean = method.verifier.mean(method.encoder(_view_of(sample, site)))
+        mean = method.verifier.mean(method.encoder(site.views.one_of_each(sample, site.rng)))
     return Update(site.client, extras={"mean": mean})
-
-
-def _view_of(images: torch.Tensor, site: Site) -> torch.Tensor:
-    """Returns one view of each image, at --views.size."""
-    return Crops(size=site.views.size).of(images, site.views, site.rng)
 
 
 EMBEDDINGS_QUERY = StatisticsQuery("cohort embeddings", _mean_embedding)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from fedssl.data import BatchPlan, Views
 from fedssl.data.batches import MAX_EPOCHS, MAX_STEPS, BatchSize
 from fedssl.data.facts import DataFacts
+from fedssl.data.transforms import Transform, views_for
 from fedssl.errors import UsageError
 from fedssl.exchange.compression import Compression, Uncompressed
 from fedssl.exchange.privacy.account import Account
@@ -82,7 +83,8 @@ class Federated(Configurable, Rounds):
         algorithm: What is exchanged and how it is combined; `Average()` by default.
         server: The step on the combined update; `FedAdam()` by default, or `FedAvg()` for an
             encoder that is trained already.
-        views: The augmentations; `Views()` by default.
+        views: The augmentations: `Views()` by default, or any callable from one example to one
+            view or to a list of views, such as a transform of lightly or torchvision.
         privacy: Differential privacy for each client; none by default.
         compression: How a client's update is made smaller; not at all by default.
         secure_aggregation: Whether the server learns only the sum of the updates. That is the
@@ -124,7 +126,7 @@ class Federated(Configurable, Rounds):
         *,
         algorithm: Average | None = None,
         server: Server | None = None,
-        views: Views | None = None,
+        views: Views | Transform | None = None,
         privacy: Privacy | None = None,
         compression: Compression | None = None,
         secure_aggregation: Annotated[bool, NEEDS_CLIENTS, INHERITED] = False,
@@ -171,13 +173,13 @@ class Federated(Configurable, Rounds):
         self.plan, self.dropout = BatchPlan(batch_size, local_epochs, local_steps), dropout
         self.algorithm = algorithm or Average()
         self.server = server or (FedAvg() if method.origin.is_trained else FedAdam())
-        self.data, self.views, self.seed = data, views or Views(), seed
+        self.data, self.views, self.seed = data, views_for(views, data), seed
         self.client_precision, self.client_folder, self.privacy = precision, client_folder, privacy
         self.method, *others = self.algorithm.client_methods(method)
         self.other_methods = nn.ModuleList(others)
         for each in self.methods:
             each.expect_visits(2 * self.clients_per_round < count)
-            each.initialise(data.spec(count), seed)
+            each.initialise(data.spec(count, self.views.normalisation), seed)
             each.use_views(self.views)
         self.algorithm.check(self)
         first = weights_of(self.method).items()

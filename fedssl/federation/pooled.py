@@ -9,6 +9,7 @@ from lightning.pytorch import LightningDataModule
 
 from fedssl.data import Assignment, Batch, Batches, BatchPlan, ImageData, Views
 from fedssl.data.batches import BatchSize
+from fedssl.data.transforms import Transform, views_for
 from fedssl.federation.federation import Federation
 from fedssl.federation.subsets import keep_subsets
 from fedssl.methods import Method
@@ -29,7 +30,7 @@ class Pooled(Configurable, LightningDataModule):
 
     Args:
         data: The images.
-        views: The augmentations; `Views()` by default.
+        views: The augmentations; `Views()` by default, or a transform as for a `Federation`.
         batch_size: Images in a step; each gives two views, or --views.count.
         images_per_epoch: Images drawn for each epoch; by default all of them once.
         assignment: A partition whose rotations and visible labels the images keep.
@@ -41,7 +42,7 @@ class Pooled(Configurable, LightningDataModule):
         self,
         data: ImageData,
         *,
-        views: Views | None = None,
+        views: Views | Transform | None = None,
         batch_size: BatchSize = 128,
         images_per_epoch: Annotated[int | None, Range(at_least=2)] = None,
         assignment: Assignment | None = None,
@@ -49,7 +50,7 @@ class Pooled(Configurable, LightningDataModule):
         seed: Seed[int] = 0,
     ) -> None:
         super().__init__()
-        self.data, self.views, self.seed = data, views or Views(), seed
+        self.data, self.views, self.seed = data, views_for(views, data), seed
         self.compile = compile
         self.plan = BatchPlan(batch_size)
         self.images_per_epoch = images_per_epoch or 0
@@ -86,7 +87,7 @@ class Pooled(Configurable, LightningDataModule):
         method, ranks = self.trainer.lightning_module, Ranks.of(self.trainer)
         assert isinstance(method, Method)
         self.method, self.epochs = method, max(self.trainer.max_epochs or 0, 0)
-        method.initialise(self.data.spec(), self.seed)
+        method.initialise(self.data.spec(1, self.views.normalisation), self.seed)
         method.use_views(self.views)
         method.see_images(self.data, ranks)
         held = np.sort(np.concatenate(self.assignment.members))

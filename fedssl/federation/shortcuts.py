@@ -53,6 +53,6 @@ def against_one_batch(
             overrides(method, Method, "loss", *_STEP_HOOKS) or len(method.crops) > 1
         ),
         "each client has other --method.user_vectors": method.meets_cohort,
-        "the views are a subclass's": overrides(views, Views, "__call__"),
+        "the views are a transform's or a subclass's": overrides(views, Views, "__call__"),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)

@@ -22,6 +22,7 @@ from fedssl.models.published import weights_file
 from fedssl.options.declaring import is_stand_in
 from fedssl.options.layers import Implied, Layer, as_layer
 from fedssl.options.limits import constructor_hints
+from fedssl.options.sizes import parse_size
 from fedssl.run.building import check_flags, configure
 from fedssl.run.config import Config
 from fedssl.run.parsing import parse
@@ -40,8 +41,12 @@ def deployable(layers: list[Layer]) -> Config:
     _check_deployable(config)
     if config["classifier.enabled"] and config["classifier.epsilon"] and not config["data.group"]:
         raise UsageError(f"--classifier.epsilon cannot cover {NEEDS_A_GROUP}")
+    if config["data.shape"]:
+        return config
     if not (size := image_size_of(config)):
-        raise UsageError("the sites must agree on a size: set --data.image_size")
+        raise UsageError(
+            "the sites must agree on a size: set --data.image_size, or --data.shape for arrays"
+        )
     return config.with_values({"data.image_size": size})
 
 
@@ -83,7 +88,9 @@ def config_at_site(flags: Layer, own: Layer) -> Config:
 
 
 def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
-    known = sites, images, config["data.image_size"], config.levels(), config["data.label_fraction"]
+    levels = config.levels()
+    size = levels.array_size or parse_size(config["data.image_size"])
+    known = sites, images, size, levels, config["data.label_fraction"]
     notes = [f"They stay at the sites {listed(sites)}."]
     targets = targets_for(columns_in(config["data.targets"]), classes)
     if not classes and not targets:

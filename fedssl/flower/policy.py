@@ -19,6 +19,9 @@ from fedssl.run.roles import ROLES
 from fedssl.runtime.text import printable
 from fedssl.version import __version__
 
+# These flags may name a function of the user's.
+_FUNCTION_FLAGS = ("encoder", "views.transform")
+
 
 class Refusal(UsageError):
     """The server is told its text too, so that names no file of the site's."""
@@ -123,7 +126,7 @@ class Policy:
         for flag, entry in needing_approval(flags).items():
             if entry in self.approved or is_never_sent(flag):
                 continue
-            if flag == "encoder" and is_import_path(flags[flag]):
+            if flag in _FUNCTION_FLAGS and is_import_path(flags[flag]):
                 continue  # it names code, which is judged with the classes
             if flag == "encoder":
                 yield (
@@ -142,8 +145,8 @@ class Policy:
                 "the run brings a bundle of code that is not approved; read it with review.sh, and "
                 f'add "{terms.bundle_hash}" to approved'
             )
-        encoder = ["encoder"] if is_import_path(terms.flags.get("encoder", "")) else []
-        for role in [*sorted(ROLES.keys() & terms.flags.keys()), *encoder]:
+        functions = [flag for flag in _FUNCTION_FLAGS if is_import_path(terms.flags.get(flag, ""))]
+        for role in [*sorted(ROLES.keys() & terms.flags.keys()), *functions]:
             module = (name := terms.flags[role]).rpartition(".")[0].replace(".", "/")
             is_bundled = {f"{module}.py", f"{module}/__init__.py"} & terms.bundle.keys()
             if "." in name and not is_bundled and name not in self.approved:

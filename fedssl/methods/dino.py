@@ -10,6 +10,7 @@ from fedssl.losses.numerics import in_float32, unit
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.models import mlp
 from fedssl.options.limits import Positive, PositiveShare, Range, Share
+from fedssl.options.sizes import as_size, height_and_width
 
 
 class DINO(MomentumMethod):
@@ -49,9 +50,10 @@ class DINO(MomentumMethod):
     def build(self, spec: DataSpec) -> None:
         super().build(spec)
         self.register_buffer("centre", torch.zeros(self.projection_dim))
-        side, area = self.encoder.side_near(spec.image_size // 2), self.local_area
+        half = as_size([side // 2 for side in height_and_width(spec.image_size)])
+        size, area = self.encoder.size_near(half), self.local_area
         if self.local_crops:
-            self.crops = Crops(2, area=(area, 1)), Crops(self.local_crops, side, (area / 8, area))
+            self.crops = Crops(2, area=(area, 1)), Crops(self.local_crops, size, (area / 8, area))
 
     def make_projector(self, feature_dim: int) -> nn.Module:
         widths = feature_dim, self.hidden_dim, self.hidden_dim, self.bottleneck

@@ -100,12 +100,11 @@ class Distillation(Method):
         return super().origin
 
     def build(self, spec: DataSpec) -> None:
-        large = self.teacher_origin.encoder(self.norm, spec.image_size, spec.channels)
+        large = self.teacher_origin.encoder(self.norm, spec.image_size, spec.channels, spec.reading)
         check_size(large.architecture, spec.image_size)
         super().build(spec)
         # A real site is told one input scaling for all its encoders.
-        self.encoder.scaling = dict(large.scaling)
-        self.encoder.mean, self.encoder.std = large.mean.clone(), large.std.clone()
+        self.encoder.set_scaling(**large.scaling)
         self.teacher = Teacher(large, spec.classes, self.class_weight)
         if (file := Path(self.architecture).expanduser() / CLASSIFIER_FILE).exists():
             self.teacher.learn_from(load_classifier(file))

@@ -11,6 +11,7 @@ from fedssl.errors import UsageError
 from fedssl.methods.base import Method
 from fedssl.models import vit
 from fedssl.options.limits import Range
+from fedssl.options.sizes import Size, height_and_width
 
 
 class MAE(Method):
@@ -47,16 +48,16 @@ class MAE(Method):
                 f"--method {type(self).__name__} hides patches from a plain ViT, which "
                 f"{encoder.architecture} is not: use --encoder tiny_vit or timm/vit_..."
             )
-        side = spec.image_size // encoder.patch_size
-        if side < 2:
+        rows, columns = (side // encoder.patch_size for side in height_and_width(spec.image_size))
+        if min(rows, columns) < 2:
             raise UsageError(
                 f"--method {type(self).__name__} needs several patches: set --data.image_size to "
                 f"{2 * encoder.patch_size} or more"
             )
-        self.patches = side**2
+        self.patches = rows * columns
         self.seen = min(max(int(self.patches * (1 - self.mask_ratio)), 1), self.patches - 1)
         values = len(encoder.mean) * encoder.patch_size**2
-        self.decoder = _Decoder(encoder.feature_dim, side, values, *self.decoder_size)
+        self.decoder = _Decoder(encoder.feature_dim, (rows, columns), values, *self.decoder_size)
 
     def make_projector(self, feature_dim: int) -> nn.Module:
         return nn.Identity()
@@ -76,9 +77,9 @@ class MAE(Method):
 
 
 class _Decoder(nn.Module):
-    def __init__(self, feature_dim: int, side: int, values: int, width: int, depth: int) -> None:
+    def __init__(self, feature_dim: int, grid: Size, values: int, width: int, depth: int) -> None:
         super().__init__()
-        self.side, self.width = side, width
+        self.grid, self.width = grid, width
         self.narrow = nn.Linear(feature_dim, width)
         self.blank = nn.Parameter(0.02 * torch.randn(width))
         self.blocks = vit.transformer(width, depth)
@@ -88,6 +89,6 @@ class _Decoder(nn.Module):
         """The pixels of the patches `order[:, seen:]`. Attention needs no particular order."""
         hidden = order.shape[1] - seen
         tokens = torch.cat([self.narrow(tokens), self.blank.expand(len(tokens), hidden, -1)], dim=1)
-        places = vit.positions(self.side, self.width, tokens.device)[order]
+        places = vit.positions(self.grid, self.width, tokens.device)[order]
         class_tokens = tokens.shape[1] - order.shape[1]
         return self.paint(self.blocks(tokens + F.pad(places, (0, 0, class_tokens, 0)))[:, -hidden:])

@@ -4,24 +4,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedssl.options.sizes import Size, height_and_width
+
 WIDTH = 256
 _HEADS, _DEPTH = 4, 7
 
 
 class CCT(nn.Module):
-    """CCT-7/3xT. Each of the T convolutions halves the side, until it is at most 16 tokens."""
+    """CCT-7/3xT. Each of the T convolutions halves the sides, until none is over 16 tokens."""
 
-    def __init__(self, image_size: int) -> None:
+    def __init__(self, image_size: Size) -> None:
         super().__init__()
-        self.tokenizer, channels, side = nn.Sequential(), 3, image_size
+        self.tokenizer, channels = nn.Sequential(), 3
+        rows, columns = height_and_width(image_size)
         while channels != WIDTH:
-            side = (side + 1) // 2
-            outputs = WIDTH if side <= 16 else 64
+            rows, columns = (rows + 1) // 2, (columns + 1) // 2
+            outputs = WIDTH if max(rows, columns) <= 16 else 64
             convolution = nn.Conv2d(channels, outputs, 3, padding=1, bias=False)
             nn.init.kaiming_normal_(convolution.weight)
             self.tokenizer.extend([convolution, nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)])
             channels = outputs
-        self.positions = nn.Parameter(nn.init.trunc_normal_(torch.empty(side**2, WIDTH), std=0.2))
+        positions = nn.init.trunc_normal_(torch.empty(rows * columns, WIDTH), std=0.2)
+        self.positions = nn.Parameter(positions)
         self.blocks = nn.Sequential(*(_Block() for _ in range(_DEPTH)), nn.LayerNorm(WIDTH))
         self.importance = _linear(WIDTH, 1)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedssl.models import timm_models
+from fedssl.options.sizes import Size, height_and_width
 
 Tensors = dict[str, Tensor]
 
@@ -29,7 +30,7 @@ _FROM_META = {
 }
 
 
-def as_timm(stored: Tensors, image_size: int | None) -> Tensors:
+def as_timm(stored: Tensors, image_size: Size | None) -> Tensors:
     """Returns DINOv2's tensors under timm's names, and those of any other model as they are."""
     for prefix in _ENCODER_PREFIXES:
         if {f"{prefix}mask_token", f"{prefix}embeddings.cls_token"} & stored.keys():
@@ -72,7 +73,7 @@ def _depth(tensors: Tensors | dict[str, torch.Size]) -> int:
     return sum(name.endswith(".ls1.gamma") for name in tensors)
 
 
-def _from_transformers(stored: Tensors, image_size: int | None) -> Tensors:
+def _from_transformers(stored: Tensors, image_size: Size | None) -> Tensors:
     weights = {}
     for name, tensor in stored.items():
         if ".query." in name:
@@ -83,8 +84,9 @@ def _from_transformers(stored: Tensors, image_size: int | None) -> Tensors:
             weights[name] = tensor
     # timm smooths the positions as it shrinks them. DINOv2 does so only with registers, but small
     # images gain by it.
-    if image_size and image_size >= _USUAL_SIDE and "register_tokens" not in weights:
-        grid = [image_size // weights["patch_embed.proj.weight"].shape[-1]] * 2
+    sides = height_and_width(image_size or 0)
+    if min(sides) >= _USUAL_SIDE and "register_tokens" not in weights:
+        grid = [side // weights["patch_embed.proj.weight"].shape[-1] for side in sides]
         resample = timm_models.import_timm().layers.resample_abs_pos_embed
         weights["pos_embed"] = resample(weights["pos_embed"], grid, antialias=False)
     return weights

@@ -18,6 +18,14 @@ from fedssl.models.resampling import resampling_by_products
 from fedssl.models.small_maps import speed_up_small_maps
 from fedssl.models.sprint import WhitenedConv2d, sprint_cnn
 from fedssl.options.limits import check_choice
+from fedssl.options.sizes import (
+    Size,
+    as_size,
+    height_and_width,
+    input_shape,
+    longer_side,
+    size_text,
+)
 
 EncoderNorm = Literal["group", "batch"]
 
@@ -29,7 +37,7 @@ def _norm_layer(norm: EncoderNorm, groups: int) -> Callable[[int], nn.Module]:
     return partial(nn.GroupNorm, groups) if norm == "group" else nn.BatchNorm2d
 
 
-def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
+def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
     layers: list[nn.Module] = []
     for depth, (inputs, outputs) in enumerate(pairwise([3, *widths])):
         stride = 2 if depth < 3 else 1
@@ -41,7 +49,7 @@ def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: int) -> tup
     return nn.Sequential(*layers, Quarters(2), nn.Flatten()), widths[-1] * 2 * 2
 
 
-def _sprint_cnn(read_layers: int, norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
+def _sprint_cnn(read_layers: int, norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
     def norm_layer(width: int) -> nn.Module:
         return _norm_layer(norm, groups=width // 16)(width)
 
@@ -49,21 +57,21 @@ def _sprint_cnn(read_layers: int, norm: EncoderNorm, image_size: int) -> tuple[n
     return network, sum(_SPRINT_WIDTHS[-read_layers:]) * 2 * 2
 
 
-def _student_cnn(norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
+def _student_cnn(norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
     network = student.student_cnn(lambda width: _norm_layer(norm, groups=width // 16)(width))
     return network, student.FEATURES
 
 
-def _resnet(name: str, norm: EncoderNorm, image_size: int) -> tuple[nn.Module, int]:
+def _resnet(name: str, norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
     network = torchvision.models.get_model(name, norm_layer=_norm_layer(norm, groups=32))
-    if image_size <= _LARGEST_SMALL_IMAGE:
+    if longer_side(image_size) <= _LARGEST_SMALL_IMAGE:
         network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         network.maxpool = nn.Identity()
     features, network.fc = network.fc.in_features, nn.Identity()
     return network, features
 
 
-ARCHITECTURES: dict[str, Callable[[EncoderNorm, int], tuple[nn.Module, int]]] = {
+ARCHITECTURES: dict[str, Callable[[EncoderNorm, Size], tuple[nn.Module, int]]] = {
     "resnet18": partial(_resnet, "resnet18"),
     "resnet34": partial(_resnet, "resnet34"),
     "resnet50": partial(_resnet, "resnet50"),
@@ -93,25 +101,26 @@ def check_architecture(architecture: str, pretrained: bool = False, flag: str = 
         raise UsageError(f"--pretrained has no weights for {architecture}: use --encoder timm/NAME")
 
 
-def patch_size(architecture: str, image_size: int = 32) -> int:
+def patch_size(architecture: str, image_size: Size = 32) -> int:
     """The side of the squares into which it cuts an image, leaving out any rest; 1 for most."""
     if architecture.startswith(timm_models.PREFIX):
         return timm_models.patch_size(architecture)
     return vit.patch_size(image_size) if architecture == "tiny_vit" else 1
 
 
-def fitting_size(architecture: str, image_size: int) -> int:
+def fitting_size(architecture: str, image_size: Size) -> Size:
     """The nearest image size of which the architecture sees every pixel."""
-    return _nearest_multiple(image_size, patch_size(architecture, image_size))
-
-
-def check_size(architecture: str, image_size: int) -> None:
     patch = patch_size(architecture, image_size)
-    if image_size % patch:
+    return as_size([_nearest_multiple(side, patch) for side in height_and_width(image_size)])
+
+
+def check_size(architecture: str, image_size: Size) -> None:
+    patch = patch_size(architecture, image_size)
+    if fitting_size(architecture, image_size) != image_size:
         raise UsageError(
             f"--encoder {architecture} cuts images into patches of {patch} pixels, and would miss "
-            f"part of a side of {image_size}: use --data.image_size "
-            f"{fitting_size(architecture, image_size)}, or another multiple of {patch}"
+            f"part of a side of {size_text(image_size)}: use --data.image_size "
+            f"{size_text(fitting_size(architecture, image_size))}, or another multiple of {patch}"
         )
 
 
@@ -134,7 +143,9 @@ class Encoder(nn.Module):
     """Maps float images in 0..1, N x `channels` x H x W, to N x `feature_dim` features.
 
     Attributes:
-        reading: How its training images were read, as in `DataSpec`.
+        reading: How its training images were read, as in `DataSpec`. With a `shape`, they were
+            arrays of floats, which it takes on their own scale.
+        scaling: The `mean` and `std` by which it normalises each channel of its inputs.
         joined_blocks: The blocks of a ViT whose features it joins, if it was given a list.
     """
 
@@ -145,7 +156,7 @@ class Encoder(nn.Module):
         self,
         architecture: str,
         norm: EncoderNorm = "group",
-        image_size: int = 32,
+        image_size: Size = 32,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         pretrained: bool = False,
@@ -181,9 +192,21 @@ class Encoder(nn.Module):
         if backbone is None:
             speed_up_small_maps(self.backbone.to(memory_format=torch.channels_last))
         # Constants, because statistics of the data would have to be pooled across clients.
+        self.set_scaling(mean, std)
+
+    def set_scaling(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self.scaling = {"mean": list(mean), "std": list(std)}
         for name, values in self.scaling.items():
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one input, such as (3, 32, 32) for a picture or (12, 1000) for a signal."""
+        return input_shape(self.image_size, self.channels, self.reading)
+
+    @property
+    def takes_pictures(self) -> bool:
+        return "shape" not in self.reading
 
     def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
         """With `patches` it returns `tokens`, so that hooks on the module see those calls too."""
@@ -198,7 +221,7 @@ class Encoder(nn.Module):
         positions = getattr(self.backbone, "pos_embed", None)
         if not isinstance(positions, Tensor) or positions.is_cpu or torch.compiler.is_compiling():
             return False
-        is_scaled = images.shape[-1] != self.image_size
+        is_scaled = images.shape[-2:] != height_and_width(self.image_size)
         return is_scaled and torch.is_grad_enabled() and positions.requires_grad
 
     def _encode(self, images: Tensor, patches: Tensor | None) -> Tensor:
@@ -215,14 +238,19 @@ class Encoder(nn.Module):
     def untrained(self) -> "Encoder":
         """Returns the same architecture, with weights drawn from torch's generator."""
         layout = self.architecture, self.norm, self.image_size
-        return Encoder(*layout, self.scaling["mean"], self.scaling["std"], channels=self.channels)
+        encoder = Encoder(
+            *layout, self.scaling["mean"], self.scaling["std"], channels=self.channels
+        )
+        encoder.reading = self.reading
+        return encoder
 
-    def side_near(self, side: int) -> int:
-        """The side nearest to this one that a view may have. Some encoders take only their own."""
+    def size_near(self, size: Size) -> Size:
+        """Returns the nearest size that a view may have. Some encoders take only their own."""
         if self.architecture == "cct" or timm_models.has_fixed_size(self.architecture):
             return self.image_size
         shortest = 2 if self.architecture.startswith(("sprint_", "student_")) else 1
-        return max(_nearest_multiple(side, self.patch_size), shortest)
+        sides = (_nearest_multiple(side, self.patch_size) for side in height_and_width(size))
+        return as_size([max(side, shortest) for side in sides])
 
     @property
     def patch_size(self) -> int:

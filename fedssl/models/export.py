@@ -17,6 +17,7 @@ from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
 from fedssl.models.own_encoder import ModuleSource, OwnEncoder, supplied_code, supplying
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
 from fedssl.models.sprint import WhitenedConv2d
+from fedssl.options.sizes import Size, as_size, height_and_width, size_text
 from fedssl.options.user_code import is_import_path
 from fedssl.runtime.files import ENCODER_FILE, check_format
 
@@ -44,22 +45,24 @@ def describe(encoder: nn.Module) -> dict[str, str]:
     """Returns the metadata that `restore_encoder` needs beside the weights."""
     if isinstance(encoder, OwnEncoder):
         inputs = _describe_inputs(encoder.image_size, encoder.channels, encoder.reading)
+        if encoder.normalises:
+            inputs |= {name: json.dumps(values) for name, values in encoder.scaling.items()}
         return {"architecture": _CUSTOM, "code": encoder.code.name, **inputs}
     if type(encoder) is not Encoder:
         return {"architecture": _CUSTOM, **vars(encoder).get(_INPUTS, {})}
-    plain = {name: str(getattr(encoder, name)) for name in ("architecture", "norm", "image_size")}
-    nested = {**encoder.scaling, "reading": encoder.reading}
+    plain = {name: str(getattr(encoder, name)) for name in ("architecture", "norm")}
+    nested = {"image_size": encoder.image_size, **encoder.scaling, "reading": encoder.reading}
     return plain | {name: json.dumps(value) for name, value in nested.items() if value}
 
 
 def note_inputs(
-    module: nn.Module, image_size: int, channels: int, reading: Mapping[str, Any]
+    module: nn.Module, image_size: Size, channels: int, reading: Mapping[str, Any]
 ) -> None:
     """Records what a module that a method built for itself is fed, so that its file can say so."""
     vars(module)[_INPUTS] = _describe_inputs(image_size, channels, reading)
 
 
-def _describe_inputs(image_size: int, channels: int, reading: Mapping[str, Any]) -> dict[str, str]:
+def _describe_inputs(image_size: Size, channels: int, reading: Mapping[str, Any]) -> dict[str, str]:
     inputs = {"image_size": image_size, "channels": channels, "reading": dict(reading)}
     return {name: json.dumps(value) for name, value in inputs.items()}
 
@@ -75,11 +78,15 @@ def is_exported(encoder: str) -> bool:
     return encoder.endswith(published.SUFFIXES) or Path(encoder).expanduser().exists()
 
 
-def encoder_from(path: str, image_size: int, channels: int = 3) -> Encoder:
+def encoder_from(
+    path: str, image_size: Size, channels: int = 3, reading: Mapping[str, Any] | None = None
+) -> Encoder:
     """An exported encoder, to train on at this size and with this many bands."""
     stored = load_encoder(path)
     if isinstance(stored, OwnEncoder):
-        encoder: Encoder = OwnEncoder(stored.code, stored.backbone, image_size, channels)
+        encoder: Encoder = OwnEncoder(stored.code, stored.backbone, image_size, channels, reading)
+        if channels == stored.channels:
+            encoder.set_scaling(**stored.scaling)
         return encoder.train()
     mean, std = stored.scaling.values()
     encoder = Encoder(stored.architecture, stored.norm, image_size, mean, std, channels=channels)
@@ -90,13 +97,24 @@ def encoder_from(path: str, image_size: int, channels: int = 3) -> Encoder:
         else:
             first.weight = nn.Parameter(_widened(first.weight.detach(), channels))
     try:
+        if _has_other_grid(stored, image_size):
+            raise RuntimeError("the position embeddings would fit, but mean other places")
         encoder.load_state_dict(stored.state_dict())
     except RuntimeError as error:
         raise UsageError(
-            f"--encoder {path} has other layers at {image_size} pixels: "
-            f"use --data.image_size {stored.image_size}"
+            f"--encoder {path} has other layers at {size_text(image_size)} pixels: "
+            f"use --data.image_size {size_text(stored.image_size)}"
         ) from error
     return encoder
+
+
+def _has_other_grid(stored: Encoder, image_size: Size) -> bool:
+    """Whether it learned position embeddings on images of other proportions than these."""
+    (height, width), (new_height, new_width) = map(
+        height_and_width, (stored.image_size, image_size)
+    )
+    has_positions = any(name.endswith(("pos_embed", "positions")) for name in stored.state_dict())
+    return has_positions and height * new_width != width * new_height
 
 
 def _widened(weight: Tensor, channels: int) -> Tensor:
@@ -111,7 +129,8 @@ def _widened(weight: Tensor, channels: int) -> Tensor:
 def load_encoder(path: str | PathLike[str], encoder: ModuleSource | None = None) -> Encoder:
     """Returns the encoder in a run folder or an encoder's file, on the CPU and in eval mode.
 
-    It maps float images in 0..1, N x C x H x W, to N x D features.
+    It maps float images in 0..1, N x C x H x W, to N x D features. If the run was on other arrays,
+    such as signals, it takes those as they were given.
 
     Args:
         path: The run folder or the file.
@@ -147,7 +166,7 @@ def restore_encoder(path: Path, metadata: dict[str, str], weights: dict[str, Ten
         if metadata["architecture"] == _CUSTOM:
             encoder = _restore_own_encoder(path, metadata, weights)
         else:
-            norm, size = cast(EncoderNorm, metadata["norm"]), int(metadata["image_size"])
+            norm, size = cast(EncoderNorm, metadata["norm"]), _stored_size(metadata)
             mean, std = json.loads(metadata["mean"]), json.loads(metadata["std"])
             encoder = Encoder(metadata["architecture"], norm, size, mean, std, channels=len(mean))
             encoder.load_state_dict(weights)
@@ -171,7 +190,19 @@ def _restore_own_encoder(
             f"--encoder {name} (in Python, encoder=), or to train from it, --encoder {name} "
             "--encoder_weights RUN"
         )
-    size, channels = int(metadata["image_size"]), int(metadata["channels"])
-    encoder = OwnEncoder(code, code.untrained_module().cpu(), size, channels)
+    inputs = _stored_size(metadata), int(metadata["channels"]), json.loads(metadata["reading"])
+    encoder = OwnEncoder(code, code.untrained_module().cpu(), *inputs)
     encoder.take_weights(weights, path)
+    take_scaling(encoder, metadata)
     return encoder
+
+
+def take_scaling(encoder: OwnEncoder, metadata: Mapping[str, str]) -> None:
+    """Gives a user's module the normalisation that it was trained with, if its file has one."""
+    if metadata.get("architecture") == _CUSTOM and "mean" in metadata:
+        encoder.set_scaling(json.loads(metadata["mean"]), json.loads(metadata["std"]))
+
+
+def _stored_size(metadata: Mapping[str, str]) -> Size:
+    size = json.loads(metadata["image_size"])
+    return size if isinstance(size, int) else as_size(size)

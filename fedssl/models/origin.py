@@ -1,15 +1,23 @@
 """Where an encoder's architecture and first weights come from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.encoders import Encoder, EncoderNorm, check_architecture
-from fedssl.models.export import encoder_from, is_exported, load_encoder
+from fedssl.models.export import (
+    encoder_from,
+    is_exported,
+    load_encoder,
+    read_metadata,
+    take_scaling,
+)
 from fedssl.models.own_encoder import EncoderCode, ModuleSource, OwnEncoder
+from fedssl.options.sizes import Size, input_shape, shape_text
 from fedssl.options.user_code import is_import_path
 from fedssl.runtime.files import ENCODER_FILE
 
@@ -92,21 +100,47 @@ class Origin:
         return timm_models.with_arguments(self._whole, **{timm_models.BLOCKS: self.blocks})
 
     @property
-    def image_size(self) -> int | None:
-        """The size that it was trained at, if it was."""
+    def image_size(self) -> Size | None:
+        """The size of the pictures that it was trained on, if it was."""
         if self.is_ours:
-            return load_encoder(self.name).image_size
+            encoder = load_encoder(self.name)
+            return encoder.image_size if encoder.takes_pictures else None
         if self.is_own:
             return None
         if (file := self._file) and (size := published.described(file).image_size):
             return size
         return timm_models.trained_size(self.architecture) if self.is_trained else None
 
-    def encoder(self, norm: EncoderNorm, image_size: int, channels: int) -> Encoder:
-        if self.is_ours:
-            return encoder_from(self.name, image_size, channels)
+    def encoder(
+        self,
+        norm: EncoderNorm,
+        image_size: Size,
+        channels: int,
+        reading: Mapping[str, Any] | None = None,
+    ) -> Encoder:
+        """Returns the encoder with its first weights, for inputs as a `DataSpec` describes them."""
+        reading = reading or {}
         if code := self.code:
-            return self._own_encoder(code, image_size, channels)
+            return self._own_encoder(code, image_size, channels, reading)
+        shape = input_shape(image_size, channels, reading)
+        if len(shape) != 3 and not (
+            self.is_ours and isinstance(load_encoder(self.name), OwnEncoder)
+        ):
+            raise UsageError(
+                f"--encoder {self.name} takes channels x height x width, and these are arrays of "
+                f"{shape_text(shape)}: give a module of your own as --encoder, or arrays with "
+                "three axes"
+            )
+        if self.is_ours:
+            encoder = encoder_from(self.name, image_size, channels, reading)
+        else:
+            encoder = self._named_encoder(norm, image_size, channels)
+        if "shape" in reading and not self.is_trained:  # the usual scaling is for pixels in 0..1
+            encoder.set_scaling([0.0] * channels, [1.0] * channels)
+        encoder.reading = reading
+        return encoder
+
+    def _named_encoder(self, norm: EncoderNorm, image_size: Size, channels: int) -> Encoder:
         config = published.described(file) if (file := self._file) else published.Described()
         if not file and self.pretrained and self.name in published.IN_TIMM:  # timm gets the others
             file = published.download(self.name)
@@ -114,12 +148,16 @@ class Origin:
         (mean, std), name = config.scaling, self.architecture
         return Encoder(name, norm, image_size, mean, std, self.is_trained, channels, weights)
 
-    def _own_encoder(self, code: EncoderCode, image_size: int, channels: int) -> OwnEncoder:
-        encoder = OwnEncoder(code, code.module(), image_size, channels)
+    def _own_encoder(
+        self, code: EncoderCode, image_size: Size, channels: int, reading: Mapping[str, Any]
+    ) -> OwnEncoder:
+        encoder = OwnEncoder(code, code.module(), image_size, channels, reading)
         if self.weights:
             path = Path(self.weights).expanduser()
             path = path / ENCODER_FILE if path.is_dir() else path
             encoder.take_weights(published.read_tensors(path), path)
+            if path.suffix == ".safetensors":
+                take_scaling(encoder, read_metadata(path, ENCODER_FILE))
         return encoder
 
     @property

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fedssl.errors import UsageError
 from fedssl.models.encoders import Encoder
 from fedssl.options.declaring import stand_in
+from fedssl.options.sizes import Size, shape_text
 from fedssl.options.user_code import import_named, import_path_of
 from fedssl.runtime.text import listed
 
@@ -96,25 +97,41 @@ class _Copies:
 class OwnEncoder(Encoder):
     """Gives a user's module the attributes that the rest of fedssl reads from an encoder.
 
-    The module gets its inputs as they are, so images come as floats in 0..1. Its output is
-    flattened to N x `feature_dim`.
+    The module gets pictures as floats in 0..1 and other arrays as they are, unless the run's own
+    transform normalises: then all its inputs are normalised so. Its output is flattened to
+    N x `feature_dim`.
 
     Args:
         code: Where the module came from.
         module: The module, which becomes the `backbone`.
-        image_size: The side of the images that it will get.
+        image_size: The size of the images that it will get.
         channels: Their number of bands.
+        reading: How they are read, which for arrays includes their shape.
     """
 
-    def __init__(self, code: EncoderCode, module: nn.Module, image_size: int, channels: int):
+    def __init__(
+        self,
+        code: EncoderCode,
+        module: nn.Module,
+        image_size: Size,
+        channels: int,
+        reading: Mapping[str, Any] | None = None,
+    ) -> None:
         self.code = code
-        no_scaling = {"mean": [0.0] * channels, "std": [1.0] * channels}
+        mean, std = [0.0] * channels, [1.0] * channels
         super().__init__(
-            code.name, image_size=image_size, channels=channels, backbone=module, **no_scaling
+            code.name, image_size=image_size, mean=mean, std=std, channels=channels, backbone=module
         )
+        self.reading = reading or {}
         self.feature_dim = self._count_features()
 
+    @property
+    def normalises(self) -> bool:
+        return any(self.scaling["mean"]) or any(std != 1 for std in self.scaling["std"])
+
     def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
+        if self.normalises:
+            images = (images - self.mean) / self.std
         # Views are channels-last, on which a call of `view` in the user's code would fail.
         features = self.backbone(images.contiguous())
         if not isinstance(features, Tensor) or features.ndim < 2:
@@ -137,7 +154,10 @@ class OwnEncoder(Encoder):
         self.backbone.load_state_dict(weights)
 
     def untrained(self) -> "OwnEncoder":
-        return OwnEncoder(self.code, self.code.untrained_module(), self.image_size, self.channels)
+        inputs = self.image_size, self.channels, self.reading
+        encoder = OwnEncoder(self.code, self.code.untrained_module(), *inputs)
+        encoder.set_scaling(**self.scaling)
+        return encoder
 
     @property
     def patch_size(self) -> int:
@@ -151,7 +171,7 @@ class OwnEncoder(Encoder):
         """Runs the module once in eval mode, which also gives lazy layers their shapes."""
         tensors = [*self.backbone.parameters(), *self.backbone.buffers()]
         device = tensors[0].device if tensors else None
-        inputs = torch.zeros(2, self.channels, self.image_size, self.image_size, device=device)
+        inputs = torch.zeros(2, *self.input_shape, device=device)
         modes = {layer: layer.training for layer in self.modules()}
         try:
             with torch.no_grad():
@@ -159,11 +179,11 @@ class OwnEncoder(Encoder):
         except UsageError:
             raise
         except Exception as error:
-            shape = " x ".join(map(str, inputs.shape[1:]))
+            shape = shape_text(self.input_shape)
             cause = str(error).partition("\n")[0]
             raise UsageError(
                 f"--encoder {self.architecture} cannot take inputs of {shape} ({cause}): change "
-                "the module, or --data.image_size or --data.channels"
+                "the module" + ", or --data.image_size or --data.channels" * self.takes_pictures
             ) from error
         finally:
             for layer, is_training in modes.items():

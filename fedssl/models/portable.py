@@ -16,6 +16,7 @@ from fedssl.models import timm_models
 from fedssl.models.classifier import Classifier
 from fedssl.models.encoders import Encoder
 from fedssl.models.sealed import FORMAT_VERSION
+from fedssl.options.sizes import height_and_width, shape_text
 from fedssl.runtime.files import replacing
 
 _TOLERANCE = 1e-3
@@ -28,7 +29,21 @@ _AS_SHOWN = (
 
 def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
     """What must be done to an image before the model sees it."""
-    side, count, reading = encoder.image_size, encoder.channels, encoder.reading
+    count = encoder.channels
+    if encoder.takes_pictures:
+        size: dict[str, Any] = {"image_size": encoder.image_size}
+        steps = _steps_for_pictures(encoder)
+    else:
+        size = {"shape": encoder.input_shape}
+        steps = [f"stack the arrays, unscaled, as N x {shape_text(encoder.input_shape)} float32"]
+    if is_scaled_inside:
+        return {**size, "mean": [0] * count, "std": [1] * count, "steps": steps}
+    return {**size, **encoder.scaling, "steps": [*steps, "subtract mean, divide by std"]}
+
+
+def _steps_for_pictures(encoder: Encoder) -> list[str]:
+    count, reading = encoder.channels, encoder.reading
+    height, width = height_and_width(encoder.image_size)
     chosen = reading.get("channels", count)
     bands = f"1 to {count}" if isinstance(chosen, int) else ", ".join(map(str, chosen))
     ends = reading.get("range")
@@ -37,25 +52,22 @@ def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
         "if it has over 8 bits, map values from {:.7g} to {:.7g} onto 0 to 255, clip and round; "
         "no-data is 0"
     )
-    size, square = f"({side}, {side})", f"({2 * side}, {2 * side})"
-    steps = [
+    size, twice = f"({width}, {height})", f"({2 * width}, {2 * height})"
+    centre = "central square" if height == width else "centre"
+    return [
         "of DICOM, apply the modality LUT"
         + (" and the VOI LUT, scale to 0 to 1 by that or the bits stored," * is_relative)
         + " and invert MONOCHROME1 within the range that its bits allow",
         *([scaling.format(*ends)] if ends else []),
-        f"of a JPEG, decode a smaller copy as Pillow does: `image.draft(None, {square})`",
+        f"of a JPEG, decode a smaller copy as Pillow does: `image.draft(None, {twice})`",
         "turn it upright by its EXIF tag: `image = ImageOps.exif_transpose(image)`",
         f"take bands {bands}" if chosen not in (1, 3) else _AS_SHOWN,
         *(['convert it to grey: `image = image.convert("L")`'] * (chosen == 1)),
         f"stretch it: `image = image.resize({size}, Image.BICUBIC)`"
         if reading.get("fit") == "stretch"
-        else f"scale its central square: `image = ImageOps.fit(image, {size}, Image.BICUBIC)`",
+        else f"scale its {centre}: `image = ImageOps.fit(image, {size}, Image.BICUBIC)`",
         f"divide by 255, and stack as N x {count} x H x W float32",
     ]
-    if is_scaled_inside:
-        return {"image_size": side, "mean": [0] * count, "std": [1] * count, "steps": steps}
-    steps.append("subtract mean, divide by std")
-    return {"image_size": side, **encoder.scaling, "steps": steps}
 
 
 class _Predicting(nn.Module):
@@ -75,8 +87,7 @@ def write_onnx(model: Encoder | Classifier, path: Path) -> float:
     except ImportError:
         raise UsageError('fedssl export needs its extra: pip install ".[onnx]"') from None
     encoder = model.encoder if isinstance(model, Classifier) else model
-    side = encoder.image_size
-    images = torch.rand(5, encoder.channels, side, side, generator=torch.Generator().manual_seed(0))
+    images = torch.rand(5, *encoder.input_shape, generator=torch.Generator().manual_seed(0))
     outputs, metadata = ["features"], {}
     if isinstance(model, Classifier):
         with torch.no_grad():

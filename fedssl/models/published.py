@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedssl.errors import UsageError
 from fedssl.models import dinov2_files, timm_models
+from fedssl.options.sizes import Size
 from fedssl.runtime.files import ENCODER_FILE
 
 Tensors = dict[str, Tensor]
@@ -78,7 +79,7 @@ def read_tensors(path: Path) -> Tensors:
         return {name: tensor.clone() for name, tensor in stored.items()}
 
 
-def read_weights(path: Path, image_size: int | None = None) -> Tensors:
+def read_weights(path: Path, image_size: Size | None = None) -> Tensors:
     """Returns the weights in a file under timm's names, whichever library's layout it has."""
     # DistributedDataParallel puts this prefix before every name.
     weights = {name.removeprefix("module."): t for name, t in read_tensors(path).items()}

@@ -16,7 +16,7 @@ class Shrink(nn.Module):
     """Averages squares of pixels, so that an image of any size comes near `SIDE`."""
 
     def forward(self, images: Tensor) -> Tensor:
-        factor = (images.shape[-1] + SIDE // 2) // SIDE
+        factor = (min(images.shape[-2:]) + SIDE // 2) // SIDE
         return F.avg_pool2d(images, factor) if factor > 1 else images
 
 

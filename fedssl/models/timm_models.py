@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fedssl.errors import UsageError
 from fedssl.models.vit import select
+from fedssl.options.sizes import Size, height_and_width, size_text
 
 PREFIX = "timm/"
 # The one argument of an architecture that is not timm's own: a number of blocks, or a list of them.
@@ -55,7 +56,7 @@ def check_timm_name(architecture: str) -> None:
         raise UsageError(f"--encoder {architecture} is no model of timm; {remedy}")
 
 
-def arguments(architecture: str, image_size: int, channels: int) -> tuple[str, dict[str, Any]]:
+def arguments(architecture: str, image_size: Size, channels: int) -> tuple[str, dict[str, Any]]:
     """Its name in timm and its arguments, with the image size if the model must be told."""
     name, settings = parsed(architecture)
     if _needs_size(name):
@@ -71,14 +72,15 @@ def _needs_size(name: str) -> bool:
 
 def timm_model(
     architecture: str,
-    image_size: int,
+    image_size: Size,
     pretrained: bool,
     channels: int,
     weights: dict[str, Tensor] | None,
 ) -> Any:
     """The model without its classifier. `weights` take the place of those on the hub."""
     timm, (name, settings) = import_timm(), arguments(architecture, image_size, channels)
-    if _needs_size(name) and _is_resizable(name) and image_size % patch_size(architecture) == 0:
+    is_whole_patches = not any(s % patch_size(architecture) for s in height_and_width(image_size))
+    if _needs_size(name) and _is_resizable(name) and is_whole_patches:
         settings["dynamic_img_size"] = True
     blocks = settings.pop(BLOCKS, None)
     if settings.get("mlp_layer") == GATED_MLP:
@@ -208,14 +210,14 @@ def tokens(model: Any, images: Tensor, patches: Tensor) -> Tensor:
     return model.norm(model.blocks(model.norm_pre(seen)))
 
 
-def feature_dim(model: nn.Module, architecture: str, image_size: int, channels: int = 3) -> int:
+def feature_dim(model: nn.Module, architecture: str, image_size: Size, channels: int = 3) -> int:
     """Found by trying an image, which also shows whether the model can take one of this size."""
     try:
         with torch.no_grad():
-            features = model.eval()(torch.zeros(1, channels, image_size, image_size))
+            features = model.eval()(torch.zeros(1, channels, *height_and_width(image_size)))
     except (AssertionError, RuntimeError, ValueError) as error:
         raise UsageError(
-            f"--encoder {architecture} cannot take {image_size} pixels ({error}): "
+            f"--encoder {architecture} cannot take {size_text(image_size)} pixels ({error}): "
             "change --data.image_size"
         ) from error
     finally:

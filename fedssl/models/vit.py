@@ -4,19 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedssl.options.sizes import Size, height_and_width, longer_side
+
 WIDTH = 96
 HEAD_WIDTH = 32
 _DEPTH = 4
 
 
-def patch_size(image_size: int) -> int:
-    return 4 if image_size <= 48 else 8 if image_size <= 96 else 16
+def patch_size(image_size: Size) -> int:
+    side = longer_side(image_size)
+    return 4 if side <= 48 else 8 if side <= 96 else 16
 
 
 class TinyViT(nn.Module):
     """Its features are the mean of its tokens. It takes any multiple of its patch as a side."""
 
-    def __init__(self, image_size: int) -> None:
+    def __init__(self, image_size: Size) -> None:
         super().__init__()
         patch = patch_size(image_size)
         self.embedding = nn.Conv2d(3, WIDTH, patch, stride=patch)
@@ -24,7 +27,7 @@ class TinyViT(nn.Module):
 
     def tokens(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
         grid = self.embedding(images)
-        tokens = grid.flatten(2).mT + positions(grid.shape[-1], WIDTH, images.device)
+        tokens = grid.flatten(2).mT + positions(grid.shape[-2:], WIDTH, images.device)
         return self.blocks(tokens if patches is None else select(tokens, patches))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -36,12 +39,14 @@ def select(tokens: Tensor, places: Tensor) -> Tensor:
     return tokens.gather(1, places[:, :, None].expand(-1, -1, tokens.shape[2]))
 
 
-def positions(side: int, width: int, device: torch.device) -> Tensor:
-    """Sines and cosines of the row and column of each patch in a square, row by row."""
+def positions(grid: Size, width: int, device: torch.device) -> Tensor:
+    """Returns sines and cosines of the row and column of each patch in a grid, row by row."""
+    rows, columns = height_and_width(grid)
     frequencies = 100 ** -torch.linspace(0, 1, width // 4, device=device)
-    angles = torch.arange(side, device=device)[:, None] * frequencies
+    angles = torch.arange(max(rows, columns), device=device)[:, None] * frequencies
     waves = torch.cat([angles.sin(), angles.cos()], dim=1)
-    return torch.cat([waves.repeat_interleave(side, dim=0), waves.repeat(side, 1)], dim=1)
+    of_rows = waves[:rows].repeat_interleave(columns, dim=0)
+    return torch.cat([of_rows, waves[:columns].repeat(rows, 1)], dim=1)
 
 
 def transformer(width: int, depth: int) -> nn.Module:

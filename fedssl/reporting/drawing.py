@@ -49,13 +49,14 @@ def label(text: object, width: int = 22) -> str:
 
 
 def show_grid(axes: Axes, images: np.ndarray) -> None:
-    """Rows x columns x C x S x S uint8 images, with white between them. Three bands show."""
+    """Rows x columns x C x H x W uint8 images, with white between them. Three bands show."""
     images = images[:, :, :3] if images.shape[2] >= 3 else images[:, :, [0, -1, 0]]
     gap = max(images.shape[-1] // 16, 1)
     framed = np.pad(images, [(0, 0)] * 3 + [(gap, gap)] * 2, constant_values=255)
-    rows, columns, _, side, _ = framed.shape
-    sheet = framed.transpose(0, 3, 1, 4, 2).reshape(rows * side, columns * side, 3)
-    axes.imshow(sheet, interpolation="nearest", extent=(-0.5, columns - 0.5, rows - 0.5, -0.5))
+    rows, columns, _, height, width = framed.shape
+    sheet = framed.transpose(0, 3, 1, 4, 2).reshape(rows * height, columns * width, 3)
+    extent = (-0.5, columns - 0.5, rows - 0.5, -0.5)
+    axes.imshow(sheet, interpolation="nearest", extent=extent, aspect=height / width)
     axes.set(xticks=[], yticks=[], frame_on=False)
 
 

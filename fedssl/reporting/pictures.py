@@ -137,7 +137,8 @@ def sheet(images: np.ndarray | None, rows: list[str]) -> Figure | None:
     """Rows x columns of images, with a name for each row."""
     if images is None:
         return None
-    figure = Figure((10, 0.75 * len(images) + 0.2), layout="constrained")
+    row_height = 0.75 * min(images.shape[-2] / images.shape[-1], 2)
+    figure = Figure((10, max(row_height, 0.25) * len(images) + 0.2), layout="constrained")
     show_grid(axes := figure.add_subplot(), images)
     axes.set_yticks(range(len(images)), rows[: len(images)])
     return figure

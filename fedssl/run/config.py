@@ -25,6 +25,7 @@ from fedssl.options.declaring import Configurable, is_stand_in, plain, stand_in
 from fedssl.options.layers import Layer
 from fedssl.options.marks import Mark
 from fedssl.options.sections import Option, Section, section
+from fedssl.options.user_code import is_import_path
 from fedssl.run.flags import DEFAULT_CLASSES, options_for, sections_for
 from fedssl.run.roles import CALLBACK, ROLES
 
@@ -139,13 +140,18 @@ class Config:
 
     def levels(self) -> Levels:
         """Returns how the raw values of image files become pixels."""
+        if self["data.shape"]:
+            return Levels.of_arrays(self["data.shape"])
         options = (self[f"data.{key}"] for key in ("channels", "range", "fit", "alpha"))
         return replace(Levels.parse(*options), tile=self["data.tile"])
 
     def code_for_sites(self) -> list[type | str]:
         """Returns the classes, and the import paths of the functions, that clients train with."""
         encoder = self.get("encoder") or ""
-        return [*self.classes.values(), *([encoder] if Origin(encoder).is_own else [])]
+        functions = [encoder] if Origin(encoder).is_own else []
+        if is_import_path(transform := self["views.transform"] or ""):
+            functions.append(transform)
+        return [*self.classes.values(), *functions]
 
     def chosen_code(self) -> list[type | str]:
         """Returns `code_for_sites` and the classes of the callbacks."""

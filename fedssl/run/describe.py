@@ -10,6 +10,7 @@ from fedssl.data.partitions.skew import describe_skew
 from fedssl.federation import Federated, Federation, Median, Pooled
 from fedssl.methods import Method
 from fedssl.models.adapters import Full
+from fedssl.options.sizes import shape_text, size_text
 from fedssl.reporting.symptoms import symptoms
 from fedssl.reporting.tables import render
 from fedssl.reporting.verdict import about_best, verdict
@@ -122,7 +123,10 @@ def describe_data(data: DataFacts, source: str) -> Iterator[str]:
     if data.targets:
         each = [f"{name} as a number" if is_number else name for name, is_number in data.targets]
         kinds = f"{len(each)} targets ({listed(each, 10)})"
-    yield f"{counts} images of {data.image_size} pixels{bands}; {kinds}"
+    examples = f"images of {size_text(data.image_size)} pixels{bands}"
+    if not data.has_pictures:
+        examples = f"arrays of {shape_text(data.spec().shape)}"
+    yield f"{counts} {examples}; {kinds}"
     yield from map(printable, data.readings[:_MOST_READINGS])
     if rest := data.readings[_MOST_READINGS:]:
         yield f"{len(rest)} more targets are not shown."

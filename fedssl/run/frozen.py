@@ -48,7 +48,6 @@ def _first_encoder(config: Config, data: ImageData) -> Encoder:
     """Returns the encoder that a method with these flags would start from, on its device."""
     spec, norm = data.spec(), config.get("norm", "group")
     with seeded(config["seed"], "weights"):
-        encoder = config.origin.encoder(norm, spec.image_size, spec.channels)
-    encoder.reading = spec.reading
+        encoder = config.origin.encoder(norm, spec.image_size, spec.channels, spec.reading)
     check_size(encoder.architecture, spec.image_size)
     return encoder.to(device_of(config.make("hardware"))).eval()

@@ -27,8 +27,11 @@ def make_data(config: Config) -> ImageData:
 
 
 def image_size_of(config: Config) -> Any:
-    """Returns `--data.image_size`, or else that of a trained encoder, or else None."""
-    return config["data.image_size"] or config.origin.image_size
+    """Returns `--data.image_size`, or else for pictures that of a trained encoder, or None."""
+    if config["data.image_size"] or config["data.shape"]:
+        return config["data.image_size"]
+    size = config.origin.image_size
+    return list(size) if isinstance(size, tuple) else size
 
 
 def make_classifier(config: Config) -> callbacks.FederatedClassifier:

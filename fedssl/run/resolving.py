@@ -41,7 +41,8 @@ def resolve(
     if "method" in parts and "method.user_temperature" in config.options:
         values["method.user_temperature"] = parts["method"].user_temperature
     if data is not None:
-        values |= {"data.image_size": data.image_size, "data.alpha": data.levels.alpha}
+        values |= {f"data.{name}": value for name, value in data.size_options.items()}
+        values["data.alpha"] = data.levels.alpha
         if data.range:
             values["data.range"] = list(map(float, data.range))
         if config.resume:

@@ -38,6 +38,10 @@ def seed_globals(seed: int, purpose: str, *keys: int) -> None:
 @contextmanager
 def seeded(seed: int, purpose: str, *keys: int) -> Iterator[None]:
     """Seeds the global generators within a block, and restores them after it."""
-    with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+    isolated = isolate_rng(include_cuda=torch.cuda.is_initialized())
+    isolated.__enter__()
+    try:
         seed_globals(seed, purpose, *keys)
         yield
+    finally:  # told of an exception, Lightning's context manager would restore nothing
+        isolated.__exit__(None, None, None)

@@ -48,7 +48,7 @@ class Compiled:
 
     def __init__(self, model: Method, sizes: set[int], device: torch.device) -> None:
         self.model, self.sizes, self.device = model, sizes, device
-        self._side = model.crops_at(1)[0].size or model.spec.image_size
+        self._view_shape = model.spec.view_shape(model.crops_at(1)[0].size)
         self._done: set[int] = set()
         mode = "reduce-overhead" if device.type == "cuda" else None
         self._loss = torch.compile(model.loss, fullgraph=True, dynamic=False, mode=mode)
@@ -57,7 +57,7 @@ class Compiled:
         # A replay overwrites the memory of the last step's gradients, so they cannot accumulate.
         suits = self.model.trainer.accumulate_grad_batches == 1 and len(batch) in self.sizes
         # Views that are still growing would need a graph for each of their sizes.
-        if suits and batch.views.shape[-1] == self._side:
+        if suits and batch.views.shape[2:] == self._view_shape:
             try:
                 if len(batch) not in self._done:
                     self._rehearse(batch)

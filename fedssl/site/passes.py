@@ -68,10 +68,9 @@ def try_loss(method: Method) -> Trial:
         warnings.catch_warnings(action="ignore"),
         suppress(Exception),
     ):
-        sides = [(crops.count, crops.size or spec.image_size) for crops in model.crops_at(1)]
         views, *more = (
-            torch.rand(count, 2, spec.channels, side, side, device=rows.device)
-            for count, side in sides
+            torch.rand(crops.count, 2, *spec.view_shape(crops.size), device=rows.device)
+            for crops in model.crops_at(1)
         )
         labels = torch.full_like(rows, 0 if spec.labelled else UNLABELLED)
         model.loss(Batch(views, rows, labels, rows[0], tuple(more)))

@@ -23,7 +23,7 @@ from fedssl.data.partitions.skew import describe_skew
 
 
 def labelled(labels):
-    return ImageSet(torch.empty(len(labels), 0), torch.as_tensor(labels))
+    return ImageSet(torch.empty(len(labels), 0, dtype=torch.uint8), torch.as_tensor(labels))
 
 
 def concentration(values, members, bins=10):

@@ -185,7 +185,7 @@ def test_bad_data_is_named_in_one_line(tmp_path, refused):
 def test_data_too_large_for_the_disk_is_refused_before_decoding(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**30))
     with pytest.raises(UsageError, match=r"GiB.*--data.image_size"):
-        ImageData([np.zeros((8, 8), np.uint8)] * 600, image_size=1024)
+        ImageData([np.zeros((8, 8), np.uint8)] * 600, image_size=1024, cache=True)
 
 
 @pytest.mark.parametrize(

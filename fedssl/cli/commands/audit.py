@@ -85,6 +85,8 @@ class Audit(ModelCommand):
         except CopiesInTraining:  # which are what an audit is for
             config = config.with_values({"data.group": "none"})
             data, assignment = partitioned(config)
+        if not data.has_pictures:
+            raise UsageError("fedssl audit compares pictures, and these are arrays: give pictures")
         if len(data.train) > _MAX_IMAGES:
             raise UsageError(f"an audit takes {_MAX_IMAGES:,} images at most: set --data.limit")
         print(*describe_data(data, config["data.source"]), sep="\n")

@@ -8,6 +8,7 @@ from fedssl.errors import UsageError
 from fedssl.models import student
 from fedssl.models.classifier import load_classifier
 from fedssl.options.layers import Implied, Layer, is_set, merged, read_with_includes, shipped_config
+from fedssl.options.sizes import height_and_width
 from fedssl.reporting.tables import render
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
@@ -76,6 +77,11 @@ def _as_the_run(teacher: Trained, recipe: Layer) -> Layer:
             f"{teacher.name} finds {model.kind} in patches, and a student learns only features of "
             "whole images: distil a run with classes, findings or numbers"
         )
+    if not model.encoder.takes_pictures:
+        raise UsageError(
+            f"{teacher.name} was trained on arrays, and the student is a CNN for pictures: distil "
+            "a run on pictures"
+        )
     # The student has the teacher's clients and labels, but the recipe's way of fitting a head.
     same_labels = ("probe.labels", "data.label_fraction", "data.labels_by", "data.classes")
     kept = teacher.inherited_flags | merged([teacher.flags], ("partition", *same_labels))
@@ -85,7 +91,8 @@ def _as_the_run(teacher: Trained, recipe: Layer) -> Layer:
     kept["method.label_weight"] = "0"
     kept["encoder"] = str(teacher.path)
     # The student shrinks its input anyway, and small views are quicker to make.
-    kept["views.first_scale"] = str(min(max(2 * student.SIDE / model.encoder.image_size, 0.25), 1))
+    side = min(height_and_width(model.encoder.image_size))
+    kept["views.first_scale"] = str(min(max(2 * student.SIDE / side, 0.25), 1))
     if not model.numbers:
         kept["data.classes"] = json.dumps(model.classes)
     if summary.get("classifier/turned_views"):  # the labels found that turning changes no class

@@ -14,6 +14,7 @@ from fedssl.errors import UsageError
 from fedssl.evaluation import embed
 from fedssl.models import load_encoder
 from fedssl.options.layers import Layer
+from fedssl.options.sizes import parse_size
 from fedssl.runtime.tables import as_csv
 from fedssl.runtime.text import printable
 
@@ -30,6 +31,7 @@ class Embed(ModelCommand):
         *("data.source", "data.root", "data.download", "data.image_size", "data.limit"),
         *("data.sites", "data.skip_corrupt", "data.cache", "accelerator"),
         *("data.channels", "data.range", "data.fit", "data.alpha", "data.encoding"),
+        "data.shape",
     )
 
     out: str | None = None
@@ -45,7 +47,8 @@ class Embed(ModelCommand):
         if out.resolve() == Path(name).expanduser().resolve():
             raise UsageError(f"--out {out} is the source itself: choose another file")
         source, levels = source_of(options), options.levels()
-        size = options["data.image_size"] or encoder.image_size
+        given = options["data.image_size"]
+        size = parse_size(given) if given else encoder.image_size
         loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
         features = []
         columns: dict[str, list[str]] = {"names": [], "splits": [], "labels": []}

@@ -16,6 +16,7 @@ from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Prot
 from fedssl.cli.uploading import tracking_for, upload
 from fedssl.data import Assignment, ImageData
 from fedssl.data.sources.listing import class_key
+from fedssl.data.transforms import views_for
 from fedssl.errors import UsageError
 from fedssl.evaluation.confusion import as_table, by_class
 from fedssl.evaluation.features import Features
@@ -157,6 +158,8 @@ class Evaluate(ModelCommand):
         )
         if self.finetune:
             views = replace(config.make("views"), crop_min=_SMALLEST_CROP, jitter=0.0, grey=0.0)
+            if not data.has_pictures:  # no augmentation suits all arrays
+                views = views_for(torch.clone, data)
             tuning = FineTuning(self.finetune, self.finetune_lr, views, seed)
         yield from (FewLabels(data, amount, probe.l2, tuning) for amount in self._amounts)
         if tuning and not self._amounts:

@@ -9,7 +9,7 @@ from torch import nn
 
 from fedssl.cli.commands.base import Command
 from fedssl.data import Assignment, ImageData
-from fedssl.data.levels import Levels
+from fedssl.data.arrays import note_on_pictures_made_of, shapes_of_arrays
 from fedssl.data.sources import Hints, Source, open_source
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features, labelled_rows
@@ -20,6 +20,7 @@ from fedssl.models.export import read_metadata
 from fedssl.models.own_encoder import supplying
 from fedssl.options.layers import Layer, merged
 from fedssl.options.marks import THINS_TRAINING
+from fedssl.options.sizes import shape_text
 from fedssl.run.config import Config
 from fedssl.run.flags import is_inherited, marks_of
 from fedssl.run.parsing import parse
@@ -105,12 +106,17 @@ class Trained:
 def as_trained(encoder: Encoder) -> Layer:
     """The flags that read any images as this encoder's training images were."""
     options = {"image_size": encoder.image_size, "channels": encoder.channels, "fit": "crop"}
-    options |= encoder.reading
+    options = options | dict(encoder.reading) if encoder.takes_pictures else dict(encoder.reading)
     return {f"data.{name}": json.dumps(value).strip('"') for name, value in options.items()}
 
 
 def placed(encoder: Encoder, config: Config) -> Encoder:
-    if Levels.parse(config["data.channels"], None).count != encoder.channels:
+    if tuple(config["data.shape"] or ()) != tuple(encoder.reading.get("shape", ())):
+        kind = "pictures" if encoder.takes_pictures else "arrays"
+        raise UsageError(
+            f"the encoder takes {kind} of {shape_text(encoder.input_shape)}: drop --data.shape"
+        )
+    if config.levels().count != encoder.channels:
         raise UsageError(
             f"the encoder takes {encoder.channels} bands: give that many as --data.channels"
         )
@@ -128,7 +134,10 @@ def source_of(config: Config) -> Source:
     root = Path(config["data.root"]).expanduser()
     # No labels are needed, so a folder of masks is left out and not refused.
     hints = Hints(config["data.sites"], config["data.encoding"], group="none", has_targets=True)
-    return open_source(config["data.source"], root, config["data.download"], hints)
+    source = open_source(config["data.source"], root, config["data.download"], hints)
+    if not config["data.shape"] and (shapes := shapes_of_arrays(source.splits["train"].items)):
+        source.notes.append(note_on_pictures_made_of(shapes))
+    return source
 
 
 def partitioned(config: Config) -> tuple[ImageData, Assignment]:

@@ -11,6 +11,7 @@ from fedssl.callbacks.report_samples import samples_of_data
 from fedssl.cli.commands.base import Command, write
 from fedssl.cli.commands.inputs import partitioned
 from fedssl.data import Assignment, ImageData, ImageSet
+from fedssl.data.transforms import views_for
 from fedssl.errors import Diverged, UsageError
 from fedssl.evaluation.fairness import label_skew
 from fedssl.options.layers import Layer
@@ -57,9 +58,11 @@ class Inspect(Command):
         print(*_clients(data, assignment, config["partition"]), sep="\n")
         if data.train.has_labels and not assignment.is_natural and _classes_are_folders(data):
             print("If the top folders are sites and no classes, add --partition Natural.")
+        if data.has_pictures:
+            views = views_for(views, data)
         shown = samples_of_data(data, assignment, assignment.apply(data.train.pixels), views)
         with styled():
-            for draw in (pictures.holdings, pictures.views):
+            for draw in [pictures.holdings, *[pictures.views] * data.has_pictures]:
                 figure, path = draw(shown), Path(self.out).expanduser() / f"{draw.__name__}.png"
                 assert figure is not None
                 write(path, as_file(figure, "png"))

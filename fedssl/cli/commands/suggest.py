@@ -64,6 +64,8 @@ class Suggest(ModelCommand):
             encoder = load_encoder(run.folder.start)  # no label has shown that adapting paid
         config = self._config(run.flags, as_trained(encoder), layers, classifier)
         data: ImageData = config.make("data")
+        if not data.has_pictures:
+            raise UsageError("fedssl suggest shows pictures, and these are arrays: give pictures")
         known = labelled_rows(data, "train")
         rows = torch.from_numpy(np.setdiff1d(np.arange(len(data.train)), known))
         if not len(rows):

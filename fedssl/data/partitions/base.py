@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from fedssl.data.holding_out import rows_by_site
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
-from fedssl.data.pixels import Pixels, turned
+from fedssl.data.pixels import Pixels, are_pictures, turned
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Configurable
 from fedssl.options.limits import Range, Seed
@@ -77,6 +77,11 @@ class Partition(Configurable):
         rng = stream(seed if self.seed is None else self.seed, "partition")
         given = self.assign(images.labels.numpy(), rng)
         assignment = given if isinstance(given, Assignment) else Assignment(given)  # type: ignore[arg-type]
+        if assignment.angles is not None and not are_pictures(images.pixels):
+            raise UsageError(
+                f"--partition {type(self).__name__} rotates pictures, and these are arrays: choose "
+                "another, such as LabelSkew"
+            )
         members = _checked(assignment.members, len(images), type(self).__name__)
         return replace(assignment, members=members)
 

@@ -1,11 +1,12 @@
 """Where images come from. Each source lists its images and leaves decoding for later."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedssl.data import slides, volumes
-from fedssl.data.sources import folders, manifest, sheets
+from fedssl.data.sources import array_files, folders, manifest, sheets
 from fedssl.data.sources.datasets import read_datasets
 from fedssl.data.sources.demo import make_demo
 from fedssl.data.sources.listing import Hints, Listing, Source, split_named_in
@@ -24,7 +25,8 @@ def open_source(
     """The built-in set of that name, the data at that path, or torch data sets."""
     hints = hints or Hints()
     if not isinstance(source, str | Path):
-        return read_datasets(source, hints)
+        by_split = source if isinstance(source, Mapping) else {"": source}
+        return read_datasets({name: _as_dataset(part) for name, part in by_split.items()}, hints)
     name = str(source)
     if name == "demo":
         return make_demo()
@@ -39,6 +41,10 @@ def open_source(
     return replace(_read(path, hints, flag), root=str(path if path.is_dir() else path.parent))
 
 
+def _as_dataset(source: Any) -> Any:
+    return array_files.rows_of_tuple(source) if array_files.is_tuple_of_arrays(source) else source
+
+
 def _read(path: Path, hints: Hints, flag: str) -> Source:
     if (path / TINY_ANNOTATIONS).is_file():
         return read_tiny_imagenet(path)
@@ -50,10 +56,12 @@ def _read(path: Path, hints: Hints, flag: str) -> Source:
         found = parquet.read_file(path, hints)
     elif path.suffix.lower() in (*sheets.SUFFIXES, *sheets.OTHER_SPREADSHEETS):
         found = manifest.read_manifest(path, hints)
+    elif path.suffix.lower() in array_files.SUFFIXES:
+        found = read_datasets(array_files.rows_of_file(path), hints)
     else:
         raise UsageError(
-            f"--data.{flag} {path} is no folder, .csv, .xlsx or .parquet file: give one of those, "
-            "and unpack an archive first"
+            f"--data.{flag} {path} is no folder, .csv, .xlsx, .parquet or .npz file: give one of "
+            "those, and unpack an archive first"
         )
     if split_named_in(path.name) in ("val", "test") and list(found.splits) == ["train"]:
         found.notes.append(f"{path} is the only file, so its images count as training images.")
