@@ -1,4 +1,4 @@
-"""A site's half: its own images, and the client of a `Federation` that holds them."""
+"""A real site's side of a deployment: it checks each message, answers it, and masks the answer."""
 
 import sys
 import traceback
@@ -9,16 +9,11 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import numpy as np
-import torch
 from flwr.app import Context, Error, RecordDict
 from flwr.app import Message as Envelope
 from flwr.clientapp import ClientApp
 
 from fedssl.callbacks.site_rows import ALONE, TOTALS, UNTOUCHED, SiteRows
-from fedssl.data import Assignment, ImageData
-from fedssl.data.sources import Hints, open_source
-from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
 from fedssl.exchange.query import HeadQuery, Query
@@ -31,23 +26,17 @@ from fedssl.flower.internals import ErrorCode
 from fedssl.flower.masking import Masker
 from fedssl.flower.policy import Policy, Refusal, refuse
 from fedssl.flower.sent_log import log_sent
+from fedssl.flower.site_federation import build_federation, load_site_data
 from fedssl.flower.site_folder import SiteFolder
-from fedssl.flower.site_groups import against_split_groups
 from fedssl.flower.site_head import SiteHead
 from fedssl.flower.site_results import SiteResults
-from fedssl.flower.site_split import as_split_before
 from fedssl.flower.terms import CLASSIFIER, STATISTICS, Terms, load_bundle
 from fedssl.flower.wire import Payload, VisitRequest, from_halves
 from fedssl.heads.queries import BadQuery
-from fedssl.models import Encoder
-from fedssl.models.freezing import frozen_tensors
 from fedssl.models.heads import CohortVerification, MomentVerification
 from fedssl.run.config import Config
-from fedssl.run.parts import make_classifier, make_parts
-from fedssl.runtime.files import SPLIT_FILE
+from fedssl.run.parts import make_classifier
 from fedssl.runtime.products import quick_products
-from fedssl.runtime.ranks import Ranks
-from fedssl.runtime.seeding import seeded
 from fedssl.runtime.text import printable
 from fedssl.site.client_states import ClientStates
 from fedssl.site.weights import copy_into, weights_of
@@ -55,7 +44,15 @@ from fedssl.version import __version__
 
 
 class Node:
-    """It may be made anew for each message, so all that must last is on the disk."""
+    """Answers the server's messages for one site, as far as the site's policy allows.
+
+    It may be made anew for each message, so all that must last is on the disk. Several methods take
+    `min_sites`, which is the fewest sites over which the server could see a sum with this answer.
+    That is 1 without secure aggregation.
+
+    Args:
+        settings: The entries of `site.toml`.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.policy = Policy.of(settings)
@@ -66,23 +63,28 @@ class Node:
 
     @quick_products()
     def answer(self, kind: str, content: RecordDict) -> RecordDict:
-        """Every reply is made here: held against the policy, masked, and logged."""
+        """Returns the reply to a message of this type, which may be a refusal, and logs it.
+
+        Every reply that leaves the site is made here.
+        """
         message = Payload.unpack(content)
-        run, question = message.facts.get("run"), message.facts.get("task")
+        run, query_name = message.facts.get("run"), message.facts.get("task")
         about = {"run": run and f"{run:x}", "round": message.facts.pop("round", None)}
         try:
             reply = self._reply(kind, message)
         except (Refusal, BadQuery) as refusal:
             print(f"{printable(self.policy.site)} refused, as {refusal}.", flush=True)
             reply = Payload({"refused": str(refusal)})
-        log_sent(self.policy.file("sent", ".jsonl"), kind, about | {"question": question}, reply)
+        log_sent(self.policy.file("sent", ".jsonl"), kind, about | {"question": query_name}, reply)
         return reply.pack()
 
     def hello(self) -> Payload:
+        """Returns the site's name and its version of fedssl."""
         return Payload({"name": self.policy.site, "version": __version__})
 
     def count(self) -> Payload:
-        data = self._data(self.config)
+        """Reads the images, and returns their number and range, unless the run is private."""
+        data = load_site_data(self.policy, self.config)
         for note in data.notes:
             print(printable(note), flush=True)
         if not (self.config.is_changed("privacy") or self.config["classifier.epsilon"]):
@@ -91,69 +93,86 @@ class Node:
             raise Refusal("under a privacy budget its images need a --data.range")
         return Payload({})
 
-    def visit(self, payload: Payload, company: int) -> Payload:
-        """`company` is the fewest sites whose sum the server can see."""
+    def visit(self, payload: Payload, min_sites: int) -> Payload:
+        """Plays the site's client, for one of the algorithm's tasks or the cohort's statistics."""
         request = VisitRequest(**payload.facts)
         federation = self._federation(request, payload.frozen)
         if (query := federation.query_named(request.task)) is None:
             raise Refusal(f"its code has no query {printable(request.task)}")
         refuse(self.policy.against_query(query.kind))
         if query.kind == STATISTICS and _sends_mean_embedding(federation):
-            refuse(self.policy.against_moments_over(company if federation.secure_threshold else 1))
-        refuse(_against_too_little_noise(federation, company, request.rounds, self.config))
+            refuse(
+                self.policy.against_moments_over(min_sites if federation.secure_threshold else 1)
+            )
+        refuse(_objections_to_noise(federation, min_sites, request.rounds, self.config))
+
         if federation.states:
-            _go_back(federation.states, request)
+            _roll_back(federation.states, request)
         weights, steps = payload.weights, federation.protection.steps(query)
         if request.is_held or not query.is_update:
-            weights = self._folder(request).held(request.done, weights)
+            weights = self._folder(request).weights_of_round(request.done, weights)
         message = Message(from_halves(weights), payload.extras).to(federation.device)
         site = federation.simulator.site(federation.clients[0], message, request.progress)
         steps = [Withholding(), *steps] if federation.privacy else steps
         update, log = federation.simulator.visit(site, query, steps)
         if federation.states:
             federation.states.flush()
+
         logged = {name: float(value) for name, value in log.metrics.items()}
         facts = {"weight": float(update.weight), "images": log.images_seen, "logged": logged}
         return Payload({} if federation.privacy else facts, update.delta, update.extras)
 
-    def question(self, kind: str, payload: Payload, company: int) -> Payload:
-        """`company` is the fewest sites whose sum the server can see."""
+    def answer_for_head(self, kind: str, payload: Payload, min_sites: int) -> Payload:
+        """Answers a query for a head: with sums over the site's features, or its row of scores."""
         refuse(self.policy.against_query(CLASSIFIER))
         request, classifier = VisitRequest(**payload.facts), make_classifier(self.config)
         run, name = self._federation(request, payload.frozen), request.task
         folder = self._folder(request)
-        is_fitting, is_row = kind == records.SUMS and name != TOTALS, name in (ALONE, UNTOUCHED)
+        is_fitting = kind == records.SUMS and name != TOTALS
+        is_row = name in (ALONE, UNTOUCHED)
         if is_row != (kind == records.ROW) or not classifier.applies_to(run):
             raise Refusal(f"the run's terms have no query {printable(name)}")
-        if run.method.adapter.trains:  # the encoder comes once, and the site may restart after it
-            if weights := payload.weights if is_fitting else {}:
-                folder.forget_features()
-            if weights or not self._has_scored_encoder:
-                copy_into(weights_of(run.method.encoder), folder.kept("scored", weights))
-                self._has_scored_encoder = True
-        is_kept = not run.method.adapter.trains or request.done in (0, request.rounds)
-        if run.secure_threshold:  # later questions need all sites, which must not change the gate
-            company = min(company, fewest_in_sum(request.clients, run.secure_threshold))
+
+        if run.method.adapter.trains:
+            self._load_scored_encoder(run, folder, payload.weights if is_fitting else {})
+        if run.secure_threshold:  # later queries need all sites, which must not change the gate
+            min_sites = min(min_sites, fewest_in_sum(request.clients, run.secure_threshold))
         self._head = self._head or SiteHead(self.policy, classifier, run)
-        with folder.keeping(Features(run.method.encoder, run.data, is_kept=is_kept)) as features:
+        is_kept = not run.method.adapter.trains or request.done in (0, request.rounds)
+        features = Features(run.method.encoder, run.data, is_kept=is_kept)
+        with folder.keeping_features(features):
             results = SiteResults(self.policy, request.run)
-            question: Query
+            query: Query
             if is_row:
                 rows = SiteRows(run, features, self._head.report_for, results.keep)
-                question = rows.query(name, request.progress)
+                query = rows.query(name, request.progress)
             elif is_fitting or classifier.is_private:
-                question = self._head.query(name, features, company, folder)
+                query = self._head.query(name, features, min_sites, folder)
             else:
-                question = HeadQuery(name, results.totals)
+                query = HeadQuery(name, results.totals)
             message = Message(payload.weights, payload.extras)
             site = run.simulator.site(run.clients[0], message, request.progress)
-            update, _ = run.simulator.visit(site, question, run.protection.steps(question))
-        agrees = not run.secure_threshold if self.policy.own_row is None else self.policy.own_row
-        return Payload(
-            {}, extras=update.extras if not is_row or (agrees and not classifier.is_private) else {}
-        )
+            update, _ = run.simulator.visit(site, query, run.protection.steps(query))
+
+        # A row is never masked, so under secure aggregation it needs the site's express consent.
+        sends_row = not run.secure_threshold if self.policy.own_row is None else self.policy.own_row
+        if is_row and (classifier.is_private or not sends_row):
+            return Payload({})
+        return Payload({}, extras=update.extras)
+
+    def _load_scored_encoder(self, run: Federation, folder: SiteFolder, weights: Weights) -> None:
+        """Loads the encoder that is being evaluated.
+
+        Its weights come only with an evaluation's first query, and the site may restart after that.
+        """
+        if weights:
+            folder.forget_features()
+        if weights or not self._has_scored_encoder:
+            copy_into(weights_of(run.method.encoder), folder.store_or_load("scored", weights))
+            self._has_scored_encoder = True
 
     def _reply(self, kind: str, message: Payload) -> Payload:
+        """Returns the reply to any type of message, or raises `Refusal`."""
         facts = message.facts
         masker = Masker(self.policy.file("masks", f"-{facts.get('run', 0):x}.secrets"))
         if kind == records.HELLO:
@@ -169,30 +188,38 @@ class Node:
         self._accept(Terms(**facts.pop("terms")))
         if kind == records.COUNT:
             return self.count()
-        if (sealed := facts.pop("sealed", None)) is None and kind != records.ROW:
+        sealed = facts.pop("sealed", None)  # the neighbours' shares, under secure aggregation
+        if sealed is None and kind != records.ROW:
             refuse(self.policy.against_plain_answers())
-        company = 1 if sealed is None else masker.threshold()
-        reply = self._answer_once(kind, message, company)
+        min_sites = 1 if sealed is None else masker.threshold()
+        reply = self._answer_once(kind, message, min_sites)
         if sealed is not None:
-            sets = reply.weights, reply.extras
-            reply = Payload({}, *({name: t.cpu() for name, t in each.items()} for each in sets))
+            weights = {name: tensor.cpu() for name, tensor in reply.weights.items()}
+            extras = {name: tensor.cpu() for name, tensor in reply.extras.items()}
+            reply = Payload({}, weights, extras)
             masker.mask(reply.tensors(), sealed)
         return reply
 
-    def _answer_once(self, kind: str, message: Payload, company: int) -> Payload:
-        """Returns the same answer if an exchange is tried again, with the same noise."""
-        exchange = f"{message.facts.pop('exchange', None) or uuid4()} {kind} {company}"
+    def _answer_once(self, kind: str, message: Payload, min_sites: int) -> Payload:
+        """Returns the answer to a query, before it is masked.
+
+        If an exchange is tried again, it gets the same answer, with the same noise.
+        """
+        exchange = f"{message.facts.pop('exchange', None) or uuid4()} {kind} {min_sites}"
         folder = self._folder(VisitRequest(**message.facts))
-        if (reply := folder.answer_in(exchange)) is None:
-            is_visit = kind == records.VISIT
-            reply = (
-                self.visit(message, company) if is_visit else self.question(kind, message, company)
-            )
-            folder.keep_answer(exchange, reply)
+        if (reply := folder.stored_answer(exchange)) is None:
+            if kind == records.VISIT:
+                reply = self.visit(message, min_sites)
+            else:
+                reply = self.answer_for_head(kind, message, min_sites)
+            folder.store_answer(exchange, reply)
         return reply
 
     def _accept(self, terms: Terms) -> None:
-        """Nothing that the terms name is imported or opened before this."""
+        """Takes the run's terms as the site's config, or refuses them.
+
+        Nothing that they name is imported or opened before the policy has allowed it.
+        """
         if terms != self._terms:
             (file := self.policy.file("terms", ".json")).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(terms.as_file())  # for review, even if they are refused
@@ -206,63 +233,23 @@ class Node:
         return SiteFolder(root / "sites" / f"{request.run:x}-{request.client:d}")
 
     def _federation(self, request: VisitRequest, frozen: Weights) -> Federation:
-        """The one of the last message, if that will do."""
+        """Returns the site's federation: that of the last message if it will do, or a new one."""
         key = replace(request, done=0, task="", state=None, checkpointed=None, is_held=False)
         if frozen or not self._built or self._built[0] != key:
             self._built, self._has_scored_encoder = None, False  # two are never in memory
             self._head = None
-            self._built = key, self._build(request, frozen)
+            self._built = (
+                key,
+                build_federation(self.policy, self.config, self._folder(request), request, frozen),
+            )
         return self._built[1]
-
-    def _build(self, request: VisitRequest, frozen: Weights) -> Federation:
-        config, folder = self.config, self._folder(request)
-        folder.path.mkdir(0o700, parents=True, exist_ok=True)
-        has_begun = request.has_first_split or (folder.path / SPLIT_FILE).exists()
-        folder.check(data := self._data(config, folder.path if has_begun else None))
-        write_split(data.split_keys, folder.path)
-        with seeded(config["seed"], "constructors"):
-            everything, others = [np.arange(len(data.train))], request.clients - 1
-            own_part = Assignment(
-                everything, is_natural=True, first=request.client, elsewhere=others
-            )
-            parts = make_parts(config) | {"partition": own_part}
-            federation: Federation = config.make(
-                "federation", data=data, client_folder=folder.path, **parts
-            )
-        if federation.account:  # it could not tell if this is the only site
-            federation.account.is_cohort_public = True
-        # The weights may come from a pretrained encoder that only the server has.
-        for encoder in (m for m in federation.modules() if isinstance(m, Encoder)):
-            encoder.scaling |= request.scaling  # which the site's own files are saved with
-            for name, values in request.scaling.items():
-                encoder.get_buffer(name).copy_(torch.tensor(values).view(-1, 1, 1))
-        if own := frozen_tensors(federation.method):
-            copy_into(own, folder.kept("frozen", frozen))
-        device = torch.empty(0, device=config.make("hardware").device_type).device
-        federation.to(device).prepare(Ranks(device=device), request.rounds)
-        federation.open_sites()
-        return federation
-
-    def _data(self, config: Config, split: Path | None = None) -> ImageData:
-        """Split as a simulation splits a site of this name."""
-        policy = self.policy
-        root = Path(policy.root).expanduser()
-        has_targets = bool(config["data.targets"] or policy.tables)
-        hints = Hints(encoding=policy.encoding, group=config["data.group"], has_targets=has_targets)
-        source = open_source(policy.source, root, download=False, hints=hints)
-        splits = {k: replace(s, sites=np.zeros(len(s), int)) for k, s in source.splits.items()}
-        source = replace(source, splits=splits, sites=[policy.site])
-        refuse(against_split_groups(policy, config, source))
-
-        def make(stored: Path | None) -> ImageData:
-            return config.make("data", source=source, split=stored and str(stored))
-
-        is_gated = config["classifier.enabled"] and not config["classifier.epsilon"]
-        return as_split_before(policy, config, make) if is_gated and not split else make(split)
 
 
 def failure_of(error: Exception) -> Error:
-    """The cause, which may name a file, stays in the site's log."""
+    """Logs the error at the site, and returns one for the server that names only its class.
+
+    Its message may name a file, and so stays in the site's log.
+    """
     with suppress(OSError):  # the disk under the log may be full
         if isinstance(error, UsageError):
             print("error:", printable(error), file=sys.stderr, flush=True)
@@ -278,20 +265,25 @@ def _sends_mean_embedding(federation: Federation) -> bool:
     return any(isinstance(module, heads) for module in federation.modules())
 
 
-def _against_too_little_noise(
-    federation: Federation, company: int, rounds: int, config: Config
+def _objections_to_noise(
+    federation: Federation, min_sites: int, rounds: int, config: Config
 ) -> Iterator[str]:
     """Yields an objection if the site's share would not make up the noise that the terms state."""
     if account := federation.account:
-        if company < (needed := account.min_sites_in_sum(federation.protection.secure_sum)):
-            yield f"its noise is a share for sums of {needed} sites, and this may have {company}"
+        if min_sites < (needed := account.min_sites_in_sum(federation.protection.secure_sum)):
+            yield f"its noise is a share for sums of {needed} sites, and this may have {min_sites}"
         if account.privacy.epsilon and rounds != config["rounds"]:
             yield f"the run has {config['rounds']} rounds, and asks for the noise of {rounds}"
 
 
-def _go_back(states: ClientStates, request: VisitRequest) -> None:
-    """To the state that the server knows of. A reply that it never got leaves no trace."""
-    states.keep_only({(request.client, r) for r in (request.state, request.checkpointed) if r})
+def _roll_back(states: ClientStates, request: VisitRequest) -> None:
+    """Takes the client back to the state that the server knows of, and deletes any later one.
+
+    So a reply that the server never got leaves no trace.
+    """
+    states.keep_only(
+        {(request.client, round) for round in (request.state, request.checkpointed) if round}
+    )
     states.load_state_dict({"rounds": {request.client: request.state} if request.state else {}})
 
 
@@ -303,6 +295,7 @@ def _handle(envelope: Envelope, context: Context) -> Envelope:
     return Envelope(answer, reply_to=envelope)
 
 
+# For Flower's stock SuperNode, which makes a new `Node` for each message.
 app = ClientApp()
 for _category, _, _action in (kind.partition(".") for kind in records.KINDS):
     getattr(app, _category)(_action or "default")(_handle)

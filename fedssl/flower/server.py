@@ -1,4 +1,4 @@
-"""The server's half: a `Run` whose federation is a `Coordinator`."""
+"""The server's side of a deployment: it waits for the sites, and trains with a `Coordinator`."""
 
 import math
 import shlex
@@ -37,6 +37,7 @@ from fedssl.storage.migrations.resuming import StoredOptions
 
 _CHANGED_SITES = "a site came or went while --candidates were tried: start the run again"
 
+# For Flower's stock SuperLink. A kit's server calls `serve_at_hub` instead.
 app = ServerApp()
 
 
@@ -48,7 +49,7 @@ def _main(grid: Grid, context: Context) -> None:
 
 
 def serve_at_hub(folder: Path, arguments: Sequence[str], rules: Rules, command: str) -> int:
-    """Trains with the SuperLink that listens in the server's folder."""
+    """Runs `serve` through the SuperLink that listens in the server's folder."""
     grid = RemoteGrid(folder, rules.timeout if rules.retry else 0)
     return serve(arguments, Link(grid, rules), command)
 
@@ -65,10 +66,12 @@ def starting_or_resuming(arguments: Sequence[str]) -> Sequence[str]:
 
 
 def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> int:
-    """Wait for the sites, and train with all that have come. Returns as `train` does.
+    """Waits for the sites, trains with all that have come, and returns the exit status.
 
     Args:
-        command: What the user runs to go on, before the flags.
+        arguments: The flags, as for `fedssl train`.
+        link: Reaches the sites.
+        command: What the user must run to resume, before the flags.
     """
     config, rules = deployable(read_arguments(arguments)), link.rules
     workspace = Workspace(config)
@@ -84,21 +87,26 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
         else:
             link.wait_for(rules.sites)
         print("They are connected, and now read their images.", flush=True)
-    founders = set()
+    sets_of_sites = set()
 
-    def called(folder: RunFolder | None, roster: Roster | None, config: Config) -> Coordinator:
-        """The losses of candidates can be compared only on the same sites."""
-        federation = _coordinator(link, folder, roster, config)
-        founders.add(tuple(federation.data.site_names))
-        if len(founders) > 1:
+    def make_federation(
+        folder: RunFolder | None, roster: Roster | None, config: Config
+    ) -> Coordinator:
+        """Refuses a change of sites, as candidates' losses compare only on the same ones."""
+        federation = _make_coordinator(link, folder, roster, config)
+        sets_of_sites.add(tuple(federation.data.site_names))
+        if len(sets_of_sites) > 1:
             raise UsageError(_CHANGED_SITES)
         return federation
 
     config = choose_candidate(
-        config, deployable, lambda own: _tried(own, called(None, None, own)), True
+        config,
+        deployable,
+        lambda candidate: _loss_of_candidate(candidate, make_federation(None, None, candidate)),
+        True,
     )
     with seeded(config["seed"], "constructors"):
-        federation, classifier = called(folder, roster, config), make_classifier(config)
+        federation, classifier = make_federation(folder, roster, config), make_classifier(config)
     roster = federation.roster
     config = config.completed_by({"algorithm": federation.algorithm, "server": federation.server})
     if workspace.is_resuming and federation.secure_threshold:
@@ -118,15 +126,18 @@ def _is_finished(folder: RunFolder, config: Config) -> bool:
 
 
 def _refund_unopened_round(folder: RunFolder, opened: Opened) -> None:
-    """A private round whose sums all stayed masked has told nothing, and may be played again."""
+    """Takes back the charge for a private round whose sums all stayed masked.
+
+    That round has told nothing, and so may be played again.
+    """
     is_known = opened.path and opened.path.exists()  # an older run kept no note of its sums
     if is_known and (spent := Spent(folder.ledger)).rounds and not opened.has_round(spent.rounds):
         spent.rounds -= 1
         spent.write()
 
 
-def _tried(config: Config, run: Coordinator) -> float:
-    """Tries a candidate at the sites, which get its weights with the first question."""
+def _loss_of_candidate(config: Config, run: Coordinator) -> float:
+    """Fits a head on one of the `--candidates` at the sites, and returns its loss, or NaN."""
     classifier = make_classifier(config)
     if not classifier.applies_to(run):
         return math.nan
@@ -142,16 +153,21 @@ def _tried(config: Config, run: Coordinator) -> float:
     return fitted.loss if fitted else math.nan
 
 
-def _coordinator(
+def _make_coordinator(
     link: Link, folder: RunFolder | None, roster: Roster | None, config: Config
 ) -> Coordinator:
-    """With the sites of the roster, or else with all that are there."""
-    parts, classes = make_parts(config), roster.classes if roster else config["data.classes"] or []
+    """Returns the run's federation, of the roster's sites or else of all that are online.
 
-    def terms(range: list[float] | None) -> Terms:
+    Without a `folder` it only tries a candidate, and stores nothing.
+    """
+    parts = make_parts(config)
+    classes = roster.classes if roster else config["data.classes"] or []
+
+    def terms(raw_range: list[float] | None) -> Terms:
+        """Returns the run's terms. A range of raw values that is given stays part of them."""
         nonlocal config
-        if range:
-            config = config.with_values({"data.range": range})
+        if raw_range:
+            config = config.with_values({"data.range": raw_range})
         sites = len(roster.names if roster else link.online())
         return terms_of(config, parts["method"], classes, sites)
 
@@ -163,7 +179,10 @@ def _coordinator(
     roster = roster or Roster.call(link, classes, terms)
     founders = roster.founders()
     data = facts_of(config, classes, founders.names, sum(founders.images))
-    keep, file = float(config["data.keep"]), folder.sites if folder and link.rules.join else None
+    keep, roster_file = (
+        float(config["data.keep"]),
+        folder.sites if folder and link.rules.join else None,
+    )
     opened = Opened(folder.path / "opened.json" if folder else None, roster.run)
     options = options_of(config, parts | {"data": data})
-    return Coordinator(link, roster, terms(None), keep, file, opened, **options)
+    return Coordinator(link, roster, terms(None), keep, roster_file, opened, **options)

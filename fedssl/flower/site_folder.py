@@ -19,69 +19,96 @@ from fedssl.models.sealed import load_sealed, save_sealed
 
 @dataclass(frozen=True)
 class SiteFolder:
+    """A site's folder for one run, in which each set of tensors is a safetensors file."""
+
     path: Path
 
-    def kept(self, name: str, tensors: Weights) -> Weights:
-        """These tensors, which are stored for later messages; or else those that were stored."""
+    def store_or_load(self, name: str, tensors: Weights) -> Weights:
+        """Stores and returns the tensors that came with a message, or if none did, loads them."""
         if not tensors:
-            return load_sealed(self._file(name))
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
-        save_sealed(tensors, self._file(name))
+            return self._load(name)
+        self._store(name, tensors)
         return tensors
 
-    def check(self, data: ImageData) -> None:
-        """The checksum stays here, as it would let the server confirm a guess at the images."""
-        now = {"checksum": torch.tensor(data.fingerprint())}
-        if self.kept("images", {} if self._file("images").exists() else now) != now:
+    def check_images(self, data: ImageData) -> None:
+        """Refuses images that differ from those that the run began with.
+
+        Their checksum stays here, as it would let the server confirm a guess at the images.
+        """
+        current = {"checksum": torch.tensor(data.fingerprint())}
+        if not self._has("images"):
+            self._store("images", current)
+        elif self._load("images") != current:
             raise UsageError(
                 "the images are not the ones that this run began with: restore them, or start a "
                 "new run"
             )
 
-    def held(self, done: int, weights: Weights) -> Weights:
-        """The weights of this round. Those of an earlier one must never stand in for them."""
-        for stale in self.path.glob("held-*.safetensors") if weights else ():
-            stale.unlink()
-        return self.kept(f"held-{done:d}", weights)
+    def weights_of_round(self, done: int, weights: Weights) -> Weights:
+        """Stores and returns the weights of a round's first query, or loads them for a later one.
 
-    def answer_in(self, exchange: str) -> Payload | None:
-        """Returns the site's last answer, before its masks, if that was in this exchange."""
-        if not self._file(name := _name_of_answer(exchange)).exists():
+        The file is named by the round, so an earlier round's weights never stand in for them.
+        """
+        if weights:
+            self._delete("held-*")
+        return self.store_or_load(f"held-{done:d}", weights)
+
+    def stored_answer(self, exchange: str) -> Payload | None:
+        """Returns the site's last answer, before it was masked, if that was in this exchange."""
+        if not self._has(name := _name_of_answer(exchange)):
             return None
-        return Payload.unpack(from_bytes(self.kept(name, {})["answer"].numpy().tobytes()))
+        return Payload.unpack(from_bytes(self._load(name)["answer"].numpy().tobytes()))
 
-    def keep_answer(self, exchange: str, answer: Payload) -> None:
-        for stale in self.path.glob("answer-*.safetensors"):
-            stale.unlink()
+    def store_answer(self, exchange: str, answer: Payload) -> None:
+        """Stores an answer in place of the one before."""
+        self._delete("answer-*")
         content = torch.frombuffer(bytearray(to_bytes(answer.pack())), dtype=torch.uint8)
-        self.kept(_name_of_answer(exchange), {"answer": content})
+        self._store(_name_of_answer(exchange), {"answer": content})
 
-    def times_asked(self, question: str) -> int:
-        """Notes that the question has come once more, and returns how often it has."""
-        known = self.kept("asked", {}) if self._file("asked").exists() else {}
-        times = known.get(question, torch.tensor(0)) + 1
-        return int(self.kept("asked", known | {question: times})[question])
+    def count_query(self, name: str) -> int:
+        """Notes that the query of this name has come once more, and returns how often it has."""
+        counts = self._load("asked") if self._has("asked") else {}
+        counts[name] = counts.get(name, torch.tensor(0)) + 1
+        self._store("asked", counts)
+        return int(counts[name])
 
     def forget_features(self) -> None:
         self._file("features").unlink(missing_ok=True)
 
     @contextmanager
-    def keeping(self, features: Features) -> Iterator[Features]:
-        """The encoder comes with an evaluation's first question, and its features serve all."""
-        stored = self.kept("features", {}) if self._file("features").exists() else {}
+    def keeping_features(self, features: Features) -> Iterator[None]:
+        """Fills the cache with the stored features, and after the block stores any that it gained.
+
+        So each image is encoded once for all the queries of an evaluation.
+        """
+        stored = self._load("features") if self._has("features") else {}
         device = next(features.encoder.parameters()).device
         for split, rows in unnest("rows", stored).items():
             features.fill(split, rows, stored[split].to(device))
-        yield features
+        yield
         known = {split: filled.nonzero()[:, 0] for split, (filled, _) in features.known.items()}
         if any(split not in stored or len(known[split]) > len(stored[split]) for split in known):
             values = {split: features.of(split, rows).cpu() for split, rows in known.items()}
-            self.kept("features", nest("rows", known) | values)
+            self._store("features", nest("rows", known) | values)
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
 
+    def _has(self, name: str) -> bool:
+        return self._file(name).exists()
+
+    def _load(self, name: str) -> Weights:
+        return load_sealed(self._file(name))
+
+    def _store(self, name: str, tensors: Weights) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        save_sealed(tensors, self._file(name))
+
+    def _delete(self, pattern: str) -> None:
+        for file in self.path.glob(f"{pattern}.safetensors"):
+            file.unlink()
+
 
 def _name_of_answer(exchange: str) -> str:
-    """The server's text must not become part of a path."""
+    """Returns a name from a hash, since the server's text must not become part of a path."""
     return f"answer-{hashlib.sha256(exchange.encode()).hexdigest()[:32]}"

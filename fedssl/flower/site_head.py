@@ -1,4 +1,8 @@
-"""A real site's half of the classifier, with its gate or its share of the noise."""
+"""A real site's part in fitting a head, which is the model on the encoder's features.
+
+The site answers with sums over its features. Either its gate decides which images may be in those,
+or with `--classifier.epsilon` it adds its share of the noise.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +24,11 @@ from fedssl.heads.tallied_report import report_class
 
 
 class SiteHead:
-    """All that it goes by comes from the terms that the site has accepted, and from its masks."""
+    """Makes a site's answers for one run's head.
+
+    It goes only by the terms that the site has accepted and by what secure aggregation guarantees,
+    and never by the server's word in a query.
+    """
 
     def __init__(self, policy: Policy, classifier: FederatedClassifier, run: Federation) -> None:
         self.policy, self.has_limit = policy, bool(classifier.labels)
@@ -28,23 +36,28 @@ class SiteHead:
         catalogue = classifier.catalogue(run.data, run.assignment, run.visible_labels)
         self.catalogue = replace(catalogue, limit=None, is_allowed=policy.labels)
 
-    def query(self, name: str, features: Features, company: int, folder: SiteFolder) -> Query:
-        site = self._site(features, company)
+    def query(self, name: str, features: Features, min_sites: int, folder: SiteFolder) -> Query:
+        """Returns the query of this name, for a sum that is over `min_sites` sites at least."""
+        site = self._site(features, min_sites)
         if not self.task.settings.epsilon:
             return query_for(self.task, name, site.answer)
         # The noise of repeated answers could be averaged away.
-        if name not in REPEATS or folder.times_asked(name) > REPEATS[name]:
+        if name not in REPEATS or folder.count_query(name) > REPEATS[name]:
             raise Refusal(f"the private classifier's budget has nothing left for {name!a}")
-        return query_for(self.task, name, PrivateSite(site, company).answer)
+        return query_for(self.task, name, PrivateSite(site, min_sites).answer)
 
     def report_for(self, member: int, features: Features, terms: Sums) -> SiteReport:
+        """Returns the report from which the site's row of `sites.csv` is made."""
         return report_class(self.task)(self._site(features, 1), self.catalogue, member, terms)
 
-    def _site(self, features: Features, company: int) -> HeadSite:
-        """The ledgers are read anew each time, as another process may have answered last."""
-        holding, gate = self.catalogue.site_images(features, [0]), None
+    def _site(self, features: Features, min_sites: int) -> HeadSite:
+        """Returns the object that computes the sums.
+
+        The gate's ledgers are read anew each time, as another process may have answered last.
+        """
+        images, gate = self.catalogue.site_images(features, [0]), None
         if self.task.settings.is_gated:
             root = Path(self.policy.root).expanduser()
-            own = Ledgers(root / "ledgers"), self.policy.site, load_or_create_secret(root)
-            gate = Gate(holding, self.task.outputs, *own, company)
-        return HeadSite(self.task, holding, gate, self.has_limit)
+            ledgers, secret = Ledgers(root / "ledgers"), load_or_create_secret(root)
+            gate = Gate(images, self.task.outputs, ledgers, self.policy.site, secret, min_sites)
+        return HeadSite(self.task, images, gate, self.has_limit)

@@ -1,4 +1,7 @@
-"""What a run asks of a site. It comes with every message, so a site checks it every time."""
+"""A run's terms: all that it asks of a site.
+
+They come with every query, so a site holds them against its policy every time.
+"""
 
 import hashlib
 import importlib
@@ -14,12 +17,14 @@ from fedssl.runtime.files import check_format
 
 FORMAT_VERSION = 1
 TRAINING, STATISTICS, CLASSIFIER = "training", "statistics", "classifier"
+# What a site sends in answer to each kind of query, in the words of its review.
 QUERIES = {
     TRAINING: "its change to the weights, with the means of its training metrics",
     STATISTICS: "means over its batch, such as its mean embedding",
     CLASSIFIER: "counts of its labels, sums over its features, and counts of right answers",
 }
 
+# The folder of the one bundle that is importable, by the bundle's hash.
 _loaded: dict[str, tempfile.TemporaryDirectory[str]] = {}
 
 
@@ -28,11 +33,13 @@ class Terms:
     """The options of a run as a site gets them, and what comes with those.
 
     Attributes:
-        bundle: The user's own modules, each under its path, with a letter for each byte.
+        flags: The value of each flag that is for sites, as text.
+        bundle: The source of the user's own modules, by path, with one character for each byte.
         queries: The kinds of query that the run will put.
-        version: That of the server's fedssl.
-        sites_in_moments: The fewest sites over which the server could open a sum of the vectors
-            of user verification, if the run asks for those. It is 1 without masks.
+        version: The version of the server's fedssl.
+        sites_in_moments: If the run has user verification ask for each site's mean embedding, the
+            fewest sites over which the server could open a sum of those. It is 1 without secure
+            aggregation.
     """
 
     flags: Layer
@@ -43,21 +50,22 @@ class Terms:
 
     @property
     def bundle_hash(self) -> str:
+        """The hash by which a site approves the bundle's code."""
         return hashlib.sha256(json.dumps(self.bundle, sort_keys=True).encode()).hexdigest()
 
     @property
     def settings_hash(self) -> str:
-        """Returns a hash of the flags and the code. Where the run pauses is no part of it."""
+        """The hash by which a site approves the flags and the code, apart from `--stop_after`."""
         flags = {flag: text for flag, text in self.flags.items() if flag != "stop_after"}
         settings = json.dumps([flags, self.bundle_hash], sort_keys=True)
         return hashlib.sha256(settings.encode()).hexdigest()
 
     def unpack_bundle(self, folder: Path) -> None:
+        """Writes the bundle's modules into the folder, and refuses a path that is no module's."""
         for name, text in self.bundle.items():
             parts = PurePosixPath(name.removesuffix(".py")).parts
-            if not name.endswith(".py") or not all(
-                p.replace("-", "_").isidentifier() for p in parts
-            ):
+            are_names = all(part.replace("-", "_").isidentifier() for part in parts)
+            if not (name.endswith(".py") and are_names):
                 raise UsageError("the run's bundle holds a file that is no Python module")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(text.encode("latin-1"))
@@ -69,11 +77,12 @@ class Terms:
         return cls(**stored)
 
     def as_file(self) -> bytes:
+        """Returns the content of `terms.json`."""
         return json.dumps(asdict(self) | {"format_version": FORMAT_VERSION}, indent=2).encode()
 
 
 def load_bundle(terms: Terms) -> None:
-    """Make the modules of an approved bundle importable, and forget those of the one before."""
+    """Makes the modules of an approved bundle importable, and forgets those of the one before."""
     if terms.bundle_hash in _loaded:
         return
     while _loaded:
@@ -83,8 +92,8 @@ def load_bundle(terms: Terms) -> None:
             if str(vars(module).get("__file__")).startswith(folder):
                 del sys.modules[name]
     if terms.bundle:
-        kept = tempfile.TemporaryDirectory(prefix="fedssl-bundle-")
-        terms.unpack_bundle(Path(kept.name))
-        sys.path.insert(0, kept.name)
+        new_folder = tempfile.TemporaryDirectory(prefix="fedssl-bundle-")
+        terms.unpack_bundle(Path(new_folder.name))
+        sys.path.insert(0, new_folder.name)
         importlib.invalidate_caches()
-        _loaded[terms.bundle_hash] = kept
+        _loaded[terms.bundle_hash] = new_folder

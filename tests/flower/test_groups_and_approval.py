@@ -11,6 +11,7 @@ from fedssl.flower.deployable import deployable, rehearse
 from fedssl.flower.node import Node
 from fedssl.flower.policy import Policy
 from fedssl.flower.review import review
+from fedssl.flower.site_federation import load_site_data
 from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload
 from fedssl.options.layers import read_arguments
@@ -72,7 +73,7 @@ def test_groups_in_folders_hold_too_and_a_site_without_groups_takes_none():
 @pytest.mark.parametrize("flag", ["--data.group=none", "--data.group=clinic"])
 def test_a_sites_own_group_replaces_the_runs(table, own, count, flag):
     node, refusal = asked(terms_of(flag), group=own, **table)
-    data = node._data(node.config)
+    data = load_site_data(node.policy, node.config)
     assert not refusal
     assert len({*data.train.groups, *data.val.groups, *data.test.groups}) == count
 

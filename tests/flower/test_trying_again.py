@@ -92,11 +92,11 @@ def test_so_does_an_evaluation(sites):
 
 
 def test_a_question_that_changes_the_ledgers_is_answered_once(sites, monkeypatch):
-    def noting(site, kind, payload, company, question=node.Node.question):
+    def noting(site, kind, payload, company, question=node.Node.answer_for_head):
         answered.append(payload.facts["task"])
         return question(site, kind, payload, company)
 
-    monkeypatch.setattr(node.Node, "question", noting)
+    monkeypatch.setattr(node.Node, "answer_for_head", noting)
     answered, once = [], iter([True])
     sites.is_lost = lambda e: (
         (e.metadata.message_type, facts(e).get("task")) == ("query.sums", "admit")
