@@ -1,4 +1,8 @@
-"""The round, the clients' Trainers, what they exchange, and the server's step."""
+"""Federated training: the round, the algorithms that decide what is sent, and the server's step.
+
+Start with round.py, which has one round from top to bottom. `Federated` holds the options of a run
+and needs no images. Its subclass `Federation` has the images, and simulates the clients.
+"""
 
 from fedssl.exchange.compression import Compression, Int8, TopK, Uncompressed
 from fedssl.exchange.privacy.settings import Privacy

@@ -1,4 +1,7 @@
-"""A federation is a LightningModule whose epoch is one round. round.py has that round."""
+"""`Federation`, which simulates all the clients of a run on one machine's images.
+
+It is a LightningModule whose epoch is one round. round.py has that round.
+"""
 
 from collections import Counter
 from functools import partial
@@ -35,6 +38,9 @@ Parallel = Literal["clients", "batch"]
 class Federation(Federated):
     """Trains a method across simulated clients: `Trainer(max_epochs=rounds).fit(federation)`.
 
+    Each epoch of the Trainer is one round. Afterwards `federation.method` holds the trained
+    weights. `fedssl.Run` fits it too, and adds a run folder, measures and resuming.
+
     It also takes the options of `Federated`.
 
     Args:
@@ -46,6 +52,18 @@ class Federation(Federated):
             same result to rounding. It then logs no drift. auto does on a GPU.
         parallel: What several devices share out: the round's clients, or each client's batches.
         seed: Fixes the first weights, the partition, the cohorts and the views.
+
+    Example:
+        >>> import fedssl
+        >>> from lightning.pytorch import Trainer
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn", hidden_dim=64)
+        >>> federation = fedssl.Federation(method, data, partition=fedssl.IID(clients=4))
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(max_epochs=2, logger=False, enable_checkpointing=False, **quiet)
+        >>> trainer.fit(federation)
+        >>> int(trainer.callback_metrics["train/clients"])
+        4
     """
 
     data: ImageData
@@ -63,13 +81,19 @@ class Federation(Federated):
         **kwargs: Any,
     ) -> None:
         partition = partition or IID()
-        held = partition if isinstance(partition, Assignment) else partition(data.train, seed)
-        held = keep_subsets(data, held, seed)
-        clients = [Client(*member) for member in enumerate(held.members, held.first)]
-        super().__init__(method, data, clients, held.elsewhere, seed=seed, **kwargs)
-        self.partition, self.assignment, self.has_real_sites = partition, held, held.is_natural
+        assignment = partition if isinstance(partition, Assignment) else partition(data.train, seed)
+        assignment = keep_subsets(data, assignment, seed)
+        clients = [
+            Client(index, rows) for index, rows in enumerate(assignment.members, assignment.first)
+        ]
+        super().__init__(method, data, clients, assignment.elsewhere, seed=seed, **kwargs)
+        self.partition, self.assignment, self.has_real_sites = (
+            partition,
+            assignment,
+            assignment.is_natural,
+        )
         self.client_compile, self.one_batch, self.parallel = compile, one_batch, parallel
-        self.visible_labels = data.visible_labels(held.members, seed, held.first)
+        self.visible_labels = data.visible_labels(assignment.members, seed, assignment.first)
 
     def identity(self) -> dict[str, int]:
         return {
@@ -84,19 +108,21 @@ class Federation(Federated):
     # For measuring. These see more than any real party could.
 
     def client_model(self, client: Client) -> Method:
+        """Returns a copy of the model with the tensors that this client keeps."""
         return self.model_with(self.simulator.stored_state(client).model, client.id)
 
     def per_image(self, name: str) -> Tensor:
-        """One of the method's `per_image` buffers, with every client's rows filled in."""
+        """Returns one of the method's `per_image` buffers, with every client's rows filled in."""
         whole = self.method.get_buffer(name).clone()
         for client in self.clients:
-            if kept := self.simulator.stored_state(client).model:
-                whole[to_device(client.rows, whole.device)] = kept[name]
+            if own := self.simulator.stored_state(client).model:
+                whole[to_device(client.rows, whole.device)] = own[name]
         return whole
 
     # The sites of this process.
 
     def prepare(self, ranks: Ranks, rounds: int) -> None:
+        """Also makes the clients' trainers, and puts the images on the device."""
         super().prepare(ranks, rounds)
         alone = Ranks(device=ranks.device)
         self.sharing_clients = ranks if self.parallel == "clients" else alone
@@ -107,23 +133,31 @@ class Federation(Federated):
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
 
     def open_sites(self) -> None:
+        """Also makes the simulator that plays the clients."""
         super().open_sites()
         for method, trainer in zip(self.methods, self.client_trainers, strict=True):
             copy_into(frozen_tensors(trainer.model), frozen_tensors(method))  # from a checkpoint
-        device, drops = self.ranks.device, self.drops_nonfinite
+        device = self.ranks.device
         labels, self.public = self.visible_labels.to(device), self.data.public.pixels.to(device)
         data = TrainingData(
             self.pixels, labels, self.public, self.views, self.plan, self.seed, self.stragglers
         )
         model = self.client_trainers[0].model.train()
-        # A kept pass is checked against the weights, for which a GPU would make the host wait.
-        reuses = device.type == "cpu" and is_pure(model.encoder)
-        reuses = reuses and not isinstance(model.context.loss, Compiled)
-        parts = self.methods, self.client_trainers, data, self.states, self.algorithm.keeps_weights
+        is_compiled = isinstance(model.context.loss, Compiled)
         make = partial(OneBatch, self.weigh) if self._takes_one_batch() else Simulator
-        self.transport = self.simulator = make(*parts, drops, reuses)
+        self.transport = self.simulator = make(
+            self.methods,
+            self.client_trainers,
+            data,
+            self.states,
+            keeps_weights=self.algorithm.keeps_weights,
+            drops_nonfinite=self.drops_nonfinite,
+            # A kept pass is checked against the weights, for which a GPU would make the host wait.
+            reuses_passes=device.type == "cpu" and is_pure(model.encoder) and not is_compiled,
+        )
 
     def _takes_one_batch(self) -> bool:
+        """Returns whether to play each cohort in one step. If asked to in vain, it says why."""
         suits_device = self.ranks.device.type != "cpu" and self.client_compile is not True
         if not (suits_device if self.one_batch == "auto" else self.one_batch):
             return False
@@ -142,12 +176,14 @@ class Federation(Federated):
         steps = self._expected_steps(rounds)
         loss = choose_step(trainer.model, ranks, self.client_compile, steps)
         trainer.cohort.is_noised = bool(self.privacy)
-        # With no means to give, the second refuses a call that the trial did not see.
+        # If the trial saw no call of `cohort_mean`, an empty `Averaged` refuses any that comes.
         trainer.model.use(Context(loss=loss, cohort=Cohort() if self.trial.values else Averaged()))
         return trainer
 
     def _expected_steps(self, rounds: int) -> Counter[int]:
-        """How many steps one rank will take at each batch size."""
+        """Returns how many steps one process will take in the run, for each batch size."""
         visits = rounds * self.clients_per_round / self.sharing_clients.size
         sizes = Counter(size for each in self.step_sizes() for size in each)
-        return Counter({size: round(n * visits / len(self.clients)) for size, n in sizes.items()})
+        return Counter(
+            {size: round(steps * visits / len(self.clients)) for size, steps in sizes.items()}
+        )

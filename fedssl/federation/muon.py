@@ -19,13 +19,21 @@ _ADAM_SIZE = 0.2
 
 
 class FedMuon(FedAdam):
-    """Each matrix or convolution moves equally far in every direction of its Nesterov momentum.
+    """Steps with Muon, which orthogonalises the step of each weight matrix (arXiv 2502.16982).
 
-    The few directions that dominate a contrastive gradient then no longer crowd out the rest.
-    Biases and norms take Adam's step.
+    Each matrix or convolution moves about equally far along every singular direction of its
+    Nesterov momentum. The few directions that dominate a contrastive gradient then no longer crowd
+    out the rest. Biases and the parameters of normalisation layers take Adam's step.
 
     Args:
         weight_decay: Each round shrinks the matrices and convolutions by this times the rate.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(method, data, partition=clients, server=fedssl.FedMuon())
     """
 
     def __init__(self, lr: float = 1e-2, weight_decay: float = 0.0, **kwargs: Any) -> None:
@@ -39,7 +47,10 @@ class FedMuon(FedAdam):
 
 
 class Muon(Optimizer):
-    """torch's own takes only matrices, and works in bf16, which most CPUs only emulate."""
+    """The optimiser of `FedMuon`: Muon for matrices and convolutions, and Adam for the rest.
+
+    torch's own Muon takes only matrices, and works in bf16, which most CPUs only emulate.
+    """
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], defaults: dict[str, Any], weight_decay: float
@@ -51,10 +62,10 @@ class Muon(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
-            moved = [p for p in group["params"] if p.grad is not None]
-            if matrices := [p for p in moved if p.ndim > 1]:
+            parameters = [p for p in group["params"] if p.grad is not None]
+            if matrices := [p for p in parameters if p.ndim > 1]:
                 self._step_matrices(matrices, group)
-            if vectors := [p for p in moved if p.ndim <= 1]:
+            if vectors := [p for p in parameters if p.ndim <= 1]:
                 self._step_vectors(vectors, group)
         return loss
 
@@ -66,8 +77,10 @@ class Muon(Optimizer):
         torch._foreach_lerp_(momenta, gradients, 1 - beta)
         if self.weight_decay:
             torch._foreach_mul_(matrices, 1 - rate * self.weight_decay)
-        for p, ahead in zip(matrices, torch._foreach_lerp(gradients, momenta, beta), strict=True):
-            step = orthogonalised(ahead.flatten(1))
+        for p, nesterov in zip(
+            matrices, torch._foreach_lerp(gradients, momenta, beta), strict=True
+        ):
+            step = orthogonalised(nesterov.flatten(1))
             p.add_(step.reshape_as(p), alpha=-rate * _ADAM_SIZE * max(step.shape) ** 0.5)
 
     def _step_vectors(self, vectors: list[Any], group: dict[str, Any]) -> None:
@@ -76,25 +89,29 @@ class Muon(Optimizer):
         (beta1, beta2), states = group["betas"], [self.state[p] for p in vectors]
         for state in states:
             state["step"] += 1
-        gradients, (m, v, steps) = (
-            [p.grad for p in vectors],
-            ([state[name] for state in states] for name in ("m", "v", "step")),
-        )
+        gradients, steps = [p.grad for p in vectors], [state["step"] for state in states]
+        m, v = [state["m"] for state in states], [state["v"] for state in states]
         torch._foreach_lerp_(m, gradients, 1 - beta1)
         torch._foreach_lerp_(v, torch._foreach_mul(gradients, gradients), 1 - beta2)
-        roots = torch._foreach_sqrt(torch._foreach_div(v, [1 - beta2**step for step in steps]))
-        torch._foreach_add_(roots, group["eps"])
+        denominators = torch._foreach_sqrt(
+            torch._foreach_div(v, [1 - beta2**step for step in steps])
+        )
+        torch._foreach_add_(denominators, group["eps"])
         rates = [-group["lr"] / (1 - beta1**step) for step in steps]
-        torch._foreach_addcdiv_(vectors, m, roots, rates)
+        torch._foreach_addcdiv_(vectors, m, denominators, rates)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values near 1, by Newton-Schulz iteration."""
+    """Returns a matrix with the same singular vectors, and singular values near 1.
+
+    It takes five steps of the Newton-Schulz iteration.
+    """
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     matrix = matrix / matrix.norm().clamp(min=1e-20)
     is_wide = matrix.shape[1] > 2 * len(matrix)
-    for steps in _STAGES if is_wide else (1,) * sum(_STAGES):
+    stages = _STAGES if is_wide else (1,) * sum(_STAGES)
+    for steps in stages:
         matrix = _factor_of_steps(matrix @ matrix.T, steps) @ matrix
     return matrix
 

@@ -1,4 +1,4 @@
-"""The settings that cannot go together, each refused in one line before training."""
+"""Refuses settings that cannot go together, each in one line and before training."""
 
 import math
 
@@ -18,10 +18,11 @@ from fedssl.site.weights import split_weights
 _OFF = "or give --secure_aggregation false"
 
 
-def check_secure(algorithm: Average, compression: str | None, cohort: int) -> None:
-    if cohort < FEWEST_CLIENTS:
+def check_secure(algorithm: Average, compression: str | None, cohort_size: int) -> None:
+    """Refuses what secure aggregation cannot hide. `compression` is the name of any in use."""
+    if cohort_size < FEWEST_CLIENTS:
         raise UsageError(
-            f"--secure_aggregation cannot hide an update among {cohort}: have "
+            f"--secure_aggregation cannot hide an update among {cohort_size}: have "
             f"{FEWEST_CLIENTS} clients or more in --clients_per_round, {_OFF}"
         )
     if algorithm.needs_single_updates:
@@ -39,6 +40,7 @@ def check_secure(algorithm: Average, compression: str | None, cohort: int) -> No
 def check_private(
     account: Account, algorithm: Average, method: Method, trial: Trial, data: DataFacts
 ) -> None:
+    """Refuses whatever would let a client's data reach the server outside the noised sums."""
     name = type(method).__name__
     if data.has_own_range:
         raise UsageError(
@@ -68,7 +70,11 @@ def check_private(
 
 
 def check_secret_cohort(account: Account, step: SecureSum, dropout: float) -> None:
-    """One client more or less must hardly ever decide whether a sum is opened."""
+    """Refuses a private run in which a masked sum might have too few clients to be opened.
+
+    Whether it opens would tell how many were sampled. So the chance that one client more or less
+    decides that must be far below the budget's delta.
+    """
     from scipy.stats import binom
 
     asked = range(account.clients + 1)
@@ -83,8 +89,12 @@ def check_secret_cohort(account: Account, step: SecureSum, dropout: float) -> No
 
 
 def check_cohort(
-    method: Method, trial: Trial, algorithm: Average, cohort: int, hidden_by: str | None
+    method: Method, trial: Trial, algorithm: Average, cohort_size: int, hidden_by: str | None
 ) -> None:
+    """Refuses a loss that needs its cohort, where the run cannot give it one.
+
+    `hidden_by` is the flag that hides single updates from the server, if any does.
+    """
     verifies = method.meets_cohort or isinstance(
         getattr(method, "verifier", None), MomentVerification
     )
@@ -102,7 +112,7 @@ def check_cohort(
             f"{flag} compares clients under one model, and with this --algorithm each has its "
             f"own: use {remedy}"
         )
-    if verifies and cohort < 2:
+    if verifies and cohort_size < 2:
         raise UsageError(
             f"{flag} needs others to compare with: set --clients_per_round to 2 or more, or use "
             f"{remedy}"
@@ -110,6 +120,7 @@ def check_cohort(
 
 
 def check_clock(clock: Clock, algorithm: Average, is_private: bool, is_deployed: bool) -> None:
+    """Refuses a simulated clock where it cannot work, and a deadline that it cannot meet."""
     name = f"--algorithm {type(algorithm).__name__}"
     remedy = "drop --client_speed, --client_bandwidth, --client_spread and --deadline"
     if algorithm.is_asynchronous:

@@ -1,7 +1,8 @@
 """One round, from top to bottom: sample, send, fit, sum the updates, and step the server.
 
 `Rounds.training_step` is the whole of it. In between, the algorithm's `run_round` calls
-`Round.exchange` to send, and then `Uploads.mean` to have the clients fit and to sum.
+`Round.exchange` to send, and then `Uploads.mean` to have the clients fit and to sum. The cohort is
+the clients that are sampled for the round.
 """
 
 import time
@@ -33,7 +34,10 @@ from fedssl.site.weights import Weights, add_into
 
 
 class Rounds(LightningModule):
-    """What a `Federation` does in each epoch, with the parts that it has put together."""
+    """A LightningModule whose every epoch is one round.
+
+    Its subclass `Federated` puts the parts together, and sets the attributes that are listed here.
+    """
 
     method: Method
     weights: Weights
@@ -54,6 +58,7 @@ class Rounds(LightningModule):
 
     @quick_products()
     def training_step(self, batch: int, batch_idx: int) -> None:
+        """Plays one whole round, and logs its metrics. An epoch has just this one step."""
         started = time.perf_counter()
         progress = Progress(self.current_epoch, self.trainer.max_epochs or 0)
         self.method.start_round(progress)
@@ -70,26 +75,29 @@ class Rounds(LightningModule):
         publish(self.trainer, progress.done + 1, round.metrics.by_name())
 
     def sample(self, progress: Progress) -> list[Client]:
-        """The round's cohort, unless privacy draws it: uniform, without replacement."""
+        """Returns a cohort, drawn uniformly without replacement. Privacy draws one of its own."""
         rng = stream(self.seed, "cohort", progress.done)
-        ids = rng.choice(len(self.clients), self.clients_per_round, replace=False)
-        return [self.clients[client] for client in sorted(ids)]
+        indices = rng.choice(len(self.clients), self.clients_per_round, replace=False)
+        return [self.clients[index] for index in sorted(indices)]
 
     def run_algorithm(self, round: "Round") -> Weights:
-        """The change that the round's exchanges ask of the weights."""
+        """Holds the round's exchanges, and returns the change that they ask of the weights."""
         raise NotImplementedError
 
     def query_of(self, task: SiteTask) -> Query:
-        """How one of the algorithm's tasks travels."""
+        """Returns the query that asks clients to run one of the algorithm's tasks."""
         raise NotImplementedError
 
     def step_server(self, delta: Weights, progress: Progress) -> None:
-        """The optimiser moves what is trained; all else just takes the mean.
+        """Moves the global weights by the round's combined change.
 
-        Server momentum could turn a running variance negative.
+        The server's optimiser takes the negated change to each trained parameter as its gradient.
+        Buffers just have their change added, since momentum could turn a running variance negative.
         """
         trained = {
-            n: p for n, p in self.method.named_parameters() if n in delta and p.requires_grad
+            n: weight
+            for n, weight in self.method.named_parameters()
+            if n in delta and weight.requires_grad
         }
         gradients = torch._foreach_neg([delta[name] for name in trained]) if trained else ()
         for parameter, gradient in zip(trained.values(), gradients, strict=True):
@@ -104,31 +112,60 @@ class Rounds(LightningModule):
 
 
 class Round(ServerSide):
-    """All that an algorithm's server-side hooks can reach. Every rank runs them alike.
+    """The server's side of one round: the global model, the clients, and the way to reach them.
 
-    It has `progress`, `state`, `ranks` and `log` from `ServerSide`.
+    The server hooks of an algorithm (`run_round`, `send` and `aggregate`) are handed one, and so
+    are `UpdateStep.send` and `UpdateStep.at_server`. It is made anew for each round. No client sees
+    it, and it holds none of their images. With several processes, each runs the hooks, and all must
+    do the same in them.
 
     Attributes:
-        method: The global model.
-        weights: Its live shared tensors. Return a change for the server to step on instead.
-        clients: All clients.
-        cohort: This round's sample of them.
-        sites: The road to them, which `exchange` takes.
-        clock: The simulated clock, if the run has one.
-        ends_at: The time on that clock at which the round will end.
-        public: The public images, as uint8.
-        views: The run's augmentations.
-        rng: For the algorithm's draws.
+        method: The global model. It does not change until the hooks have returned.
+        weights: Its shared tensors, by their names in its `state_dict`: all but the client-local
+            and the frozen ones. They are live, so do not change them. Return a change from
+            `aggregate` instead, for the server to step on.
+        clients: All K clients of the run, so that `round.clients[k]` is client k.
+        cohort: The clients that are sampled for this round, in ascending order. Some may drop out.
+            `run_round` may replace the list, except under privacy.
+        progress: `done` rounds are finished, of `total`.
+        state: The algorithm's tensors on the server, by name. It is empty in the first round, lasts
+            from each round to the next, and is saved in checkpoints. Privacy keeps `clip` in it.
+        public: The P x C x H x W public images, which every party has, in the form of
+            `Site.images`. P is 0 unless the run has `--data.public_fraction` or
+            `--data.public_source`.
+        views: The run's augmentations. `round.views(images, round.rng)` makes a view of each image.
+        rng: A NumPy generator for the algorithm's draws, fixed by the seed and the round.
+        clock: The simulated `Clock`, or None if the run has none.
+        ends_at: The time on that clock, in seconds, at which the round will end. An asynchronous
+            algorithm sets it.
+        ranks: The processes of the run, with this one's `rank` and `device`.
+
+    Example:
+        >>> import fedssl
+        >>> class LogsBrightness(fedssl.Average):
+        ...     site_tasks = ("visit", "measure")
+        ...     needs_single_updates = True
+        ...
+        ...     def run_round(self, round):
+        ...         message = fedssl.Message(round.weights)
+        ...         replies = round.exchange(round.cohort, lambda client: message, self.measure)
+        ...         for client, extras in replies.collect().items():
+        ...             round.log("mine/brightness", extras["brightness"])
+        ...         return super().run_round(round)
+        ...
+        ...     def measure(self, site):
+        ...         brightness = site.some_images(32).float().mean()
+        ...         return fedssl.Update(site.client, extras={"brightness": brightness})
     """
 
     def __init__(self, federation: Rounds, progress: Progress) -> None:
         receiving, protection, seed = federation.receiving, federation.protection, federation.seed
-        report = RoundMetrics(progress.done + 1, receiving.ranks, federation.trained_names)
-        super().__init__(progress, federation.server_state, federation.ranks, report)
+        metrics = RoundMetrics(progress.done + 1, receiving.ranks, federation.trained_names)
+        super().__init__(progress, federation.server_state, federation.ranks, metrics)
         self.method, self.weights = federation.method, federation.weights
         self.clients, self.cohort = federation.clients, federation.sample(progress)
         if protection.account:
-            self.cohort = [self.clients[client] for client in protection.account.sample(self)]
+            self.cohort = [self.clients[index] for index in protection.account.sample(self)]
         self.clock, transport = federation.clock, federation.transport
         self.ends_at, late = 0.0, set[Client]()
         if self.clock:
@@ -142,5 +179,17 @@ class Round(ServerSide):
     def exchange(
         self, clients: Sequence[Client], send: Callable[[Client], Message], task: SiteTask
     ) -> Uploads:
-        """Send each client its message, and have those that do not drop out run the task."""
+        """Sends each client a message, and has those that do not drop out run a task.
+
+        A round may hold several exchanges, except under privacy.
+
+        Args:
+            clients: Whom to ask, such as `round.cohort`.
+            send: Returns the `Message` for a client.
+            task: Runs at each client, from its `Site` to its `Update`. For a deployment it must be
+                a method of the algorithm that is named in `site_tasks`.
+
+        Returns:
+            The updates. A simulated client works only once they are read.
+        """
         return self.sites.ask(self._query_of(task), send, clients)

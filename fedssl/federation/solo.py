@@ -1,4 +1,4 @@
-"""What a client would have had without the others."""
+"""Trains one client by itself, to show what it would have had without the federation."""
 
 from fedssl.federation.federation import Federation
 from fedssl.methods import Method
@@ -10,9 +10,10 @@ from fedssl.site.weights import Weights, copy_into, weights_of
 
 
 def train_alone(federation: Federation, client: Client, start: Weights, at: Progress) -> Method:
-    """From these weights, for as many visits as a client has had by then on average.
+    """Returns the model that a client gets by training from the weights `start` without others.
 
-    The result is the working copy, which the next visit overwrites. No client's state changes.
+    It trains for as many visits as a client has had, on average, by the progress `at`. The result
+    is the working copy, which the next visit overwrites. No client's stored state changes.
     """
     trainer = federation.client_trainers[0]
     copy_into(weights_of(trainer.model), weights_of(federation.method) | start)

@@ -1,1 +1,1 @@
-"""What clients and server exchange, and how it is combined: one algorithm a file."""
+"""The algorithms, which decide what clients and server exchange and how it is combined."""

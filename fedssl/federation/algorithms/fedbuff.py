@@ -13,30 +13,48 @@ from fedssl.site.messages import Client, Message, Update, nest, unnest
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights, trained_parameters
 
+# `round.state` holds the running visits, and each version of the weights that one started from.
 _VISITS, _VERSIONS, _STALENESS = "visits", "versions", "staleness"
 # Times are stored as whole numbers, since not every device has float64.
 _TICKS_IN_A_SECOND = 10**6
 
 
 class Visit(NamedTuple):
-    """A client at work: the tick at which it ends, its id, and the round of its weights."""
+    """A client that is at work.
+
+    Attributes:
+        end: The tick of the simulated clock at which its update arrives.
+        client_index: Which client it is.
+        version: How many rounds were done when it got its weights.
+    """
 
     end: int
-    client: int
+    client_index: int
     version: int
 
 
 class FedBuff(Average):
-    """Clients train all the time, and the server steps whenever its buffer of updates is full.
+    """Buffered asynchronous rounds on a simulated clock (FedBuff, arXiv 2106.06639).
 
-    The buffer holds --clients_per_round updates, and each step counts as a round. A client that
-    finishes is replaced at once, so no one waits for the slowest. Each client discounts its own
-    update by its staleness, so the server needs only the buffer's sum.
+    Clients train all the time, and the server steps whenever its buffer of updates is full. The
+    buffer holds --clients_per_round updates, and each step counts as a round. A client that
+    finishes is replaced at once, so no one waits for the slowest. An update's staleness is the
+    number of steps that the server has taken since its client started. Each client discounts its
+    own update by that, so the server needs only the buffer's sum.
 
     Args:
         concurrency: How many clients train at a time. By default twice the buffer's size.
         staleness_power: An update from weights that are s rounds old is divided by 1 + s to this
             power.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, clients_per_round=2, algorithm=fedssl.FedBuff()
+        ... )
     """
 
     default_weighting = "equal"
@@ -52,24 +70,25 @@ class FedBuff(Average):
         self.concurrency, self.staleness_power = concurrency, staleness_power
 
     def run_round(self, round: Round) -> Weights:
+        """Works out whose updates arrive next, and has each train from the weights of its start."""
         current = {name: tensor.clone() for name, tensor in round.weights.items()}
         round.state |= nest(f"{_VERSIONS}/{round.progress.done}", current)
         buffer, running = self._fill_buffer(round)
-        round.cohort = [round.clients[client] for client in sorted(v.client for v in buffer)]
+        round.cohort = [round.clients[index] for index in sorted(v.client_index for v in buffer)]
         round.ends_at = buffer[-1].end / _TICKS_IN_A_SECOND
-        staleness = {visit.client: round.progress.done - visit.version for visit in buffer}
-        starts = {v.client: unnest(f"{_VERSIONS}/{v.version}", round.state) for v in buffer}
-        self._remember(round, running)
+        staleness = {visit.client_index: round.progress.done - visit.version for visit in buffer}
+        starts = {v.client_index: unnest(f"{_VERSIONS}/{v.version}", round.state) for v in buffer}
+        self._store_running(round, running)
         round.log("train/staleness", sum(staleness.values()) / len(buffer))
 
         def send(client: Client) -> Message:
-            return Message(starts[client.id], {_STALENESS: torch.tensor(staleness[client.id])})
+            return Message(starts[client], {_STALENESS: torch.tensor(staleness[client])})
 
         uploads = round.exchange(round.cohort, send, self.visit)
         if not (delta := self.aggregate(round, uploads) if uploads else {}):
             return {}
-        senders = [(starts[client.id], self.weigh(client)) for client in uploads.replying]
-        return delta | _from_current_buffers(round, delta, senders)
+        senders = [(starts[client], self.weigh(client)) for client in uploads.replying]
+        return delta | _change_to_buffers(round, delta, senders)
 
     def upload(self, site: Site) -> Update:
         update, trained = super().upload(site), trained_parameters(site.model)
@@ -101,18 +120,18 @@ class FedBuff(Average):
         visit_seconds = round.clock.visit_seconds
         while len(buffer) < size:
             # A client is in a buffer only once, as a masked sum needs distinct clients.
-            busy = {visit.client for visit in running + buffer}
-            idle = [client.id for client in round.clients if client.id not in busy]
-            places = (self.concurrency or 2 * size) - len(running)
-            for client in round.rng.permutation(idle)[:places].tolist():
-                end = now + _ticks(float(visit_seconds[client]))
-                running.append(Visit(end, client, round.progress.done))
+            busy = {visit.client_index for visit in running + buffer}
+            idle = [client.id for client in round.clients if client not in busy]
+            vacancies = (self.concurrency or 2 * size) - len(running)
+            for client_index in round.rng.permutation(idle)[:vacancies].tolist():
+                end = now + _ticks(float(visit_seconds[client_index]))
+                running.append(Visit(end, client_index, round.progress.done))
             buffer.append(first := min(running))
             running.remove(first)
             now = first.end
         return buffer, running
 
-    def _remember(self, round: Round, running: list[Visit]) -> None:
+    def _store_running(self, round: Round, running: list[Visit]) -> None:
         """Stores the running visits, and forgets the weights from which none of them started."""
         round.state[_VISITS] = torch.tensor(running, dtype=torch.int64)
         needed = tuple(f"{_VERSIONS}/{visit.version}/" for visit in running)
@@ -121,12 +140,12 @@ class FedBuff(Average):
                 del round.state[name]
 
 
-def _from_current_buffers(
-    round: Round, delta: Weights, senders: list[tuple[Weights, int]]
-) -> Weights:
-    """Returns the change that takes each buffer, such as BatchNorm's, to the clients' mean.
+def _change_to_buffers(round: Round, delta: Weights, senders: list[tuple[Weights, int]]) -> Weights:
+    """Returns the change that takes each of the model's buffers to the clients' mean of it.
 
-    Changes from older values would add up, and could turn a variance negative.
+    Those are tensors such as BatchNorm's statistics. Changes that are measured from older values
+    would add up, and could turn a variance negative. `senders` has the starting weights of each
+    update, and how much it counts.
     """
     trained = trained_parameters(round.method)
     names = [name for name, t in delta.items() if name not in trained and t.is_floating_point()]

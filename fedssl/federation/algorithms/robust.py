@@ -14,19 +14,35 @@ from fedssl.site.weights import Weights
 
 
 class Median(Average):
-    """The median of each coordinate of the updates, which are all in memory at once."""
+    """Combines the updates by the median of each coordinate (arXiv 1803.01498).
+
+    Fewer than half of a cohort cannot drag that away, whatever they send. All of a round's updates
+    are in memory at once, and all count the same.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, algorithm=fedssl.Median()
+        ... )
+    """
 
     needs_single_updates = True
     default_weighting = "equal"
 
     def cut(self, count: int) -> int:
-        """How many of each coordinate's values are left out at each end."""
+        """Returns how many of a coordinate's `count` values are left out at each end."""
         return (count - 1) // 2
 
     def aggregate(self, round: Round, uploads: Uploads) -> Weights:
         deltas = [update.delta for update in uploads if update.weight]
         names = deltas[0] if deltas else ()
-        return {name: self._middle(torch.stack([d[name] for d in deltas])) for name in names}
+        return {
+            name: self._trimmed_mean(torch.stack([delta[name] for delta in deltas]))
+            for name in names
+        }
 
     def check(self, federation: FederationView) -> None:
         super().check(federation)
@@ -36,7 +52,8 @@ class Median(Average):
                 "drop --algorithm.weighting"
             )
 
-    def _middle(self, values: Tensor) -> Tensor:
+    def _trimmed_mean(self, values: Tensor) -> Tensor:
+        """Returns the mean, over the first dimension, of the values that are not cut."""
         if not values.is_floating_point():
             return values.amax(dim=0)  # a counter, as in a mean
         cut = self.cut(len(values))
@@ -44,10 +61,21 @@ class Median(Average):
 
 
 class TrimmedMean(Median):
-    """The mean of each coordinate of the updates, without its highest and lowest values.
+    """Combines the updates by the trimmed mean of each coordinate (arXiv 1803.01498).
+
+    That is the mean without the highest and the lowest values.
 
     Args:
         trim: The share of the round's updates that is left out at each end, rounded down.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, algorithm=fedssl.TrimmedMean(trim=0.25)
+        ... )
     """
 
     def __init__(

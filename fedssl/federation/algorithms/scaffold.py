@@ -1,4 +1,4 @@
-"""SCAFFOLD (arXiv 1910.06378), with the controls of its second option."""
+"""SCAFFOLD (arXiv 1910.06378), with the control variates of the paper's option II."""
 
 from dataclasses import replace
 
@@ -23,7 +23,22 @@ _CONTROL = "control"
 
 
 class Scaffold(Average):
-    """Clients correct each gradient by c - c_k: all clients' mean gradient minus their own."""
+    """Corrects the clients' drift with control variates (SCAFFOLD, arXiv 1910.06378).
+
+    Client k keeps c_k, an estimate of its own mean gradient, and the server keeps c, the mean of
+    those over all clients. A client adds c - c_k to each of its gradients, which turns its steps
+    towards the common optimum. c goes down with the weights and the change to c_k comes up, so the
+    traffic about doubles. Clients must use plain SGD.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn")
+        >>> clients = fedssl.IID(clients=4)
+        >>> federation = fedssl.Federation(
+        ...     method, data, partition=clients, algorithm=fedssl.Scaffold()
+        ... )
+    """
 
     default_weighting = "equal"
     keeps_state = True
@@ -36,15 +51,18 @@ class Scaffold(Average):
     def train(self, site: Site) -> None:
         control, parameters = unnest(_CONTROL, site.received.extras), trained_parameters(site.model)
         site.state = site.state or zeros_like(control)
-        own = {name: site.state[name] for name in parameters}
-        correction = list(difference(control, own).values())
+        own_control = {name: site.state[name] for name in parameters}
+        correction = list(difference(control, own_control).values())
         site.fit(before_step=lambda: add_to_gradients(parameters.values(), correction))
 
     def upload(self, site: Site) -> Update:
+        """Sets c_k to the mean of this visit's uncorrected gradients, and sends its change too."""
         update, control = super().upload(site), unnest(_CONTROL, site.received.extras)
-        if distance := site.steps * site.model.learning_rate(site.progress):
-            gradients = torch._foreach_div([update.delta[name] for name in control], -distance)
-            change = difference(dict(zip(control, gradients, strict=True)), control)
+        if steps_times_rate := site.steps * site.model.learning_rate(site.progress):
+            corrected_gradients = torch._foreach_div(
+                [update.delta[name] for name in control], -steps_times_rate
+            )
+            change = difference(dict(zip(control, corrected_gradients, strict=True)), control)
         else:
             change = zeros_like(control)
         site.state = added(site.state, change)
