@@ -1,4 +1,8 @@
-"""Image sources, partitions among clients, and batches of views."""
+"""Everything between a user's files and a training step.
+
+`sources` lists the images, `splits.ImageData` holds out splits and decodes them, `partitions`
+shares the training set among clients, and `batches` makes the augmented views of each step.
+"""
 
 from fedssl.data.batches import Batch, Batches, BatchPlan
 from fedssl.data.images import UNLABELLED, DataSpec, ImageSet

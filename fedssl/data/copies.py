@@ -1,8 +1,8 @@
-"""Finding sets of near-copies quickly enough to do so before every run.
+"""Finds sets of near-copies among images, quickly enough to do so before every run.
 
 Closeness alone tells little: two handwritten ones, or two cells from one production line, are as
-close as two frames of a video. Copies also stand apart, in that the next image is much farther
-away than they are from each other. `fedssl audit` searches more slowly, and finds crops too.
+close as two frames of a video. Copies also stand apart, in that the next image is much farther away
+than they are from each other. `fedssl audit` searches more slowly, and finds crops too.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 from fedssl.data.pixels import Pixels, in_blocks
 from fedssl.runtime.seeding import stream
 
-# Distances are 1 minus the cosine of two descriptions.
+# Distances are 1 minus the cosine of two descriptors.
 _NEAR = 0.05
 # How many times farther the next image must be. Links are shorter in a crowd, copies or not.
 _GAP, _GAP_OF_CROWD = 8, 16
@@ -24,15 +24,15 @@ _EXACT = 1e-5
 
 _FREQUENCIES = 16
 _LEAST_DETAIL = 1.0  # in grey levels
-_NEIGHBOURS, _CELLS_JOINED, _BLOCK = 8, 3, 2048
-_GLANCED_AT = 256
+_NEIGHBOURS, _CELLS_PER_IMAGE, _BLOCK = 8, 3, 2048
+_QUERIES_SAMPLED = 256
 
 
-def describe(splits: Sequence[Pixels]) -> Tensor:
+def edge_descriptors(splits: Sequence[Pixels]) -> Tensor:
     """Returns N x 256 unit rows that describe each image's edges. A blank image gets zeros.
 
-    They are the grey image's lowest cosine coefficients, weighted by their frequency. Mirroring
-    keeps the first half of a row and negates the second.
+    They are the grey image's lowest cosine (DCT) coefficients, weighted by their frequency.
+    Mirroring an image keeps the first half of its row and negates the second.
     """
     frequencies = torch.arange(_FREQUENCIES, dtype=torch.float32)
     down, across = (_cosine_basis(frequencies, side) for side in splits[0].shape[-2:])
@@ -55,13 +55,16 @@ def _cosine_basis(frequencies: Tensor, side: int) -> Tensor:
 
 
 def share_with_close_match(queries: Tensor, bank: Tensor) -> float:
-    """Estimates from a sample an upper bound on the share of the queries that have a copy."""
-    sample = queries[:: math.ceil(len(queries) / _GLANCED_AT)]
+    """Returns the share of a sample of the queries that have a close match in the bank.
+
+    Not every close match is a copy, so this bounds the share of copies from above.
+    """
+    sample = queries[:: math.ceil(len(queries) / _QUERIES_SAMPLED)]
     best = torch.stack([_cosines(sample, block).amax(1) for block in bank.split(_BLOCK)]).amax(0)
     return float((best > 1 - _NEAR).float().mean())
 
 
-def sets_of_copies(descriptions: Tensor) -> list[np.ndarray]:
+def sets_of_copies(descriptors: Tensor) -> list[np.ndarray]:
     """Returns the rows of each set of copies. A set comes after any smaller sets within it.
 
     Images are joined from the closest pair on, as in single-linkage clustering. A cluster is a
@@ -69,89 +72,96 @@ def sets_of_copies(descriptions: Tensor) -> list[np.ndarray]:
     """
     from scipy.cluster.hierarchy import DisjointSet
 
-    first, second, distances = _shortest_links(descriptions)
+    first, second, distances = _shortest_links(descriptors)
     order = np.argsort(distances, kind="stable")
-    clusters, found = DisjointSet(np.union1d(first, second).tolist()), []
-    longest: dict[int, float] = {}  # the longest link within each cluster, by its root
+    clusters, copy_sets = DisjointSet(np.union1d(first, second).tolist()), []
+    longest_link: dict[int, float] = {}  # the longest link within each cluster, by its root
 
-    def close(root: int, next_link: float) -> None:
-        length = longest.pop(root, math.inf)
+    def keep_if_copies(root: int, next_link: float) -> None:
+        length = longest_link.pop(root, math.inf)
         gap = _GAP if clusters.subset_size(root) <= _NEIGHBOURS else _GAP_OF_CROWD
         if length <= _NEAR and next_link >= gap * length:
-            found.append(np.array(sorted(clusters.subset(root))))
+            copy_sets.append(np.array(sorted(clusters.subset(root))))
 
     for a, b, distance in zip(
         *(x[order].tolist() for x in (first, second, distances)), strict=True
     ):
         if not clusters.connected(a, b):
-            close(clusters[a], distance)
-            close(clusters[b], distance)
+            keep_if_copies(clusters[a], distance)
+            keep_if_copies(clusters[b], distance)
             clusters.merge(a, b)
-            longest[clusters[a]] = distance
-    for root in list(longest):
-        close(root, math.inf)
-    return found
+            longest_link[clusters[a]] = distance
+    for root in list(longest_link):
+        keep_if_copies(root, math.inf)
+    return copy_sets
 
 
-def _shortest_links(descriptions: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the two ends and the lengths of the links in a minimum spanning forest."""
+def _shortest_links(descriptors: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the two ends and the length of each link in a minimum spanning forest."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import minimum_spanning_tree
 
-    first, second, distances = map(torch.cat, zip(*_links(descriptions), strict=True))
-    count = len(descriptions)
+    first, second, distances = map(torch.cat, zip(*_links(descriptors), strict=True))
+    count = len(descriptors)
     # A sparse matrix would add up the lengths of a link that several cells have.
-    _, once = np.unique((first * count + second).numpy(), return_index=True)
-    lengths, ends = distances.clamp(min=_EXACT).numpy()[once], (first[once], second[once])
+    _, distinct = np.unique((first * count + second).numpy(), return_index=True)
+    lengths, ends = (
+        distances.clamp(min=_EXACT).numpy()[distinct],
+        (first[distinct], second[distinct]),
+    )
     forest = minimum_spanning_tree(coo_array((lengths, ends), (count, count))).tocoo()
     return forest.row, forest.col, forest.data
 
 
-def _links(descriptions: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _links(descriptors: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yields the two ends and the lengths of links from each image that has a close match.
 
     It is linked to its nearest images, and to the 16th, 32nd and so on, so that a cluster of any
     size has links that lead out of it. Of identical images only the first is searched, as they
     would all fall into one cell and be compared in every pair.
     """
-    detailed = descriptions.any(dim=1).nonzero()[:, 0]
-    firsts: dict[bytes, int] = {}
-    array = descriptions.numpy()
+    detailed = descriptors.any(dim=1).nonzero()[:, 0]
+    first_with_descriptor: dict[bytes, int] = {}
+    array = descriptors.numpy()
     originals = torch.tensor(
-        [firsts.setdefault(array[row].tobytes(), row) for row in detailed.tolist()],
+        [first_with_descriptor.setdefault(array[row].tobytes(), row) for row in detailed.tolist()],
         dtype=torch.long,
     )
     is_repeat = originals != detailed
     yield detailed[is_repeat], originals[is_repeat], torch.zeros(int(is_repeat.sum()))
-    for members in _cells(descriptions, detailed[~is_repeat]):
+    for members in _cells(descriptors, detailed[~is_repeat]):
         ranks = [*range(_NEIGHBOURS), *(_NEIGHBOURS * 2**k - 1 for k in range(1, 20))]
         ranks = [rank for rank in ranks if rank < len(members) - 1]
-        bank = descriptions[members].float()
+        bank = descriptors[members].float()
         for start in range(0, len(members), _BLOCK // 8):
             cosines = _cosines(bank[start : start + _BLOCK // 8], bank)
             cosines.diagonal(start).fill_(-1)
             rows = (cosines.amax(1) > 1 - _NEAR).nonzero()[:, 0]
             if len(rows):
                 nearest, places = (x[:, ranks] for x in cosines[rows].sort(descending=True))
-                own = members[start + rows].repeat_interleave(places.shape[1])
-                yield own, members[places.flatten()], 1 - nearest.flatten()
+                linked = members[start + rows].repeat_interleave(places.shape[1])
+                yield linked, members[places.flatten()], 1 - nearest.flatten()
 
 
-def _cells(descriptions: Tensor, rows: Tensor) -> Iterator[Tensor]:
-    """Yields overlapping sets of these rows. Close images are nearly always in one together."""
+def _cells(descriptors: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """Yields overlapping sets of these rows, so that the search need not compare all pairs.
+
+    Each row joins the cells of its nearest few among some random centres, as in an inverted file
+    index. Close images then nearly always share a cell.
+    """
     if len(rows) <= _BLOCK:
         yield rows
         return
-    chosen = stream(0, "copies").permutation(len(rows))[: 2 * math.isqrt(len(rows))]
-    centres = descriptions[rows[chosen]]
-    homes = torch.cat(
+    centre_rows = stream(0, "copies").permutation(len(rows))[: 2 * math.isqrt(len(rows))]
+    centres = descriptors[rows[centre_rows]]
+    nearest_centres = torch.cat(
         [
-            _cosines(descriptions[part], centres).topk(_CELLS_JOINED)[1]
+            _cosines(descriptors[part], centres).topk(_CELLS_PER_IMAGE)[1]
             for part in rows.split(_BLOCK)
         ]
     ).flatten()
-    for slots in homes.argsort(stable=True).split(homes.bincount().tolist()):
-        yield rows[slots // _CELLS_JOINED]
+    for slots in nearest_centres.argsort(stable=True).split(nearest_centres.bincount().tolist()):
+        yield rows[slots // _CELLS_PER_IMAGE]
 
 
 def _cosines(queries: Tensor, bank: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""From an image file to pixels: those that a viewer would show, or the bands that were chosen."""
+"""Turns an image file into pixels: those that a viewer would show, or the bands that were chosen.
+
+An item says where an image is, and its content is what must be decoded: a path, the bytes of a
+file, a PIL image or an array.
+"""
 
 import functools
 import io
@@ -23,7 +27,8 @@ from fedssl.data.sources.listing import Box, Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
 from fedssl.options.sizes import Size, height_and_width, longer_side
 
-# By content, whatever the name. Pillow knows more, and hands some to other programs.
+# Formats are told by content, whatever the name. Pillow knows more, but hands some of those to
+# other programs.
 _FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "DIB", "GIF", "PPM", "JPEG2000", "AVIF"]
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _AS_SHOWN = Levels()
@@ -32,12 +37,15 @@ Content = str | bytes | Image.Image | np.ndarray
 
 
 class Corrupt(UsageError):
-    """An image that cannot be decoded."""
+    """Raised for an image that cannot be decoded. `--data.skip_corrupt` leaves such images out."""
 
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Our limit on pixels replaces Pillow's, which a phone's camera can pass."""
+    """Sets up the image libraries for a block of decoding, and silences their needless warnings.
+
+    Our limit on pixels replaces Pillow's, which a phone's camera can pass.
+    """
     with ExitStack() as stack, warnings.catch_warnings():
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
@@ -50,15 +58,19 @@ def decoding() -> Iterator[None]:
 
 
 def in_reading_order(items: Sequence[Item], rows: Sequence[int]) -> Iterator[tuple[int, Content]]:
-    """Those rows with their content. A Parquet file is gone through once."""
+    """Yields each of these rows with its item's content, in the order that is cheapest to read.
+
+    Each Parquet file is gone through once, and the frames of one file come together.
+    """
     embedded = sorted((item, row) for row in rows if isinstance(item := items[row], Embedded))
-    for _, group in itertools.groupby(embedded, key=lambda pair: pair[0].file):
+    for _, of_one_file in itertools.groupby(embedded, key=lambda pair: pair[0].file):
         from fedssl.data.sources import parquet  # pyarrow is slow to import
 
-        inside, places = zip(*group, strict=True)
-        yield from zip(places, parquet.contents(inside), strict=True)
-    for item, row in sorted((item, row) for row in rows if isinstance(item := items[row], Frame)):
-        yield row, item.file
+        file_items, file_rows = zip(*of_one_file, strict=True)
+        yield from zip(file_rows, parquet.contents(file_items), strict=True)
+    frames = sorted((item, row) for row in rows if isinstance(item := items[row], Frame))
+    for frame, row in frames:
+        yield row, frame.file
     for row in rows:
         if isinstance(item := items[row], Indexed):
             yield row, item.images[item.row]
@@ -71,23 +83,29 @@ def decode(
     content: Content,
     size: Size,
     levels: Levels = _AS_SHOWN,
-    notice: Callable[[Raster], object] = id,
+    on_raster: Callable[[Raster], object] = id,
 ) -> np.ndarray:
-    """C x size x size uint8: scaled to cover the square and cropped, or else stretched to it.
+    """Returns an image as C x H x W uint8 at this size, or as float32 if `levels` has a shape.
 
-    `notice` is shown any image that is more than an 8-bit picture.
+    Args:
+        item: What messages call the image, and which frame or tile of its file it is.
+        content: From `in_reading_order`.
+        size: The image is stretched to it, or covers it and is cropped, as `levels.fit` says.
+        levels: Which bands are read, and how raw values become bytes.
+        on_raster: Called with any image that is more than an 8-bit picture.
     """
     if levels.shape:
         return _decode_array(item, content, levels.shape)
     height, width = height_and_width(size)
     with opened(item, content, levels, longer_side(size)) as image:
         if isinstance(image, Raster):
-            notice(image := levels.with_alpha_decided(image))
+            image = levels.with_alpha_decided(image)
+            on_raster(image)
         else:
             image.draft(None, (2 * width, 2 * height))  # a JPEG decodes far faster at 1/8
             if levels.scales_8_bits or not levels.is_picture:
                 image = rasters.from_pillow(image)
-        parts = [image] if isinstance(image, Image.Image) else _parts(image, levels)
+        parts = [image] if isinstance(image, Image.Image) else _as_pil_images(image, levels)
         if levels.is_picture:
             shown = _as_shown(parts[0])
             parts = [shown.convert("L") if levels.channels == 1 else shown]
@@ -122,10 +140,13 @@ def upright_size(item: Item) -> tuple[int, int]:
 def opened(
     item: Item, content: Content, levels: Levels = _AS_SHOWN, side: int = slides.USUAL_TILE
 ) -> Iterator[Image.Image | Raster]:
-    """Of a picture only the header is read so far. What goes wrong is blamed on the image.
+    """Opens an image for a block, and turns any error within it into one that names the item.
+
+    A plain picture comes as a PIL image of which only the header is read so far. Anything deeper or
+    with other bands comes as a `Raster`.
 
     Args:
-        side: The least that a slide's tile should have, by which its level is chosen.
+        side: The least side that a slide's tile should have. It chooses the level of the pyramid.
     """
     try:
         if isinstance(item, Frame) and item.box:
@@ -137,7 +158,7 @@ def opened(
         elif isinstance(content, np.ndarray):
             yield _from_array(content)
         elif isinstance(content, Image.Image):
-            yield _with_depth(content.copy())
+            yield _as_raster_if_deep(content.copy())
         elif isinstance(content, bytes):
             yield _from_file(io.BytesIO(content), levels, item)
         else:
@@ -158,19 +179,23 @@ def opened(
 
 
 def _tile(file: str, box: Box, levels: Levels, side: int) -> Image.Image | Raster:
-    whole = _to_cut(file, os.stat(file).st_ctime_ns, levels)  # noqa: PTH116
+    """Returns a box of a slide or of a large image."""
+    whole = _whole_image(file, os.stat(file).st_ctime_ns, levels)  # noqa: PTH116
     if whole is None:
         return slides.read_tile(file, box, side)
     if isinstance(whole, Image.Image):
         return whole.crop(box)
     part = np.s_[box[1] : box[3], box[0] : box[2]]
-    shares = None if whole.shares is None else whole.shares[part]
-    return replace(whole, values=whole.values[part], shares=shares)
+    brightness = None if whole.brightness is None else whole.brightness[part]
+    return replace(whole, values=whole.values[part], brightness=brightness)
 
 
 @functools.lru_cache(maxsize=2)
-def _to_cut(file: str, changed: int, levels: Levels) -> Image.Image | Raster | None:
-    """Returns an upright image for all its tiles, or None for a slide, which is read in parts."""
+def _whole_image(file: str, changed: int, levels: Levels) -> Image.Image | Raster | None:
+    """Returns an upright image for all its tiles, or None for a slide, which is read in parts.
+
+    `changed` is the file's time of change, so that the cache holds no stale image.
+    """
     if slides.is_slide(file):
         return None
     with Path(file).open("rb") as content:
@@ -187,6 +212,7 @@ def _from_array(values: np.ndarray) -> Image.Image | Raster:
 
 
 def _from_file(file: BinaryIO, levels: Levels, item: Item) -> Image.Image | Raster:
+    """Opens a file with the library that reads all that it holds, chosen by its first bytes."""
     start, formats = file.read(132), _FORMATS
     file.seek(0)
     if start[128:] == b"DICM":
@@ -194,8 +220,8 @@ def _from_file(file: BinaryIO, levels: Levels, item: Item) -> Image.Image | Rast
 
         if not isinstance(item, Frame):
             return dicom.read_frame(file)
-        study = dicom.whole(item.file, os.fstat(file.fileno()).st_ctime)
-        return dicom.read_frame(study, item.row)
+        dataset = dicom.read_whole(item.file, os.fstat(file.fileno()).st_ctime)
+        return dicom.read_frame(dataset, item.row)
     if isinstance(item, Frame):
         return tiffs.read_frame(file, levels.bands_needed, item.row)
     if start[4:8] == b"ftyp":
@@ -217,10 +243,10 @@ def _from_file(file: BinaryIO, levels: Levels, item: Item) -> Image.Image | Rast
         has_transparent_key = is_grey and bits != 8 and "transparency" in image.info
         if has_transparent_key or (bits == 16 and not is_grey):
             return rasters.from_libpng(image, file)
-    return _with_depth(image)
+    return _as_raster_if_deep(image)
 
 
-def _with_depth(image: Image.Image) -> Image.Image | Raster:
+def _as_raster_if_deep(image: Image.Image) -> Image.Image | Raster:
     return rasters.from_pillow(image) if rasters.has_deep_mode(image) else image
 
 
@@ -231,16 +257,20 @@ def _register_heif() -> None:
     register_heif_opener()
 
 
-def _parts(raster: Raster, levels: Levels) -> list[Image.Image]:
-    """One picture, or one grey image for each band."""
-    planes = [Image.fromarray(levels.of(raster, band)) for band in levels.bands_of(raster)]
+def _as_pil_images(raster: Raster, levels: Levels) -> list[Image.Image]:
+    """Returns the raster in 8 bits: as one picture, or as one grey image for each chosen band."""
+    planes = [
+        Image.fromarray(levels.band_as_bytes(raster, band)) for band in levels.bands_of(raster)
+    ]
     if not levels.is_picture:
         return planes
     mode = "L" if len(planes) == 1 else "RGB"
     if raster.alpha:
         opacity = Levels(range=(0, raster.white or 1))
         planes.append(
-            Image.fromarray(opacity.of(replace(raster, is_negative=False, no_data=None), -1))
+            Image.fromarray(
+                opacity.band_as_bytes(replace(raster, is_negative=False, no_data=None), -1)
+            )
         )
     picture = Image.merge(mode + raster.alpha, planes)
     picture.info["icc_profile"] = raster.profile
@@ -248,6 +278,7 @@ def _parts(raster: Raster, levels: Levels) -> list[Image.Image]:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
+    """Returns the RGB picture that a viewer shows: upright, in sRGB, and on a white ground."""
     profile = image.info.get("icc_profile")
     rasters.turn_upright(image)
     alpha = None
@@ -265,7 +296,10 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 @functools.lru_cache(maxsize=32)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is damaged or of other channels, which a viewer ignores."""
+    """Returns the transform from an ICC profile, or None for one that a viewer would ignore.
+
+    That is a profile which is damaged, or is for other channels than the image has.
+    """
     try:
         source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
         # Threads share the transform, so it must keep no last pixel.

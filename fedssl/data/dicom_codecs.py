@@ -1,4 +1,7 @@
-"""A plugin by which pydicom decodes JPEG's rarer kinds. Its usual one is under the GPL."""
+"""A pydicom plugin that decodes JPEG's rarer kinds, since its usual one is under the GPL.
+
+pydicom looks up `DECODER_DEPENDENCIES` and `is_available` by these names.
+"""
 
 from typing import Any
 
@@ -16,6 +19,7 @@ def is_available(syntax: str) -> bool:
 
 
 def decode(source: bytes, runner: Any) -> bytes:
+    """Returns the raw samples of one compressed frame, and tells pydicom's runner their layout."""
     if runner.transfer_syntax in _JPEG_LS:
         values = imagecodecs.jpegls_decode(source)
     else:  # pydicom converts the colours itself

@@ -1,4 +1,8 @@
-"""Which of a source's images train, and which are held out."""
+"""Decides which of a source's images train, and which are held out.
+
+A group, such as the images of one patient, always stays in one split. A site is a client with its
+own images, whose splits are drawn apart from those of other sites.
+"""
 
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -14,12 +18,14 @@ from fedssl.runtime.seeding import stream
 
 @dataclass(frozen=True)
 class Splitter:
-    """Makes the splits that a source lacks, and shuffles each so that any prefix is a fair sample.
+    """Draws the splits that a source lacks, and shuffles each so that any prefix is a fair sample.
 
     Attributes:
-        shares: The share of the training set that each such split takes, in order.
-        scores_unlabelled: Whether the splits that are scored take images without labels too.
+        shares: The share of the training set that each such split takes, in the order of drawing.
+        limit: The most images that a split keeps.
+        seed: Fixes the draws.
         unlabelled: The most images without a label that a split keeps.
+        scores_unlabelled: Whether the validation and test sets take images without labels too.
     """
 
     shares: Mapping[str, float]
@@ -29,53 +35,75 @@ class Splitter:
     scores_unlabelled: bool = False
 
     def split(
-        self, given: Mapping[str, Listing], *site: int, placed: Mapping[int, str] | None = None
+        self,
+        given: Mapping[str, Listing],
+        *site: int,
+        split_of_group: Mapping[int, str] | None = None,
     ) -> dict[str, Listing]:
-        """`placed` has the split of each group that another site has dealt with already."""
+        """Returns the given splits and those drawn from `train`, shuffled and cut to the limit.
+
+        Args:
+            given: The source's own splits.
+            site: A number that gives each site other draws.
+            split_of_group: The split of each group that another site has placed already.
+        """
         splits = dict(given)
         for name, share in self.shares.items():
             if name not in splits:
                 rng = stream(self.seed, f"hold out {name}", *site)
                 labelled_only = not self.scores_unlabelled and name != "public"
-                decided = {group: own == name for group, own in (placed or {}).items()}
+                decided = {
+                    group: its_split == name for group, its_split in (split_of_group or {}).items()
+                }
                 splits["train"], splits[name] = hold_out(
                     splits["train"], share, labelled_only, rng, decided
                 )
         for name, listing in splits.items():
             order = stratified_order(listing.labels, stream(self.seed, f"order {name}", *site))
             if self.unlabelled is not None:
-                lacks = listing.labels[order] == UNLABELLED
-                order = order[~lacks | (lacks.cumsum() <= self.unlabelled)]
+                is_unlabelled = listing.labels[order] == UNLABELLED
+                order = order[~is_unlabelled | (is_unlabelled.cumsum() <= self.unlabelled)]
             splits[name] = listing.take(order[: self.limit])
         return splits
 
     def split_sites(self, given: Mapping[str, Listing], sites: Sequence[str]) -> dict[str, Listing]:
-        """Each site's splits follow from its name and its own images, as they would on its own.
+        """Returns the splits of all sites together, each site's drawn as it would be on its own.
 
-        Only a group that several sites share is placed by the smallest, and the others follow.
+        They follow from a site's name and its own images. Only a group that several sites share is
+        placed by the smallest of them, and the others follow.
         """
         rows = {name: rows_by_site(listing.sites, len(sites)) for name, listing in given.items()}
         # A split with images from beyond the training sites is meant to serve them all.
-        others = [site for site, own in enumerate(rows["train"]) if not len(own)]
-        common = {"train"} | {name for name in given if any(len(rows[name][s]) for s in others)}
-        shared = _at_several_sites(given["train"])
-        titles, parts, placed = [*sites, ""], dict[int, dict[str, Listing]](), dict[int, str]()
-        for site in sorted(range(len(titles)), key=lambda site: len(rows["train"][site])):
-            own = {k: s.take(rows[k][site]) for k, s in given.items()}
-            own = {name: listing for name, listing in own.items() if listing or name in common}
-            number = zlib.crc32(name_key(titles[site]).encode(errors="replace"))
-            known = {group: placed[group] for group in _groups_of(own["train"]) if group in placed}
-            parts[site] = self.split(own, number, placed=known)
-            for name in [name for name in parts[site] if name == "train" or name not in own]:
-                placed |= dict.fromkeys(shared & _groups_of(parts[site][name]), name)
-        return {name: _interleave([parts[s][name] for s in sorted(parts)]) for name in parts[0]}
+        outsiders = [site for site, trained in enumerate(rows["train"]) if not len(trained)]
+        common = {"train"} | {name for name in given if any(len(rows[name][s]) for s in outsiders)}
+        shared_groups = _groups_at_several_sites(given["train"])
+        site_names = [*sites, ""]  # the last stands for the images of no site
+        splits_by_site: dict[int, dict[str, Listing]] = {}
+        split_of_group: dict[int, str] = {}
+        for site in sorted(range(len(site_names)), key=lambda site: len(rows["train"][site])):
+            at_site = {
+                name: listing.take(rows[name][site])
+                for name, listing in given.items()
+                if len(rows[name][site]) or name in common
+            }
+            site_key = zlib.crc32(name_key(site_names[site]).encode(errors="replace"))
+            placed_before = _groups_of(at_site["train"]) & split_of_group.keys()
+            decided = {group: split_of_group[group] for group in placed_before}
+            splits_by_site[site] = self.split(at_site, site_key, split_of_group=decided)
+            for name, listing in splits_by_site[site].items():
+                if name == "train" or name not in at_site:
+                    split_of_group |= dict.fromkeys(shared_groups & _groups_of(listing), name)
+        return {
+            name: _interleave([splits_by_site[site][name] for site in sorted(splits_by_site)])
+            for name in splits_by_site[0]
+        }
 
 
 def _groups_of(listing: Listing) -> set[int]:
     return set() if listing.groups is None else set(listing.groups.tolist())
 
 
-def _at_several_sites(listing: Listing) -> set[int]:
+def _groups_at_several_sites(listing: Listing) -> set[int]:
     if listing.groups is None or listing.sites is None:
         return set()
     pairs = np.unique(np.stack([listing.groups, listing.sites]), axis=1)
@@ -96,14 +124,18 @@ def regrouped(splits: Mapping[str, Listing], groups: np.ndarray) -> dict[str, Li
     """Returns the splits with these groups, which cover one split after the other."""
     parts = np.split(groups, np.cumsum(list(map(len, splits.values())))[:-1])
     return {
-        name: replace(splits[name], groups=own) for name, own in zip(splits, parts, strict=True)
+        name: replace(splits[name], groups=part) for name, part in zip(splits, parts, strict=True)
     }
 
 
 def merged_groups(groups: np.ndarray, links: Iterable[tuple[int, Hashable]]) -> np.ndarray:
-    """Returns the groups after joining those whose rows are linked to the same key.
+    """Returns each row's group, after joining the groups of rows that are linked to the same key.
 
-    Each takes the lowest number among those that it joins, so the others keep their order.
+    Each joined group takes the lowest of its numbers, so the others keep their order.
+
+    Args:
+        groups: The number of each row's group.
+        links: Pairs of a row and a key, such as its patient's ID.
     """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -115,30 +147,34 @@ def merged_groups(groups: np.ndarray, links: Iterable[tuple[int, Hashable]]) -> 
     size = int(groups.max()) + 1
     graph = coo_array((np.ones(len(pairs)), tuple(groups[np.array(pairs).T])), (size, size))
     components = connected_components(graph, directed=False)[1]
-    return np.unique(components, return_index=True)[1][components][groups]
+    _, lowest_group_of_component = np.unique(components, return_index=True)
+    return lowest_group_of_component[components][groups]
 
 
 def without_tiny_sites(
     splits: Mapping[str, Listing], sites: Sequence[str]
 ) -> tuple[dict[str, Listing], list[str]]:
-    """A site needs 2 training images to be a client. Its held-out images stay, as of no site."""
+    """Returns the splits and the names of the sites, without sites of under 2 training images.
+
+    Such a site cannot be a client. Its held-out images stay, as images of no site.
+    """
     sizes = np.array([len(rows) for rows in rows_by_site(splits["train"].sites, len(sites))])
-    numbers = np.where(sizes >= 2, (sizes >= 2).cumsum() - 1, -1)
+    new_numbers = np.where(sizes >= 2, (sizes >= 2).cumsum() - 1, -1)
     kept = {
-        name: replace(listing, sites=numbers[listing.sites]) for name, listing in splits.items()
+        name: replace(listing, sites=new_numbers[listing.sites]) for name, listing in splits.items()
     }
-    kept["train"] = kept["train"].take(np.flatnonzero(numbers[splits["train"].sites] >= 0))
-    return kept, [site for site, number in zip(sites, numbers, strict=False) if number >= 0]
+    kept["train"] = kept["train"].take(np.flatnonzero(new_numbers[splits["train"].sites] >= 0))
+    return kept, [site for site, number in zip(sites, new_numbers, strict=False) if number >= 0]
 
 
 def capped(listing: Listing, limit: int, sites: int | None) -> Listing:
-    """Its first images, or those of each of so many sites."""
+    """Returns the listing's first `limit` images, or as many of each of so many `sites`."""
     parts = [np.arange(len(listing))] if sites is None else rows_by_site(listing.sites, sites)
     return listing.take(np.sort(np.concatenate([rows[:limit] for rows in parts])))
 
 
 def rows_by_site(sites: np.ndarray | None, count: int) -> list[np.ndarray]:
-    """Each site's rows, in order, and last those of no site."""
+    """Returns the rows of each of `count` sites, and last the rows whose site is -1."""
     assert sites is not None
     places = sites % (count + 1)
     ends = np.bincount(places, minlength=count + 1).cumsum()
@@ -146,7 +182,7 @@ def rows_by_site(sites: np.ndarray | None, count: int) -> list[np.ndarray]:
 
 
 def stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A random order in which every class is spread evenly from start to end."""
+    """Returns a random order of the rows in which every class is spread evenly throughout."""
     shuffled = rng.permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
@@ -162,50 +198,66 @@ def hold_out(
     rng: np.random.Generator,
     decided: Mapping[int, bool] | None = None,
 ) -> tuple[Listing, Listing]:
-    """Returns what is kept, and what is held out. Each class keeps an image.
+    """Returns what is kept, and the share of the groups that is held out, stratified by class.
+
+    Each class keeps at least one group.
 
     Args:
-        decided: For some groups, whether they must be held out or must be kept.
+        labelled_only: Whether only groups with a label may be held out.
+        decided: For some groups, True if they must be held out and False if they must be kept.
     """
-    groups = np.arange(len(listing)) if listing.groups is None else listing.groups
-    # A group counts as of its rarest class.
-    _, kinds, counts = np.unique(listing.labels, return_inverse=True, return_counts=True)
-    rarest_first = np.lexsort([counts[kinds], listing.labels == UNLABELLED])
-    names, first_rows = np.unique(groups[rarest_first], return_index=True)
-    labels = listing.labels[rarest_first[first_rows]]
+    decided = decided or {}
+    group_of_row = np.arange(len(listing)) if listing.groups is None else listing.groups
+    groups, labels = _rarest_label_by_group(listing.labels, group_of_row)
     if labelled_only:
-        names, labels = names[labels != UNLABELLED], labels[labels != UNLABELLED]
+        groups, labels = groups[labels != UNLABELLED], labels[labels != UNLABELLED]
     order = stratified_order(labels, rng)
-    classes, from_end = np.unique(labels[order[::-1]], return_index=True)
-    order = np.delete(order, len(order) - 1 - from_end[classes != UNLABELLED])
-    forced = np.array([group for group, is_held in (decided or {}).items() if is_held], int)
-    free = names[order][~np.isin(names[order], list(decided or {}))]
-    count = max(round(fraction * len(names)) - int(np.isin(forced, names).sum()), 0)
-    held = np.isin(groups, np.concatenate([forced, free[:count]]))
-    return listing.take(np.flatnonzero(~held)), listing.take(np.flatnonzero(held))
+    classes, last_from_end = np.unique(labels[order[::-1]], return_index=True)
+    last_of_each_class = len(order) - 1 - last_from_end[classes != UNLABELLED]
+    candidates = groups[np.delete(order, last_of_each_class)]
+    undecided = candidates[~np.isin(candidates, list(decided))]
+    forced = np.array([group for group, is_held in decided.items() if is_held], int)
+    count = max(round(fraction * len(groups)) - int(np.isin(forced, groups).sum()), 0)
+    is_held = np.isin(group_of_row, np.concatenate([forced, undecided[:count]]))
+    return listing.take(np.flatnonzero(~is_held)), listing.take(np.flatnonzero(is_held))
+
+
+def _rarest_label_by_group(labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct groups, and the rarest class that each has an image of."""
+    _, class_of_row, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    rarest_first = np.lexsort([class_sizes[class_of_row], labels == UNLABELLED])
+    distinct, first_rows = np.unique(groups[rarest_first], return_index=True)
+    return distinct, labels[rarest_first[first_rows]]
 
 
 def joined(parts: Sequence[Listing]) -> Listing:
-    columns = zip(
-        *((part.labels, part.groups, part.sites, part.keys, part.values) for part in parts),
-        strict=True,
+    """Returns one listing of all these, one after the other."""
+
+    def column(name: str) -> np.ndarray | None:
+        arrays = [getattr(part, name) for part in parts]
+        return None if arrays[0] is None else np.concatenate(arrays)
+
+    return Listing(
+        items=[item for part in parts for item in part.items],
+        labels=np.concatenate([part.labels for part in parts]),
+        groups=column("groups"),
+        sites=column("sites"),
+        keys=column("keys"),
+        values=column("values"),
     )
-    labels, *more = (None if each[0] is None else np.concatenate(each) for each in columns)
-    assert labels is not None
-    return Listing([item for part in parts for item in part.items], labels, *more)
 
 
 def straddling(splits: Mapping[str, Listing]) -> tuple[Item, Item] | None:
-    """A training image and a held-out one of the same group, if there are any."""
+    """Returns a training image and a held-out one of the same group, if there is such a pair."""
     train = splits["train"]
     for held in (splits[name] for name in ("test", "val") if name in splits):
-        _, ours, theirs = np.intersect1d(train.groups, held.groups, return_indices=True)  # type: ignore[call-overload]
-        if len(ours):
-            return train.items[ours[0]], held.items[theirs[0]]
+        _, train_rows, held_rows = np.intersect1d(train.groups, held.groups, return_indices=True)  # type: ignore[call-overload]
+        if len(train_rows):
+            return train.items[train_rows[0]], held.items[held_rows[0]]
     return None
 
 
 def _interleave(parts: Sequence[Listing]) -> Listing:
-    """One listing in which each part keeps its order, and is spread from start to end."""
+    """Returns one listing in which each part keeps its order, and is spread from start to end."""
     positions = np.concatenate([(np.arange(len(p)) + 0.5) / max(len(p), 1) for p in parts])
     return joined(parts).take(np.argsort(positions, kind="stable"))

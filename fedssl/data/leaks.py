@@ -1,4 +1,4 @@
-"""The check of a finished split: held-out images must have no near-copies in training."""
+"""Checks a finished split for leaks: held-out images that have near-copies in training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,18 +23,18 @@ _HELD_OUT = {"test": "test", "val": "validation"}
 
 
 class CopiesInTraining(UsageError):
-    """A split that the user gave has many near-copies of training images."""
+    """Raised when a split that the user gave has many near-copies of training images."""
 
 
 class Leak(NamedTuple):
-    """The copies that one held-out split has in training.
+    """The near-copies that one held-out split has in training.
 
     Attributes:
-        sure: How many have their original's colours too, unlike drawings of one shape.
-        sentence: How many there are in all, with an example.
+        certain: How many also have their original's colours, unlike two drawings of one shape.
+        sentence: Says how many there are in all, with an example.
     """
 
-    sure: int
+    certain: int
     sentence: str
 
 
@@ -53,9 +53,9 @@ class Copies:
     notes: list[str] = field(default_factory=list)
 
     def refuse_leaks(self, given: set[str]) -> None:
-        """Stops if one of these splits, which fedssl cannot draw again, leaks badly."""
-        for name, (sure, sentence) in self.leaks.items():
-            if name in given and sure >= _FEWEST_TO_STOP:
+        """Stops if one of the `given` splits, which fedssl cannot draw again, leaks badly."""
+        for name, (certain, sentence) in self.leaks.items():
+            if name in given and certain >= _FEWEST_TO_STOP:
                 raise CopiesInTraining(
                     f"{sentence}: put copies in one split (fedssl audit lists them), or add "
                     "--data.group none to go on as it is"
@@ -69,34 +69,35 @@ class Copies:
 
 
 def find_copies(
-    listings: Mapping[str, Listing], pixels: Mapping[str, Pixels], finds_all: bool
+    listings: Mapping[str, Listing], pixels: Mapping[str, Pixels], always_search: bool
 ) -> Copies:
-    """Searches the decoded splits, of which `train` is the first.
+    """Returns the near-copies among the decoded splits, of which `train` must be the first.
 
     Args:
-        finds_all: Whether to search even if a sample shows that few held-out images have copies.
+        always_search: Whether to search even if a sample shows that few held-out images have
+            copies.
     """
     whole = joined(list(listings.values()))
     assert whole.keys is not None
     split_of = np.repeat(list(listings), list(map(len, listings.values())))
-    descriptions, trained = copies.describe(list(pixels.values())), len(listings["train"])
-    held = [name for name in _HELD_OUT if len(listings[name])]
+    descriptors, train_size = copies.edge_descriptors(list(pixels.values())), len(listings["train"])
+    held_out = [name for name in _HELD_OUT if len(listings[name])]
     shares = (
-        copies.share_with_close_match(descriptions[split_of == name], descriptions[:trained])
-        for name in held
+        copies.share_with_close_match(descriptors[split_of == name], descriptors[:train_size])
+        for name in held_out
     )
-    if not (finds_all or any(share >= _TOLERATED_SHARE / 2 for share in shares)):
+    if not (always_search or any(share >= _TOLERATED_SHARE / 2 for share in shares)):
         return Copies()
-    first_copy, notes = _first_copies(copies.sets_of_copies(descriptions), whole)
+    first_copy, notes = _first_copies(copies.sets_of_copies(descriptors), whole)
     leaks = {}
-    for name in held:
-        leaking = np.flatnonzero((split_of == name) & (first_copy < trained))
+    for name in held_out:
+        leaking = np.flatnonzero((split_of == name) & (first_copy < train_size))
         if len(leaking) >= _TOLERATED_SHARE * len(listings[name]):
             example, original = whole.items[leaking[0]], whole.items[first_copy[leaking[0]]]
             colours = _mean_colours(pixels)
-            shifts = abs(colours[leaking] - colours[first_copy[leaking]]).max(axis=1)
+            colour_differences = abs(colours[leaking] - colours[first_copy[leaking]]).max(axis=1)
             leaks[name] = Leak(
-                int((shifts <= _SAME_COLOUR).sum()),
+                int((colour_differences <= _SAME_COLOUR).sum()),
                 f"{len(leaking)} of the {len(listings[name])} {_HELD_OUT[name]} images have a "
                 f"near-copy in training, as {example} has in {original}",
             )
@@ -106,7 +107,7 @@ def find_copies(
 
 def _mean_colours(pixels: Mapping[str, Pixels]) -> np.ndarray:
     """Returns images x bands, the mean level of each band, for one split after the other."""
-    blocks = (block for own in pixels.values() for block in in_blocks(own))
+    blocks = (block for split in pixels.values() for block in in_blocks(split))
     return np.concatenate([block.numpy().mean(axis=(2, 3), dtype="f4") for block in blocks])
 
 
@@ -116,10 +117,10 @@ def _first_copies(sets: list[np.ndarray], whole: Listing) -> tuple[np.ndarray, l
     Such a class is left alone: as one group, it could not be both trained on and scored.
     """
     first_copy, notes = np.arange(len(whole)), []
-    sizes = np.bincount(whole.labels - UNLABELLED)
+    class_sizes = np.bincount(whole.labels - UNLABELLED)
     for rows in sets:
         labels, counts = np.unique(whole.labels[rows], return_counts=True)
-        is_most_of_class = (2 * counts > sizes[labels - UNLABELLED]) & (labels != UNLABELLED)
+        is_most_of_class = (2 * counts > class_sizes[labels - UNLABELLED]) & (labels != UNLABELLED)
         if (is_most_of_class & (counts >= _FEWEST_LOOK_ALIKES)).any():
             first, second = (whole.items[row] for row in rows[:2])
             notes = [

@@ -1,4 +1,8 @@
-"""Which of an image's bands are read, and how their raw values become 256 levels."""
+"""Decides which of an image's bands are read, and how their raw values become 256 levels.
+
+The range is the pair of raw values that become black and white. Files of over 8 bits share one
+range, which is measured on a sample of the training images unless the user gives it.
+"""
 
 import math
 import re
@@ -26,11 +30,14 @@ _SAMPLED_IMAGES, _SAMPLED_VALUES, _MOST_BYTES_READ = 256, 2**14, 2**30
 
 
 class RangeNeeded(Exception):
-    """An image cannot be read before the data set's range, or what its fourth band is, is known."""
+    """Raised when an image cannot be decoded until the data set has been sampled.
+
+    What is missing is the range, or whether a fourth band is transparency or data.
+    """
 
 
 class TooFewBands(ValueError):
-    """An image lacks a band that was asked for."""
+    """Raised when an image lacks a band that was asked for. Its argument is how many it has."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,10 @@ class Levels:
 
     Attributes:
         channels: How many bands are read, or which, counting from 1.
-        range: The raw values of black and white. Without one, each image's type gives them.
-            Within 0 to 1, they are shares of that type's scale.
-        awaits_range: Whether to raise `RangeNeeded` in place of going by the type.
+        range: The raw values of black and white. Without one, each image's type gives them. Within
+            0 to 1, they are shares of that type's scale.
+        awaits_range: Whether a deep image raises `RangeNeeded`, in place of going by its type.
+        fit: Whether an image is stretched to its size, or covers it and is cropped.
         alpha: Whether a band that may be data is transparency. With None, `RangeNeeded` is raised.
         tile: The side of the tiles into which large images and slides are cut.
         shape: That of each example, if the examples are no pictures and are kept as floats.
@@ -82,6 +90,7 @@ class Levels:
     def parse(
         cls, channels: Channels, range: RangeLike, fit: Fit = "crop", alpha: bool | None = None
     ) -> "Levels":
+        """Returns the levels for the flags of these names, and refuses senseless values."""
         bands, ends = _numbers(channels), _numbers(range)
         if not bands or not all(band.is_integer() for band in bands):
             raise UsageError(
@@ -93,22 +102,30 @@ class Levels:
             raise UsageError(f"--data.range must be LOW,HIGH, such as 0,4095, not {range}")
         is_count = len(bands) == 1 and not isinstance(channels, list | tuple)
         chosen = int(bands[0]) if is_count else tuple(map(int, bands))
-        return cls(chosen, (ends[0], ends[1]) if ends else None, not ends, fit, alpha)
+        given_range = (ends[0], ends[1]) if ends else None
+        return cls(chosen, given_range, awaits_range=not ends, fit=fit, alpha=alpha)
 
     @property
     def count(self) -> int:
+        """The number of channels of a decoded image."""
         return self.channels if isinstance(self.channels, int) else len(self.channels)
 
     @property
     def reading(self) -> dict[str, Any]:
-        """The options of `ImageData` that read other images alike."""
+        """The options of `ImageData` that read other images alike, for an encoder's file.
+
+        Three channels, cropping and whatever is unset are left out.
+        """
         if self.shape:
             return {"shape": list(self.shape)}
-        options = {name: getattr(self, name) for name in ("channels", "range", "fit", "alpha")}
-        tile = {"tile": self.tile} if self.tile else {}
-        return {
-            name: value for name, value in options.items() if value not in (3, None, "crop")
-        } | tile
+        options = {
+            "channels": None if self.channels == 3 else self.channels,
+            "range": self.range,
+            "fit": None if self.fit == "crop" else self.fit,
+            "alpha": self.alpha,
+            "tile": self.tile,
+        }
+        return {name: value for name, value in options.items() if value is not None}
 
     @property
     def is_picture(self) -> bool:
@@ -117,23 +134,24 @@ class Levels:
 
     @property
     def bands_needed(self) -> int:
+        """The fewest bands that a file must have."""
         if isinstance(self.channels, int):
             return 1 if self.is_picture else self.channels
         return max(self.channels)
 
     @property
     def scales_8_bits(self) -> bool:
-        """A range that is meant for deeper files leaves the 8-bit ones among them alone."""
+        """Whether the range applies to 8-bit files too. One for deeper files leaves them alone."""
         return self.range is not None and self.range[0] >= 0 and 1 < self.range[1] <= 255
 
     def with_alpha_decided(self, raster: Raster) -> Raster:
-        """With the data set's word on its alpha."""
+        """Returns the raster with a doubtful last band as alpha or as data, as `alpha` says."""
         if raster.may_be_data and self.alpha is None and self.is_picture:
             raise RangeNeeded
         return replace(raster, alpha="") if raster.may_be_data and not self.alpha else raster
 
     def bands_of(self, raster: Raster) -> Sequence[int]:
-        """The positions of those that are read. A picture has one or three, beside its alpha."""
+        """Returns the positions of the bands that are read, from 0. A picture has one or three."""
         colours = raster.bands - bool(raster.alpha)
         if raster.bands < self.bands_needed or (self.channels, colours) == (3, 2):
             raise TooFewBands(raster.bands)
@@ -144,55 +162,59 @@ class Levels:
         return range(self.channels)
 
     def remarks_on(self, raster: Raster) -> Iterator[str]:
-        """Whatever of the image is left out, and how to read it."""
-        read, every = len(self.bands_of(raster)), f"--data.channels {raster.bands}"
-        if isinstance(self.channels, int) and raster.bands - bool(raster.alpha) > read:
+        """Yields a phrase for each part of the image that is left out, with how to read it."""
+        bands_read, flag_for_all = len(self.bands_of(raster)), f"--data.channels {raster.bands}"
+        if isinstance(self.channels, int) and raster.bands - bool(raster.alpha) > bands_read:
             yield (
-                f"has {raster.bands} bands, and is read up to band {read}: {every} reads all, "
-                "and a list such as 4,3,2 reads those"
+                f"has {raster.bands} bands, and is read up to band {bands_read}: {flag_for_all} "
+                "reads all, and a list such as 4,3,2 reads those"
             )
         if raster.alpha and self.is_picture:
-            yield f"has a band that is marked as alpha: {every} reads it as data"
+            yield f"has a band that is marked as alpha: {flag_for_all} reads it as data"
         if raster.pages > 1:
             yield (
                 f"has {raster.pages} pages, and the first is read: if they are bands, list them in "
                 "--data.channels, as in 1,2,3"
             )
 
-    def of(self, raster: Raster, band: int) -> np.ndarray:
-        """H x W uint8. A gap in the data is black."""
+    def band_as_bytes(self, raster: Raster, band: int) -> np.ndarray:
+        """Returns one band as H x W uint8. A gap in the data is black."""
         values = raster.values[..., band]
         if raster.is_deep and self.awaits_range:
             raise RangeNeeded
-        # In 8 bits, one band alone has the value of a gap all too often.
-        has_data = (
-            raster.has_data(values) if raster.is_deep else raster.has_data(raster.values).any(2)
-        )
-        if not raster.is_deep and not self.scales_8_bits:
-            return (255 - values if raster.is_negative else values) * has_data
+        has_data: Any
+        if raster.is_deep:
+            has_data = raster.has_data(values)
+        else:  # in 8 bits, one band alone has the value of a gap all too often
+            has_data = raster.has_data(raster.values).any(axis=2)
+        if raster.is_deep or self.scales_8_bits:
+            values = self._scaled_to_bytes(raster, band)
+        return (255 - values if raster.is_negative else values) * has_data
+
+    def _scaled_to_bytes(self, raster: Raster, band: int) -> np.ndarray:
+        values = raster.values[..., band]
         is_relative = self.range is None or 0 <= self.range[0] < self.range[1] <= 1
-        low, high = self.range or ((0, 1) if raster.shares is not None else _own_range(raster))
-        if is_relative and raster.shares is not None:
-            values = raster.shares[..., band]
+        low, high = self.range or ((0, 1) if raster.brightness is not None else _own_range(raster))
+        if is_relative and raster.brightness is not None:
+            values = raster.brightness[..., band]
         elif is_relative and self.range and values.dtype.kind in "iu":
             low, high = (end * (raster.white or 1) for end in self.range)
         elif is_relative and raster.window:
             low, high = raster.window
         values = np.nan_to_num(values, posinf=0, neginf=0)
         if (low, high) == (0, 65_535) and values.dtype == np.uint16 and raster.bands > 1:
-            levels = (values >> 8).astype(np.uint8)  # as Pillow narrows colour
-        else:
-            exact = np.float32 if (high - low) * 2**10 > abs(low) else np.float64
-            with np.errstate(over="ignore"):
-                scaled = (values.astype(exact) - low) * (255 / ((high - low) or 1))
-            levels = np.rint(scaled.clip(0, 255)).astype(np.uint8)
-        return (255 - levels if raster.is_negative else levels) * has_data
+            return (values >> 8).astype(np.uint8)  # as Pillow narrows colour
+        # A narrow range far from zero needs more digits than float32 has.
+        float_type = np.float32 if (high - low) * 2**10 > abs(low) else np.float64
+        with np.errstate(over="ignore"):
+            scaled = (values.astype(float_type) - low) * (255 / ((high - low) or 1))
+        return np.rint(scaled.clip(0, 255)).astype(np.uint8)
 
     def fitted_to(self, rasters: Iterable[Raster]) -> "Levels":
-        """With what is not yet known of the data set, from a sample of its images."""
+        """Returns the levels with an open range and alpha measured on the first rasters."""
         samples, rng, bytes_read = [], np.random.default_rng(0), 0
         for raster in (r for r in rasters if r.is_deep or r.may_be_data):
-            samples.append(_some_pixels(raster, rng))
+            samples.append(_pixel_sample(raster, rng))
             bytes_read += raster.values.nbytes
             if len(samples) >= (16 if bytes_read > _MOST_BYTES_READ else _SAMPLED_IMAGES):
                 break
@@ -209,40 +231,61 @@ class Levels:
         return replace(levels, range=levels._range_of(deep), awaits_range=False)
 
     def _range_of(self, rasters: list[Raster]) -> Ends | None:
-        """The window that most share, that of their type if they use it, or their percentiles."""
+        """Returns the range for a data set of which these are a sample.
+
+        That is the window that most of them share, or the scale of their type if they use enough of
+        it, or else their percentiles. None lets images of several types each use their own scale.
+        """
         ((window, count),) = Counter(raster.window for raster in rasters).most_common(1)
         if window and 2 * count > len(rasters):
             return window
-        are_shown = all(raster.shares is not None for raster in rasters)
-        samples: dict[int | None, list[np.ndarray]] = defaultdict(list)
+        have_brightness = all(raster.brightness is not None for raster in rasters)
+        values_by_white: dict[int | None, list[np.ndarray]] = defaultdict(list)
         for raster in rasters:
-            values = raster.shares if are_shown and raster.shares is not None else raster.values
+            values = (
+                raster.brightness
+                if have_brightness and raster.brightness is not None
+                else raster.values
+            )
             values = values[..., list(self.bands_of(raster))]
             if (values := values[raster.has_data(values)]).size:
-                samples[1 if are_shown else raster.white].append(values.astype(np.float64))
-        if are_shown and samples:
-            return (0, 1) if (ends := _ends(samples[1]))[1] > 1 / 4 else (0, ends[1] or 1)
-        if not all(_fills(white, *_ends(values)) for white, values in samples.items()):
-            low, high = _ends([part for values in samples.values() for part in values])
+                values_by_white[1 if have_brightness else raster.white].append(
+                    values.astype(np.float64)
+                )
+        if have_brightness and values_by_white:
+            return (
+                (0, 1)
+                if (ends := _percentile_range(values_by_white[1]))[1] > 1 / 4
+                else (0, ends[1] or 1)
+            )
+        if not all(
+            _fills_its_type(white, *_percentile_range(values))
+            for white, values in values_by_white.items()
+        ):
+            low, high = _percentile_range(
+                [part for values in values_by_white.values() for part in values]
+            )
             return (low, high) if low < high else (min(low, 0), max(high, 0) or 1)
-        return (0, next(iter(samples)) or 1) if len(samples) == 1 else None
+        return (0, next(iter(values_by_white)) or 1) if len(values_by_white) == 1 else None
 
 
-def _some_pixels(raster: Raster, rng: np.random.Generator) -> Raster:
+def _pixel_sample(raster: Raster, rng: np.random.Generator) -> Raster:
+    """Returns a raster of one row, with a random sample of this one's pixels."""
     area, most = math.prod(raster.size), max(_SAMPLED_VALUES // raster.bands, 256)
     places = np.arange(area) if area <= most else rng.integers(area, size=most)
     chosen = np.divmod(places[None], raster.size[0])
-    shares = None if raster.shares is None else raster.shares[chosen]
-    return replace(raster, values=raster.values[chosen], shares=shares)
+    brightness = None if raster.brightness is None else raster.brightness[chosen]
+    return replace(raster, values=raster.values[chosen], brightness=brightness)
 
 
 def _is_transparency(rasters: list[Raster]) -> bool:
-    """A true alpha is opaque in places, and seldom in between."""
+    """Whether the last band is a true alpha, which is opaque in places and seldom in between."""
     last = np.concatenate([r.values[..., -1].ravel() / (r.white or 1) for r in rasters])
     return bool((last == 1).any() and np.isin(last, [0, 1]).mean() > 0.75)
 
 
-def _ends(samples: list[np.ndarray]) -> Ends:
+def _percentile_range(samples: list[np.ndarray]) -> Ends:
+    """Returns the range of the values without their most extreme tenth of a percent each way."""
     values = np.concatenate(samples)
     low, high = np.percentile(values, _PERCENTILES, method="nearest")
     if low == high:  # a few spots on a plain ground
@@ -250,12 +293,16 @@ def _ends(samples: list[np.ndarray]) -> Ends:
     return float(f"{low:.7g}"), float(f"{high:.7g}")
 
 
-def _fills(white: int | None, low: float, high: float) -> bool:
-    """Over 8 bits they must reach a quarter of the way, or too few levels would be left."""
+def _fills_its_type(white: int | None, low: float, high: float) -> bool:
+    """Whether values from `low` to `high` suit a scale from 0 to `white`.
+
+    Over 8 bits they must reach a quarter of the way, or too few levels would be left.
+    """
     return white is not None and 0 <= low <= high <= white and (white <= 255 or 4 * high > white)
 
 
 def _own_range(raster: Raster) -> Ends:
+    """Returns the scale of an image's type if its values lie within that, and else their ends."""
     values = np.nan_to_num(raster.values, posinf=0, neginf=0)
     values = values[raster.has_data(values)]
     low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
@@ -264,7 +311,7 @@ def _own_range(raster: Raster) -> Ends:
 
 
 def _numbers(given: object) -> list[float]:
-    """Those of a list or of text such as 4,3,2; none if anything else is in it."""
+    """Returns the numbers in a list or in a text such as 4,3,2, or none if it has other things."""
     cells = (
         given if isinstance(given, list | tuple) else re.split(r"\s*,\s*|\s+", str(given).strip())
     )

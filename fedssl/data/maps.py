@@ -1,4 +1,8 @@
-"""Writes a map for each image at the image's own size, and puts slices and tiles together again."""
+"""Writes a predicted mask or heat map for each image, at the image's own size.
+
+The maps of a volume's slices, or of a large image's tiles, are put together into one file. A
+"whole" is such a volume or large image, or else an image that has no parts.
+"""
 
 import os
 from collections import Counter
@@ -14,33 +18,45 @@ from fedssl.data.decoding import decoding, upright_size
 from fedssl.data.sources.listing import Box, Frame, Item, name_of, whole_of
 from fedssl.runtime.files import replacing
 
-# Gives a map's H x W values, or H x W x 3 colours, at a width and a height.
+# A function from a width and a height to a map's H x W values, or H x W x 3 colours.
 Drawing = Callable[[int, int], np.ndarray]
 
 LONGEST_OF_SLIDE = 4096
 
 
 def map_files(items: Iterable[Item], folder: Path) -> dict[Item, Path]:
-    """Returns where each whole image's map goes: under its name, or its path if names repeat."""
+    """Returns the file in `folder` for each whole image's map.
+
+    Maps are named as their images. If names repeat, they keep the images' folders, and failing that
+    also their suffixes, or get a number.
+    """
     wholes = list(dict.fromkeys(map(whole_of, items)))
-    paths = [Path(os.path.abspath(_name(whole))) for whole in wholes]  # noqa: PTH100
+    paths = [Path(os.path.abspath(_file_name(whole))) for whole in wholes]  # noqa: PTH100
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
-    options = [
+    naming_schemes = [
         [_with_map_suffix(Path(path.name)) for path in paths],
         [_with_map_suffix(path.relative_to(root)) for path in paths],
         [Path(f"{path.relative_to(root)}{_with_map_suffix(path).suffix}") for path in paths],
         [Path(f"{row}-{_with_map_suffix(path).name}") for row, path in enumerate(paths)],
     ]
-    names = next(own for own in options if len({str(n).casefold() for n in own}) == len(own))
+    names = next(
+        scheme
+        for scheme in naming_schemes
+        if len({str(n).casefold() for n in scheme}) == len(scheme)
+    )
     return {whole: folder / name for whole, name in zip(wholes, names, strict=True)}
 
 
 @dataclass
 class _Mosaic:
-    """A pixel that several tiles cover comes from the one in which it lies farthest from an edge.
+    """The map of a large image, put together from those of its tiles.
+
+    A pixel that several tiles cover comes from the one in which it lies farthest from an edge.
 
     Attributes:
-        scale: Of the map against the image. A slide's is shrunk, as it would not fit in memory.
+        size: The image's width and height.
+        scale: The map's size over the image's. A slide's is shrunk, as it would not fit in memory.
+        values: The map so far.
     """
 
     size: tuple[int, int]
@@ -55,22 +71,22 @@ class _Mosaic:
         if self.values is None:
             shape = [round(length * self.scale) for length in self.size[::-1]]
             self.values = np.zeros((*shape, *tile.shape[2:]), tile.dtype)
-            self._depths = np.zeros(shape, np.uint16)
+            self._margins = np.zeros(shape, np.uint16)
         rows, columns = (np.minimum(np.arange(n), np.arange(n)[::-1]) + 1 for n in tile.shape[:2])
-        depths, part = np.minimum.outer(rows, columns), np.s_[top:bottom, left:right]
-        is_deeper = depths > self._depths[part]
-        self.values[part][is_deeper] = tile[is_deeper]
-        self._depths[part][is_deeper] = depths[is_deeper]
+        margins, part = np.minimum.outer(rows, columns), np.s_[top:bottom, left:right]
+        is_more_central = margins > self._margins[part]
+        self.values[part][is_more_central] = tile[is_more_central]
+        self._margins[part][is_more_central] = margins[is_more_central]
 
 
 @dataclass
 class MapWriter:
-    """Holds a volume or a mosaic only until all its parts have come.
+    """Writes maps as they come, and holds a volume or a mosaic only until it has all its parts.
 
     Attributes:
-        files: From `map_files`.
+        files: The file of each whole image's map, from `map_files`.
         waiting: How many parts of each whole image are still to come.
-        written: Is told of each file that is complete.
+        written: Called with each file that is complete.
     """
 
     files: dict[Item, Path]
@@ -80,6 +96,7 @@ class MapWriter:
     _mosaics: dict[Item, _Mosaic] = field(default_factory=dict)
 
     def add(self, item: Item, drawing: Drawing) -> None:
+        """Takes the map of an image, slice or tile, and writes the whole once it is complete."""
         whole, values = whole_of(item), None
         self.waiting[whole] -= 1
         with decoding():
@@ -89,7 +106,9 @@ class MapWriter:
             elif isinstance(item, Frame) and whole != item:
                 self._slices.setdefault(whole, {})[item.row] = drawing(*upright_size(item))
                 if not self.waiting[whole]:
-                    values = np.stack([own for _, own in sorted(self._slices.pop(whole).items())])
+                    values = np.stack(
+                        [plane for _, plane in sorted(self._slices.pop(whole).items())]
+                    )
             else:
                 values = drawing(*upright_size(item))
         if values is not None:
@@ -113,7 +132,8 @@ class MapWriter:
         self.written(path)
 
 
-def _name(whole: Item) -> str:
+def _file_name(whole: Item) -> str:
+    """Returns the path that a map is named after. An image without a file gets its row's number."""
     if isinstance(whole, Frame):
         return f"{os.path.splitext(whole.file)[0]}-{whole.row + 1}.png"  # noqa: PTH122
     if isinstance(whole, str):

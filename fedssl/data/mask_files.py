@@ -1,4 +1,4 @@
-"""From a mask's file to its values. Nothing here averages two of them."""
+"""Reads a segmentation mask's file as whole numbers. Nothing here blends two of them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,8 +17,8 @@ class RawMask(NamedTuple):
     """A mask as its file has it.
 
     Attributes:
-        values: H x W.
-        palette: If those are places in a palette, the value of each place's colour.
+        values: H x W numbers, as `mask_values` defines them.
+        palette: If those are indices into a palette, the value of each index's colour.
     """
 
     values: np.ndarray
@@ -30,9 +30,9 @@ def read_mask(image: Item, files: Sequence[str]) -> RawMask:
     masks = [_one_mask(image, file) for file in files]
     size = upright_size(image)
     for file, mask in zip(files, masks, strict=True):
-        if (own := mask.values.shape[::-1]) != size:
+        if (mask_size := mask.values.shape[::-1]) != size:
             raise UsageError(
-                f"{file} has {own[0]} x {own[1]} pixels, and its image {image} has "
+                f"{file} has {mask_size[0]} x {mask_size[1]} pixels, and its image {image} has "
                 f"{size[0]} x {size[1]}: save the mask at the image's size"
             )
     values = masks[0].values
@@ -48,6 +48,7 @@ def nearest(values: np.ndarray, side: int) -> np.ndarray:
 
 
 def _one_mask(image: Item, file: str) -> RawMask:
+    """Returns the mask in one file, or its slice that belongs to this image."""
     item: Item = file
     try:
         if isinstance(image, Frame):
@@ -75,6 +76,7 @@ def _from_picture(mask: Image.Image) -> RawMask:
 
 
 def _from_raster(mask: rasters.Raster) -> RawMask:
+    """Returns the mask of a grey or colour raster. Transparent pixels are the background."""
     bands = np.nan_to_num(mask.values, nan=NOT_LABELLED).round().clip(NOT_LABELLED, 65_535)
     colours = bands[..., : mask.bands - bool(mask.alpha)].astype(np.int32)
     if colours.shape[2] not in (1, 3):

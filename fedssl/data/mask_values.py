@@ -1,6 +1,8 @@
-"""Which values of a set of masks are classes, which are stray, and which mean "not labelled".
+"""Decides which values in a set of masks are classes, and which mean "not labelled".
 
-A value is a mask's own number, or `COLOUR` plus the 24 bits of a colour that is no grey.
+A value is a mask's own number, or `COLOUR` plus the 24 bits of a colour that is no grey. A stray
+value is one that JPEG or a soft edge left near a class. A pixel is "inside" if its four neighbours
+have its value too, which is rare for strays.
 """
 
 import re
@@ -21,7 +23,7 @@ _LEAST_INSIDE, _LEAST_OF_OUTLINED = 0.2, 0.1
 # JPEG's noise stays this near a class, and a blurred edge is taken for a class up to the second.
 _NOISE, _FARTHEST_STRAY = 8, 32
 # In masks without such noise, any value with this share of all that is outlined is a class.
-_NO_SLIP, _MOST_THIN_CLASSES = 0.005, 4
+_LEAST_WITHOUT_NOISE, _MOST_THIN_CLASSES = 0.005, 4
 _LARGEST_INDEX, _MOST_CANDIDATES = 100, 1000
 
 
@@ -39,6 +41,7 @@ def value_named(name: str, flag: str = "classes") -> int:
 
 
 def name_of_value(value: int) -> str:
+    """Returns a value as a class is named by default: a number, or a colour such as `#ff0000`."""
     return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
@@ -49,7 +52,7 @@ def values_of(colours: np.ndarray) -> np.ndarray:
 
 
 def colours_of(values: Iterable[int]) -> np.ndarray:
-    """Returns N x 3, the reverse of `values_of`."""
+    """Returns the N x 3 colours of these values, which reverses `values_of`."""
     rows = [[v >> 16 & 255, v >> 8 & 255, v & 255] if v >= COLOUR else [v] * 3 for v in values]
     return np.array(rows, int).reshape(-1, 3)
 
@@ -64,11 +67,12 @@ def as_stored(classes: Sequence[str]) -> np.ndarray:
 
 @dataclass
 class ValueCensus:
-    """How often each value occurs in some masks.
+    """Counts the values in a set of masks, and tells the classes from the strays by those counts.
 
     Attributes:
-        inside: How many of its pixels have it in all four neighbours too.
-        per_mask: The values of each different mask.
+        pixels: How many pixels have each value.
+        inside: How many of those have it in all four neighbours too.
+        per_mask: Each distinct set of values that a mask has.
     """
 
     pixels: Counter[int] = field(default_factory=Counter)
@@ -89,39 +93,40 @@ class ValueCensus:
         """Returns the values that are classes, in rising order.
 
         Args:
+            ignored: The values that the user says mean "not labelled".
             is_exact: Whether the files are of a kind that has no soft edges, as volumes are.
         """
-        found = sorted(self.pixels.keys() - {*ignored, NOT_LABELLED})
+        present = sorted(self.pixels.keys() - {*ignored, NOT_LABELLED})
         if self._is_binary(ignored):
-            return [0, max([*found, 1])]
-        small = [value for value in found if value != 255]
-        are_dense = bool(small[1:]) and small[-1] < min(2 * len(small) + 8, 200)
-        if are_dense and not self._are_specks_around_255():
+            return [0, max([*present, 1])]
+        small = [value for value in present if value != 255]
+        are_class_indices = bool(small[1:]) and small[-1] < min(2 * len(small) + 8, 200)
+        if are_class_indices and not self._are_specks_around_255():
             return small  # beside these, 255 is the usual mark for "not labelled"
-        classes = found if is_exact and not self._is_noisy() else self._without_strays(found)
+        classes = present if is_exact and not self._is_noisy() else self._without_strays(present)
         has_void = classes[-1:] == [255] and len(classes) > 3 and classes[-2] < _LARGEST_INDEX
         return classes[:-1] if has_void else classes
 
     def mixes_ones_with_255(self) -> bool:
         """Whether some masks are of 0 and 1, and the others outline in 255 and nothing else."""
-        has_ones = any(1 in own and own <= {0, 1} for own in self.per_mask)
-        has_void = any(own - {0} == {1, 255} for own in self.per_mask)
-        found = self._without_strays(sorted(self.pixels.keys() - {1, NOT_LABELLED}))
-        return has_ones and not has_void and found == [0, 255]
+        has_ones = any(1 in values and values <= {0, 1} for values in self.per_mask)
+        has_void = any(values - {0} == {1, 255} for values in self.per_mask)
+        present = self._without_strays(sorted(self.pixels.keys() - {1, NOT_LABELLED}))
+        return has_ones and not has_void and present == [0, 255]
 
     def readings(self, classes: Sequence[int], ignored: Sequence[int]) -> dict[int, int]:
         """Returns, for each value that occurs, its class's value or `NOT_LABELLED`."""
-        found = sorted(self.pixels)
+        present = sorted(self.pixels)
         gaps = _distances(classes, classes)
         tolerance = min((gaps[gaps > 0].min(initial=255) - 1) // 4, _FARTHEST_STRAY)
-        distances = _distances(found, classes)
-        read = {
-            value: classes[own.argmin()] if own.min() <= tolerance else NOT_LABELLED
-            for value, own in zip(found, distances, strict=True)
+        distances = _distances(present, classes)
+        meaning = {
+            value: classes[to_classes.argmin()] if to_classes.min() <= tolerance else NOT_LABELLED
+            for value, to_classes in zip(present, distances, strict=True)
         }
         if list(classes) in ([0, 1], [0, 255]) and self._is_binary(ignored):
-            read |= {1: classes[1], 255: classes[1]}
-        return read | dict.fromkeys([*ignored, NOT_LABELLED], NOT_LABELLED)
+            meaning |= {1: classes[1], 255: classes[1]}
+        return meaning | dict.fromkeys([*ignored, NOT_LABELLED], NOT_LABELLED)
 
     def remarks(self, readings: dict[int, int]) -> list[str]:
         """Returns a phrase on the values that joined a class, and one on those that are none."""
@@ -136,15 +141,19 @@ class ValueCensus:
 
     def _is_binary(self, ignored: Sequence[int]) -> bool:
         """Whether each mask is of 0 and 1, or of 0 and 255."""
-        each = (own - {*ignored, NOT_LABELLED} for own in self.per_mask)
-        return all(own <= {0, 1} or own <= {0, 255} for own in each)
+        value_sets = (values - {*ignored, NOT_LABELLED} for values in self.per_mask)
+        return all(values <= {0, 1} or values <= {0, 255} for values in value_sets)
 
-    def _without_strays(self, found: list[int]) -> list[int]:
-        ranked = sorted(found, key=lambda value: -self.pixels[value])
+    def _without_strays(self, present: list[int]) -> list[int]:
+        """Returns those of the values that are common or solid enough to be classes.
+
+        The most common come first, and a value near one that was accepted is taken for its stray.
+        """
+        ranked = sorted(present, key=lambda value: -self.pixels[value])
         colours, pixels = colours_of(ranked), np.array([self.pixels[value] for value in ranked])
         is_noisy, classes, outlined = self._is_noisy(), list[int](), 0
         # JPEG spreads a colour over so many values that none is common or has an inside.
-        is_spread = is_noisy and max(found, default=0) >= COLOUR
+        is_spread = is_noisy and max(present, default=0) >= COLOUR
         reach = _FARTHEST_STRAY if is_spread else _NOISE
         for place, value in enumerate(ranked[:_MOST_CANDIDATES]):
             is_apart = (_distances([value], classes) > reach).all()
@@ -153,11 +162,14 @@ class ValueCensus:
                 count = pixels[abs(colours - colours[place]).max(axis=1) <= reach // 2].sum()
             outlined = outlined or max(pixels.sum() - count, 1)
             is_clear = self._is_solid(value) or count >= _LEAST_OF_OUTLINED * outlined
-            if (is_clear and is_apart) or (not is_noisy and count >= _NO_SLIP * outlined):
+            if (is_clear and is_apart) or (
+                not is_noisy and count >= _LEAST_WITHOUT_NOISE * outlined
+            ):
                 classes.append(value)
         return sorted(classes)
 
     def _is_solid(self, value: int) -> bool:
+        """Whether the value forms areas, and not only edges or specks."""
         return self.inside[value] >= _LEAST_INSIDE * self.pixels[value]
 
     def _is_noisy(self) -> bool:
@@ -165,6 +177,7 @@ class ValueCensus:
         return sum(not self._is_solid(value) for value in self.pixels) > _MOST_THIN_CLASSES
 
     def _are_specks_around_255(self) -> bool:
+        """Whether the values below 255 are only noise around outlines that are drawn in 255."""
         small = [value for value in self.pixels if 0 < value < 255]
         is_little = sum(self.pixels[value] for value in small) < self.inside[255]
         return is_little and not any(map(self._is_solid, small))
@@ -176,8 +189,11 @@ def _distances(values: Sequence[int], others: Sequence[int]) -> np.ndarray:
 
 
 def _counts(values: np.ndarray) -> dict[int, int]:
-    """It sorts runs of equal values, which in a mask are far fewer than its pixels."""
+    """Returns how often each value occurs.
+
+    It sorts runs of equal values, which in a mask are far fewer than its pixels.
+    """
     starts = np.flatnonzero(np.diff(values, prepend=NOT_LABELLED - 1))
-    found, runs = np.unique(values[starts], return_inverse=True)
-    totals = np.bincount(runs, np.diff(starts, append=len(values)), len(found))
-    return dict(zip(found.tolist(), totals.astype(int).tolist(), strict=True))
+    distinct, runs = np.unique(values[starts], return_inverse=True)
+    totals = np.bincount(runs, np.diff(starts, append=len(values)), len(distinct))
+    return dict(zip(distinct.tolist(), totals.astype(int).tolist(), strict=True))

@@ -1,4 +1,8 @@
-"""The masks of a data set, at the size of its decoded images."""
+"""Reads the segmentation masks of a data set, and keeps them at the size of its decoded images.
+
+A mask's code is a hash of its pixels. An `ImageSet` has it in `values`, so that a corrected mask
+counts as a changed label.
+"""
 
 import hashlib
 import math
@@ -7,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +35,10 @@ from fedssl.runtime.text import listed
 
 @dataclass(frozen=True)
 class MaskSet:
-    """Compressed masks, each under a code that changes whenever one of its pixels does.
+    """Compressed square masks, each under its code.
 
     Attributes:
-        values: That of each class.
+        values: The value that stands for each class in a mask.
         packed: Under each code, the mask's values as compressed int32.
     """
 
@@ -41,25 +46,27 @@ class MaskSet:
     packed: Mapping[int, bytes]
 
     def classes_in(self, code: int) -> Tensor:
-        """Returns S x S: the place of each pixel's class, or -1 where it is not labelled."""
+        """Returns the S x S class numbers of a mask, with -1 where a pixel is not labelled."""
         stored = torch.frombuffer(bytearray(zlib.decompress(self.packed[code])), dtype=torch.int32)
-        places = torch.full_like(stored, -1)
-        for place, value in enumerate(self.values):
-            places.masked_fill_(stored == value, place)
-        return places.long().view(math.isqrt(len(places)), -1)
+        labels = torch.full_like(stored, -1)
+        for label, value in enumerate(self.values):
+            labels.masked_fill_(stored == value, label)
+        return labels.long().view(math.isqrt(len(labels)), -1)
 
     def with_earlier(self, packed: Mapping[int, bytes]) -> "MaskSet":
-        """Returns the set with masks that have since been corrected, as a gate keeps them."""
+        """Returns the set with these masks too, which a site's gate kept before they changed."""
         return replace(self, packed={**packed, **self.packed})
 
 
 @dataclass(frozen=True)
 class LoadedMasks:
-    """What came of reading them.
+    """The result of reading a data set's masks.
 
     Attributes:
-        codes: That of each image that has a mask.
-        reading: A line that says how their values were read.
+        masks: The masks.
+        codes: The code of each image that has a mask.
+        classes: The names of the classes.
+        reading: A line that tells the user how the values were read.
     """
 
     masks: MaskSet
@@ -73,6 +80,21 @@ class LoadedMasks:
         return torch.tensor(codes, dtype=torch.float64)[:, None]
 
 
+class _Survey(NamedTuple):
+    """What one pass over the masks' files found.
+
+    Attributes:
+        census: The counts of their values, at full size.
+        shrunk: Each image's mask at the side of the decoded images, as compressed int32.
+        palette_entries: Each pair of a palette's index and its colour's value that is in use. A
+            mask without a palette adds its values with None as the index.
+    """
+
+    census: ValueCensus
+    shrunk: dict[Item, bytes]
+    palette_entries: set[tuple[int | None, int]]
+
+
 def load_masks(
     items: Sequence[Item],
     files: MaskFiles,
@@ -80,23 +102,24 @@ def load_masks(
     classes: Sequence[str] | None,
     ignore: Sequence[str],
 ) -> LoadedMasks:
-    """Reads the masks of those items that have one.
+    """Reads the masks of those items that have one, and shrinks them to `side`.
 
     Args:
+        files: The files of each image's mask.
         classes: The classes' names, which hold their values. By default they are found.
         ignore: The values that mean "not labelled".
     """
     ignored = [value_named(name, "ignore") for name in ignore]
     values = list(map(value_named, classes or ()))
-    each = partial(_each_mask, [item for item in items if file_of(item) in files], files)
-    census, shrunk, palettes = _survey(each(), side)
-    is_exact = all(place is not None for place, _ in palettes) or all(
+    read_all = partial(_each_mask, [item for item in items if file_of(item) in files], files)
+    census, shrunk, palette_entries = _survey(read_all(), side)
+    is_exact = all(index is not None for index, _ in palette_entries) or all(
         volumes.is_volume(str(file)) for file in files
     )
-    if by_colour := _need_colours(palettes, values):
-        census, shrunk, _ = _survey(each(), side, by_colour)
+    if by_colour := _need_colours(palette_entries, values):
+        census, shrunk, _ = _survey(read_all(), side, by_colour)
     if values in ([], [0, 255]) and census.mixes_ones_with_255():
-        census, shrunk, _ = _survey(each(), side, by_colour, scales_ones=True)
+        census, shrunk, _ = _survey(read_all(), side, by_colour, scales_ones=True)
     if not values and len(census.pixels.keys() - {*ignored, NOT_LABELLED}) < 2:
         raise UsageError(
             f"all {len(shrunk)} masks are blank: outline something, or set --data.classes"
@@ -109,25 +132,27 @@ def load_masks(
             f"{listed(names, 8) or 'none'}: give each class one value, or set --data.classes"
         )
     readings, packed, codes = census.readings(values, ignored), {}, {}
-    found, meant = np.array(sorted(readings.items()), np.int32).T
+    stored_values, class_values = np.array(sorted(readings.items()), np.int32).T
     for item, content in shrunk.items():
-        mask = meant[found.searchsorted(np.frombuffer(zlib.decompress(content), np.int32))]
+        mask = class_values[
+            stored_values.searchsorted(np.frombuffer(zlib.decompress(content), np.int32))
+        ]
         # Float64 holds 48 bits exactly.
         codes[item] = int.from_bytes(hashlib.blake2b(mask.tobytes(), digest_size=6).digest())
         packed[codes[item]] = zlib.compress(mask.tobytes())
-    reading = _described(census, readings, names, values, len(codes))
+    reading = _describe_reading(census, readings, names, values, len(codes))
     return LoadedMasks(MaskSet(values, packed), codes, names, reading)
 
 
 def _each_mask(items: Sequence[Item], files: MaskFiles) -> Iterator[tuple[Item, RawMask]]:
-    """A file is read once for all its tiles, and a volume's slices come together."""
-    parts: dict[Item, list[Item]] = defaultdict(list)
+    """Yields each item with its mask. A file is read once for all its tiles or slices."""
+    items_by_whole: dict[Item, list[Item]] = defaultdict(list)
     for item in sorted(items, key=lambda item: str(file_of(item))):
-        parts[item.file if isinstance(item, Frame) and item.box else item].append(item)
+        items_by_whole[item.file if isinstance(item, Frame) and item.box else item].append(item)
     with decoding(), progress_bar("Reading masks", len(items), "masks") as bar:
-        for whole, own in parts.items():
+        for whole, items_of_whole in items_by_whole.items():
             mask = read_mask(whole, files[file_of(whole)])
-            for item in own:
+            for item in items_of_whole:
                 if isinstance(item, Frame) and item.box:
                     left, top, right, bottom = item.box
                     yield item, mask._replace(values=mask.values[top:bottom, left:right])
@@ -141,38 +166,46 @@ def _survey(
     side: int,
     by_colour: bool = False,
     scales_ones: bool = False,
-) -> tuple[ValueCensus, dict[Item, bytes], set[tuple[int | None, int]]]:
-    """Returns the census, each mask at this side, and the places and colours of the palettes.
+) -> _Survey:
+    """Counts the masks' values, and shrinks each mask to this side.
 
-    A value of a mask without a palette is among those, with None as its place.
+    Args:
+        by_colour: Whether a mask with a palette is read by its colours, and not by its indices.
+        scales_ones: Whether a mask of 0 and 1 is read as one of 0 and 255.
     """
-    census, shrunk, palettes = ValueCensus(), {}, set[tuple[int | None, int]]()
+    census, shrunk, palette_entries = ValueCensus(), {}, set[tuple[int | None, int]]()
     for item, (values, palette) in masks:
         if by_colour and palette is not None:
             values, palette = palette[values], None
         if scales_ones and values.max() == 1:
             values = np.where(values == 1, 255, values)
         for value in census.add(values):
-            palettes.add((None, value) if palette is None else (value, int(palette[value])))
+            palette_entries.add((None, value) if palette is None else (value, int(palette[value])))
         shrunk[item] = zlib.compress(nearest(values, side).astype(np.int32).tobytes(), 1)
-    return census, shrunk, palettes
+    return _Survey(census, shrunk, palette_entries)
 
 
-def _need_colours(palettes: set[tuple[int | None, int]], stated: Sequence[int]) -> bool:
-    """Whether a palette's places do not tell the classes, as after a tool has reordered it."""
-    pairs = {pair for pair in palettes if pair[0] is not None}
-    places, colours = ({pair[side] for pair in pairs} for side in (0, 1))
-    elsewhere = {value for place, value in palettes if place is None} | set(stated)
-    return len(pairs) > len(places) or bool(elsewhere & (colours - places))
+def _need_colours(palette_entries: set[tuple[int | None, int]], stated: Sequence[int]) -> bool:
+    """Whether a palette's indices do not tell the classes, as after a tool has reordered it.
+
+    That is so if an index has several colours, or if other masks or the `stated` classes use a
+    palette's colour as their value.
+    """
+    entries = {(index, colour) for index, colour in palette_entries if index is not None}
+    indices = {index for index, _ in entries}
+    colours = {colour for _, colour in entries}
+    used_elsewhere = {value for index, value in palette_entries if index is None} | set(stated)
+    return len(entries) > len(indices) or bool(used_elsewhere & (colours - indices))
 
 
-def _described(
+def _describe_reading(
     census: ValueCensus,
     readings: dict[int, int],
     names: Sequence[str],
     values: Sequence[int],
     count: int,
 ) -> str:
+    """Returns the line that gives each class's share of the pixels of `count` masks."""
     totals = dict.fromkeys([*values, NOT_LABELLED], 0)
     for value, pixels in census.pixels.items():
         totals[readings[value]] += pixels

@@ -1,4 +1,4 @@
-"""Images that are more than an 8-bit picture: deeper values, or any number of bands."""
+"""Holds images that are more than an 8-bit picture: deeper values, or any number of bands."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,23 +10,25 @@ from PIL.ExifTags import Base as Tag
 
 MAX_MEGAPIXELS = 250
 
-WHITE_IS_ZERO = 0  # a photometric interpretation
+WHITE_IS_ZERO = 0  # TIFF's photometric interpretation for a negative
 
 Alpha = Literal["", "A", "a"]
 
 
 @dataclass(frozen=True)
 class Raster:
-    """An upright image's raw values.
+    """An upright image's raw values, with what its file says about how to show them.
 
     Attributes:
-        values: H x W x C.
-        alpha: Whether the file calls its last band alpha; "a" if the others are multiplied by it.
+        values: H x W x C, of any numeric type.
+        alpha: "A" if the file calls its last band alpha, or "a" if the others are multiplied by it.
         bits: How many bits of each value are in use, if the file says.
         no_data: The value that marks a gap.
+        is_negative: Whether high values are dark.
+        profile: Its ICC colour profile.
         pages: How many pages the file has, if only the first was read.
-        shares: The values from 0 for black to 1 for white, if the file says how they are shown.
-        window: The raw values that the file would have shown, if its units are absolute.
+        brightness: H x W x C from 0 for black to 1 for white, if the file says how it is shown.
+        window: The raw values that the file would show as black and white, if they have units.
         may_be_data: Whether that alpha may be a band, as TIFF writers call any fourth one alpha.
     """
 
@@ -37,12 +39,13 @@ class Raster:
     is_negative: bool = False
     profile: bytes | None = None
     pages: int = 1
-    shares: np.ndarray | None = None
+    brightness: np.ndarray | None = None
     window: tuple[float, float] | None = None
     may_be_data: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
+        """The width and the height, in Pillow's order."""
         return self.values.shape[1], self.values.shape[0]
 
     @property
@@ -51,17 +54,22 @@ class Raster:
 
     @property
     def is_deep(self) -> bool:
+        """Whether its values are anything but bytes."""
         return self.values.dtype != np.uint8
 
     @property
     def white(self) -> int | None:
-        """What a viewer would show as white. Pillow widens 16 bits to 32, and Python 8 to 64."""
+        """The value that a viewer would show as white, if its type has one.
+
+        Pillow widens 16 bits to 32, and Python's integers widen 8 bits to 64.
+        """
         kind, width = self.values.dtype.kind, self.values.itemsize
         if kind == "u" and width <= 2:
             return 2 ** (self.bits or 8 * width) - 1
         return 1 if kind == "f" else {4: 65_535, 8: 255}.get(width)
 
     def has_data(self, values: np.ndarray) -> np.ndarray:
+        """Returns which of these values are neither NaN, infinite nor the mark of a gap."""
         if self.no_data is None:
             return np.isfinite(values)
         # A float32's no-data value is often written with too few digits.
@@ -71,6 +79,7 @@ class Raster:
 
 
 def check_size(width: int, height: int, bands: int = 1) -> None:
+    """Raises a `ValueError` for an image that is too large to decode."""
     if width * height * max(bands / 4, 1) > MAX_MEGAPIXELS * 10**6:
         many = f" of {bands} bands" * (bands > 4)
         raise ValueError(
@@ -79,12 +88,13 @@ def check_size(width: int, height: int, bands: int = 1) -> None:
 
 
 def from_array(values: np.ndarray) -> Raster:
-    """The bands may come first, as in torch, or last."""
+    """Returns the raster of an array whose bands come first, as in torch, or last."""
     if values.ndim not in (2, 3) or values.dtype.kind not in "buif" or not values.size:
         raise ValueError(f"an array of {values.dtype} with the shape {values.shape} is no image")
     values = np.atleast_3d(values * np.uint8(255) if values.dtype == bool else values)
     first, middle, last = values.shape
-    if last > 4 and (first <= 4 or (first != middle and (middle == last or first < last))):
+    may_be_many_bands_first = first != middle and (middle == last or first < last)
+    if last > 4 and (first <= 4 or may_be_many_bands_first):
         values = values.transpose(1, 2, 0)
     if values.dtype.kind == "f" and values.min() >= -1e-3 and values.max() <= 1 + 1e-3:
         values = values.clip(0, 1)  # resizing overshoots
@@ -118,12 +128,14 @@ def has_deep_mode(image: Image.Image) -> bool:
 
 
 def turn_upright(image: Image.Image) -> None:
+    """Loads an image, and turns it in place as its EXIF tag says."""
     image.load()
     with suppress(SyntaxError, ValueError, TypeError):  # a viewer ignores a damaged tag
         ImageOps.exif_transpose(image, in_place=True)
 
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Returns H x W x C values turned as this EXIF orientation says."""
     values = values.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else values
     values = values[:, ::-1] if orientation in (2, 3, 6, 7) else values
     return values[::-1] if orientation in (3, 4, 7, 8) else values

@@ -1,4 +1,8 @@
-"""From a source to decoded training, validation and test images."""
+"""`ImageData`, which turns a source into decoded training, validation and test images.
+
+It lists the source, reads its labels and groups, holds out the splits that it lacks, and decodes
+each. A group, such as the images of one patient, always stays in one split.
+"""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,13 +63,16 @@ KeepBy = Literal["sas", "random"]
 
 
 class ImageData(Configurable, DataFacts):
-    """Training, validation and test images, decoded once.
+    """Reads training, validation and test examples: pictures, or arrays such as signals.
 
-    Each split is shuffled so that any prefix of it keeps the class proportions.
+    The splits are the `ImageSet`s `train`, `val`, `test` and `public`. Each is shuffled so that any
+    prefix of it keeps the class proportions. Pictures are decoded once, to C x H x W uint8. Other
+    arrays keep their shape, as float32.
 
     Args:
         source: demo, cifar10, cifar100, tiny_imagenet, stl10, or the path of an image folder, a
-            manifest or Parquet files. From Python, also a torch Dataset, or one a split.
+            manifest, Parquet files or a NumPy file. From Python, also a torch Dataset, a tensor, a
+            tuple of examples and labels, or a dictionary with one of those for each split.
         limit: The most images to keep in each split; with sites, of each site.
         image_size: The side in pixels that images are scaled to, or a height and a width such as
             256x128. By default their own shorter side, up to 64; for stl10, 96.
@@ -85,13 +92,14 @@ class ImageData(Configurable, DataFacts):
         sites: Whether the top folders, or a client column, are sites. --partition Natural sets it.
         classes: The classes, in order. Images of any other have no label; [] leaves none.
         skip_corrupt: Whether to leave out images that cannot be decoded, in place of stopping.
-        cache: Whether to keep decoded files for later runs. auto does from 16 MiB.
+        cache: Whether to keep decoded files for later runs. auto does from 16 MiB. With true,
+            a Dataset of over 256 MiB is decoded onto the disk in place of being read on demand.
         channels: How many bands to read: 1 is grey and 3 is colour. A list such as 4,3,2 chooses
             bands, counting from 1.
         range: LOW,HIGH: the raw values that become black and white. By default, files of over
             8 bits share one range that is found from the training images.
-        fit: How an image becomes square: stretch keeps all of it, and crop only its centre.
-        encoding: That of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
+        fit: How an image gets its size: stretch keeps all of it, and crop only its centre.
+        encoding: The text encoding of a manifest which is not in UTF-8, UTF-16 or Windows-1252.
         size_multiple: The automatic image size is rounded to a multiple of this. The command line
             sets it to the patch of a ViT.
         group: What must not straddle splits: a column's name, folder or none. By default it is
@@ -114,6 +122,12 @@ class ImageData(Configurable, DataFacts):
             by default at 224 pixels of half a micron.
         shape: The shape of examples that are kept as floats, such as 12,1000. By default arrays
             are, unless they hold bytes, have three or four channels, or are square.
+
+    Example:
+        >>> ImageData("demo", limit=100).train.pixels.shape
+        torch.Size([100, 3, 32, 32])
+        >>> ImageData((torch.randn(100, 12, 1000), torch.arange(100) % 2)).train.pixels.shape
+        torch.Size([72, 12, 1000])
     """
 
     flag_prefix = "data."
@@ -182,91 +196,81 @@ class ImageData(Configurable, DataFacts):
             )
         self.label_fraction, self.labels_by = label_fraction, labels_by
         self.keep, self.keep_by, self.proxy = keep, keep_by, proxy
-        store = Path(root).expanduser()
+        self.has_good_class, self.has_chosen_column = bool(good), bool(targets)
+        cache_root = Path(root).expanduser()
+        self.cache_root = cache_root if cache else None
         levels = replace(Levels.parse(channels, range, fit, alpha), tile=tile)
         size = None if image_size is None else parse_size(image_size)
         tables = [Path(path).expanduser() for path in _as_list(labels)]
+        title = source if isinstance(source, str | Path) else "the data set"
+
+        # List the images, with what is predicted of each and its group.
         # Without classes, as with tables, it does not matter what the folders are called.
-        hints = Hints(sites, encoding, group, bool(targets or tables) or classes == [])
+        hints = Hints(sites, encoding, group, has_targets=bool(targets or tables) or classes == [])
         hints.is_for_older_run = is_older_run(Path(split).expanduser()) if split else False
-        own = source if isinstance(source, Source) else open_source(source, store, download, hints)
-        own = with_tiles(own, tile)
-        self.has_masks = not good and are_masks_meant(own, hints) if masks is None else masks
-        self.has_good_class = bool(good)
-        self.is_in_parts = bool(own.entries) and all(
-            whole_of(e.item) != e.item for e in own.entries
-        )
+        if not isinstance(source, Source):
+            source = open_source(source, cache_root, download, hints)
+        as_given = with_tiles(source, tile)
+        self.is_in_parts = _is_in_parts(as_given)
+        self.has_masks = not good and are_masks_meant(as_given, hints) if masks is None else masks
         if self.has_masks:
             _check_for_masks(fit=fit == "crop", targets=targets, label_fraction=label_fraction)
-            wanted = [hints.group_column] * bool(hints.group_column)
-            found = with_masks(with_tables(own, tables, wanted, hints)[0], hints)
-            found = with_groups(found, replace(hints, has_targets=True))
-        elif good:
-            found = with_targets(own, tables, columns_in(targets), None, hints)
-            found = with_groups(with_good_class(found, good), hints)
-        else:
-            found = with_targets(own, tables, columns_in(targets), classes, hints)
-            found = with_classes(with_groups(found, hints), classes)
+        labelled = self._with_labels(as_given, tables, targets, classes, good, hints)
         if ignore and not self.has_masks:
             raise UsageError("--data.ignore is for masks: add --task masks, or drop it")
-        self.targets, self.columns, self.readings = found.targets, found.columns, found.readings
-        self.has_chosen_column = bool(targets)
-        self.cache_root = store if cache else None
-        title = source if isinstance(source, str | Path) else "the data set"
-        if not found.splits["train"]:
+        if not labelled.splits["train"]:
             raise UsageError(f"{title} has no training images: add some to a split named train")
-        self.classes, self.notes = found.classes, list(found.notes)
-        self.notes += [
+        self.classes, self.targets = labelled.classes, labelled.targets
+        self.columns, self.readings = labelled.columns, labelled.readings
+        self.notes = list(labelled.notes) + [
             f"Warning: the data is read as the run's older fedssl did. For a new run, {each}."
             for each in dict.fromkeys(hints.waived)
         ]
 
-        has_labels = bool(classes) or (found.splits["train"].labels != UNLABELLED).any()
-        held = {"test": test_fraction, "val": val_fraction}
-        if self.has_masks and len(found.masks) * val_fraction < FEWEST_TO_VALIDATE:
-            held["val"] = 0  # they would be fitted anyway
+        # Hold out the splits that the source lacks.
+        has_labels = bool(classes) or bool((labelled.splits["train"].labels != UNLABELLED).any())
+        shares = {"test": test_fraction, "val": val_fraction}
+        are_labels_from_tables = bool(tables) and not _count_labelled(as_given)
+        if self.has_masks and len(labelled.masks) * val_fraction < FEWEST_TO_VALIDATE:
+            shares["val"] = 0  # they would be fitted anyway
         elif (
-            tables and not _labelled(own) and _labelled(found) * test_fraction < FEWEST_TO_VALIDATE
+            are_labels_from_tables
+            and _count_labelled(labelled) * test_fraction < FEWEST_TO_VALIDATE
         ):
-            held = dict.fromkeys(held, 0)  # they were paid for, and are too few to score by
-        held |= {"public": 0 if public_source else public_fraction}
-        splitter = Splitter(held, limit, seed, unlabelled)
+            shares = dict.fromkeys(shares, 0)  # they were paid for, and are too few to score by
+        shares["public"] = 0 if public_source else public_fraction
+        splitter = Splitter(shares, limit, seed, unlabelled)
         if sites:
-            _check_sites(found, title)
-        plan = SplitPlan(found, splitter, hints, split, bool(has_labels))
-        if found.sites and not sites:
+            _check_sites(labelled, title)
+        plan = SplitPlan(labelled, splitter, hints, split, has_labels)
+        if labelled.sites and not sites:
             self.notes.append("The client column is used only by --partition Natural.")
         public = None
         if public_source is not None:
-            other = open_source(
-                public_source,
-                store,
-                download,
-                Hints(encoding=encoding, has_targets=True),
-                "public_source",
-            )
+            public_hints = Hints(encoding=encoding, has_targets=True)
+            other = open_source(public_source, cache_root, download, public_hints, "public_source")
             self.notes += other.notes
-            whole = replace(splitter, shares={})
-            public = whole.split({"public": other.splits["train"]})["public"]
+            public = replace(splitter, shares={}).split({"public": other.splits["train"]})["public"]
         if label_fraction and (len(self.classes) < 2 or not has_labels):
             raise UsageError(
                 f"--data.label_fraction needs two classes or more, which {title} lacks: drop it"
             )
 
+        # Decide the size, and decode.
         levels = self._levels_for(plan.splits["train"].items, levels, size, shape)
         size = levels.array_size or size
         if size is None:
-            side = found.image_size or typical_size(plan.splits["train"].items, levels)
+            side = labelled.image_size or typical_size(plan.splits["train"].items, levels)
             size = max(int(side / size_multiple + 0.5), 1) * size_multiple
         if (self.has_masks or good) and (levels.shape or not isinstance(size, int)):
             raise UsageError(
                 "masks and defects are found on square pictures, and their maps have each image's "
                 "own size: give one side as --data.image_size"
             )
-        loader = Loader(size, store, cache, skip_corrupt, levels)
+        loader = Loader(size, cache_root, cache, skip_corrupt, levels)
         decoded = _decode_all(plan.splits, loader, title)
-        # The public sets keep the splits that published figures have.
-        may_have_copies = found.entries and hints.group != NO_GROUPS and not levels.shape
+        # The named sets have no entries, and keep the splits that published figures have.
+        may_have_copies = labelled.entries and hints.group != NO_GROUPS and not levels.shape
         if may_have_copies and plan.check_copies(decoded):
             decoded = _decode_all(plan.splits, loader, title)
         self.split_keys, self.site_names = plan.keys, plan.site_names
@@ -276,56 +280,89 @@ class ImageData(Configurable, DataFacts):
         self.masks: MaskSet | None = None
         if self.has_masks:
             assert isinstance(size, int)
-            self._add_masks(found, decoded, size, classes, _as_list(ignore))
-        self.public = (
-            _as_images(*decoded["public"])
-            if public is None
-            else load_images(public, loader, public_source)
-        )
+            self._add_masks(labelled, decoded, size, classes, _as_list(ignore))
+        if public is None:
+            self.public = _as_images(*decoded["public"])
+        else:
+            self.public = load_images(public, loader, public_source)
         self.public.labels.fill_(UNLABELLED)
-        self.images, self.image_size, self.levels = len(self.train), size, loader.levels
-        self.has_own_range = loader.has_own_range
-        if self.range:  # so that the run's stored options repeat it
-            self.made_with["range"] = [float(end) for end in self.range]
-        if self.levels.shape:
-            self.made_with["shape"] = list(self.levels.shape)
-        self.made_with["alpha"] = self.levels.alpha
-        self.notes += [*plan.notes, *loader.notes, *self._untrained_classes()]
-        if skipped := [str(item) for item in loader.skipped]:
-            self.notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
+        self.notes += plan.notes
+        self._record_decoding(loader)
         if len(self.train) < 2:
             raise UsageError(
                 f"{title} leaves under 2 training images: add more, or lower --data.val_fraction"
             )
 
     def visible_labels(self, members: Sequence[np.ndarray], seed: int, first: int = 0) -> Tensor:
-        """The training labels that these clients may see. The choice is blind to their values."""
+        """Returns the training labels that these clients may see, with `UNLABELLED` elsewhere.
+
+        The choice is blind to the labels' values.
+
+        Args:
+            members: Each client's rows of the training set.
+            seed: The run's seed.
+            first: The number of the first of these clients.
+        """
         labels, visible = self.train.labels, torch.full_like(self.train.labels, UNLABELLED)
         if self.label_fraction == 0:
             return visible
         has_label = labels.numpy() != UNLABELLED
 
-        def share_of(choices: np.ndarray, *client: int) -> np.ndarray:
+        def share_of(choices: np.ndarray, *client_index: int) -> np.ndarray:
             count = max(round(self.label_fraction * len(choices)), 1)
-            return stream(seed, "labels", *client).permutation(choices)[:count]
+            return stream(seed, "labels", *client_index).permutation(choices)[:count]
 
-        pools = [rows[has_label[rows]] for rows in members]
-        if self.labels_by == "client" and len(pools) > 1:
-            pools = [pools[client] for client in share_of(np.flatnonzero(list(map(len, pools))))]
+        labelled = [rows[has_label[rows]] for rows in members]
+        if self.labels_by == "client" and len(labelled) > 1:
+            clients_with_labels = np.flatnonzero([len(rows) for rows in labelled])
+            chosen = [labelled[index] for index in share_of(clients_with_labels)]
         else:
-            pools = [share_of(rows, client) for client, rows in enumerate(pools, first)]
-        seen = np.concatenate(pools)
-        visible[seen] = labels[seen]
+            chosen = [share_of(rows, index) for index, rows in enumerate(labelled, first)]
+        rows = np.concatenate(chosen)
+        visible[rows] = labels[rows]
         return visible
 
     def fingerprint(self) -> int:
-        """A checksum of every pixel, label and site, by which a resumed run knows its data."""
+        """Returns a checksum of all pixels, labels and sites, which tells a run its own data."""
         checksum = 0
         for split in (self.train, self.val, self.test, self.public):
             values = None if split.values is None else split.values.numpy()
             for part in (checksums(split.pixels), split.labels.numpy(), split.sites, values):
                 checksum = checksum if part is None else zlib.crc32(part.tobytes(), checksum)
         return checksum
+
+    def _with_labels(
+        self,
+        source: Source,
+        tables: Sequence[Path],
+        targets: Sequence[str] | None,
+        classes: Sequence[str] | None,
+        good: str | None,
+        hints: Hints,
+    ) -> Source:
+        """Returns the source with its groups, and with its masks, defects, classes or targets."""
+        if self.has_masks:
+            columns = [hints.group_column] if hints.group_column else []
+            source, _ = with_tables(source, tables, columns, hints)
+            return with_groups(with_masks(source, hints), replace(hints, has_targets=True))
+        if good:
+            source = with_targets(source, tables, columns_in(targets), None, hints)
+            return with_groups(with_good_class(source, good), hints)
+        source = with_targets(source, tables, columns_in(targets), classes, hints)
+        return with_classes(with_groups(source, hints), classes)
+
+    def _record_decoding(self, loader: Loader) -> None:
+        """Keeps what decoding settled, also among the options, so that a stored run repeats it."""
+        self.images, self.image_size, self.levels = len(self.train), loader.size, loader.levels
+        self.has_own_range = loader.has_own_range
+        if self.range:
+            self.made_with["range"] = [float(end) for end in self.range]
+        if self.levels.shape:
+            self.made_with["shape"] = list(self.levels.shape)
+        self.made_with["alpha"] = self.levels.alpha
+        self.notes += [*loader.notes, *self._notes_on_untrained_classes()]
+        if skipped := [str(item) for item in loader.skipped]:
+            self.notes.append(f"{len(skipped)} corrupt images are skipped: {listed(skipped, 10)}")
 
     def _levels_for(
         self, items: Sequence[Item], levels: Levels, size: Size | None, shape: Sequence[int] | None
@@ -342,12 +379,9 @@ class ImageData(Configurable, DataFacts):
         shapes = arrays.shapes_of_arrays(items)
         if not shapes:
             return levels
-        own_channels = shapes[0][0] if len(shapes[0]) > 1 else 1
-        has_other_channels = levels.channels not in (
-            3,
-            own_channels,
-            1 if len(shapes[0]) == 2 else 3,
-        )
+        # A number of channels that only describes the arrays does not ask for pictures.
+        fitting_channels = {3, shapes[0][0]} if len(shapes[0]) > 2 else {3, shapes[0][0], 1}
+        has_other_channels = levels.channels not in fitting_channels
         if is_sized_as_picture or has_other_channels:
             self.notes.append(arrays.note_on_pictures_made_of(shapes))
             return levels
@@ -361,23 +395,27 @@ class ImageData(Configurable, DataFacts):
         classes: Sequence[str] | None,
         ignore: Sequence[str],
     ) -> None:
-        """A site without masks can take part in a run that states its classes."""
-        items = {name: decoded[name][0].items for name in ("train", "val", "test")}
+        """Reads the masks, whose codes replace the labels.
+
+        A site without masks can take part in a run that states its classes.
+        """
+        items = {name: decoded[name].listing.items for name in ("train", "val", "test")}
         if not source.masks and not classes:
             raise UsageError(
                 "no image has a mask: put masks/NAME.png beside images/NAME.jpg, or name them in "
                 "a column mask"
             )
-        every = [item for own in items.values() for item in own]
-        loaded = load_masks(every, source.masks, size, classes, ignore)
+        all_items = [item for split_items in items.values() for item in split_items]
+        loaded = load_masks(all_items, source.masks, size, classes, ignore)
         self.made_with["masks"] = True  # so that a refit with tables still reads them
         self.masks, self.classes, self.readings = loaded.masks, loaded.classes, [loaded.reading]
-        for name, own in items.items():
+        for name, split_items in items.items():
             images = getattr(self, name)
             labels = torch.full_like(images.labels, UNLABELLED)
-            setattr(self, name, replace(images, labels=labels, values=loaded.codes_of(own)))
+            setattr(self, name, replace(images, labels=labels, values=loaded.codes_of(split_items)))
 
-    def _untrained_classes(self) -> Iterator[str]:
+    def _notes_on_untrained_classes(self) -> Iterator[str]:
+        """Yields a note if some classes are only in the held-out splits."""
         if self.has_good_class:  # training needs no defect
             return
         scored = np.concatenate([self.val.labels, self.test.labels])
@@ -387,18 +425,19 @@ class ImageData(Configurable, DataFacts):
 
 
 def load_images(listing: Listing, loader: Loader, source: object) -> ImageSet:
+    """Decodes a listing as it is, without holding anything out. `source` names its cache."""
     return _as_images(*_decode(listing, loader, source))
 
 
 def _decode(listing: Listing, loader: Loader, source: object) -> Decoded:
-    pixels, good = loader.load(listing.items, Path(str(source)).expanduser().resolve())
-    return listing.take(good), pixels
+    pixels, rows = loader.load(listing.items, Path(str(source)).expanduser().resolve())
+    return Decoded(listing.take(rows), pixels)
 
 
 def _decode_all(
     splits: Mapping[str, Listing], loader: Loader, source: object
 ) -> dict[str, Decoded]:
-    """Training comes first, as the range of values is found from it."""
+    """Decodes each split. Training comes first, as the range of values is measured on it."""
     loader.skipped.clear()
     return {n: _decode(splits[n], loader, source) for n in ("train", "val", "test", "public")}
 
@@ -411,23 +450,33 @@ def _as_images(kept: Listing, pixels: Pixels, sites: bool = False) -> ImageSet:
     return ImageSet(pixels, labels, kept.sites if sites else None, names, kept.groups, values)
 
 
+def _is_in_parts(source: Source) -> bool:
+    """Whether all of its images are slices of volumes, or tiles."""
+    items = [entry.item for entry in source.entries]
+    return bool(items) and all(whole_of(item) != item for item in items)
+
+
 def _check_for_masks(**is_given: object) -> None:
+    """Refuses the first of these `--data` flags that is given."""
     if flag := next((flag for flag, given in is_given.items() if given), None):
         raise UsageError(f"--data.{flag} does not go with masks: drop it, or --task masks")
 
 
 def _as_list(paths: object) -> list[str]:
-    """From Python, a single path will do."""
+    """Returns a list of texts for an option that from Python may also be one path, or None."""
     return list(map(str, paths if isinstance(paths, list | tuple) else filter(None, [paths])))
 
 
-def _labelled(source: Source) -> int:
-    """One folder of all the images is no label."""
-    count = sum(int((own.labels != UNLABELLED).sum()) for own in source.splits.values())
-    return count * bool(source.targets or source.classes[1:])
+def _count_labelled(source: Source) -> int:
+    """Returns how many images have a label. One folder of all the images is no label."""
+    has_something_to_predict = bool(source.targets) or len(source.classes) > 1
+    if not has_something_to_predict:
+        return 0
+    return sum(int((split.labels != UNLABELLED).sum()) for split in source.splits.values())
 
 
 def _check_sites(source: Source, title: object) -> None:
+    """Refuses a source whose sites cannot be the clients."""
     train = source.splits["train"]
     if train.sites is None or not source.sites:
         raise UsageError(

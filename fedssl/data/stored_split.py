@@ -1,4 +1,8 @@
-"""`split.safetensors`: which image was in which split, by hashes that name no file."""
+"""Reads and writes a run's `split.safetensors`, which says which image was in which split.
+
+An image is known there by its key, a 64-bit hash of its place in the source, so the file names no
+image. With it, a run that goes on keeps its splits even if images were added.
+"""
 
 import hashlib
 import os
@@ -16,52 +20,63 @@ from fedssl.errors import UsageError
 from fedssl.runtime.files import SPLIT_FILE, check_format, replacing
 
 FORMAT_VERSION = 2
-# Also kept: those that a limit left out, so that a new image can be told from them.
+# Beside the splits, the file has the images that a limit left out, to tell new images from them.
 UNUSED = "unused"
-# And the pairs of near-copies that were made one group, so that a run keeps its groups.
+# It also has the pairs of near-copies that were made one group, so that a run keeps its groups.
 COPIES = "copies"
 # An empty entry that marks a run whose data may hold what a new run would be refused for.
 OLDER_RUN = "older_run"
+# The keys of the images in each split, and in the entries above.
 Keys = dict[str, np.ndarray]
 
 
 def keys_of(source: Source) -> Keys:
-    """They stay the same if the whole source is moved."""
+    """Returns the keys of each split's images. They stay the same if the whole source is moved."""
 
     def key(split: str, row: int, item: Item) -> bytes:
         place: object = row
         if not isinstance(item, Indexed):
-            file, inner = (item, None) if isinstance(item, str) else (item.file, item.row)
-            place = os.path.relpath(file, source.root).replace(os.sep, "/"), inner
+            file, frame = (item, None) if isinstance(item, str) else (item.file, item.row)
+            place = os.path.relpath(file, source.root).replace(os.sep, "/"), frame
         return hashlib.blake2b(ascii((split, place)).encode(), digest_size=8).digest()
 
     return {
-        split: np.frombuffer(b"".join(key(split, *pair) for pair in enumerate(own.items)), "<i8")
-        for split, own in source.splits.items()
+        split: np.frombuffer(
+            b"".join(key(split, *pair) for pair in enumerate(listing.items)), "<i8"
+        )
+        for split, listing in source.splits.items()
     }
 
 
-def placed(
+def restore_splits(
     given: Mapping[str, Listing], stored: Keys
 ) -> tuple[dict[str, Listing], dict[str, Listing]]:
-    """The splits as they were stored, and what is new in each given one.
+    """Returns the splits as they were stored, and the images of each given split that are new.
 
-    A new image of a known group goes where its group is.
+    A new image of a known group does not count as new: it goes where its group is.
     """
     whole = joined(list(given.values()))
     assert whole.keys is not None
     assert whole.groups is not None
     row_of = {key: row for row, key in enumerate(whole.keys.tolist())}
-    rows = {name: [row_of[k] for k in own.tolist() if k in row_of] for name, own in stored.items()}
+    rows = {
+        name: [row_of[key] for key in keys.tolist() if key in row_of]
+        for name, keys in stored.items()
+    }
     is_new = ~np.isin(whole.keys, np.concatenate(list(stored.values())))
     for name in rows.keys() - {UNUSED}:
         follows = is_new & np.isin(whole.groups, whole.groups[rows[name]])
         rows[name], is_new = [*rows[name], *np.flatnonzero(follows)], is_new & ~follows
-    new = whole.keys[is_new]
-    return (
-        {name: whole.take(np.array(own, int)) for name, own in rows.items() if name != UNUSED},
-        {name: own.take(np.flatnonzero(np.isin(own.keys, new))) for name, own in given.items()},  # type: ignore[arg-type]
-    )
+    restored = {name: whole.take(np.array(rows[name], int)) for name in rows if name != UNUSED}
+    return restored, only_with_keys(given, whole.keys[is_new])
+
+
+def only_with_keys(splits: Mapping[str, Listing], keys: np.ndarray) -> dict[str, Listing]:
+    """Returns the splits with only those images whose keys are among these."""
+    return {
+        name: listing.take(np.flatnonzero(np.isin(np.asarray(listing.keys), keys)))
+        for name, listing in splits.items()
+    }
 
 
 def with_copies_joined(given: Mapping[str, Listing], pairs: np.ndarray) -> dict[str, Listing]:
@@ -78,13 +93,16 @@ def with_copies_joined(given: Mapping[str, Listing], pairs: np.ndarray) -> dict[
 def as_first_formats_split(
     source: Source, given: Mapping[str, Listing], splitter: Splitter, has_labels: bool
 ) -> tuple[dict[str, Listing], Splitter]:
-    """A run that stored no split knew no groups but the demo's, and no frame but the first."""
+    """Returns the images and the splitter with which a run that stored no split drew its own.
+
+    Such a run knew no groups but the demo's, and no frame of a file but the first.
+    """
     known = {}
-    for name, own in given.items():
+    for name, listing in given.items():
         if source.splits[name].sites is not None:  # a source of files or rows
-            own = replace(own, groups=np.arange(len(own)))
-        is_first = [not isinstance(item, Frame) or not item.row for item in own.items]
-        known[name] = own.take(np.flatnonzero(is_first))
+            listing = replace(listing, groups=np.arange(len(listing)))
+        is_first = [not isinstance(item, Frame) or not item.row for item in listing.items]
+        known[name] = listing.take(np.flatnonzero(is_first))
     return known, replace(splitter, scores_unlabelled=not has_labels)
 
 
@@ -94,7 +112,7 @@ def is_older_run(folder: Path) -> bool:
 
 
 def read_split(folder: Path) -> Keys | None:
-    """None for a run from before splits were stored."""
+    """Returns the keys that a run stored, or None for a run from before splits were stored."""
     if not folder.is_dir():
         raise UsageError(f"--data.split {folder} is no folder: give that of a run")
     if not (path := folder / SPLIT_FILE).exists():

@@ -1,4 +1,8 @@
-"""A TIFF's pages as images and bands, by the axes that the file gives them."""
+"""Reads a TIFF's pages as images and bands, by the axes that the file gives them.
+
+A series is tifffile's array of pages with named axes: Y and X, C or S for bands, and others such as
+Z and T. A frame is one image of a file that has several depths, times or positions.
+"""
 
 import math
 import re
@@ -17,6 +21,7 @@ _PREVIEW = re.compile(r"(label|macro|overview|thumbnail)( image)?", re.IGNORECAS
 
 
 def count_frames(file: str) -> int:
+    """Returns how many images a file holds. A slide counts as one."""
     from tifffile import TiffFile
 
     with TiffFile(file) as tiff:
@@ -34,7 +39,10 @@ def is_slide_file(file: str) -> bool:
 
 
 def read_frame(file: BinaryIO, bands_needed: int, frame: int = 0) -> Raster:
-    """One image of a stack. Of plain pages the first, or all as bands if that has too few."""
+    """Returns one frame of a file.
+
+    Of pages without named axes it reads the first, or all as bands if `bands_needed` asks for that.
+    """
     from tifffile import TiffFile
 
     file.seek(0)
@@ -43,20 +51,7 @@ def read_frame(file: BinaryIO, bands_needed: int, frame: int = 0) -> Raster:
             raise ValueError("it is a whole slide or scene, which must be cut into tiles first")
         series, frame = _locate(tiff, frame)
         page: Any = series.keyframe
-        shape, is_flat = series.shape, page.samplesperpixel == 1
-        pages = shape[0] if is_flat and len(shape) == 3 else 1
-        check_size(page.imagewidth, page.imagelength, page.samplesperpixel)
-        if _has_named_axes(series):
-            values, pages = _frame_of(series, frame), 1
-        elif pages > 1 and tiff.is_shaped and _has_bands_last(series):
-            check_size(*shape)
-            values, pages = series.asarray(), 1
-        elif 1 < bands_needed <= pages:
-            check_size(page.imagewidth, page.imagelength, pages)
-            values, pages = series.asarray().transpose(1, 2, 0), 1
-        else:  # as planes, depth, height, width, interleaved samples
-            whole = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-            values = whole.transpose(1, 2, 0, 3).reshape(*whole.shape[1:3], -1)
+        values, pages = _read_values(tiff, series, frame, bands_needed)
         if values.dtype.kind == "c":
             raise ValueError("its values are complex")
         values = values * np.uint8(255) if values.dtype == bool else values
@@ -73,8 +68,27 @@ def read_frame(file: BinaryIO, bands_needed: int, frame: int = 0) -> Raster:
         )
 
 
+def _read_values(tiff: Any, series: Any, frame: int, bands_needed: int) -> tuple[np.ndarray, int]:
+    """Returns H x W x C values, and the number of pages if only the first was read, or else 1."""
+    page = series.keyframe
+    is_stack_of_planes = page.samplesperpixel == 1 and len(series.shape) == 3
+    pages = series.shape[0] if is_stack_of_planes else 1
+    check_size(page.imagewidth, page.imagelength, page.samplesperpixel)
+    if _has_named_axes(series):
+        return _frame_of(series, frame), 1
+    if pages > 1 and tiff.is_shaped and _has_bands_last(series):
+        check_size(*series.shape)
+        return series.asarray(), 1
+    if 1 < bands_needed <= pages:
+        check_size(page.imagewidth, page.imagelength, pages)
+        return series.asarray().transpose(1, 2, 0), 1
+    # A page's axes are its planes, depth, height, width and interleaved samples.
+    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    return planes.transpose(1, 2, 0, 3).reshape(*planes.shape[1:3], -1), pages
+
+
 def is_plain(image: Any) -> bool:
-    """Whether Pillow reads all that it holds. Palettes, inks and faxes are Pillow's anyway."""
+    """Whether Pillow reads all that this opened TIFF holds. Only it reads palettes and faxes."""
     tags = image.tag_v2
     photometric = tags.get(Tag.PhotometricInterpretation, 0)
     samples, bits = tags.get(Tag.SamplesPerPixel, 1), max(tags.get(Tag.BitsPerSample, [1]))
@@ -84,8 +98,13 @@ def is_plain(image: Any) -> bool:
     if photometric > _RGB or bits < 8:
         return True
     is_single = samples == (3 if photometric == _RGB else 1) and not has_more_images
-    says_more = _GDAL_NO_DATA in tags or "ImageJ" in str(tags.get(Tag.ImageDescription))
-    return is_single and not says_more and bits == 8 and max(tags.get(Tag.SampleFormat, [1])) == 1
+    has_special_tags = _GDAL_NO_DATA in tags or "ImageJ" in str(tags.get(Tag.ImageDescription))
+    return (
+        is_single
+        and not has_special_tags
+        and bits == 8
+        and max(tags.get(Tag.SampleFormat, [1])) == 1
+    )
 
 
 def _is_slide(tiff: Any) -> bool:
@@ -111,41 +130,44 @@ def _locate(tiff: Any, frame: int) -> tuple[Any, int]:
 
 
 def _has_bands_last(series: Any) -> bool:
-    """Unless told otherwise, tifffile stores an H x W x C array as H pages of W x C."""
+    """Whether the pages are really the rows of one image.
+
+    Unless told otherwise, tifffile stores an H x W x C array as H pages of W x C.
+    """
     return series.axes in ("YXC", "YXS") or 2 * series.shape[2] <= min(series.shape[:2])
 
 
 def _frames_in(series: Any) -> int:
-    """How many images it holds: one for each depth, time or position."""
+    """Returns how many images a series holds: one for each depth, time or position."""
     return math.prod(series.shape[axis] for axis in _frame_axes(series))
 
 
 def _has_named_axes(series: Any) -> bool:
-    """One axis of plain pages may be bands as well as images."""
+    """Whether the file says what its pages are. Plain pages may be bands as well as images."""
     above = series.axes.partition("Y")[0]
     return len(above) > 1 or above in ("C", "Z", "T")
 
 
 def _frame_of(series: Any, index: int) -> np.ndarray:
-    """H x W x C. Where each page is a plane, only those of this image are read."""
-    axes, page = _frame_axes(series), series.keyframe
-    place = np.unravel_index(index, [series.shape[axis] for axis in axes])
-    chosen = tuple(
-        dict(zip(axes, place, strict=True)).get(k, slice(None)) for k in range(series.ndim)
-    )
-    above = series.ndim - page.ndim
+    """Returns one frame as H x W x C. Where each page is a plane, only its own are read."""
+    frame_axes, page = _frame_axes(series), series.keyframe
+    position = np.unravel_index(index, [series.shape[axis] for axis in frame_axes])
+    position_by_axis = dict(zip(frame_axes, position, strict=True))
+    selection = tuple(position_by_axis.get(axis, slice(None)) for axis in range(series.ndim))
     check_size(page.imagewidth, page.imagelength, series.size // _frames_in(series) // page.size)
-    if len(series) == math.prod(series.shape[:above]) > 1:
-        numbers = np.arange(len(series)).reshape(series.shape[:above])[chosen[:above]]
-        pages = np.stack([series[int(number)].asarray() for number in np.ravel(numbers)])
-        values = pages.reshape(*np.shape(numbers), *page.shape)[(..., *chosen[above:])]
+    outer = series.ndim - page.ndim  # so many axes count pages, and the rest lie within one
+    if len(series) == math.prod(series.shape[:outer]) > 1:
+        page_numbers = np.arange(len(series)).reshape(series.shape[:outer])[selection[:outer]]
+        pages = np.stack([series[int(number)].asarray() for number in np.ravel(page_numbers)])
+        values = pages.reshape(*np.shape(page_numbers), *page.shape)[(..., *selection[outer:])]
     else:
-        values = series.asarray()[chosen]
-    left = [name for axis, name in enumerate(series.axes) if axis not in axes]
-    values = np.moveaxis(values, [left.index("Y"), left.index("X")], [0, 1])
+        values = series.asarray()[selection]
+    axis_names = [name for axis, name in enumerate(series.axes) if axis not in frame_axes]
+    values = np.moveaxis(values, [axis_names.index("Y"), axis_names.index("X")], [0, 1])
     return values.reshape(*values.shape[:2], -1)
 
 
 def _frame_axes(series: Any) -> list[int]:
+    """Returns the positions of the axes that tell frames apart: all but bands, rows and columns."""
     named = _has_named_axes(series)
     return [axis for axis, name in enumerate(series.axes) if named and name not in "CSYX"]

@@ -1,4 +1,4 @@
-"""Cuts slides and large images into tiles. The tiles of one file are one group."""
+"""Cuts slides and large images into tiles. The tiles of one file form a group."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -32,13 +32,15 @@ def tiles_of(item: Item, side: int | None) -> list[Item]:
         with decoding(), suppress(Corrupt):
             size = upright_size(item)
             boxes = covering(*size, side) if max(size) > side else None
-    return [item] if boxes is None else [Frame(str(item), *each) for each in enumerate(boxes)]
+    if boxes is None:
+        return [item]
+    return [Frame(str(item), number, box) for number, box in enumerate(boxes)]
 
 
 def each_tile(
     items: Iterable[Item], side: int | None, lacks_tissue: Callable[[Item], object] = id
 ) -> Iterator[Item]:
-    """Yields the `tiles_of` each item, and tells `lacks_tissue` of a slide that has none."""
+    """Yields the `tiles_of` each item, and calls `lacks_tissue` with a slide that has none."""
     for item in items:
         if not (tiles := tiles_of(item, side)):
             lacks_tissue(item)
@@ -57,19 +59,18 @@ def covering(width: int, height: int, side: int) -> list[Box]:
 
 
 def with_tiles(source: Source, side: int | None) -> Source:
-    """Returns the source with an entry for each tile, which has all that its file had."""
-    tiles = [tiles_of(entry.item, side) for entry in source.entries]
-    if all(own == [entry.item] for own, entry in zip(tiles, source.entries, strict=True)):
+    """Returns the source with an entry for each tile, which has the label and site of its file."""
+    files = [(entry, tiles_of(entry.item, side)) for entry in source.entries]
+    if all(tiles == [entry.item] for entry, tiles in files):
         return source
-    for own, entry in zip(tiles, source.entries, strict=True):
-        if not own:
+    for entry, tiles in files:
+        if not tiles:
             raise UsageError(
                 f"{entry.item} shows no stained tissue: remove it, or lower --data.tile"
             )
-    rows = np.repeat(np.arange(len(tiles)), list(map(len, tiles)))
-    items = [item for own in tiles for item in own]
-    each = zip(source.entries, tiles, strict=True)
-    entries = [entry._replace(item=item) for entry, own in each for item in own]
-    whole = replace(joined(list(source.splits.values())).take(rows), items=items)
-    note = f"{len(tiles)} files are cut into {len(items)} tiles. --data.tile sets their side."
+    entries = [entry._replace(item=tile) for entry, tiles in files for tile in tiles]
+    file_of_tile = np.repeat(np.arange(len(files)), [len(tiles) for _, tiles in files])
+    whole = joined(list(source.splits.values())).take(file_of_tile)
+    whole = replace(whole, items=[entry.item for entry in entries])
+    note = f"{len(files)} files are cut into {len(entries)} tiles. --data.tile sets their side."
     return with_entries(replace(source, notes=[*source.notes, note]), entries, whole)

@@ -1,4 +1,4 @@
-"""NIfTI volumes as slices, and a predicted mask as a volume with the same geometry."""
+"""Reads NIfTI volumes as slices, and writes a predicted mask as a volume on the same grid."""
 
 import functools
 import gzip
@@ -27,19 +27,19 @@ def is_volume(file: str) -> bool:
 
 def count_slices(file: str) -> int:
     image = _opened(file)
-    return _shape(image)[int(_to_slices(image)[:, 0].argmin())]
+    return _shape(image)[int(_slice_orientation(image)[:, 0].argmin())]
 
 
 def read_slice(file: str, row: int) -> Raster:
     """Returns a slice whose black and white are those of its volume, as MRI has no fixed scale."""
-    slices, (low, high) = _read(file, os.stat(file).st_ctime_ns)  # noqa: PTH116
-    return Raster(slices[row], shares=((slices[row] - low) / ((high - low) or 1)).clip(0, 1))
+    slices, (low, high) = _read_volume(file, os.stat(file).st_ctime_ns)  # noqa: PTH116
+    return Raster(slices[row], brightness=((slices[row] - low) / ((high - low) or 1)).clip(0, 1))
 
 
 def check_same_grid(image_file: str, mask_file: str) -> None:
     """Raises a `ValueError` unless both have the same voxels, in any order of the axes."""
     image, mask = _opened(image_file), _opened(mask_file)
-    (shape, affine), (mask_shape, mask_affine) = _grid(image), _grid(mask)
+    (shape, affine), (mask_shape, mask_affine) = _oriented_grid(image), _oriented_grid(mask)
     if shape != mask_shape:
         raise ValueError(f"it has {_shape(mask)} voxels, and its volume {_shape(image)}")
     voxel = np.linalg.norm(affine[:3, :3], axis=0).min()
@@ -52,13 +52,13 @@ def write_like(source: str, slices: np.ndarray, path: Path) -> None:
     from nibabel.orientations import apply_orientation, ornt_transform
 
     image, unchanged = _opened(source), np.array([[0, 1], [1, 1], [2, 1]])
-    values = apply_orientation(slices, ornt_transform(unchanged, _to_slices(image)))
-    made = type(image)(values.reshape(image.shape[:3]), None, image.header, dtype=slices.dtype)
-    made.header["cal_min"] = made.header["cal_max"] = 0
-    made.header.extensions.clear()
+    values = apply_orientation(slices, ornt_transform(unchanged, _slice_orientation(image)))
+    volume = type(image)(values.reshape(image.shape[:3]), None, image.header, dtype=slices.dtype)
+    volume.header["cal_min"] = volume.header["cal_max"] = 0
+    volume.header.extensions.clear()
     with replacing(path) as file:
         is_packed = path.suffix.lower() == ".gz"
-        file.write(gzip.compress(made.to_bytes(), mtime=0) if is_packed else made.to_bytes())
+        file.write(gzip.compress(volume.to_bytes(), mtime=0) if is_packed else volume.to_bytes())
 
 
 def _opened(file: str) -> Any:
@@ -71,10 +71,11 @@ def _opened(file: str) -> Any:
 
 
 def _shape(image: Any) -> tuple[int, ...]:
+    """Returns the sizes of the three axes in space, with 1 for any that the file lacks."""
     return (*image.shape, 1, 1)[:3]
 
 
-def _to_slices(image: Any) -> np.ndarray:
+def _slice_orientation(image: Any) -> np.ndarray:
     """Returns nibabel's orientation from the file's axes to slices, rows and columns.
 
     It follows the patient's axes, so a volume looks the same however it is stored.
@@ -83,25 +84,29 @@ def _to_slices(image: Any) -> np.ndarray:
 
     stored = io_orientation(image.affine)
     spacing = np.linalg.norm(image.affine[:3, :3], axis=0)[stored[:, 0].argsort()]
-    across = int(spacing.argmax()) if spacing.max() > _THICKER * spacing[2] else 2
-    return ornt_transform(stored, axcodes2ornt(("RIP", "AIL", "SPL")[across]))
+    slice_axis = int(spacing.argmax()) if spacing.max() > _THICKER * spacing[2] else 2
+    return ornt_transform(stored, axcodes2ornt(("RIP", "AIL", "SPL")[slice_axis]))
 
 
-def _grid(image: Any) -> tuple[tuple[int, ...], np.ndarray]:
+def _oriented_grid(image: Any) -> tuple[tuple[int, ...], np.ndarray]:
+    """Returns a volume's shape and affine with its axes as slices, rows and columns."""
     from nibabel.orientations import inv_ornt_aff
 
-    orientation, shape = _to_slices(image), _shape(image)
+    orientation, shape = _slice_orientation(image), _shape(image)
     ordered = tuple(shape[axis] for axis in orientation[:, 0].argsort())
     return ordered, image.affine @ inv_ornt_aff(orientation, shape)
 
 
 @functools.lru_cache(maxsize=2)
-def _read(file: str, changed: int) -> tuple[np.ndarray, tuple[float, float]]:
-    """Returns S x H x W x bands, with its black and white. `changed` ends a stale cache entry."""
+def _read_volume(file: str, changed: int) -> tuple[np.ndarray, tuple[float, float]]:
+    """Returns the S x H x W x bands values of a volume, and the values of its black and white.
+
+    `changed` is the file's time of change, so that the cache holds no stale volume.
+    """
     from nibabel.orientations import apply_orientation
 
     image = _opened(file)
     values = image.get_fdata(dtype=np.float32).reshape(*_shape(image), -1)
     sample = values.ravel("K")[:: 1 + values.size // 2**22]
     low, high = np.nanpercentile(sample, _PERCENTILES)
-    return apply_orientation(values, _to_slices(image)), (float(low), float(high))
+    return apply_orientation(values, _slice_orientation(image)), (float(low), float(high))

@@ -297,7 +297,7 @@ def test_identical_images_are_compared_only_once(monkeypatch):
     monkeypatch.setattr(
         copies, "_cosines", lambda a, b: pairs.append(len(a) * len(b)) or cosines(a, b)
     )
-    (found,) = copies.sets_of_copies(copies.describe([pixels]))
+    (found,) = copies.sets_of_copies(copies.edge_descriptors([pixels]))
     assert (found.tolist(), sum(pairs)) == ([*range(3000)], 11 * 11)
 
 
@@ -305,7 +305,7 @@ def test_look_alikes_and_blank_images_are_no_copies():
     looks = 15 * torch.rand(4, 1, 1, 16, 16) + 100 * torch.rand(1, 1, 16, 16)
     alike = (looks + 10 * torch.rand(4, 30, 1, 16, 16)).flatten(0, 1)
     pixels = torch.cat([alike, 255 * torch.rand(120, 1, 16, 16), torch.zeros(5, 1, 16, 16)]).byte()
-    found = copies.sets_of_copies(copies.describe([pixels]))
+    found = copies.sets_of_copies(copies.edge_descriptors([pixels]))
     assert [len(rows) for rows in found] in ([], [120])
 
 
@@ -316,7 +316,7 @@ def test_planted_sets_are_found_among_many_cells(sizes):
     owners = torch.arange(2100 + len(sizes)).repeat_interleave(torch.tensor(sizes + [1] * 2100))
     originals = F.interpolate(torch.rand(len(owners), 1, 8, 8), size=16, mode="bilinear")
     pixels = (240 * originals[owners] + 8 * torch.rand(len(owners), 1, 16, 16)).byte()
-    found = {tuple(rows) for rows in copies.sets_of_copies(copies.describe([pixels]))}
+    found = {tuple(rows) for rows in copies.sets_of_copies(copies.edge_descriptors([pixels]))}
     planted = [np.flatnonzero(owners == k) for k, size in enumerate(sizes) if size > 1]
     assert found == set(map(tuple, planted))
 

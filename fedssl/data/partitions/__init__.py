@@ -1,4 +1,8 @@
-"""Ways to share a training set among simulated clients."""
+"""Partitions: ways to share a training set among simulated clients.
+
+`IID` deals at random, and `Natural` follows the data's own sites. The others give the clients
+different classes, different rotations or different numbers of images.
+"""
 
 from fedssl.data.partitions.base import IID, Assignment, Natural, Partition
 from fedssl.data.partitions.few_classes import KClasses, Shards

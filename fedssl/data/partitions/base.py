@@ -1,4 +1,4 @@
-"""What a partition is, the two plainest ones, and the draws that the others share."""
+"""The base class of partitions, the two plainest ones, and a Dirichlet draw that others share."""
 
 import warnings
 import zlib
@@ -21,12 +21,19 @@ from fedssl.runtime.seeding import stream
 
 @dataclass(frozen=True)
 class Assignment:
-    """Each client's rows of the training set, and each row's rotation in degrees, if any.
+    """The result of a partition: which training images each client holds.
 
     Attributes:
+        members: For each client, its rows of the training set.
+        angles: The degrees by which each row of the training set is rotated, if any is.
         is_natural: Whether client k is the data's site k.
-        first: The id of the first of these clients. A real site holds only itself.
+        first: The number of the first of these clients. A real site holds only itself.
         elsewhere: How many more clients the run has on other machines.
+
+    Example:
+        >>> halves = Assignment([np.arange(0, 50), np.arange(50, 100)])
+        >>> len(halves.members)
+        2
     """
 
     members: list[np.ndarray]
@@ -36,10 +43,11 @@ class Assignment:
     elsewhere: int = 0
 
     def checksum(self) -> int:
+        """Returns a checksum of the rows, by which a resumed run knows its clients' images."""
         return zlib.crc32(np.concatenate(self.members).tobytes())
 
     def apply(self, pixels: Pixels) -> Pixels:
-        """The images as the clients hold them: each turned for good."""
+        """Returns the training images as the clients hold them, each turned by its angle."""
         return pixels if self.angles is None else turned(pixels, self.angles)
 
 
@@ -56,6 +64,11 @@ class Partition(Configurable):
     Args:
         clients: The number of clients.
         seed: Fixes the partition. By default it follows the run's seed.
+
+    Example:
+        >>> class InTurn(Partition):
+        ...     def assign(self, labels, rng):
+        ...         return [range(k, len(labels), self.clients) for k in range(self.clients)]
     """
 
     flag_prefix = "partition."
@@ -69,6 +82,7 @@ class Partition(Configurable):
         self.clients, self.seed = clients, seed
 
     def __call__(self, images: ImageSet, seed: int = 0) -> Assignment:
+        """Returns who holds which of these training images, under the run's seed."""
         if len(images) < 2 * self.clients:
             raise UsageError(
                 f"--partition.clients {self.clients} is too many for {len(images)} training "
@@ -82,17 +96,22 @@ class Partition(Configurable):
                 f"--partition {type(self).__name__} rotates pictures, and these are arrays: choose "
                 "another, such as LabelSkew"
             )
-        members = _checked(assignment.members, len(images), type(self).__name__)
+        members = _checked_members(assignment.members, len(images), type(self).__name__)
         return replace(assignment, members=members)
 
     def assign(
         self, labels: np.ndarray, rng: np.random.Generator
     ) -> Assignment | Iterable[ArrayLike]:
-        """Each client's rows of the training set, as plain lists or in an `Assignment`."""
+        """Returns each client's rows of the training set, as plain lists or in an `Assignment`.
+
+        Args:
+            labels: The class of each training image, or -1 where it has none.
+            rng: The only source of randomness that it may use.
+        """
         raise NotImplementedError(f"{type(self).__name__} must override assign")
 
     def rows_by_class(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-        """Each class's rows, shuffled. Images without a label count as one more class."""
+        """Returns each class's rows, shuffled. Images without a label count as one more class."""
         if (labels == UNLABELLED).all():
             raise UsageError(f"--partition {type(self).__name__} needs labels: use --partition IID")
         shuffled = rng.permutation(len(labels))
@@ -101,15 +120,24 @@ class Partition(Configurable):
 
 
 class IID(Partition):
-    """Equal shares, drawn at random."""
+    """Gives each client an equal share of the images, drawn at random.
+
+    Example:
+        >>> partition = IID(clients=10)
+    """
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
         return Assignment(np.array_split(rng.permutation(len(labels)), self.clients))
 
 
 class Natural(Partition):
-    """Each site folder, or each value in the client column, is a client. Their number and
-    --partition.seed are not used."""
+    """Makes each site folder, or each value in the client column, a client.
+
+    Their number and --partition.seed are not used. From Python, give `ImageData` sites=True.
+
+    Example:
+        >>> partition = Natural()
+    """
 
     def __call__(self, images: ImageSet, seed: int = 0) -> Assignment:
         if images.sites is None:
@@ -120,18 +148,21 @@ class Natural(Partition):
         return Assignment(members, is_natural=True)
 
 
-def _checked(given: Iterable[ArrayLike], images: int, name: str) -> list[np.ndarray]:
-    """As arrays of row numbers. Much federated code keeps them as sets, in a dictionary."""
+def _checked_members(given: Iterable[ArrayLike], images: int, name: str) -> list[np.ndarray]:
+    """Returns what a user's `assign` gave as arrays of rows, and refuses anything else.
+
+    Much federated code keeps the rows as sets, in a dictionary, so that is taken too.
+    """
     lists = given.values() if isinstance(given, Mapping) else given
     lists = lists if isinstance(lists, Iterable) else []
     members = [np.asarray(sorted(rows) if isinstance(rows, set) else rows) for rows in lists]
     if not members or any(r.ndim != 1 or (r.size and r.dtype.kind not in "iu") for r in members):
         raise UsageError(f"{name}.assign must return a list of row numbers for each client")
     members = [rows.astype(np.int64, copy=False) for rows in members]
-    every = np.concatenate(members)
-    if len(strays := every[(every < 0) | (every >= images)]):
-        raise UsageError(f"{name}.assign gave row {strays[0]}: use rows from 0 to {images - 1}")
-    if shared := int((np.bincount(every) > 1).sum()):
+    all_rows = np.concatenate(members)
+    if len(invalid := all_rows[(all_rows < 0) | (all_rows >= images)]):
+        raise UsageError(f"{name}.assign gave row {invalid[0]}: use rows from 0 to {images - 1}")
+    if shared := int((np.bincount(all_rows) > 1).sum()):
         warnings.warn(
             f"{name} gives {shared} images to several clients, or twice to one. They count more "
             "than once in training, and privacy for one client does not cover them",
@@ -141,10 +172,10 @@ def _checked(given: Iterable[ArrayLike], images: int, name: str) -> list[np.ndar
 
 
 def log_dirichlet(alpha: float, prior: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The logarithm of a Dirichlet draw, up to a constant.
+    """Returns the logarithm of a draw from Dirichlet(alpha x prior), up to a constant.
 
-    Small concentrations underflow to exact zeros, which would leave a client no second choice
-    when its class runs out. So this uses Gamma(a) = Gamma(a + 1) x Uniform^(1 / a), in logs.
+    Small concentrations underflow to exact zeros, which would leave a client no second choice when
+    its class runs out. So this uses Gamma(a) = Gamma(a + 1) x Uniform^(1 / a), in logs.
     """
     concentration = np.clip(alpha * prior, 1e-100, 1e100)
     return np.log(rng.gamma(concentration + 1)) - rng.exponential(size=len(prior)) / concentration

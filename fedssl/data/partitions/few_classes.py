@@ -1,5 +1,6 @@
 """Partitions that give each client a set number of classes, or of pieces of them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,15 @@ from fedssl.options.limits import Count
 
 
 class Shards(Partition):
-    """The images are sorted by label and cut into equal shards, which are dealt out at random.
+    """Sorts the images by label, cuts them into equal shards, and deals those out at random.
+
+    This is the pathological split of McMahan et al. (arXiv 1602.05629).
 
     Args:
-        shards: Shards for each client.
+        shards: The number of shards for each client.
+
+    Example:
+        >>> partition = Shards(shards=2, clients=100)
     """
 
     def __init__(self, shards: Count[int] = 2, **kwargs: Any) -> None:
@@ -28,15 +34,20 @@ class Shards(Partition):
                 f"{len(labels)} training images: lower either"
             )
         pieces = np.array_split(np.concatenate(self.rows_by_class(labels, rng)), count)
-        hands = rng.permutation(count).reshape(self.clients, self.shards)
-        return Assignment([np.concatenate([pieces[piece] for piece in hand]) for hand in hands])
+        shards_by_client = rng.permutation(count).reshape(self.clients, self.shards)
+        return Assignment(
+            [np.concatenate([pieces[piece] for piece in dealt]) for dealt in shards_by_client]
+        )
 
 
 class KClasses(Partition):
-    """Each client holds exactly this many classes, and a class's holders share it equally.
+    """Gives each client exactly so many classes. The holders of a class share it equally.
 
     Args:
-        classes: Classes for each client.
+        classes: The number of classes for each client.
+
+    Example:
+        >>> partition = KClasses(classes=2, clients=10)
     """
 
     def __init__(self, classes: Count[int] = 2, **kwargs: Any) -> None:
@@ -45,19 +56,19 @@ class KClasses(Partition):
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
         by_class = self.rows_by_class(labels, rng)
-        fewest = -(-len(by_class) // self.clients)
+        fewest = math.ceil(len(by_class) / self.clients)
         if not fewest <= self.classes <= len(by_class):
             raise UsageError(
                 f"--partition.classes must be from {fewest} to {len(by_class)} for {self.clients} "
                 f"clients to hold all {len(by_class)} classes, not {self.classes}"
             )
         holders: list[list[int]] = [[] for _ in by_class]
-        held = np.zeros(len(by_class))
+        holder_counts = np.zeros(len(by_class))
         for client in range(self.clients):
             # The least held classes first, with ties broken at random, so that all are covered.
-            for label in np.argsort(held + rng.random(len(held)))[: self.classes]:
+            for label in np.argsort(holder_counts + rng.random(len(holder_counts)))[: self.classes]:
                 holders[label].append(client)
-                held[label] += 1
+                holder_counts[label] += 1
         parts: list[list[np.ndarray]] = [[] for _ in range(self.clients)]
         for rows, clients in zip(by_class, holders, strict=True):
             if len(rows) < len(clients) * (2 if self.classes == 1 else 1):

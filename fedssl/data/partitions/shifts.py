@@ -1,4 +1,8 @@
-"""The three kinds of skew of Louizos et al. (arXiv 2405.02081). All give equal shares."""
+"""The three kinds of skew of Louizos et al. (arXiv 2405.02081). All give equal shares.
+
+Under label skew the clients hold different classes, under covariate shift their images are rotated
+differently, and under joint shift both hold.
+"""
 
 from typing import Annotated, Any
 
@@ -12,11 +16,16 @@ Bins = Annotated[int, Range(at_least=1, at_most=360)]
 
 
 class LabelSkew(Partition):
-    """Equal shares, each with its own mix of classes from Dirichlet(alpha x class prior).
+    """Gives each client an equal share, with a mix of classes from Dirichlet(alpha x class prior).
+
+    This is the label skew of Louizos et al. (arXiv 2405.02081).
 
     Args:
         alpha: The concentration, times the prior. Small gives about one class a client; large
             approaches IID.
+
+    Example:
+        >>> partition = LabelSkew(alpha=0.1, clients=100)
     """
 
     def __init__(self, alpha: Positive[float] = 0.1, **kwargs: Any) -> None:
@@ -25,26 +34,32 @@ class LabelSkew(Partition):
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
         classes = self.rows_by_class(labels, rng)
-        by_class, stock = np.concatenate(classes), np.array([len(rows) for rows in classes])
-        prior, ends = stock / len(labels), stock.cumsum()
+        remaining = np.array([len(rows) for rows in classes])
+        prior = remaining / len(labels)
+        sizes = [len(share) for share in np.array_split(labels, self.clients)]
         members = []
-        for share in np.array_split(by_class, self.clients):
-            counts = _draw_from_stock(len(share), log_dirichlet(self.alpha, prior, rng), stock, rng)
-            starts = ends - stock
-            members.append(
-                np.concatenate([by_class[starts[c] :][: counts[c]] for c in counts.nonzero()[0]])
-            )
-            stock = stock - counts
+        for size in sizes:
+            log_mix = log_dirichlet(self.alpha, prior, rng)
+            counts = _draw_class_counts(size, log_mix, remaining, rng)
+            taken = [classes[c][-remaining[c] :][: counts[c]] for c in np.flatnonzero(counts)]
+            members.append(np.concatenate(taken))
+            remaining = remaining - counts
         # The last clients to draw take what is left, so their place must not show in their id.
         return Assignment([members[client] for client in rng.permutation(self.clients)])
 
 
 class CovariateShift(IID):
-    """IID labels, but each client has its own mix of rotations, from Dirichlet(alpha / bins).
+    """Deals the images at random, and rotates each client's by its own mix of angles.
+
+    The mix over the bins is drawn from Dirichlet(alpha / bins), as in Louizos et al. (arXiv
+    2405.02081). Each image keeps its angle throughout the run.
 
     Args:
         alpha: The concentration, times the uniform prior. Small gives about one bin a client.
         bins: The number of equal ranges of angle in the full circle.
+
+    Example:
+        >>> partition = CovariateShift(alpha=0.1, clients=100)
     """
 
     def __init__(self, alpha: Positive[float] = 0.1, bins: Bins = 10, **kwargs: Any) -> None:
@@ -56,10 +71,13 @@ class CovariateShift(IID):
 
 
 class JointShift(LabelSkew):
-    """Label skew and covariate shift together, with the same concentration.
+    """Applies `LabelSkew` and `CovariateShift` together, with the same concentration.
 
     Args:
         bins: The number of equal ranges of angle in the full circle.
+
+    Example:
+        >>> partition = JointShift(alpha=0.1, clients=100)
     """
 
     def __init__(self, alpha: float = 0.1, bins: Bins = 10, **kwargs: Any) -> None:
@@ -73,6 +91,7 @@ class JointShift(LabelSkew):
 def _with_rotations(
     assignment: Assignment, alpha: float, bins: int, rng: np.random.Generator
 ) -> Assignment:
+    """Returns the assignment with an angle for each image, from its client's mix of bins."""
     angles = np.empty(sum(map(len, assignment.members)))
     for rows in assignment.members:
         mix = softmax(log_dirichlet(alpha, np.full(bins, 1 / bins), rng))
@@ -80,12 +99,15 @@ def _with_rotations(
     return Assignment(assignment.members, angles)
 
 
-def _draw_from_stock(
-    size: int, log_mix: np.ndarray, stock: np.ndarray, rng: np.random.Generator
+def _draw_class_counts(
+    size: int, log_mix: np.ndarray, remaining: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Counts by class that follow the mix as far as stock lasts. Each repeat empties a class."""
-    counts = np.zeros_like(stock)
+    """Returns how many of `size` images come from each class, by the mix and what remains.
+
+    Whatever a class lacks is drawn again among the others, so each repeat empties a class.
+    """
+    counts = np.zeros_like(remaining)
     while missing := size - counts.sum():
-        mix = softmax(np.where(counts < stock, log_mix, -np.inf))
-        counts = np.minimum(counts + rng.multinomial(missing, mix), stock)
+        mix = softmax(np.where(counts < remaining, log_mix, -np.inf))
+        counts = np.minimum(counts + rng.multinomial(missing, mix), remaining)
     return counts

@@ -1,4 +1,4 @@
-"""How much the clients' classes differ, in words that can be held against a paper's."""
+"""Describes how much the clients' classes differ, in terms that can be held against a paper's."""
 
 import numpy as np
 
@@ -7,18 +7,29 @@ from fedssl.data.partitions.base import Assignment, Partition
 from fedssl.data.partitions.shifts import LabelSkew
 
 
-def describe_skew(partition: Partition | Assignment, held: Assignment, labels: np.ndarray) -> str:
+def describe_skew(
+    partition: Partition | Assignment, assignment: Assignment, labels: np.ndarray
+) -> str:
     """Returns the clients' sizes and, where there are labels, how much one class dominates each."""
-    sizes = sorted(map(len, held.members))
+    sizes = sorted(map(len, assignment.members))
     span = f"{sizes[0]:,}" if sizes[0] == sizes[-1] else f"{sizes[0]:,} to {sizes[-1]:,}"
     sentences = [f"A client holds {span} images."]
-    known = [own[own != UNLABELLED] for own in (labels[rows] for rows in held.members)]
-    pooled = np.bincount(np.concatenate(known))
-    if (classes := np.count_nonzero(pooled)) > 1:
-        share = np.mean([np.bincount(own).max() / len(own) for own in known if len(own)])
+    labels_by_client = [
+        client_labels[client_labels != UNLABELLED]
+        for client_labels in (labels[rows] for rows in assignment.members)
+    ]
+    class_sizes = np.bincount(np.concatenate(labels_by_client))
+    if (classes := np.count_nonzero(class_sizes)) > 1:
+        share = np.mean(
+            [
+                np.bincount(client_labels).max() / len(client_labels)
+                for client_labels in labels_by_client
+                if len(client_labels)
+            ]
+        )
         sentences.append(
             f"Its largest class is {share:.0%} of its labels on average, against "
-            f"{pooled.max() / pooled.sum():.0%} in all the data."
+            f"{class_sizes.max() / class_sizes.sum():.0%} in all the data."
         )
     if isinstance(partition, LabelSkew) and classes:
         # Images without a label are drawn as one more class.

@@ -1,4 +1,4 @@
-"""Partitions whose clients differ in size."""
+"""Partitions whose clients hold different numbers of images."""
 
 from typing import Annotated, Any
 
@@ -11,11 +11,14 @@ from fedssl.options.limits import Positive, Range
 
 
 class QuantitySkew(Partition):
-    """IID labels, in shares from Dirichlet(alpha, ..., alpha).
+    """Deals the images at random, in shares that are drawn from Dirichlet(alpha, ..., alpha).
 
     Args:
         alpha: The concentration for each client. Small gives a few clients nearly everything.
         min_size: Smaller clients are filled up to this, or to the mean size if that is less.
+
+    Example:
+        >>> partition = QuantitySkew(alpha=0.5, clients=20)
     """
 
     def __init__(
@@ -27,13 +30,13 @@ class QuantitySkew(Partition):
         super().__init__(**kwargs)
         self.alpha, self.min_size = alpha, min_size
 
-    def groups(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-        """The sets of rows that are each cut up by a draw of their own."""
+    def pools(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+        """Returns the sets of rows that are each cut among the clients by a draw of their own."""
         return [rng.permutation(len(labels))]
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
         owners = np.empty(len(labels), dtype=np.int64)
-        for rows in self.groups(labels, rng):
+        for rows in self.pools(labels, rng):
             shares = softmax(log_dirichlet(self.alpha, np.ones(self.clients), rng))
             owners[rows] = np.searchsorted(
                 shares.cumsum()[:-1] * len(rows), np.arange(len(rows)) + 0.5
@@ -44,19 +47,30 @@ class QuantitySkew(Partition):
 
 
 class ClassDirichlet(QuantitySkew):
-    """Each class is cut among the clients by Dirichlet(alpha, ..., alpha), as in Flower."""
+    """Cuts each class among the clients by a draw from Dirichlet(alpha, ..., alpha).
 
-    def groups(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    This is what Flower's `DirichletPartitioner` does. Clients differ in classes and in size.
+
+    Example:
+        >>> partition = ClassDirichlet(alpha=0.5, clients=20)
+    """
+
+    def pools(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
         return self.rows_by_class(labels, rng)
 
 
 def _fill_up(members: list[np.ndarray], least: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Move random spare images to the small clients. Drawing again might never end."""
+    """Returns the clients' rows, with spare images moved at random to those with under `least`.
+
+    Drawing the whole partition again until no client is too small might never end.
+    """
     lacking = np.array([max(least - len(rows), 0) for rows in members])
     moved = rng.choice(
         np.concatenate([rows[least:] for rows in members]), lacking.sum(), replace=False
     )
     stays = np.ones(sum(map(len, members)), dtype=bool)
     stays[moved] = False
-    gifts = np.split(moved, lacking.cumsum()[:-1])
-    return [np.append(rows[stays[rows]], gift) for rows, gift in zip(members, gifts, strict=True)]
+    additions = np.split(moved, lacking.cumsum()[:-1])
+    return [
+        np.append(rows[stays[rows]], added) for rows, added in zip(members, additions, strict=True)
+    ]
