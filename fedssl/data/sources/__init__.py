@@ -1,4 +1,8 @@
-"""Where images come from. Each source lists its images and leaves decoding for later."""
+"""Sources: where images come from. A source lists its images, and leaves decoding for later.
+
+`open_source` chooses the reader for a name, a folder, a table, Parquet files, arrays or a torch
+`Dataset`. Each gives a `Source`, which `listing.py` defines.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,7 +26,15 @@ BUILT_IN = ("demo", *NAMED)
 def open_source(
     source: Any, root: Path, download: bool, hints: Hints | None = None, flag: str = "source"
 ) -> Source:
-    """The built-in set of that name, the data at that path, or torch data sets."""
+    """Returns the built-in set of that name, the data at that path, or that Python data set.
+
+    Args:
+        source: What the user gave as `--data.source`.
+        root: Where the named sets are kept.
+        download: Whether to download a named set that is not there.
+        hints: What the user said about how to read it.
+        flag: The flag that messages name, without `data.`.
+    """
     hints = hints or Hints()
     if not isinstance(source, str | Path):
         by_split = source if isinstance(source, Mapping) else {"": source}
@@ -38,14 +50,14 @@ def open_source(
             f"--data.{flag} {name} does not exist: give {', '.join(BUILT_IN)}, "
             "or the path of an image folder, a CSV manifest or Parquet files"
         )
-    return replace(_read(path, hints, flag), root=str(path if path.is_dir() else path.parent))
+    return replace(_read_path(path, hints, flag), root=str(path if path.is_dir() else path.parent))
 
 
 def _as_dataset(source: Any) -> Any:
     return array_files.rows_of_tuple(source) if array_files.is_tuple_of_arrays(source) else source
 
 
-def _read(path: Path, hints: Hints, flag: str) -> Source:
+def _read_path(path: Path, hints: Hints, flag: str) -> Source:
     if (path / TINY_ANNOTATIONS).is_file():
         return read_tiny_imagenet(path)
     if path.is_dir():
@@ -53,22 +65,23 @@ def _read(path: Path, hints: Hints, flag: str) -> Source:
     if path.suffix.lower() in TABLE_SUFFIXES:
         from fedssl.data.sources import parquet  # pyarrow is slow to import
 
-        found = parquet.read_file(path, hints)
+        source = parquet.read_file(path, hints)
     elif path.suffix.lower() in (*sheets.SUFFIXES, *sheets.OTHER_SPREADSHEETS):
-        found = manifest.read_manifest(path, hints)
+        source = manifest.read_manifest(path, hints)
     elif path.suffix.lower() in array_files.SUFFIXES:
-        found = read_datasets(array_files.rows_of_file(path), hints)
+        source = read_datasets(array_files.rows_of_file(path), hints)
     else:
         raise UsageError(
             f"--data.{flag} {path} is no folder, .csv, .xlsx, .parquet or .npz file: give one of "
             "those, and unpack an archive first"
         )
-    if split_named_in(path.name) in ("val", "test") and list(found.splits) == ["train"]:
-        found.notes.append(f"{path} is the only file, so its images count as training images.")
-    return found
+    if split_named_in(path.name) in ("val", "test") and list(source.splits) == ["train"]:
+        source.notes.append(f"{path} is the only file, so its images count as training images.")
+    return source
 
 
 def _read_folder(path: Path, hints: Hints) -> Source:
+    """Reads a folder as Parquet tables of images if it has any, and else as folders of images."""
     tree = walk(path, hints.sites)
     if hints.is_for_older_run:  # which read no volumes or slides
         later = (*volumes.SUFFIXES, *slides.SUFFIXES)

@@ -1,4 +1,4 @@
-"""What a table's cells mean as names, and which of them stand for a gap."""
+"""Reads a table's cells as names, and tells which of them are gaps, that is, missing values."""
 
 import ast
 import json
@@ -21,7 +21,9 @@ class Cell(NamedTuple):
     """What is known of one image in one column.
 
     Attributes:
-        row: None for a label that comes from the image's folder.
+        image: The image's position among the source's entries.
+        text: What the cell says.
+        row: The row that it is in, or None for a label that comes from the image's folder.
     """
 
     image: int
@@ -67,7 +69,10 @@ def unpacked(text: str) -> str:
 
 
 def as_name(cell: object) -> str | None:
-    """A column of whole numbers with a gap is saved as 3.0, as 3,0 or as 3.00E+00."""
+    """Returns a cell as the name of a class or site, or None if it is empty.
+
+    A spreadsheet saves the whole number 3 as 3.0, as 3,0 or as 3.00E+00, which all become `3`.
+    """
     text = "" if cell is None else " ".join(str(cell).split())
     if re.fullmatch(r"-?\d([.,]\d{1,18})?[eE][-+][01]\d", text):
         text = f"{Decimal(text.replace(',', '.')):f}"
@@ -80,9 +85,12 @@ def is_gap(text: str) -> bool:
 
 
 def gaps_among_classes(names: Collection[str], may_be_signed: bool) -> set[str]:
-    """Returns those of a column's distinct values that are no class.
+    """Returns those of a column's distinct values that are gaps, and no class.
+
+    `-` is a class beside signs such as `+`, and `-1` beside `1` alone or other negative numbers.
 
     Args:
+        names: The distinct values.
         may_be_signed: Whether -1 may be a class. To torch and Hugging Face, it never is.
     """
     gaps = set(filter(is_gap, names))
@@ -96,12 +104,16 @@ def gaps_among_classes(names: Collection[str], may_be_signed: bool) -> set[str]:
 
 
 def as_site(cell: object) -> str | None:
-    """Only what a program writes for a gap counts as one: NA may be North America."""
+    """Returns a cell as the name of a site or group, or None for a gap.
+
+    Only what a program writes for a gap counts as one, since NA may be North America.
+    """
     name = as_name(cell) or ""
     return None if re.fullmatch(_GAP, name.lower()) else name
 
 
 def as_split(cell: str | None, place: object, default: str = "train") -> str:
+    """Returns the split that a cell names, or the default for a gap. `place` is for the message."""
     if not cell:
         return default
     if split := split_named_in(cell):

@@ -1,4 +1,8 @@
-"""What the columns of a table of images are usually called, and the rows that they head."""
+"""The header and the rows of a table of images, and the usual names of its columns.
+
+A column's role is what fedssl uses it for without being told: `image`, `label`, `client` or
+`split`.
+"""
 
 import re
 import unicodedata
@@ -28,11 +32,15 @@ _OF_LABEL_STUDIO = {
 class Header:
     """The columns of one table.
 
+    Args:
+        kinds: The Hugging Face type of each column, by its name, if the table has those.
+
     Attributes:
+        names: The name of each column.
         table: What messages call the table.
         delimiter: That of a CSV file. It is empty for a workbook, and None for a program's table.
-        roles: The positions of those among `image`, `label`, `client` and `split` that it has.
-        others: The positions of the columns that have no role and may hold something to use.
+        roles: The position of the column for each role that the table fills.
+        others: The positions of the columns that have no role, and may hold something to use.
         class_columns: The positions of the columns that are declared to hold classes.
     """
 
@@ -83,15 +91,17 @@ class Header:
         if _with_signs(name) == plain_name(name):
             spellings.append(plain_name)
         for spelling in spellings:
-            found = [at for at, own in enumerate(self.names) if spelling(own) == spelling(name)]
-            if len(found) > 1:
-                first, second = (self.names[at] for at in found[:2])
+            positions = [
+                at for at, column in enumerate(self.names) if spelling(column) == spelling(name)
+            ]
+            if len(positions) > 1:
+                first, second = (self.names[at] for at in positions[:2])
                 raise UsageError(
                     f"{self.table} has the columns {first!r} and {second!r}, and {name!r} may be "
                     "either: give each its own name, and spell it as the table does"
                 )
-            if found:
-                return found[0]
+            if positions:
+                return positions[0]
         return None
 
 
@@ -100,6 +110,8 @@ class Row(NamedTuple):
 
     Attributes:
         place: What messages call the row, such as its line.
+        header: The table's columns.
+        cells: The text in each column.
     """
 
     place: object
@@ -111,30 +123,34 @@ class Row(NamedTuple):
         return None if (at := self.header.position(name)) is None else self.cells[at]
 
     def of_role(self, role: str) -> str | None:
+        """Returns the cell of the column with this role, or None if the table has none."""
         return None if (at := self.header.roles.get(role)) is None else self.cells[at]
 
 
 def find_columns(header: Sequence[str], kinds: Mapping[str, str] | None = None) -> dict[str, int]:
-    """Returns the positions of those among `image`, `label`, `client` and `split` that it has.
+    """Returns the position of the column for each role that this header fills.
 
     `kinds` has the columns' Hugging Face types, which tell images and labels of any name.
     """
-    names = list(map(plain_name, header))
-    found = {role: [a for a in aliases.split() if a in names] for role, aliases in _ALIASES.items()}
-    columns = {role: names.index(aliases[0]) for role, aliases in found.items() if aliases}
+    names, columns = list(map(plain_name, header)), {}
+    for role, aliases in _ALIASES.items():
+        if present := [alias for alias in aliases.split() if alias in names]:
+            columns[role] = names.index(present[0])
     if "image" not in columns and kinds is None and "id" in names:  # of a file, in a sheet
         columns["image"] = names.index("id")
     types = [(kinds or {}).get(name) for name in header]
     images = [at for at, kind in enumerate(types) if kind in ("Image", "Array2D", "Array3D")]
     if images and columns.get("image") not in images:
         columns["image"] = images[0]
-    free = [at for at, k in enumerate(types) if k == "ClassLabel" and at not in columns.values()]
-    if len(free) == 1:
-        columns.setdefault("label", free[0])
+    of_classes = [at for at, kind in enumerate(types) if kind == "ClassLabel"]
+    without_role = [at for at in of_classes if at not in columns.values()]
+    if len(without_role) == 1:
+        columns.setdefault("label", without_role[0])
     return columns
 
 
 def plain_name(name: str) -> str:
+    """Returns a name in lower case, with only its letters and digits."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
@@ -144,6 +160,6 @@ def words_in(name: str) -> list[str]:
 
 
 def _with_signs(name: str) -> str:
-    """Drops letter case and separators, but keeps the signs that tell ER+ from ER-."""
+    """Returns a name without letter case or separators, but with the signs of ER+ and ER-."""
     name = unicodedata.normalize("NFKC", name).lower().replace("\u2212", "-")
     return re.sub(r"(?<=\w)-(?=\w)|[^\w+<>=≤≥%-]|_", "", name)

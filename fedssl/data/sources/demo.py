@@ -19,6 +19,7 @@ _TEST_DIGITS = 500
 
 @functools.cache
 def make_demo() -> Source:
+    """Returns the demo source: four painted copies of each digit, at 32 x 32 pixels."""
     from sklearn.datasets import load_digits  # slow to import, and only the demo needs it
 
     digits = load_digits()
@@ -34,6 +35,7 @@ def make_demo() -> Source:
 
 
 def _paint(digits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns N x 32 x 32 x 3 uint8 pictures of N x 8 x 8 digits, whose ink is from 0 to 1."""
     count = len(digits)
     size = rng.uniform(0.65, 1.0, count)
     placement = np.zeros((count, 2, 3))

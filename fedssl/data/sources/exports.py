@@ -1,4 +1,7 @@
-"""What Label Studio, CVAT and Roboflow export for labels of whole images."""
+"""Reads what the labelling tools Label Studio, CVAT and Roboflow export for whole images.
+
+A record is one row of such an export, as a dictionary from column names to values.
+"""
 
 import re
 from collections.abc import Iterator
@@ -55,7 +58,10 @@ def label_studio_records(task: dict[str, Any], place: str) -> list[dict[str, Any
 
 
 def cvat_records(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Returns each image of "CVAT for images" with its tags as its label, and their attributes."""
+    """Returns a place and a record for each image of a "CVAT for images" file.
+
+    An image's tags are its label, and their attributes are further columns.
+    """
     records = []
     for image in _images_in(path):
         tags = image.findall("tag")
@@ -73,6 +79,7 @@ def cvat_records(path: Path) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _images_in(path: Path) -> Iterator[Any]:
+    """Yields the `image` elements of an XML file, without holding the whole file in memory."""
     from defusedxml import ElementTree
 
     depth = 0
@@ -90,16 +97,21 @@ def _images_in(path: Path) -> Iterator[Any]:
 
 
 def with_roboflow_labels(header: Header, rows: Iterator[Row]) -> tuple[Header, Iterator[Row]]:
-    """Adds a label column that lists the classes under which each row has a 1."""
+    """Returns the table with a label column, which lists the classes where a row has a 1."""
     if "label" in header.roles:
         return header, rows
-    wider = Header([*header.names, "label"], header.table, header.delimiter)
+    with_label = Header([*header.names, "label"], header.table, header.delimiter)
     classes = [at for at in range(len(header.names)) if at != header.roles["image"]]
     # A class may be called site or set, and none of them is left over as a column.
-    wider.roles, wider.others = {"image": header.roles["image"], "label": len(header.names)}, []
+    with_label.roles, with_label.others = (
+        {"image": header.roles["image"], "label": len(header.names)},
+        [],
+    )
 
     def labelled(row: Row) -> Row:
         names = [header.names[at] for at in classes if row.cells[at] == "1"]
-        return Row(row.place, wider, [*row.cells, "" if "Unlabeled" in names else as_text(names)])
+        return Row(
+            row.place, with_label, [*row.cells, "" if "Unlabeled" in names else as_text(names)]
+        )
 
-    return wider, map(labelled, rows)
+    return with_label, map(labelled, rows)

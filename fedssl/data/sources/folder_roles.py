@@ -1,4 +1,8 @@
-"""What the folders of a source stand for: classes, patients, masks, or only a place to be."""
+"""Tells what the folders of a source stand for: classes, patients, masks, or nothing at all.
+
+A file or folder is known by its `Names`, its path below the root. A stem is a file's name in lower
+case without its suffix. A container is a folder such as `images`, whose name says nothing more.
+"""
 
 import re
 from collections import defaultdict
@@ -53,28 +57,32 @@ def are_classes(images: Sequence[tuple[str, str | None]], is_label_column: bool)
         is_label_column: Whether the table gives labels, or else some other column.
     """
     folders = {folder for folder, _ in images}
-    known = [(class_key(folder), class_key(label)) for folder, label in images if label]
-    pairs = set(known)
-    touched, labels = ({pair[side] for pair in pairs} for side in (0, 1))
-    agrees = bool(known) and 2 * sum(folder == label for folder, label in known) >= len(known)
-    if not agrees and (are_identifiers(folders) or all(map(is_container, folders))):
+    in_table = [(class_key(folder), class_key(label)) for folder, label in images if label]
+    pairs = set(in_table)
+    covered_folders = {folder for folder, _ in pairs}
+    labels = {label for _, label in pairs}
+    agreeing = sum(folder == label for folder, label in in_table)
+    if in_table and 2 * agreeing >= len(in_table):
+        return True
+    if are_identifiers(folders) or all(map(is_container, folders)):
         return False
-    only_renames = len(pairs) == len(touched) == len(labels)
-    if agrees or only_renames:
+    if len(pairs) == len(covered_folders) == len(labels):  # the table only renames the folders
         return True
     # A table of corrections also disagrees with the folders, but it is short.
-    covers_most = 2 * len(known) > len(images)
-    if len(touched) < FEWEST_GROUPS:
-        return not (covers_most and is_label_column and touched.isdisjoint(labels))
-    are_numbered = all(map(str.isdecimal, touched)) and len(folders) > 10 * len(labels)
-    return not (covers_most or are_numbered or (len(labels) > 1 and touched.isdisjoint(labels)))
+    covers_most = 2 * len(in_table) > len(images)
+    has_other_names = covered_folders.isdisjoint(labels)
+    if len(covered_folders) < FEWEST_GROUPS:
+        return not (covers_most and is_label_column and has_other_names)
+    are_numbered = all(map(str.isdecimal, covered_folders)) and len(folders) > 10 * len(labels)
+    return not (covers_most or are_numbered or (len(labels) > 1 and has_other_names))
 
 
-class Sorted(NamedTuple):
+class ImagesAndMasks(NamedTuple):
     """A tree's images, apart from their masks.
 
     Attributes:
-        masks: Those of each image that has any.
+        images: The images that are no masks.
+        masks: The masks of each image that has any.
         unpaired: The masks that have no image.
         is_for_masks: Whether the masks are all that could be predicted.
     """
@@ -85,71 +93,95 @@ class Sorted(NamedTuple):
     is_for_masks: bool
 
 
-def sort_out_masks(tree: Tree, has_labels: bool, hints: Hints) -> Sorted:
+def separate_masks(tree: Tree, has_labels: bool, hints: Hints) -> ImagesAndMasks:
     """Tells masks from images, and pairs them. A layout for boxes is refused.
+
+    A mask lies in a folder such as `masks` beside one such as `images`, or beside its image with a
+    name such as `7_mask.png`.
 
     Args:
         has_labels: Whether a table gives labels, so that the folders need not.
     """
     stems: dict[Names, set[str]] = defaultdict(set)
-    named: dict[tuple[Names, str], list[Names]] = defaultdict(list)
+    files_by_stem: dict[tuple[Names, str], list[Names]] = defaultdict(list)
     for names in tree.images:
         stems[names[:-1]].add(_stem(names[-1]))
-        named[names[:-1], _stem(names[-1])].append(names)
-    of_images, is_for_masks = dict[Names, Names](), False
-    for folder, images in _beside_images(stems, stems):
-        above = [name for name in _shared_start(folder, images) if not split_named_in(name)]
-        are_only_labels = not has_labels and len(above) <= hints.sites
-        if are_only_labels and hints.is_for_older_run:
-            hints.refuse(f"{tree.root.joinpath(*folder)} holds masks, and is no class: start anew")
-        else:
-            of_images.setdefault(folder, images)
-            is_for_masks |= are_only_labels
-    roots = {folder[: len(_shared_start(folder, own)) + 1] for folder, own in of_images.items()}
-    roots |= {folder[:-1] for folder in stems if _is_truth_of_defects(folder, stems)}
-    with_masks_beside = {n[:-1] for n in tree.images if _lies_beside_its_image(n, stems)}
-    found = Sorted([], defaultdict(list), [], is_for_masks)
+        files_by_stem[names[:-1], _stem(names[-1])].append(names)
+    image_folder_of, is_for_masks = _pair_folders(tree, stems, has_labels, hints)
+    # Everything below one of these is a mask, even where it has no image.
+    mask_roots = {
+        masks[: len(_common_prefix(masks, images)) + 1] for masks, images in image_folder_of.items()
+    }
+    mask_roots |= {folder[:-1] for folder in stems if _is_truth_of_defects(folder, stems)}
+    mixed_folders = {names[:-1] for names in tree.images if _lies_beside_its_image(names, stems)}
+
+    def images_of(folder: Names, stem: str) -> list[Names] | None:
+        """Returns the images that a mask belongs to, or None if the file is no mask."""
+        if any(folder[:depth] in mask_roots for depth in range(1, len(folder) + 1)):
+            image_folder = image_folder_of.get(folder, ("",))
+            options = (files_by_stem.get((image_folder, each)) for each in _image_stems_for(stem))
+            return next(filter(None, options), [])
+        if folder in mixed_folders and _without_mask_suffix(stem) != stem:
+            return files_by_stem[folder, _without_mask_suffix(stem)]
+        return None
+
+    result = ImagesAndMasks([], defaultdict(list), [], is_for_masks)
     for names in tree.images:
-        folder, stem = names[:-1], _stem(names[-1])
-        if any(folder[:depth] in roots for depth in range(1, len(folder) + 1)):
-            each = (named.get((of_images.get(folder, ("",)), own)) for own in _images_of(stem))
-            images_ = next(filter(None, each), [])
-        elif folder in with_masks_beside and _image_of(stem) != stem:
-            images_ = named[folder, _image_of(stem)]
-        else:
-            found.images.append(names)
-            continue
-        for image in images_:
-            found.masks[image].append(names)
-        found.unpaired.extend([] if images_ else [names])
+        images = images_of(names[:-1], _stem(names[-1]))
+        if images is None:
+            result.images.append(names)
+        elif not images:
+            result.unpaired.append(names)
+        for image in images or ():
+            result.masks[image].append(names)
     if not has_labels and not is_for_masks:
         _refuse_boxes(tree, stems, hints)
-    if masks := sorted(set(tree.images) - set(found.images)):
+    if masks := sorted(set(tree.images) - set(result.images)):
         shown = listed(["/".join(names) for names in masks])
         tree.notes.append(f"{len(masks)} masks are left out: {shown}. --task masks learns them.")
-    return found
+    return result
+
+
+def _pair_folders(
+    tree: Tree, stems: dict[Names, set[str]], has_labels: bool, hints: Hints
+) -> tuple[dict[Names, Names], bool]:
+    """Returns the folder of images for each folder of masks, and whether those are the labels.
+
+    They are if no class folder lies above the pair, and no table gives labels.
+    """
+    image_folder_of: dict[Names, Names] = {}
+    is_for_masks = False
+    for masks, images in _mask_folders(stems, stems):
+        above = [name for name in _common_prefix(masks, images) if not split_named_in(name)]
+        are_only_labels = not has_labels and len(above) <= (1 if hints.sites else 0)
+        if are_only_labels and hints.is_for_older_run:
+            hints.refuse(f"{tree.root.joinpath(*masks)} holds masks, and is no class: start anew")
+        else:
+            image_folder_of.setdefault(masks, images)
+            is_for_masks |= are_only_labels
+    return image_folder_of, is_for_masks
 
 
 def _is_truth_of_defects(folder: Names, stems: dict[Names, set[str]]) -> bool:
-    """As in MVTec AD, whose `ground_truth/crack` outlines the images in `test/crack`."""
+    """Whether it is like MVTec AD's `ground_truth/crack`, which outlines those in `test/crack`."""
     return folder[-2:-1] == ("ground_truth",) and (*folder[:-2], "test", folder[-1]) in stems
 
 
 def _refuse_boxes(tree: Tree, stems: dict[Names, set[str]], hints: Hints) -> None:
-    """YOLO keeps a text file of boxes for each image, in `labels` or beside it."""
+    """Refuses YOLO's layout, which has a text file of boxes in `labels` or beside each image."""
     texts: dict[Names, set[str]] = defaultdict(set)
     for names in tree.texts:
         texts[names[:-1]].add(_stem(names[-1]))
-    found = _beside_images(texts, stems)
+    box_folders = _mask_folders(texts, stems)
     if len(stems) == 1:  # in several folders, they may be captions among classes
-        found += [
-            (own, own)
-            for own in stems
-            if own
-            and 2 * len(texts[own] & stems[own]) > len(stems[own])
-            and not _are_captions(tree, own)
+        box_folders += [
+            (beside, beside)
+            for beside in stems
+            if beside
+            and 2 * len(texts[beside] & stems[beside]) > len(stems[beside])
+            and not _are_captions(tree, beside)
         ]
-    for folder, images in found[:1]:
+    for folder, images in box_folders[:1]:
         hints.refuse(
             f"{tree.root.joinpath(*folder)} holds a text file for each image, as YOLO's boxes do, "
             f"and detection is not supported: give {tree.root.joinpath(*images)} as --data.source "
@@ -166,49 +198,64 @@ def _are_captions(tree: Tree, folder: Names) -> bool:
     return 2 * sum(not re.fullmatch(rb"[-+.e\d\s]*", start) for start in starts) > len(starts)
 
 
-def _beside_images(
+def _mask_folders(
     candidates: dict[Names, set[str]], stems: dict[Names, set[str]]
 ) -> list[tuple[Names, Names]]:
-    """Returns each folder that is named for masks and repeats the names in a folder of images."""
+    """Returns each folder that is named for masks, with the folder of images that it mirrors.
+
+    Args:
+        candidates: The stems in each folder that may hold masks.
+        stems: The stems in each folder of images.
+    """
     # A folder of images is known by its path with a gap where it has a name such as `images`.
     containers = defaultdict(list)
     for folder in stems:
         for depth, name in enumerate(folder):
             if is_container(name) or name.lower().endswith(("image", "images")):
                 containers[folder[:depth], folder[depth + 1 :]].append(folder)
-    found = [
+    pairs = [
         (folder, images)
-        for folder, own in candidates.items()
+        for folder, mask_stems in candidates.items()
         for depth, name in enumerate(folder)
         if _MASK_WORDS & set(words_in(name))
         for images in containers.get((folder[:depth], folder[depth + 1 :]), [])
-        if images != folder and (name.lower() == "masks" or _mostly_match(own, stems[images]))
+        if images != folder
+        and (name.lower() == "masks" or _mostly_match(mask_stems, stems[images]))
     ]
     # The largest makes the best example.
-    return sorted(found, key=lambda pair: -len(stems[pair[1]]))
+    return sorted(pairs, key=lambda pair: -len(stems[pair[1]]))
 
 
 def _mostly_match(masks: set[str], images: set[str]) -> bool:
-    return 2 * sum(not images.isdisjoint(_images_of(stem)) for stem in masks) > len(masks)
+    """Whether most of these masks' stems have an image among those."""
+    return 2 * sum(not images.isdisjoint(_image_stems_for(stem)) for stem in masks) > len(masks)
 
 
-def _images_of(stem: str) -> list[str]:
+def _image_stems_for(stem: str) -> list[str]:
     """Returns the stems that the image of a mask in a folder of masks may have, likeliest first."""
-    bare = found[1] if (found := _IN_MASK_FOLDER.fullmatch(stem)) else stem
-    return [stem, _image_of(stem), bare, f"{bare}_0000", f"{bare}_image", f"image_{bare}"]
+    bare = match[1] if (match := _IN_MASK_FOLDER.fullmatch(stem)) else stem
+    return [
+        stem,
+        _without_mask_suffix(stem),
+        bare,
+        f"{bare}_0000",
+        f"{bare}_image",
+        f"image_{bare}",
+    ]
 
 
 def _lies_beside_its_image(names: Names, stems: dict[Names, set[str]]) -> bool:
     stem = _stem(names[-1])
-    return (image := _image_of(stem)) != stem and image in stems[names[:-1]]
+    return (image := _without_mask_suffix(stem)) != stem and image in stems[names[:-1]]
 
 
-def _image_of(stem: str) -> str:
+def _without_mask_suffix(stem: str) -> str:
     """Returns `7` for `7_mask`."""
-    return found[1] if (found := _MASK_FILE.fullmatch(stem)) else stem
+    return match[1] if (match := _MASK_FILE.fullmatch(stem)) else stem
 
 
-def _shared_start(first: Names, second: Names) -> Names:
+def _common_prefix(first: Names, second: Names) -> Names:
+    """Returns the folders that two different paths of one depth start with."""
     return first[: next(k for k, (a, b) in enumerate(zip(first, second, strict=True)) if a != b)]
 
 

@@ -1,4 +1,8 @@
-"""Which column of a table tells patients or other groups, by its name and by its values."""
+"""Tells which column of a table holds groups, such as patients, by its name and by its values.
+
+The `labels` here are what is predicted of each image: the number of its class, the bytes of its row
+of findings and numbers, or None. A column that only restates them holds no groups.
+"""
 
 import math
 import random
@@ -11,13 +15,13 @@ from fedssl.data.sources.columns import plain_name, words_in
 from fedssl.data.sources.folder_roles import FEWEST_GROUPS
 from fedssl.data.sources.listing import Entry, Hints, class_key
 
-# In order of preference. A column with one of the first names holds individuals, however few.
+# Names of columns of groups, in order of preference. One of these holds individuals, however few.
 _INDIVIDUALS = (
     *("patient", "subject", "participant", "person", "donor", "proband", "individual", "mrn"),
     *("pid", "pat", "pt", "subj", "paciente", "patienten", "medicalrecord"),
 )
 # These also head columns such as control and treated, or indoors and outdoors.
-_OTHERS = (
+_OTHER_GROUPS = (
     *("case", "lesion", "slide", "scene", "group", "animal", "mouse", "specimen", "video"),
     "clip",
 )
@@ -28,7 +32,7 @@ _IDENTITY_WORDS = {
     *("identifier", "uuid", "hash", "idx", "index", "ref", "anon", "anonymous", "pseudonym"),
 }
 # Columns with these words repeat for other reasons.
-_NO_GROUPS = {
+_NOT_GROUP_WORDS = {
     *("class", "category", "label", "type", "species", "breed", "diagnosis", "dx", "finding"),
     *("age", "width", "height", "size", "weight", "score", "grade", "count", "year", "fold"),
     *("annotator", "rater", "reader", "frame", "slice", "index", "instance", "series", "icd"),
@@ -40,7 +44,7 @@ _NO_GROUPS = {
 _FEWEST_UNNAMED = 10
 # With more different rows of findings and numbers, a row stands for a patient and not for a class.
 _MOST_ROWS_AS_CLASSES = 20
-_GLANCED_AT = 200
+_CELLS_SAMPLED = 200
 _YES_AND_NO = {"yes", "no", "y", "n", "true", "false"}
 _DECIMAL = re.compile(r"-?\d*[.,]\d+")
 _DATE = re.compile(
@@ -85,24 +89,29 @@ def named_columns(columns: Sequence[str]) -> Iterator[str]:
         return [plain[spelling] for spelling in spellings if spelling in plain]
 
     longer = filter(_has_words_for_individual, plain.values())
-    yield from dict.fromkeys([*named_as(_INDIVIDUALS), *longer, *named_as(_OTHERS)])
+    yield from dict.fromkeys([*named_as(_INDIVIDUALS), *longer, *named_as(_OTHER_GROUPS)])
 
 
 def is_below_individual(column: str) -> bool:
-    """Whether it is named for something of which a patient may have several, as lesions."""
-    return plain_name(column).startswith(_OTHERS) or plain_name(column).endswith(_OTHERS)
+    """Whether a column is named for something of which a patient may have several, as lesions."""
+    return plain_name(column).startswith(_OTHER_GROUPS) or plain_name(column).endswith(
+        _OTHER_GROUPS
+    )
 
 
 def _has_words_for_individual(column: str) -> bool:
-    """Whether it has a name such as `subject_idx` or `Patient Study ID`."""
+    """Whether a column has a name such as `subject_idx` or `Patient Study ID`."""
     words = words_in(column)
-    if not (others := set(words) - set(_INDIVIDUALS)) or others == set(words):
+    others = set(words) - set(_INDIVIDUALS)
+    if not others or others == set(words):
         return False
-    return others <= _IDENTITY_WORDS or (words[-1] in _NUMBER_WORDS and not others & _NO_GROUPS)
+    return others <= _IDENTITY_WORDS or (
+        words[-1] in _NUMBER_WORDS and not others & _NOT_GROUP_WORDS
+    )
 
 
 def holds_groups(column: str, values: Sequence[str | None], labels: Sequence[Hashable]) -> bool:
-    """Whether a column that is named for groups has such values."""
+    """Whether a column that is named for groups also has the values of groups."""
     distinct = set(filter(None, values))
     if len(distinct) >= FEWEST_GROUPS:
         # Rows of findings and numbers are no classes: each patient may well have one of their own.
@@ -113,7 +122,7 @@ def holds_groups(column: str, values: Sequence[str | None], labels: Sequence[Has
     if not distinct or {value.lower() for value in distinct} <= _YES_AND_NO:
         return False
     are_coded = all(re.fullmatch(r"\D+\d+|\d{3,}", value) for value in distinct)
-    if plain_name(column) in _OTHERS:
+    if plain_name(column) in _OTHER_GROUPS:
         return are_coded and not restates(values, labels)
     # Under a bare name such as donor, 0 and 1 say whether the image is of one.
     is_flag = distinct == {"0", "1"}
@@ -121,11 +130,11 @@ def holds_groups(column: str, values: Sequence[str | None], labels: Sequence[Has
 
 
 def may_repeat_as_groups(entries: Sequence[Entry], column: str) -> bool:
-    """Rules out most columns of a wide table by their names and by a sample of their cells."""
+    """Whether `repeats_as_groups` may hold, by the column's name and a sample of its cells."""
     words = words_in(column)
-    if _NO_GROUPS & set(words) and "uid" not in words:
+    if _NOT_GROUP_WORDS & set(words) and "uid" not in words:
         return False
-    sample = values_in(random.Random(0).sample(entries, min(len(entries), _GLANCED_AT)), column)
+    sample = values_in(random.Random(0).sample(entries, min(len(entries), _CELLS_SAMPLED)), column)
     counts = Counter(filter(None, sample))
     has_common_value = 2 * max(counts.values(), default=0) > counts.total()
     return not (has_common_value or any(map(_DECIMAL.fullmatch, counts)))
@@ -162,7 +171,7 @@ def restates(values: Sequence[Hashable], labels: Sequence[Hashable]) -> bool:
 
 
 def _decides_label(values: Sequence[str | None], labels: Sequence[Hashable]) -> bool:
-    """Whether images of one value differ in their labels a tenth as often as any two do."""
+    """Whether images that share a value differ in their labels a tenth as often as any two do."""
     pairs = [pair for pair in zip(values, labels, strict=True) if pair[0] and pair[1] is not None]
 
     def pairs_within(counts: Counter) -> int:

@@ -1,4 +1,8 @@
-"""What a column holds, decided from all of its cells: classes, findings or a number."""
+"""Decides from all of a column's cells what kind of target it holds.
+
+The kinds are those that `--data.targets NAME:KIND` can state: `classes`, `findings` for lists in a
+cell, `finding` for yes and no, `ticks` for the same with empty cells as no, and `number`.
+"""
 
 import re
 from collections import Counter
@@ -8,17 +12,16 @@ from fedssl.data.sources.cells import Cell, Several, as_name, is_gap
 from fedssl.data.sources.columns import plain_name, words_in
 from fedssl.data.sources.findings import (
     TICK_MARKS,
-    are_parted_by_commas,
-    are_parted_by_spaces,
+    are_separated_by_commas,
+    are_separated_by_spaces,
     findings_in,
     is_answer,
 )
 from fedssl.data.sources.listing import Hints, class_key
-from fedssl.data.sources.numbers import Written, written
+from fedssl.data.sources.numbers import WrittenNumber, parse_number
 
-KINDS = CLASSES, FINDINGS, FINDING, TICKS, NUMBER = (
-    *("classes", "findings", "finding", "ticks", "number"),
-)
+CLASSES, FINDINGS, FINDING, TICKS, NUMBER = "classes", "findings", "finding", "ticks", "number"
+KINDS = CLASSES, FINDINGS, FINDING, TICKS, NUMBER
 # Beside numbers, these are gaps too.
 NO_NUMBER = ("-", "none", "\u2013", "\u2014", ".")
 
@@ -33,48 +36,52 @@ _LABEL_WORDS = ("label", "labels", "finelabel", "target")
 
 def kind_among_several(cells: Sequence[Cell]) -> str:
     """Returns the kind of a column that is predicted beside others: a finding or a number."""
-    texts = _values(cells)
+    texts = _distinct_values(cells)
     if all(map(is_answer, texts)):
         return FINDING
     # Whichever it mostly is, so that the message quotes the cell that is not.
-    numbers = [text for text in texts if written(text)]
+    numbers = [text for text in texts if parse_number(text)]
     if all(map(is_answer, numbers)) or 2 * len(numbers) < len(texts):
         return FINDING
     return NUMBER
 
 
 def kind_of_single(cells: Sequence[Cell], column: str, is_chosen: bool, hints: Hints) -> str:
-    """Returns the kind of the only column that is predicted.
+    """Returns the kind of the only column that is predicted, and refuses one that is ambiguous.
 
     Args:
+        column: The column's name.
         is_chosen: Whether the user named it. The label column may hold a single class.
     """
-    counts = Counter(cell.text for cell in cells)
     if any(isinstance(cell.text, Several) for cell in cells):
         return FINDINGS
-    texts = _values(cells)
-    only = (as_name(next(iter(texts))) or "").lower() if len(texts) == 1 else None
-    if is_chosen and counts[""] and only in (*TICK_MARKS, "1", "yes", "y", "true", "ja"):
+    counts, texts = Counter(cell.text for cell in cells), _distinct_values(cells)
+    if is_chosen and counts[""] and _is_only_yes(texts):
         return FINDING
-    measured = {text for text in texts if text.lower() not in NO_NUMBER}
-    numbers = {text: number for text in measured if (number := written(text))}
+
+    filled_texts = {text for text in texts if text.lower() not in NO_NUMBER}
+    numbers = {text: number for text in filled_texts if (number := parse_number(text))}
+    are_all_numbers = len(numbers) == len(filled_texts)
     are_in_table = all(cell.row for cell in cells)
-    if len(numbers) < len(measured) and _has_findings(texts, are_in_table):
+    if not are_all_numbers and _has_findings(texts, are_in_table):
         return FINDINGS
-    if are_in_table and (pair := _pair_of_findings(measured)):
+    if are_in_table and (pair := _pair_of_findings(filled_texts)):
         cell = next(cell for cell in cells if cell.text == pair)
         hints.refuse(
             f"{cell.quoted(column)}, which may be one number or two findings: give "
             f"--data.targets {column}:number or {column}:findings"
         )
         return CLASSES
-    filled = sum(counts[text] for text in measured)
+
+    filled = sum(counts[text] for text in filled_texts)
     are_mostly_numbers = 2 * sum(counts[text] for text in numbers) > filled
-    if len(numbers) == len(measured) or (are_mostly_numbers and len(numbers) > _MOST_GRADES):
+    decimals = sum(not number.smallest.is_integer() for number in numbers.values())
+    if are_all_numbers or (are_mostly_numbers and len(numbers) > _MOST_GRADES):
         if _are_measurements(numbers, filled, column, are_in_table):
             return NUMBER
-    elif are_mostly_numbers and sum(not n.least.is_integer() for n in numbers.values()) > 3:
+    elif are_mostly_numbers and decimals > 3:
         return NUMBER  # with a few other cells, one of which will be quoted
+
     if is_chosen and len(texts) > 2 * _MOST_GRADES and len(texts) > 0.9 * filled:
         cell = next(cell for cell in cells if cell.text in texts)
         hints.refuse(
@@ -84,34 +91,41 @@ def kind_of_single(cells: Sequence[Cell], column: str, is_chosen: bool, hints: H
     return CLASSES
 
 
+def _is_only_yes(texts: Collection[str]) -> bool:
+    """Whether the only value is a tick or a word for yes."""
+    words = [(as_name(text) or "").lower() for text in texts]
+    return len(words) == 1 and words[0] in (*TICK_MARKS, "1", "yes", "y", "true", "ja")
+
+
 def was_classes(cells: Sequence[Cell], is_label: bool) -> bool:
     """Whether older runs took this column for classes.
 
     Only bars and semicolons parted findings then, and a number needed many values without units.
     """
-    texts = _values(cells)
+    texts = _distinct_values(cells)
     if any(re.search("[|;]", text) for text in texts):
         return False
     plain = [text for text in texts if re.fullmatch(r"[-+]?\d*([.,]\d*)?([eE][-+]?\d+)?", text)]
-    decimals = [text for text in plain if (number := written(text)) and number.least % 1]
+    decimals = [text for text in plain if (number := parse_number(text)) and number.smallest % 1]
     return len(decimals if is_label else texts) <= _MOST_GRADES or len(plain) <= 0.9 * len(texts)
 
 
-def _values(cells: Sequence[Cell]) -> set[str]:
+def _distinct_values(cells: Sequence[Cell]) -> set[str]:
+    """Returns the distinct texts of the cells, without gaps."""
     return {text for text in {cell.text for cell in cells} if not is_gap(text)}
 
 
 def _has_findings(texts: Collection[str], are_in_table: bool) -> bool:
     """Whether cells list several things, some of which also come in other company or alone.
 
-    Commas and spaces in the names of class folders part nothing.
+    Commas and spaces in the names of class folders separate nothing.
     """
     lists = [findings_in(text, by_commas=False) for text in texts]
     counts = Counter(class_key(part) for parts in lists for part in parts)
     in_company = (part for parts in lists if len(parts) > 1 for part in parts)
     if any(counts[class_key(part)] > 1 for part in in_company):
         return True
-    return are_in_table and (are_parted_by_commas(texts) or are_parted_by_spaces(texts))
+    return are_in_table and (are_separated_by_commas(texts) or are_separated_by_spaces(texts))
 
 
 def _pair_of_findings(texts: Collection[str]) -> str | None:
@@ -127,10 +141,16 @@ def _pair_of_findings(texts: Collection[str]) -> str | None:
 
 
 def _are_measurements(
-    numbers: dict[str, Written], filled: int, column: str, are_in_table: bool
+    numbers: dict[str, WrittenNumber], filled: int, column: str, are_in_table: bool
 ) -> bool:
-    """Whether numbers measure something, as ages do, or only name classes or a few grades."""
-    values = {number.least for number in numbers.values()}
+    """Whether numbers measure something, as ages do, or only name classes or a few grades.
+
+    Args:
+        numbers: The distinct numbers, under their texts.
+        filled: How many cells have a value.
+        are_in_table: Whether they come from a table, and not from the names of folders.
+    """
+    values = {number.smallest for number in numbers.values()}
     decimals = sum(not value.is_integer() for value in values)
     if decimals > _MOST_GRADES:
         return True
@@ -148,5 +168,7 @@ def _are_measurements(
         return True
     # Classes are counted from 0 or 1, or are a choice of codes that each come many times.
     values.discard(-1)
-    is_choice = 2 * len(values) < max(values) - min(values)
-    return not (0 <= min(values) <= 1 or (is_choice and filled >= _FEWEST_OF_A_CLASS * len(values)))
+    are_sparse = 2 * len(values) < max(values) - min(values)
+    return not (
+        0 <= min(values) <= 1 or (are_sparse and filled >= _FEWEST_OF_A_CLASS * len(values))
+    )

@@ -1,4 +1,9 @@
-"""Images that are known but not yet decoded."""
+"""The types for images that are listed but not yet decoded, and how their names are compared.
+
+An item says where one image is. A `Listing` has the items of one split with their labels, and a
+`Source` has all splits. An `Entry` holds what folders and tables say of one image, from which its
+label and its group are worked out. A group is the images of one patient, slide or scene.
+"""
 
 import re
 import unicodedata
@@ -27,7 +32,7 @@ _SPLIT_NAMES = (
 
 
 def split_named_in(name: str) -> str | None:
-    """`train`, `val`, `test` or `unlabelled`, for a name such as `train-00001` or `seg_train`.
+    """Returns `train`, `val`, `test` or `unlabelled` for a name such as `seg_train`, or None.
 
     Of several such words, the last counts.
     """
@@ -39,16 +44,20 @@ def split_named_in(name: str) -> str | None:
 
 
 def split_word_in(name: str) -> str | None:
-    """The same, but it also finds the `test` in `test_unlabelled`."""
+    """Returns the same, but never `unlabelled`. So it finds the `test` in `test_unlabelled`."""
     words = re.findall("[a-z]+", unicodedata.normalize("NFKC", name).lower())[::-1]
     return next((known[word] for known in _SPLIT_NAMES for word in words if word in known), None)
 
 
 @dataclass
 class Hints:
-    """What the user said about how to read a source, as the arguments of `ImageData`.
+    """What the user said about how to read a source, through the arguments of `ImageData`.
 
     Attributes:
+        sites: Whether the top folders, or a client column, are sites.
+        encoding: The text encoding of its tables.
+        group: What tells the groups: a column's name, `folder`, `folder:DEPTH` or `none`.
+        has_targets: Whether the labels come from elsewhere than its folders, or are not needed.
         is_for_older_run: Whether the split is that of a run from before data was checked so
             strictly. Such a run must still open, and it cannot change its flags.
         waived: The complaints that were let pass for that reason.
@@ -69,8 +78,8 @@ class Hints:
     @property
     def group_column(self) -> str:
         """The column that `group` names, or else an empty string."""
-        is_way = re.fullmatch(r"none|folder(:[1-9]\d?)?", self.group or "", re.IGNORECASE)
-        return "" if is_way else self.group or ""
+        is_keyword = re.fullmatch(r"none|folder(:[1-9]\d?)?", self.group or "", re.IGNORECASE)
+        return "" if is_keyword else self.group or ""
 
     def refuse(self, complaint: str) -> None:
         """Stops, unless the data is for an older run. The caller then reads it as that run did."""
@@ -80,7 +89,7 @@ class Hints:
 
 
 class Embedded(NamedTuple):
-    """An image file that lies inside a Parquet or Arrow file."""
+    """An image file that lies inside a Parquet or Arrow file, with the name that it had."""
 
     file: str
     column: str
@@ -107,7 +116,7 @@ class Frame(NamedTuple):
 
 
 class Indexed(NamedTuple):
-    """An image that a sequence in memory gives on request."""
+    """An image that a Python sequence gives on request, as `images[row]`."""
 
     images: Any
     row: int
@@ -130,22 +139,30 @@ def file_of(item: Item) -> Item:
 
 
 def whole_of(item: Item) -> Item:
-    """Returns the file of a slice or a tile. Any other item has a map of its own."""
+    """Returns the file of a volume's slice or of a tile, and any other item as it is.
+
+    Unlike `file_of`, it leaves the frames of a stack or a video apart.
+    """
     is_part = isinstance(item, Frame) and bool(item.box or volumes.is_volume(item.file))
     return file_of(item) if is_part else item
 
 
 def name_of(item: Item) -> str:
+    """Returns what tables and messages call an image."""
     return item.name if isinstance(item, Embedded) and item.name else str(item)
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Items with their labels and sites. A held-out split never parts the items of a group.
+    """The items of one split, with a row for each in every array.
 
     Attributes:
-        keys: By which a stored split knows them.
-        values: Their findings and numbers. The labels then only guide the splits.
+        items: Where each image is.
+        labels: The number of each one's class, or -1.
+        groups: The number of each one's group. A held-out split never parts a group.
+        sites: The number of each one's site, or -1.
+        keys: The hash by which a stored split knows each.
+        values: N x T findings and numbers. The labels then only stratify the splits.
     """
 
     items: Sequence[Item]
@@ -157,31 +174,36 @@ class Listing:
 
     @classmethod
     def of(cls, images: Any, labels: np.ndarray, groups: np.ndarray | None = None) -> "Listing":
+        """Returns the listing of an array of images in memory."""
         return cls([Indexed(images, row) for row in range(len(labels))], labels, groups)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Listing":
-        more = (
-            None if each is None else each[rows]
-            for each in (self.groups, self.sites, self.keys, self.values)
-        )
-        return Listing([self.items[row] for row in rows], self.labels[rows], *more)
+        """Returns the listing of these rows, in this order."""
+        optional = self.groups, self.sites, self.keys, self.values
+        columns = [None if column is None else column[rows] for column in optional]
+        return Listing([self.items[row] for row in rows], self.labels[rows], *columns)
 
 
 @dataclass(frozen=True)
 class Source:
-    """The splits that a source has, of `train`, `val` and `test`, and the names of things.
+    """A data set as it is listed: the splits that it came with, and the names of things.
 
     Attributes:
+        splits: `train`, and `val` and `test` if it has those.
+        classes: The names of the classes.
+        image_size: The side at which a named set is usually used.
+        sites: The names of the sites.
         notes: What was assumed or left out, for the user to read.
         root: The folder that its files are under.
-        tables: Its own, which may have columns to predict.
-        columns: Those that are predicted, each with its kind as in `--data.targets`.
+        tables: The spreadsheets among its files, which may have columns to predict.
+        targets: The findings and numbers that are predicted, if no classes are.
+        columns: The columns that are predicted, each with its kind as in `--data.targets`.
         readings: A line for each target that says how it was read.
-        entries: What is known of each image, split after split. The built-in sets have none.
-        masks: Those that were found for its images.
+        entries: What is known of each image, split after split. The named sets have none.
+        masks: The masks that were found for its images.
         unpaired: The masks for which no image was found.
         is_for_masks: Whether its folders hold images and masks, and so stand for no classes.
     """
@@ -217,12 +239,18 @@ class Source:
 
 
 class Entry(NamedTuple):
-    """An image, with all that could tell its group.
+    """One image, with all that its folders, tables and header say of it.
 
     Attributes:
-        rows: Those that tables have for it, the source's own first.
-        folders: Those between its split's or site's folder and its file.
+        item: Where it is.
+        split: The split that it came in.
+        label: The name of its class.
+        site: The name of its site.
+        rows: The rows that tables have for it, the source's own first.
+        folders: The folders between its split's or site's folder and its file.
         is_listed: Whether a manifest gave its path, all of whose folders are then in `folders`.
+        patient: DICOM's PatientID.
+        study: DICOM's StudyInstanceUID.
     """
 
     item: Item
@@ -245,32 +273,43 @@ class Entry(NamedTuple):
 
 
 def with_entries(source: Source, entries: Sequence[Entry], whole: Listing) -> Source:
-    """Returns the source with these entries, each in its own split. `whole` lists the same."""
+    """Returns the source with these entries, each in the split that it names.
+
+    `whole` must list the same images in the same order.
+    """
     rows: dict[str, list[int]] = {"train": []}
     for row, entry in enumerate(entries):
         rows.setdefault(entry.split, []).append(row)
-    splits = {split: whole.take(np.array(own, int)) for split, own in rows.items()}
+    splits = {split: whole.take(np.array(split_rows, int)) for split, split_rows in rows.items()}
     return replace(
-        source, splits=splits, entries=[entries[r] for own in rows.values() for r in own]
+        source,
+        splits=splits,
+        entries=[entries[r] for split_rows in rows.values() for r in split_rows],
     )
 
 
 def with_classes(source: Source, classes: Sequence[str] | None) -> Source:
-    """The source with these classes in place of its own; images of any other lose their label."""
+    """Returns the source with these classes for its own. Images of any other lose their label."""
     if classes is None or source.targets:
         return source
-    labels = places_of([*source.classes, None], classes)
-    splits = {name: replace(s, labels=labels[s.labels]) for name, s in source.splits.items()}
+    # The last place maps the label -1 to itself.
+    new_labels = places_of([*source.classes, None], classes)
+    splits = {
+        name: replace(listing, labels=new_labels[listing.labels])
+        for name, listing in source.splits.items()
+    }
     notes = list(source.notes)
-    if classes and (others := [source.classes[k] for k in np.flatnonzero(labels[:-1] < 0)]):
-        notes.append(f"Images of {listed(others)} have no label: they are not in --data.classes.")
+    dropped = [source.classes[label] for label in np.flatnonzero(new_labels[:-1] < 0)]
+    if classes and dropped:
+        notes.append(f"Images of {listed(dropped)} have no label: they are not in --data.classes.")
     return replace(source, splits=splits, classes=list(classes), notes=notes)
 
 
 def name_key(name: str) -> str:
-    """The same for names that differ in letter case or width, accents' encoding or a last dot.
+    """Returns a key that all spellings of a name share.
 
-    A single letter keeps its case: in an alphabet, A and a are two classes.
+    They may differ in letter case, in width, in the encoding of accents or in a last dot. A single
+    letter keeps its case: in an alphabet, A and a are two classes.
     """
     composed = unicodedata.normalize("NFC", name.strip())
     if len(composed) == 1:
@@ -280,12 +319,12 @@ def name_key(name: str) -> str:
 
 
 def class_key(name: str) -> str:
-    """Also the same for 1 and 01, which a spreadsheet turns into each other."""
+    """Returns a `name_key` that 1 and 01 also share, as a spreadsheet turns one into the other."""
     return re.sub(r"^0+(?=[0-9]+$)", "", name_key(name))
 
 
 def in_order(names: Iterable[str], key_of: Callable[[str], str] = name_key) -> list[str]:
-    """One spelling of each name, sorted so that class2 comes before class10."""
+    """Returns one spelling of each name, sorted so that class2 comes before class10."""
 
     def natural(key: str) -> tuple[list[Any], str]:
         parts = re.split(r"([0-9]{1,18})", key)
@@ -298,7 +337,11 @@ def in_order(names: Iterable[str], key_of: Callable[[str], str] = name_key) -> l
 def places_of(
     names: Sequence[str | None], among: Sequence[str], key_of: Callable[[str], str] = class_key
 ) -> np.ndarray:
-    """The position of each name among those, in whichever spelling, or else -1."""
+    """Returns the position of each name in `among`, in whichever spelling, or else -1."""
     position = {key_of(name): place for place, name in enumerate(among)}
-    found = {name: position.get(key_of(name), -1) for name in set(names) if name is not None}
-    return np.array([-1 if name is None else found[name] for name in names], np.int64)
+    position_by_spelling = {
+        name: position.get(key_of(name), -1) for name in set(names) if name is not None
+    }
+    return np.array(
+        [-1 if name is None else position_by_spelling[name] for name in names], np.int64
+    )

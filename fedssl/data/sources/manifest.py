@@ -1,4 +1,4 @@
-"""A table that lists image files, as a source."""
+"""Reads a manifest as a source. A manifest is a table with a row for each image file."""
 
 from pathlib import Path
 
@@ -9,14 +9,16 @@ from fedssl.errors import UsageError
 
 
 def read_manifest(path: Path, hints: Hints) -> Source:
-    """Relative paths start from the manifest's folder."""
-    add_manifest(table := Table(hints), path)
+    """Returns the images that a manifest lists. Relative paths start from its folder."""
+    table = Table(hints)
+    add_manifest(table, path)
     # Sorting a sheet must not change which images are held out.
     table.entries.sort(key=lambda entry: str(entry.item))
     return table.source()
 
 
 def add_manifest(table: Table, path: Path) -> None:
+    """Adds a manifest's rows to the table, and refuses one that names no file."""
     header, rows = read_sheet(path, table.hints.encoding, table.notes)
     for row in rows:
         if header.roles and not any(row.cells[at] for at in header.roles.values()):

@@ -1,4 +1,4 @@
-"""The public sets that go by name, fetched and checked through torchvision."""
+"""The public data sets that go by name, fetched and checked through torchvision."""
 
 import os
 import socket
@@ -32,7 +32,7 @@ def _cifar(dataset: type[datasets.CIFAR10], root: Path, download: bool) -> Sourc
 
 
 def _stl10(root: Path, download: bool) -> Source:
-    """The unlabelled split joins the training set. torchvision labels it -1, as we do."""
+    """Reads STL-10, whose unlabelled split joins the training set with the label -1."""
     train = datasets.STL10(root, "train+unlabeled", download=download)
     listings = {
         split: Listing.of(part.data.transpose(0, 2, 3, 1), part.labels.astype(np.int64))
@@ -52,15 +52,15 @@ def _tiny_imagenet(root: Path, download: bool) -> Source:
 
 
 def read_tiny_imagenet(folder: Path) -> Source:
-    """In its own layout. Its test images have no labels, so `val` is the test split."""
+    """Reads Tiny ImageNet. Its `val` folder is the test split, as its `test` has no labels."""
     text = (table := folder / TINY_ANNOTATIONS).read_text("utf-8-sig", "replace")
     rows = (line.replace(",", " ").replace(";", " ").split() for line in text.splitlines())
-    annotated = {cells[0].lower(): cells[1] for cells in rows if len(cells) > 1}
+    wnid_by_name = {cells[0].lower(): cells[1] for cells in rows if len(cells) > 1}
     train = {folder.joinpath("train", *n): n[0] for n in walk(folder / "train").images if n[1:]}
     label_of = {wnid: label for label, wnid in enumerate(sorted(set(train.values())))}
     # By name, because many users have already sorted these images into class folders.
-    held = [folder.joinpath("val", *names) for names in walk(folder / "val").images]
-    test = {path: annotated.get(path.name.lower(), "") for path in held}
+    val_files = [folder.joinpath("val", *names) for names in walk(folder / "val").images]
+    test = {path: wnid_by_name.get(path.name.lower(), "") for path in val_files}
     if stray := next((path for path, wnid in test.items() if wnid not in label_of), None):
         raise UsageError(f"{table} gives no training class for {stray.name}: restore it")
     splits = {
@@ -79,6 +79,7 @@ NAMED: dict[str, Callable[[Path, bool], Source]] = {
 
 
 def read_named(name: str, root: Path, download: bool) -> Source:
+    """Returns the named set under `root`. With `download`, a missing one is fetched first."""
     try:
         with ExitStack() as stack:
             if download:

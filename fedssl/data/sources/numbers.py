@@ -1,4 +1,7 @@
-"""Numbers as people write them: with either decimal mark, with thousands, and with units."""
+"""Reads numbers as people write them: with either decimal mark, with thousands, and with units.
+
+A cell such as `1,015` is ambiguous on its own. The other cells of its table decide.
+"""
 
 import functools
 import re
@@ -34,11 +37,12 @@ _OTHER_MARK = {".": ",", ",": "."}
 _USUAL_MARKS: dict[str | None, str | None] = {";": ",", "": None}
 
 
-class Written(NamedTuple):
-    """A number in a cell.
+class WrittenNumber(NamedTuple):
+    """A number in a cell, whose decimal mark may still be open.
 
     Attributes:
         values: Its value under each decimal mark that it can be read with. `1,015` has two.
+        unit: Its unit or currency, or an empty string.
     """
 
     values: Mapping[str, float]
@@ -49,38 +53,39 @@ class Written(NamedTuple):
         return len(set(self.values.values())) > 1
 
     @property
-    def least(self) -> float:
+    def smallest(self) -> float:
         """The value that is nearest to zero, which takes a lone mark for the decimal one."""
         return min(self.values.values(), key=abs)
 
     def with_mark(self, mark: str | None) -> float:
-        """Returns the value under this decimal mark, or else `least`."""
-        return self.values.get(mark or "", self.least)
+        """Returns the value under this decimal mark, or else `smallest`."""
+        return self.values.get(mark or "", self.smallest)
 
 
-def written(text: str) -> Written | None:
+def parse_number(text: str) -> WrittenNumber | None:
     """Returns the ways to read this text as a number, or None if it is no number."""
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u2019", "'")
-    if len(text) > _LONGEST or not (found := _NUMBER.fullmatch(text)):
+    if len(text) > _LONGEST or not (match := _NUMBER.fullmatch(text)):
         return None
-    values, sign = {}, found["sign"] or found["late_sign"]
+    values, sign = {}, match["sign"] or match["late_sign"]
     for mark, other in _OTHER_MARK.items():
-        whole, _, decimals = found["digits"].partition(mark)
+        whole, _, decimals = match["digits"].partition(mark)
         # India groups by twos above the first thousand.
         grouped = rf"[1-9]\d{{0,2}}(?:([{other}' ])\d{{3}}(?:\1\d{{3}})*|(?:,\d\d)+,\d{{3}})"
         if re.fullmatch(rf"\d*|{grouped}", whole) and re.fullmatch(r"\d*", decimals):
             digits = re.sub(r"\D", "", whole)
-            values[mark] = float(f"{sign}0{digits}.{decimals}{found['exponent'] or ''}")
+            values[mark] = float(f"{sign}0{digits}.{decimals}{match['exponent'] or ''}")
     if not values or max(map(abs, values.values())) > _LARGEST:
         return None
-    return Written(values, (found["currency"] or found["unit"] or "").strip())
+    return WrittenNumber(values, (match["currency"] or match["unit"] or "").strip())
 
 
+# A function from a table to the decimal marks that its unambiguous numbers use.
 MarksByTable = Callable[[Header | None], set[str]]
 
 
 def marks_by_table(columns: Sequence[Sequence[Cell]]) -> MarksByTable:
-    """Returns a function that finds, once for each table, the decimal marks that it shows."""
+    """Returns a function that finds, once for each table, the decimal marks in these columns."""
 
     @functools.cache
     def marks_of(table: Header | None) -> set[str]:
@@ -90,7 +95,7 @@ def marks_by_table(columns: Sequence[Sequence[Cell]]) -> MarksByTable:
             for cell in cells
             if _table_of(cell) is table and not isinstance(cell.text, StoredNumber)
         }
-        return _marks_shown(map(written, texts))
+        return _marks_shown(map(parse_number, texts))
 
     return marks_of
 
@@ -103,9 +108,9 @@ def read_numbers(
     Each table's decimal mark is decided from all of its cells. The marks of its other columns
     count only where this column leaves it open.
     """
-    numbers = {text: written(text) for text in {cell.text for cell in cells}}
-    parsed: list[Written] = []
-    by_table: dict[Header | None, list[tuple[Cell, Written]]] = defaultdict(list)
+    numbers = {text: parse_number(text) for text in {cell.text for cell in cells}}
+    parsed: list[WrittenNumber] = []
+    by_table: dict[Header | None, list[tuple[Cell, WrittenNumber]]] = defaultdict(list)
     for cell in cells:
         if (number := numbers[cell.text]) is None:
             raise UsageError(
@@ -113,16 +118,16 @@ def read_numbers(
                 f"--data.targets {column}:classes"
             )
         if isinstance(cell.text, StoredNumber):  # which says nothing of how text is written
-            parsed.append(Written({".": number.least}, number.unit))
+            parsed.append(WrittenNumber({".": number.smallest}, number.unit))
             continue
         parsed.append(number)
         by_table[_table_of(cell)].append((cell, number))
     remarks = [f"in {unit}" for unit in _shared_unit(cells, parsed, column)]
     marks: dict[Header | None, str | None] = {}
-    for table, own in by_table.items():
-        if unclear := next((pair for pair in own if pair[1].is_ambiguous), None):
-            cell, number = unclear
-            marks[table] = _decimal_mark(own, marks_beside)
+    for table, in_table in by_table.items():
+        if ambiguous := next((pair for pair in in_table if pair[1].is_ambiguous), None):
+            cell, number = ambiguous
+            marks[table] = _decimal_mark(in_table, marks_beside)
             if marks[table] is None:
                 small, large = sorted(number.values.values(), key=abs)
                 hints.refuse(
@@ -142,7 +147,10 @@ def read_numbers(
 def _refuse_code_for_gap(
     cells: Sequence[Cell], values: Sequence[float], column: str, hints: Hints
 ) -> None:
-    """Surveys write -999 for a missing value, and a single one would pull the whole fit."""
+    """Refuses a lone negative value such as -999, which surveys write for a missing one.
+
+    A single such cell would pull the whole fit.
+    """
     negative = {value for value in values if value < 0}
     if len(negative) == 1 and negative <= _CODES_FOR_GAP and len(set(values)) > 2:
         cell = cells[values.index(negative.pop())]
@@ -156,53 +164,58 @@ def _table_of(cell: Cell) -> Header | None:
     return cell.row.header if cell.row else None
 
 
-def _shared_unit(cells: Sequence[Cell], numbers: Sequence[Written], column: str) -> list[str]:
-    """Returns the column's one unit, if it has one. Zero is the same in any."""
-    examples = {
+def _shared_unit(cells: Sequence[Cell], numbers: Sequence[WrittenNumber], column: str) -> list[str]:
+    """Returns a list of the column's one unit, or an empty list, and refuses several units.
+
+    Zero is the same in any unit.
+    """
+    cell_by_unit = {
         re.sub(r"(?<=\w{2})s$", "", number.unit): cell
         for cell, number in zip(cells, numbers, strict=True)
-        if number.least
+        if number.smallest
     }
-    if "%" not in examples:  # beside percentages, 0.5 may be a half or half a percent
-        examples.pop("", None)
-    if len(examples) > 1:
-        first, second, *_ = examples.values()
+    if "%" not in cell_by_unit:  # beside percentages, 0.5 may be a half or half a percent
+        cell_by_unit.pop("", None)
+    if len(cell_by_unit) > 1:
+        first, second, *_ = cell_by_unit.values()
         raise UsageError(
             f"{second.quoted(column)}, but another cell is {first.text!r}: write all in one unit"
         )
-    return list(examples)
+    return list(cell_by_unit)
 
 
-def _decimal_mark(own: Sequence[tuple[Cell, Written]], marks_beside: MarksByTable) -> str | None:
-    """Decides for one table, some of whose cells have a single mark before three digits.
+def _decimal_mark(
+    numbers: Sequence[tuple[Cell, WrittenNumber]], marks_beside: MarksByTable
+) -> str | None:
+    """Returns the decimal mark of one table's column, or None if the cells leave it open.
 
-    Returns None if the cells leave it open.
+    Some of those cells are ambiguous, with a single mark before three digits.
     """
-    table = _table_of(own[0][0])
-    delimiter = table.delimiter if table else None
-    ambiguous = [(each.text, value) for each, value in own if value.is_ambiguous]
-    used = {mark for text, _ in ambiguous for mark in ".," if mark in text}
-    shown = _marks_shown(value for _, value in own)
-    if len(used) == 1 and len(shown) < 2:
-        (mark,) = used
-        if shown:
-            return shown.pop()
-        # As in 985 and 1,015: below a thousand there is no mark, and above it always one.
-        bare = [abs(value.least) for _, value in own if value.least and not value.is_ambiguous]
-        marked = statistics.median(abs(value.least) for _, value in ambiguous)
-        are_thousands = bool(bare) and 100 <= max(bare) < 1000 and statistics.median(bare) > marked
-        if not are_thousands and len(shown := marks_beside(table)) == 1:
-            return next(iter(shown))
-        usual = _USUAL_MARKS.get(delimiter, ".")
-        # A program that writes 985 without decimals would not write 1.250 for one and a quarter.
-        ends_in_zero = any(re.search(r"[.,]\d\d0", text) for text, _ in ambiguous)
-        if are_thousands and (mark != usual or ends_in_zero):
-            return _OTHER_MARK[mark]
-        if not are_thousands and mark == usual:
-            return mark
-    return None
+    table = _table_of(numbers[0][0])
+    ambiguous = [(cell.text, number) for cell, number in numbers if number.is_ambiguous]
+    doubtful_marks = {mark for text, _ in ambiguous for mark in ".," if mark in text}
+    marks_in_column = _marks_shown(number for _, number in numbers)
+    if len(doubtful_marks) != 1 or len(marks_in_column) > 1:
+        return None
+    if marks_in_column:
+        return marks_in_column.pop()
+    (mark,) = doubtful_marks
+
+    # As in 985 and 1,015: below a thousand there is no mark, and above it always one.
+    clear = [abs(n.smallest) for _, n in numbers if n.smallest and not n.is_ambiguous]
+    as_decimals = statistics.median(abs(number.smallest) for _, number in ambiguous)
+    are_hundreds = bool(clear) and 100 <= max(clear) < 1000
+    are_thousands = are_hundreds and statistics.median(clear) > as_decimals
+    if not are_thousands and len(marks_in_table := marks_beside(table)) == 1:
+        return next(iter(marks_in_table))
+    usual = _USUAL_MARKS.get(table.delimiter if table else None, ".")
+    # A program that writes 985 without decimals would not write 1.250 for one and a quarter.
+    ends_in_zero = any(re.search(r"[.,]\d\d0", text) for text, _ in ambiguous)
+    if are_thousands and (mark != usual or ends_in_zero):
+        return _OTHER_MARK[mark]
+    return mark if not are_thousands and mark == usual else None
 
 
-def _marks_shown(numbers: Iterable[Written | None]) -> set[str]:
+def _marks_shown(numbers: Iterable[WrittenNumber | None]) -> set[str]:
     """Returns the decimal marks of those numbers that can be read in only one way."""
     return {mark for each in numbers if each and len(each.values) == 1 for mark in each.values}

@@ -1,4 +1,4 @@
-"""Labels that are no class of a whole image: a mask for it, or only that it is good or not."""
+"""Gives a source labels of two other kinds: a mask for each image, or only good and defect."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -61,26 +61,29 @@ def with_good_class(source: Source, good: str) -> Source:
     """Returns the source with two classes: that of this name, and all others as defects."""
     entries = [_with_folders_label(_in_named_split(entry)) for entry in source.all_entries()]
     labels = joined(list(source.splits.values())).labels.tolist()
-    names = [
-        entry.label if entry != before else None if label < 0 else source.classes[label]
-        for entry, before, label in zip(entries, source.all_entries(), labels, strict=True)
-    ]
+    names: list[str | None] = []
+    for entry, before, label in zip(entries, source.all_entries(), labels, strict=True):
+        if entry != before:  # its folder has only now given it a label
+            names.append(entry.label)
+        else:
+            names.append(None if label == UNLABELLED else source.classes[label])
     keys = [name and class_key(name) for name in names]
     if class_key(good) not in keys:
         raise UsageError(
             f"no image is of the class {good}, among {listed(source.classes) or 'none'}: put the "
             f"good images in a folder {good}/, or name their class in --data.good"
         )
-    others = sorted({name for name in names if name and class_key(name) != class_key(good)})
-    readings = [f"Images of {listed(others, 10)} count as defects."] * (
-        others not in ([], ["defect"])
-    )
+    defect_classes = sorted({name for name in names if name and class_key(name) != class_key(good)})
+    readings = []
+    if defect_classes not in ([], ["defect"]):
+        readings.append(f"Images of {listed(defect_classes, 10)} count as defects.")
     source = replace(source, classes=list(GOOD_AND_DEFECT), readings=readings)
-    places = [UNLABELLED if not key else int(key != class_key(good)) for key in keys]
-    return _relabelled(source, entries, places)
+    new_labels = [UNLABELLED if not key else int(key != class_key(good)) for key in keys]
+    return _relabelled(source, entries, new_labels)
 
 
 def _relabelled(source: Source, entries: list[Entry], labels: list[int]) -> Source:
+    """Returns the source with these entries and labels, and without notes on its old classes."""
     whole = replace(joined(list(source.splits.values())), labels=np.array(labels, np.int64))
     # These were said of the folders as classes.
     outdated = ("masks are left out", "are trained on. If those", "training has none of its")
@@ -89,7 +92,10 @@ def _relabelled(source: Source, entries: list[Entry], labels: list[int]) -> Sour
 
 
 def _in_named_split(entry: Entry) -> Entry:
-    """Beside `good/` or `images/`, a folder such as `test/` was taken for one more class."""
+    """Returns the entry in the split that its top folder names, if that was taken for a class.
+
+    That happens to a folder such as `test/` beside `good/` or `images/`.
+    """
     if not entry.is_in_class or not (split := split_named_in(entry.folders[0])):
         return entry
     folders = entry.folders[1:]
@@ -98,7 +104,10 @@ def _in_named_split(entry: Entry) -> Entry:
 
 
 def _with_folders_label(entry: Entry) -> Entry:
-    """A held-out split has lost its labels if it shares no class with training, as defects do."""
+    """Returns a held-out entry with its top folder as its label, if it has none.
+
+    A held-out split loses its labels if it shares no class with training, as defects do.
+    """
     is_held_out = entry.split != "train" and not entry.is_listed
     if entry.label or not (is_held_out and entry.folders) or is_container(entry.folders[0]):
         return entry
@@ -106,6 +115,7 @@ def _with_folders_label(entry: Entry) -> Entry:
 
 
 def _as_unlabelled(entry: Entry) -> Entry:
+    """Returns the entry without its label, and without folders such as `images`."""
     entry = _in_named_split(entry)
     folders = tuple(name for name in entry.folders if not is_container(name))
     return entry._replace(label=None, folders=entry.folders if entry.is_listed else folders)
@@ -116,13 +126,14 @@ def _has_mask(entry: Entry, files: MaskFiles) -> bool:
 
 
 def _mask_cell(row: Row) -> str | None:
+    """Returns what a row has in a column that is named for masks, if anything."""
     names = (name for name in row.header.names if plain_name(name) in _MASK_COLUMNS)
     cell = row.get(name) if (name := next(names, None)) else None
     return None if cell is None or is_gap(cell) else cell
 
 
 def _names_files(source: Source) -> bool:
-    """A column of that name may as well say whether a face wears one."""
+    """Whether the mask column names files. It may as well say whether a face wears one."""
     cells = (_mask_cell(row) for entry in source.entries for row in entry.rows)
     return any(Path(cell).suffix[1:2].isalpha() for cell in cells if cell)
 

@@ -1,4 +1,7 @@
-"""Parquet and Arrow files, as Hugging Face's `datasets` writes them."""
+"""Reads Parquet and Arrow files of images, as Hugging Face's `datasets` writes them.
+
+Listing reads only the small columns. The images' bytes are read when they are decoded.
+"""
 
 import json
 import re
@@ -24,16 +27,19 @@ _BATCH = 64
 
 
 def read_tree(tree: Tree, hints: Hints) -> Source | None:
-    """None if the folder has no tables of images. A file's name, or its folder's, is its split."""
-    if not (files := _choose(tree, hints)):
+    """Returns the images in a folder's tables, or None if it has no table of images.
+
+    A file's name, or its folder's, tells its split.
+    """
+    if not (files := _tables_of_images(tree, hints)):
         return None
     table, splits = Table(hints), {file: split_named_in(str(file)) for file in files}
-    sets = {file: _set_of(file) for file in files}
+    subsets = {file: _subset_of(file) for file in files}
     for file, split in splits.items():
         # As in client=north/, which is how pandas and Spark store a column of few values.
         constants = dict(unquote(part).split("=", 1) for part in file.parent.parts if "=" in part)
-        if hints.sites and sets[file]:
-            constants.setdefault("client", Path(sets[file]).parts[0])
+        if hints.sites and subsets[file]:
+            constants.setdefault("client", Path(subsets[file]).parts[0])
         add_file(table, tree.root / file, split or "train", constants)
         tree.unread[file.suffix.lower()] -= 1
     unnamed = [str(file) for file, split in splits.items() if not split]
@@ -42,13 +48,15 @@ def read_tree(tree: Tree, hints: Hints) -> Source | None:
             f"The names of {listed(unnamed, 10)} give no split, so they are trained on: if they "
             "are held out, put val or test in their names."
         )
-    if len(joined := sorted(set(sets.values()) - {""})) > 1 and not hints.sites:
+    if len(distinct_subsets := sorted(set(subsets.values()) - {""})) > 1 and not hints.sites:
         table.notes.append(
-            f"The folders {listed(joined, 10)} are read as one set. If they are configurations, "
-            "give one of them; if sites, add --partition Natural."
+            f"The folders {listed(distinct_subsets, 10)} are read as one set. If they are "
+            "configurations, give one of them; if sites, add --partition Natural."
         )
-    named = {entry.item for entry in table.entries if isinstance(entry.item, str)}
-    if loose := [f for names in tree.images if (f := str(tree.root.joinpath(*names))) not in named]:
+    listed_files = {entry.item for entry in table.entries if isinstance(entry.item, str)}
+    if loose := [
+        f for names in tree.images if (f := str(tree.root.joinpath(*names))) not in listed_files
+    ]:
         table.notes.append(f"{len(loose)} image files in no table are left out: {listed(loose)}.")
     table.notes += tree.notices()
     return table.source()
@@ -62,26 +70,39 @@ def read_file(path: Path, hints: Hints) -> Source:
 def add_file(
     table: Table, path: Path, split: str = "train", constants: dict[str, str] | None = None
 ) -> None:
-    """Reads all but the images' bytes. `constants` stand for columns that the file lacks."""
+    """Adds a file's rows to the table, without reading the images' bytes.
+
+    Args:
+        split: That of the rows which name none.
+        constants: The value in all rows of each column that the file lacks, such as its client.
+    """
     with _opened(path) as file:
-        roles = find_columns(every := file.schema.names, file.kinds)
+        roles = find_columns(all_names := file.schema.names, file.kinds)
         if "image" not in roles:
-            raise UsageError(f"{path} has columns {every}: name its images img or image")
-        named = {role: every[at] for role, at in roles.items()}
-        items = _items(file, image := named.pop("image"), table)
-        if nested := [n for n in named.values() if pa.types.is_nested(file.schema.field(n).type)]:
+            raise UsageError(f"{path} has columns {all_names}: name its images img or image")
+        column_by_role = {role: all_names[at] for role, at in roles.items()}
+        items = _items(file, image := column_by_role.pop("image"), table)
+        if nested := [
+            n for n in column_by_role.values() if pa.types.is_nested(file.schema.field(n).type)
+        ]:
             raise UsageError(f"{path} has lists in {nested[0]}: give each image a single value")
         names = [f.name for f in file.schema if f.name != image and _is_plain(f.type)]
         columns = {name: file.read(name).to_pylist() for name in names}
-    classes = {role: file.features.get(name, {}).get("names", []) for role, name in named.items()}
-    numbering = table.numbering(classes.pop("label", []))
-    for role, known in classes.items():
-        name_of = dict(enumerate(known))
-        columns[named[role]] = [name_of.get(cell, cell) for cell in columns[named[role]]]
-    shared = {name: value for name, value in (constants or {}).items() if name not in every}
+    value_names = {
+        role: file.features.get(name, {}).get("names", []) for role, name in column_by_role.items()
+    }
+    numbering = table.numbering(value_names.pop("label", []))
+    for role, names_of_values in value_names.items():
+        name_of = dict(enumerate(names_of_values))
+        columns[column_by_role[role]] = [
+            name_of.get(cell, cell) for cell in columns[column_by_role[role]]
+        ]
+    shared = {name: value for name, value in (constants or {}).items() if name not in all_names}
     header = Header([image, *columns, *shared], path, kinds=file.kinds)
     # Of two columns with one role, the file's own counts.
-    header.roles |= {role: header.names.index(name.strip()) for role, name in named.items()}
+    header.roles |= {
+        role: header.names.index(name.strip()) for role, name in column_by_role.items()
+    }
     if numbering:
         header.class_columns.add(header.roles["label"])
     for row, item in enumerate(items):
@@ -97,7 +118,10 @@ def _is_plain(kind: pa.DataType) -> bool:
 
 
 def contents(items: Sequence[Embedded]) -> Iterator[bytes | np.ndarray]:
-    """What items of one file hold, in order of their rows, with few in memory at a time."""
+    """Yields the content of these items of one file, whose rows must be in rising order.
+
+    Only a few are in memory at a time.
+    """
     column, rows = items[0].column, np.array([item.row for item in items])
     with _opened(Path(items[0].file)) as file:
         for start, batch in file.batches(column, rows):
@@ -110,38 +134,52 @@ def contents(items: Sequence[Embedded]) -> Iterator[bytes | np.ndarray]:
                     yield content if isinstance(content, bytes) else b""
 
 
-class _File:
-    """An Arrow file. It is mapped, so what is not used is not read."""
+class _ArrowFile:
+    """An Arrow file of a table. It is mapped, so what is not used is not read.
+
+    Attributes:
+        content: The table, or for Parquet the open file.
+        rows: The number of rows.
+        features: Hugging Face's description of each column, by its name.
+        kinds: Hugging Face's type of each column, such as `Image` or `ClassLabel`.
+    """
 
     def __init__(self, path: Path, content: Any, schema: pa.Schema, rows: int) -> None:
         self.path, self.content, self.schema, self.rows = path, content, schema, rows
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features = described.get("info", {}).get("features") or {}
-        self.features = {name: own for name, own in features.items() if isinstance(own, dict)}
-        self.kinds = {name: own.get("_type", "") for name, own in self.features.items()}
+        self.features = {
+            name: feature for name, feature in features.items() if isinstance(feature, dict)
+        }
+        self.kinds = {name: feature.get("_type", "") for name, feature in self.features.items()}
 
     def is_array(self, column: str) -> bool:
+        """Whether a column holds arrays of a fixed shape, and no encoded images."""
         return "shape" in self.features.get(column, {})
 
     def read(self, column: str, part: str | None = None) -> pa.ChunkedArray:
+        """Returns a column, or one field of a column of structs."""
         whole = self.content[column]
         return whole.flatten()[whole.type.get_field_index(part)] if part else whole
 
     def batches(self, column: str, rows: np.ndarray) -> Iterator[tuple[int, pa.Array]]:
-        """Runs of the column that cover those rows, each with the row at which it starts."""
+        """Yields runs of the column that cover those rows, each with the row where it starts."""
         yield 0, self.content[column]
 
     def lacks_bytes(self, column: str) -> np.ndarray:
+        """Returns for each row whether its image is only a path, with no bytes in the file."""
         return self.read(column, "bytes").is_null().to_numpy()
 
 
-class _ParquetFile(_File):
+class _ParquetFile(_ArrowFile):
+    """A Parquet file of a table, from which only the row groups that are needed are read."""
+
     def read(self, column: str, part: str | None = None) -> pa.ChunkedArray:
         whole = self.content.read([f"{column}.{part}" if part else column])
         return (whole.flatten() if part else whole)[0]
 
     def batches(self, column: str, rows: np.ndarray) -> Iterator[tuple[int, pa.Array]]:
-        for number, (start, end) in enumerate(self._groups()):
+        for number, (start, end) in enumerate(self._row_groups()):
             if np.diff(rows.searchsorted([start, end])):
                 batches = self.content.iter_batches(_BATCH, [number], [column], use_threads=False)
                 for batch in batches:
@@ -149,17 +187,18 @@ class _ParquetFile(_File):
                     start += len(batch)
 
     def lacks_bytes(self, column: str) -> np.ndarray:
-        """The file's statistics spare reading the row groups that have no gap."""
+        """Returns the same. The file's statistics spare reading row groups that have no gap."""
         lacks = np.ones(self.rows, dtype=bool)
         at = [leaf.path for leaf in self.content.schema].index(f"{column}.bytes")
-        for number, (start, end) in enumerate(self._groups()):
+        for number, (start, end) in enumerate(self._row_groups()):
             counts = self.content.metadata.row_group(number).column(at).statistics
             lacks[start:end] = not (counts and counts.null_count == 0)
         for start, batch in self.batches(column, np.flatnonzero(lacks)):
             lacks[start : start + len(batch)] = batch.field("bytes").is_null()
         return lacks
 
-    def _groups(self) -> Iterator[tuple[int, int]]:
+    def _row_groups(self) -> Iterator[tuple[int, int]]:
+        """Yields the first row of each row group, and the row after its last."""
         end = 0
         for number in range(self.content.num_row_groups):
             start, end = end, end + self.content.metadata.row_group(number).num_rows
@@ -167,12 +206,12 @@ class _ParquetFile(_File):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_File]:
+def _opened(path: Path) -> Iterator[_ArrowFile]:
     try:
         if path.suffix.lower() == ".arrow":
             with pa.memory_map(str(path)) as mapped:
                 table = pa.ipc.open_stream(mapped).read_all()
-                yield _File(path, table, table.schema, len(table))
+                yield _ArrowFile(path, table, table.schema, len(table))
         else:
             with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
                 yield _ParquetFile(path, file, file.schema_arrow, file.metadata.num_rows)
@@ -180,28 +219,38 @@ def _opened(path: Path) -> Iterator[_File]:
         raise UsageError(f"cannot read {path} ({error}): replace it with a whole copy") from error
 
 
-def _choose(tree: Tree, hints: Hints) -> list[Path]:
-    """Tables deep in a folder count if nothing else does, or if each site has its own."""
+def _tables_of_images(tree: Tree, hints: Hints) -> list[Path]:
+    """Returns the folder's tables that have images, preferring Parquet to Arrow files.
+
+    Tables deep in the folder count only if nothing else does, or if each site has its own.
+    """
 
     def with_images(files: list[Path]) -> list[Path]:
-        found = []
+        chosen = []
         for file in files:
             with _opened(tree.root / file) as opened:
-                found += [file] * ("image" in find_columns(opened.schema.names, opened.kinds))
-        return [file for file in found if file.suffix.lower() == ".parquet"] or found
+                if "image" in find_columns(opened.schema.names, opened.kinds):
+                    chosen.append(file)
+        return [file for file in chosen if file.suffix.lower() == ".parquet"] or chosen
 
     files = [Path(*names) for names in sorted(tree.tables, key=len)]
-    near = with_images([file for file in files if len(file.parts) <= 2])
-    return with_images(files) if not tree.images and (hints.sites or not near) else near
+    near_the_top = with_images([file for file in files if len(file.parts) <= 2])
+    return (
+        with_images(files)
+        if not tree.images and (hints.sites or not near_the_top)
+        else near_the_top
+    )
 
 
-def _set_of(file: Path) -> str:
-    """Its folder, but for the parts that are splits, columns or the Hub's own `data`."""
+def _subset_of(file: Path) -> str:
+    """Returns a file's folder, without the parts that are splits, columns or the Hub's `data`."""
     parts = file.parent.parts
     return "/".join(p for p in parts if not (split_named_in(p) or "=" in p or p == "data"))
 
 
-def _items(file: _File, column: str, table: Table) -> list[Item]:
+def _items(file: _ArrowFile, column: str, table: Table) -> list[Item]:
+    """Returns an item for each row: the path of a file beside the table, or an `Embedded` one."""
+
     def located(name: str | None) -> str:
         folder = file.path.parent
         return table.locate(name or "", folder) or str(folder / (name or ""))
@@ -213,11 +262,11 @@ def _items(file: _File, column: str, table: Table) -> list[Item]:
         raise UsageError(f"{file.path} has lists in {column}: give each row a single image")
     parts = [field.name for field in kind] if pa.types.is_struct(kind) else []
     names = file.read(column, "path").to_pylist() if "path" in parts else [None] * file.rows
-    is_apart = np.full(file.rows, True)
+    is_outside = np.full(file.rows, True)
     if "bytes" in parts and any(names):
-        is_apart = file.lacks_bytes(column)
+        is_outside = file.lacks_bytes(column)
     where = str(file.path)
     return [
-        located(name) if name and is_apart[row] else Embedded(where, column, row, name)
+        located(name) if name and is_outside[row] else Embedded(where, column, row, name)
         for row, name in enumerate(names)
     ]

@@ -1,4 +1,8 @@
-"""Tables in files, as a spreadsheet, a script or a labelling tool saves them."""
+"""Reads tables in files, as a spreadsheet, a script or a labelling tool saves them.
+
+Such a table is called a sheet here. It may be CSV with any usual delimiter, JSON, JSON Lines, an
+Excel workbook or CVAT's XML. A "place" is what a message calls a row, such as its line.
+"""
 
 import csv
 import io
@@ -25,12 +29,13 @@ _MOST_KEYS = 5000
 _HUGGING_FACE_CELL = r"""\{'bytes': None, 'path': ['"](.*)['"]\}"""  # from Dataset.to_csv
 
 Sheet = tuple[Header, Iterator[Row]]
+# Rows with their places: as lists of cells, and as dictionaries by column.
 Lines = Iterable[tuple[str, Sequence[str]]]
 Records = Iterable[tuple[str, dict[str, Any]]]
 
 
 def read_sheet(path: Path, encoding: str | None, notes: list[str]) -> Sheet:
-    """Returns a table's header, and each of its rows that holds anything."""
+    """Returns a table's header and its rows that hold anything. It may add to `notes`."""
     suffix = path.suffix.lower()
     if not path.is_file():
         raise UsageError(f"{path} is no file: check --data.labels")
@@ -54,6 +59,7 @@ def read_sheet(path: Path, encoding: str | None, notes: list[str]) -> Sheet:
 
 
 def file_named_in(row: Row) -> str:
+    """Returns the path in a row's image column, and refuses a row without one."""
     if not (cell := row.of_role("image")):
         raise UsageError(f"{row.place} has no path: fill it in, or remove the line")
     stored = re.fullmatch(_HUGGING_FACE_CELL, cell)
@@ -61,7 +67,10 @@ def file_named_in(row: Row) -> str:
 
 
 def likeness_to_header(cells: Sequence[str]) -> tuple[int, int] | None:
-    """Returns what ranks the lines that could be the header, or None if this one cannot."""
+    """Returns a rank among the lines that could be the header, or None if this one cannot be.
+
+    The line with the most known columns ranks highest, and then the one with the most cells.
+    """
     columns = find_columns(cells)
     return (len(columns), len(cells)) if "image" in columns else None
 
@@ -89,17 +98,19 @@ def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
 
     try:
         content = path.read_bytes()
-        text, found = (content.decode(encoding), encoding) if encoding else guess_bytes(content)
+        text, used_encoding = (
+            (content.decode(encoding), encoding) if encoding else guess_bytes(content)
+        )
     except LookupError as error:
         raise UsageError(
             f"--data.encoding {encoding} is no text encoding: give one such as shift_jis or cp1251"
         ) from error
     except (UnicodeError, OSError) as error:
         raise UsageError(f"cannot read {path} ({error}): {SAVE_AS_UTF_8}") from error
-    if not encoding and not found.startswith("utf"):
+    if not encoding and not used_encoding.startswith("utf"):
         notes.append(
-            f"{path} is not Unicode, and is read as {found.removeprefix('sloppy-')}. If its names "
-            "look wrong, set --data.encoding."
+            f"{path} is not Unicode, and is read as {used_encoding.removeprefix('sloppy-')}. "
+            "If its names look wrong, set --data.encoding."
         )
     return text.removeprefix("\ufeff")
 
@@ -146,6 +157,7 @@ def _json_lines(text: str, path: Path) -> Records:
 
 
 def _json_list(text: str, path: Path) -> Records:
+    """Yields the records of a JSON list, or of JSON Lines in a file that is named .json."""
     if not text.lstrip().startswith("["):  # as Dataset.to_json writes, whatever the suffix
         if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
             yield from _json_lines(text, path)
@@ -176,6 +188,8 @@ def _as_record(value: object, place: str) -> dict[str, Any]:
 
 
 def _from_records(records: Records, path: Path) -> Sheet:
+    """Returns the records as a sheet, with a column for each key that any of them has."""
+
     def text_of(value: object) -> str:
         is_image = isinstance(value, dict) and "path" in value  # as Dataset.to_json writes one
         return as_text(value["path"] if is_image and isinstance(value, dict) else value)
@@ -184,5 +198,7 @@ def _from_records(records: Records, path: Path) -> Sheet:
     if len(names := list({name: None for _, record in records for name in record})) > _MOST_KEYS:
         raise UsageError(f"{path} has over {_MOST_KEYS} keys: give all images the same few")
     header = Header(names, path)
-    rows = (Row(place, header, [text_of(own.get(n)) for n in names]) for place, own in records)
+    rows = (
+        Row(place, header, [text_of(record.get(n)) for n in names]) for place, record in records
+    )
     return header, rows

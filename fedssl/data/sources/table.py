@@ -1,4 +1,8 @@
-"""Rows of images with a label, a client and a split. Every source that has rows gives them here."""
+"""Gathers rows of images, each with its label, client and split, into a `Source`.
+
+Manifests, Parquet files and torch data sets all add their rows here. A numbering is the list of
+class names by which one file or data set counts its labels from 0.
+"""
 
 import functools
 import itertools
@@ -30,7 +34,12 @@ _MOST_SEARCHED = 2_000_000
 
 
 class Table:
-    """Gathers the rows of several files or data sets, each of which may number its classes anew."""
+    """The rows of several files or data sets, each of which may have its own numbering.
+
+    Attributes:
+        entries: One for each image so far.
+        notes: What the user should know of how they were read.
+    """
 
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
@@ -39,22 +48,27 @@ class Table:
         self._numberings: dict[tuple[str, ...], int] = {(): 0}
         self._numbering_of: list[int] = []
         self._headers: set[Header] = set()
-        self._files: dict[str, int] = {}
-        self._blanks: set[str] = set()
+        self._entry_of_file: dict[str, int] = {}
+        self._gap_labels: set[str] = set()
         self._names_in = functools.cache(_names_in)
-        self._below = functools.cache(_images_below)
+        self._images_below = functools.cache(_images_below)
 
     def numbering(self, class_names: Sequence[object]) -> int:
-        """What `add` takes, for rows whose labels are positions among these names."""
+        """Returns the number that `add` takes for rows whose labels count these names from 0."""
         return self._numberings.setdefault(tuple(map(str, class_names)), len(self._numberings))
 
     @property
     def roles(self) -> set[str]:
-        """Which of `image`, `label`, `client` and `split` have had a column."""
+        """Which of `image`, `label`, `client` and `split` any row had a column for."""
         return {role for header in self._headers for role in header.roles}
 
     def add(self, item: Item, row: Row, split: str = "train", numbering: int = 0) -> None:
-        """`split` is that of a row which names none itself."""
+        """Adds an image with its row. A file that is listed again must have the same values.
+
+        Args:
+            split: That of a row which names none itself.
+            numbering: From `numbering`, or 0 if the row's label is a name.
+        """
         self._headers.add(row.header)
         split = as_split(row.of_role("split"), row.place, split)
         if split == "unlabelled":
@@ -65,7 +79,7 @@ class Table:
         folders = Path(item).parts[:-1] if isinstance(item, str) else ()
         entry = Entry(item, split, label, site, (row,), folders, is_listed=True)
         if isinstance(item, str):
-            at = self._files.setdefault(item, len(self.entries))
+            at = self._entry_of_file.setdefault(item, len(self.entries))
             if at < len(self.entries):
                 if (first := self.entries[at])._replace(rows=entry.rows) != entry:
                     raise UsageError(
@@ -82,27 +96,29 @@ class Table:
         return next(filter(None, files), None)
 
     def _locate(self, cell: str, folder: Path) -> str | None:
-        """Windows and Macs ignore letter case, so it may be wrong."""
+        """Returns the file at a path from this folder, or else the one below it of that name."""
         file = folder / os.path.expanduser(cell.replace("\\", "/"))  # noqa: PTH111
         if os.path.isfile(file):  # noqa: PTH113 - Path raises on a name that is too long
             return str(file)
-        found = Path()
+        # Windows and Macs ignore letter case, so a table from there may have it wrong.
+        respelled = Path()
         for part in file.parts:
-            names = self._names_in(found)
-            found /= names.get(part) or names.get(name_key(part).lower(), part)
-        if os.path.isfile(found):  # noqa: PTH113
-            return str(found)
+            names = self._names_in(respelled)
+            respelled /= names.get(part) or names.get(name_key(part).lower(), part)
+        if os.path.isfile(respelled):  # noqa: PTH113
+            return str(respelled)
         *above, name = cell.replace("\\", "/").split("/")
-        named = self._below(folder).get(class_key(name), [])
-        files = [f for f in named if list(Path(f).parts[-1 - len(above) : -1]) == above]
+        of_that_name = self._images_below(folder).get(class_key(name), [])
+        files = [f for f in of_that_name if list(Path(f).parts[-1 - len(above) : -1]) == above]
         if len(files) > 1:
             raise UsageError(f"{cell} may be {files[0]} or {files[1]}: give its path")
         return files[0] if files else None
 
     def source(self) -> Source:
-        entries, classes = self.matched()
+        """Returns the source of all the rows so far."""
+        entries, classes = self.with_common_classes()
         source = tabulate(entries, classes)
-        if classes is None and (split := _counted_apart(source)):
+        if classes is None and (split := _split_with_fewer_numbers(source)):
             self.notes.append(
                 f"The {split} labels are bare numbers that stop before training's do. They are "
                 "matched by number: if each split counts its own classes, give names."
@@ -111,11 +127,12 @@ class Table:
         return source
 
     def notices(self) -> list[str]:
+        """Returns the `notes`, and what the user should know of labels that may be gaps."""
         notes = list(self.notes)
-        if self._blanks:
+        if self._gap_labels:
             notes.append(
-                f"The labels {listed(sorted(self._blanks))} count as none: rename any that is a "
-                "class."
+                f"The labels {listed(sorted(self._gap_labels))} count as none: rename any that is "
+                "a class."
             )
         if any(entry.label and entry.label.lower() == "none" for entry in self.entries):
             notes.append(
@@ -123,14 +140,18 @@ class Table:
             )
         return notes
 
-    def matched(self) -> tuple[list[Entry], list[str] | None]:
-        """The entries, and the classes that their labels number, if the source names any."""
-        labels: dict[int, set[str]] = defaultdict(set)
+    def with_common_classes(self) -> tuple[list[Entry], list[str] | None]:
+        """Returns the entries, and the names of the classes if any numbering gives names.
+
+        Each entry's label is then the position of its class among those, as text. Classes of
+        different numberings are matched by their names.
+        """
+        labels_by_numbering: dict[int, set[str]] = defaultdict(set)
         self._drop_gaps()
         pairs = list(zip(self.entries, self._numbering_of, strict=True))
         for entry, numbering in sorted(pairs, key=lambda pair: pair[0].split != "train"):
-            labels[numbering].update([entry.label] if entry.label else [])
-        declared = self._declared(labels)
+            labels_by_numbering[numbering].update([entry.label] if entry.label else [])
+        declared = self._declared(labels_by_numbering)
         if not declared:
             return self.entries, None
         # Two of a set's classes may share a name, as two of ImageNet's do.
@@ -146,25 +167,30 @@ class Table:
                 if split_named_in(name) != "unlabelled":
                     positions[numbering, str(number)] = position(name, seen[class_key(name)])
                     seen[class_key(name)] += 1
-        written = {(n, label) for n, own in labels.items() if n not in declared for label in own}
-        for name in in_order((label for _, label in written), class_key):
+        labels_as_names = {
+            (n, label)
+            for n, labels_of_one in labels_by_numbering.items()
+            if n not in declared
+            for label in labels_of_one
+        }
+        for name in in_order((label for _, label in labels_as_names), class_key):
             position(name)
-        positions |= {(numbering, label): position(label) for numbering, label in written}
+        positions |= {(numbering, label): position(label) for numbering, label in labels_as_names}
         entries = [e._replace(label=positions.get((n, e.label or ""))) for e, n in pairs]
         return entries, [name for _, name in classes.values()]
 
     def _drop_gaps(self) -> None:
-        """Only the whole column tells whether `-` and `-1` are classes."""
+        """Removes the labels that are gaps. Only all labels tell whether `-` and `-1` are."""
         names = {entry.label for entry in self.entries if entry.label}
         is_typed_in = all(header.delimiter is not None for header in self._headers)
-        self._blanks |= gaps_among_classes(names, may_be_signed=is_typed_in)
+        self._gap_labels |= gaps_among_classes(names, may_be_signed=is_typed_in)
         self.entries = [
-            entry._replace(label=None) if entry.label in self._blanks else entry
+            entry._replace(label=None) if entry.label in self._gap_labels else entry
             for entry in self.entries
         ]
 
     def _declared(self, labels: Mapping[int, set[str]]) -> dict[int, tuple[str, ...]]:
-        """The names of each numbering that fits its labels; training's come first."""
+        """Returns the class names of each numbering that covers its labels, training's first."""
 
         def fits(numbering: int, names: Sequence[str]) -> bool:
             return bool(names) and labels.get(numbering, set()) <= set(map(str, range(len(names))))
@@ -186,28 +212,34 @@ class Table:
         return declared
 
 
-def _counted_apart(source: Source) -> str | None:
-    """A split whose labels are 0, 1, ... and fewer than the classes."""
+def _split_with_fewer_numbers(source: Source) -> str | None:
+    """Returns a held-out split whose bare labels 0, 1, ... stop before training's do, if any.
+
+    Such a split may have counted its own classes.
+    """
     if source.classes != list(map(str, range(len(source.classes)))):
         return None
     for split, listing in source.splits.items():
-        own = set(listing.labels.tolist()) - {UNLABELLED}
-        if split != "train" and own and max(own) + 1 == len(own) < len(source.classes):
+        labels = set(listing.labels.tolist()) - {UNLABELLED}
+        if split != "train" and labels and max(labels) + 1 == len(labels) < len(source.classes):
             return split
     return None
 
 
 def _names_in(folder: Path) -> dict[str, str]:
-    """Each name under itself, and under its caseless form."""
+    """Returns the names in a folder, each under itself and under its form without letter case."""
     names = [path.name for path in folder.glob("*")]
     return {name_key(name).lower(): name for name in names} | {name: name for name in names}
 
 
 def _images_below(folder: Path) -> dict[str, list[str]]:
-    """By their names, with and without the suffix, for a table that has only those."""
-    found: dict[str, list[str]] = defaultdict(list)
+    """Returns the images below a folder, by their names with and without the suffix.
+
+    That serves a table which has only those names.
+    """
+    files_by_name: dict[str, list[str]] = defaultdict(list)
     for file in itertools.islice(each_image(Tree(folder)), _MOST_SEARCHED):
         for name in {Path(file).name, Path(file).stem, as_uploaded(Path(file).name)}:
-            if file not in found[class_key(name)][-1:]:
-                found[class_key(name)].append(file)
-    return found
+            if file not in files_by_name[class_key(name)][-1:]:
+                files_by_name[class_key(name)].append(file)
+    return files_by_name

@@ -1,9 +1,14 @@
-"""What is to be predicted: one class an image, or several findings and numbers."""
+"""Reads what is to be predicted of each image: one class, or several findings and numbers.
+
+A target is one finding (present or absent) or one number. `kinds.py` lists the kinds of column. A
+key is the name by which rows know a column, or `LABEL` for whichever is their label column.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,23 +36,33 @@ from fedssl.data.sources.numbers import marks_by_table, read_numbers
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
 
-Column = tuple[str, str | None]
+
+class Column(NamedTuple):
+    """A column to predict, with its kind if the user stated one."""
+
+    name: str
+    kind: str | None
 
 
 def columns_in(given: str | Sequence[str] | None) -> list[Column]:
-    """Returns each name with its kind, if that follows it after a colon."""
+    """Returns the columns that `--data.targets` names, each as NAME or NAME:KIND."""
     texts = given.split(",") if isinstance(given, str) else given or ()
-    parts = [text.strip().rpartition(":") for text in texts if text.strip()]
-    return [
-        (name, kind) if kind in KINDS and name else (name + mark + kind, None)
-        for name, mark, kind in parts
-    ]
+    columns = []
+    for text in filter(None, map(str.strip, texts)):
+        name, _, kind = text.rpartition(":")
+        columns.append(Column(name, kind) if name and kind in KINDS else Column(text, None))
+    return columns
 
 
 def targets_for(columns: Sequence[Column], names: Sequence[str]) -> list[Target]:
-    """Without a look at any table. `names` are those of the findings, if they share one cell."""
-    if len(columns) == 1 and columns[0][1] in (None, CLASSES, FINDINGS):
-        return [Target(name) for name in names if columns[0][1] == FINDINGS]
+    """Returns the targets that these columns state, without a look at any table.
+
+    `names` are those of the findings, if one column lists them. Classes give no targets.
+    """
+    if len(columns) == 1 and columns[0].kind in (None, CLASSES):
+        return []
+    if len(columns) == 1 and columns[0].kind == FINDINGS:
+        return [Target(name) for name in names]
     return [Target(name, kind == NUMBER) for name, kind in columns]
 
 
@@ -61,32 +76,41 @@ def with_targets(
     """Returns the source with the tables' labels over its own, read as classes or as targets.
 
     Args:
+        tables: Those of `--data.labels`. A later one corrects an earlier one.
+        columns: The columns to predict. By default it is the label column, or the only other one.
         names: The run's classes or findings, if it states them.
     """
-    wanted = [name for name, _ in columns] + [hints.group_column] * bool(hints.group_column)
+    wanted = [column.name for column in columns]
+    if hints.group_column:
+        wanted.append(hints.group_column)
     source, laid_over = with_tables(source, tables, wanted, hints)
     if not (tables or columns):
         return _with_own_labels(source, names, hints)
     entries = source.all_entries()
     headers = list({row.header: None for entry in entries for row in entry.rows}) + laid_over
-    keys = [_key_of(column, headers, source, hints) for column in columns] or [_obvious(laid_over)]
-    adds_to_own = keys == [LABEL] or not columns
-    cells = [_cells(entries, key, laid_over if adds_to_own else None) for key in keys]
+    keys = [_key_of(column, headers, source, hints) for column in columns] or [
+        _default_key(laid_over)
+    ]
+    keeps_own_labels = keys == [LABEL] or not columns
+    cells = [_cells(entries, key, laid_over if keeps_own_labels else None) for key in keys]
     if not _has_class_folders(entries, cells[0], keys[0]):
         entries = [entry._replace(label=None) if entry.is_in_class else entry for entry in entries]
     source = replace(source, entries=entries)
     is_chosen = bool(columns) or keys != [LABEL]
-    if adds_to_own:  # the source's own labels stay where no table has one
+    if keeps_own_labels:  # the source's own labels stay where no table has one
         merged = {cell.image: cell for cell in _own_cells(source, laid_over)}
         merged |= {c.image: c for c in cells[0] if not is_gap(c.text) or c.image not in merged}
         cells = [list(merged.values())]
-    columns = columns or [("label" if keys == [LABEL] else keys[0], None)]
+    columns = columns or [Column("label" if keys == [LABEL] else keys[0], None)]
     if len(columns) == 1:
-        kind = columns[0][1] or _kind_of(cells[0], keys[0], names, is_chosen, hints)
+        kind = columns[0].kind or _kind_of(cells[0], keys[0], names, is_chosen, hints)
         return _as_single(source, columns[0], kind, cells[0], names, hints)
-    if single := next((f"{n}:{k}" for n, k in columns if k in (CLASSES, FINDINGS)), None):
-        raise UsageError(f"--data.targets {single} must be alone: drop the others")
-    kinds = [kind or kind_among_several(own) for (_, kind), own in zip(columns, cells, strict=True)]
+    if must_be_alone := next((f"{n}:{k}" for n, k in columns if k in (CLASSES, FINDINGS)), None):
+        raise UsageError(f"--data.targets {must_be_alone} must be alone: drop the others")
+    kinds = [
+        kind or kind_among_several(of_column)
+        for (_, kind), of_column in zip(columns, cells, strict=True)
+    ]
     return _as_targets(source, columns, kinds, cells, names, hints)
 
 
@@ -106,14 +130,14 @@ def _as_single(
 
 
 def _with_own_labels(source: Source, names: Sequence[str] | None, hints: Hints) -> Source:
-    """Its label column may hold findings or a number, though it was listed as classes."""
+    """Returns the source with its label column read anew, as it may hold findings or a number."""
     cells = _own_cells(source, []) if source.entries else []
     if (kind := _kind_of(cells, LABEL, names, is_chosen=False, hints=hints)) != CLASSES:
-        return _as_single(source, ("label", None), kind, cells, names, hints)
+        return _as_single(source, Column("label", None), kind, cells, names, hints)
     if not source.classes or not any(cell.row for cell in cells):
         return source
     labels = np.concatenate([listing.labels for listing in source.splits.values()])
-    return replace(source, readings=[_about_classes("label", source.classes, labels)])
+    return replace(source, readings=[_describe_classes("label", source.classes, labels)])
 
 
 def _key_of(column: Column, headers: Sequence[Header], source: Source, hints: Hints) -> str:
@@ -132,8 +156,8 @@ def _key_of(column: Column, headers: Sequence[Header], source: Source, hints: Hi
     )
 
 
-def _obvious(headers: Sequence[Header]) -> str:
-    """Returns the column to predict where the user names none."""
+def _default_key(headers: Sequence[Header]) -> str:
+    """Returns the key of the column to predict where the user names none."""
     if any("label" in header.roles for header in headers):
         return LABEL
     offered = list({name: None for header in headers for name in header.offered})
@@ -144,24 +168,27 @@ def _obvious(headers: Sequence[Header]) -> str:
 
 
 def _cells(entries: Sequence[Entry], key: str, only: Sequence[Header] | None = None) -> list[Cell]:
-    """Returns a cell for each image that has one. A later table corrects an earlier one."""
+    """Returns a cell for each image that has one in this column, from all tables or `only` some.
+
+    A later table corrects an earlier one, but a gap corrects nothing.
+    """
     cells = []
     for image, entry in enumerate(entries):
-        found: Cell | None = None
+        latest: Cell | None = None
         for row in entry.rows:
             if (only is not None and row.header not in only) or (text := row.get(key)) is None:
                 continue
-            if found and found.row and not is_gap(found.text):
+            if latest and latest.row and not is_gap(latest.text):
                 if is_gap(text):
                     continue
-                if found.row.header is row.header and not _are_same(found.text, text):
+                if latest.row.header is row.header and not _are_same(latest.text, text):
                     raise UsageError(
-                        f"{row.place} says {text} where {found.row.place} says {found.text}: "
+                        f"{row.place} says {text} where {latest.row.place} says {latest.text}: "
                         "keep one"
                     )
-            found = Cell(image, text, row)
-        if found:
-            cells.append(found)
+            latest = Cell(image, text, row)
+        if latest:
+            cells.append(latest)
     return cells
 
 
@@ -196,6 +223,7 @@ def _has_class_folders(entries: Sequence[Entry], cells: Sequence[Cell], key: str
 def _kind_of(
     cells: Sequence[Cell], key: str, names: Sequence[str] | None, is_chosen: bool, hints: Hints
 ) -> str:
+    """Returns the kind of the only column that is predicted, if the user stated none."""
     if boxes := next((cell for cell in cells if cell.text.startswith(("[{", '{"'))), None):
         hints.refuse(
             f"{boxes.quoted('its label')}: label whole images, as boxes and outlines are not "
@@ -219,6 +247,7 @@ def _kind_of(
 def _as_classes(
     source: Source, column: str, cells: Sequence[Cell], stated: Sequence[str] | None
 ) -> Source:
+    """Returns the source with these cells as its labels. `stated` are the run's classes, if any."""
     names = {text: as_name(text) or "" for text in {cell.text for cell in cells}}
     may_be_signed = "-1" in stated if stated else True
     declared = {cell.text for cell in cells if not cell.row} | set(stated or ())
@@ -229,7 +258,7 @@ def _as_classes(
     labels = np.full(len(source.entries), UNLABELLED, np.int64)
     labels[[cell.image for cell in cells]] = places_of([names[c.text] for c in cells], classes)
     remarks = [f"{gap} is no label" for gap in sorted(gaps - {""})]
-    readings = [_about_classes(column, classes, labels, remarks)]
+    readings = [_describe_classes(column, classes, labels, remarks)]
     return _with_labels(replace(source, classes=classes, readings=readings), labels)
 
 
@@ -241,37 +270,76 @@ def _as_targets(
     names: Sequence[str] | None,
     hints: Hints,
 ) -> Source:
-    source = replace(source, columns=[f"{c[0]}:{k}" for c, k in zip(columns, kinds, strict=True)])
+    """Returns the source with the values of findings and numbers, from each column's cells."""
     images = len(source.entries)
     if kinds[0] == FINDINGS:
-        names, found = read_findings(cells[0], names)
-        if not names:
-            raise UsageError(f"{columns[0][0]} lists no finding: fill it in, or fix --data.targets")
-        values = np.full((images, len(names)), np.nan, np.float32)
-        values[[cell.image for cell in cells[0]]] = found
-        targets = [Target(name) for name in names]
-        remarks = [[f"from the lists in {columns[0][0]}"]] * len(names)
+        targets, values, remarks = _read_listed_findings(columns[0].name, cells[0], names, images)
     else:
-        check_count(len(columns))
-        values, remarks = np.full((images, len(columns)), np.nan, np.float32), []
-        targets = [Target(c[0], kind == NUMBER) for c, kind in zip(columns, kinds, strict=True)]
-        marks = marks_by_table([own for own, t in zip(cells, targets, strict=True) if t.is_number])
-        for at, ((name, stated), own) in enumerate(zip(columns, cells, strict=True)):
-            if targets[at].is_number:
-                own = [c for c in own if not is_gap(c.text) and c.text.lower() not in NO_NUMBER]
-                read, said = read_numbers(own, name, marks, hints)
-            else:
-                empty_is_absent = {TICKS: True, FINDING: False}.get(stated or "")
-                read, said = read_finding(own, name, empty_is_absent, hints)
-            values[[cell.image for cell in own], at] = read
-            remarks.append(said)
-    # Held-out splits keep the share of each image's rarest finding.
-    is_found = (values == 1) & [not target.is_number for target in targets]
-    rarest = np.where(is_found, is_found.sum(0), np.inf).argmin(1) + 1
-    labels = np.where(np.isnan(values).all(1), UNLABELLED, rarest * is_found.any(1))
-    readings = list(map(_about_target, targets, values.T, remarks))
-    source = replace(source, classes=[], targets=targets, readings=readings)
-    return _with_labels(source, labels, values)
+        targets, values, remarks = _read_target_columns(columns, kinds, cells, images, hints)
+    source = replace(
+        source,
+        classes=[],
+        targets=targets,
+        columns=[f"{column.name}:{kind}" for column, kind in zip(columns, kinds, strict=True)],
+        readings=list(map(_describe_target, targets, values.T, remarks)),
+    )
+    return _with_labels(source, _strata(targets, values), values)
+
+
+class _ReadTargets(NamedTuple):
+    """T targets, their images x T values with NaN for none, and remarks on how each was read."""
+
+    targets: list[Target]
+    values: np.ndarray
+    remarks: list[list[str]]
+
+
+def _read_listed_findings(
+    column: str, cells: Sequence[Cell], stated: Sequence[str] | None, images: int
+) -> _ReadTargets:
+    names, by_cell = read_findings(cells, stated)
+    if not names:
+        raise UsageError(f"{column} lists no finding: fill it in, or fix --data.targets")
+    values = np.full((images, len(names)), np.nan, np.float32)
+    values[[cell.image for cell in cells]] = by_cell
+    remarks = [[f"from the lists in {column}"]] * len(names)
+    return _ReadTargets([Target(name) for name in names], values, remarks)
+
+
+def _read_target_columns(
+    columns: Sequence[Column],
+    kinds: Sequence[str],
+    cells: Sequence[Sequence[Cell]],
+    images: int,
+    hints: Hints,
+) -> _ReadTargets:
+    """Reads each column as one finding or one number."""
+    check_count(len(columns))
+    targets = [Target(c.name, kind == NUMBER) for c, kind in zip(columns, kinds, strict=True)]
+    values, all_remarks = np.full((images, len(columns)), np.nan, np.float32), []
+    marks = marks_by_table([cells[at] for at, target in enumerate(targets) if target.is_number])
+    for at, column in enumerate(columns):
+        filled = cells[at]
+        if targets[at].is_number:
+            filled = [c for c in filled if not is_gap(c.text) and c.text.lower() not in NO_NUMBER]
+            by_cell, remarks = read_numbers(filled, column.name, marks, hints)
+        else:
+            empty_is_absent = {TICKS: True, FINDING: False}.get(column.kind or "")
+            by_cell, remarks = read_finding(filled, column.name, empty_is_absent, hints)
+        values[[cell.image for cell in filled], at] = by_cell
+        all_remarks.append(remarks)
+    return _ReadTargets(targets, values, all_remarks)
+
+
+def _strata(targets: Sequence[Target], values: np.ndarray) -> np.ndarray:
+    """Returns labels by which held-out splits keep the share of each image's rarest finding.
+
+    That is 1 + the finding's position, 0 for an image with none, and -1 for one not assessed.
+    """
+    is_present = (values == 1) & [not target.is_number for target in targets]
+    rarest = np.where(is_present, is_present.sum(axis=0), np.inf).argmin(axis=1)
+    strata = np.where(is_present.any(axis=1), rarest + 1, 0)
+    return np.where(np.isnan(values).all(axis=1), UNLABELLED, strata)
 
 
 def _with_labels(source: Source, labels: np.ndarray, values: np.ndarray | None = None) -> Source:
@@ -280,9 +348,10 @@ def _with_labels(source: Source, labels: np.ndarray, values: np.ndarray | None =
     )
 
 
-def _about_classes(
+def _describe_classes(
     column: str, classes: Sequence[str], labels: np.ndarray, remarks: Sequence[str] = ()
 ) -> str:
+    """Returns the line that tells the user how a column was read as classes."""
     counts = Counter(labels.tolist())
     each = listed([f"{name} ({counts[label]})" for label, name in enumerate(classes)], 6)
     facts = [each or "no values", *remarks]
@@ -293,7 +362,8 @@ def _about_classes(
     return f"{column} is read as {len(classes)} classes: {'; '.join(facts)}."
 
 
-def _about_target(target: Target, values: np.ndarray, remarks: Sequence[str]) -> str:
+def _describe_target(target: Target, values: np.ndarray, remarks: Sequence[str]) -> str:
+    """Returns the line that tells the user how a finding or a number was read."""
     known = values[~np.isnan(values)]
     if not len(known):
         facts = ["no values"]

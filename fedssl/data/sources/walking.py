@@ -1,4 +1,7 @@
-"""The files under a folder, by kind, with a notice of whatever is passed over."""
+"""Lists the files under a folder by their kind, with a note on whatever is passed over.
+
+A file is known by its `Names`: the names of its folders below the root, and then its own.
+"""
 
 import importlib.util
 import itertools
@@ -9,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from fedssl.data import slides, tiffs, volumes
 from fedssl.data.sources.exports import CVAT_TABLE, ROBOFLOW_TABLE
@@ -62,14 +66,17 @@ Names = tuple[str, ...]
 
 @dataclass
 class Tree:
-    """Files as their paths below the root, in order.
+    """The files under a folder, by kind, each as its `Names`.
 
     Attributes:
+        root: The folder.
+        images: The images, in order.
+        tables: The Parquet and Arrow files.
         metadata: The files that describe images, as in a Hugging Face image folder.
         sheets: The spreadsheets, which may hold labels.
         texts: The text files, which may hold boxes.
-        unread: A count of the files that are left out, by suffix, with the tables until they
-            are read.
+        unread: A count of the files that are left out, by suffix. Tables count until they are read.
+        notes: What the user should know of the folders.
     """
 
     root: Path
@@ -82,13 +89,19 @@ class Tree:
     notes: list[str] = field(default_factory=list)
 
     def notices(self) -> list[str]:
-        kinds = sorted((+self.unread).items())
-        known = [f"{n} {k} files are left out: {_REMEDIES[k]}." for k, n in kinds if k in _REMEDIES]
-        others = sorted(((n, k) for k, n in kinds if k not in _REMEDIES), reverse=True)
-        if counts := listed([f"{n} {kind}" for n, kind in others], 10):
-            total = sum(n for n, _ in others)
-            known.append(f"{total} files are no images, and are left out: {counts}.")
-        return self.notes + known
+        """Returns the `notes`, and lines on the files that are left out."""
+        unread = sorted((+self.unread).items())
+        lines = [
+            f"{count} {kind} files are left out: {_REMEDIES[kind]}."
+            for kind, count in unread
+            if kind in _REMEDIES
+        ]
+        others = sorted(((n, kind) for kind, n in unread if kind not in _REMEDIES), reverse=True)
+        if others:
+            total = sum(count for count, _ in others)
+            counts = listed([f"{count} {kind}" for count, kind in others], 10)
+            lines.append(f"{total} files are no images, and are left out: {counts}.")
+        return self.notes + lines
 
 
 def remedy_for(kind: str) -> str:
@@ -97,64 +110,72 @@ def remedy_for(kind: str) -> str:
 
 
 def walk(root: Path, by_site: bool = False) -> Tree:
-    """Links are followed. A folder that several lead to is read once for each split.
+    """Returns the tree of a folder, following links.
 
-    With sites, each reads a held-out one for itself.
+    A folder that several links lead to is read once for each split. With `by_site`, each site reads
+    a held-out folder for itself.
     """
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot list {error.filename} ({error.strerror}): check --data.source")
 
-    tree, dicom = Tree(root), importlib.util.find_spec("pydicom") is not None
+    tree, can_read_dicom = Tree(root), importlib.util.find_spec("pydicom") is not None
     visited: set[tuple[Path, object]] = set()
     first_seen: dict[Path, Names] = {}
-    twice: dict[Names, Names] = {}
+    read_twice: dict[Names, Names] = {}
     skipped: list[Names] = []
-    bare: list[Names] = []
-    lists = {"image": tree.images, "metadata": tree.metadata}
-    lists |= dict.fromkeys(TABLE_SUFFIXES, tree.tables) | ({".dcm": tree.images} if dicom else {})
+    without_images: list[Names] = []
+    list_by_kind = {"image": tree.images, "metadata": tree.metadata}
+    list_by_kind |= dict.fromkeys(TABLE_SUFFIXES, tree.tables) | (
+        {".dcm": tree.images} if can_read_dicom else {}
+    )
     for parent, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
         here, above = Path(parent).resolve(), Path(parent).relative_to(root).parts
-        visited.add((here, _use_of(above, by_site)))
+        visited.add((here, _purpose_of(above, by_site)))
         if first_seen.setdefault(here, above) != above:
-            twice[above] = first_seen[here]
-        inside, subfolders[:] = sorted(filter(_is_visible, subfolders)), []
-        for name in inside:
+            read_twice[above] = first_seen[here]
+        visible, subfolders[:] = sorted(filter(_is_visible, subfolders)), []
+        for name in visible:
             target, path = (here / name).resolve(), (*above, name)
-            if here.is_relative_to(target) or (target, _use_of(path, by_site)) in visited:
+            if here.is_relative_to(target) or (target, _purpose_of(path, by_site)) in visited:
                 skipped.append(path)
             else:
                 subfolders.append(name)
         kinds = {name: _kind_of(parent, name) for name in filter(_is_visible, names)}
         for name, kind in kinds.items():
-            if kind in lists:
-                lists[kind].append((*above, name))
+            if kind in list_by_kind:
+                list_by_kind[kind].append((*above, name))
             if kind in _SHEETS:
                 tree.sheets.append((*above, name))
             elif kind == ".txt":
                 tree.texts.append((*above, name))
             if kind == "broken link":
-                bare.append((*above, name))
-            elif kind not in ("image", "metadata", "system") and not (kind == ".dcm" and dicom):
+                without_images.append((*above, name))
+            elif kind not in ("image", "metadata", "system") and not (
+                kind == ".dcm" and can_read_dicom
+            ):
                 tree.unread[kind] += 1
-        if above and not inside and not any(kind in lists for kind in kinds.values()):
-            bare.append(above)
-    for found in lists.values():
-        found.sort()
-    again = [f"{_shown(a)} and {_shown(b)}" for a, b in twice.items() if a[:-1] not in twice]
+        if above and not visible and not any(kind in list_by_kind for kind in kinds.values()):
+            without_images.append(above)
+    for paths in list_by_kind.values():
+        paths.sort()
+    pairs_read_twice = [
+        f"{_shown(a)} and {_shown(b)}" for a, b in read_twice.items() if a[:-1] not in read_twice
+    ]
     remarks = {
-        "These are one folder, whose images are read twice": again,
+        "These are one folder, whose images are read twice": pairs_read_twice,
         "These folders are skipped, as links lead to them twice": list(map(_shown, skipped)),
-        "These folders or links hold no images": list(map(_shown, bare)),
+        "These folders or links hold no images": list(map(_shown, without_images)),
     }
-    tree.notes += [f"{remark}: {listed(found, 10)}." for remark, found in remarks.items() if found]
+    tree.notes += [f"{remark}: {listed(paths, 10)}." for remark, paths in remarks.items() if paths]
     return tree
 
 
 def each_image(tree: Tree, folders: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The paths under an empty tree's root, in flat memory. It gets only what is left out.
+    """Yields the path of each image under `tree.root`, in memory that does not grow with them.
 
-    A very large folder is sorted a part at a time.
+    The tree gets only the notes and the counts of what is left out. A very large folder is sorted a
+    part at a time. `folders` are those that the walk is in, from the root down.
     """
     folder = folders[-1] if folders else tree.root
     try:
@@ -180,32 +201,47 @@ def is_image(file: Path) -> bool:
 
 
 def each_frame(items: Iterable[Item]) -> Iterator[Item]:
-    return (frame for item in items for frame in look_into(item)[0])
+    """Yields the items, with a `Frame` for each image of a file that holds several."""
+    return (frame for item in items for frame in file_contents(item).images)
 
 
-def look_into(item: Item) -> tuple[list[Item], str, str]:
-    """The images that a file holds, and for DICOM their patient and study.
+class FileContents(NamedTuple):
+    """The images that one file holds, and for DICOM its patient's ID and its study's UID."""
 
-    A file that cannot be read counts as one image, which decoding will then name.
+    images: list[Item]
+    patient: str = ""
+    study: str = ""
+
+
+def file_contents(item: Item) -> FileContents:
+    """Looks into a TIFF, a volume or a DICOM file. Any other item is one image.
+
+    A file that cannot be read counts as one image too, which decoding will then name.
     """
-    suffix = os.path.splitext(item)[1].lower() if isinstance(item, str) else ".png"  # noqa: PTH122
+    if not isinstance(item, str):
+        return FileContents([item])
+    suffix = os.path.splitext(item)[1].lower()  # noqa: PTH122
     count, patient, study = 1, "", ""
     with suppress(Exception):
         if suffix in (".tif", ".tiff"):
-            count = tiffs.count_frames(str(item))
-        elif volumes.is_volume(str(item)):
-            count = volumes.count_slices(str(item))
-            return [Frame(str(item), row) for row in range(count)], "", ""
+            count = tiffs.count_frames(item)
+        elif volumes.is_volume(item):
+            return FileContents([Frame(item, row) for row in range(volumes.count_slices(item))])
         elif suffix not in (*IMAGE_SUFFIXES, *_READERS) and importlib.util.find_spec("pydicom"):
             from fedssl.data.dicom import read_header
 
-            count, patient, study = read_header(str(item))
+            count, patient, study = read_header(item)
     if not 0 <= count <= _MOST_FRAMES:
-        return [item], "", ""
-    return [item] if count == 1 else [Frame(str(item), k) for k in range(count)], patient, study
+        return FileContents([item])
+    images: list[Item] = [item] if count == 1 else [Frame(item, row) for row in range(count)]
+    return FileContents(images, patient, study)
 
 
 def _kind_of(folder: str, name: str) -> str:
+    """Returns `image`, `metadata`, `system` or `broken link`, or else the file's suffix.
+
+    A DICOM file gives `.dcm`, whatever it is called.
+    """
     suffix = name[name.rfind(".") :].lower() if "." in name else ""
     if suffix in IMAGE_SUFFIXES:
         return "image"
@@ -230,7 +266,8 @@ def _kind_of(folder: str, name: str) -> str:
     return suffix or "without a suffix"
 
 
-def _use_of(folder: Names, by_site: bool) -> object:
+def _purpose_of(folder: Names, by_site: bool) -> object:
+    """Returns what a folder is read for: its split, and for a held-out one perhaps its site."""
     split = next(filter(None, map(split_named_in, reversed(folder))), None)
     site = next((name for name in folder if not split_named_in(name)), None)
     return (split, site) if by_site and split in ("val", "test") else split

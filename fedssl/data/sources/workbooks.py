@@ -1,4 +1,4 @@
-"""The table of images in an Excel workbook."""
+"""Reads the table of images in an Excel workbook."""
 
 import itertools
 import warnings
@@ -46,14 +46,15 @@ def read_workbook(path: Path) -> Sheet:
 
 
 def _check_unpacked_size(path: Path) -> None:
+    """Refuses a workbook whose archive would fill the memory once it is unpacked."""
     with zipfile.ZipFile(path) as archive:
         parts = archive.infolist()
     if sum(part.file_size for part in parts) > _MAX_UNPACKED_MIB * 2**20:
         raise UsageError(
             f"{path} unpacks to over the limit of {_MAX_UNPACKED_MIB} MiB: save it as CSV"
         )
-    swelling = (p.file_size for p in parts if p.file_size > _MOST_PACKED * p.compress_size)
-    if sum(swelling) > _HARMLESS_MIB * 2**20:
+    overpacked = (p.file_size for p in parts if p.file_size > _MOST_PACKED * p.compress_size)
+    if sum(overpacked) > _HARMLESS_MIB * 2**20:
         raise UsageError(f"{path} unpacks to over {_MOST_PACKED} times its size: save it as CSV")
 
 
@@ -82,6 +83,7 @@ def _find_table(book: Any, path: Path) -> tuple[Any, int, list[str]]:
 
 
 def _lines(sheet: Any, header_row: int, width: int, path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yields the place and the cells' texts of each row below the header that holds anything."""
     first = header_row + 1
     for number, row in enumerate(sheet.iter_rows(min_row=first, max_col=width), start=first):
         if number > _MOST_ROWS or number * width > _MOST_CELLS:
@@ -93,7 +95,7 @@ def _lines(sheet: Any, header_row: int, width: int, path: Path) -> Iterator[tupl
 def _check_formulas(
     path: Path, title: str, header_row: int, width: int, lines: dict[str, list[str]]
 ) -> None:
-    """A script saves formulas without their values, which would pass for empty cells."""
+    """Refuses formulas that a script saved without values, which would pass for empty cells."""
     with closing(openpyxl.load_workbook(path, read_only=True)) as book:
         (sheet := book[title]).reset_dimensions()
         formulas = [
@@ -112,7 +114,7 @@ def _check_formulas(
 
 
 def _text_of(cell: Any) -> str:
-    """A percentage is read as it is shown, which is also how Excel saves it in a CSV file."""
+    """Returns a cell as text. A percentage is read as it is shown, as Excel saves it in CSV."""
     if type(cell.value) not in (int, float):
         return as_text(cell.value)
     if cell.number_format.endswith("%") and not cell.number_format.endswith("\\%"):
