@@ -193,7 +193,7 @@ class Federated(Configurable, Rounds):
         self.secure_threshold = secure_threshold if secure_aggregation else None
         self.secure_bits: int = secure_bits
         self.secure_ranges: Weights = {}
-        needs_trial = self.method.uses_cohort or secure_aggregation
+        needs_trial = self.method.adapter.trains or secure_aggregation
         self.trial = try_loss(self.method) if needs_trial else Trial({}, {}, [])
         self.clock, timing = None, (client_speed, client_bandwidth, client_spread, deadline)
         if any(timing) or self.algorithm.is_asynchronous:

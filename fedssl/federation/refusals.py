@@ -95,6 +95,12 @@ def check_cohort(
 
     `hidden_by` is the flag that hides single updates from the server, if any does.
     """
+    if algorithm.is_asynchronous and (trial.values or method.meets_cohort):
+        raise UsageError(
+            f"--algorithm {type(algorithm).__name__} has no cohort that shares one model, which "
+            "the sums of verification and of cohort_mean need: use --method.user_vectors learned, "
+            "--method.statistics client, or --algorithm Average"
+        )
     verifies = method.meets_cohort or isinstance(
         getattr(method, "verifier", None), MomentVerification
     )

@@ -11,6 +11,7 @@ from fedssl.callbacks.federated_classifier import NEEDS_A_GROUP
 from fedssl.data.facts import DataFacts
 from fedssl.data.partitions import Natural
 from fedssl.data.sources.targets import CLASSES, FINDING, columns_in, targets_for
+from fedssl.data.transforms import views_for
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.secure_sum import fewest_in_sum
 from fedssl.federation import Client, Federated
@@ -27,7 +28,9 @@ from fedssl.run.building import check_flags, configure
 from fedssl.run.config import Config
 from fedssl.run.parsing import parse
 from fedssl.run.parts import image_size_of, make_classifier, make_parts
+from fedssl.runtime.seeding import seeded
 from fedssl.runtime.text import listed
+from fedssl.site.passes import try_loss
 from fedssl.storage import code
 from fedssl.storage.migrations.run_options import is_stored
 from fedssl.version import __version__
@@ -69,7 +72,7 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
     verifies = method.user_verification and method.user_vectors != "learned"
     asked = {
         TRAINING: method.adapter.trains,
-        STATISTICS: method.adapter.trains and (method.uses_cohort or verifies),
+        STATISTICS: method.adapter.trains and (verifies or _calls_cohort_mean(flags, sites)),
         CLASSIFIER: has_classifier
         and (classes[1:] or targets_for(columns_in(values["data.targets"]), classes)),
     }
@@ -127,6 +130,18 @@ def rehearse(config: Config, sites: list[str]) -> Terms:
     if run.account:
         run.account.check_budget(config["rounds"])
     return terms
+
+
+def _calls_cohort_mean(flags: Layer, sites: int) -> bool:
+    """Returns whether the loss calls `cohort_mean`, by trying it on a model like a site's."""
+    config = config_at_site(flags, {})
+    data = facts_of(config, config["data.classes"], [""] * sites, sites * config["batch_size"])
+    with seeded(config["seed"], "constructors"):
+        parts = make_parts(config)
+    method, views = parts["method"], views_for(parts["views"], data)
+    method.initialise(data.spec(sites, views.normalisation), config["seed"])
+    method.use_views(views)
+    return bool(try_loss(method).values)
 
 
 def _sites_in_moments(config: Config, sites: int) -> int:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from fedssl.data import UNLABELLED, Batch, Crops, DataSpec, ImageData, Views
 from fedssl.data.transforms import TransformViews
 from fedssl.errors import UsageError
-from fedssl.methods.cohort import mentions_cohort_mean
 from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import NameTheClient, PredictTheLabel, Term
 from fedssl.methods.trainable import Trainable
@@ -22,7 +21,7 @@ from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import ARCHITECTURES, EncoderNorm, check_size
 from fedssl.models.export import note_inputs
 from fedssl.models.freezing import freeze, hold_statistics
-from fedssl.models.heads import CohortVerification, HeadNorm, MomentVerification
+from fedssl.models.heads import CohortVerification, HeadNorm
 from fedssl.models.origin import Origin
 from fedssl.models.own_encoder import ModuleSource
 from fedssl.options.limits import Count, NonNegative, Positive, Range
@@ -281,12 +280,6 @@ class Method(Trainable):
     def meets_cohort(self) -> bool:
         """Whether it needs the mean embeddings of the round's clients before it trains."""
         return isinstance(getattr(self, "verifier", None), CohortVerification)
-
-    @property
-    def uses_cohort(self) -> bool:
-        """Whether its loss may call `cohort_mean`. A federation then tries it, to see what for."""
-        verifies = isinstance(getattr(self, "verifier", None), MomentVerification)
-        return verifies or any(map(mentions_cohort_mean, (self, *self.terms)))
 
     def use_views(self, views: Views) -> None:
         """Take the number and the size of the run's views, or refuse those that it cannot use."""

@@ -1,8 +1,6 @@
 """What a loss knows of the round's other clients. `Method.cohort_mean` asks one of these."""
 
-import inspect
 from collections.abc import Mapping
-from types import CodeType
 
 from torch import Tensor
 
@@ -56,23 +54,12 @@ class Averaged(Cohort):
     def mean(self, name: str, value: Tensor, bound: float | None) -> Tensor:
         if name not in self._means:
             raise UsageError(
-                f"the federation did not foresee cohort_mean({name!r}), so no client sent that "
-                "value: call it in every step, and give the method's class uses_cohort = True"
+                f"no client sent cohort_mean({name!r}), as the loss did not call it when it was "
+                "tried on a made-up batch: call it in every step, before anything that could fail "
+                "on such a batch"
             )
         # The server weighs each client's gradient as the mean weighed its value.
         return self._means[name] + (value - value.detach())
 
     def images(self, own: int) -> Tensor | int:
         return own if self._images is None else self._images
-
-
-def mentions_cohort_mean(instance: object) -> bool:
-    """Whether a function of its class or their parents does, the package's own aside."""
-
-    def mentions(code: CodeType) -> bool:
-        inner = (each for each in code.co_consts if isinstance(each, CodeType))
-        return "cohort_mean" in code.co_names or any(map(mentions, inner))
-
-    own = (cls for cls in type(instance).__mro__ if not cls.__module__.startswith("fedssl."))
-    functions = (f for cls in own for f in vars(cls).values() if inspect.isfunction(f))
-    return any(mentions(inspect.unwrap(function).__code__) for function in functions)

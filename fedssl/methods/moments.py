@@ -22,7 +22,3 @@ class MomentMethod(Method):
             kwargs["head_norm"] = "group"
         super().__init__(**kwargs)
         self.statistics = statistics
-
-    @property
-    def uses_cohort(self) -> bool:
-        return self.statistics == "cohort" or super().uses_cohort

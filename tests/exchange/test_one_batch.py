@@ -110,7 +110,8 @@ def test_views_grow_to_their_full_side(data, pooled):
 
     class Noting(SimCLR):
         def objective(self, z1, z2):
-            sides.append(self.batch.views.shape[-1])
+            if torch.is_grad_enabled():  # and so not the trial on a made-up batch
+                sides.append(self.batch.views.shape[-1])
             return super().objective(z1, z2)
 
     views, method = Views(first_scale=0.5, growth=0.8), Noting(**TINY)

@@ -288,7 +288,8 @@ def test_a_sites_batches_are_those_that_its_next_fit_trains_on(data):
 
     class Noting(SimCLR):
         def loss(self, batch):
-            trained.append(batch.views)
+            if torch.is_grad_enabled():  # and so not the trial on a made-up batch
+                trained.append(batch.views)
             return super().loss(batch)
 
     class Twice(Average):
@@ -327,9 +328,14 @@ def elsewhere(method, z):
     return method.cohort_mean("unseen", z.mean())
 
 
-class Unforeseen(fedssl.Method):
+class Indirect(fedssl.Method):
     def objective(self, z1, z2):
         return elsewhere(self, z1)
+
+
+class Unforeseen(fedssl.Method):
+    def objective(self, z1, z2):
+        return elsewhere(self, z1) if self.progress.done else z1.mean()
 
 
 class Repeating(fedssl.Method):
@@ -345,7 +351,8 @@ class Unaveraged(fedssl.Method):
 @pytest.mark.parametrize(
     ("method", "options", "words"),
     [
-        (Unforeseen(**TINY), {}, "uses_cohort = True"),
+        (Unforeseen(**TINY), {}, "call it in every step"),
+        (Indirect(**TINY), {"algorithm": fedssl.FedBuff()}, "no cohort that shares one model"),
         (Repeating(**TINY), {}, "twice"),
         (Unaveraged(**TINY), {}, "same names and shapes"),
         (DCCO(**TINY), {"algorithm": fedssl.baselines.Alone()}, "each has its own"),
@@ -357,9 +364,8 @@ def test_what_cannot_be_pooled_is_refused(data, method, options, words):
         fitted(data, method, **options)
 
 
-def test_a_class_may_say_that_it_uses_the_cohort(data):
-    fitted_one = fitted(data, type("Said", (Unforeseen,), {"uses_cohort": True})(**TINY))
-    assert list(fitted_one.trial.values) == ["unseen"]
+def test_a_call_from_outside_the_class_is_found_without_being_declared(data):
+    assert list(fitted(data, Indirect(**TINY)).trial.values) == ["unseen"]
 
 
 def test_the_noise_of_privacy_does_not_switch_verification_off(data):

@@ -28,7 +28,8 @@ def spy(**options):
 
     class Spy(SimCLR):
         def loss(self, batch):
-            steps.append((self.progress.done, int(batch.client), batch, self.training))
+            if torch.is_grad_enabled():  # and so not the trial on a made-up batch
+                steps.append((self.progress.done, int(batch.client), batch, self.training))
             return super().loss(batch)
 
     return Spy(**SMALL | options), steps
@@ -175,6 +176,7 @@ def test_networks_run_in_half_precision_and_the_objective_in_full(data, cls, pre
     method = Watched(**SMALL, **cold, user_verification=1, user_vectors="learned")
     module = federation(data, method, precision=precision, local_steps=5)
     before = state(module)
+    seen.clear()  # of the trial on a made-up batch
     trainer(2).fit(module)
     assert seen == {("head", dtype), ("objective", torch.float32)}
     assert all(p.dtype == torch.float32 and p.isfinite().all() for p in module.parameters())

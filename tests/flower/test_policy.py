@@ -162,7 +162,9 @@ def test_the_defaults_of_every_shipped_class_need_no_approval():
     ],
 )
 def test_a_published_encoder_reaches_a_site_under_a_name_that_it_takes(encoder):
-    config = deployable(read_arguments([*FLAGS, *MASKED, f"--encoder={encoder}"]))
+    config = deployable(
+        read_arguments([*FLAGS, *MASKED, f"--encoder={encoder}", "--data.image_size=112"])
+    )
     terms = deployed.terms_of(config, config.make("method"), [], 3)
     assert not list(Policy(source="x").objections(terms))
 
@@ -223,3 +225,9 @@ def test_no_reply_is_on_the_disk_in_the_clear():
     stored = os.pread(spool._file.fileno(), 10_000, 0)
     assert stored
     assert b"plain words" not in stored
+
+
+@pytest.mark.parametrize(("whose", "more"), [("client", []), ("cohort", ["statistics"])])
+def test_the_terms_announce_statistics_only_for_a_loss_that_asks_for_them(whose, more):
+    terms = terms_of("--method=VICReg", f"--method.statistics={whose}")
+    assert terms.queries == ["training", *more]

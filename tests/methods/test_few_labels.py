@@ -126,6 +126,7 @@ def test_supervised_trains_on_the_labelled_images_alone(few, pooled):
             return super().loss(batch)
 
     module = federation(few, Spy(**SMALL), clients_per_round=4)
+    seen.clear()  # of the trial on a made-up batch
     trainer(1).fit(*([Spy(**SMALL), fedssl.Pooled.matching(module)] if pooled else [module]))
     assert sorted(seen) == np.flatnonzero(module.visible_labels >= 0).tolist()
 

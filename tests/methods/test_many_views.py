@@ -115,7 +115,9 @@ def test_the_encoder_trains_on_that_many_views_of_that_size(data, cls, pooled):
     if pooled:
         trainer(1).fit(method, fedssl.Pooled(data, views=views, images_per_epoch=8))
     else:
-        fitted(data, method, rounds=1, views=views, local_steps=1)
+        module = federation(data, method, views=views, local_steps=1)
+        shapes.clear()  # of the trial on a made-up batch
+        trainer(1).fit(module)
     assert shapes == {(3 * 8, 3, 8, 8)}
     assert not identical(before, state(method.encoder))
 

@@ -48,6 +48,7 @@ def test_federated_byol_equals_a_loop_that_keeps_every_target_in_memory(data):
     equal = fedssl.Average(weighting="equal")
     module = federation(data, method, server=fedssl.FedAvg(), algorithm=equal)
     reference, targets = copy.deepcopy(method), {}
+    steps.clear()  # of the trial on a made-up batch
     trainer(4).fit(module)
     visits = list(dict.fromkeys(step[:2] for step in steps))
     assert len({client for _, client in visits}) < len(visits), "some client must return"

@@ -98,13 +98,7 @@ class FedBuff(Average):
 
     def check(self, federation: FederationView) -> None:
         super().check(federation)
-        method, clients = federation.method, len(federation.clients)
-        if method.uses_cohort or method.meets_cohort:
-            raise UsageError(
-                "--algorithm FedBuff has no cohort that shares one model, which the sums of "
-                "verification and of cohort_mean need: use --method.user_vectors learned, "
-                "--method.statistics client, or --algorithm Average"
-            )
+        clients = len(federation.clients)
         if (self.concurrency or 0) > clients:
             raise UsageError(
                 f"--algorithm.concurrency {self.concurrency} is more than the {clients} clients: "
