@@ -56,6 +56,19 @@ def secret_noise(data, mode, ranks):
     return (torch.cat([p.flatten() for p in method.parameters()]) - before).detach()
 
 
+def with_own_module(data, mode, ranks, seed):
+    """The weights after one round from a user's module, whose first weights this seed draws."""
+    torch.manual_seed(seed)
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 8))
+    method = smooth(fedssl.SimCLR)(**SMALL | {"encoder": module}, lr=0.003)
+    fitter = trainer(1, devices=ranks, strategy="auto" if ranks == 1 else OneProcessGroup())
+    if mode == "pooled":
+        fitter.fit(method, fedssl.Pooled(data, batch_size=23))
+        return state(method)
+    fitter.fit(run := federation(data, method, server=fedssl.FedAvg()))
+    return state(method) | {f"start.{name}": tensor for name, tensor in run.start.items()}
+
+
 def fit(data, name, mode, ranks):
     cls = next((method for method in METHODS if method.__name__ == name), fedssl.SimCLR)
     settings = SMALL | {"user_verification": 1, "lr": 0.003}
@@ -92,4 +105,6 @@ if __name__ == "__main__":
     size = int(os.environ["WORLD_SIZE"])
     results = {tuple(case): fit(images, *case, size) for case in json.loads(sys.argv[3])}
     results |= {mode: secret_noise(images, mode, size) for mode in ("clients", "batch")}
+    for mode in ("clients", "pooled"):
+        results["own", mode] = with_own_module(images, mode, size, seed=int(os.environ["RANK"]))
     torch.save(results, f"{out}/{os.environ['RANK']}.pt")

@@ -69,7 +69,14 @@ from fedssl.site.passes import Trial, try_loss
 from fedssl.site.precision import PrecisionName, resolve_precision
 from fedssl.site.site import SiteTask
 from fedssl.site.stragglers import Stragglers
-from fedssl.site.weights import Weights, copy_into, split_weights, trained_parameters, weights_of
+from fedssl.site.weights import (
+    Weights,
+    copy_into,
+    split_weights,
+    take_from_first_rank,
+    trained_parameters,
+    weights_of,
+)
 
 
 class Federated(Configurable, Rounds):
@@ -309,6 +316,9 @@ class Federated(Configurable, Rounds):
         self.ranks, self.sharing_clients, algorithm = ranks, ranks, self.algorithm
         for each in self.methods:  # another federation may have been given them since
             each.use_views(self.views)
+        if self.method.origin.is_own:  # a module that the user has made is not drawn from the seed
+            take_from_first_rank(self, ranks)
+            self.start = ranks.of_first(self.start)
         has_loss_scale = resolve_precision(self.client_precision, ranks.device.type) == "16-mixed"
         keeps = algorithm.keeps_state or algorithm.keeps_weights or has_loss_scale
         keeps = keeps or any(step.keeps_state for step in self.update_steps())
@@ -340,7 +350,8 @@ class Federated(Configurable, Rounds):
         if self.clock:
             checkpoint["clock"] = self.clock.state_dict()
         checkpoint["secure_ranges"] = self.secure_ranges
-        if self.method.origin.is_trained:  # whose file may change
+        # The seed cannot make these again: a file may change, and a user's module may be random.
+        if self.method.origin.is_trained or self.method.origin.is_own:
             checkpoint["start"] = self.start
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.seeding import seed_globals, stream
 from fedssl.site.loss_runners import Compile, choose_step
+from fedssl.site.weights import take_from_first_rank
 
 
 class Pooled(Configurable, LightningDataModule):
@@ -89,6 +90,8 @@ class Pooled(Configurable, LightningDataModule):
         self.method, self.epochs = method, max(self.trainer.max_epochs or 0, 0)
         method.initialise(self.data.spec(1, self.views.normalisation), self.seed)
         method.use_views(self.views)
+        if method.origin.is_own:  # a module that the user has made is not drawn from the seed
+            take_from_first_rank(method, ranks)
         method.see_images(self.data, ranks)
         held = np.sort(np.concatenate(self.assignment.members))
         self.rows = method.training_rows(held, self.visible_labels)

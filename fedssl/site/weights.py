@@ -51,6 +51,15 @@ def trained_parameters(method: Method) -> Weights:
     return {name: p for name, p in method.named_parameters() if p.requires_grad and name in shared}
 
 
+def take_from_first_rank(model: nn.Module, ranks: Ranks) -> None:
+    """Overwrites each parameter and buffer of the model with the first rank's. All must call it."""
+    if ranks.size > 1:
+        tensors = {
+            name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())
+        }
+        copy_into(tensors, ranks.of_first({name: t.cpu() for name, t in tensors.items()}))
+
+
 def add_to_gradients(
     parameters: Iterable[Tensor], terms: Sequence[Tensor], scale: float = 1.0
 ) -> None:

@@ -248,3 +248,16 @@ def test_pooled_training_can_match_a_federations_images(data, budget):
 def test_the_trainers_gradient_clip_is_refused_with_the_way_that_works(data):
     with pytest.raises(fedssl.UsageError, match="--gradient_clip"):
         trainer(1, gradient_clip_val=1.0).fit(federation(data))
+
+
+def test_a_checkpoint_keeps_the_first_weights_of_a_module_of_the_users_own(data):
+    def made():
+        module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 16 * 16, 8))
+        return federation(data, SimCLR(**SMALL | {"encoder": module}), local_steps=1)
+
+    begun, resumed = made(), made()
+    assert not identical(resumed.start, begun.start)
+    (first := trainer(1)).fit(begun)
+    first.save_checkpoint("first.ckpt")
+    trainer(2).fit(resumed, ckpt_path="first.ckpt")
+    assert identical(resumed.start, begun.start)

@@ -135,6 +135,14 @@ def test_ranks_share_one_secret_noise_of_the_right_scale(results_on, ranks, mode
     assert all(torch.equal(other[mode], results[0][mode]) for other in results[1:])
 
 
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("mode", ["clients", "pooled"])
+def test_all_ranks_start_from_the_first_ranks_module_of_the_users_own(results_on, data, mode):
+    alone = ranks_worker.with_own_module(data, mode, ranks=1, seed=0)
+    for results in results_on(2, MAIN_CASES):
+        torch.testing.assert_close(results["own", mode], alone, atol=5e-6, rtol=2e-5)
+
+
 @given(st.lists(st.integers(1, 500), max_size=30), st.integers(1, 8))
 def test_ranks_get_balanced_shares_of_the_cohort(sizes, ranks):
     cohort = [Client(number, np.empty(size)) for number, size in enumerate(sizes)]
