@@ -110,7 +110,9 @@ class Node:
             _roll_back(federation.states, request)
         weights, steps = payload.weights, federation.protection.steps(query)
         if request.is_held or not query.is_update:
-            weights = self._folder(request).weights_of_round(request.done, weights)
+            stored = self._folder(request).weights_of_round(request.done, weights)
+            # A file gives its tensors in a random order, on which the rounding of a norm depends.
+            weights = {name: stored[name] for name in federation.weights}
         message = Message(from_halves(weights), payload.extras).to(federation.device)
         site = federation.simulator.site(federation.clients[0], message, request.progress)
         steps = [Withholding(), *steps] if federation.privacy else steps

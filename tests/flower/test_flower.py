@@ -114,6 +114,12 @@ def test_the_weights_travel_once_a_round_even_to_a_site_that_restarts_in_between
 
 
 @pytest.mark.usefixtures("agreed_moments")
+def test_weights_that_a_site_has_stored_keep_their_order_so_that_norms_round_alike(sites):
+    deploy(sites, "--method.user_verification=1", "--local_steps=1", "--rounds=1")
+    assert list(sites.received("train")[-1].weights) == list(sites.sent("train")[0].weights)
+
+
+@pytest.mark.usefixtures("agreed_moments")
 def test_a_site_that_misses_the_statistics_sits_the_round_out(sites):
     sites.is_lost = lambda e: (
         (facts(e).get("task"), facts(e).get("client"))
