@@ -131,7 +131,7 @@ class Delivery:
         clients: The clients to ask.
         messages: The message for each of those clients.
         have_weights: The clients that already have their message's weights.
-        min_replies: How many clients must reply for a masked sum to be opened; 0 without masks.
+        min_replies: How many clients must reply for a masked sum to be opened; otherwise 0.
         progress: How many rounds are done, of how many.
         float16_names: The weights that may travel as float16, as they are rounded to it already.
     """

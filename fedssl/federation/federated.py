@@ -1,4 +1,7 @@
-"""What a simulation and a deployment share: the options of a round, and the road to the sites."""
+"""`Federated`, which a simulation and a deployment share: a run's options, put together.
+
+It makes the parts that `Rounds` (round.py) plays a round with, and saves them in checkpoints.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -38,9 +41,11 @@ from fedssl.federation.cohort import (
 from fedssl.federation.refusals import (
     check_clock,
     check_cohort,
+    check_cohort_size,
     check_private,
     check_secret_cohort,
     check_secure,
+    check_stragglers,
 )
 from fedssl.federation.round import Round, Rounds
 from fedssl.federation.servers import FedAdam, FedAvg, Server
@@ -79,8 +84,20 @@ from fedssl.site.weights import (
 )
 
 
+def cohort_size_for(
+    clients: int, clients_per_round: int | None, participation: float | None
+) -> int:
+    """Returns how many of so many clients are sampled each round, from the two options for that."""
+    if participation:
+        return max(int(participation * clients + 0.5), 1)
+    return clients_per_round or min(10, clients)
+
+
 class Federated(Configurable, Rounds):
-    """The server's side of a run, which needs none of the images.
+    """The server's side of a federated run, which needs none of the images.
+
+    It is a LightningModule whose epoch is one round. A subclass says how the clients are reached:
+    `Federation` simulates them, and a deployment's `Coordinator` talks to real sites.
 
     Args:
         method: What each client minimises. It holds the global weights.
@@ -95,26 +112,30 @@ class Federated(Configurable, Rounds):
         privacy: Differential privacy for each client; none by default.
         compression: How a client's update is made smaller; not at all by default.
         secure_aggregation: Whether the server learns only the sum of the updates. That is the
-            default of a deployment. A simulation rounds them in the same way, but needs no masks.
-        secure_threshold: The share of the cohort that must reply for that sum to be opened.
-        secure_bits: The bits in which a trained weight then travels, each way.
+            default of a deployment. A simulation rounds the updates in the same way.
+        secure_threshold: The share of the cohort that must reply for a secure sum to be opened.
+        secure_bits: The bits in which a trained weight travels each way, under secure aggregation.
         clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
-        participation: The share of the clients sampled each round. It replaces that number.
+        participation: The share of the clients sampled each round, in place of their number.
         dropout: The chance that a sampled client returns nothing.
         stragglers: The chance that a sampled client stops after a random part of its steps.
         client_speed: On the simulated clock, the images that the median client trains on in a
-            second; 100 by default. Any of these four options starts that clock.
+            second; 100 by default. This, --client_bandwidth, --client_spread or --deadline starts
+            that clock.
         client_bandwidth: The median client's megabits a second. By default transfers take no time.
-        client_spread: The factor by which a typical client is off those medians; 2 by default.
+        client_spread: The factor by which a typical client differs from the median in speed and in
+            bandwidth; 2 by default.
         deadline: The simulated seconds after which a round goes on without its slow clients.
         faulty: The share of the clients that spoil each of their updates.
-        fault: How they do: by a factor, with Gaussian noise, or with NaN.
-        fault_scale: That factor, which may be negative; or the noise's length over the update's.
+        fault: How a faulty client spoils its update: by a factor, with Gaussian noise, or with NaN.
+        fault_scale: A faulty client's factor, which may be negative; or the norm of its noise over
+            that of its update.
         drop_nonfinite: Whether to leave out an update that is not finite, and not end the run.
         batch_size: Images in a step; each gives two views, or --views.count.
         local_epochs: Passes that a client makes over its images in a round.
         local_steps: Steps that a client takes in a round. When set, they replace the epochs.
-        precision: Of the clients' networks. auto is bf16 where the device has it, else float32.
+        precision: The precision in which clients train. auto is bf16 where the device has it, and
+            otherwise float32.
         client_folder: Where clients keep their local state; by default a temporary folder.
         seed: Fixes the first weights, the partition, the cohorts and the views.
     """
@@ -141,10 +162,10 @@ class Federated(Configurable, Rounds):
             float, Range(above=0.5, at_most=1), Needs("secure_aggregation"), INHERITED
         ] = 0.6,
         secure_bits: Annotated[Literal[16, 32], Needs("secure_aggregation"), INHERITED] = 16,
-        clients_per_round: Annotated[
-            Count[int | None], ReplacedBy("participation"), AUTOMATIC
+        clients_per_round: IfTrained[
+            Annotated[Count[int | None], ReplacedBy("participation"), AUTOMATIC]
         ] = None,
-        participation: PositiveShare[float | None] = None,
+        participation: IfTrained[PositiveShare[float | None]] = None,
         dropout: IfFederated[Share[float]] = 0.0,
         stragglers: IfTrained[Share[float]] = 0.0,
         client_speed: IfFederated[Annotated[float | None, Range(at_least=0.001)]] = None,
@@ -169,19 +190,15 @@ class Federated(Configurable, Rounds):
         super().__init__()
         self.automatic_optimization = False
         self.clients, count = clients, len(clients) + elsewhere
-        if participation:
-            clients_per_round = max(int(participation * count + 0.5), 1)
-        if (clients_per_round or 0) > count:
-            raise UsageError(
-                f"--clients_per_round {clients_per_round}, from a flag or config, is more than the "
-                f"{count} of --partition.clients: lower it"
-            )
-        self.clients_per_round = clients_per_round or min(10, count)
+        self.clients_per_round = cohort_size_for(count, clients_per_round, participation)
+        check_cohort_size(self.clients_per_round, count)
+        check_stragglers(stragglers, local_steps)
         self.plan, self.dropout = BatchPlan(batch_size, local_epochs, local_steps), dropout
         self.algorithm = algorithm or Average()
         self.server = server or (FedAvg() if method.origin.is_trained else FedAdam())
         self.data, self.views, self.seed = data, views_for(views, data), seed
         self.client_precision, self.client_folder, self.privacy = precision, client_folder, privacy
+
         self.method, *others = self.algorithm.client_methods(method)
         self.other_methods = nn.ModuleList(others)
         for each in self.methods:
@@ -189,11 +206,14 @@ class Federated(Configurable, Rounds):
             each.initialise(data.spec(count, self.views.normalisation), seed)
             each.use_views(self.views)
         self.algorithm.check(self)
-        first = weights_of(self.method).items()
-        self.start = {name: t.clone() for name, t in first if name not in self.method.per_image}
+        # The weights before any training, with which the trained ones are compared.
+        self.start = {
+            name: tensor.clone()
+            for name, tensor in weights_of(self.method).items()
+            if name not in self.method.per_image
+        }
+
         self.stragglers, self.drops_nonfinite = Stragglers(stragglers, seed), drop_nonfinite
-        if stragglers and local_steps == 1:
-            raise UsageError("--stragglers take fewer steps than others: raise --local_steps")
         trained = trained_parameters(self.method).keys()
         self.faults = Faults.among(count, faulty, fault, fault_scale, trained, seed)
         self.compression = compression or Uncompressed()
@@ -202,23 +222,30 @@ class Federated(Configurable, Rounds):
         self.secure_ranges: Weights = {}
         needs_trial = self.method.adapter.trains or secure_aggregation
         self.trial = try_loss(self.method) if needs_trial else Trial({}, {}, [])
+
         self.clock, timing = None, (client_speed, client_bandwidth, client_spread, deadline)
         if any(timing) or self.algorithm.is_asynchronous:
             images = [self.plan.images_seen(len(client.rows)) for client in clients]
             traffic = 2 * size_in_bytes(split_weights(self.method)[0])
             self.clock = Clock.drawn(images, traffic, seed, *timing)
             check_clock(self.clock, self.algorithm, bool(privacy), self.is_deployed)
+
         self.account = None
         if privacy:
-            name, has_statistics = type(self.algorithm).__name__, bool(self.trial.values)
-            sampled, is_watched = (self.clients_per_round, count), self.is_deployed or elsewhere > 0
             self.account = Account(
-                privacy, *sampled, list(trained), name, has_statistics, is_watched
+                privacy,
+                cohort_size=self.clients_per_round,
+                clients=count,
+                trained=list(trained),
+                algorithm=type(self.algorithm).__name__,
+                has_statistics=bool(self.trial.values),
+                is_cohort_public=self.is_deployed or elsewhere > 0,
             )
-        self._connect()
-        self._check()
+        self._make_queries()
+        self._check_protection()
 
     def weigh(self, client: Client) -> int:
+        """Returns how much a client's answers count. Under privacy all count the same."""
         return 1 if self.privacy else self.algorithm.weigh(client)
 
     def query_of(self, task: SiteTask) -> Query:
@@ -229,17 +256,21 @@ class Federated(Configurable, Rounds):
         return UpdateQuery(name, task, self.weights, self._own_steps)
 
     def query_named(self, name: str) -> Query | None:
-        """For a site on another machine, which answers only what its own code declares."""
+        """Returns the query of this name, or None if the run's code declares none.
+
+        A site on another machine is sent only the name, and looks the query up here.
+        """
         known = {query.name: query for query in (self._statistics, EMBEDDINGS_QUERY)}
         if name in self.algorithm.site_tasks:
             return self._update_query(getattr(self.algorithm, name))
         return known.get(name)
 
     def update_steps(self) -> Sequence[UpdateStep]:
-        """All that an update goes through, in the order that a client applies it."""
+        """Returns all that an update goes through, in the order in which a client applies it."""
         return self.protection.steps(self._update_query(self.algorithm.visit))
 
     def run_algorithm(self, round: Round) -> Weights:
+        """Gathers what the loss needs of the cohort, and then has the algorithm play the round."""
         if not round.progress.done and (frozen := frozen_tensors(self.method)):
             round.log("comm/frozen_bytes", size_in_bytes(frozen) * len(self.clients))
         if not self.method.adapter.trains or (self.account and not self.account.open_round(round)):
@@ -254,42 +285,50 @@ class Federated(Configurable, Rounds):
         return delta
 
     def images_per_round(self) -> float:
-        """On average, if no client drops out and each fits once."""
-        seen = [self.stragglers.images_seen(sizes) for sizes in self.step_sizes()]
+        """Returns the mean images that a round trains on, if none drops out and each fits once."""
+        seen = [self.stragglers.images_seen(sizes) for sizes in self.batch_sizes()]
         return fmean(seen) * self.clients_per_round
 
     def identity(self) -> dict[str, int]:
-        """What a resumed run's data must have in common with this one's."""
+        """Returns checksums of the data and its clients, which a resumed run must match."""
         raise NotImplementedError
 
-    def step_sizes(self) -> list[list[int]]:
-        """For each client, those of the batches of a visit."""
+    def batch_sizes(self) -> list[list[int]]:
+        """Returns the sizes of each client's batches in one visit."""
         return [self.plan.step_sizes(len(client.rows)) for client in self.clients]
 
     def sites_between_rounds(self, progress: Progress) -> Sites:
-        """For questions, which every rank puts to all sites. None drops out by chance, as that
-        would give away its part as the difference between two sums."""
+        """Returns the way to the sites for the queries of an evaluation.
+
+        Every rank puts those to all sites. None drops out by chance, as that would give away its
+        part as the difference between two sums.
+        """
         alone = Ranks(device=self.ranks.device)
         side = ServerSide(progress, self.server_state, alone, RoundMetrics(progress.done, alone))
         return Sites(self.transport, self.protection, Receiving(alone), side)
 
     @property
     def methods(self) -> list[Method]:
+        """The kinds of model that clients have, of which the global one is the first."""
         return [self.method, *(other for other in self.other_methods if isinstance(other, Method))]
 
     def model_with(self, weights: Weights, client: int = 0) -> Method:
-        """A copy of that client's kind of model, with these tensors in place of the global ones."""
+        """Returns a copy of this client's kind of model, with these tensors loaded into it."""
         model = copy.deepcopy(self.methods[client % len(self.methods)])
-        copy_into(weights_of(model), {k: t for k, t in weights.items() if k not in model.per_image})
+        copy_into(
+            weights_of(model),
+            {name: t for name, t in weights.items() if name not in model.per_image},
+        )
         return model
 
     def client_model(self, client: Client) -> Method:
+        """Returns a copy of the model with the tensors that this client keeps."""
         raise NotImplementedError
 
     # Lightning's side.
 
     def configure_callbacks(self) -> list[Callback]:
-        """It runs before Lightning's own refusal, whose advice could not be followed here."""
+        """Refuses a Trainer that clips gradients, ahead of Lightning, whose advice does not fit."""
         if self.trainer.gradient_clip_val:
             raise UsageError(
                 "a Federation's Trainer cannot clip its clients' gradients: give the method "
@@ -312,27 +351,33 @@ class Federated(Configurable, Rounds):
             self.states.begin(resuming=self.trainer.ckpt_path is not None)
 
     def prepare(self, ranks: Ranks, rounds: int) -> None:
-        """Make what a checkpoint will fill."""
+        """Makes the state of a run on these processes, before any checkpoint is loaded into it."""
         self.ranks, self.sharing_clients, algorithm = ranks, ranks, self.algorithm
         for each in self.methods:  # another federation may have been given them since
             each.use_views(self.views)
         if self.method.origin.is_own:  # a module that the user has made is not drawn from the seed
             take_from_first_rank(self, ranks)
             self.start = ranks.of_first(self.start)
+        _, client_local = split_weights(self.method)
         has_loss_scale = resolve_precision(self.client_precision, ranks.device.type) == "16-mixed"
-        keeps = algorithm.keeps_state or algorithm.keeps_weights or has_loss_scale
-        keeps = keeps or any(step.keeps_state for step in self.update_steps())
-        self.states = self.make_states() if keeps or split_weights(self.method)[1] else None
+        clients_keep_state = (
+            algorithm.keeps_state
+            or algorithm.keeps_weights
+            or has_loss_scale
+            or any(step.keeps_state for step in self.update_steps())
+            or bool(client_local)
+        )
+        self.states = self.make_states() if clients_keep_state else None
         self.server_state: Weights = {}
 
     def make_states(self) -> ClientStates:
         return ClientStates(Path(self.client_folder) if self.client_folder else None, self.ranks)
 
     def open_sites(self) -> None:
-        """Once the weights are on their device."""
-        self._connect()
+        """Makes what a round needs to reach the sites, once the weights are on their device."""
+        self._make_queries()
         self.receiving = Receiving(
-            self.sharing_clients, self._cost, self.states, self.drops_nonfinite
+            self.sharing_clients, self._work_of, self.states, self.drops_nonfinite
         )
 
     def train_dataloader(self) -> range:
@@ -363,11 +408,11 @@ class Federated(Configurable, Rounds):
         self.secure_ranges |= {k: t.cpu() for k, t in checkpoint.get("secure_ranges", {}).items()}
         self.server_state = all_to_device(checkpoint["server_state"], self.ranks.device)
 
-    def _cost(self, client: Client) -> float:
+    def _work_of(self, client: Client) -> float:
         return self.plan.images_seen(len(client.rows))
 
-    def _connect(self) -> None:
-        """Make the queries and their protection, for the weights where they now are."""
+    def _make_queries(self) -> None:
+        """Makes the queries and their protection, which refer to the weights where they now are."""
         self.weights, trained = split_weights(self.method)[0], trained_parameters(self.method)
         self.trained_names = set(trained)
         self._own_steps = [*self.faults, *self.algorithm.update_steps(self.method)]
@@ -376,22 +421,30 @@ class Federated(Configurable, Rounds):
         if not isinstance(self.compression, Uncompressed):
             compressing = Compressing(self.compression, trained, is_clipped=bool(self.privacy))
         if (threshold := self.secure_threshold) is not None:
-            rules = threshold, self.trial.metrics, bool(self.privacy)
-            width = self.secure_bits, self.secure_ranges
-            secure = SecureSum(self.weights, trained, self.weigh, *rules, *width)
+            secure = SecureSum(
+                self.weights,
+                trained,
+                self.weigh,
+                threshold,
+                tracked=self.trial.metrics,
+                is_clipped=bool(self.privacy),
+                bits=self.secure_bits,
+                ranges_by_query=self.secure_ranges,
+            )
         self.protection = Protection(self.account, compressing, secure)
 
-    def _check(self) -> None:
-        algorithm, method, cohort = self.algorithm, self.method, self.clients_per_round
+    def _check_protection(self) -> None:
+        """Refuses what privacy or secure aggregation cannot cover, or a cohort cannot give."""
+        algorithm, method, cohort_size = self.algorithm, self.method, self.clients_per_round
         if self.account:
             check_private(self.account, algorithm, method, self.trial, self.data)
         if secure := self.protection.secure_sum:
             compression = type(self.compression).__name__ if self.protection.compressing else None
-            check_secure(algorithm, compression, cohort)
+            check_secure(algorithm, compression, cohort_size)
             if self.account and not self.account.is_cohort_public:
                 check_secret_cohort(self.account, secure, self.dropout)
         if (flag := hidden_by(self.update_steps())) and self.drops_nonfinite:
             raise UsageError(
                 f"{flag} hides the single updates that --drop_nonfinite reads: drop one"
             )
-        check_cohort(method, self.trial, algorithm, cohort, flag)
+        check_cohort(method, self.trial, algorithm, cohort_size, flag)

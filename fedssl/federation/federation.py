@@ -101,7 +101,7 @@ class Federation(Federated):
             "assignment": self.assignment.checksum(),
         }
 
-    def step_sizes(self) -> list[list[int]]:
+    def batch_sizes(self) -> list[list[int]]:
         rows = (self.method.training_rows(c.rows, self.visible_labels) for c in self.clients)
         return [self.plan.step_sizes(len(each)) for each in rows]
 
@@ -183,7 +183,7 @@ class Federation(Federated):
     def _expected_steps(self, rounds: int) -> Counter[int]:
         """Returns how many steps one process will take in the run, for each batch size."""
         visits = rounds * self.clients_per_round / self.sharing_clients.size
-        sizes = Counter(size for each in self.step_sizes() for size in each)
+        sizes = Counter(size for each in self.batch_sizes() for size in each)
         return Counter(
             {size: round(steps * visits / len(self.clients)) for size, steps in sizes.items()}
         )

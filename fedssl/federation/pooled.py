@@ -1,4 +1,4 @@
-"""Training without federation: the bound that a federated run is held against."""
+"""Training on all images in one place: the control that a federated run is held against."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -27,7 +27,9 @@ from fedssl.site.weights import take_from_first_rank
 class Pooled(Configurable, LightningDataModule):
     """All training images in one place: `Trainer(max_epochs=n).fit(method, Pooled(data))`.
 
-    Several ranks share out each batch, with the same result as one.
+    It is a LightningDataModule that makes batches of views as a client does, so a method trains on
+    it just as in a federation. Each epoch counts as a round. Several ranks share out each batch,
+    with the same result as one.
 
     Args:
         data: The images.
@@ -37,6 +39,17 @@ class Pooled(Configurable, LightningDataModule):
         assignment: A partition whose rotations and visible labels the images keep.
         compile: Whether to compile the loss. auto does where the run is long enough to repay it.
         seed: Fixes the first weights, the order and the views.
+
+    Example:
+        >>> import fedssl
+        >>> from lightning.pytorch import Trainer
+        >>> pooled = fedssl.Pooled(fedssl.ImageData("demo", limit=100), batch_size=50)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn", hidden_dim=64)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = Trainer(max_epochs=1, logger=False, enable_checkpointing=False, **quiet)
+        >>> trainer.fit(method, pooled)
+        >>> trainer.global_step
+        2
     """
 
     def __init__(
@@ -62,9 +75,10 @@ class Pooled(Configurable, LightningDataModule):
 
     @classmethod
     def matching(cls, federation: Federation, as_one: bool = False) -> "Pooled":
-        """The same images, with an epoch as long as the federation's mean round.
+        """Returns a federation's images pooled, with an epoch as long as its mean round.
 
         Args:
+            federation: Whose images, views, visible labels and seed to take.
             as_one: Whether a batch is as large as those of a whole cohort together.
         """
         return cls(
@@ -78,12 +92,14 @@ class Pooled(Configurable, LightningDataModule):
         )
 
     def identity(self) -> dict[str, int]:
+        """Returns checksums of the data and its assignment, which a resumed run must match."""
         return {
             "data_fingerprint": self.data.fingerprint(),
             "assignment": self.assignment.checksum(),
         }
 
     def setup(self, stage: str) -> None:
+        """Builds the Trainer's method for this data, and puts the images on the device."""
         assert self.trainer is not None
         method, ranks = self.trainer.lightning_module, Ranks.of(self.trainer)
         assert isinstance(method, Method)
@@ -93,8 +109,8 @@ class Pooled(Configurable, LightningDataModule):
         if method.origin.is_own:  # a module that the user has made is not drawn from the seed
             take_from_first_rank(method, ranks)
         method.see_images(self.data, ranks)
-        held = np.sort(np.concatenate(self.assignment.members))
-        self.rows = method.training_rows(held, self.visible_labels)
+        all_rows = np.sort(np.concatenate(self.assignment.members))
+        self.rows = method.training_rows(all_rows, self.visible_labels)
         self.images_per_epoch = self.images_per_epoch or len(self.rows)
         self.labels = self.visible_labels.to(ranks.device)
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
@@ -109,16 +125,22 @@ class Pooled(Configurable, LightningDataModule):
         return _Epochs(self)
 
     def draw(self, epoch: int) -> Batches:
+        """Returns the batches of this epoch, from as many passes over the images as it needs."""
         rng = stream(self.seed, "pooled", epoch)
         total, wanted = len(self.rows), self.images_per_epoch
-        passes = [max(min(total, wanted - done), 2) for done in range(0, wanted, total)]
-        steps = [s for size in passes for s in self.plan.split(rng.permutation(self.rows)[:size])]
+        steps = []
+        for done in range(0, wanted, total):
+            size = max(min(total, wanted - done), 2)
+            steps += self.plan.split(rng.permutation(self.rows)[:size])
         crops = self.method.crops_at(self.views.scale(Progress(epoch, self.epochs)))
         return Batches(self.pixels, steps, self.views, rng, labels=self.labels, crops=crops)
 
 
 class _Epochs:
-    """Each epoch follows from its number alone, so a resumed run draws what it would have."""
+    """The data loader of `Pooled`.
+
+    Each epoch follows from its number alone, so a resumed run draws what it would have.
+    """
 
     def __init__(self, pooled: Pooled) -> None:
         self.pooled = pooled

@@ -18,6 +18,19 @@ from fedssl.site.weights import split_weights
 _OFF = "or give --secure_aggregation false"
 
 
+def check_cohort_size(clients_per_round: int | None, clients: int) -> None:
+    if clients_per_round and clients_per_round > clients:
+        raise UsageError(
+            f"--clients_per_round {clients_per_round}, from a flag or config, is more than the "
+            f"{clients} of --partition.clients: lower it"
+        )
+
+
+def check_stragglers(stragglers: float, local_steps: int | None) -> None:
+    if stragglers and local_steps == 1:
+        raise UsageError("--stragglers take fewer steps than others: raise --local_steps")
+
+
 def check_secure(algorithm: Average, compression: str | None, cohort_size: int) -> None:
     """Refuses what secure aggregation cannot hide. `compression` is the name of any in use."""
     if cohort_size < FEWEST_CLIENTS:

@@ -1,4 +1,7 @@
-"""When a simulation can spare itself work, and still give a deployment's result to rounding."""
+"""Decides whether a simulation may play a whole cohort as one batch (`--one_batch`).
+
+It may only where that gives a deployment's result, to rounding. `exchange/one_batch.py` does it.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -28,7 +31,7 @@ _STEP_HOOKS = [
 
 
 def overrides(instance: object, base: type, *hooks: str) -> bool:
-    """Whether it no longer does any of these in its base class's way."""
+    """Returns whether the instance has replaced any of these methods of its base class."""
     return any(
         getattr(getattr(instance, hook), "__func__", None) is not getattr(base, hook)
         for hook in hooks
@@ -38,7 +41,7 @@ def overrides(instance: object, base: type, *hooks: str) -> bool:
 def against_one_batch(
     algorithm: Average, method: Method, views: Views, plan: BatchPlan, steps: Sequence[UpdateStep]
 ) -> str | None:
-    """What, if anything, keeps one step on all the batches from being the mean of the clients'."""
+    """Returns why one step on all the batches would differ from the clients' mean, or None."""
     obstacles = {
         "it needs --local_steps 1": plan.steps != 1,
         "it needs --optimizer sgd, and no --gradient_clip": (

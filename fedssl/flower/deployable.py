@@ -1,4 +1,7 @@
-"""From a run's flags to what a deployment makes of them, with every refusal that needs no site."""
+"""Turns a run's flags into those of a deployment, and into the terms that its sites are sent.
+
+All that can be refused without asking a site is refused here.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +18,7 @@ from fedssl.data.transforms import views_for
 from fedssl.errors import UsageError
 from fedssl.exchange.steps.secure_sum import fewest_in_sum
 from fedssl.federation import Client, Federated
+from fedssl.federation.federated import cohort_size_for
 from fedssl.flower.allowed_flags import is_never_sent
 from fedssl.flower.terms import CLASSIFIER, STATISTICS, TRAINING, Terms
 from fedssl.methods import Method
@@ -35,12 +39,12 @@ from fedssl.storage import code
 from fedssl.storage.migrations.run_options import is_stored
 from fedssl.version import __version__
 
-_MASKS = "secure_aggregation"
+_SECURE = "secure_aggregation"
 
 
 def deployable(layers: list[Layer]) -> Config:
-    """The options of a deployment, or a refusal of those that Flower cannot carry."""
-    config = configure(layers if _resumes(layers) else _with_masks(layers))
+    """Returns the config of a deployment, and refuses options that real sites cannot work with."""
+    config = configure(layers if _resumes(layers) else _with_deployment_defaults(layers))
     _check_deployable(config)
     if config["classifier.enabled"] and config["classifier.epsilon"] and not config["data.group"]:
         raise UsageError(f"--classifier.epsilon cannot cover {NEEDS_A_GROUP}")
@@ -54,7 +58,11 @@ def deployable(layers: list[Layer]) -> Config:
 
 
 def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int) -> Terms:
-    """A site gets the weights in each message, so it needs only their shapes."""
+    """Returns what a run with this config, these classes and so many sites asks of each.
+
+    A site gets the weights in the messages. So an encoder that is a file or an address at the
+    server is named to the site only by its architecture.
+    """
     values = config.completed_by({"method": method}).values() | {"data.classes": list(classes)}
     if is_exported(encoder := config.origin.name):
         values["encoder"] = config.origin.architecture
@@ -62,15 +70,15 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
     elif "encoder" in values:  # a site takes no address of the hub
         values["encoder"] = encoder
     # Each site must read its table as the same kind, whatever happens to be in it.
-    usual = CLASSES if len(columns := columns_in(values["data.targets"])) < 2 else FINDING
-    values["data.targets"] = [f"{name}:{kind or usual}" for name, kind in columns] or None
+    default_kind = CLASSES if len(columns := columns_in(values["data.targets"])) < 2 else FINDING
+    values["data.targets"] = [f"{name}:{kind or default_kind}" for name, kind in columns] or None
     flags = as_layer({f: v for f, v in values.items() if not (is_never_sent(f) or is_stand_in(v))})
     sources = code.sources_of(config.code_for_sites())
     has_classifier = values["classifier.enabled"] and (
         values["classifier.epsilon"] or not config.is_changed("privacy")
     )
     verifies = method.user_verification and method.user_vectors != "learned"
-    asked = {
+    is_asked = {
         TRAINING: method.adapter.trains,
         STATISTICS: method.adapter.trains and (verifies or _calls_cohort_mean(flags, sites)),
         CLASSIFIER: has_classifier
@@ -79,11 +87,13 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
     bundle = {name: content.decode("latin-1") for name, content in sources.items()}
     sends_moments = method.adapter.trains and verifies and sites > 1
     in_moments = _sites_in_moments(config, sites) if sends_moments else None
-    return Terms(flags, bundle, [kind for kind in asked if asked[kind]], __version__, in_moments)
+    return Terms(
+        flags, bundle, [kind for kind in is_asked if is_asked[kind]], __version__, in_moments
+    )
 
 
 def config_at_site(flags: Layer, own: Layer) -> Config:
-    """Nothing is downloaded or compiled there."""
+    """Returns a site's config, from the run's flags and its own, with no download or compiling."""
     config = parse([flags, own])
     return config.with_values(
         dict.fromkeys({"pretrained", "compile"} & config.options.keys(), False)
@@ -91,39 +101,45 @@ def config_at_site(flags: Layer, own: Layer) -> Config:
 
 
 def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
+    """Returns what a server knows of the data at these sites, which have so many images in all."""
     levels = config.levels()
     size = levels.array_size or parse_size(config["data.image_size"])
-    known = sites, images, size, levels, config["data.label_fraction"]
     notes = [f"They stay at the sites {listed(sites)}."]
     targets = targets_for(columns_in(config["data.targets"]), classes)
     if not classes and not targets:
         notes.append("No classifier is made: sites send no names, so state --data.classes.")
     return DataFacts(
-        [] if targets else list(classes),
-        *known,
-        notes,
-        False,
-        targets,
-        bool(config["data.targets"]),
+        classes=[] if targets else list(classes),
+        site_names=sites,
+        images=images,
+        image_size=size,
+        levels=levels,
+        label_fraction=config["data.label_fraction"],
+        notes=notes,
+        targets=targets,
+        has_chosen_column=bool(config["data.targets"]),
         has_masks=bool(config["data.masks"]),
         has_good_class=bool(config["data.good"]),
     )
 
 
 def options_of(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `Federated`."""
+    """Returns the arguments of `Federated`, from the config and the objects made from it."""
     options = parts | config.arguments("federation")
     return {name: value for name, value in options.items() if name in constructor_hints(Federated)}
 
 
 def rehearse(config: Config, sites: list[str]) -> Terms:
-    """Puts the run together as it would be for these sites, so that it refuses now what it must."""
+    """Returns the run's terms, after putting it together as it would be for these sites.
+
+    That refuses now, when a kit is written, what would otherwise be refused with the sites waiting.
+    """
     check_flags(config, deployable)
     config = config.completed_by(parts := make_parts(config))
     terms = terms_of(config, parts["method"], config["data.classes"] or [], len(sites))
     config, size = config_at_site(terms.flags, {}), config["batch_size"]
     data = facts_of(config, config["data.classes"], sites, size * len(sites))
-    clients = [Client(id, np.arange(size)) for id in range(len(sites))]
+    clients = [Client(index, np.arange(size)) for index in range(len(sites))]
     run = Federated(clients=clients, **options_of(config, make_parts(config) | {"data": data}))
     if (classifier := make_classifier(config)).applies_to(run):
         classifier.task_of(run)
@@ -146,24 +162,26 @@ def _calls_cohort_mean(flags: Layer, sites: int) -> bool:
 
 def _sites_in_moments(config: Config, sites: int) -> int:
     """Returns the fewest sites over which a round's sum can be opened, as each site checks it."""
-    if not config[_MASKS]:
+    if not config[_SECURE]:
         return 1
-    cohort = config["clients_per_round"] or min(10, sites)
-    if share := config["participation"]:
-        cohort = int(share * sites + 0.5)
-    return fewest_in_sum(cohort, config["secure_threshold"])
+    cohort_size = cohort_size_for(sites, config["clients_per_round"], config["participation"])
+    return fewest_in_sum(cohort_size, config["secure_threshold"])
 
 
 def _resumes(layers: list[Layer]) -> bool:
     return any(layer.get("resume", "null") not in ("null", "None") for layer in layers)
 
 
-def _with_masks(layers: list[Layer]) -> list[Layer]:
-    """The config.yaml of a simulation says false without anyone having chosen that."""
-    named = [layer[_MASKS] for layer in layers if _MASKS in layer and not is_stored(layer)]
-    usual = Implied({"data.source": "sites", "partition": "Natural"})
-    masks = Implied({_MASKS: named[-1] if named else "true"})
-    return [usual, *layers[:-1], masks, layers[-1]]
+def _with_deployment_defaults(layers: list[Layer]) -> list[Layer]:
+    """Returns the layers with a client for each site, and by default secure aggregation.
+
+    A simulation's stored config.yaml turns that off without anyone having chosen so, and does not
+    count.
+    """
+    chosen = [layer[_SECURE] for layer in layers if _SECURE in layer and not is_stored(layer)]
+    one_client_each = Implied({"data.source": "sites", "partition": "Natural"})
+    secure = Implied({_SECURE: chosen[-1] if chosen else "true"})
+    return [one_client_each, *layers[:-1], secure, layers[-1]]
 
 
 def _check_deployable(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""`site.toml`: where a site's images are, and what it lets a run do with them."""
+"""A site's policy, `site.toml`: where its images are, and what it lets a run do with them."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -24,12 +24,37 @@ _FUNCTION_FLAGS = ("encoder", "views.transform")
 
 
 class Refusal(UsageError):
-    """The server is told its text too, so that names no file of the site's."""
+    """Raised when a site declines a message. The server gets its text, which must name no file."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """docs/sites.md says what each setting means."""
+    """The settings of one site, and its objections to what a run asks of it.
+
+    Each method whose name has `against` yields the reasons to refuse, and none if all is well.
+
+    Attributes:
+        source: Where the site's images are.
+        name: The site's name, which fixes its place among the clients; by default the source's.
+        server: The server's host and port.
+        root: The folder for the site's decoded images, state, ledgers and log.
+        results: The folder in which a run with labels leaves the classifier and the site's scores.
+        tables: The site's tables of labels.
+        proxy: As `--data.proxy`.
+        encoding: As `--data.encoding`.
+        group: What one patient is at this site, as `--data.group`. It replaces the run's choice.
+        accelerator: As `--accelerator`.
+        labels: Whether its images and labels join the classifier's sums and scores.
+        own_row: Whether it sends its row of `sites.csv`, which is never masked. By default it does
+            only in a run without secure aggregation.
+        masking: Whether it answers only under secure aggregation.
+        fewest_sites: The fewest sites whose sum the server may open.
+        fewest_for_moments: The same for a sum with its mean embedding, for user verification.
+        queries: The kinds of query that it answers.
+        approved: The hashes of bundles and of settings, the import paths of installed code, and the
+            texts as FLAG=VALUE, that a run may use.
+        approve_runs: Whether the hash of each run's settings must be in `approved`.
+    """
 
     source: str
     name: str = ""
@@ -52,22 +77,26 @@ class Policy:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Policy":
+        """Returns the policy with these entries of `site.toml`, and refuses any that is wrong."""
         return filled(cls, settings, "site.toml")
 
     @property
     def site(self) -> str:
+        """The site's name."""
         return self.name or Path(self.source).expanduser().absolute().name
 
     @property
     def flags(self) -> Layer:
-        """Returns the flags that the site chooses, which replace any of the run's."""
+        """The flags that the site chooses, which replace any of the run's."""
         keys = "source", "root", "proxy", "encoding", "group"
         own = {f"data.{key}": getattr(self, key) for key in keys}
         own["data.labels"] = json.dumps(self.tables) if self.tables else None
-        return {f: text for f, text in own.items() if text} | {"accelerator": self.accelerator}
+        return {flag: text for flag, text in own.items() if text} | {
+            "accelerator": self.accelerator
+        }
 
     def file(self, folder: str, suffix: str) -> Path:
-        """Sites on one machine may share a root."""
+        """Returns the path of one of the site's files, named after it as sites may share a root."""
         name = quote(self.site, safe="", errors="surrogateescape")
         return Path(self.root).expanduser() / folder / f"{name}{suffix}"
 
@@ -157,5 +186,6 @@ class Policy:
 
 
 def refuse(objections: Iterator[str]) -> None:
+    """Raises a `Refusal` with the first of the objections, if there is any."""
     for objection in objections:
         raise Refusal(printable(objection))

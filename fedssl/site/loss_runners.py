@@ -1,4 +1,4 @@
-"""Ways to run a method's loss that it need not know about: compiled, or shared among ranks."""
+"""Runs a method's loss in ways that it need not know about: compiled, or shared among ranks."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from fedssl.runtime.ranks import Ranks
 Compile = bool | Literal["auto"]
 
 _MAX_COMPILED_SIZES = 3
-# Steps after which compiling one batch size has paid for itself; docs/speed.md has the basis.
+# The steps after which compiling one batch size has paid for itself, by the type of device.
 _STEPS_TO_REPAY = {"cuda": 10_000}
 # A CUDA graph is warmed up on the first call, recorded on the second and replayed on the third.
 _REHEARSALS = 3
@@ -28,7 +28,14 @@ _REHEARSALS = 3
 def choose_step(
     model: Method, ranks: Ranks, compile: Compile, steps_by_size: Counter[int]
 ) -> Callable[[Batch], Tensor] | None:
-    """What to call in place of `model.loss`, given how many steps the run takes at each size."""
+    """Returns what to call in place of `model.loss`, or None if that is best called as it is.
+
+    Args:
+        model: The method.
+        ranks: The processes that share each batch.
+        compile: Whether to compile. With auto, only the sizes that have enough steps to repay it.
+        steps_by_size: How many steps the run takes at each batch size.
+    """
     if ranks.size > 1:
         if compile is True:
             _notice(ranks, "A batch that is shared among ranks is not compiled.")
@@ -40,26 +47,28 @@ def choose_step(
 
 
 class Compiled:
-    """The loss under `torch.compile`, and on a GPU as CUDA graphs, for a few batch sizes.
+    """Runs the loss under `torch.compile`, and on a GPU as CUDA graphs, for a few batch sizes.
 
-    Other sizes run eagerly. So does everything once compiling fails, or the method turns out to
-    need a new graph because a Python value changed: no value ever freezes.
+    Other sizes run eagerly. So does everything once compiling fails, or once the method needs a new
+    graph because a Python value changed. So no such value is ever frozen into a graph.
     """
 
     def __init__(self, model: Method, sizes: set[int], device: torch.device) -> None:
         self.model, self.sizes, self.device = model, sizes, device
         self._view_shape = model.spec.view_shape(model.crops_at(1)[0].size)
-        self._done: set[int] = set()
+        self._compiled_sizes: set[int] = set()
         mode = "reduce-overhead" if device.type == "cuda" else None
         self._loss = torch.compile(model.loss, fullgraph=True, dynamic=False, mode=mode)
 
     def __call__(self, batch: Batch) -> Tensor:
         # A replay overwrites the memory of the last step's gradients, so they cannot accumulate.
-        suits = self.model.trainer.accumulate_grad_batches == 1 and len(batch) in self.sizes
+        is_compiled_size = (
+            self.model.trainer.accumulate_grad_batches == 1 and len(batch) in self.sizes
+        )
         # Views that are still growing would need a graph for each of their sizes.
-        if suits and batch.views.shape[2:] == self._view_shape:
+        if is_compiled_size and batch.views.shape[2:] == self._view_shape:
             try:
-                if len(batch) not in self._done:
+                if len(batch) not in self._compiled_sizes:
                     self._rehearse(batch)
                 return self._step(batch)
             # A fault of the method's own comes up again below, with a plain traceback.
@@ -69,16 +78,20 @@ class Compiled:
         return self.model.loss(batch)
 
     def _step(self, batch: Batch) -> Tensor:
+        """Returns the compiled loss. Only the first call for a batch size may compile."""
         self.model.zero_grad()
         torch.compiler.cudagraph_mark_step_begin()
-        is_first = len(batch) not in self._done
-        self._done.add(len(batch))
+        is_first = len(batch) not in self._compiled_sizes
+        self._compiled_sizes.add(len(batch))
         with torch.compiler.set_stance("default" if is_first else "fail_on_recompile"):
             return self._loss(batch)
 
     def _rehearse(self, batch: Batch) -> None:
-        """Steps that leave no trace. Lightning runs the real backward pass out of our reach, and
-        that pass is compiled and recorded only as it runs."""
+        """Takes a few forward and backward passes that leave no trace in the model.
+
+        The backward pass is compiled and recorded only as it runs, and Lightning runs the real one
+        where a failure could not be caught.
+        """
         tensors = [t.detach() for t in (*self.model.parameters(), *self.model.buffers())]
         saved = [tensor.clone() for tensor in tensors]
         attributes = dict(vars(self.model))
@@ -96,6 +109,7 @@ class Compiled:
 
 
 def _reason(error: Exception) -> str:
+    """Returns in one line why compiling failed."""
     cause = getattr(error, "inner_exception", error)
     first_line = str(cause).strip().partition("\n")[0]
     if "fail_on_recompile" not in first_line:
@@ -106,10 +120,11 @@ def _reason(error: Exception) -> str:
 
 
 class SharedBatch:
-    """Each rank encodes its share of the views, and the features are gathered before any head.
+    """Runs the loss with each rank encoding only its share of the views.
 
-    The method sees the whole batch, so its negatives and BatchNorm heads are exactly those of one
-    process. The mean of the ranks' gradients is then the whole batch's.
+    The features are gathered before the projection head. The method sees the whole batch, so its
+    negatives and that head's BatchNorm are exactly those of one process. The mean of the ranks'
+    gradients is then the whole batch's.
     """
 
     def __init__(self, model: Method, ranks: Ranks) -> None:
@@ -141,11 +156,16 @@ class SharedBatch:
 
 
 def average_gradients(model: nn.Module, ranks: Ranks) -> None:
-    """What DDP does after a backward pass, without wrapping the model anew for each client."""
+    """Averages the gradients over the ranks, and the statistics of unsynchronised BatchNorm too.
+
+    That is what DDP does after a backward pass, without wrapping the model anew for each client.
+    """
     if ranks.size > 1:
         gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        unsynced = [b for n in _batch_norms(model) for b in n.buffers() if b.is_floating_point()]
-        ranks.sum_(gradients + unsynced, scale=1 / ranks.size)
+        statistics = [
+            b for layer in _batch_norms(model) for b in layer.buffers() if b.is_floating_point()
+        ]
+        ranks.sum_(gradients + statistics, scale=1 / ranks.size)
 
 
 def _batch_norms(model: nn.Module) -> list[nn.Module]:

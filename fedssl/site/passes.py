@@ -1,5 +1,9 @@
 """The passes of a loss beside the training steps, which `Method.cohort_mean` needs.
 
+1. `try_loss` finds out, before the run, which values the loss gives to `cohort_mean`.
+2. `record` computes a client's values in each round, for the server to average.
+3. `cohort_gradient` computes what those means add to the gradient, if a visit has several steps.
+
 None of them takes a step, or leaves a trace in the model's buffers or in the random generators.
 """
 
@@ -26,17 +30,19 @@ from fedssl.site.tape import Tape
 from fedssl.site.weights import Weights, copy_into
 
 # A long visit takes the cohort's part of the loss on its first batches alone.
-_MOST_BATCHES = 16
+_MAX_BATCHES = 16
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What a loss asks for and logs. Every party finds the same, and from nobody's images.
+    """What a loss asks for and logs, as found on a made-up batch.
+
+    Every party finds the same, and from nobody's images.
 
     Attributes:
-        values: Zeros in the shape of each value of `cohort_mean`.
-        bounds: The longest that each can be, where the loss says so.
-        metrics: The names that it tracks or logs.
+        values: Zeros in the shape of each value that it gives to `cohort_mean`, by name.
+        bounds: The largest norm that each value can have, where the loss says so.
+        metrics: The names of the metrics that it tracks or logs.
     """
 
     values: Weights
@@ -46,9 +52,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class FirstPass:
-    """A batch, and the encoder's pass over it if that is kept.
+    """A batch on which a client has recorded its values, kept so that training can use it again.
 
     Attributes:
+        batch: The batch, with its views.
+        tape: The encoder's pass over it, if there was memory to keep that.
         rng: The generator that drew the views of this batch and of the others in its visit.
     """
 
@@ -58,7 +66,10 @@ class FirstPass:
 
 
 def try_loss(method: Method) -> Trial:
-    """Run a copy's loss on a made-up batch. If that fails, training will show why."""
+    """Runs the loss of a copy of the method on two random images, and returns what it asked for.
+
+    An error is passed over, since training will meet it again with a plain traceback.
+    """
     model, recording, spec = copy.deepcopy(method).train(), Recording(), method.spec
     rows = torch.arange(2, device=model.device)
     with (
@@ -79,20 +90,23 @@ def try_loss(method: Method) -> Trial:
 
 
 def first_passes(batches: Batches) -> Iterator[FirstPass]:
-    return map(FirstPass, itertools.islice(batches, _MOST_BATCHES))
+    """Yields the batches on which a visit takes the cohort's part of the loss."""
+    return map(FirstPass, itertools.islice(batches, _MAX_BATCHES))
 
 
-def record(trainer: ClientTrainer, batches: Batches, room: int) -> tuple[Weights, list[FirstPass]]:
-    """The mean over the batches of each value of `cohort_mean`.
+def record(
+    trainer: ClientTrainer, batches: Batches, graph_budget: int
+) -> tuple[Weights, list[FirstPass]]:
+    """Returns the mean over the batches of each value of `cohort_mean`, and the passes made.
 
-    The encoder's graphs are kept until they fill `room` bytes.
+    The passes keep the encoder's graphs until those fill `graph_budget` bytes.
     """
     model, values, passes = trainer.model, Tally(), []
     batches = replace(batches, rng=copy.deepcopy(batches.rng), repeats=False)
     with _outside_a_step(model):
         for first in first_passes(batches):
             recording = Recording()
-            tape = Tape(model.encoder, is_checked=True) if room > 0 else None
+            tape = Tape(model.encoder, is_checked=True) if graph_budget > 0 else None
             with (
                 _buffers_restored(model),
                 model.using(cohort=recording),
@@ -102,7 +116,7 @@ def record(trainer: ClientTrainer, batches: Batches, room: int) -> tuple[Weights
                 trainer.eager_loss(first.batch)
             values.add(recording.values, len(first.batch))
             passes.append(FirstPass(first.batch, tape, batches.rng))
-            room -= tape.nbytes if tape else 0
+            graph_budget -= tape.nbytes if tape else 0
     model.take_tracked()
     return {name: torch.as_tensor(mean) for name, mean in values.means().items()}, passes
 
@@ -110,10 +124,11 @@ def record(trainer: ClientTrainer, batches: Batches, room: int) -> tuple[Weights
 def cohort_gradient(
     trainer: ClientTrainer, passes: Sequence[FirstPass], logged: Tally
 ) -> dict[nn.Parameter, Tensor]:
-    """What the cohort adds to the mean gradient of these batches, at the present weights.
+    """Returns what the cohort adds to the mean gradient of these batches, at the present weights.
 
-    That is the gradient of the loss with `trainer.cohort`, less that of the loss alone. The two
-    share one pass through the encoder. What only the first tracks goes to `logged`.
+    That is the gradient of the loss with `trainer.cohort`, minus that of the loss without a cohort.
+    The two share one pass through the encoder. The metrics that only the first tracks go to
+    `logged`.
     """
     model, images = trainer.model, sum(len(first.batch) for first in passes)
 
@@ -130,11 +145,13 @@ def cohort_gradient(
             tape, share = first.tape or Tape(model.encoder), len(first.batch) / images
             with tape.deferring_backward():
                 with isolate_rng(include_cuda=model.device.type == "cuda"), tape.playing():
-                    alone = backward(first.batch, Cohort(), -share)
+                    tracked_alone = backward(first.batch, Cohort(), -share)
                 with tape.playing():
                     tracked = backward(first.batch, trainer.cohort, share)
-            own = {name: value.detach() for name, value in tracked.items() if name not in alone}
-            logged.add(own, len(first.batch))
+            only_with_cohort = {
+                name: value.detach() for name, value in tracked.items() if name not in tracked_alone
+            }
+            logged.add(only_with_cohort, len(first.batch))
     average_gradients(model, trainer.sharing_batches)
     gradients = {p: p.grad for p in model.parameters() if p.grad is not None}
     model.zero_grad()
@@ -143,10 +160,15 @@ def cohort_gradient(
 
 @contextmanager
 def _outside_a_step(model: Method) -> Iterator[list[str]]:
-    """Lightning's `log` would raise here, so it only lists its names."""
+    """Lets the loss run outside a training step, and restores the random generators after.
+
+    Lightning's `log` would raise there, so it is replaced by one that lists the names it is given.
+    That list is what the block gets.
+    """
     names: list[str] = []
 
     def note(name: str, *args: object, **kwargs: object) -> None:
+        # Lightning gives a metric that is logged for both steps and epochs two more names.
         is_forked = kwargs.get("on_epoch") and kwargs.get("on_step") is not False
         names.extend([name, f"{name}_step", f"{name}_epoch"] if is_forked else [name])
 

@@ -1,4 +1,4 @@
-"""Rounds tensors to integers, and measures whether they fit, for a sum under masks."""
+"""Rounds tensors to integers, and measures whether they fit, for secure aggregation."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Federated averaging, and the hooks through which every other algorithm departs from it."""
 
 from functools import partial
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from fedssl.errors import UsageError
 from fedssl.exchange.privacy.settings import Privacy
@@ -12,6 +12,7 @@ from fedssl.federation.round import Round
 from fedssl.federation.servers import Server
 from fedssl.methods import Method
 from fedssl.options.declaring import Configurable
+from fedssl.options.marks import Needs
 from fedssl.site.messages import Client, Message, Update
 from fedssl.site.site import Site
 from fedssl.site.weights import Weights
@@ -109,7 +110,15 @@ class Average(Configurable):
     is_asynchronous: ClassVar[bool] = False
     site_tasks: ClassVar[tuple[str, ...]] = ("visit",)
 
-    def __init__(self, *, weighting: Weighting | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        weighting: Annotated[
+            Weighting | None,
+            Needs("privacy.epsilon", None),
+            Needs("privacy.noise_multiplier", None),
+        ] = None,
+    ) -> None:
         self.weighting = weighting or self.default_weighting
 
     # On the server.
