@@ -1,4 +1,4 @@
-"""DINO (arXiv 2104.14294)."""
+"""DINO, which distils a slowly moving target network into the trained one."""
 
 from typing import Annotated, Any
 
@@ -14,18 +14,24 @@ from fedssl.options.sizes import as_size, height_and_width
 
 
 class DINO(MomentumMethod):
-    """Every crop predicts the sharpened, centred output of the target for the other large crops.
+    """Self-distillation with no labels (Caron et al., arXiv 2104.14294).
 
-    `projection_dim` is the number of prototypes. Clients share the centre: one of a client's own
-    would take out just what sets its images apart.
+    The projector gives each crop a logit for each of `projection_dim` prototypes. The target
+    network's softmax for each of two large crops, centred and sharpened, is the label for every
+    other crop. All clients share one centre, because a client's own would subtract just what sets
+    its images apart.
 
     Args:
-        temperature: Divides the student's logits.
-        target_temperature: Divides the target's.
+        temperature: Divides the logits of the trained network, which is the student.
+        target_temperature: Divides the logits of the target network, which is the teacher.
         centre_momentum: The share of the centre that each step keeps.
         local_crops: How many small crops join the two large ones. They have half the side.
         local_area: Small crops show less than this share of an image, and large ones more.
-        bottleneck: The width in which projections meet the prototypes.
+        bottleneck: The width of the layer that is compared with the prototypes.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.DINO(encoder="tiny_vit", local_crops=2)
     """
 
     default_projection_dim = 1024
@@ -65,18 +71,22 @@ class DINO(MomentumMethod):
         return nn.Sequential(head, _Prototypes(self.projection_dim, self.bottleneck))
 
     def loss(self, batch: Batch) -> Tensor:
-        small = (self.encoder(views.flatten(0, 1)) for views in batch.more_views)
-        self.local_outputs = [self.projector(features) for features in small]
+        local_features = (self.encoder(views.flatten(0, 1)) for views in batch.more_views)
+        self.local_outputs = [self.projector(features) for features in local_features]
         return super().loss(batch)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:
         by_crop = -1, len(z1)
         student = torch.cat([z1, z2, *self.local_outputs]).unflatten(0, by_crop)
         target = (self.target_outputs - self.centre).unflatten(0, by_crop)
-        wanted = (target / self.target_temperature).softmax(dim=2)
-        guessed = (student / self.temperature).log_softmax(dim=2)
-        entropies = -torch.einsum("tnk,snk->ts", wanted, guessed) / len(z1)
-        return (entropies.sum() - entropies.diagonal().sum()) / (entropies.numel() - 2)
+        target_probabilities = (target / self.target_temperature).softmax(dim=2)
+        student_log_probabilities = (student / self.temperature).log_softmax(dim=2)
+        cross_entropies = -torch.einsum(
+            "tnk,snk->ts", target_probabilities, student_log_probabilities
+        ) / len(z1)
+        return (cross_entropies.sum() - cross_entropies.diagonal().sum()) / (
+            cross_entropies.numel() - 2
+        )
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         super().on_train_batch_end(outputs, batch, batch_idx)
@@ -85,6 +95,8 @@ class DINO(MomentumMethod):
 
 
 class _Prototypes(nn.Module):
+    """A layer whose outputs are the cosines of its input with each of some learned vectors."""
+
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
         self.vectors = nn.Parameter(unit(torch.randn(count, width)))

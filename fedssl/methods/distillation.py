@@ -1,4 +1,4 @@
-"""A small encoder learns to give a large one's features (arXiv 1412.6550), without any label."""
+"""Knowledge distillation: a small student learns to give a large teacher's features."""
 
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,14 @@ _AS_FROM_SCRATCH = {"lr": 0.1, "head_warmup": 0, "frozen_statistics": False}
 
 
 class Teacher(nn.Module):
-    """A frozen encoder, and the frozen map from its features to the student's targets.
+    """A frozen encoder, with the frozen map from its features to the student's targets.
 
-    Until it has `learn_from` a classifier, that map is a random projection.
+    That map is a random projection until `learn_from` is called.
 
     Args:
-        class_weight: How much the classifier's guess counts beside the features.
+        encoder: The large encoder.
+        classes: The number of classes that its classifier may predict.
+        class_weight: How much the classifier's prediction counts beside the features.
     """
 
     def __init__(self, encoder: Encoder, classes: int, class_weight: float) -> None:
@@ -47,11 +49,11 @@ class Teacher(nn.Module):
         freeze(self.requires_grad_(False), statistics=True)
 
     def learn_from(self, classifier: Classifier) -> None:
-        """Takes its encoder, its head, and the leading directions of the sites' features."""
+        """Takes a classifier's encoder and head, and the leading directions of its features."""
         self.encoder.load_state_dict(classifier.encoder.state_dict())
         if classifier.centre is not None:
-            inverse_stds, axes = torch.linalg.eigh(classifier.whitening)
-            half_whitened = (axes * inverse_stds.sqrt())[:, : student.FEATURES]
+            inverse_stds, eigenvectors = torch.linalg.eigh(classifier.whitening)
+            half_whitened = (eigenvectors * inverse_stds.sqrt())[:, : student.FEATURES]
             self.centre.copy_(classifier.centre)
             self.directions.zero_()[:, : half_whitened.shape[1]] = half_whitened
         if len(classifier.classes) == len(self.bias) and not classifier.numbers:
@@ -62,18 +64,25 @@ class Teacher(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Returns the N x `student.FEATURES` targets for the encoder's features, at unit length."""
         features = F.normalize(features.float())
-        chances = F.linear(features, self.weight, self.bias).softmax(dim=1)
-        looks = F.normalize((features - self.centre) @ self.directions)
-        return F.normalize(looks + self.class_weight * chances @ self.codes)
+        probabilities = F.linear(features, self.weight, self.bias).softmax(dim=1)
+        projected = F.normalize((features - self.centre) @ self.directions)
+        return F.normalize(projected + self.class_weight * probabilities @ self.codes)
 
 
 class Distillation(Method):
     """Trains `student_cnn` to give, for a view, what the --encoder gives for the whole image.
 
-    If the --encoder is a run with a classifier, the targets also hold that classifier's guesses.
+    This is distillation of features (Romero et al., arXiv 1412.6550), and needs no label. The loss
+    is the squared distance between the student's N x 128 features and its targets, both at unit
+    length. If the --encoder is a run with a classifier, the targets also hold that classifier's
+    predictions.
 
     Args:
-        class_weight: How much those guesses count beside the features.
+        class_weight: How much those predictions count beside the features.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.Distillation(encoder="small_cnn")  # in practice, a run folder
     """
 
     has_objective = False
@@ -93,19 +102,23 @@ class Distillation(Method):
 
     @property
     def origin(self) -> Origin:
+        """The origin of the student, which is the encoder that trains."""
         return Origin(_STUDENT)
 
     @property
     def teacher_origin(self) -> Origin:
+        """The origin of the teacher, which the --encoder names."""
         return super().origin
 
     def build(self, spec: DataSpec) -> None:
-        large = self.teacher_origin.encoder(self.norm, spec.image_size, spec.channels, spec.reading)
-        check_size(large.architecture, spec.image_size)
+        teacher_encoder = self.teacher_origin.encoder(
+            self.norm, spec.image_size, spec.channels, spec.reading
+        )
+        check_size(teacher_encoder.architecture, spec.image_size)
         super().build(spec)
         # A real site is told one input scaling for all its encoders.
-        self.encoder.set_scaling(**large.scaling)
-        self.teacher = Teacher(large, spec.classes, self.class_weight)
+        self.encoder.set_scaling(**teacher_encoder.scaling)
+        self.teacher = Teacher(teacher_encoder, spec.classes, self.class_weight)
         if (file := Path(self.architecture).expanduser() / CLASSIFIER_FILE).exists():
             self.teacher.learn_from(load_classifier(file))
         self.register_buffer("targets", torch.zeros(0, student.FEATURES), persistent=False)
@@ -114,7 +127,7 @@ class Distillation(Method):
         return nn.Identity()
 
     def see_images(self, data: ImageData, ranks: Ranks) -> None:
-        """The teacher sees each image once, and not even that if its run has kept the features."""
+        """Computes each image's target once, from the teacher's stored features if it can."""
         features = Features(self.teacher.encoder, data, ranks, is_kept=True)
         self.targets = self.teacher(features.of("train", torch.arange(len(data.train))))
         self.targets[_held_back(data)] = 0
@@ -132,7 +145,7 @@ class Distillation(Method):
         return loss + self.extra_terms(features, batch)
 
     def many_view_objective(self, views: Tensor) -> Tensor:
-        """It compares no views, so it takes any number of them."""
+        """Is never called. Defining it declares that `loss` takes any number of views."""
         return views.new_zeros(())
 
 

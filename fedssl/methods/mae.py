@@ -1,4 +1,4 @@
-"""The masked autoencoder (arXiv 2111.06377)."""
+"""The masked autoencoder, which learns by reconstructing hidden patches."""
 
 from typing import Annotated, Any
 
@@ -15,13 +15,20 @@ from fedssl.options.sizes import Size, height_and_width
 
 
 class MAE(Method):
-    """The encoder sees a few patches of one view, and a small decoder paints in the rest.
+    """The masked autoencoder (He et al., arXiv 2111.06377).
+
+    The encoder, which must be a plain ViT, sees a random few patches of one view. A small decoder
+    predicts the pixels of the others, and the loss is their mean squared error.
 
     Args:
         mask_ratio: The share of the patches that are hidden.
-        normalise: Whether each hidden patch is brought to mean 0 and variance 1 first.
-        decoder_heads: The decoder's attention heads. Each adds 32 to its width.
-        decoder_depth: Its blocks.
+        normalise: Whether each hidden patch is first brought to a mean of 0 and a variance of 1.
+        decoder_heads: The number of the decoder's attention heads. Each adds 32 to its width.
+        decoder_depth: The number of the decoder's blocks.
+
+    Example:
+        >>> import fedssl
+        >>> method = fedssl.MAE(encoder="tiny_vit", mask_ratio=0.6)
     """
 
     crops = (Crops(count=1),)
@@ -67,16 +74,18 @@ class MAE(Method):
         order = torch.rand(len(images), self.patches, device=images.device).argsort(dim=1)
         seen, hidden = order[:, : self.seen], order[:, self.seen :]
         tokens = self.encoder.tokens(images, seen)
-        wanted = vit.select(F.unfold(images, patch, stride=patch).mT, hidden)
+        target_pixels = vit.select(F.unfold(images, patch, stride=patch).mT, hidden)
         if self.normalise:
-            variance, mean = torch.var_mean(wanted, dim=2, keepdim=True)
-            wanted = (wanted - mean) / (variance + 1e-6).sqrt()
-        error = F.mse_loss(self.decoder(tokens, order, self.seen).float(), wanted)
+            variance, mean = torch.var_mean(target_pixels, dim=2, keepdim=True)
+            target_pixels = (target_pixels - mean) / (variance + 1e-6).sqrt()
+        error = F.mse_loss(self.decoder(tokens, order, self.seen).float(), target_pixels)
         self.track("train/objective", error)
         return error + self.extra_terms(self.encoder.pool(tokens), batch)
 
 
 class _Decoder(nn.Module):
+    """A small transformer that predicts the pixels of the hidden patches from the visible ones."""
+
     def __init__(self, feature_dim: int, grid: Size, values: int, width: int, depth: int) -> None:
         super().__init__()
         self.grid, self.width = grid, width
@@ -86,9 +95,17 @@ class _Decoder(nn.Module):
         self.paint = nn.Linear(width, values)
 
     def forward(self, tokens: Tensor, order: Tensor, seen: int) -> Tensor:
-        """The pixels of the patches `order[:, seen:]`. Attention needs no particular order."""
+        """Returns the pixels of the hidden patches, as N x hidden x pixels of a patch.
+
+        Args:
+            tokens: The encoder's N x T x D tokens: any class tokens, and then the visible patches.
+            order: The N x patches indices of each image's patches, with the visible ones first.
+            seen: How many patches are visible.
+        """
         hidden = order.shape[1] - seen
         tokens = torch.cat([self.narrow(tokens), self.blank.expand(len(tokens), hidden, -1)], dim=1)
-        places = vit.positions(self.grid, self.width, tokens.device)[order]
+        position_embeddings = vit.positions(self.grid, self.width, tokens.device)[order]
         class_tokens = tokens.shape[1] - order.shape[1]
-        return self.paint(self.blocks(tokens + F.pad(places, (0, 0, class_tokens, 0)))[:, -hidden:])
+        return self.paint(
+            self.blocks(tokens + F.pad(position_embeddings, (0, 0, class_tokens, 0)))[:, -hidden:]
+        )

@@ -63,7 +63,7 @@ class Term(ABC):
         """Returns the weighted mean loss over the (V N) x D features of V views of N images."""
 
 
-class NameTheClient(Term):
+class VerificationTerm(Term):
     """User verification, the loss for naming the client from a view (arXiv 2405.02081)."""
 
     name = "verifier"
@@ -110,7 +110,7 @@ class NormalisedLinear(nn.Linear):
         return super().forward(self.length * unit(features - features.mean(dim=1, keepdim=True)))
 
 
-class PredictTheLabel(Term):
+class LabelTerm(Term):
     """The cross-entropy of a linear head, on the images whose label training may see."""
 
     name = "label_head"

@@ -1,4 +1,4 @@
-"""How a method takes its steps: the optimiser, its schedule and Lightning's hooks."""
+"""How a method takes its steps: its optimiser, its schedule, and Lightning's hooks for them."""
 
 import math
 from collections.abc import Iterator
@@ -33,19 +33,24 @@ _OF_SCHEDULE = ("schedule", "warmup")
 
 
 class Trainable(Configurable, LightningModule):
-    """Minimises `loss`, on one client or on pooled data.
+    """A LightningModule that minimises `loss`, on one client's images or on pooled ones.
+
+    `Method` adds the networks and the loss to this.
 
     Args:
-        head_warmup: Rounds in which only the heads train, so that they do not mislead the encoder.
-        head_lr: The learning rate in those rounds. By default that of the others.
+        head_warmup: The number of first rounds in which only the heads train, so that their random
+            weights do not mislead a trained encoder.
+        head_lr: The learning rate in those rounds. By default it is that of the other rounds.
         lr: The client's learning rate.
         optimizer: The client's optimiser. Each visit starts a new one.
-        momentum: Momentum of sgd and lars.
-        weight_decay: Decay of the weights of linear and convolutional layers.
-        gradient_clip: The longest that a step's gradient may be. By default there is no limit.
+        momentum: The momentum of that optimiser.
+        weight_decay: The decay of the weights of linear and convolutional layers.
+        gradient_clip: The largest norm that a step's gradient may have. By default there is no
+            limit.
         schedule: How the client's learning rate falls over the rounds.
-        warmup: Rounds over which the client's learning rate first rises.
-        lars_trust: The share of its length by which lars moves a layer at rate 1.
+        warmup: The number of rounds over which the client's learning rate first rises.
+        lars_trust: The trust coefficient of LARS: the share of its norm by which a layer moves at a
+            learning rate of 1.
     """
 
     flag_prefix = "method."
@@ -83,26 +88,28 @@ class Trainable(Configurable, LightningModule):
         raise NotImplementedError
 
     def start_round(self, progress: Progress) -> None:
-        """Set whatever follows a schedule."""
+        """Sets whatever follows a schedule, from `progress.done` of `progress.total` rounds."""
 
     def track(self, name: str, value: Tensor | float) -> None:
-        """From within the loss, log a scalar as its mean over the round."""
+        """Logs a scalar from within the loss, as its mean over the round's steps and clients."""
         # Not detached here: compiled, a detached twin of the loss can take its gradient away.
         self._tracked[name] = torch.as_tensor(value)
 
     def cohort_mean(self, name: str, value: Tensor, bound: float | None = None) -> Tensor:
-        """From within the loss, the mean of a value over the round's clients, as if their batches
-        were one. No value may depend on the result for another. Alone, it is the value itself.
+        """Returns the mean of a value over the round's clients, as if their batches were one.
+
+        Call it from within the loss. No value may depend on the result for another. Without a
+        federation it returns the value itself.
 
         Args:
-            name: Tells it from the loss's other values.
+            name: A name that no other value of this loss has.
             value: A mean over this batch, of the same shape on every client.
-            bound: The longest that it can be, as one vector. Privacy needs to know.
+            bound: The largest norm that the value can have. Differential privacy needs it.
         """
         return self.context.cohort.mean(name, value, bound)
 
     def cohort_images(self, own: int) -> Tensor | int:
-        """How many images `cohort_mean` is over, if this batch has `own`."""
+        """Returns how many images `cohort_mean` is over, given that this batch has `own` images."""
         return self.context.cohort.images(own)
 
     def cohort_rng(self, name: str) -> np.random.Generator:
@@ -116,11 +123,12 @@ class Trainable(Configurable, LightningModule):
         return stream(self.run_seed, f"cohort/{name}", round)
 
     def use(self, context: Context) -> None:
+        """Takes the context in which a federation trains this method."""
         self.context = context
 
     @contextmanager
     def using(self, **changes: Any) -> Iterator[None]:
-        """Within the block, these fields of the context are changed."""
+        """Changes these fields of the context within the block."""
         before = {name: getattr(self.context, name) for name in changes}
         self.use(replace(self.context, **changes))
         try:
@@ -129,17 +137,19 @@ class Trainable(Configurable, LightningModule):
             self.use(replace(self.context, **before))
 
     def take_tracked(self) -> dict[str, Tensor]:
-        """What the loss has tracked since the last call."""
+        """Returns what the loss has tracked since the last call, and forgets it with the batch."""
         tracked, self._tracked, self.batch = self._tracked, {}, None
         return tracked
 
     def learning_rate(self, progress: Progress) -> float:
+        """Returns the client's learning rate in this round."""
         if self.head_lr and progress.done < self.head_warmup:
             return self.head_lr
         return self.lr * rate_factor(self.schedule, progress, self.warmup)
 
     @property
     def progress(self) -> Progress:
+        """How many rounds are done, of how many. Without a federation, each epoch is a round."""
         if self.context.progress is not None:
             return self.context.progress
         epochs = self.trainer.max_epochs
@@ -157,13 +167,16 @@ class Trainable(Configurable, LightningModule):
         round = self.context.progress
         lr = self.learning_rate(round) if round else self.lr
         settings = self.momentum, self.weight_decay, self.lars_trust
-        # A CPU otherwise passes over each tensor many times. In mixed precision, Lightning would
-        # leave a fused optimiser's gradients scaled, and refuse to clip them.
+        # A fused step spares a CPU many passes over each tensor. It is off in mixed precision,
+        # where Lightning would leave its gradients scaled, and refuse to clip them.
         fused = self.device.type == "cpu" and self._trainer and self.trainer.precision == "32-true"
         optimizer = make_optimizer(self.optimizer_name, self, lr, *settings, fused or None)
-        return optimizer if round else ([optimizer], [LambdaLR(optimizer, factor)])
+        if round:  # a client's fit is one round, within which the rate is constant
+            return optimizer
+        return [optimizer], [LambdaLR(optimizer, factor)]
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        """Runs between the backward pass and the step, and so also holds the encoder in warm-up."""
         if self.head_warmup and self.progress.done < self.head_warmup:
             self.encoder.zero_grad()
         super().configure_gradient_clipping(optimizer, *args, **kwargs)

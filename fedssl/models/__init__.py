@@ -1,4 +1,4 @@
-"""Encoders and heads."""
+"""The networks: encoders, the heads on top of them, and the files that hold both."""
 
 from fedssl.models.encoders import Encoder
 from fedssl.models.export import load_encoder, save_encoder

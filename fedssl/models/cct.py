@@ -11,7 +11,11 @@ _HEADS, _DEPTH = 4, 7
 
 
 class CCT(nn.Module):
-    """CCT-7/3xT. Each of the T convolutions halves the sides, until none is over 16 tokens."""
+    """CCT with 7 blocks, from N x 3 x H x W images to N x `WIDTH` features.
+
+    Its tokenizer is 3 x 3 convolutions that each halve the sides, until no side has over 16 tokens.
+    The features are a learned weighted mean of the tokens, which the paper calls sequence pooling.
+    """
 
     def __init__(self, image_size: Size) -> None:
         super().__init__()
@@ -35,6 +39,8 @@ class CCT(nn.Module):
 
 
 class _Block(nn.Module):
+    """A transformer block, as the authors' code has it."""
+
     def __init__(self) -> None:
         super().__init__()
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), _linear(WIDTH, 3 * WIDTH, bias=False))
@@ -50,6 +56,7 @@ class _Block(nn.Module):
 
 
 def _linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    """Returns a linear layer with the paper's initialisation."""
     layer = nn.Linear(inputs, outputs, bias=bias)
     nn.init.trunc_normal_(layer.weight, std=0.02)
     if bias:

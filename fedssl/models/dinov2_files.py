@@ -1,4 +1,4 @@
-"""The layouts in which DINOv2's weights are published, turned into timm's."""
+"""Converts the layouts in which DINOv2's weights are published into timm's."""
 
 import re
 
@@ -48,7 +48,7 @@ def as_timm(stored: Tensors, image_size: Size | None) -> Tensors:
 
 
 def is_dinov2(weights: Tensors) -> bool:
-    """Whether the tensors have the marks of DINOv2's code: a mask token, and scaled layers."""
+    """Returns whether the tensors have the marks of DINOv2: a mask token, and layer scales."""
     has_tokens = {"mask_token", "cls_token", "pos_embed"} <= weights.keys()
     return has_tokens and any(name.endswith(".ls1.gamma") for name in weights)
 
@@ -70,10 +70,15 @@ def architecture(weights: Tensors) -> str | None:
 
 
 def _depth(tensors: Tensors | dict[str, torch.Size]) -> int:
+    """Returns the number of blocks, each of which has one first layer scale."""
     return sum(name.endswith(".ls1.gamma") for name in tensors)
 
 
 def _from_transformers(stored: Tensors, image_size: Size | None) -> Tensors:
+    """Returns the tensors of a model of `transformers` under the names of Meta's code.
+
+    Query, key and value become one matrix, and the position embeddings are resized to the image.
+    """
     weights = {}
     for name, tensor in stored.items():
         if ".query." in name:
@@ -93,6 +98,7 @@ def _from_transformers(stored: Tensors, image_size: Size | None) -> Tensors:
 
 
 def _renamed(name: str, replacements: dict[str, str]) -> str:
+    """Returns the name after each regular expression has been replaced in turn."""
     for old, new in replacements.items():
         name = re.sub(old, new, name)
     return name

@@ -1,4 +1,8 @@
-"""Networks from images to features."""
+"""The `Encoder` class, and the architectures that fedssl builds by name.
+
+Each entry of `ARCHITECTURES` is a function that returns a network for three bands, and the number
+of its features. Any other name is that of a model of timm.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -38,6 +42,7 @@ def _norm_layer(norm: EncoderNorm, groups: int) -> Callable[[int], nn.Module]:
 
 
 def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
+    """Returns 3 x 3 convolutions of these widths, of which the first three have a stride of 2."""
     layers: list[nn.Module] = []
     for depth, (inputs, outputs) in enumerate(pairwise([3, *widths])):
         stride = 2 if depth < 3 else 1
@@ -63,6 +68,7 @@ def _student_cnn(norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
 
 
 def _resnet(name: str, norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
+    """Returns torchvision's ResNet without its classifier. Small images get CIFAR's stem."""
     network = torchvision.models.get_model(name, norm_layer=_norm_layer(norm, groups=32))
     if longer_side(image_size) <= _LARGEST_SMALL_IMAGE:
         network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
@@ -87,6 +93,7 @@ ARCHITECTURES: dict[str, Callable[[EncoderNorm, Size], tuple[nn.Module, int]]] =
 
 
 def check_architecture(architecture: str, pretrained: bool = False, flag: str = "encoder") -> None:
+    """Refuses a name that is neither a built-in architecture nor a model of timm."""
     if architecture.startswith(timm_models.PREFIX):
         timm_models.check_timm_name(architecture)
         return
@@ -102,19 +109,20 @@ def check_architecture(architecture: str, pretrained: bool = False, flag: str = 
 
 
 def patch_size(architecture: str, image_size: Size = 32) -> int:
-    """The side of the squares into which it cuts an image, leaving out any rest; 1 for most."""
+    """Returns the side of the patches into which a ViT cuts an image, or 1 for other networks."""
     if architecture.startswith(timm_models.PREFIX):
         return timm_models.patch_size(architecture)
     return vit.patch_size(image_size) if architecture == "tiny_vit" else 1
 
 
 def fitting_size(architecture: str, image_size: Size) -> Size:
-    """The nearest image size of which the architecture sees every pixel."""
+    """Returns the nearest image size that is made of whole patches."""
     patch = patch_size(architecture, image_size)
     return as_size([_nearest_multiple(side, patch) for side in height_and_width(image_size)])
 
 
 def check_size(architecture: str, image_size: Size) -> None:
+    """Refuses an image size of which a ViT would ignore some pixels."""
     patch = patch_size(architecture, image_size)
     if fitting_size(architecture, image_size) != image_size:
         raise UsageError(
@@ -129,11 +137,11 @@ def _nearest_multiple(value: int, of: int) -> int:
 
 
 def _redraw_first_layer(backbone: nn.Module, channels: int) -> None:
-    """For that many bands, with outputs as large as before."""
+    """Draws the first convolution anew for that many bands, with outputs as large as before."""
     first = next(layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d))
-    spread = first.weight.detach().std() * (3 / channels) ** 0.5
+    std = first.weight.detach().std() * (3 / channels) ** 0.5
     shape = len(first.weight), channels, *first.kernel_size
-    first.weight = nn.Parameter(spread * torch.randn(shape))
+    first.weight = nn.Parameter(std * torch.randn(shape))
     first.in_channels = channels
     if isinstance(first, WhitenedConv2d):
         first.reset_whitening()
@@ -142,11 +150,30 @@ def _redraw_first_layer(backbone: nn.Module, channels: int) -> None:
 class Encoder(nn.Module):
     """Maps float images in 0..1, N x `channels` x H x W, to N x `feature_dim` features.
 
+    It normalises the images itself, and then runs its `backbone`.
+
+    Args:
+        architecture: A key of `ARCHITECTURES`, or `timm/NAME`, perhaps with arguments after it.
+        norm: The normalisation layers of a built-in CNN.
+        image_size: The side of the images, or their height and width.
+        mean: What is subtracted from each band. By default it is a pretrained model's own, or 0.5.
+        std: What each band is then divided by. By default it is a pretrained model's own, or 0.25.
+        pretrained: Whether a model of timm starts from trained weights.
+        channels: The number of bands.
+        weights: Those trained weights, in place of a download.
+        backbone: A ready network, in place of the one that `architecture` names.
+
     Attributes:
-        reading: How its training images were read, as in `DataSpec`. With a `shape`, they were
-            arrays of floats, which it takes on their own scale.
-        scaling: The `mean` and `std` by which it normalises each channel of its inputs.
+        feature_dim: The number of features.
+        reading: How its training images were read, as in `DataSpec`. If that has a `shape`, they
+            were arrays of floats, which it takes on their own scale.
+        scaling: The `mean` and `std` by which it normalises each band of its inputs.
+        is_cut: Whether it is a ViT that keeps only its first blocks.
         joined_blocks: The blocks of a ViT whose features it joins, if it was given a list.
+
+    Example:
+        >>> Encoder("tiny_cnn")(torch.rand(8, 3, 32, 32)).shape
+        torch.Size([8, 256])
     """
 
     mean: Tensor
@@ -183,7 +210,8 @@ class Encoder(nn.Module):
             )
             self.feature_dim = timm_models.feature_dim(model, architecture, image_size, channels)
             self.is_cut = timm_models.BLOCKS in timm_models.parsed(architecture)[1]
-            self.feature_dim *= (1 + self.is_cut) * max(len(self.joined_blocks), 1)
+            if self.is_cut:  # each block gives its class token and the mean of its patches
+                self.feature_dim *= 2 * max(len(self.joined_blocks), 1)
             if pretrained:
                 mean, std = mean or model.pretrained_cfg["mean"], std or model.pretrained_cfg["std"]
         mean, std = mean or (0.5, 0.5, 0.5), std or (0.25, 0.25, 0.25)
@@ -191,10 +219,11 @@ class Encoder(nn.Module):
             mean, std = [fmean(mean)] * channels, [fmean(std)] * channels
         if backbone is None:
             speed_up_small_maps(self.backbone.to(memory_format=torch.channels_last))
-        # Constants, because statistics of the data would have to be pooled across clients.
+        # These are constants, because statistics of the data would have to be pooled over clients.
         self.set_scaling(mean, std)
 
     def set_scaling(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """Sets the mean and the standard deviation by which each input band is normalised."""
         self.scaling = {"mean": list(mean), "std": list(std)}
         for name, values in self.scaling.items():
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
@@ -209,7 +238,10 @@ class Encoder(nn.Module):
         return "shape" not in self.reading
 
     def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
-        """With `patches` it returns `tokens`, so that hooks on the module see those calls too."""
+        """Returns the N x D features of the images, or with `patches` what `tokens` returns.
+
+        `tokens` goes through this method, so that hooks on the module see those calls too.
+        """
         images = (images.contiguous(memory_format=torch.channels_last) - self.mean) / self.std
         if self._trains_scaled_positions(images):
             with resampling_by_products():
@@ -217,7 +249,7 @@ class Encoder(nn.Module):
         return self._encode(images, patches)
 
     def _trains_scaled_positions(self, images: Tensor) -> bool:
-        """Whether timm scales a ViT's position embeddings on a GPU, and they need a gradient."""
+        """Returns whether timm resizes a ViT's position embeddings on a GPU while they train."""
         positions = getattr(self.backbone, "pos_embed", None)
         if not isinstance(positions, Tensor) or positions.is_cpu or torch.compiler.is_compiling():
             return False
@@ -225,6 +257,7 @@ class Encoder(nn.Module):
         return is_scaled and torch.is_grad_enabled() and positions.requires_grad
 
     def _encode(self, images: Tensor, patches: Tensor | None) -> Tensor:
+        """Runs the backbone on normalised images."""
         if patches is None and self.joined_blocks:
             return timm_models.joined_tokens(self.backbone, images, self.joined_blocks)
         if patches is None and self.is_cut:
@@ -258,25 +291,30 @@ class Encoder(nn.Module):
 
     @property
     def has_tokens(self) -> bool:
+        """Whether it is a whole, plain ViT, so that `tokens` and `pool` work."""
         is_vit = isinstance(self.backbone, vit.TinyViT) or timm_models.has_tokens(self.backbone)
         return is_vit and not self.is_cut
 
     def tokens(self, images: Tensor, patches: Tensor) -> Tensor:
-        """What a ViT makes of only some patches: N x K numbers, counted row by row.
+        """Returns a ViT's output tokens when it sees only some patches of each image.
 
-        The result is N x T x `feature_dim`: any class tokens, and then those of the K patches.
+        `patches` holds N x K indices, counted row by row. The result is N x T x `feature_dim`: any
+        class tokens, and then those of the K patches.
         """
         return self(images, patches)
 
     def pool(self, tokens: Tensor) -> Tensor:
-        """Features from `tokens`, as the encoder makes them from those of a whole image."""
+        """Pools N x T x D `tokens` to N x D features, as those of a whole image are pooled."""
         if isinstance(self.backbone, vit.TinyViT):
             return tokens.mean(dim=1)
         return self.backbone.forward_head(tokens)  # type: ignore[operator]
 
 
 def sync_batch_norm(encoder: nn.Module) -> None:
-    """timm's norm layers hold their activation too, which torch's conversion would drop."""
+    """Converts the encoder's BatchNorm layers in place, so that all ranks share their statistics.
+
+    timm's norm layers hold their activation too, which torch's own conversion would drop.
+    """
     with still_frozen(encoder):
         if getattr(encoder, "architecture", "").startswith(timm_models.PREFIX):
             timm_models.import_timm().layers.convert_sync_batchnorm(encoder)

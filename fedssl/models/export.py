@@ -1,4 +1,4 @@
-"""An encoder as one safetensors file that describes itself."""
+"""Saves and loads an encoder as one safetensors file, whose metadata says how to rebuild it."""
 
 import json
 from collections.abc import Mapping
@@ -16,8 +16,7 @@ from fedssl.models.adapters.lora import merged
 from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
 from fedssl.models.own_encoder import ModuleSource, OwnEncoder, supplied_code, supplying
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
-from fedssl.models.sprint import WhitenedConv2d
-from fedssl.options.sizes import Size, as_size, height_and_width, size_text
+from fedssl.options.sizes import Size, as_size
 from fedssl.options.user_code import is_import_path
 from fedssl.runtime.files import ENCODER_FILE, check_format
 
@@ -68,62 +67,15 @@ def _describe_inputs(image_size: Size, channels: int, reading: Mapping[str, Any]
 
 
 def is_described(path: Path) -> bool:
+    """Returns whether the file exists, and holds an encoder that needs no code of the user's."""
     return path.exists() and read_metadata(path, ENCODER_FILE).get("architecture") != _CUSTOM
 
 
 def is_exported(encoder: str) -> bool:
-    """Whether `--encoder` names a file or a run folder, and no architecture."""
+    """Returns whether this value of `--encoder` names a file or a run folder."""
     if encoder in ARCHITECTURES | published.IN_TIMM or encoder.startswith(timm_models.PREFIX):
         return False
     return encoder.endswith(published.SUFFIXES) or Path(encoder).expanduser().exists()
-
-
-def encoder_from(
-    path: str, image_size: Size, channels: int = 3, reading: Mapping[str, Any] | None = None
-) -> Encoder:
-    """An exported encoder, to train on at this size and with this many bands."""
-    stored = load_encoder(path)
-    if isinstance(stored, OwnEncoder):
-        encoder: Encoder = OwnEncoder(stored.code, stored.backbone, image_size, channels, reading)
-        if channels == stored.channels:
-            encoder.set_scaling(**stored.scaling)
-        return encoder.train()
-    mean, std = stored.scaling.values()
-    encoder = Encoder(stored.architecture, stored.norm, image_size, mean, std, channels=channels)
-    if channels != stored.channels:
-        first = next(layer for layer in stored.modules() if isinstance(layer, nn.Conv2d))
-        if isinstance(first, WhitenedConv2d):
-            first.set_filters(_widened(first.filters().detach(), channels))
-        else:
-            first.weight = nn.Parameter(_widened(first.weight.detach(), channels))
-    try:
-        if _has_other_grid(stored, image_size):
-            raise RuntimeError("the position embeddings would fit, but mean other places")
-        encoder.load_state_dict(stored.state_dict())
-    except RuntimeError as error:
-        raise UsageError(
-            f"--encoder {path} has other layers at {size_text(image_size)} pixels: "
-            f"use --data.image_size {size_text(stored.image_size)}"
-        ) from error
-    return encoder
-
-
-def _has_other_grid(stored: Encoder, image_size: Size) -> bool:
-    """Whether it learned position embeddings on images of other proportions than these."""
-    (height, width), (new_height, new_width) = map(
-        height_and_width, (stored.image_size, image_size)
-    )
-    has_positions = any(name.endswith(("pos_embed", "positions")) for name in stored.state_dict())
-    return has_positions and height * new_width != width * new_height
-
-
-def _widened(weight: Tensor, channels: int) -> Tensor:
-    """Band k takes a share of the filter k modulo their number, so grey looks as it did."""
-    result, known = weight.new_zeros(len(weight), channels, *weight.shape[2:]), weight.shape[1]
-    for band in range(known):
-        takers = result[:, band % channels :: known]
-        takers += weight[:, band, None] / takers.shape[1]
-    return result
 
 
 def load_encoder(path: str | PathLike[str], encoder: ModuleSource | None = None) -> Encoder:
@@ -138,7 +90,10 @@ def load_encoder(path: str | PathLike[str], encoder: ModuleSource | None = None)
             module to copy. The trained module is then the result's `backbone`.
 
     Example:
-        >>> features = fedssl.load_encoder("runs/mine")(torch.rand(8, 3, 32, 32))
+        >>> import fedssl
+        >>> save_encoder(Encoder("tiny_cnn"), "encoder.safetensors")  # as every run does
+        >>> fedssl.load_encoder("encoder.safetensors")(torch.rand(8, 3, 32, 32)).shape
+        torch.Size([8, 256])
     """
     path = Path(path).expanduser()
     path = path / ENCODER_FILE if path.is_dir() else path
@@ -150,6 +105,10 @@ def load_encoder(path: str | PathLike[str], encoder: ModuleSource | None = None)
 
 
 def read_metadata(path: Path, wanted: str) -> dict[str, str]:
+    """Returns the metadata of a model's file, or refuses one that is unreadable or too new.
+
+    `wanted` is the name of the file that the error message asks for.
+    """
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -177,6 +136,7 @@ def restore_encoder(path: Path, metadata: dict[str, str], weights: dict[str, Ten
 def _restore_own_encoder(
     path: Path, metadata: dict[str, str], weights: dict[str, Tensor]
 ) -> Encoder:
+    """Returns the user's module with these weights, made by the code that `supplying` was given."""
     if "image_size" not in metadata:
         raise UsageError(
             f"{path} holds only the weights of a module: build that module, and give its "

@@ -1,4 +1,4 @@
-"""Where an encoder's architecture and first weights come from."""
+"""Works out from a method's flags which encoder to build, and where its first weights are."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.encoders import Encoder, EncoderNorm, check_architecture
 from fedssl.models.export import (
-    encoder_from,
     is_exported,
     load_encoder,
     read_metadata,
     take_scaling,
 )
 from fedssl.models.own_encoder import EncoderCode, ModuleSource, OwnEncoder
+from fedssl.models.stored_start import encoder_from
 from fedssl.options.sizes import Size, input_shape, shape_text
 from fedssl.options.user_code import is_import_path
 from fedssl.runtime.files import ENCODER_FILE
@@ -69,35 +69,42 @@ class Origin:
 
     def check(self) -> None:
         """Refuses options that do not go together, and code that cannot be imported."""
-        listed = [self.blocks] if isinstance(self.blocks, int) else self.blocks
-        if listed is not None and (min(listed, default=0) < 1 or listed != sorted(set(listed))):
+        block_numbers = [self.blocks] if isinstance(self.blocks, int) else self.blocks
+        if block_numbers is not None and (
+            min(block_numbers, default=0) < 1 or block_numbers != sorted(set(block_numbers))
+        ):
             raise UsageError(
                 f"--encoder_blocks must be at least 1, or a rising list such as [8, 12], not "
                 f"{self.blocks}"
             )
-        if self.weights and not (self.is_own or self._alias.startswith(timm_models.PREFIX)):
+        if self.weights and not (self.is_own or self._timm_name.startswith(timm_models.PREFIX)):
             raise UsageError(
                 f"--encoder_weights fills a model of timm, which {self.name} is not: use "
                 "--encoder timm/NAME, or give the file as --encoder"
             )
-        if self.blocks and not self._whole.startswith(timm_models.PREFIX):
+        if self.blocks and not self._uncut_architecture.startswith(timm_models.PREFIX):
             raise UsageError(f"--encoder_blocks is for a ViT of timm, not {self.name}: drop it")
         if self.code is None and not is_exported(self.name):
-            check_architecture(self._alias, self.pretrained)
+            check_architecture(self._timm_name, self.pretrained)
 
     @property
     def is_trained(self) -> bool:
+        """Whether the encoder starts from trained weights, and not from random ones."""
         return bool(self.pretrained or self.weights or is_exported(self.name))
 
     @property
     def is_ours(self) -> bool:
+        """Whether it names a run or file that fedssl wrote, and not weights that others published."""
         return is_exported(self.name) and not published.weights_file(self.name)
 
     @property
     def architecture(self) -> str:
+        """The name of the architecture, with the blocks to keep among its arguments."""
         if not self.blocks or self.is_ours:
-            return self._whole
-        return timm_models.with_arguments(self._whole, **{timm_models.BLOCKS: self.blocks})
+            return self._uncut_architecture
+        return timm_models.with_arguments(
+            self._uncut_architecture, **{timm_models.BLOCKS: self.blocks}
+        )
 
     @property
     def image_size(self) -> Size | None:
@@ -107,7 +114,7 @@ class Origin:
             return encoder.image_size if encoder.takes_pictures else None
         if self.is_own:
             return None
-        if (file := self._file) and (size := published.described(file).image_size):
+        if (file := self._weights_file) and (size := published.read_timm_config(file).image_size):
             return size
         return timm_models.trained_size(self.architecture) if self.is_trained else None
 
@@ -123,9 +130,7 @@ class Origin:
         if code := self.code:
             return self._own_encoder(code, image_size, channels, reading)
         shape = input_shape(image_size, channels, reading)
-        if len(shape) != 3 and not (
-            self.is_ours and isinstance(load_encoder(self.name), OwnEncoder)
-        ):
+        if len(shape) != 3 and not self._holds_own_module():
             raise UsageError(
                 f"--encoder {self.name} takes channels x height x width, and these are arrays of "
                 f"{shape_text(shape)}: give a module of your own as --encoder, or arrays with "
@@ -140,9 +145,15 @@ class Origin:
         encoder.reading = reading
         return encoder
 
+    def _holds_own_module(self) -> bool:
+        """Returns whether it names a run or file whose encoder is a module of the user's."""
+        return self.is_ours and isinstance(load_encoder(self.name), OwnEncoder)
+
     def _named_encoder(self, norm: EncoderNorm, image_size: Size, channels: int) -> Encoder:
-        config = published.described(file) if (file := self._file) else published.Described()
-        if not file and self.pretrained and self.name in published.IN_TIMM:  # timm gets the others
+        """Returns a built-in encoder or one of timm's, with any published weights."""
+        file = self._weights_file
+        config = published.read_timm_config(file) if file else published.TimmConfig()
+        if not file and self.pretrained and self.name in published.IN_TIMM:  # timm fetches others
             file = published.download(self.name)
         weights = published.read_weights(file, image_size) if file else None
         (mean, std), name = config.scaling, self.architecture
@@ -151,6 +162,7 @@ class Origin:
     def _own_encoder(
         self, code: EncoderCode, image_size: Size, channels: int, reading: Mapping[str, Any]
     ) -> OwnEncoder:
+        """Returns the user's module, with the weights of `--encoder_weights` if that is given."""
         encoder = OwnEncoder(code, code.module(), image_size, channels, reading)
         if self.weights:
             path = Path(self.weights).expanduser()
@@ -161,19 +173,21 @@ class Origin:
         return encoder
 
     @property
-    def _whole(self) -> str:
+    def _uncut_architecture(self) -> str:
+        """The architecture's name before `blocks` is applied. A file may be read to find it."""
         if not is_exported(self.name):
-            return self._alias
+            return self._timm_name
         file = published.weights_file(self.name)
         return published.architecture_of(file) if file else load_encoder(self.name).architecture
 
     @property
-    def _alias(self) -> str:
+    def _timm_name(self) -> str:
+        """timm's name for a model of the hub that it has too, or else the name as it was given."""
         return published.IN_TIMM.get(self.name, self.name)
 
     @property
-    def _file(self) -> Path | None:
-        """That of the published weights, if they are on this machine."""
+    def _weights_file(self) -> Path | None:
+        """The file of the published weights, if they are on this machine."""
         if self.weights:
             return published.weights_file(self.weights) or Path(self.weights).expanduser()
         return published.weights_file(self.name) if is_exported(self.name) else None

@@ -181,9 +181,10 @@ class OwnEncoder(Encoder):
         except Exception as error:
             shape = shape_text(self.input_shape)
             cause = str(error).partition("\n")[0]
+            flags = ", or --data.image_size or --data.channels" if self.takes_pictures else ""
             raise UsageError(
                 f"--encoder {self.architecture} cannot take inputs of {shape} ({cause}): change "
-                "the module" + ", or --data.image_size or --data.channels" * self.takes_pictures
+                f"the module{flags}"
             ) from error
         finally:
             for layer, is_training in modes.items():

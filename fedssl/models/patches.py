@@ -30,11 +30,11 @@ def patch_tokens(encoder: Encoder, images: Tensor, depths: Sequence[float]) -> T
         maps = _maps_of_timm(encoder, images, depths)
     else:
         stages = _stages(encoder, images)
-        maps = [stages[place] for place in _places(depths, len(stages), len(stages))]
-    if len({own.shape[-1] for own in maps}) > 1:
+        maps = [stages[index] for index in _indices(depths, len(stages), len(stages))]
+    if len({output.shape[-1] for output in maps}) > 1:
         side = min(max(images.shape[-1] // _STRIDE, _FEWEST_A_SIDE), _MOST_A_SIDE)
-        maps = [F.interpolate(own.float(), side, mode="bilinear") for own in maps]
-    parts = [own.float().flatten(2).mT for own in maps]
+        maps = [F.interpolate(output.float(), side, mode="bilinear") for output in maps]
+    parts = [output.float().flatten(2).mT for output in maps]
     return torch.cat([F.layer_norm(part, part.shape[-1:]) for part in parts], dim=2)
 
 
@@ -44,11 +44,13 @@ def as_grid(values: Tensor) -> Tensor:
     return values.mT.unflatten(2, (side, side))
 
 
-def _places(depths: Sequence[float], whole: int, kept: int) -> list[int]:
-    return sorted({min(max(round(depth * whole), 1), kept) - 1 for depth in depths})
+def _indices(depths: Sequence[float], all_blocks: int, kept_blocks: int) -> list[int]:
+    """Returns the index of the block at each depth, or of the last block if that one is cut off."""
+    return sorted({min(max(round(depth * all_blocks), 1), kept_blocks) - 1 for depth in depths})
 
 
 def _maps_of_timm(encoder: Encoder, images: Tensor, depths: Sequence[float]) -> list[Tensor]:
+    """Returns the N x C x H x W feature maps of a model of timm at these depths."""
     model: Any = encoder.backbone
     if not hasattr(model, "forward_intermediates"):
         raise UsageError(
@@ -56,24 +58,31 @@ def _maps_of_timm(encoder: Encoder, images: Tensor, depths: Sequence[float]) -> 
             "ResNet"
         )
     whole = len(model.feature_info)
-    places = _places(depths, whole, len(model.blocks) if encoder.is_cut else whole)
+    indices = _indices(depths, whole, len(model.blocks) if encoder.is_cut else whole)
     scaled = (images.contiguous(memory_format=torch.channels_last) - encoder.mean) / encoder.std
-    return model.forward_intermediates(scaled, places, stop_early=True, intermediates_only=True)
+    return model.forward_intermediates(scaled, indices, stop_early=True, intermediates_only=True)
 
 
 def _stages(encoder: Encoder, images: Tensor) -> list[Tensor]:
     """Returns the output of each block of a transformer, or the last map of each size."""
     outputs: list[Tensor] = []
+
+    def keep_output(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            outputs.append(output)
+
     layers = getattr(encoder.backbone, "blocks", encoder.backbone)
     with ExitStack() as hooks:
         for layer in layers.children():
             if not isinstance(layer, nn.LayerNorm):
-                hooks.enter_context(layer.register_forward_hook(lambda *a: outputs.append(a[2])))
+                hooks.enter_context(layer.register_forward_hook(keep_output))
         encoder(images)
-    tokens = [own for own in outputs if own.ndim == 3]
-    if tokens and all(math.isqrt(own.shape[1]) ** 2 == own.shape[1] for own in tokens):
+    tokens = [output for output in outputs if output.ndim == 3]
+    if tokens and all(math.isqrt(output.shape[1]) ** 2 == output.shape[1] for output in tokens):
         return list(map(as_grid, tokens))
-    maps = {own.shape[-1]: own for own in outputs if own.ndim == 4 and own.shape[-1] > 2}
+    maps = {
+        output.shape[-1]: output for output in outputs if output.ndim == 4 and output.shape[-1] > 2
+    }
     if not maps:
         raise UsageError(
             f"--encoder {encoder.architecture} gives no features for patches at this size: choose "

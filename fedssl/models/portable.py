@@ -1,4 +1,4 @@
-"""An encoder for use without fedssl: as ONNX, or as weights for torchvision or timm."""
+"""Exports a model for use without fedssl: as ONNX, or as weights for torchvision or timm."""
 
 import json
 import logging
@@ -28,7 +28,13 @@ _AS_SHOWN = (
 
 
 def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
-    """What must be done to an image before the model sees it."""
+    """Returns the contents of `preprocessing.json`: how to prepare an input for an exported model.
+
+    Args:
+        encoder: The encoder that was exported.
+        is_scaled_inside: Whether the exported model subtracts the mean and divides by the standard
+            deviation itself, as the ONNX files do.
+    """
     count = encoder.channels
     if encoder.takes_pictures:
         size: dict[str, Any] = {"image_size": encoder.image_size}
@@ -42,35 +48,48 @@ def preprocessing(encoder: Encoder, is_scaled_inside: bool) -> dict[str, Any]:
 
 
 def _steps_for_pictures(encoder: Encoder) -> list[str]:
-    count, reading = encoder.channels, encoder.reading
+    """Returns, in words and Pillow's calls, each step from an image file to the model's input."""
+    reading = encoder.reading
     height, width = height_and_width(encoder.image_size)
-    chosen = reading.get("channels", count)
-    bands = f"1 to {count}" if isinstance(chosen, int) else ", ".join(map(str, chosen))
-    ends = reading.get("range")
-    is_relative = not ends or 0 <= ends[0] < ends[1] <= 1
-    scaling = (
-        "if it has over 8 bits, map values from {:.7g} to {:.7g} onto 0 to 255, clip and round; "
-        "no-data is 0"
-    )
-    size, twice = f"({width}, {height})", f"({2 * width}, {2 * height})"
-    centre = "central square" if height == width else "centre"
-    return [
-        "of DICOM, apply the modality LUT"
-        + (" and the VOI LUT, scale to 0 to 1 by that or the bits stored," * is_relative)
-        + " and invert MONOCHROME1 within the range that its bits allow",
-        *([scaling.format(*ends)] if ends else []),
-        f"of a JPEG, decode a smaller copy as Pillow does: `image.draft(None, {twice})`",
-        "turn it upright by its EXIF tag: `image = ImageOps.exif_transpose(image)`",
-        f"take bands {bands}" if chosen not in (1, 3) else _AS_SHOWN,
-        *(['convert it to grey: `image = image.convert("L")`'] * (chosen == 1)),
-        f"stretch it: `image = image.resize({size}, Image.BICUBIC)`"
-        if reading.get("fit") == "stretch"
-        else f"scale its {centre}: `image = ImageOps.fit(image, {size}, Image.BICUBIC)`",
-        f"divide by 255, and stack as N x {count} x H x W float32",
+    value_range, bands = reading.get("range"), reading.get("channels", encoder.channels)
+
+    # A range within 0 to 1 is a share of each file's own scale, which a DICOM window then sets.
+    uses_window = not value_range or 0 <= value_range[0] < value_range[1] <= 1
+    window = " and the VOI LUT, scale to 0 to 1 by that or the bits stored," if uses_window else ""
+    steps = [
+        f"of DICOM, apply the modality LUT{window} and invert MONOCHROME1 within the range that "
+        "its bits allow"
     ]
+    if value_range:
+        steps.append(
+            f"if it has over 8 bits, map values from {value_range[0]:.7g} to {value_range[1]:.7g} "
+            "onto 0 to 255, clip and round; no-data is 0"
+        )
+    twice = f"({2 * width}, {2 * height})"
+    steps.append(f"of a JPEG, decode a smaller copy as Pillow does: `image.draft(None, {twice})`")
+    steps.append("turn it upright by its EXIF tag: `image = ImageOps.exif_transpose(image)`")
+
+    if bands in (1, 3):
+        steps.append(_AS_SHOWN)
+    elif isinstance(bands, int):
+        steps.append(f"take bands 1 to {encoder.channels}")
+    else:
+        steps.append(f"take bands {', '.join(map(str, bands))}")
+    if bands == 1:
+        steps.append('convert it to grey: `image = image.convert("L")`')
+
+    size = f"({width}, {height})"
+    if reading.get("fit") == "stretch":
+        steps.append(f"stretch it: `image = image.resize({size}, Image.BICUBIC)`")
+    else:
+        centre = "central square" if height == width else "centre"
+        steps.append(f"scale its {centre}: `image = ImageOps.fit(image, {size}, Image.BICUBIC)`")
+    return [*steps, f"divide by 255, and stack as N x {encoder.channels} x H x W float32"]
 
 
 class _Predicting(nn.Module):
+    """Gives all outputs of a classifier as a tuple, which is the form that ONNX needs."""
+
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.classifier = classifier
@@ -80,7 +99,10 @@ class _Predicting(nn.Module):
 
 
 def write_onnx(model: Encoder | Classifier, path: Path) -> float:
-    """Returns how far onnxruntime's features or logits are from torch's, over their size."""
+    """Writes the model as ONNX, once onnxruntime has given the same outputs as torch.
+
+    Returns the largest difference between those outputs, over the largest output.
+    """
     try:
         import onnxruntime
         import onnxscript  # noqa: F401 - torch's exporter needs it
@@ -143,7 +165,10 @@ def _distance_from_torch(onnx: Path, model: nn.Module, images: torch.Tensor) -> 
 
 
 def constructor(encoder: Encoder) -> list[str] | None:
-    """Python that builds `model` from torchvision or timm; None for an architecture of ours."""
+    """Returns lines of Python that build the backbone as `model`, from torchvision or timm.
+
+    It returns None for an architecture that neither library has.
+    """
     name = encoder.architecture
     if name.startswith(timm_models.PREFIX):
         name, settings = timm_models.arguments(name, encoder.image_size, encoder.channels)
@@ -177,6 +202,7 @@ def constructor(encoder: Encoder) -> list[str] | None:
 
 
 def write_backbone(encoder: Encoder, path: Path) -> None:
+    """Writes the backbone's weights under their own names, for the model of `constructor`."""
     weights = {name: tensor.contiguous() for name, tensor in encoder.backbone.state_dict().items()}
     code = "\n".join(constructor(encoder) or [])
     with replacing(path) as file:
@@ -184,6 +210,7 @@ def write_backbone(encoder: Encoder, path: Path) -> None:
 
 
 def _described(encoder: Encoder, is_scaled_inside: bool) -> dict[str, str]:
+    """Returns the metadata that every exported file has."""
     return {
         "preprocessing": json.dumps(preprocessing(encoder, is_scaled_inside)),
         "format_version": str(FORMAT_VERSION),

@@ -1,4 +1,4 @@
-"""Weights that others published: by their name on the Hugging Face hub, or in a local file."""
+"""Finds and reads weights that others published, on the Hugging Face hub or in a local file."""
 
 import functools
 import json
@@ -30,22 +30,27 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _KNOWN_BY_SHAPE = [*(f"timm/resnet{depth}" for depth in (18, 34, 50, 101)), *IN_TIMM.values()]
 # A training checkpoint holds the weights under one of these.
 _WRAPPERS = ("state_dict", "teacher", "model")
-_OF_THE_RUN = ("num_classes", "img_size", "in_chans", "dynamic_img_size")
+# The run chooses these arguments of a model, whatever its config.json says.
+_CHOSEN_BY_THE_RUN = ("num_classes", "img_size", "in_chans", "dynamic_img_size")
 
 
 def hub_name(typed: str) -> str:
-    """Without the address or timm's prefix that it may have been copied with."""
+    """Returns a model's name as `--encoder` takes it, however it was copied from the hub.
+
+    It strips an address or `hf-hub:`, and puts `timm/` before a bare name such as resnet18.a1_in1k.
+    """
     name = re.sub(r"^(https://(huggingface|hf)\.co/|hf[-_]hub:)(.+?)/?$", r"\3", typed)
     is_tagged = re.fullmatch(r"\w+\.\w*(in\d+k|lvd142m)\w*", name) and not Path(name).exists()
     return timm_models.PREFIX + name if is_tagged else name
 
 
 def names_weights(name: str) -> bool:
-    """Whether the name is that of trained weights, and not only of an architecture."""
+    """Returns whether the name is that of trained weights, and not only of an architecture."""
     return name in IN_TIMM or (name.startswith(timm_models.PREFIX) and "." in name)
 
 
 def download(name: str) -> Path:
+    """Returns the path of a hub model's `model.safetensors`, which it downloads once."""
     timm_models.import_timm()  # which brings the hub's client
     from huggingface_hub import hf_hub_download
 
@@ -60,7 +65,10 @@ def download(name: str) -> Path:
 
 
 def weights_file(given: str) -> Path | None:
-    """The file at that path, or in that copy of a hub's folder, unless fedssl wrote it."""
+    """Returns the file of published weights at that path, or in that copy of a hub's folder.
+
+    It returns None if there is none, or if the file is one that fedssl wrote.
+    """
     path = Path(given).expanduser()
     if path.is_dir() and not (path / ENCODER_FILE).exists():
         inside = (path / name for name in ("model.safetensors", "pytorch_model.bin"))
@@ -100,54 +108,64 @@ def _refusing_unreadable(path: Path) -> Iterator[None]:
         ) from error
 
 
-class Described(NamedTuple):
-    """What timm's config.json says of the weights beside it, if there is one."""
+class TimmConfig(NamedTuple):
+    """What timm's config.json says of the weights beside it.
+
+    Attributes:
+        architecture: The model's name, with any arguments that differ from its defaults.
+        image_size: The side of the images that it was trained on.
+        scaling: The mean and the standard deviation by which its inputs are normalised.
+    """
 
     architecture: str | None = None
     image_size: int | None = None
     scaling: tuple[list[float] | None, list[float] | None] = None, None
 
 
-def described(path: Path) -> Described:
+def read_timm_config(path: Path) -> TimmConfig:
+    """Returns what the config.json beside a weights file says. Without one, all fields are None."""
     timm = timm_models.import_timm()
     try:
-        settings, name, more = timm.models._hub.load_model_config_from_path(path.parent)
+        settings, name, arguments = timm.models._hub.load_model_config_from_path(path.parent)
         pooling = json.loads(path.with_name("config.json").read_bytes()).get("global_pool")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return Described()
-    name = tagged if (tagged := f"{name}.{settings.get('tag')}") in timm.list_pretrained() else name
+        return TimmConfig()
+    if (tagged := f"{name}.{settings.get('tag')}") in timm.list_pretrained():
+        name = tagged
     timm_models.check_timm_name(timm_models.PREFIX + name)
-    more = {key: value for key, value in more.items() if key not in _OF_THE_RUN}
+    arguments = {key: value for key, value in arguments.items() if key not in _CHOSEN_BY_THE_RUN}
     with torch.device("meta"):
-        usual = timm.create_model(name)
-    if isinstance(pooling, str) and pooling != usual.global_pool:
-        more.setdefault("global_pool", pooling)
-    if more.get("global_pool") == "":  # the model would give tokens or a map, not a vector
-        del more["global_pool"]
-        if timm_models.has_class_token(usual) and more.get("class_token", True):
-            more[timm_models.BLOCKS] = more.get("depth", len(usual.blocks))
+        default_model = timm.create_model(name)
+    if isinstance(pooling, str) and pooling != default_model.global_pool:
+        arguments.setdefault("global_pool", pooling)
+    if arguments.get("global_pool") == "":  # the model would give tokens or a map, not a vector
+        del arguments["global_pool"]
+        if timm_models.has_class_token(default_model) and arguments.get("class_token", True):
+            arguments[timm_models.BLOCKS] = arguments.get("depth", len(default_model.blocks))
     size = None if "dinov2" in name else settings.get("input_size", [None])[-1]
     scaling = settings.get("mean"), settings.get("std")
-    return Described(timm_models.with_arguments(name, **more), size, scaling)
+    return TimmConfig(timm_models.with_arguments(name, **arguments), size, scaling)
 
 
 def architecture_of(path: Path) -> str:
     """Returns the architecture, from timm's config.json beside the file and the shapes in it."""
-    if named := described(path).architecture:
-        name, said = timm_models.parsed(named)
+    if named := read_timm_config(path).architecture:
+        name, configured = timm_models.parsed(named)
         if not timm_models.is_plain_vit(name):
             return named
-        known = said | _shown_by(timm_models.shapes(name))
-        shown = _shown_by(_shapes_in(path.resolve(), path.stat().st_mtime_ns))
-        return timm_models.with_arguments(named, **{k: shown[k] for k in shown if k not in known})
+        known = configured | _arguments_from_shapes(timm_models.shapes(name))
+        shown = _arguments_from_shapes(_shapes_in(path.resolve(), path.stat().st_mtime_ns))
+        missing = {key: value for key, value in shown.items() if key not in known}
+        return timm_models.with_arguments(named, **missing)
     if named := dinov2_files.architecture(weights := read_weights(path)):
         return named
     unused = ("fc.", "head.", "mask_token")
-    found = {name: t.shape for name, t in weights.items() if not name.startswith(unused)}
+    shapes = {name: t.shape for name, t in weights.items() if not name.startswith(unused)}
     for architecture in _KNOWN_BY_SHAPE:
         wanted = timm_models.shapes(architecture)
-        # Older files of torchvision do not count BatchNorm's batches.
-        if found.items() <= wanted.items() and not any(wanted[k] for k in wanted.keys() - found):
+        # Scalars may be missing, as some files of torchvision do not count BatchNorm's batches.
+        lacks_a_tensor = any(len(wanted[name]) > 0 for name in wanted.keys() - shapes)
+        if shapes.items() <= wanted.items() and not lacks_a_tensor:
             return architecture
     raise UsageError(
         f"{path} is no encoder of a run, ResNet or DINOv2: name its architecture, with "
@@ -157,11 +175,14 @@ def architecture_of(path: Path) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _shapes_in(path: Path, written: int) -> dict[str, torch.Size]:
-    """A run asks for its architecture many times, and the file may have gigabytes."""
+    """Returns the shape of each tensor in a file, which is cached by its time of writing.
+
+    A run asks for its architecture many times, and the file may have gigabytes.
+    """
     return {name: tensor.shape for name, tensor in read_weights(path).items()}
 
 
-def _shown_by(shapes: dict[str, torch.Size]) -> dict[str, Any]:
+def _arguments_from_shapes(shapes: dict[str, torch.Size]) -> dict[str, Any]:
     """Returns the arguments of a ViT that the shapes of its tensors show.
 
     The config.json of models such as UNI and Virchow leaves these to the code that loads them.

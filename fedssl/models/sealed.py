@@ -1,4 +1,4 @@
-"""Safetensors files that are written whole, and that tell when they are damaged."""
+"""Safetensors files that are written atomically, and carry a checksum that shows any damage."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +19,7 @@ def save_sealed(
     metadata: Mapping[str, str] | None = None,
     version: int = FORMAT_VERSION,
 ) -> None:
+    """Writes the tensors, with the metadata, the format version and a checksum in the header."""
     own = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
     described = {**UNSEALED, **(metadata or {}), "format_version": str(version)}
     seal(content := bytearray(save(own, described)))
@@ -27,6 +28,7 @@ def save_sealed(
 
 
 def load_sealed(path: Path) -> dict[str, Tensor]:
+    """Returns the tensors in a file, or refuses one that does not match its checksum."""
     if not is_intact(content := path.read_bytes()):
         raise UsageError(f"{path} is damaged, as its checksum shows: copy it again, or restore it")
     return load(content)

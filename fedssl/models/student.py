@@ -1,4 +1,4 @@
-"""The small CNN that takes over from a large encoder, on that encoder's own input."""
+"""`student_cnn`, the small CNN that learns by distillation to replace a large encoder."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,9 @@
-"""Encoders from timm, which is an extra."""
+"""Builds encoders from timm, which is an optional dependency.
+
+An architecture is the text `timm/NAME`, which may be followed by a space and the model's arguments
+as JSON, as in `timm/vit_small_patch16_224 {"first_blocks": 8}`. That one text is what a run stores
+and what a site is sent.
+"""
 
 import difflib
 import functools
@@ -27,7 +32,7 @@ _RESIZABLE = ("timm.models.vision_transformer", "timm.models.eva")
 
 
 def parsed(architecture: str) -> tuple[str, dict[str, Any]]:
-    """Its name in timm, and the arguments that may follow that as JSON."""
+    """Returns the architecture's name in timm, and the arguments that follow it."""
     name, _, more = architecture.removeprefix(PREFIX).partition(" ")
     try:
         settings = dict(json.loads(more or "{}"))
@@ -35,19 +40,21 @@ def parsed(architecture: str) -> tuple[str, dict[str, Any]]:
         raise UsageError(
             f"--encoder {architecture} is no model of timm: remove the space"
         ) from error
-    # Those of timm's factory itself could name a file or an address.
-    for key in settings.keys() & inspect.signature(import_timm().create_model).parameters.keys():
-        raise UsageError(f"--encoder {name} cannot take the argument {key}: remove it")
+    # The arguments of timm's factory itself could name a file or an address.
+    of_factory = inspect.signature(import_timm().create_model).parameters.keys()
+    if refused := settings.keys() & of_factory:
+        raise UsageError(f"--encoder {name} cannot take the argument {min(refused)}: remove it")
     return name, settings
 
 
 def with_arguments(architecture: str, **more: Any) -> str:
+    """Returns the architecture with these arguments added to its own."""
     name, settings = parsed(architecture)
     return f"{PREFIX}{name} {json.dumps(settings | more)}".removesuffix(" {}")
 
 
 def check_timm_name(architecture: str) -> None:
-    """Only timm's own registry counts: a hub address in a stored file must fetch nothing."""
+    """Refuses a name that timm's registry lacks, so that no stored file can name a download."""
     timm, name = import_timm(), parsed(architecture)[0]
     is_tagged = "." in name
     if not timm.is_model(name) or (is_tagged and name not in timm.list_pretrained()):
@@ -57,7 +64,7 @@ def check_timm_name(architecture: str) -> None:
 
 
 def arguments(architecture: str, image_size: Size, channels: int) -> tuple[str, dict[str, Any]]:
-    """Its name in timm and its arguments, with the image size if the model must be told."""
+    """Returns the name and the arguments for `timm.create_model`, for inputs of this shape."""
     name, settings = parsed(architecture)
     if _needs_size(name):
         settings["img_size"] = image_size
@@ -67,6 +74,7 @@ def arguments(architecture: str, image_size: Size, channels: int) -> tuple[str, 
 
 
 def _needs_size(name: str) -> bool:
+    """Returns whether the model must be told its image size, as a ViT must."""
     return bool((settings := import_timm().get_pretrained_cfg(name)) and settings.fixed_input_size)
 
 
@@ -77,7 +85,7 @@ def timm_model(
     channels: int,
     weights: dict[str, Tensor] | None,
 ) -> Any:
-    """The model without its classifier. `weights` take the place of those on the hub."""
+    """Returns the model without its classifier. `weights` take the place of those on the hub."""
     timm, (name, settings) = import_timm(), arguments(architecture, image_size, channels)
     is_whole_patches = not any(s % patch_size(architecture) for s in height_and_width(image_size))
     if _needs_size(name) and _is_resizable(name) and is_whole_patches:
@@ -110,9 +118,12 @@ def timm_model(
 
 
 def both_tokens(model: Any, images: Tensor) -> Tensor:
-    """Before its last block, a ViT has not yet gathered all that matters in its class token."""
-    found = model.forward_features(images)
-    return torch.cat([found[:, 0], found[:, model.num_prefix_tokens :].mean(dim=1)], dim=1)
+    """Returns a ViT's class token beside the mean of its patches, as N x 2D features.
+
+    Before its last block, a ViT has not yet gathered all that matters in its class token.
+    """
+    tokens = model.forward_features(images)
+    return torch.cat([tokens[:, 0], tokens[:, model.num_prefix_tokens :].mean(dim=1)], dim=1)
 
 
 def joined_blocks(architecture: str) -> list[int]:
@@ -139,7 +150,7 @@ def joined_tokens(model: Any, images: Tensor, blocks: Sequence[int]) -> Tensor:
 
 
 def _check_fit(weights: dict[str, Tensor], model: Any) -> None:
-    """timm lets tensors be missing or left over whenever it drops a classifier."""
+    """Raises if a tensor is missing or left over, which timm allows when it drops a classifier."""
     if missing := dict(model.named_parameters()).keys() - weights.keys():
         raise ValueError(f"the file lacks {min(missing)}")
     classifiers = model.pretrained_cfg.get("classifier") or ()
@@ -151,31 +162,36 @@ def _check_fit(weights: dict[str, Tensor], model: Any) -> None:
 
 
 def trained_size(architecture: str) -> int:
-    """DINOv2 is listed at the size of a short last phase. Its authors use it at 224."""
+    """Returns the side of the images that the published weights were trained on.
+
+    timm lists DINOv2 at the size of a short last phase of training. Its authors use it at 224.
+    """
     settings = import_timm().get_pretrained_cfg(parsed(architecture)[0])
     return settings.input_size[-1] if settings and "dinov2" not in architecture else 224
 
 
 def shapes(architecture: str) -> dict[str, torch.Size]:
+    """Returns the shape of each tensor of the model, without making any weights."""
     with torch.device("meta"):
         model = import_timm().create_model(architecture.removeprefix(PREFIX), num_classes=0)
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
 def has_fixed_size(architecture: str) -> bool:
-    """Whether this is a model of timm that takes only the image size that it was made for."""
+    """Returns whether this is a model of timm that takes only the size that it was made for."""
     if not architecture.startswith(PREFIX):
         return False
     return _needs_size(name := parsed(architecture)[0]) and not _is_resizable(name)
 
 
 def _is_resizable(name: str) -> bool:
+    """Returns whether the model can stretch its position embeddings to another image size."""
     return import_timm().models.model_entrypoint(name).__module__ in _RESIZABLE
 
 
 @functools.cache
 def patch_size(architecture: str) -> int:
-    """1 unless the model starts by cutting the image into patches."""
+    """Returns the side of the patches into which the model first cuts an image, or else 1."""
     check_timm_name(architecture)
     timm, (name, settings) = import_timm(), parsed(architecture)
     if not _needs_size(name):
@@ -187,31 +203,31 @@ def patch_size(architecture: str) -> int:
 
 
 def is_plain_vit(name: str) -> bool:
-    """Whether timm makes the model of this name from its class `VisionTransformer`."""
+    """Returns whether timm makes the model of this name from its class `VisionTransformer`."""
     return import_timm().models.model_entrypoint(name).__module__ == _RESIZABLE[0]
 
 
 def has_class_token(model: nn.Module) -> bool:
-    """Whether it is a ViT, plain or with DINOv3's rotary positions, that has a class token."""
+    """Returns whether it is a ViT with a class token, plain or with DINOv3's rotary positions."""
     is_vit = has_tokens(model) or type(model).__name__ == "Eva"
     return is_vit and model.cls_token is not None
 
 
 def has_tokens(model: nn.Module) -> bool:
-    """Only in a plain ViT can patches be left out without showing through."""
+    """Returns whether it is a plain ViT, in which a patch that is left out cannot show through."""
     stem = type(getattr(model, "patch_embed", None))
     return (type(model).__name__, stem.__name__) == ("VisionTransformer", "PatchEmbed")
 
 
 def tokens(model: Any, images: Tensor, patches: Tensor) -> Tensor:
-    """A plain ViT's `forward_features`, with its class tokens and only these patches."""
+    """Returns a plain ViT's output for its class tokens and only these N x K patches."""
     embedded, prefix = model._pos_embed(model.patch_embed(images)), model.num_prefix_tokens
     seen = torch.cat([embedded[:, :prefix], select(embedded[:, prefix:], patches)], dim=1)
     return model.norm(model.blocks(model.norm_pre(seen)))
 
 
 def feature_dim(model: nn.Module, architecture: str, image_size: Size, channels: int = 3) -> int:
-    """Found by trying an image, which also shows whether the model can take one of this size."""
+    """Returns the number of features, by trying an image. It refuses a size that the model does."""
     try:
         with torch.no_grad():
             features = model.eval()(torch.zeros(1, channels, *height_and_width(image_size)))

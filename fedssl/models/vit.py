@@ -12,12 +12,16 @@ _DEPTH = 4
 
 
 def patch_size(image_size: Size) -> int:
+    """Returns the side of `TinyViT`'s patches, which grows with the image so that they stay few."""
     side = longer_side(image_size)
     return 4 if side <= 48 else 8 if side <= 96 else 16
 
 
 class TinyViT(nn.Module):
-    """Its features are the mean of its tokens. It takes any multiple of its patch as a side."""
+    """A ViT of four blocks, from N x 3 x H x W images to the N x `WIDTH` means of their tokens.
+
+    Its position embeddings are fixed waves, so it takes any multiple of its patch as a side.
+    """
 
     def __init__(self, image_size: Size) -> None:
         super().__init__()
@@ -26,6 +30,7 @@ class TinyViT(nn.Module):
         self.blocks = transformer(WIDTH, _DEPTH)
 
     def tokens(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
+        """Returns the N x T x `WIDTH` output tokens, of all patches or only of these N x K ones."""
         grid = self.embedding(images)
         tokens = grid.flatten(2).mT + positions(grid.shape[-2:], WIDTH, images.device)
         return self.blocks(tokens if patches is None else select(tokens, patches))
@@ -34,9 +39,9 @@ class TinyViT(nn.Module):
         return self.tokens(images).mean(dim=1)
 
 
-def select(tokens: Tensor, places: Tensor) -> Tensor:
-    """Of N x T x D tokens, those at each image's own N x K places."""
-    return tokens.gather(1, places[:, :, None].expand(-1, -1, tokens.shape[2]))
+def select(tokens: Tensor, indices: Tensor) -> Tensor:
+    """Returns, of N x T x D tokens, the N x K x D at each image's own N x K indices."""
+    return tokens.gather(1, indices[:, :, None].expand(-1, -1, tokens.shape[2]))
 
 
 def positions(grid: Size, width: int, device: torch.device) -> Tensor:
@@ -50,10 +55,13 @@ def positions(grid: Size, width: int, device: torch.device) -> Tensor:
 
 
 def transformer(width: int, depth: int) -> nn.Module:
+    """Returns that many transformer blocks and a last norm, for N x T x `width` tokens."""
     return nn.Sequential(*(_Block(width) for _ in range(depth)), nn.LayerNorm(width))
 
 
 class _Block(nn.Module):
+    """A transformer block with the norm before its self-attention and before its MLP."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))

@@ -1,4 +1,4 @@
-"""Tests that users can run on their own subclasses. They need pytest."""
+"""The contract test, which users can run on their own subclasses. It needs pytest."""
 
 from fedssl.testing.contract import contract_test
 

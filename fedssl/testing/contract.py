@@ -1,4 +1,4 @@
-"""What every method and algorithm promises: exact resume, and one result on any number of ranks."""
+"""Tests what every method and algorithm promises: exact resume, and one result on any ranks."""
 
 import functools
 import secrets
@@ -16,11 +16,17 @@ _COUNTED = ("train/images", "comm/bytes_up", "comm/bytes_down")
 
 
 def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
-    """A parametrised pytest test: `test_mine = contract_test({"mine": ["--method=my.Mine"]})`.
+    """Returns a parametrised pytest test, which checks each case against the contract.
 
-    Each case is flags for `train.py`, which lie over a tiny recipe of four rounds. It must resume
-    bit for bit, agree to rounding with two CPU ranks in both `--parallel` modes, and keep the
-    tensors that its loss reads in one place, as CUDA graphs need.
+    Each case must resume bit for bit, agree to rounding with two CPU ranks in both `--parallel`
+    modes, and keep the tensors that its loss reads at one address, as CUDA graphs need.
+
+    Args:
+        cases: Flags for `train.py`, by a name for the case. They lie over a tiny recipe of four
+            rounds.
+
+    Example:
+        >>> test_mine = contract_test({"mine": ["--method=my_module.Mine"]})
     """
     import pytest  # `fedssl check` uses this package without it
 
@@ -73,6 +79,7 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
 
 
 def _counts(run: Path) -> list[list[float | None]]:
+    """Returns each round's number, and its counts of images and bytes."""
     return [
         [row.get(name) for name in ("round", *_COUNTED)] for row in RunFolder(run).metrics.read()
     ]

@@ -1,6 +1,7 @@
-"""Finds the tensors that a loss reads from a new place at each visit.
+"""Finds the tensors that a loss reads from a new address at each visit.
 
-A CUDA graph holds the address of every tensor of the model, so each new one records a new graph.
+A CUDA graph holds the address of every tensor of the model, so each new address records a new
+graph.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +19,11 @@ from fedssl.methods import Method
 
 
 class ReplacedTensors(Callback):
-    """After a run, `names` holds those that were replaced, and not copied into."""
+    """A callback that watches which of the method's tensors its loss reads, and where they lie.
+
+    Attributes:
+        names: After a run, the names of the tensors that were replaced, and not copied into.
+    """
 
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -31,6 +36,7 @@ class ReplacedTensors(Callback):
             model.use(replace(model.context, loss=partial(self._watched_loss, model, {})))
 
     def _watched_loss(self, model: Method, known: dict[str, Tensor], batch: Batch) -> Tensor:
+        """Returns the model's loss, and notes each tensor that has left its `known` address."""
         # Holding each tensor stops its id and its address from being used again.
         held = {id(tensor): (name, tensor) for name, tensor in _tensors_of(model)}
 
@@ -46,6 +52,8 @@ class ReplacedTensors(Callback):
 
 
 class _Reading(TorchFunctionMode):
+    """Within this mode, `note` is called on each tensor that any torch function is given."""
+
     def __init__(self, note: Callable[[Tensor], None]) -> None:
         super().__init__()
         self.note = note
@@ -57,6 +65,7 @@ class _Reading(TorchFunctionMode):
 
 
 def _tensors_of(model: Method) -> Iterator[tuple[str, Tensor]]:
+    """Yields the model's parameters, its buffers and any tensors in plain attributes, by name."""
     yield from model.named_parameters()
     yield from model.named_buffers()
     for name, module in model.named_modules():
@@ -65,6 +74,7 @@ def _tensors_of(model: Method) -> Iterator[tuple[str, Tensor]]:
 
 
 def _within(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor in a value of nested lists and dictionaries, with its dotted path."""
     if isinstance(value, Tensor):
         yield name.removeprefix("."), value
     elif isinstance(value, dict | list | tuple):

@@ -1,4 +1,7 @@
-"""Runs of a second each. As a script under torchrun, it makes a list of them on several ranks."""
+"""Training runs of about a second each, for the contract test and for `fedssl check`.
+
+As a script under torchrun, this file trains a list of such runs on several ranks.
+"""
 
 import json
 import os
@@ -37,24 +40,24 @@ partition: {clients: 4}
 
 
 def write_recipe(folder: Path) -> str:
-    """The flag that puts the tiny recipe beneath a case's own files and flags."""
+    """Writes the tiny recipe into the folder, and returns the `--config` flag that names it."""
     (folder / "tiny.yaml").write_text(_RECIPE)
     return f"--config={folder / 'tiny.yaml'}"
 
 
 def train(flags: Sequence[str], measures: Sequence[Callback] | None = ()) -> None:
-    """None gives the usual measures."""
+    """Trains a run from these flags, with no measures. None gives the usual measures."""
     with register_module_module_registration_hook(_smooth):
         make_run(configure(read_arguments(flags)), measures).fit()
 
 
 def _smooth(parent: nn.Module, name: str, layer: nn.Module) -> Any:
-    """SiLU for ReLU, where one input that rounds across zero changes a gradient by far more."""
+    """Replaces ReLU by SiLU, as one input that rounds across zero changes a ReLU's gradient."""
     return nn.SiLU() if isinstance(layer, nn.ReLU) else layer
 
 
 def final_state(run: Path) -> tuple[Weights, Weights]:
-    """Every tensor of the models, and every one that the algorithm and the clients keep."""
+    """Returns a run's last weights, and the state that its algorithm and its clients keep."""
     folder = RunFolder(run)
     checkpoint = folder.read_checkpoint()
     assert checkpoint is not None
@@ -65,7 +68,7 @@ def final_state(run: Path) -> tuple[Weights, Weights]:
 
 
 def on_two_ranks(runs: list[list[str]], root: Path) -> str:
-    """Returns what they wrote to standard error."""
+    """Trains each list of flags on two processes, and returns what they wrote to standard error."""
     (root / "runs.json").write_text(json.dumps(runs))
     meeting = ["--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]

@@ -18,7 +18,8 @@ from fedssl.cli import main
 from fedssl.data.decoding import decode, decoding
 from fedssl.data.levels import Levels
 from fedssl.models import Encoder
-from fedssl.models.export import encoder_from, save_encoder
+from fedssl.models.export import save_encoder
+from fedssl.models.stored_start import encoder_from
 
 SIDE = 40
 RAMP = np.linspace(0, 1, SIDE**2).reshape(SIDE, SIDE)

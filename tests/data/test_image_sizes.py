@@ -146,4 +146,4 @@ def test_the_exported_files_take_tall_images(train):
     assert steps["image_size"] == [32, 16]
     assert any("image.resize((16, 32)" in step for step in steps["steps"])
     with pytest.raises(fedssl.UsageError, match=r"use --data\.image_size 32x16"):
-        fedssl.models.export.encoder_from(str(run), (16, 32))
+        fedssl.models.stored_start.encoder_from(str(run), (16, 32))

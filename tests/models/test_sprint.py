@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fedssl
 from fedssl.models import Encoder, sprint, winograd
-from fedssl.models.export import encoder_from
+from fedssl.models.stored_start import encoder_from
 from fedssl.runtime import products
 
 
