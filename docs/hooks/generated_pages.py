@@ -44,7 +44,7 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
 
 
 def _api() -> Iterator[str]:
-    public = {name: getattr(fedssl, name) for name in fedssl.__all__}
+    public = {name: getattr(fedssl, name) for name in dir(fedssl)}
     by_heading: dict[str, list[Any]] = {heading: [] for heading in _HEADINGS.values()}
     for name, thing in public.items():
         if isinstance(thing, ModuleType):
