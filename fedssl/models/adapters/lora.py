@@ -34,7 +34,9 @@ class LoRA(Adapter):
         layers = last_layers(encoder, self.blocks) if self.blocks else list(encoder.modules())
         for layer in layers:
             if has_weight_matrix(layer):
-                register_parametrization(layer, "weight", _LowRank(layer.get_parameter("weight"), self.rank))
+                register_parametrization(
+                    layer, "weight", _LowRank(layer.get_parameter("weight"), self.rank)
+                )
 
 
 class _LowRank(nn.Module):
