@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from helpers import METHODS, SMALL, federation, state, trainer
 from smooth import smooth
+from torch import nn
 
 import fedssl
 from fedssl.callbacks import KNN, EffectiveRank
@@ -20,7 +21,12 @@ from fedssl.site.trainers import OneProcessGroup
 
 CASES = [
     *[(cls.__name__, mode) for cls in METHODS for mode in ("clients", "batch", "pooled")],
-    *[(name, mode) for name in ("Mixture", "Median", "Lone") for mode in ("clients", "batch")],
+    *[
+        (name, mode)
+        for name in ("Mixture", "Median", "Lone", "Own")
+        for mode in ("clients", "batch")
+    ],
+    ("Own", "pooled"),
     ("BatchNorm", "clients"),
     ("StockDDP", "clients"),
     ("StockDDP", "pooled"),
@@ -29,6 +35,7 @@ CASES = [
 MAIN_CASES = (
     *[("SimCLR", "clients"), ("Mixture", "batch"), ("BYOL", "pooled")],
     *[("Lone", "clients"), ("BatchNorm", "clients"), ("StockDDP", "clients")],
+    *[("Own", "clients"), ("Own", "pooled")],
 )
 OTHER_CASES = tuple(case for case in CASES if case not in MAIN_CASES)
 
@@ -76,6 +83,9 @@ def fit(data, name, mode, ranks):
     if name == "Mixture":
         cls = fedssl.KernelInfoNCE
         settings |= {"mixture": "concatenation", "temperature_schedule": "learned"}
+    if name == "Own":  # a script's module starts with other weights in each process
+        torch.manual_seed(int(os.environ.get("RANK", 0)))
+        settings["encoder"] = nn.Sequential(nn.Conv2d(3, 8, 5, 4), nn.Tanh())
     settings |= {"norm": "batch"} if name == "BatchNorm" else {}
     options |= {"algorithm": Median()} if name == "Median" else {}
     settings |= {"user_vectors": "learned"} if name == "Lone" else {}

@@ -94,7 +94,7 @@ class Origin:
 
     @property
     def is_ours(self) -> bool:
-        """Whether it names a run or file that fedssl wrote, and not weights that others published."""
+        """Whether it names a run or file that fedssl wrote, and not published weights."""
         return is_exported(self.name) and not published.weights_file(self.name)
 
     @property

@@ -114,3 +114,12 @@ def test_the_examples_in_docstrings_run(module, monkeypatch):
     results = doctest.testmod(importlib.import_module(module), optionflags=doctest.ELLIPSIS)
     assert results.attempted > 0
     assert results.failed == 0
+
+
+@pytest.mark.slow
+def test_the_examples_with_ones_own_parts_run(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    exec("\n".join(blocks(ROOT / "docs/guides/your-own.md", "python")), scope := {})
+    assert scope["features"].shape == (200, 32 * 2 * 2)
+    encoder = fedssl.load_encoder("runs/ecg", encoder=scope["make_1d"])
+    assert encoder.input_shape == (12, 1000)

@@ -4,13 +4,30 @@ import pytest
 import torch
 from helpers import long
 from shipped import BROADEST, CASES, CHEAP, OTHERS
+from torch import nn
+from torchvision.transforms import v2
 
 import fedssl
 from fedssl.testing import contract_test
 
 pytestmark = [pytest.mark.xdist_group("contract"), pytest.mark.usefixtures("forks")]
 
-test_shipped = contract_test({name: CASES[name] for name in BROADEST})
+
+class OwnNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.mix = nn.Conv2d(3, 8, 5, 4), nn.Linear(72, 12)
+
+    def forward(self, images):
+        return self.mix(self.convolution(images).tanh().view(len(images), -1))
+
+
+def own_transform():
+    return v2.Compose([v2.RandomResizedCrop(16), v2.ToImage(), v2.ToDtype(torch.float32, True)])
+
+
+OWN = ["--encoder=test_contract.OwnNetwork", "--views.transform=test_contract.own_transform"]
+test_shipped = contract_test({name: CASES[name] for name in BROADEST} | {"own": OWN})
 THE_OTHERS = contract_test({name: CASES[name] for name in OTHERS})
 
 
