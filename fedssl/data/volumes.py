@@ -26,7 +26,11 @@ def is_volume(file: str) -> bool:
 
 
 def count_slices(file: str) -> int:
+    """Returns a volume's number of slices, and raises an error if its file is cut short."""
     image = _opened(file)
+    voxels = image.dataobj
+    if _is_cut_short(file, voxels.offset + math.prod(voxels.shape) * voxels.dtype.itemsize):
+        raise EOFError("the file ends before its last voxel")
     return _shape(image)[int(_slice_orientation(image)[:, 0].argmin())]
 
 
@@ -59,6 +63,21 @@ def write_like(source: str, slices: np.ndarray, path: Path) -> None:
     with replacing(path) as file:
         is_packed = path.suffix.lower() == ".gz"
         file.write(gzip.compress(volume.to_bytes(), mtime=0) if is_packed else volume.to_bytes())
+
+
+def _is_cut_short(file: str, length: int) -> bool:
+    """Whether a file holds fewer than so many bytes once it is unpacked."""
+    if not file.lower().endswith(".gz"):
+        return Path(file).stat().st_size < length
+    with Path(file).open("rb") as packed:
+        packed.seek(-4, os.SEEK_END)  # gzip ends with the length, which spares unpacking most files
+        if int.from_bytes(packed.read(), "little") == length % 2**32:
+            return False
+    try:
+        with gzip.open(file) as unpacked:
+            return unpacked.seek(length) < length
+    except EOFError:
+        return True
 
 
 def _opened(file: str) -> Any:

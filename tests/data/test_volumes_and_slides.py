@@ -1,3 +1,4 @@
+import gzip
 import itertools
 from pathlib import Path
 
@@ -86,6 +87,19 @@ def test_a_broken_file_is_named(name):
     Path("set", name).write_text("x")
     with pytest.raises(UsageError, match=f"cannot decode set/{name}"):
         ImageData("set", **WHOLE)
+
+
+@pytest.mark.parametrize("name", ["cut.nii.gz", "cut.nii"])
+def test_a_truncated_volume_counts_as_one_corrupt_file(name):
+    write_volume("set", "a")
+    volume, cut = nibabel.load("set/images/a.nii.gz"), Path("set/images", name)
+    nibabel.save(volume, cut)
+    cut.write_bytes(cut.read_bytes()[:-500])
+    # Bytes after the last voxel do no harm.
+    Path("set/images/padded.nii.gz").write_bytes(gzip.compress(volume.to_bytes() + bytes(9)))
+    data = ImageData("set/images", skip_corrupt=True, group="none", **WHOLE)
+    assert len(data.train) == 12
+    assert data.notes[-1] == f"1 corrupt images are skipped: {cut}"
 
 
 def test_a_table_labels_volumes_by_their_names():
