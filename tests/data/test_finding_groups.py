@@ -323,7 +323,10 @@ def test_planted_sets_are_found_among_many_cells(sizes):
 
 @pytest.mark.parametrize(
     ("layout", "column", "patients"),
-    [("{k}.png", "patient", 8), ("{k}.png", "visitor_no", 30), ("w{p}/{k}.png", None, 30)],
+    [
+        *(("{k}.png", "patient", 8), ("{k}.png", "visitor_no", 30), ("w{p}/{k}.png", None, 30)),
+        *(("{k}.png", "visitor_no", 12), ("w{p}/{k}.png", None, 8), ("clip{p}_{n}.png", None, 8)),
+    ],
 )
 def test_patients_stay_whole_when_each_has_a_number_of_their_own(layout, column, patients):
     owners = write(layout, patients)

@@ -42,8 +42,6 @@ _NOT_GROUP_WORDS = {
     *("country", "city", "region", "zip", "postal", "postcode", "license", "licence"),
 }
 _FEWEST_UNNAMED = 10
-# With more different rows of findings and numbers, a row stands for a patient and not for a class.
-_MOST_ROWS_AS_CLASSES = 20
 _CELLS_SAMPLED = 200
 _YES_AND_NO = {"yes", "no", "y", "n", "true", "false"}
 _DECIMAL = re.compile(r"-?\d*[.,]\d+")
@@ -114,9 +112,7 @@ def holds_groups(column: str, values: Sequence[str | None], labels: Sequence[Has
     """Whether a column that is named for groups also has the values of groups."""
     distinct = set(filter(None, values))
     if len(distinct) >= FEWEST_GROUPS:
-        # Rows of findings and numbers are no classes: each patient may well have one of their own.
-        has_targets = any(isinstance(label, bytes) for label in labels)
-        return has_targets or not restates(values, labels)
+        return not restates(values, labels)
     if len(distinct) == 1:  # a small site's only patient, unless it is a word such as unknown
         return not is_below_individual(column) and any(map(str.isdigit, distinct.pop()))
     if not distinct or {value.lower() for value in distinct} <= _YES_AND_NO:
@@ -161,8 +157,11 @@ def repeats_as_groups(
 
 
 def restates(values: Sequence[Hashable], labels: Sequence[Hashable]) -> bool:
-    """Whether no label has two of these values, so that they only name the classes again."""
-    if len({label for label in labels if isinstance(label, bytes)}) > _MOST_ROWS_AS_CLASSES:
+    """Whether no label has two of these values, so that they only name the classes again.
+
+    Rows of findings and numbers are no classes, since each patient may have one of their own.
+    """
+    if any(isinstance(label, bytes) for label in labels):
         return False
     pairs = {(value, label) for value, label in zip(values, labels, strict=True) if value}
     labelled = {value for value, label in pairs if label is not None}
