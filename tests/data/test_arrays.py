@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from grid import FLAGS, deploy, simulate
 from helpers import SMALL, federation, fitted, identical, long, saved_weights, summary, table
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,8 @@ from torch.utils.data import TensorDataset
 
 import fedssl
 from fedssl.cli import main
+from fedssl.flower.deployable import deployable, rehearse
+from fedssl.options.layers import read_arguments
 
 OWN = ["--encoder=test_arrays.make_encoder", "--views.transform=test_arrays.make_views"]
 
@@ -184,6 +187,30 @@ def test_a_run_on_signals_resumes_exactly(flags, more):
     assert main([*flags, *more, "--out=halves", "--stop_after=1"]) == 0
     assert main(["train", "--resume=halves"]) == 0
     assert identical(saved_weights("whole"), saved_weights("halves"))
+
+
+@pytest.mark.long
+def test_a_deployment_on_signals_gives_the_weights_of_its_simulation(sites):
+    examples, labels = signals()
+    clients = np.array(["site1", "site10", "site2"]).repeat(30)
+    np.savez("all.npz", x=examples, label=labels, client=clients)
+    for settings in sites.nodes.values():
+        own = clients == Path(settings["source"]).name
+        settings["name"] = Path(settings["source"]).name
+        settings["source"] += ".npz"
+        np.savez(settings["source"], x=examples[own], label=labels[own])
+    Path("mine.py").write_text(
+        "import torch\n"
+        "encoder = lambda: torch.nn.Conv1d(2, 4, 97)\n"
+        "views = lambda: lambda signal: signal + torch.randn_like(signal)\n"
+    )
+    flags = ["--encoder=mine.encoder", "--views.transform=mine.views", "--data.classes=[0,1,2]"]
+    flags += ["--data.image_size=null", "--data.shape=[2,100]", "--lr=1e-3"]
+    terms = rehearse(deployable(read_arguments([*FLAGS, *flags])), ["a", "b", "c"])
+    for settings in sites.nodes.values():
+        settings["approved"] = [terms.bundle_hash]
+    runs = deploy(sites, *flags), simulate(*flags, "--data.source=all.npz")
+    torch.testing.assert_close(*map(saved_weights, runs))
 
 
 @pytest.mark.long

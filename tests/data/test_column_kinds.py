@@ -317,7 +317,8 @@ def test_whole_thousands_are_read_rightly_or_refused(numbers, locale):
     try:
         found = values(read(columns, ["count:number"], delimiter=LOCALES[locale]))[0].tolist()
     except UsageError as error:
-        found = numbers if "which may be" in str(error) else error
+        is_ambiguous = max(numbers) >= 1000 and locale in ("en_US", "en_IN", "de_DE")
+        found = numbers if is_ambiguous and "which may be" in str(error) else error
     assert found == numbers
 
 

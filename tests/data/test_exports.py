@@ -160,8 +160,9 @@ def test_cvats_tags_label_the_images_beside_them():
         </image><image id="1" name="y/a.png"><tag label="dog"/></image>
         <image id="2" name="y/c.png"/></annotations>"""
     )
-    assert set(read("set")[:2]) == {"cat", "dog"}
-    assert read("set")[2] is None
+    data = ImageData("set", test_fraction=0, val_fraction=0)
+    labels = [[*data.classes, None][k] for k in data.train.labels[np.argsort(data.train.names)]]
+    assert labels == ["cat", "dog", None]
     assert np.nansum(read("set", targets=["age"])["age"]) == 1.5
 
 

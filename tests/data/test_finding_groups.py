@@ -301,12 +301,13 @@ def test_identical_images_are_compared_only_once(monkeypatch):
     assert (found.tolist(), sum(pairs)) == ([*range(3000)], 11 * 11)
 
 
-def test_look_alikes_and_blank_images_are_no_copies():
+def test_look_alikes_form_no_small_sets_of_copies_and_blank_images_none():
     looks = 15 * torch.rand(4, 1, 1, 16, 16) + 100 * torch.rand(1, 1, 16, 16)
     alike = (looks + 10 * torch.rand(4, 30, 1, 16, 16)).flatten(0, 1)
     pixels = torch.cat([alike, 255 * torch.rand(120, 1, 16, 16), torch.zeros(5, 1, 16, 16)]).byte()
     found = copies.sets_of_copies(copies.edge_descriptors([pixels]))
-    assert [len(rows) for rows in found] in ([], [120])
+    # All 120 together stand apart from the noise, but none of the four looks does from the others.
+    assert [rows.tolist() for rows in found] == [list(range(120))]
 
 
 @settings(max_examples=5)

@@ -1,5 +1,6 @@
 """No patient is on both sides of a split, and a run keeps the split that it began with."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -147,7 +148,9 @@ def test_a_run_keeps_its_split_whatever_the_splitter_has_become(train, monkeypat
     assert ImageData("list.csv").fingerprint() != first
     assert main(["train", "--resume=run"]) == 0
     assert summary(run)["data_fingerprint"] == first
-    assert b"P1" not in (run / "split.safetensors").read_bytes()[:200]
+    stored = (run / "split.safetensors").read_bytes()
+    assert not re.search(rb"ofP\d|\.png", stored)
+    assert len(stored) < 1000 + 3 * 8 * 36  # a key for each image, and a pair for each copy
 
 
 def test_a_run_from_before_groups_keeps_its_split_and_says_that_they_straddle(train, capsys):

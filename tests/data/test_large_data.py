@@ -63,7 +63,7 @@ def test_training_from_the_disk_equals_training_from_memory(train, monkeypatch, 
 @pytest.mark.slow
 def test_224_pixels_train_with_the_imagenet_stem_and_blur(train):
     flags = ["--encoder=resnet18", "--data.limit=2", "--partition.clients=1", "--rounds=1"]
-    flags += ["--clients_per_round=1", "--server=FedAvg"]
+    flags += ["--clients_per_round=1", "--server=FedAvg", "--classifier.enabled=false"]
     encoder = fedssl.load_encoder(train("--config=configs/parts/large_images.yaml", *flags))
     assert (encoder.image_size, encoder.backbone.conv1.kernel_size) == (224, (7, 7))
 

@@ -217,10 +217,12 @@ def test_within_classes_masks_are_read_on_request_and_several_lie_on_each_other(
 
 def test_a_mask_is_drawn_on_the_upright_image():
     write_scenes("set", 2)
-    tags = Image.Exif()
+    (before, masks), tags = read(), Image.Exif()
     tags[274] = 6
     Image.open("set/images/0-0.png").rotate(90, expand=True).save("set/images/0-0.png", exif=tags)
-    assert len(read()[1]) == 2
+    after, turned_masks = read()
+    assert torch.equal(after.train.pixels, before.train.pixels)
+    np.testing.assert_equal(turned_masks, masks)
 
 
 @pytest.mark.parametrize(

@@ -280,6 +280,16 @@ def test_holding_out_leaves_each_class_an_image_and_changes_nothing_else(sizes, 
         assert held.items == sorted(plain[:wanted])
 
 
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=6), st.integers(0, 99))
+def test_every_prefix_of_a_split_has_each_class_in_proportion(sizes, seed):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    order = stratified_order(labels, np.random.default_rng(seed))
+    assert sorted(order) == list(range(len(labels)))
+    counts = (labels[order, None] == np.arange(len(sizes))).cumsum(axis=0)
+    # Some share t of the way through, every class has given within one image of t x its size.
+    assert (((counts - 1) / sizes).max(axis=1) <= ((counts + 1) / sizes).min(axis=1)).all()
+
+
 def test_rare_classes_are_trained_on():
     examples = [(np.zeros((8, 8), np.uint8), label) for label in [0] * 60 + [1, 2, 2]]
     assert set(ImageData(examples).train.labels.tolist()) == {0, 1, 2}

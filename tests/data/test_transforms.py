@@ -1,5 +1,6 @@
 """A user's own transform as the views."""
 
+import dataclasses
 import random
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from grid import FLAGS
 from helpers import SMALL, federation, fitted, identical, long, saved_weights, state, trainer
 from lightly.transforms import BYOLTransform, BYOLView1Transform, DINOTransform, SimCLRTransform
 from torch import nn
@@ -17,6 +19,9 @@ import fedssl
 from fedssl.cli import main
 from fedssl.data import Batches, Crops
 from fedssl.data.transforms import views_for
+from fedssl.flower.deployable import deployable, rehearse
+from fedssl.flower.policy import Policy
+from fedssl.options.layers import read_arguments
 from fedssl.testing import contract_test
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
@@ -265,6 +270,19 @@ def test_the_flag_keeps_its_code_and_no_other_command_imports_it(train, image_fo
     assert main(["evaluate", str(run), "--shots=[1]", "--finetune=1"]) == 0
     assert main(["refit", str(run), "--out=refit"]) == 0
     assert not Path("imported").exists()
+
+
+def test_a_site_runs_a_transform_only_once_it_has_approved_the_code():
+    source = "from lightly.transforms import SimCLRTransform\nmake = lambda: SimCLRTransform(16)\n"
+    Path("my_views.py").write_text(source)
+    flags = "--views.transform=my_views.make", "--rounds=1", "--clients_per_round=3"
+    terms = rehearse(deployable(read_arguments([*FLAGS, *flags])), ["a", "b", "c"])
+    assert terms.bundle == {"my_views.py": source}
+    assert any("bundle of code" in line for line in Policy(source="sites/a").objections(terms))
+    unbundled = dataclasses.replace(terms, bundle={})
+    assert any(
+        "as --views.transform" in line for line in Policy(source="sites/a").objections(unbundled)
+    )
 
 
 CONTRACT = contract_test(
