@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from fedssl.callbacks.measure import Measure
-from fedssl.callbacks.snapshot import Snapshot
+from fedssl.callbacks.snapshot import Snapshot, method_of
 from fedssl.evaluation import effective_rank, geometry
 from fedssl.evaluation.information import identity_bound, info_nce_bound
 from fedssl.federation import Pooled
@@ -18,7 +18,7 @@ from fedssl.methods import SimCLR
 from fedssl.methods.momentum import MomentumMethod
 from fedssl.models.heads import UserVerification
 from fedssl.options.limits import Range
-from fedssl.reporting.symptoms import COLLAPSE
+from fedssl.reporting.symptoms import describe_collapse
 from fedssl.runtime.metrics import Tally
 
 _CRITIC_TEMPERATURE = 0.1
@@ -63,7 +63,8 @@ class EffectiveRank(Measure):
         super().on_train_epoch_end(trainer, pl_module)
         collapsed = bool(trainer.callback_metrics.get("rank/collapsed", 0))
         if collapsed and not self._has_warned:
-            pl_module.print(f"Warning, round {trainer.current_epoch + 1}: {COLLAPSE}.")
+            warning = describe_collapse(method_of(trainer).adapter.trains)
+            pl_module.print(f"Warning, round {trainer.current_epoch + 1}: {warning}.")
         self._has_warned = collapsed
 
 

@@ -1,6 +1,7 @@
-"""What all figures share."""
+"""The style and the helpers that all of fedssl's matplotlib figures share."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,28 +29,34 @@ _STYLE = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Figures are made and saved within this."""
+    """Applies fedssl's style. A figure must be both made and saved within this context."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # as_file says so, once
         yield
 
 
 def panels(count: int, columns: int = 3, height: float = 2.8) -> tuple[Figure, list[Axes]]:
+    """Returns a figure with `count` panels in rows of `columns`, each `height` inches high."""
     columns = min(columns, count)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure((10 if count > 1 else 7, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
 def label(text: object, width: int = 22) -> str:
-    """Users' text, cut to fit. A legend would hide one that starts with an underscore."""
+    """Returns a user's text as a label of at most `width` letters."""
     shown = printable(text)
-    shown = shown if len(shown) <= width else f"{shown[: width - 1]}…"
+    if len(shown) > width:
+        shown = f"{shown[: width - 1]}…"
+    # A legend hides any label that starts with an underscore.
     return f" {shown}" if shown.startswith("_") else shown
 
 
 def show_grid(axes: Axes, images: np.ndarray) -> None:
-    """Rows x columns x C x H x W uint8 images, with white between them. Three bands show."""
+    """Draws rows x columns x C x H x W uint8 images, with white gaps between them.
+
+    Of more than three channels it shows the first three.
+    """
     images = images[:, :, :3] if images.shape[2] >= 3 else images[:, :, [0, -1, 0]]
     gap = max(images.shape[-1] // 16, 1)
     framed = np.pad(images, [(0, 0)] * 3 + [(gap, gap)] * 2, constant_values=255)
@@ -61,6 +68,7 @@ def show_grid(axes: Axes, images: np.ndarray) -> None:
 
 
 def as_file(figure: Figure, format: str) -> bytes:
+    """Returns the content of a `png`, `svg` or `pdf` file of the figure."""
     content = io.BytesIO()
     if format != "svg":
         add_fallbacks(figure)

@@ -1,14 +1,19 @@
-"""`report.html`: one file that loads nothing and runs no script."""
+"""Writes `report.html`: one page on a run, which loads nothing and runs no script.
+
+The page shows only what applies to the run. One that trains nothing, such as a head on a frozen
+encoder, has no curves, views or diagnostics, and they are not drawn. `page.html` is the template.
+"""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from fedssl.reporting import curves, pictures
-from fedssl.reporting.columns import is_share
+from fedssl.reporting import curves, headline, page_tables, pictures
 from fedssl.reporting.drawing import as_file, styled
-from fedssl.reporting.symptoms import symptoms
+from fedssl.reporting.symptoms import has_trained
 from fedssl.reporting.templates import template
 from fedssl.reporting.verdict import about_best, verdict
 from fedssl.runtime.files import replacing
@@ -16,137 +21,160 @@ from fedssl.runtime.text import printable
 from fedssl.storage import RunRecord
 from fedssl.storage.report_data import ReportData
 from fedssl.storage.scores import Scores
-from fedssl.storage.site_table import read_sites, sites_in_words
+from fedssl.storage.site_table import read_sites
 
-# Each figure's heading, and how to read it.
-_SECTIONS = {
-    "mistakes": (
-        "The most confident mistakes",
-        "The classifier's answer is above each test image, and its label below. Check the labels.",
+# How to read a curve. The hint is given only if that metric is drawn.
+_CURVE_HINTS = {
+    "probe/accuracy": "The band is the 95% interval of the probe's accuracy.",
+    "mi/ceiling": "A bound near its ceiling is held back by the batch size.",
+    "geometry/uniformity": "A uniformity near 0 means collapse.",
+    "drift/agreement": (
+        "A drift near the updates' length, with an agreement near 0, means that clients pull apart."
     ),
-    "outlines": (
-        "The best and the worst outlines",
-        "Test images, from the highest IoU on the left to the lowest. Black is not labelled.",
-    ),
-    "heat": (
-        "Where the defects are",
-        "Test images with their labels and scores: defects with the highest and the lowest, and "
-        "then good ones with the highest. A score above 1 is called a defect.",
-    ),
-    "learning": ("Did it learn?", "Round 0 is untrained. The band is the probe's 95% interval."),
-    "holdings": ("Who holds what", "Each column is a client."),
-    "views": ("Sample views", "Both views should still show what matters in the image."),
-    "diagnostics": (
-        "Diagnostics",
-        "A bound near its ceiling is held back by the batch size. Uniformity near 0 is collapse. "
-        "Drift near the updates' length, with agreement near 0, means that clients pull apart.",
-    ),
-    "spectrum": (
-        "Spectrum",
-        "Eigenvalues that rise one after another are stepwise learning; those that fall away are "
-        "dimensions that collapse.",
-    ),
-    "temperatures": ("Temperatures", "A low entropy means that few negatives take all the push."),
-    "distributions": ("Distributions", "At the last evaluation."),
-    "map": (
-        "Map of the features",
-        "t-SNE of the training images of up to 20 clients. Only nearness has a meaning.",
-    ),
-    "neighbours": ("Nearest neighbours", "By the cosine of features, among training images."),
+    "temperature/entropy": "A low entropy means that a few negatives take all the push.",
 }
-_OF_IMAGES = ("mistakes", "outlines", "heat", "views", "neighbours")
-# A frozen encoder has no training for these to tell of.
-_OF_TRAINING = ("learning", "views", "diagnostics", "spectrum", "temperatures")
-# The first of these that a run has is its main score.
-_SCORES = {
-    "classifier/iou": "The masks have a mean IoU of {:.1%} on the test images.",
-    "classifier/accuracy": "The classifier's accuracy on the test images is {:.1%}.",
-    "classifier/auroc": "The classifier's AUROC on the test images is {:.3f}.",
-}
-_HEADLINE = (
-    *("classifier/accuracy", "classifier/balanced_accuracy", "classifier/auroc"),
-    *("classifier/iou", "classifier/dice", "classifier/false_alarm_rate", "classifier/recall"),
-    *("classifier/mean_error", "classifier/val_accuracy", "classifier/calibration_error"),
-    *("probe/accuracy", "probe/val_accuracy", "probe_clients/worst_tenth", "knn/accuracy"),
-    *("head/accuracy", "rank/effective", "train/loss", "privacy/epsilon"),
-)
+
+
+class _Section(NamedTuple):
+    """A figure of the page.
+
+    Attributes:
+        name: Its anchor in the page, and its name among the returned figures.
+        heading: Its heading.
+        hint: How to read it.
+        figure: The figure, or None if the run has nothing to show in it.
+    """
+
+    name: str
+    heading: str
+    hint: str
+    figure: Figure | None
 
 
 def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
-    """Returns the figures, by name."""
-    shown = ReportData.read(run.folder.report_data)
-    sites, scores = read_sites(run.folder.site_table), Scores.read(run.folder.scores)
-    is_frozen = run.config.get("adapter") == "Frozen"
+    """Writes the run's report into its folder, and returns the page's figures by name.
+
+    Args:
+        run: The run.
+        with_images: Whether the page may show any of the run's images. Without them it gets another
+            file name, so that both versions can exist.
+    """
+    data, scores = ReportData.read(run.folder.report_data), Scores.read(run.folder.scores)
     with styled():
-        drawn = {
-            "mistakes": pictures.mistakes(shown),
-            "outlines": pictures.outlines(shown),
-            "heat": pictures.heat_maps(shown),
-            # A refit has a single row, which makes no curve.
-            "learning": curves.curves(run, curves.LEARNING) if len(run.rows) > 1 else None,
-            "holdings": pictures.holdings(shown),
-            "views": pictures.views(shown),
-            "diagnostics": curves.curves(run, curves.DIAGNOSTICS),
-            "spectrum": curves.spectra(run),
-            "temperatures": curves.curves(run, curves.TEMPERATURES),
-            "distributions": pictures.histograms(shown),
-            "map": pictures.embedding_map(shown),
-            "neighbours": pictures.neighbours(shown),
-        }
-        left_out = (() if with_images else _OF_IMAGES) + (_OF_TRAINING if is_frozen else ())
-        figures = {name: each for name, each in drawn.items() if each and name not in left_out}
-        page = template("page.html").render(
-            name=printable(run.folder.path.resolve().name),
-            config={flag: printable(value) for flag, value in run.config.items()},
-            round=run.summary["round"],
-            is_frozen=is_frozen,
-            warnings=[] if is_frozen else _warnings(run),
-            score=_main_score(run),
-            verdict=list(map(printable, verdict(run.summary, sites))),
-            sites=_printable(sites_in_words(sites)),
-            scored=scores and scores.of,
-            scores=_printable(scores.table(is_whole=True)) if scores else [],
-            best=" ".join(about_best(run.folder.read_choice(), run.summary["round"])),
-            headline=_headline(run),
-            sections=_sections(figures),
-            classes=list(map(printable, shown.classes)),
-        )
+        sections = [
+            (section, base64.b64encode(as_file(section.figure, "svg")).decode())
+            for section in _sections(run, data, with_images)
+            if section.figure
+        ]
+    page = template("page.html", finalize=_printable).render(
+        sections=sections,
+        classes=scores.names if scores else data.classes,
+        **_words_and_tables(run, scores),
+    )
     with replacing(run.folder.report if with_images else run.folder.bare_report) as file:
         file.write(page.encode())
-    return figures
+    return {section.name: section.figure for section, _ in sections if section.figure}
 
 
-def _printable(table: list[list[str]]) -> list[list[str]]:
-    return [list(map(printable, row)) for row in table]
+def _words_and_tables(run: RunRecord, scores: Scores | None) -> dict[str, Any]:
+    """Returns the template's variables for all that stands above the figures, and for the
+    options."""
+    sites, last_round = read_sites(run.folder.site_table), run.summary["round"]
+    # Without training all rounds are the same, so none is the best.
+    best = about_best(run.folder.read_choice(), last_round) if has_trained(run.rows) else ()
+    return {
+        "name": run.folder.path.resolve().name,
+        "description": headline.describe_run(run),
+        "score": headline.main_score(run, scores),
+        "verdict": [*headline.describe_privacy(run), *verdict(run.summary, sites)],
+        "warnings": headline.warnings(run, scores),
+        "sites": page_tables.site_table(run, sites, scores),
+        "scores": scores and page_tables.score_table(scores),
+        "confusion": scores and page_tables.confusion_rows(scores),
+        "metrics": page_tables.metric_rows(run),
+        "best": " ".join(best),
+        "config": run.config,
+    }
 
 
-def _sections(figures: Mapping[str, Figure]) -> list[tuple[str, str, str, str]]:
-    return [
-        (name, *_SECTIONS[name], base64.b64encode(as_file(figure, "svg")).decode())
-        for name, figure in figures.items()
-    ]
+def _sections(run: RunRecord, data: ReportData, with_images: bool) -> Iterator[_Section]:
+    """Draws the figures that apply to the run, in the order of the page."""
+    is_trained, is_pooled = has_trained(run.rows), run.config.get("centralized")
+    if with_images:
+        yield from _sections_on_predictions(data)
+    if is_trained:
+        start = "Round 0 is the encoder before this run's training."
+        yield _curves_section(run, "learning", "Did it learn?", curves.LEARNING, start)
+    if not is_pooled and _clients_differ(data):
+        hint = "Each column is a client."
+        yield _Section("holdings", "Who holds what", hint, pictures.holdings(data))
+    if is_trained and with_images:
+        hint = "Both views should still show what matters in the image."
+        yield _Section("views", "Sample views", hint, pictures.views(data))
+    if is_trained:
+        yield _curves_section(run, "diagnostics", "Diagnostics", curves.DIAGNOSTICS)
+        hint = (
+            "Eigenvalues that rise one after another are stepwise learning. Those that fall away "
+            "are dimensions that collapse."
+        )
+        yield _Section("spectrum", "Spectrum", hint, curves.spectra(run))
+        yield _curves_section(run, "temperatures", "Temperatures", curves.TEMPERATURES)
+    hint = "How the values spread at the last evaluation."
+    histograms = pictures.histograms(data, of_clients=not is_pooled, of_training=is_trained)
+    yield _Section("distributions", "Distributions", hint, histograms)
+    hint = "t-SNE of a sample of the training images. Only nearness has a meaning."
+    yield _Section("map", "Map of the features", hint, pictures.embedding_map(data, not is_pooled))
+    if with_images:
+        hint = "Each test image is above the training images whose features are most like its own."
+        yield _Section("neighbours", "Nearest neighbours", hint, pictures.neighbours(data))
 
 
-def _main_score(run: RunRecord) -> str | None:
-    known = (metric for metric in _SCORES if run.summary.get(metric) is not None)
-    return next((_SCORES[metric].format(run.summary[metric]) for metric in known), None)
+def _sections_on_predictions(data: ReportData) -> Iterator[_Section]:
+    """Draws test images with the classifier's outputs. A run has only one of the three figures."""
+    yield _Section(
+        "mistakes",
+        "The most confident mistakes",
+        "These test images are where the classifier is surest and yet wrong. Check their labels.",
+        pictures.mistakes(data),
+    )
+    yield _Section(
+        "outlines",
+        "The best and the worst outlines",
+        "Test images, from the highest IoU on the left to the lowest. Black is not labelled.",
+        pictures.outlines(data),
+    )
+    yield _Section(
+        "heat",
+        "Where the defects are",
+        "The test defects with the highest and the lowest scores, and then the good images with "
+        "the highest. A score above 1 is called a defect. Yellow is near 1, and red far above it.",
+        pictures.heat_maps(data),
+    )
 
 
-def _headline(run: RunRecord) -> list[tuple[str, str, str]]:
-    rows = []
-    for metric in _HEADLINE:
-        if metric in run.summary and len(values := run.curve(metric)[1]):
-            style = ".1%" if is_share(metric) else ".4g"
-            rows.append((metric, format(values[0], style), format(values[-1], style)))
-    return rows
+def _curves_section(
+    run: RunRecord, name: str, heading: str, wanted: curves.Panels, start: str = ""
+) -> _Section:
+    """Draws the wanted panels that the run has, with the hints for their metrics.
+
+    `start` is a hint for curves that begin at round 0.
+    """
+    panels = curves.panels_of(run, wanted)
+    metrics = [metric for panel in panels.values() for metric in panel]
+    hints = [_CURVE_HINTS[metric] for metric in metrics if metric in _CURVE_HINTS]
+    if any(run.curve(metric)[0][0] == 0 for metric in metrics):
+        hints.insert(0, start)
+    return _Section(name, heading, " ".join(hints).strip(), curves.curves(run, panels))
 
 
-def _warnings(run: RunRecord) -> list[str]:
-    warnings = symptoms(run.rows)
-    rounds, accuracy = run.curve("probe/accuracy")
-    highs = run.curve("probe/accuracy_high")[1]
-    if len(highs) > 1 and accuracy[0] <= accuracy[-1] <= highs[0]:
-        warnings.append("The probe has not risen beyond its interval at round 0.")
-    if len(rounds) and rounds[-1] < run.summary["round"]:
-        warnings.append(f"The last evaluation was at round {rounds[-1]}.")
-    return warnings
+def _clients_differ(data: ReportData) -> bool:
+    """Returns whether two clients differ by more than one image, in any class or rotation."""
+    counts = (data.arrays[name] for name in ("classes", "rotations") if name in data.arrays)
+    return any(np.ptp(by_client, axis=0).max() > 1 for by_client in counts)
+
+
+def _printable(value: object) -> str:
+    """Returns `printable(value)`, without going through the megabytes of a picture letter by
+    letter."""
+    text = str(value)
+    return text if text.isprintable() else printable(text)

@@ -1,9 +1,13 @@
 """Loads the templates of the HTML pages. Each escapes all text, and `head.html` bars any
 download."""
 
+from collections.abc import Callable
+
 import jinja2
 
 
-def template(name: str) -> jinja2.Template:
+def template(name: str, finalize: Callable[[object], str] | None = None) -> jinja2.Template:
+    """Returns the template in this file. `finalize` is applied to every value before it is
+    escaped."""
     loader = jinja2.PackageLoader("fedssl.reporting", "")
-    return jinja2.Environment(loader=loader, autoescape=True).get_template(name)
+    return jinja2.Environment(loader=loader, autoescape=True, finalize=finalize).get_template(name)

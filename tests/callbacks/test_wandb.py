@@ -94,7 +94,7 @@ def test_pictures_of_the_users_own_data_go_only_on_request(train, monkeypatch, f
         yield SimpleNamespace(log=lambda row, **_: logged.update(row), finish=dict, **run)
 
     monkeypatch.setattr(Tracking, "started", started)
-    monkeypatch.setattr("fedssl.reporting.pictures.embedding_map", lambda shown: None)
+    monkeypatch.setattr("fedssl.reporting.pictures.embedding_map", lambda *_: None)
     monkeypatch.setattr("fedssl.reporting.curves.curves", lambda run, panels: None)
     run = train("--rounds=1", "--report=true", flag)
     sent = {name.removeprefix("report/") for name in logged if name.startswith("report/")}

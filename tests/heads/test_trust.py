@@ -215,3 +215,10 @@ def test_the_verdict_names_those_who_lost():
     assert first.startswith("Joining was worth it: the sites score 5.0 points more")
     assert "frozen encoder" in second
     assert third == "Joining did not pay for b (-10.0 points)."
+
+
+def test_the_verdict_of_a_frozen_run_speaks_of_no_training_and_of_no_gain_of_zero():
+    last = {"sites/joining": -1e-4, "sites/joining_low": -0.01, "sites/joining_high": 0.01}
+    last |= {"sites/alone": 0.8, "sites/untouched": 0.8, "sites/own_gain": 1e-4}
+    (line,) = verdict(last, [])
+    assert "the sites score the same as with only their own labels" in line

@@ -164,4 +164,4 @@ def test_the_commands_open_its_folder(name, capsys):
         accuracy if is_read_alike else "images or splits have changed"
     ) in capsys.readouterr().out
     assert main(["report", "old"]) == 0
-    assert "data:image/svg" in (old / "report.html").read_text("utf-8")
+    assert f"{accuracy}%" in (old / "report.html").read_text("utf-8")
