@@ -15,6 +15,8 @@ from fedssl.runtime.text import listed
 
 _Z_95 = 1.96
 _MAX_NAMED = 10
+# Two fits of the same labels give mean errors that differ by less than this share, from rounding.
+_ROUNDING = 1e-4
 
 
 class PairedResults(NamedTuple):
@@ -83,6 +85,7 @@ def compare_results(paired: PairedResults) -> list[Change]:
             if not rows.any():
                 continue
             gains = (old - new if is_number else new - old)[rows]
+            is_rounding = is_number and gains.sum().abs() < _ROUNDING * old[rows].sum()
             change = Change(
                 site,
                 target,
@@ -90,7 +93,7 @@ def compare_results(paired: PairedResults) -> list[Change]:
                 measure="mean_error" if is_number else "accuracy",
                 before=float(old[rows].mean()),
                 after=float(new[rows].mean()),
-                verdict=_verdict(gains, paired.groups[rows]),
+                verdict="same" if is_rounding else _verdict(gains, paired.groups[rows]),
             )
             changes.append(change)
     return changes

@@ -39,6 +39,12 @@ def test_one_patients_images_are_no_proof_and_a_larger_error_is_worse():
     assert "Worse than before: a (1 to 2.5 on 9 images)" in next(describe_changes(changes))
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0.410701, "same"), (0.411, "worse")])
+def test_an_error_that_grows_only_by_rounding_is_the_same(error, verdict):
+    changes = compare_results(paired([0.4107] * 9, [error] * 9, is_number=True))
+    assert [change.verdict for change in changes] == [verdict] * 2
+
+
 def test_a_new_class_does_not_hide_a_loss_on_the_old_ones():
     before = torch.tensor([[1, NAN]] * 8 + [[NAN, NAN]] * 50)
     after = torch.tensor([[0, NAN]] * 8 + [[NAN, 1]] * 50)
