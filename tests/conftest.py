@@ -105,6 +105,12 @@ def train(tiny):
 
 
 @pytest.fixture
+def unmeasured(monkeypatch):
+    """The command line's runs in this process skip the probe, the classifier and all measures."""
+    monkeypatch.setattr("fedssl.run.run.make_measures", lambda config: [])
+
+
+@pytest.fixture
 def sweeps_in_process(monkeypatch):
     """A sweep trains in this process. Holds the names of the folders that it has started."""
     from fedssl.sweeps import jobs

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import fedssl
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 vectors = st.builds(
     lambda length, seed, scale: (
         scale * torch.randn(length, generator=torch.Generator().manual_seed(seed))

@@ -7,6 +7,8 @@ from helpers import SMALL, federation, fitted, identical, rows, saved_weights, s
 import fedssl
 from fedssl import Average, FedAdam, FedAvg, FedAvgM, FedProx, Scaffold
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 CURVATURES, CENTRES = torch.tensor([1.0, 4.0]), torch.tensor([0.0, 1.0])
 OPTIMUM = 0.8
 

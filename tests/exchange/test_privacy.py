@@ -111,6 +111,7 @@ def test_the_noise_has_its_scale_on_every_weight_even_in_an_empty_round(data, dr
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unmeasured")
 def test_clients_join_independently_at_the_rate(train):
     flags = ["--privacy.noise_multiplier=0", "--privacy.seed=0", "--partition.clients=10"]
     run = train(*flags, "--rounds=150", "--local_steps=1", "--eval_every=999")
@@ -128,6 +129,7 @@ def test_an_adaptive_clip_follows_its_rule_and_the_update_pays_for_it(data):
     assert change(data, noisy, SimCLR(**SMALL, lr=0)).std() == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_epsilon_is_logged_every_round_and_carried_through_a_resume(train):
     run = train("--privacy.noise_multiplier=4", "--rounds=4", "--stop_after=2")
     assert main(["train", "--resume=run"]) == 0
@@ -138,12 +140,14 @@ def test_epsilon_is_logged_every_round_and_carried_through_a_resume(train):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unmeasured")
 def test_a_budget_is_spent_over_the_whole_run_which_then_cannot_grow(train, refused):
     run = train("--privacy.epsilon=2", "--rounds=3")
     assert 1.98 <= summary(run)["privacy/epsilon"] <= 2
     assert "--privacy.epsilon" in refused("--resume=run", "--rounds=4")
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_nothing_stored_repeats_the_noise(train):
     first = train("--privacy.noise_multiplier=1", "--privacy.clip=0.01", out="first")
     assert main(["train", "--config=first/config.yaml", "--out=second"]) == 0
@@ -155,6 +159,7 @@ def test_the_secret_is_not_drawn_from_any_seeded_generator(data):
     assert not identical(first, second)
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_a_later_layer_may_swap_the_budget_for_a_noise(train):
     run = train("--config=configs/methods/private.yaml", "--privacy.noise_multiplier=0")
     assert rows(run)[1]["privacy/epsilon"] == math.inf

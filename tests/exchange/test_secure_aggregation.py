@@ -19,6 +19,8 @@ from fedssl.flower.masking import Masker, add_mask
 from fedssl.flower.wire import Payload
 from fedssl.site.messages import Client, Message, TrainingLog, Update
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 # These tests hold the masks against exact sums. test_sixteen_bits.py has the default width.
 EXACT = ["--secure_aggregation=true", "--secure_bits=32"]
 SECURE = [*EXACT, "--clients_per_round=3", "--rounds=1"]

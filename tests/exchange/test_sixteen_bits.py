@@ -18,6 +18,8 @@ from fedssl.exchange.steps.base import Total
 from fedssl.exchange.steps.secure_sum import SecureSum
 from fedssl.site.messages import Client, Message, TrainingLog, Update
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 MASKED = ["--secure_aggregation=true", "--clients_per_round=3"]
 
 

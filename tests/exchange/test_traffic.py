@@ -5,6 +5,8 @@ from helpers import rows
 
 from fedssl.cli import main
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ from fedssl.federation import norm
 from fedssl.site.stragglers import Stragglers
 from fedssl.storage import RunRecord
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 EVERYONE = {"clients_per_round": 4, "server": fedssl.FedAvg(), "local_steps": 1}
 
 

@@ -15,7 +15,7 @@ from fedssl.flower.server import serve
 from fedssl.flower.wire import Payload
 from fedssl.models import Encoder, save_encoder
 
-pytestmark = pytest.mark.usefixtures("sites")
+pytestmark = pytest.mark.usefixtures("sites", "unmeasured")
 
 
 @pytest.mark.parametrize(

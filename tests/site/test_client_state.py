@@ -16,6 +16,8 @@ from fedssl.callbacks import saver
 from fedssl.cli import main
 from fedssl.runtime.products import quick_products
 
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
 
 def client_states(run):
     return {path.name: load_file(path) for path in Path(run, "clients").iterdir()}
