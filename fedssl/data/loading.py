@@ -25,14 +25,22 @@ from PIL import Image
 from tqdm import tqdm
 
 from fedssl.data.cache import Cache, cache_key
-from fedssl.data.decoding import Content, Corrupt, decode, decoding, in_reading_order, opened
+from fedssl.data.decoding import (
+    Content,
+    Corrupt,
+    decode,
+    decoding,
+    in_reading_order,
+    opened,
+    upright_size,
+)
 from fedssl.data.levels import Levels, RangeNeeded
 from fedssl.data.on_demand import DecodedOnDemand
 from fedssl.data.pixels import MappedPixels, Pixels
 from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
-from fedssl.options.sizes import Size, size_text
+from fedssl.options.sizes import Size, height_and_width, size_text
 
 Caching = bool | Literal["auto"]
 
@@ -62,6 +70,24 @@ def typical_size(items: Sequence[Item], levels: Levels) -> int:
     with decoding():
         sides = [min(image.size) for _, image in _readable(items[:_IMAGES_INSPECTED], levels)]
     return int(np.clip(np.median(sides or [0]), _SMALLEST_AUTOMATIC_SIZE, _LARGEST_AUTOMATIC_SIZE))
+
+
+def notes_on_proportions(items: Sequence[Item], levels: Levels, size: Size) -> list[str]:
+    """Returns a warning if the size is tall and the first few images are wide, or the reverse.
+
+    Pillow and screens give the width first, so the two sides are easily swapped.
+    """
+    height, width = height_and_width(size)
+    if levels.shape or height == width:
+        return []
+    with decoding():
+        sizes = [upright_size(item) for item, _ in _readable(items[:_IMAGES_INSPECTED], levels)]
+    if not sizes or any((w - h) * (width - height) >= 0 for w, h in sizes):
+        return []
+    return [
+        f"Warning: --data.image_size {size_text(size)} gives the height first, but the images are "
+        f"{'wide' if height > width else 'tall'}: {width}x{height} would keep their proportions."
+    ]
 
 
 def fit_levels(levels: Levels, sample: Sequence[Item], undecodable: Item) -> Levels:

@@ -20,7 +20,7 @@ from fedssl.data.facts import DataFacts
 from fedssl.data.holding_out import Splitter
 from fedssl.data.images import MAX_CLIENTS, UNLABELLED, ImageSet
 from fedssl.data.levels import Channels, Fit, Levels, RangeLike
-from fedssl.data.loading import Caching, Loader, typical_size
+from fedssl.data.loading import Caching, Loader, notes_on_proportions, typical_size
 from fedssl.data.masks import MaskSet, load_masks
 from fedssl.data.pixels import Pixels, checksums
 from fedssl.data.sources import Listing, Source, open_source
@@ -75,7 +75,7 @@ class ImageData(Configurable, DataFacts):
             tuple of examples and labels, or a dictionary with one of those for each split.
         limit: The most images to keep in each split; with sites, of each site.
         image_size: The side in pixels that images are scaled to, or a height and a width such as
-            256x128. By default their own shorter side, up to 64; for stl10, 96.
+            128x256. By default their own shorter side, up to 64; for stl10, 96.
         val_fraction: Share of the training set held out for tuning, unless the source has a
             validation split of its own.
         seed: Fixes the held-out splits and which images the limit keeps.
@@ -286,7 +286,7 @@ class ImageData(Configurable, DataFacts):
         else:
             self.public = load_images(public, loader, public_source)
         self.public.labels.fill_(UNLABELLED)
-        self.notes += plan.notes
+        self.notes += [*plan.notes, *notes_on_proportions(plan.splits["train"].items, levels, size)]
         self._record_decoding(loader)
         if len(self.train) < 2:
             raise UsageError(

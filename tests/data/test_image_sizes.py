@@ -45,6 +45,13 @@ def test_files_are_scaled_as_pillow_does_with_the_height_first(image_folder, fit
         assert torch.equal(data.train.pixels[0], tv.pil_to_tensor(expected))
 
 
+def test_sides_that_look_swapped_get_a_warning():
+    wide = torch.randint(256, (10, 3, 12, 24), dtype=torch.uint8)
+    (note,) = fedssl.ImageData(wide, image_size="24x12").notes
+    assert "the images are wide: 12x24 would keep their proportions" in note
+    assert not fedssl.ImageData(wide, image_size="12x24").notes
+
+
 @given(seed=st.integers(0, 1000), size=st.sampled_from([None, (12, 6), (30, 20), 8]))
 def test_crops_of_tall_images_match_torchvision(seed, size):
     images = torch.rand(4, 3, 24, 12, generator=torch.Generator().manual_seed(seed))
