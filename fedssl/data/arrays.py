@@ -4,27 +4,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedssl.data.sources.listing import Indexed, Item
+from fedssl.data.decoding import in_reading_order
+from fedssl.data.sources.listing import Item
 from fedssl.errors import UsageError
 from fedssl.options.sizes import shape_text
 
 Shape = tuple[int, ...]
 
 _EXAMPLES_INSPECTED = 16
+# A line of text may be this many times wider than high. What is longer still is a signal.
+_MOST_ELONGATED = 20
 
 
 def shapes_of_arrays(items: Sequence[Item]) -> list[Shape]:
     """Returns the distinct shapes in a sample of the items, or nothing if they are pictures.
 
     Files and PIL images are pictures. So are arrays with two or three axes that hold bytes, have
-    three or four channels, are square, or vary in their height.
+    three or four channels, or are square, unless they are very elongated. Arrays that vary in their
+    height are pictures too.
     """
     if not items:
         return []
     rows = np.unique(np.linspace(0, len(items) - 1, _EXAMPLES_INSPECTED).astype(int))
     shapes: dict[Shape, None] = {}
-    for item in (items[row] for row in rows):
-        example = item.images[item.row] if isinstance(item, Indexed) else None
+    for _, example in in_reading_order(items, rows.tolist()):
         if not isinstance(example, np.ndarray) or _looks_like_picture(example):
             return []
         shapes[example.shape] = None
@@ -51,24 +54,14 @@ def note_on_pictures_made_of(shapes: Sequence[Shape]) -> str:
     )
 
 
-def as_floats(example: object, shape: Shape) -> np.ndarray:
-    """Returns a float32 copy of an example, or raises a ValueError that says what is wrong."""
-    if not isinstance(example, np.ndarray) or example.dtype.kind not in "buif":
-        raise ValueError(f"it is no array of {shape_text(shape)} real numbers")
-    if example.shape != shape:
-        raise ValueError(f"its shape is {shape_text(example.shape)}, not {shape_text(shape)}")
-    with np.errstate(over="ignore"):
-        floats = np.array(example, np.float32, order="C")
-    if not np.isfinite(floats).all():
-        raise ValueError("it has values that are NaN or infinite")
-    return floats
-
-
 def _looks_like_picture(example: np.ndarray) -> bool:
-    """What is no array of numbers counts too, so that decoding names it as corrupt."""
+    """Whether it is read as a picture. What holds no numbers is, so that decoding names it."""
     if example.dtype.kind not in "buifc" or not example.ndim or not example.size:
         return True
     if example.ndim not in (2, 3) or example.dtype.kind == "c":
+        return False
+    *_, shorter, longer = sorted(example.shape)
+    if longer > _MOST_ELONGATED * shorter:
         return False
     if example.dtype in (np.uint8, bool):
         return True

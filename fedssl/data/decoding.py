@@ -20,12 +20,12 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 from PIL.ExifTags import Base as Tag
 
-from fedssl.data import arrays, rasters, slides, tiffs, volumes
+from fedssl.data import rasters, slides, tiffs, volumes
 from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
 from fedssl.data.rasters import Raster
 from fedssl.data.sources.listing import Box, Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
-from fedssl.options.sizes import Size, height_and_width, longer_side
+from fedssl.options.sizes import Size, height_and_width, longer_side, shape_text
 
 # Formats are told by content, whatever the name. Pillow knows more, but hands some of those to
 # other programs.
@@ -117,11 +117,24 @@ def decode(
 
 def _decode_array(item: Item, content: Content, shape: tuple[int, ...]) -> np.ndarray:
     try:
-        return arrays.as_floats(content, shape)
+        return _as_floats(content, shape)
     except ValueError as error:
         raise Corrupt(
             f"cannot use {item} ({error}): replace or remove it, or add --data.skip_corrupt"
         ) from error
+
+
+def _as_floats(example: object, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns a float32 copy of an example, or raises a ValueError that says what is wrong."""
+    if not isinstance(example, np.ndarray) or example.dtype.kind not in "buif":
+        raise ValueError(f"it is no array of {shape_text(shape)} real numbers")
+    if example.shape != shape:
+        raise ValueError(f"its shape is {shape_text(example.shape)}, not {shape_text(shape)}")
+    with np.errstate(over="ignore"):
+        floats = np.array(example, np.float32, order="C")
+    if not np.isfinite(floats).all():
+        raise ValueError("it has values that are NaN or infinite")
+    return floats
 
 
 def upright_size(item: Item) -> tuple[int, int]:

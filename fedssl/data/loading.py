@@ -286,7 +286,9 @@ class Loader:
                 self._example_by_remark.setdefault(remark, item)
 
     def _folder(self, source: object) -> Path:
-        digest = hashlib.blake2b(ascii((source, self.levels)).encode(), digest_size=8).hexdigest()
+        # The text of `levels` leaves out the shape, so that pictures keep their folder.
+        key = (source, self.levels.shape or self.levels)
+        digest = hashlib.blake2b(ascii(key).encode(), digest_size=8).hexdigest()
         return self.root / "decoded" / f"{digest}-{size_text(self.size)}px-v{_DECODER_VERSION}"
 
     def _temporary_folder(self, stack: ExitStack) -> Path:

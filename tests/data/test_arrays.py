@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from grid import FLAGS, deploy, simulate
@@ -68,6 +70,23 @@ def test_a_tensor_a_tuple_and_files_are_read_alike():
     assert data.classes == ["0", "1", "2"]
     assert data.train.labels.tolist() == [int(name.split()[-1]) % 3 for name in data.train.names]
     assert fedssl.ImageData("named.npz", sites=True).site_names == ["a", "b"]
+
+
+@pytest.mark.parametrize("shape", [(12, 1000), (3, 1, 500)])
+def test_long_signals_in_bytes_are_no_pictures(shape):
+    examples = torch.randint(256, (10, *shape), dtype=torch.uint8)
+    assert torch.equal(in_given_order(fedssl.ImageData(examples)), examples.float())
+
+
+def test_hugging_faces_arrays_in_parquet_are_kept_too():
+    examples = signals(10)[0]
+    features = {"ecg": {"shape": [2, 100], "dtype": "float32", "_type": "Array2D"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table({"ecg": examples.tolist()}, metadata=metadata), "ecg.parquet")
+    for cache in (False, True):
+        train = fedssl.ImageData("ecg.parquet", cache=cache).train
+        rows = [int(name.split()[1]) for name in train.names]
+        assert np.array_equal(train.pixels, examples[rows])
 
 
 @pytest.mark.parametrize(
