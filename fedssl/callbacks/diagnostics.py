@@ -140,7 +140,7 @@ class TargetProgress(Measure):
         elif method.target_state == "reset":
             return {}
         else:
-            steps = fmean(len(run.plan.step_sizes(len(client.rows))) for client in run.clients)
+            steps = fmean(len(run.plan.batch_sizes(len(client.rows))) for client in run.clients)
             if "target" in method.client_local:
                 steps *= run.clients_per_round / len(run.clients)
         return {"target/first_share": method.target_momentum ** (steps * snapshot.round)}

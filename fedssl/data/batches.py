@@ -74,7 +74,7 @@ class BatchPlan:
         """Returns the sum of the batch sizes in a visit to `size` images."""
         return size * self.epochs if self.steps is None else self.steps * min(self.batch_size, size)
 
-    def step_sizes(self, size: int) -> list[int]:
+    def batch_sizes(self, size: int) -> list[int]:
         """Returns the size of each batch in a visit to `size` images."""
         if self.steps is None or not size:
             return [len(rows) for rows in self.split(np.arange(size))] * self.epochs

@@ -295,7 +295,7 @@ class Federated(Configurable, Rounds):
 
     def batch_sizes(self) -> list[list[int]]:
         """Returns the sizes of each client's batches in one visit."""
-        return [self.plan.step_sizes(len(client.rows)) for client in self.clients]
+        return [self.plan.batch_sizes(len(client.rows)) for client in self.clients]
 
     def sites_between_rounds(self, progress: Progress) -> Sites:
         """Returns the way to the sites for the queries of an evaluation.

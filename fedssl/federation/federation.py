@@ -103,7 +103,7 @@ class Federation(Federated):
 
     def batch_sizes(self) -> list[list[int]]:
         rows = (self.method.training_rows(c.rows, self.visible_labels) for c in self.clients)
-        return [self.plan.step_sizes(len(each)) for each in rows]
+        return [self.plan.batch_sizes(len(each)) for each in rows]
 
     # For measuring. These see more than any real party could.
 
