@@ -192,6 +192,7 @@ class Levels:
         return (255 - values if raster.is_negative else values) * has_data
 
     def _scaled_to_bytes(self, raster: Raster, band: int) -> np.ndarray:
+        """Returns a band with the range, or the file's own scale or window, mapped onto 0..255."""
         values = raster.values[..., band]
         is_relative = self.range is None or 0 <= self.range[0] < self.range[1] <= 1
         low, high = self.range or ((0, 1) if raster.brightness is not None else _own_range(raster))

@@ -157,6 +157,7 @@ class Loader:
                 self._measure_range(items, *need.args)
 
     def _measure_range(self, items: Sequence[Item], undecodable: Item) -> None:
+        """Fits `levels` to a random sample of the items, and refuses standardised pictures."""
         # A source may list its images class by class.
         shuffled = [items[row] for row in np.random.default_rng(0).permutation(len(items))]
         self._has_measured_range |= self.levels.awaits_range
@@ -171,6 +172,7 @@ class Loader:
             )
 
     def _load(self, items: Sequence[Item], source: object) -> Loaded:
+        """Decodes into memory, on demand or through the cache, whichever suits the items."""
         is_large = len(items) * self._image_bytes > _RESIDENT_BYTES
         is_cached = self._is_worth_caching(items)
         if not is_cached and not is_large:

@@ -64,6 +64,7 @@ class _Mosaic:
     values: np.ndarray | None = None
 
     def add(self, box: Box, drawing: Drawing) -> None:
+        """Draws a tile's map into the box, wherever no earlier tile was more central."""
         left, top, right, bottom = (round(edge * self.scale) for edge in box)
         if right == left or bottom == top:
             return

@@ -65,6 +65,7 @@ def _one_mask(image: Item, file: str) -> RawMask:
 
 
 def _from_picture(mask: Image.Image) -> RawMask:
+    """Returns the upright mask of a PIL image. One with a palette keeps its indices."""
     rasters.turn_upright(mask)
     if mask.mode == "P":
         colours, palette = np.zeros(3 * 256, np.uint8), mask.getpalette() or []

@@ -102,6 +102,7 @@ def from_array(values: np.ndarray) -> Raster:
 
 
 def from_pillow(image: Image.Image) -> Raster:
+    """Returns the upright raster of a PIL image: its deep values, or grey or RGB with any alpha."""
     is_negative = getattr(image, "tag_v2", {}).get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO
     profile = image.info.get("icc_profile")
     turn_upright(image)

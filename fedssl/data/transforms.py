@@ -80,6 +80,7 @@ class _Caller:
         return [self._as_input(view, example) for view in views]
 
     def _as_input(self, view: object, example: Tensor) -> Tensor:
+        """Returns a view as float32 with its channels first, on the scale of a plain example."""
         if isinstance(view, Image.Image):
             view = pil_to_tensor(view)
         elif isinstance(view, np.ndarray):
@@ -127,8 +128,8 @@ class TransformViews(Views):
         caller = replace(caller, normalisation=_normalisation_of(caller, examples, spec))
         trial, again = (_try_on(caller, examples) for _ in range(2))
         shapes = tuple(tuple(view.shape) for view in trial[0])
-        for own in trial:
-            _check_shapes(own, shapes, spec)
+        for of_example in trial:
+            _check_shapes(of_example, shapes, spec)
         _check_scale(trial, examples, spec)
         pairs = zip(itertools.chain(*trial), itertools.chain(*again), strict=True)
         if not all(torch.equal(first, second) for first, second in pairs):
@@ -194,7 +195,9 @@ class TransformViews(Views):
         count = max(first.count, 2) if takes_any_number else wanted[0].count
         has_enough = len(self.shapes) == 1 or count <= first.count
         if not has_enough or [c.count for c in others] != [c.count for c in wanted[1:]]:
-            needed, made = (" + ".join(str(c.count) for c in own) for own in (wanted, self.crops))
+            needed, made = (
+                " + ".join(str(c.count) for c in crops) for crops in (wanted, self.crops)
+            )
             raise UsageError(
                 f"--method {method} takes {needed} views, and the transform gives {made}, counted "
                 "by their size: return a list of as many, or change the method's options"
@@ -278,6 +281,7 @@ def _normalisation_of(caller: _Caller, examples: Tensor, spec: DataSpec) -> Norm
 
 @contextmanager
 def _normalisers_called() -> Iterator[list[Any]]:
+    """Gives a list that collects each torchvision `Normalize` which runs within the block."""
     called = []
 
     def note(module: nn.Module, inputs: object) -> None:
@@ -311,9 +315,9 @@ def _check_shapes(views: list[Tensor], shapes: Sequence[tuple[int, ...]], spec: 
 
 
 def _check_same_shapes(views: list[Tensor], shapes: Sequence[tuple[int, ...]]) -> None:
-    own = [tuple(view.shape) for view in views]
-    if own != list(shapes):
-        now, before = (", ".join(map(shape_text, each)) for each in (own, shapes))
+    actual = [tuple(view.shape) for view in views]
+    if actual != list(shapes):
+        now, before = (", ".join(map(shape_text, each)) for each in (actual, shapes))
         raise UsageError(
             f"the views' transform returned {now}, and before that {before}: resize or pad its "
             "views, so that they have the same shapes each time"

@@ -58,6 +58,7 @@ def _as_dataset(source: Any) -> Any:
 
 
 def _read_path(path: Path, hints: Hints, flag: str) -> Source:
+    """Reads a folder or a file, by the reader for its kind."""
     if (path / TINY_ANNOTATIONS).is_file():
         return read_tiny_imagenet(path)
     if path.is_dir():

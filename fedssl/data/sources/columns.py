@@ -86,6 +86,7 @@ class Header:
         return self._positions[name]
 
     def _find(self, name: str) -> int | None:
+        """Looks for the name under ever looser spellings, and refuses one that fits two columns."""
         # A name without signs may stand for one with them, but ER- never stands for ER+.
         spellings: list[Callable[[str], str]] = [str.strip, _with_signs]
         if _with_signs(name) == plain_name(name):

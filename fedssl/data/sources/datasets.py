@@ -39,6 +39,7 @@ def read_datasets(datasets: Any, hints: Hints) -> Source:
 
 
 def _add_examples(table: Table, dataset: Any, split: str) -> None:
+    """Adds a row to the table for each example, with its label, client and other plain values."""
     is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
     images = _Images(_Spooled(dataset) if is_stream else dataset, _features(dataset))
     _refuse_random_transform(images, table.hints)

@@ -207,6 +207,7 @@ class _ParquetFile(_ArrowFile):
 
 @contextmanager
 def _opened(path: Path) -> Iterator[_ArrowFile]:
+    """Opens an Arrow or Parquet file for a block, and names it in any error of reading."""
     try:
         if path.suffix.lower() == ".arrow":
             with pa.memory_map(str(path)) as mapped:

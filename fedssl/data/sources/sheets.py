@@ -94,6 +94,7 @@ def typed_rows(header: Header, lines: Lines) -> Iterator[Row]:
 
 
 def _read_text(path: Path, encoding: str | None, notes: list[str]) -> str:
+    """Returns a file's text. It notes an encoding that was guessed and is not Unicode."""
     from ftfy import guess_bytes
 
     try:

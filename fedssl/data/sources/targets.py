@@ -297,6 +297,7 @@ class _ReadTargets(NamedTuple):
 def _read_listed_findings(
     column: str, cells: Sequence[Cell], stated: Sequence[str] | None, images: int
 ) -> _ReadTargets:
+    """Reads one column whose cells list findings. `stated` are the run's findings, if any."""
     names, by_cell = read_findings(cells, stated)
     if not names:
         raise UsageError(f"{column} lists no finding: fill it in, or fix --data.targets")
