@@ -13,6 +13,7 @@ from fedssl.errors import UsageError
 from fedssl.runtime.files import replacing
 from fedssl.storage.migrations.resuming import upgrade_checkpoint
 
+# What reading a damaged checkpoint, or one that would run code, can raise.
 _DAMAGE = (
     *(OSError, RuntimeError, EOFError, LookupError, ValueError),
     *(pickle.UnpicklingError, zipfile.BadZipFile),
@@ -20,11 +21,16 @@ _DAMAGE = (
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own goes through the temporary folder, which may be another file system."""
+    """Lightning's plugin for checkpoints, made to replace the file in one step and to load safely.
+
+    Lightning's own writes through the temporary folder, which may be on another file system, and a
+    move from there is not atomic.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | PathLike[str], storage_options: Any = None
     ) -> None:
+        """Writes the checkpoint, and refuses one that could only be loaded by running code."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as file:
             torch.save(checkpoint, file)
@@ -38,11 +44,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(
         self, path: str | PathLike[str], map_location: Any = None, weights_only: Any = True
     ) -> dict[str, Any]:
+        """Returns the checkpoint on the CPU and in today's format, whatever the arguments say."""
         try:
             # torch writes a checksum for each record, but never looks at it.
             with zipfile.ZipFile(path) as archive:
-                if record := archive.testzip():
-                    raise zipfile.BadZipFile(record)
+                if damaged_record := archive.testzip():
+                    raise zipfile.BadZipFile(damaged_record)
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         except _DAMAGE:
             raise UsageError(

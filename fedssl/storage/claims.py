@@ -1,4 +1,4 @@
-"""What a sweep writes into a folder before the run starts there."""
+"""`.left_open.json`: what a sweep writes into a folder before it starts a run there."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +11,9 @@ _FILE, _VERSION = ".left_open.json", 1
 
 @dataclass(frozen=True)
 class Claim:
-    """Other workers of the sweep find a run by it, until the run has stored its options.
+    """Says which run a folder is meant for.
+
+    Other workers of the sweep find the run by it, until the run has stored its own options.
 
     Attributes:
         flags: The automatic flags that were left open. It is None without a claim, when any may
@@ -30,6 +32,7 @@ class Claim:
 
     @classmethod
     def on(cls, folder: Path) -> "Claim":
+        """Returns the claim on a folder, or an empty one if it has none."""
         return read_json(folder / _FILE, _VERSION, cls, "delete it")
 
     def write(self, folder: Path) -> None:

@@ -1,4 +1,8 @@
-"""The user's own modules: a run keeps a copy and a hash of each, and never runs the copy."""
+"""Keeps a copy and a hash of the user's own modules in a run's folder.
+
+They record what the run was trained with, and show when the code has changed since. The copies are
+never run.
+"""
 
 import ast
 import hashlib
@@ -14,6 +18,7 @@ from fedssl.runtime.text import listed
 from fedssl.storage.folder import RunFolder
 from fedssl.storage.record import RunRecord
 
+# The contents of each file, by its path from the folder that it is imported from.
 Sources = dict[str, bytes]
 
 
@@ -38,11 +43,12 @@ def sources_of(code: Iterable[type | str]) -> Sources:
         name = file.relative_to(root).as_posix()
         if name not in sources and not name.startswith("fedssl/"):
             sources[name] = file.read_bytes()
-            waiting += [(root, other) for other in _imported(sources[name], file, root)]
+            waiting += [(root, other) for other in _imported_files(sources[name], file, root)]
     return dict(sorted(sources.items()))
 
 
 def _module_names(code: type | str) -> list[str]:
+    """Returns the modules of a class and its ancestors, or imports and returns a function's."""
     if isinstance(code, type):
         return [base.__module__ for base in inspect.getmro(code)]
     import_named("encoder", code, "module.function")
@@ -54,34 +60,43 @@ def _hashes(sources: Sources) -> dict[str, str]:
 
 
 def changed_since(summary: Mapping[str, Any], sources: Sources) -> list[str]:
-    """The files that the run had too, with other contents."""
+    """Returns the files among the sources that had other contents when the summary was written."""
     before, now = summary.get("code", {}), _hashes(sources)
     return [name for name in before if now.get(name, before[name]) != before[name]]
 
 
 def keep_code(folder: RunFolder, sources: Sources, done: int) -> dict[str, Any]:
-    """Copy the files into the run after that round. Returns the facts for its summary.
+    """Copies the files into a run's folder, and returns the entries for its summary.
 
     Code that changed while the run was paused goes beside the first copy, not over it.
+
+    Args:
+        folder: The run's folder.
+        sources: The user's files.
+        done: The round that the run goes on from; 0 for a new run.
     """
     summary = RunRecord(folder.path).summary if done and folder.summary.exists() else {}
-    changes = summary.get("code_changed_after", [])
+    changed_after = summary.get("code_changed_after", [])
     if files := changed_since(summary, sources):
         print(f"Warning: {listed(files)} changed since this run's round {done}.", flush=True)
-        changes = sorted({*changes, done})
-    copies = folder.path / (f"code-after-round-{changes[-1]}" if changes else "code")
+        changed_after = sorted({*changed_after, done})
+    copies = folder.path / (f"code-after-round-{changed_after[-1]}" if changed_after else "code")
     for name, content in sources.items():
         (copies / name).parent.mkdir(parents=True, exist_ok=True)
         (copies / name).write_bytes(content)
-    return {"code": _hashes(sources)} | ({"code_changed_after": changes} if changes else {})
+    return {"code": _hashes(sources)} | (
+        {"code_changed_after": changed_after} if changed_after else {}
+    )
 
 
 def _is_installed(file: Path) -> bool:
+    """Returns whether a file belongs to an installed package or to Python, and not to the user."""
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     return in_packages or file.is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _imported(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+def _imported_files(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+    """Yields the files under `root` that a file's import statements name, without running any."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # a file that is named in an import that never runs

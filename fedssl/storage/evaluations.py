@@ -12,7 +12,14 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One kind of evaluation, of a run's encoder after `round` rounds and of an untrained one."""
+    """The figures of one kind of evaluation, such as a probe or fine-tuning.
+
+    Attributes:
+        round: The rounds that the run had trained when it was evaluated.
+        settings: All else that the figures depend on.
+        trained: The figures of the run's encoder, by metric.
+        untrained: Those of the same architecture with random weights.
+    """
 
     round: int
     settings: dict[str, Any]
@@ -21,6 +28,8 @@ class Evaluation:
 
 
 def read_evaluations(path: Path) -> dict[str, Evaluation]:
+    """Returns the stored evaluations by name, in the order of storing; none without the file."""
+
     def make(**stored: Any) -> dict[str, Evaluation]:
         return {name: Evaluation(**fields) for name, fields in stored.items()}
 
@@ -28,7 +37,7 @@ def read_evaluations(path: Path) -> dict[str, Evaluation]:
 
 
 def store_evaluation(path: Path, name: str, evaluation: Evaluation) -> None:
-    """An earlier one of this name stays, with a number after it, and comes first."""
+    """Adds an evaluation as the last. An earlier one of this name stays, with a number added."""
     evaluations = read_evaluations(path)
     if earlier := evaluations.pop(name, None):
         numbered = (f"{name} {number}" for number in itertools.count(1))

@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""Where each file of a run lies in its folder, and how the main ones are read and written."""
 
 import math
 import platform
@@ -35,8 +35,29 @@ _LEDGERS = "ledgers.json"
 
 
 class RunFolder:
+    """The paths of one run's files. Making it touches nothing on the disk.
+
+    Args:
+        path: The folder; by default a new one under `runs/`.
+
+    Attributes:
+        clients: The folder of what each simulated client keeps between rounds.
+        split: Which image is in which split.
+        start: The trained encoder that the run began with, or the one that a refit chose.
+        other_encoders: The encoders that a refit passed over.
+        earlier: What a refit was made from.
+        changes: How a refit's classifier differs from the one before it.
+        doubts: The labels that the others contradict.
+        best: The folder of the best round's encoder and classifier.
+        choice: Which round that is, and by which metric.
+        site_table: What each site gained by joining.
+        sites: The names of a deployment's sites. Only a deployed run has it.
+        ledger: How much of the privacy budget is spent.
+        bare_report: The report without any image of the data.
+        metrics: The table of metrics, with a row for each round.
+    """
+
     def __init__(self, path: str | Path | None = None) -> None:
-        """By default, a new folder under `runs/`."""
         fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self.path = Path(path or fresh).expanduser()
         self.config = self.path / "config.yaml"
@@ -66,11 +87,15 @@ class RunFolder:
 
     @property
     def site_ledgers(self) -> Path:
-        """The folder of the ledgers of a masked simulation's sites. A refit names its run's."""
+        """The folder in which a masked simulation's sites note which labels have joined sums.
+
+        A refit or a distillation uses the folder of the run that it was made from.
+        """
         named: dict = read_json(self.path / _LEDGERS, FORMAT_VERSION, dict, "delete it")
         return Path(named.get("folder", self.path / "ledgers"))
 
     def share_site_ledgers(self, other: "RunFolder") -> None:
+        """Makes `site_ledgers` name those of the other run."""
         folder = str(other.site_ledgers.resolve())
         write_json(self.path / _LEDGERS, {"folder": folder}, FORMAT_VERSION)
 
@@ -80,7 +105,13 @@ class RunFolder:
         for file in (self.config, self.split, self.earlier, self.path / _LEDGERS, *encoders):
             file.unlink(missing_ok=True)
 
+    def discard_start(self) -> None:
+        """Deletes what a run wrote before it was refused at round 0, and so frees the folder."""
+        for file in (self.config, self.split, self.metrics.path):
+            file.unlink(missing_ok=True)
+
     def check_unused(self) -> None:
+        """Raises a `UsageError` if a run has begun in the folder."""
         files = [self.config, self.summary, self.checkpoint, self.encoder, self.metrics.path]
         if any(file.exists() for file in files):
             raise UsageError(
@@ -90,7 +121,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Make the folder, and keep other processes from training in it."""
+        """Makes the folder, and within the block keeps other processes from training in it."""
         lock = FileLock(self.lock, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -105,7 +136,7 @@ class RunFolder:
             lock.release()
 
     def read_checkpoint(self) -> dict[str, Any] | None:
-        """None if the run was killed before its first checkpoint."""
+        """Returns the checkpoint, or None if the run was killed before it wrote one."""
         from fedssl.storage.checkpoints import AtomicCheckpointIO
 
         if not self.checkpoint.exists():
@@ -113,15 +144,20 @@ class RunFolder:
                 raise UsageError(f"{self.checkpoint} is missing: restore it, or start a new run")
             return None
         checkpoint = AtomicCheckpointIO().load_checkpoint(self.checkpoint)
-        found = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
-        check_format(self.checkpoint, found, FORMAT_VERSION)
+        version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+        check_format(self.checkpoint, version, FORMAT_VERSION)
         return checkpoint
 
     def read_choice(self) -> dict[str, Any]:
-        """Which round is in `best/`, and why. Empty if none is."""
+        """Returns the `round` in `best/`, with its `metric` and `value`; empty if none is."""
         return read_json(self.choice, FORMAT_VERSION, dict, "delete it")
 
     def read_flags(self, for_training: bool = False) -> Layer:
+        """Returns the run's options as today's flags, with its own split once it has one.
+
+        Args:
+            for_training: Whether the run is to go on, and not only to be read.
+        """
         stored = read_file(self.config)
         check_format(self.config, format_of(stored), FORMAT_VERSION)
         has_begun = self.checkpoint.exists() or self.summary.exists()
@@ -130,7 +166,10 @@ class RunFolder:
         )
 
     def set_classifier_aside(self, done: int) -> Iterator[str]:
-        """For a run that goes on without one, so that it does not pass for the last round's."""
+        """Moves the classifier's files to `round-N/`, and yields a line for each.
+
+        A run that goes on without a classifier does so, or the old one would pass for its own.
+        """
         self.metrics.forget(("classifier/", "sites/"))
         files = [self.classifier, self.site_table, self.scores, self.path / "heads"]
         for file in filter(Path.exists, files):
@@ -138,12 +177,13 @@ class RunFolder:
             yield f"The earlier {file.name} is now {file.replace(aside / file.name)}."
 
     def write_config(self, options: Mapping[str, Any]) -> None:
+        """Writes `config.yaml` from the nested options."""
         options = {**options, "format_version": FORMAT_VERSION}
         with replacing(self.config) as file:
             yaml.safe_dump(options, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
     def write_encoders(self, encoders: Mapping[str, "nn.Module"]) -> None:
-        """The first is the run's encoder. If there are several, each also goes in `encoders/`."""
+        """Saves the first as the run's encoder. If there are several, all go in `encoders/` too."""
         from fedssl.models.export import save_encoder
 
         save_encoder(next(iter(encoders.values())), self.encoder)
@@ -152,6 +192,7 @@ class RunFolder:
             save_encoder(encoder, self.path / "encoders" / f"{name}.safetensors")
 
     def write_summary(self, facts: Mapping[str, Any]) -> None:
+        """Writes `summary.json`: the metrics' last values, the totals, the facts and versions."""
         # JSON has no spelling for NaN.
         metrics = {k: v if math.isfinite(v) else None for k, v in self.metrics.latest.items()}
         versions = {name: metadata.version(name) for name in ("torch", "lightning", "numpy")}

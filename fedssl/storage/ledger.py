@@ -1,4 +1,8 @@
-"""`spent.json`: what of a privacy budget is paid for. It is written before anything can leave."""
+"""`spent.json`: how much of its privacy budget a run has used.
+
+It is written before anything can leave a site, so that a run which crashes and resumes cannot
+spend the same budget twice.
+"""
 
 from pathlib import Path
 
@@ -8,7 +12,15 @@ _FORMAT_VERSION = 1
 
 
 class Spent:
-    """Without a path, it is only in memory."""
+    """The budget that is used so far.
+
+    Args:
+        path: The file, which is read if it exists. Without one, nothing is stored.
+
+    Attributes:
+        rounds: The private rounds that have begun.
+        has_classifier: Whether the private classifier's one fit has begun.
+    """
 
     def __init__(self, path: Path | None) -> None:
         stored: dict = read_json(path, _FORMAT_VERSION, dict, "restore it") if path else {}

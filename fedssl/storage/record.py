@@ -1,4 +1,4 @@
-"""A run as its folder tells it. Reading one imports none of the classes that it names."""
+"""Reads a run from its folder, without importing torch or any class that the run names."""
 
 import itertools
 import json
@@ -18,9 +18,13 @@ from fedssl.storage.migrations.run_options import FORMAT_VERSION, upgrade_option
 
 
 class RunRecord:
-    """A finished or paused run.
+    """A finished or paused run, as its folder has it.
+
+    Args:
+        path: The run's folder, which must have a `summary.json`.
 
     Attributes:
+        folder: The run's files.
         config: Every option, under its flag's name.
         summary: The last value of each metric, and the run's facts.
     """
@@ -39,7 +43,7 @@ class RunRecord:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """Up to the summary's round, which a killed run's table may pass."""
+        """The rows of `metrics.csv` up to the summary's round. A killed run may have more."""
         return [row for row in self.folder.metrics.read() if row["round"] <= self.summary["round"]]
 
     @cached_property
@@ -49,7 +53,10 @@ class RunRecord:
 
     @cached_property
     def evaluated(self) -> dict[str, Evaluation]:
-        """What `fedssl evaluate` stored, unless the run has trained since or measures it itself."""
+        """The evaluation that `fedssl evaluate` stored for each metric.
+
+        One is left out if the run has trained since, or if it measures that metric itself.
+        """
         return {
             metric: each
             for each in read_evaluations(self.folder.evaluations).values()
@@ -66,28 +73,29 @@ class RunRecord:
 
     @property
     def is_finished(self) -> bool:
+        """Whether it has done all its rounds, or a callback has stopped it for good."""
         return self.summary["round"] >= self.config["rounds"] or "stopped_by" in self.summary
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """The rounds at which it was measured, and its values."""
+        """Returns the rounds at which a metric was measured, and its values there."""
         rows = [row for row in self.rows if metric in row]
         return np.array([row["round"] for row in rows]), np.array([row[metric] for row in rows])
 
 
 def runs_under(path: str) -> list[Path]:
-    """A folder of runs, such as a sweep's, stands for all of them."""
+    """Returns the folder of every run at or under a path, such as a sweep's; none for a file."""
     folder = Path(path).expanduser()
     if folder.is_file():  # as a shell's * may bring
         return []
-    found = [summary.parent for summary in sorted(folder.rglob("summary.json"))]
+    folders = [summary.parent for summary in sorted(folder.rglob("summary.json"))]
     # A run may keep its best round in a folder of its own.
-    if runs := [run for run in found if run == folder or run.parent not in found]:
+    if runs := [run for run in folders if run == folder or run.parent not in folders]:
         return runs
     raise UsageError(f"{path} holds no run: give folders that have a summary.json")
 
 
 def read_options(path: Path) -> dict[str, Any]:
-    """A run's `config.yaml`, with each option under its flag's name."""
+    """Returns the typed options in a run's `config.yaml` by their flags, in today's format."""
     try:
         return upgrade_options(_flatten(yaml.safe_load(path.read_bytes())))
     except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
@@ -95,6 +103,7 @@ def read_options(path: Path) -> dict[str, Any]:
 
 
 def _flatten(tree: dict[str, Any]) -> dict[str, Any]:
+    """Returns a nested config with dotted names. A `class_path` is the value of its prefix."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict):

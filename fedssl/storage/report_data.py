@@ -17,6 +17,14 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class ReportData:
+    """What a run saves for its report, so that the report can be drawn from the folder alone.
+
+    Attributes:
+        arrays: Sample images and small results, by names such as "map/features".
+        classes: The names of the classes, which the arrays refer to by index.
+        clients: The names of the clients likewise.
+    """
+
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     clients: list[str] = field(default_factory=list)
@@ -31,7 +39,7 @@ class ReportData:
 
     @classmethod
     def read(cls, path: Path) -> "ReportData":
-        """Empty if the run has none."""
+        """Returns what the file holds, or no data if there is no file."""
         if not path.exists():
             return cls()
         try:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from fedssl.runtime.files import read_json, write_json
 
 FORMAT_VERSION = 1
-_MOST_SHOWN = 20
+# With more classes than the first number, a short table has only so many of the worst.
+_MOST_SHOWN, _WORST_SHOWN = 20, 10
+# The format of each column that is no percentage.
 _STYLES = {
     "images": ".0f",
     "groups": ".0f",
@@ -20,12 +22,22 @@ _STYLES = {
 
 
 class Scores(NamedTuple):
-    """A figure that does not apply is NaN.
+    """A head's scores on one set of images, which a task's `scores` returns.
+
+    A figure that does not apply is NaN.
 
     Attributes:
-        columns: Each has a figure for each of the names.
-        confusion: A row for each label, and a column for each guess.
-        of: What was scored.
+        names: The C classes or targets.
+        columns: C figures under each name, such as "recall" or "auroc".
+        overall: The figures for all of them together, each of which becomes a metric.
+        confusion: For classes, C x C counts with a row for each label and a column for each guess.
+        of: What was scored, in words.
+
+    Example:
+        >>> import fedssl
+        >>> scores = fedssl.Scores(["age"], {"mean_error": [3.5]}, {"mean_error": 3.5})
+        >>> scores.table()
+        [['target', 'mean error'], ['age', '3.5']]
     """
 
     names: list[str]
@@ -35,19 +47,27 @@ class Scores(NamedTuple):
     of: str = "the test images"
 
     def table(self, is_whole: bool = False) -> list[list[str]]:
-        """Of many classes only those that are found least, and without the confusion matrix."""
+        """Returns the cells to show, with a header.
+
+        Many classes come with the lowest recall first and without the confusion matrix.
+
+        Args:
+            is_whole: Whether many classes all get a row, and not only the worst.
+        """
         columns = {k: v for k, v in self.columns.items() if any(map(math.isfinite, v))}
         rows, confusion = list(range(len(self.names))), self.confusion or []
         if len(rows) > _MOST_SHOWN and confusion:
-            rows.sort(key=lambda row: r if math.isfinite(r := self.columns["recall"][row]) else 2)
-            rows, confusion = rows[: None if is_whole else 10], []
-        subject = (
-            "class" if self.confusion or columns.keys() & {"pixels", "called_defect"} else "target"
-        )
+            recalls = [r if math.isfinite(r) else math.inf for r in self.columns["recall"]]
+            rows.sort(key=recalls.__getitem__)
+            rows, confusion = rows if is_whole else rows[:_WORST_SHOWN], []
+        has_classes = self.confusion or columns.keys() & {"pixels", "called_defect"}
+        subject = "class" if has_classes else "target"
         guesses = (f"as {k}" for k in range(len(confusion)))
         table = [[subject, *(k.replace("_", " ") for k in columns), *guesses]]
         for row in rows:
-            figures = (_shown(values[row], _STYLES.get(k, ".1%")) for k, values in columns.items())
+            figures = (
+                _format_figure(values[row], _STYLES.get(k, ".1%")) for k, values in columns.items()
+            )
             name = f"{row} {self.names[row]}" if confusion else self.names[row]
             table.append([name, *figures, *map(str, confusion[row] if confusion else ())])
         return table
@@ -59,14 +79,16 @@ class Scores(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "Scores | None":
+        """Returns the stored scores, or None if there is no file."""
         if not path.exists():
             return None
         scores = read_json(path, FORMAT_VERSION, cls, "delete it")
-        known = {
-            k: [math.nan if v is None else v for v in own] for k, own in scores.columns.items()
+        columns = {
+            name: [math.nan if figure is None else figure for figure in figures]
+            for name, figures in scores.columns.items()
         }
-        return scores._replace(columns=known)
+        return scores._replace(columns=columns)
 
 
-def _shown(value: float, style: str) -> str:
+def _format_figure(value: float, style: str) -> str:
     return format(value, style) if math.isfinite(value) else "-"

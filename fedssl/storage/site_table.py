@@ -1,4 +1,17 @@
-"""`sites.csv`: what each site gained by joining."""
+"""`sites.csv`: what each site gained by joining, and the means of that over the sites.
+
+Each site scores several kinds of classifier on its own test images:
+
+| Kind | Encoder | Head |
+|---|---|---|
+| untouched | as the run began | from the site's own labels |
+| alone | trained on the site's own images | from the site's own labels |
+| frozen | as the run began | from all sites' labels |
+| federated | the shipped classifier's | from all sites' labels |
+| own | the shipped classifier's | the site's own blend of the shared head and its labels |
+
+A gain is the difference between two kinds on the same images.
+"""
 
 import csv
 import io
@@ -14,33 +27,43 @@ from fedssl.runtime.intervals import wilson_interval
 from fedssl.runtime.tables import write_table
 
 KINDS = ("untouched", "alone", "frozen", "federated", "own")
-# Each is the first kind less the next that is known, on the same test images.
+# Each gain is the first kind's score less that of the next kind that the site has.
 GAINS = {
     "joining": ("federated", "alone", "untouched"),
     "adapting": ("federated", "frozen"),
     "own_gain": ("own", "federated"),
 }
+# Stands before the names of the figures that cover only the test labels that a site's gate, its
+# disclosure filter, has let into sums.
+ADMITTED = "admitted/"
+
 _COLUMNS = [
     *("site", "images", *KINDS, *GAINS),
     *(f"{name}_{end}" for name in (*KINDS, *GAINS) for end in ("low", "high")),
     *("labels", "test_images", "left_out_labels"),
 ]
-_Z = 1.96
-# With more images, a site's score is sure enough to count in full in a mean over the sites.
-_FULL_EVIDENCE = 100
-ADMITTED = "admitted/"
+_Z_95 = 1.96
+# With more test images, a site's score is sure enough to count in full in a mean over the sites.
+_FULL_WEIGHT = 100
 
 Figures = Mapping[str, Sequence[float]]
 
 
 class SiteRow(NamedTuple):
-    """`figures` has `labels`, and those of each kind and gain that is known.
+    """What one site reports for the table.
 
-    For a kind they are its score and the images that it is as sure as. For a gain they are its
-    size, its variance, and whether other sites were scored on the same images. `KIND/targets` has
-    the places of the targets that could be scored, and `KIND/scores` their scores. Where the test
-    images are few, `scored` has their number and that of the labels that joined them. Behind a
-    gate, the site keeps the scores again after `ADMITTED`, for the test labels that it has let in.
+    Attributes:
+        site: Its name.
+        images: The number of its training images.
+        figures: Lists of numbers under these names, as far as the site has them:
+
+            - `labels`: the number of its labels.
+            - a kind: its score, and the effective number of test images behind it.
+            - a gain: its size, its variance, and 1 if other sites were scored on the same images.
+            - `KIND/targets`, `KIND/scores` and `KIND/variances`: the indices of the targets that
+              could be scored, and those figures for each.
+            - `scored`: where test images are few, their number and that of the left-out labels.
+            - any of these after `ADMITTED`, behind a gate.
     """
 
     site: str
@@ -48,88 +71,80 @@ class SiteRow(NamedTuple):
     figures: Figures
 
 
+class _Totals(NamedTuple):
+    """What sites add up for the mean of one kind or gain. A kind has only the first two.
+
+    Attributes:
+        weight: The sum of the sites' weights.
+        weighted_sum: That of their weighted scores or gains.
+        independent_variance: That of the weighted variances, for sites with their own test images.
+        shared_std: That of the weighted standard deviations, for sites that share test images.
+        losers: The number of sites whose gain is negative.
+    """
+
+    weight: float = 0.0
+    weighted_sum: float = 0.0
+    independent_variance: float = 0.0
+    shared_std: float = 0.0
+    losers: float = 0.0
+
+
 def write_sites(rows: Sequence[SiteRow], targets: Sequence[str], path: Path) -> None:
-    lines = []
-    for site, images, figures in rows:
-        cells: dict[str, object] = {
-            "site": site,
-            "images": images,
-            "labels": int(figures["labels"][0]),
-        }
-        for name in (name for name in (*KINDS, *GAINS) if figures.get(name)):
-            value, spread = figures[name][:2]
-            low, high = value - _Z * spread**0.5, value + _Z * spread**0.5
-            if name in KINDS:
-                cells["test_images"] = count = max(round(spread), 1)
-                low, high = wilson_interval(value, count)
-            ends = {"": value, "_low": min(low, value), "_high": max(high, value)}
-            cells |= {name + end: round(figure, 6) for end, figure in ends.items()}
-        if scored := figures.get("scored"):
-            cells["test_images"], cells["left_out_labels"] = map(round, scored)
-        for kind in KINDS:
-            places, scores = (figures.get(f"{kind}/{part}", ()) for part in ("targets", "scores"))
-            for place, score in zip(places, scores, strict=True):
-                cells[f"{kind}:{targets[int(place)]}"] = round(score, 6)
-            for place, score, variance in zip(
-                places, scores, figures.get(f"{kind}/variances", ()), strict=False
-            ):
-                name, half = f"{kind}:{targets[int(place)]}", _Z * variance**0.5
-                cells[f"{name}_low"] = round(max(score - half, 0), 6)
-                cells[f"{name}_high"] = round(min(score + half, 1), 6)
-        lines.append(cells)
+    """Writes the table, with a 95% interval for each score and gain.
+
+    Args:
+        rows: One for each site.
+        targets: The names of the classes or targets, which the figures refer to by index.
+        path: The file.
+    """
+    lines = [_overall_cells(row) | _cells_by_target(row.figures, targets) for row in rows]
     columns = list(dict.fromkeys([*_COLUMNS, *(name for line in lines for name in line)]))
     write_table(path, [columns, *([line.get(name, "") for name in columns] for line in lines)])
 
 
 def totals_of(figures: Figures) -> np.ndarray:
-    """Returns a site's part in the masked sum for the means, which needs no consent of the site.
+    """Returns a site's part in the masked sum from which `means_of` takes the means.
 
-    Behind a gate it is therefore over the admitted test labels only.
+    That sum needs no consent of the site, so behind a gate it covers only the admitted test labels.
     """
     admitted = {k.removeprefix(ADMITTED): v for k, v in figures.items() if k.startswith(ADMITTED)}
-    return _part_in_means(admitted or figures)
-
-
-def _part_in_means(figures: Figures) -> np.ndarray:
-    """A site weighs by the images behind its scores.
-
-    One without labels has no part, so that the means can be compared.
-    """
-    totals = np.zeros((len(KINDS) + len(GAINS), 5))
-    for row, name in zip(totals, (*KINDS, *GAINS), strict=True):
-        if figures.get(name) and figures.get("untouched"):
-            weight = min(figures[name if name in KINDS else "untouched"][1], _FULL_EVIDENCE)
-            row[:2] = weight, weight * figures[name][0]
-            if name in GAINS:
-                gain, variance, is_shared = figures[name]
-                variance *= weight**2
-                row[2:] = variance * (not is_shared), variance**0.5 * is_shared, gain < 0
-    return totals
+    return _site_totals(admitted or figures)
 
 
 def summed(rows: Sequence[SiteRow]) -> np.ndarray:
-    return sum((_part_in_means(row.figures) for row in rows), _part_in_means({}))
+    """Returns the totals for `means_of`, from rows that are known in the clear."""
+    return sum((_site_totals(row.figures) for row in rows), _site_totals({}))
 
 
 def means_of(totals: np.ndarray) -> dict[str, float]:
+    """Returns the mean of each kind and gain over the sites, from the sum of their totals.
+
+    A gain also gets its 95% interval as `_low` and `_high`, and the number of its `_losers`.
+    """
     means = {}
-    for (weight, total, apart, shared, losing), name in zip(totals, (*KINDS, *GAINS), strict=True):
-        if weight > 0.5:
-            means[name], half = total / weight, _Z * math.sqrt(apart + shared**2) / weight
-            if name in GAINS:
-                means |= {f"{name}_low": means[name] - half, f"{name}_high": means[name] + half}
-                means[f"{name}_losers"] = round(losing)
+    for name, row in zip((*KINDS, *GAINS), totals, strict=True):
+        total = _Totals(*row)
+        if total.weight <= 0.5:  # no site has it; a masked sum is not exactly 0
+            continue
+        means[name] = mean = total.weighted_sum / total.weight
+        if name in GAINS:
+            variance = total.independent_variance + total.shared_std**2
+            margin = _Z_95 * math.sqrt(variance) / total.weight
+            means |= {f"{name}_low": mean - margin, f"{name}_high": mean + margin}
+            means[f"{name}_losers"] = round(total.losers)
     return means
 
 
 def read_sites(path: Path) -> list[dict[str, str]]:
+    """Returns each row's cells by their columns; no rows if there is no file."""
     if not path.exists():
         return []
     rows = list(csv.DictReader(io.StringIO(path.read_text(encoding="utf-8-sig"))))
     try:
         for row in rows:
             row["site"] = row["site"].removeprefix("'")
-            sum(float(cell or 0) for name, cell in row.items() if name != "site")
+            for name in row.keys() - {"site"}:
+                float(row[name] or 0)
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is not as fedssl wrote it: restore it, or move it") from error
     return rows
@@ -142,24 +157,86 @@ def scored_on(row: Mapping[str, str]) -> str:
 
 
 def sites_in_words(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
-    """The table to show, with its header; empty without rows."""
-
-    def cell(row: Mapping[str, str], kind: str) -> str:
-        if not row.get(kind):
-            return "-"
-        if kind not in KINDS:
-            return f"{float(row[kind]):.3f}"
-        accuracy, low, high = (100 * float(row[kind + end]) for end in ("", "_low", "_high"))
-        return f"{accuracy:.1f}% ({low:.0f} to {high:.0f})"
-
-    targets = [name for name in rows[0] if name.startswith("federated:")] if rows else []
-    ends = {name + end for name in targets for end in ("_low", "_high")}
-    targets = [name for name in targets if name not in ends]
-    kinds = [kind for kind in (*KINDS, *targets) if any(row.get(kind) for row in rows)]
-    counts = ["site", "images", "labels"]
-    header = [*counts, "scored on", *(kind.removeprefix("federated:") for kind in kinds)]
-    body = [
-        [*(row[name] for name in counts), scored_on(row), *(cell(row, kind) for kind in kinds)]
-        for row in rows
+    """Returns the table to show, with its header, from the rows of `read_sites`; empty for none."""
+    if not rows:
+        return []
+    targets = [name for name in rows[0] if name.startswith("federated:")]
+    interval_ends = {name + end for name in targets for end in ("_low", "_high")}
+    scores = [
+        name
+        for name in (*KINDS, *targets)
+        if name not in interval_ends and any(row.get(name) for row in rows)
     ]
-    return [header, *body] if body else []
+    counts = ["site", "images", "labels"]
+    table = [[*counts, "scored on", *(name.removeprefix("federated:") for name in scores)]]
+    for row in rows:
+        figures = [_format_score(row, name) for name in scores]
+        table.append([*(row[name] for name in counts), scored_on(row), *figures])
+    return table
+
+
+def _overall_cells(row: SiteRow) -> dict[str, object]:
+    figures = row.figures
+    cells: dict[str, object] = {"site": row.site, "images": row.images}
+    cells["labels"] = int(figures["labels"][0])
+    for kind in filter(figures.get, KINDS):
+        score, sample_size = figures[kind][:2]
+        cells["test_images"] = count = max(round(sample_size), 1)
+        cells |= _with_interval(kind, score, *wilson_interval(score, count))
+    for gain in filter(figures.get, GAINS):
+        size, variance = figures[gain][:2]
+        margin = _Z_95 * variance**0.5
+        cells |= _with_interval(gain, size, size - margin, size + margin)
+    if scored := figures.get("scored"):
+        cells["test_images"], cells["left_out_labels"] = map(round, scored)
+    return cells
+
+
+def _with_interval(name: str, value: float, low: float, high: float) -> dict[str, object]:
+    ends = {"": value, "_low": min(low, value), "_high": max(high, value)}
+    return {name + end: round(figure, 6) for end, figure in ends.items()}
+
+
+def _cells_by_target(figures: Figures, targets: Sequence[str]) -> dict[str, object]:
+    """Returns the cells `KIND:TARGET`, with an interval where the site gave a variance."""
+    cells: dict[str, object] = {}
+    for kind in KINDS:
+        names = [f"{kind}:{targets[int(index)]}" for index in figures.get(f"{kind}/targets", ())]
+        scores, variances = figures.get(f"{kind}/scores", ()), figures.get(f"{kind}/variances", ())
+        cells |= {name: round(score, 6) for name, score in zip(names, scores, strict=True)}
+        for name, score, variance in zip(names, scores, variances, strict=False):
+            margin = _Z_95 * variance**0.5
+            cells[f"{name}_low"] = round(max(score - margin, 0), 6)
+            cells[f"{name}_high"] = round(min(score + margin, 1), 6)
+    return cells
+
+
+def _site_totals(figures: Figures) -> np.ndarray:
+    """Returns one site's `_Totals` for each kind and gain, as the rows of an array.
+
+    A site weighs by the test images behind its scores. One without labels has no `untouched`
+    score, and counts in no mean, so that all the means are over the same sites.
+    """
+    rows = []
+    for name in (*KINDS, *GAINS):
+        if not (figures.get(name) and figures.get("untouched")):
+            rows.append(_Totals())
+        elif name in KINDS:
+            weight = min(figures[name][1], _FULL_WEIGHT)
+            rows.append(_Totals(weight, weight * figures[name][0]))
+        else:
+            weight = min(figures["untouched"][1], _FULL_WEIGHT)
+            gain, variance, shares_images = figures[name]
+            variance *= weight**2
+            independent, shared = (0.0, variance**0.5) if shares_images else (variance, 0.0)
+            rows.append(_Totals(weight, weight * gain, independent, shared, gain < 0))
+    return np.array(rows, dtype=np.float64)
+
+
+def _format_score(row: Mapping[str, str], name: str) -> str:
+    if not row.get(name):
+        return "-"
+    if name not in KINDS:
+        return f"{float(row[name]):.3f}"
+    score, low, high = (100 * float(row[name + end]) for end in ("", "_low", "_high"))
+    return f"{score:.1f}% ({low:.0f} to {high:.0f})"
