@@ -31,7 +31,6 @@ _MORE = {
     "private": ("--privacy.seed=1",),
     "cbafed|semifed|supervised": ("--data.label_fraction=0.5",),
     "adapt|sites": ("--encoder=tiny_vit", "--partition=IID"),
-    "adapt.yaml": ("--adapter=Frozen",),  # said again, so that --batch_size may do nothing
 }
 # Parts and sweeps are no runs, and the other configs need masks, defects or a teacher.
 _LEFT_OUT = "parts/|sweeps/|masks|defects|distil"

@@ -15,7 +15,7 @@ from fedssl.flower.server import serve
 from fedssl.flower.wire import Payload
 
 FLAGS = [
-    *(flag for flag in TINY_FLAGS if "partition" not in flag),  # each site is one client
+    *TINY_FLAGS,
     "--data.image_size=16",
     "--rounds=3",
     "--server=FedAvg",

@@ -11,6 +11,7 @@ from fedssl.evaluation import embed
 from fedssl.federation import Average, Client, FederationView, Message, Round, Site, Update, Uploads
 from fedssl.methods import Method, SimCLR
 from fedssl.options.limits import Count, NonNegative, Range
+from fedssl.options.marks import NEEDS_AN_ALGORITHM
 from fedssl.site.messages import nest, unnest
 from fedssl.site.weights import RunningMean, Weights, difference
 
@@ -27,7 +28,9 @@ class AlignedSimCLR(SimCLR):
 
     anchor: Any = None
 
-    def __init__(self, alignment: NonNegative[float] = 1.0, **kwargs: Any) -> None:
+    def __init__(
+        self, alignment: Annotated[NonNegative[float], NEEDS_AN_ALGORITHM] = 1.0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.alignment = alignment
 

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from fedssl.federation import Average, Client, Message, Round, Site, Update, Upl
 from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import SimCLR
 from fedssl.options.limits import BelowOne, Count, NonNegative
+from fedssl.options.marks import NEEDS_AN_ALGORITHM
 
 
 class DictionaryCL(SimCLR):
@@ -29,7 +30,9 @@ class DictionaryCL(SimCLR):
         alignment: The weight of the squared distance from the alignment model's outputs.
     """
 
-    def __init__(self, alignment: NonNegative[float] = 0.01, **kwargs: Any) -> None:
+    def __init__(
+        self, alignment: Annotated[NonNegative[float], NEEDS_AN_ALGORITHM] = 0.01, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.alignment = alignment
         # FedCA sets both on each visit. The second holds the public images, and for each of them

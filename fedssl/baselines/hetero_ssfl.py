@@ -17,6 +17,7 @@ from fedssl.losses.numerics import in_float32, refilled, unit
 from fedssl.methods import BYOL, Method
 from fedssl.models.encoders import check_architecture
 from fedssl.options.limits import NonNegative, Range
+from fedssl.options.marks import NEEDS_AN_ALGORITHM
 
 
 class KernelAlignedBYOL(BYOL):
@@ -32,7 +33,9 @@ class KernelAlignedBYOL(BYOL):
     # HeteroSSFL sets it on each visit: P public images, and the P x P kernel to match.
     public: tuple[Tensor, Tensor] | None = None
 
-    def __init__(self, mu: NonNegative[float] = 0.5, **kwargs: Any) -> None:
+    def __init__(
+        self, mu: Annotated[NonNegative[float], NEEDS_AN_ALGORITHM] = 0.5, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.mu = mu
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from fedssl.data import ImageData
 from fedssl.evaluation import fit_probe, knn_scores, top_k_accuracy
 from fedssl.evaluation.fairness import ClientTest, worst_tenth
 from fedssl.options.limits import Amount, NonNegative
-from fedssl.options.marks import Needs
 from fedssl.runtime.intervals import wilson_interval
 
 NEIGHBOURS = 20
@@ -43,7 +42,7 @@ class LinearProbe(Measure):
         self,
         labels: Amount = None,
         l2: NonNegative[float] = 1e-3,
-        hidden_labels: Annotated[bool, Needs("data.label_fraction")] = False,
+        hidden_labels: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

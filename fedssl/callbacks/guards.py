@@ -1,7 +1,7 @@
 """What stops a run: weights that are not finite, and a flag that names no metric."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -40,13 +40,18 @@ class KnownMonitors(Callback):
 
 
 def check_monitors(trainer: Trainer, groups: tuple[str, ...] = ("",)) -> None:
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if not isinstance(callback, EarlyStopping | ModelCheckpoint | Halving):
-            continue
-        is_lax = isinstance(callback, EarlyStopping) and not callback.strict
-        name = None if is_lax else callback.monitor
-        if name and name.startswith(groups):
+    for name in monitored_metrics(trainer.callbacks):  # type: ignore[attr-defined]
+        if name.startswith(groups):
             check_metric("callbacks.monitor", name, trainer.callback_metrics)
+
+
+def monitored_metrics(callbacks: Iterable[Callback]) -> Iterator[str]:
+    """Yields the `monitor` of each callback that cannot do without that metric."""
+    for callback in callbacks:
+        if isinstance(callback, EarlyStopping | ModelCheckpoint | Halving):
+            is_optional = isinstance(callback, EarlyStopping) and not callback.strict
+            if callback.monitor and not is_optional:
+                yield callback.monitor
 
 
 def check_metric(flag: str, name: str, logged: Collection[str]) -> None:

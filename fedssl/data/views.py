@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fedssl.data import colour, geometry
 from fedssl.data.images import Normalisation
+from fedssl.data.levels import Levels
 from fedssl.options.limits import NonNegative, PositiveShare, Range, Share, check_fields
 from fedssl.options.marks import Needs
 from fedssl.options.sizes import Size, as_size, height_and_width, longer_side, scaled
@@ -39,6 +40,11 @@ _Type = TypeVar("_Type")
 # An option of the built-in augmentations, which does nothing beside a transform.
 BuiltIn = Annotated[_Type, Needs("views.transform", None)]
 _NEEDS_JITTER = Needs("views.jitter")
+_NEEDS_COLOUR = Needs(
+    "data.channels",
+    test=lambda channels: Levels.parse(channels, None).count == 3,
+    words="three `--data.channels`",
+)
 
 
 class Draws(NamedTuple):
@@ -122,9 +128,9 @@ class Views:
     jitter: BuiltIn[Share[float]] = 0.8
     brightness: Annotated[NonNegative[float], _NEEDS_JITTER] = 0.4
     contrast: Annotated[NonNegative[float], _NEEDS_JITTER] = 0.4
-    saturation: Annotated[NonNegative[float], _NEEDS_JITTER] = 0.4
-    hue: Annotated[float, Range(at_least=0, at_most=0.5), _NEEDS_JITTER] = 0.1
-    grey: BuiltIn[Share[float]] = 0.2
+    saturation: Annotated[NonNegative[float], _NEEDS_JITTER, _NEEDS_COLOUR] = 0.4
+    hue: Annotated[float, Range(at_least=0, at_most=0.5), _NEEDS_JITTER, _NEEDS_COLOUR] = 0.1
+    grey: BuiltIn[Annotated[Share[float], _NEEDS_COLOUR]] = 0.2
     blur: BuiltIn[Share[float]] = 0.0
     first_scale: BuiltIn[Annotated[float, Range(at_least=0.25, at_most=1)]] = 1.0
     growth: Annotated[PositiveShare[float | None], Needs("views.first_scale", other_than=(1,))] = (

@@ -25,6 +25,7 @@ from fedssl.models.origin import Origin
 from fedssl.models.own_encoder import ModuleSource
 from fedssl.options.limits import Count, NonNegative, Positive, Range
 from fedssl.options.marks import NAMES_FILE, NEEDS_CLIENTS, NEVER_SENT, Cancels, Needs
+from fedssl.options.user_code import is_shipped
 from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.seeding import seeded
 
@@ -44,6 +45,20 @@ _NEEDS_A_CNN = Needs(
 _NEEDS_BATCH_NORM = Needs(
     "encoder", test=lambda name: name not in ARCHITECTURES, words="an `--encoder` from elsewhere"
 ) | Needs("norm", "batch")
+# A user's method may make its own use of these options, so it always passes.
+_NEEDS_PROJECTION_HEAD = Needs(
+    "method",
+    test=lambda method: method.has_objective or not is_shipped(method),
+    words="a `--method` with a projection head",
+)
+_NEEDS_LABEL_OBJECTIVE = Needs(
+    "method",
+    test=lambda method: (
+        method.objective_within_labels is not Method.objective_within_labels
+        or not is_shipped(method)
+    ),
+    words="a `--method` that has such an objective",
+)
 
 
 class Method(Trainable):
@@ -159,10 +174,18 @@ class Method(Trainable):
         user_vectors: Annotated[UserVectors, Needs("method.user_verification")] = "moments",
         user_images: Annotated[Count[int], Needs("method.user_vectors", "cohort")] = 32,
         label_weight: Annotated[NonNegative[float], Needs("data.label_fraction")] = 1.0,
-        label_contrast: Annotated[NonNegative[float], Needs("data.label_fraction")] = 1.0,
-        hidden_dim: Annotated[int, Range(at_least=4, at_most=_MAX_WIDTH)] = 2048,
-        projection_dim: Annotated[int | None, Range(at_least=2, at_most=_MAX_WIDTH)] = None,
-        head_norm: HeadNorm | None = None,
+        label_contrast: Annotated[
+            NonNegative[float], Needs("data.label_fraction"), _NEEDS_LABEL_OBJECTIVE
+        ] = 1.0,
+        hidden_dim: Annotated[
+            int,
+            Range(at_least=4, at_most=_MAX_WIDTH),
+            _NEEDS_PROJECTION_HEAD | Needs("method.user_verification"),
+        ] = 2048,
+        projection_dim: Annotated[
+            int | None, Range(at_least=2, at_most=_MAX_WIDTH), _NEEDS_PROJECTION_HEAD
+        ] = None,
+        head_norm: Annotated[HeadNorm | None, _NEEDS_PROJECTION_HEAD] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -143,6 +143,10 @@ def spelled(value: object) -> str:
 
 
 NEEDS_CLIENTS = Needs("centralized", False)
+# For a part of a loss that only a baseline's own algorithm feeds.
+NEEDS_AN_ALGORITHM = Needs(
+    "algorithm", test=lambda algorithm: algorithm.__name__ != "Average", words="its `--algorithm`"
+)
 NEEDS_TRAINING = Needs(
     "adapter", test=lambda adapter: adapter.trains, words="an `--adapter` that trains the encoder"
 )

@@ -24,6 +24,7 @@ from fedssl.options.declaring import refuse_stand_in
 from fedssl.options.layers import NO_VALUE
 from fedssl.options.limits import Range, check_limits, constructor_hints, split_hint
 from fedssl.options.marks import AnyMark, Cancels, Mark, Needs, spelled
+from fedssl.options.user_code import is_shipped
 
 _Made = TypeVar("_Made")
 
@@ -230,8 +231,7 @@ def _section_marks(
     The section's needs hold only for prefixed options of fedssl's own classes. What a user's
     class does with its arguments is unknown, so they are never called idle.
     """
-    is_shipped = bool(declaring) and declaring[0].__module__.startswith("fedssl.")
-    if is_shipped and not is_bare:
+    if declaring and is_shipped(declaring[0]) and not is_bare:
         return marks
     return tuple(mark for mark in marks if not isinstance(mark, Needs))
 

@@ -13,6 +13,11 @@ def is_import_path(text: str) -> bool:
     return "." in text and all(part.isidentifier() for part in text.split("."))
 
 
+def is_shipped(cls: type) -> bool:
+    """Returns whether a class is one of fedssl's own, and not the user's or a library's."""
+    return cls.__module__.startswith("fedssl.")
+
+
 def import_named(flag: str, path: str, form: str = "module.Class") -> Any:
     """Returns the object at `module.name`, whose module may lie in the working folder.
 

@@ -12,7 +12,8 @@ from fedssl.callbacks.pooled import ServerSteps
 from fedssl.data import ImageData
 from fedssl.data.partitions import IID
 from fedssl.errors import UsageError
-from fedssl.federation import Federation, Pooled
+from fedssl.federation import Federation, Pooled, Uncompressed
+from fedssl.federation.refusals import check_cohort_size, check_secure, check_stragglers
 from fedssl.models.export import is_described
 from fedssl.options.layers import (
     NO_VALUE,
@@ -27,9 +28,11 @@ from fedssl.options.marks import PER_LAUNCH
 from fedssl.run.candidates import candidate_configs, choose_candidate, simulated_loss
 from fedssl.run.config import Config
 from fedssl.run.flags import marks_of
-from fedssl.run.idle import refuse_idle_flags
+from fedssl.run.idle import idle_flags, refuse_idle_flags
+from fedssl.run.metric_names import check_metric_flags
 from fedssl.run.parsing import parse
 from fedssl.run.parts import make_classifier, make_data, make_parts
+from fedssl.run.roles import ROLES
 from fedssl.run.run import Run
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
@@ -60,8 +63,10 @@ def check_flags(config: Config, configure: Callable[[list[Layer]], Config] = con
         with seeded(own["seed"], "constructors"):
             parts = make_parts(own)
             make_classifier(own)
+            check_metric_flags(own)
         if parts["privacy"] and own["centralized"]:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
+        _check_federation_flags(own, parts)
         configs.append(own.completed_by(parts))  # a method may turn a switch on itself
     refuse_idle_flags(configs)
 
@@ -138,10 +143,26 @@ def _configure_resumed_run(folder: RunFolder, layers: list[Layer]) -> Config:
     return config
 
 
+def _check_federation_flags(config: Config, parts: dict[str, Any]) -> None:
+    """Makes those of a federation's own checks that need no data."""
+    check_stragglers(config["stragglers"], config["local_steps"])
+    cohort = None if config["participation"] else config["clients_per_round"]
+    if config["centralized"] or not cohort:
+        return
+    # A partition of the user's, like Natural, may make any number of clients.
+    if config["partition"] in ROLES["partition"].built_in and not config["data.sites"]:
+        check_cohort_size(cohort, parts["partition"].clients)
+    if config["secure_aggregation"]:
+        is_compressed = not isinstance(parts["compression"], Uncompressed)
+        compression = type(parts["compression"]).__name__ if is_compressed else None
+        check_secure(parts["algorithm"], compression, cohort)
+
+
 def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any]) -> Federation:
     """Returns the federation whose round has as many images as one of pooled training should.
 
-    Only that size is borrowed, so where the partition cannot be made it is made for fewer clients.
+    Only that size is borrowed, so no setting of the clients may stop it. Where the partition cannot
+    be made, it is made for fewer clients.
     """
     partition, seed = parts["partition"], config["seed"]
     try:
@@ -158,4 +179,6 @@ def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any])
         )
     cohort = min(config["clients_per_round"] or 10, clients)
     own = {"partition": partition, "algorithm": None, "clients_per_round": cohort, "data": data}
-    return config.make("federation", **parts | own)
+    defaults, idle = config.sections["federation"].defaults, idle_flags(config)
+    without_idle = config.with_values({flag: defaults[flag] for flag in defaults if flag in idle})
+    return without_idle.make("federation", **parts | own)

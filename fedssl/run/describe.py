@@ -194,6 +194,12 @@ def _describe_faults(federation: Federated) -> Iterator[str]:
         ids = listed([str(client) for client in sorted(faults.clients)], 10)
         share = f"{len(faults.clients)} of {len(federation.clients)}"
         yield f"Faulty clients, with {faults.fault} updates: {share} ({ids})"
+    has_stragglers = isinstance(federation, Federation) and federation.stragglers.chance
+    if has_stragglers and max(map(len, federation.batch_sizes())) < 2:
+        yield (
+            "Warning: --stragglers does nothing, as no client takes two steps in a round: "
+            "raise --local_epochs, or give --local_steps."
+        )
     algorithm, cohort = federation.algorithm, federation.clients_per_round
     if isinstance(algorithm, Median) and not algorithm.cut(cohort):
         yield (

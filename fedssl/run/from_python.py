@@ -17,6 +17,7 @@ from fedssl.federation import FedAvg, Federated, Pooled
 from fedssl.methods import Method
 from fedssl.options.declaring import Configurable, stand_in
 from fedssl.options.sections import section
+from fedssl.options.user_code import is_shipped
 from fedssl.run.config import Config, changed_arguments
 from fedssl.run.flags import DEFAULT_CLASSES, sections_for
 from fedssl.run.parsing import convert_flags
@@ -50,7 +51,7 @@ def describe_objects(
         given |= changed_arguments(sections[name], made)
         if type(made) is not sections[name].cls:
             without_flags.append(type(made).__name__)
-    own_measures = [type(m) for m in measures if not type(m).__module__.startswith("fedssl.")]
+    own_measures = [type(m) for m in measures if not is_shipped(type(m))]
     without_flags += [cls.__name__ for cls in own_measures]
     if pooled:
         arguments = pooled.made_with

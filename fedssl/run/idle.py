@@ -1,9 +1,14 @@
 """Finds the flags that do nothing in a run, from the `Needs` in their types.
 
 Such a flag is idle, and its switch is the flag whose value makes it so: `--fault` is idle while its
-switch `--faulty` is 0. An idle flag that the user typed is an error. It is only remarked on if it
-comes from a file, or if its switch was typed too, as a sweep over both does. No message names a
-flag that came from a stored config or from one of fedssl's own recipes.
+switch `--faulty` is 0. An idle flag is an error, but the run only remarks on it:
+
+- if it comes from a file;
+- if its switch was typed too, as a sweep over both does;
+- if its switch chooses the kind of run, which is a class or `--centralized`. So one set of flags,
+  such as a batch size and a number of clients, can be laid over every config.
+
+No message names a flag that came from a stored config or from one of fedssl's own recipes.
 """
 
 from collections import defaultdict
@@ -40,14 +45,14 @@ def idle_flags(config: Config) -> dict[str, str]:
 
 
 def refuse_idle_flags(configs: Sequence[Config]) -> None:
-    """Raises a `UsageError` for a typed flag that does nothing, unless its switch was typed too.
+    """Raises a `UsageError` for a flag that does nothing, unless it is only to be remarked on.
 
     Args:
         configs: The run's config, or one for each of its `--candidates`. A flag passes if it does
             with any of them.
     """
     refusable = [
-        {f: s for f, s in _idle_of_user(config).items() if _is_typed_alone(config, f, s)}
+        {f: s for f, s in _idle_of_user(config).items() if _is_error(config, f, s)}
         for config in configs
     ]
     for flag, switch in refusable[0].items():
@@ -100,9 +105,10 @@ def _asks_for_something(config: Config, flag: str) -> bool:
     return flag in config.given and not is_off
 
 
-def _is_typed_alone(config: Config, flag: str, switch: str) -> bool:
+def _is_error(config: Config, flag: str, switch: str) -> bool:
     typed = written_layers(config)[-1]
-    return flag in typed and switch not in typed
+    chooses_kind_of_run = switch in config.classes or switch == "centralized"
+    return flag in typed and switch not in typed and not chooses_kind_of_run
 
 
 def _sentence(config: Config, flags: list[str], switch: str) -> str:

@@ -28,7 +28,7 @@ from fedssl.options.marks import (
     Needs,
 )
 from fedssl.options.sections import Option, section
-from fedssl.options.user_code import import_named
+from fedssl.options.user_code import import_named, is_shipped
 
 
 @dataclass(frozen=True)
@@ -130,14 +130,14 @@ class Role:
 
 def _keyword_arguments(cls: type) -> list[str]:
     """Returns the keyword-only arguments of a shipped class's own constructor."""
-    if not cls.__module__.startswith("fedssl.") or "__init__" not in vars(cls):
+    if not is_shipped(cls) or "__init__" not in vars(cls):
         return []
     return inspect.getfullargspec(inspect.unwrap(vars(cls)["__init__"])).kwonlyargs
 
 
 def _shipped_ancestor(cls: type) -> type:
     """Returns the class itself if fedssl ships it, and else its nearest ancestor that it ships."""
-    return next(base for base in cls.__mro__ if base.__module__.startswith("fedssl."))
+    return next(base for base in cls.__mro__ if is_shipped(base))
 
 
 ROLES = {

@@ -164,7 +164,12 @@ class Run:
             stop_time = self.started + options.stop_seconds
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
             saver.loses_no_round = any(isinstance(each, Ledger) for each in callbacks)
-            status = self._fit(callbacks, saver, logger, is_resuming=done is not None)
+            try:
+                status = self._fit(callbacks, saver, logger, is_resuming=done is not None)
+            except UsageError:
+                if is_first and not folder.checkpoint.exists():
+                    folder.discard_start()  # so that the corrected command can use the same --out
+                raise
             if is_first:
                 self._publish(saver, logger, status)
         saved = done if saver.saved_round is None else saver.saved_round

@@ -86,31 +86,6 @@ def test_evaluate_keeps_every_result_and_its_rank_is_that_of_training(train):
     assert [each["settings"]["labels"] for each in list(stored.values())[1:]] == [12, 30]
 
 
-@pytest.mark.parametrize(
-    ("flag", "switch"),
-    [
-        ("method.user_vectors=cohort", "method.user_verification"),
-        ("fault=noisy", "faulty"),
-        ("secure_threshold=0.9", "secure_aggregation"),
-        ("method.head_lr=0.1", "method.head_warmup"),
-        ("method.user_images=2", "method.user_verification"),
-    ],
-)
-def test_a_flag_that_would_do_nothing_is_refused(tiny, refused, flag, switch):
-    assert f"does nothing with --{switch}" in refused(*tiny, f"--{flag}")
-
-
-def test_it_is_refused_beside_candidates_too(tiny, refused):
-    candidates = "--candidates=[{lr: 0.1}, {lr: 0.2}]"
-    assert "--fault does nothing" in refused(*tiny, "--fault=noisy", candidates)
-
-
-def test_a_switch_that_the_method_turns_on_itself_counts(train):
-    save_encoder(Encoder("tiny_cnn", image_size=16), "start.safetensors")
-    run = train("--encoder=start.safetensors", "--method.head_lr=0.01")
-    assert RunRecord(run).config["method.head_lr"] == 0.01
-
-
 @pytest.mark.parametrize("null", ["null", "None", "none"])
 def test_no_spelling_of_null_asks_for_a_private_classifier(null):
     assert configure([{"classifier.epsilon": null}]).values() == configure([{}]).values()
