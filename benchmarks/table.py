@@ -16,7 +16,7 @@ from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
 from fedssl.run.parsing import parse
 from fedssl.storage import RunRecord
-from fedssl.sweeps.training import launcher_for, planned_in, train_all
+from fedssl.sweeps.training import launcher_for, plan_in_folders, train_all
 
 TABLES = Path(__file__).with_name("tables")
 TUNED_BY = "probe/val_accuracy"
@@ -83,7 +83,7 @@ def main(
         return own + _local_source(own, data)
 
     def train(runs: Runs) -> list[Path]:
-        plans = planned_in(runs)
+        plans = plan_in_folders(runs)
         return train_all(plans, launcher_for(plans.values(), jobs, root, slurm))
 
     first = next(iter(sections))

@@ -1,4 +1,8 @@
-"""Pairs of tiny trainings that differ in how they run, and must agree in what they learn."""
+"""Pairs of tiny trainings that differ in how they run, and must agree in what they learn.
+
+The runs are named by their folders. "plain" is the reference: float32, one process, no compiling.
+"untrained" gives the first weights, against which the size of a difference is judged.
+"""
 
 import io
 import shutil
@@ -7,7 +11,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,22 +30,36 @@ _TOLERANCES = {"32": 0.005, "bf16": 0.1, "16": 0.02}
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
+    """The outcome of one check, which is "absent" if the machine lacks what it tries."""
+
     result: Literal["ok", "failed", "absent"]
     detail: str
 
 
+class MachineCheck(NamedTuple):
+    """One line of `fedssl check`: what it compares, in words, and the function that does so."""
+
+    title: str
+    run: Callable[[], CheckResult]
+
+
 class PairedRuns:
-    """Each trial gives a `Finding`. The runs go into `folder`."""
+    """The checks that compare two trainings. A run that several of them need is trained once.
+
+    Args:
+        device: The type of device to try: cpu, cuda or mps.
+        folder: An empty folder for the runs.
+    """
 
     def __init__(self, device: str, folder: Path) -> None:
         self.device, self.folder, self._recipe = device, folder, write_recipe(folder)
         self.gpus = torch.cuda.device_count() if device == "cuda" else 0
 
-    def by_name(self) -> dict[str, tuple[str, Callable[[], Finding]]]:
-        """Each trial with what it compares."""
+    def by_name(self) -> dict[str, MachineCheck]:
+        """Returns each check under its name in `--only`."""
         ranks = f"two {'GPUs' if self.gpus > 1 else 'CPU processes'} against one, sharing"
-        return {
+        checks: dict[str, tuple[str, Callable[[], CheckResult]]] = {
             "device": (f"a measured run on {self.device} against the CPU's", self.against_cpu),
             "bf16": ("bf16 against 32 bits", partial(self.precision, "bf16")),
             "fp16": ("fp16 against 32 bits", partial(self.precision, "16")),
@@ -51,73 +69,82 @@ class PairedRuns:
             "compile": ("compiled against eager", lambda: self._compiled),
             "graphs": ("the compiled loss runs as CUDA graphs", self.graphs),
         }
+        return {name: MachineCheck(*check) for name, check in checks.items()}
 
-    def against_cpu(self) -> Finding:
+    def against_cpu(self) -> CheckResult:
         self._train("cpu", "--accelerator=cpu")
         self._train("measured", measured=True)
         return self._compare("measured", "cpu")
 
-    def precision(self, name: str) -> Finding:
+    def precision(self, name: str) -> CheckResult:
         if name == "bf16" and not _has_bf16(self.device):
-            return Finding("absent", "this GPU or system has no bf16")
+            return CheckResult("absent", "this GPU or system has no bf16")
         self._train(name, f"--precision={name}")
         return self._compare(name, "plain", _TOLERANCES[name])
 
-    def resume(self) -> Finding:
+    def resume(self) -> CheckResult:
         self._train("resumed", "--stop_after=2")
         with _quiet():
             train([f"--resume={self.folder / 'resumed'}", f"--accelerator={self.device}"])
         return self._compare("resumed", "plain", 0 if self.device == "cpu" else _TOLERANCES["32"])
 
-    def two_ranks(self, mode: str) -> Finding:
+    def two_ranks(self, mode: str) -> CheckResult:
+        """Compares two processes, which share out what `--parallel mode` says, with one."""
         errors, run = self._errors_of_ranks, RunFolder(self.folder / mode)
         if not run.checkpoint.exists():
             causes = [line for line in errors.splitlines() if "error" in line.lower()]
-            return Finding("failed", (causes or ["the processes saved nothing"])[0].strip())
+            return CheckResult("failed", (causes or ["the processes saved nothing"])[0].strip())
         return self._compare(mode, "plain")
 
-    def graphs(self) -> Finding:
+    def graphs(self) -> CheckResult:
         from torch._dynamo.utils import counters
         from torch._inductor.cudagraph_trees import get_manager
 
         if self.device != "cuda" or self._compiled.result != "ok":
-            return Finding("absent", "they need a CUDA GPU on which compiling works")
+            return CheckResult("absent", "they need a CUDA GPU on which compiling works")
         manager = get_manager(torch.cuda.current_device(), create_if_none_exists=False)
         if counters["inductor"]["cudagraph_skips"] or manager is None:
-            return Finding("failed", "torch skipped them; TORCH_LOGS=cudagraphs says why")
-        return Finding("ok", "none was skipped")
+            return CheckResult("failed", "torch skipped them; TORCH_LOGS=cudagraphs says why")
+        return CheckResult("ok", "none was skipped")
 
     @cached_property
-    def _compiled(self) -> Finding:
+    def _compiled(self) -> CheckResult:
+        """The result of comparing a compiled run with the plain one."""
         from torch.utils._triton import has_triton
 
         if not any(map(shutil.which, ("g++", "clang++", "cl"))):
-            return Finding("absent", "it needs a C++ compiler")
+            return CheckResult("absent", "it needs a C++ compiler")
         if self.device == "cuda" and not has_triton():
-            return Finding("absent", "it needs Triton, and a GPU that Triton supports")
+            return CheckResult("absent", "it needs Triton, and a GPU that Triton supports")
         reason = self._train("compiled", "--compile=true").partition("without compiling: ")[2]
         if reason:
-            return Finding("failed", reason.splitlines()[0])
+            return CheckResult("failed", reason.splitlines()[0])
         return self._compare("compiled", "plain")
 
     @cached_property
     def _errors_of_ranks(self) -> str:
+        """Trains both runs of two processes in one launch, and gives their standard error."""
         where = [] if self.gpus > 1 else ["--accelerator=cpu"]
         runs = [self._flags(mode, f"--parallel={mode}", *where) for mode in ("clients", "batch")]
         return on_two_ranks(runs, self.folder)
 
-    def _compare(self, run: str, right: str, tolerance: float = _TOLERANCES["32"]) -> Finding:
-        expected, start = self._weights(right), self._weights("untrained", "--dropout=1")
+    def _compare(
+        self, run: str, reference: str, tolerance: float = _TOLERANCES["32"]
+    ) -> CheckResult:
+        """Holds the distance between two runs' weights against how far the reference has moved."""
+        expected, start = self._weights(reference), self._weights("untrained", "--dropout=1")
         gap = float((self._weights(run) - expected).norm() / (expected - start).norm())
         detail = f"they differ by {gap:.1e}, of {tolerance:g} allowed"
-        return Finding("ok" if gap <= tolerance else "failed", detail)
+        return CheckResult("ok" if gap <= tolerance else "failed", detail)
 
     def _weights(self, run: str, *flags: str) -> Tensor:
+        """Returns a run's last weights as one vector. It trains the run first if need be."""
         if not RunFolder(self.folder / run).checkpoint.exists():
             self._train(run, *flags)
         return torch.cat([t.cpu().flatten() for t in final_state(self.folder / run)[0].values()])
 
     def _train(self, run: str, *flags: str, measured: bool = False) -> str:
+        """Trains a run, with the usual measures or none, and returns what it printed."""
         with _quiet() as output:
             train(self._flags(run, *flags), None if measured else ())
         return output.getvalue()
@@ -135,6 +162,6 @@ def _has_bf16(device: str) -> bool:
 
 @contextmanager
 def _quiet() -> Iterator[io.StringIO]:
-    """Also without TF32, whose rounding would hide a small fault."""
+    """Captures the block's output, and turns off TF32, whose rounding would hide a small fault."""
     with without_tf32(), redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
         yield output

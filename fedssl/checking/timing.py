@@ -1,7 +1,8 @@
-"""The time of a round, and that of its training steps alone."""
+"""Times a round against its bare training steps, which shows the cost of simulating clients."""
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +17,15 @@ from fedssl.site.precision import PrecisionName, precision_plugin
 _CLIENTS, _STEPS, _ROUNDS = 2, 4, 4
 
 
-def time_round(hardware: Hardware, precision: PrecisionName) -> dict[str, float]:
-    """The seconds of the quickest round, and of as many steps on a ready batch."""
+class RoundTime(NamedTuple):
+    """The seconds of a round, and those of as many steps in a plain loop on a ready batch."""
+
+    round_s: float
+    bare_steps_s: float
+
+
+def time_round(hardware: Hardware, precision: PrecisionName) -> RoundTime:
+    """Returns the quickest of a few rounds of a small SimCLR federation."""
     encoder, size = ("small_cnn", 32) if hardware.device_type == "cpu" else ("resnet18", 128)
     federation = Federation(
         SimCLR(encoder=encoder, hidden_dim=256, lr=0.01),
@@ -36,11 +44,12 @@ def time_round(hardware: Hardware, precision: PrecisionName) -> dict[str, float]
 
     hardware.rehearse(federation, _ROUNDS, note_time)
     _take_bare_steps(federation, precision, note_time)
-    rounds, bare = np.diff(np.reshape(ends, (2, _ROUNDS))).min(axis=1).tolist()
-    return {"round_s": rounds, "bare_steps_s": bare}
+    durations = np.diff(np.reshape(ends, (2, _ROUNDS)))
+    return RoundTime(*durations.min(axis=1).tolist())
 
 
 def _take_bare_steps(federation: Federation, precision: str, after: Callable[[], None]) -> None:
+    """Takes each round's number of steps in a plain loop, and calls `after` at the end of each."""
     device, rows = federation.pixels.device, np.arange(federation.plan.batch_size)
     method, plugin = federation.method.to(device), precision_plugin(precision, device.type)
     (batch,) = Batches(federation.pixels, [rows], federation.views, np.random.default_rng(0))

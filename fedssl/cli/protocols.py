@@ -1,4 +1,4 @@
-"""The kinds of evaluation of a finished encoder. Each gives figures, and words for them."""
+"""The kinds of evaluation in `fedssl evaluate`. Each scores an encoder, and puts that in words."""
 
 import statistics
 import zlib
@@ -24,12 +24,19 @@ from fedssl.runtime.seeding import stream
 
 Figures = dict[str, float]
 
-_DRAWS = 5
+_DRAWS = 5  # of the labels, for each probe with few of them
 
 
 @dataclass
 class Protocol:
-    """`labels` is how many training labels it may use, and `l2` the penalty of its probes."""
+    """One kind of evaluation. Subclasses override `score` and `describe`.
+
+    Attributes:
+        name: The name under which its evaluation is stored.
+        data: The labelled images.
+        labels: How many training labels it may use, as a count or a share; None for all.
+        l2: The penalty on the weights of its probes.
+    """
 
     name: ClassVar[str]
 
@@ -38,31 +45,42 @@ class Protocol:
     l2: float
 
     def settings(self) -> dict[str, Any]:
-        """All that its figures depend on, beside the run."""
+        """Returns all that its figures depend on, apart from the encoder."""
         return {"data": self.data.fingerprint(), "labels": self.labels, "l2": self.l2}
 
     @property
     def prefix(self) -> str:
-        """Of its stored metrics."""
+        """What stands before the names of its metrics, such as "10%/"."""
         return ""
 
     def identity(self) -> object:
-        """The same for two that give an encoder the same figures."""
+        """Returns a value that is equal for two protocols if they score any encoder alike."""
         return self.name, self.settings()
 
-    def of(self, encoder: Encoder) -> Figures:
+    def score(self, encoder: Encoder) -> Figures:
+        """Returns the run's figures by metric."""
         raise NotImplementedError
 
-    def of_untrained(self, encoder: Encoder) -> Figures:
-        return self.of(encoder)
+    def score_untrained(self, encoder: Encoder) -> Figures:
+        """Returns the figures for an encoder with random weights."""
+        return self.score(encoder)
 
-    def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+    def describe(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+        """Yields the lines to print, given the run's figures and the untrained encoder's."""
         raise NotImplementedError
 
 
 @dataclass
 class Probing(Protocol):
-    """The frozen encoder under a probe, a kNN and probes with few labels."""
+    """Scores the frozen encoder by a linear probe, a kNN, probes with few labels, and its rank.
+
+    Attributes:
+        k: The number of the kNN's neighbours.
+        shots: The labels of each class, for each probe with few labels.
+        least_error: The training error of a supervised encoder, if one was given. It is the
+            approximation term, when the probe's error is split into its causes.
+        ranked: How many training images the effective rank is taken over.
+    """
 
     name = "probe"
 
@@ -79,12 +97,12 @@ class Probing(Protocol):
             "ranked": self.ranked,
         }
 
-    def of(self, encoder: Encoder) -> Figures:
+    def score(self, encoder: Encoder) -> Figures:
         classes, l2 = len(self.data.classes), self.l2
-        known = Features(encoder, self.data)
-        train = known.labelled("train", labelled_rows(self.data, "train", limit=self.labels))
-        test = known.labelled("test", tested := labelled_rows(self.data, "test"))
-        ranked = known.of("train", torch.arange(len(self.data.train))[: self.ranked])
+        features = Features(encoder, self.data)
+        train = features.labelled("train", labelled_rows(self.data, "train", limit=self.labels))
+        test = features.labelled("test", tested := labelled_rows(self.data, "test"))
+        ranked = features.of("train", torch.arange(len(self.data.train))[: self.ranked])
         risk = risk_decomposition(train, test, classes, l2, self.least_error or 0.0)
         accuracy = 1 - sum(risk.values())
         low, high = wilson_interval(accuracy, self.data.test.worth(tested))
@@ -97,13 +115,13 @@ class Probing(Protocol):
             "rank/effective": effective_rank(ranked),
         }
         for shots in (s for s in self.shots if s <= train[1].bincount().max()):
-            few = (_few(train, shots, draw) for draw in range(_DRAWS))
+            few = (_draw_shots(train, shots, draw) for draw in range(_DRAWS))
             draws = [1 - probe_error(each, test, classes, l2) for each in few]
             figures[f"shots/{shots}"] = statistics.fmean(draws)
             figures[f"sd/shots_{shots}"] = statistics.stdev(draws)
         return figures | {f"risk/{term}": value for term, value in risk.items()}
 
-    def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+    def describe(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         accuracy, low, high = (figures[f"probe/accuracy{end}"] for end in ("", "_low", "_high"))
         scored = len(labelled_rows(self.data, "test"))
         yield f"With {figures['probe/labels']} labels, on {scored} test images"
@@ -130,7 +148,7 @@ class Probing(Protocol):
 
 @dataclass
 class Tuned(Protocol):
-    """The whole encoder, trained on the labels."""
+    """Scores the encoder after training all of it on the labels, with a probe as its first head."""
 
     name = "finetune"
 
@@ -139,24 +157,24 @@ class Tuned(Protocol):
     def settings(self) -> dict[str, Any]:
         return super().settings() | _settings_of(self.tuning)
 
-    def of(self, encoder: Encoder) -> Figures:
+    def score(self, encoder: Encoder) -> Figures:
         data, rows = self.data, labelled_rows(self.data, "train", limit=self.labels)
         train = Features(encoder, data).labelled("train", rows)
         probe = fit_probe(*train, len(data.classes), self.l2)
         model = self.tuning.fit(encoder, probe, data.train.pixels, rows.numpy(), data.train.labels)
         return {
             f"finetune/{name}": top_k_accuracy(*labelled_features(model, data, split))
-            for name, split in _scored(data).items()
+            for name, split in _scored_splits(data).items()
         }
 
-    def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+    def describe(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         yield f"Fine-tuned for {self.tuning.epochs} epochs"
         yield from _side_by_side(figures, untrained)
 
 
 @dataclass
 class FewLabels(Protocol):
-    """A probe and perhaps fine-tuning, on a subset that keeps the classes' proportions."""
+    """Scores a probe, and perhaps fine-tuning, on a stratified subset of the labels."""
 
     name = "labels"
 
@@ -170,18 +188,18 @@ class FewLabels(Protocol):
     def settings(self) -> dict[str, Any]:
         return super().settings() | _settings_of(self.tuning)
 
-    def of(self, encoder: Encoder) -> Figures:
+    def score(self, encoder: Encoder) -> Figures:
         train = labelled_features(encoder, self.data, "train", self.labels)
         probe = fit_probe(*train, len(self.data.classes), self.l2)
         figures: Figures = {"probe/labels": len(train[1])}
-        for name, split in _scored(self.data).items():
+        for name, split in _scored_splits(self.data).items():
             features, labels = labelled_features(encoder, self.data, split)
             figures[f"probe/{name}"] = top_k_accuracy(probe(features), labels)
         if self.tuning:
-            figures |= Tuned(self.data, self.labels, self.l2, self.tuning).of(encoder)
+            figures |= Tuned(self.data, self.labels, self.l2, self.tuning).score(encoder)
         return figures
 
-    def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+    def describe(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         yield f"With {figures['probe/labels']} of the labels"
         for key, words in {"probe/accuracy": "probe", "finetune/accuracy": "fine-tuned"}.items():
             if key in figures:
@@ -190,39 +208,48 @@ class FewLabels(Protocol):
 
 @dataclass
 class Personalised(Protocol):
-    """Up to `most` clients, each with its own encoder and a head fitted on its own labels."""
+    """Scores each client's own encoder, with a head that is fitted on that client's labels.
+
+    Attributes:
+        assignment: Which client holds which images.
+        encoder_of: Returns the encoder of the client with an index.
+        max_clients: How many clients are scored at most.
+        tuning: How to fine-tune each client's encoder too, if at all.
+    """
 
     name = "personalised"
 
     assignment: Assignment
     encoder_of: Callable[[int], Encoder]
-    most: int
+    max_clients: int
     tuning: FineTuning | None
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"clients": self.most} | _settings_of(self.tuning)
+        return super().settings() | {"clients": self.max_clients} | _settings_of(self.tuning)
 
     def identity(self) -> object:
         held = [*self.assignment.members, self.assignment.angles]
         return super().identity(), [zlib.crc32(a.tobytes()) for a in held if a is not None]
 
-    def of(self, encoder: Encoder) -> Figures:
+    def score(self, encoder: Encoder) -> Figures:
         device = next(encoder.parameters()).device
-        return self._figures(lambda client: self.encoder_of(client).to(device))
+        return self._figures(lambda client_index: self.encoder_of(client_index).to(device))
 
-    def of_untrained(self, encoder: Encoder) -> Figures:
-        return self._figures(lambda client: encoder)
+    def score_untrained(self, encoder: Encoder) -> Figures:
+        return self._figures(lambda client_index: encoder)
 
-    def lines(self, figures: Figures, untrained: Figures) -> Iterator[str]:
+    def describe(self, figures: Figures, untrained: Figures) -> Iterator[str]:
         yield "Each client's own encoder and head, on test images like its own"
         yield from _side_by_side(figures, untrained)
 
     def _figures(self, encoder_of: Callable[[int], Encoder]) -> Figures:
-        chosen = stream(0, "scored clients").permutation(len(self.assignment.members))[: self.most]
+        chosen = stream(0, "scored clients").permutation(len(self.assignment.members))[
+            : self.max_clients
+        ]
         scores = [
-            task.accuracies(encoder_of(client), self.l2, self.tuning)
-            for client in chosen.tolist()
-            if (task := ClientTask.of(client, self.data, self.assignment))
+            task.accuracies(encoder_of(client_index), self.l2, self.tuning)
+            for client_index in chosen.tolist()
+            if (task := ClientTask.of(client_index, self.data, self.assignment))
         ]
         if not scores:
             raise UsageError("--personalised found no client with labels to fit and score: drop it")
@@ -233,15 +260,17 @@ class Personalised(Protocol):
         return figures
 
 
-def _scored(data: ImageData) -> dict[str, str]:
+def _scored_splits(data: ImageData) -> dict[str, str]:
+    """Returns each held-out split that has labels, under the name of its metric."""
     splits = {"accuracy": "test", "val_accuracy": "val"}
     return {name: split for name, split in splits.items() if getattr(data, split).has_labels}
 
 
 def _settings_of(tuning: FineTuning | None) -> dict[str, Any]:
+    """Returns what the figures of fine-tuning depend on."""
     if not tuning:
         return {}
-    # Fine-tuning takes one view at the size of the images, whatever these two say.
+    # Fine-tuning takes one view at the size of the images, whatever the other fields say.
     used = [
         f"{k}={v!r}"
         for k, v in vars(tuning.views).items()
@@ -256,7 +285,8 @@ def _side_by_side(figures: Figures, untrained: Figures) -> Iterator[str]:
         yield f"  {words:<24}{value:6.1%}; untrained {untrained[name]:.1%}"
 
 
-def _few(train: Labelled, shots: int, draw: int) -> Labelled:
+def _draw_shots(train: Labelled, shots: int, draw: int) -> Labelled:
+    """Returns up to `shots` features and labels of each class, as that draw picks them."""
     features, labels = train
     rng, classes = stream(draw, "shots"), labels.cpu().numpy()
     parts = [rng.permutation(np.flatnonzero(classes == c))[:shots] for c in np.unique(classes)]

@@ -1,11 +1,11 @@
-"""`fedssl train`, and the help. The short one needs no torch."""
+"""`fedssl train`, and the help of the whole program. The short help needs no torch."""
 
 from collections.abc import Sequence
 
 from fedssl.cli.commands import PURPOSES
 from fedssl.options.layers import CLASS_FLAGS, read_arguments
 
-SHORT = """\
+SHORT_HELP = """\
 usage: python train.py [--config FILE] [flags], or fedssl COMMAND [flags]
 
 With no flags, it trains a small demo. The common flags:
@@ -38,22 +38,24 @@ configs/demo.yaml lies beneath them all. Choose a class to see its flags: --meth
 
 
 def train(arguments: Sequence[str]) -> int:
-    """Returns 0 when done or paused, 1 after a failure, and 128 + its number after a signal."""
+    """Trains a run or prints the help, and returns the exit status.
+
+    That is 0 when done or paused, 1 after a failure, and 128 + its number after a signal.
+    """
     layers = read_arguments(arguments)
-    asked = {name for name in ("h", "help", "help_all") if layers[-1].pop(name, None)}
-    chosen = [flag for flag in CLASS_FLAGS if flag in layers[-1]]
-    if asked and not chosen and "help_all" not in asked:
-        print(SHORT)
+    help_flags = {name for name in ("h", "help", "help_all") if layers[-1].pop(name, None)}
+    chosen_roles = [flag for flag in CLASS_FLAGS if flag in layers[-1]]
+    if help_flags and not chosen_roles and "help_all" not in help_flags:
+        print(SHORT_HELP)
         return 0
     from fedssl.run.building import configure, make_run  # which loads torch, for seconds
 
     config = configure(layers)
-    if asked:
-        is_all = "help_all" in asked
-        print(
-            *[_INTRODUCTION, config.help(config.sections)] if is_all else [config.help(chosen)],
-            sep="\n\n",
-        )
+    if "help_all" in help_flags:
+        print(_INTRODUCTION, config.help(config.sections), sep="\n\n")
+        return 0
+    if help_flags:
+        print(config.help(chosen_roles))
         return 0
     if config.resume:
         from fedssl.run.refitting import is_refit, resume_refit

@@ -1,4 +1,4 @@
-"""What `fedssl evaluate` found, as a W&B run beside that of the training."""
+"""Logs the figures of `fedssl evaluate` as a W&B run of their own, beside the training's."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,10 @@ from fedssl.storage import RunRecord
 
 
 def tracking_for(run: RunRecord, layers: list[Layer]) -> Tracking | None:
-    """Only a flag takes it further than the training went."""
+    """Returns the W&B settings for a run's evaluation, or None if W&B is to stay off.
+
+    They are those of the run. So the figures go online only if the training did, or a flag asks.
+    """
     stored, given = (merged(own, ("wandb.",)) for own in ([run.folder.read_flags()], layers))
     name = run.config.get("wandb.name") or run.folder.path.resolve().name
     mode = run.summary.get("wandb_mode", "disabled")
@@ -24,6 +27,7 @@ def tracking_for(run: RunRecord, layers: list[Layer]) -> Tracking | None:
 
 
 def upload(figures: Mapping[str, float], run: RunRecord, tracking: Tracking) -> None:
+    """Logs the figures at the run's last round. A failure of W&B is only a warning."""
     totals = {name: value for name, value in run.results.items() if name.startswith("total/")}
     try:
         with tracking.started(run.folder.path, run.config, None) as logged:

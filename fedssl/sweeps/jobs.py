@@ -1,4 +1,4 @@
-"""One run of many, in a process of its own. This module loads no torch."""
+"""A job trains one of a sweep's runs in a process of its own. This module imports no torch."""
 
 import os
 import subprocess
@@ -14,14 +14,21 @@ LOG = "train.log"
 
 
 class Job:
-    """Trains in a folder, or goes on there, unless another worker has taken it."""
+    """Starts or resumes the run in a folder, unless another worker has taken it.
+
+    A worker is any `fedssl sweep` process that fills the same folder of runs.
+
+    Args:
+        folder: The run's folder, which must exist.
+        flags: Those for `fedssl train`, without `--out` or `--resume`.
+    """
 
     def __init__(self, folder: Path, flags: Sequence[str]) -> None:
         self.folder, self.flags = folder, list(flags)
         self._lock: FileLock | None = None
 
     def take(self) -> bool:
-        """Until `release`, or the end of this process."""
+        """Locks the run until `release` or this process's end, and returns whether it could."""
         lock = FileLock(self.folder / ".worker", timeout=0)
         try:
             lock.acquire()
@@ -39,25 +46,31 @@ class Job:
         self._lock = None
 
     def is_free(self) -> bool:
+        """Returns whether no worker has the run at this moment."""
         was_free = self.take()
         self.release()
         return was_free
 
     def start(self, variables: Mapping[str, str]) -> subprocess.Popen | None:
-        """None if another worker has the run, or has finished it."""
+        """Takes the run and starts its process, with these further environment variables.
+
+        It returns None if another worker has the run, or has finished it.
+        """
         if not self.take() or is_finished(self.folder):
             self.release()
             return None
-        place = "resume" if RunFolder(self.folder).config.exists() else "out"
-        command = [sys.executable, "-m", "fedssl", "train", *self.flags, f"--{place}={self.folder}"]
+        where = "resume" if RunFolder(self.folder).config.exists() else "out"
+        command = [sys.executable, "-m", "fedssl", "train", *self.flags, f"--{where}={self.folder}"]
         with (self.folder / LOG).open("ab") as log:
             environment = {**os.environ, **variables}
             return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
-    def last_words(self) -> str:
+    def error_line(self) -> str:
+        """Returns the last error in the run's log, or else the log's last line."""
         log = self.folder / LOG
         lines = log.read_text(errors="replace").splitlines() if log.exists() else []
-        return "".join(([line for line in lines if line.startswith("error:")] or lines)[-1:])
+        errors = [line for line in lines if line.startswith("error:")]
+        return (errors or lines or [""])[-1]
 
 
 def is_finished(folder: Path) -> bool:

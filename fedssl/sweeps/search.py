@@ -1,5 +1,10 @@
-"""Which runs a sweep has, and which come next. Its run folders are all that it remembers."""
+"""Chooses the settings of a sweep's runs: a grid, random draws, or Bayesian optimisation.
 
+A draw is a point for each parameter (see `parameters.py`). The run folders are all that a search
+remembers, so it goes on from whatever it finds there.
+"""
+
+import difflib
 import hashlib
 import itertools
 import json
@@ -15,25 +20,45 @@ from optuna.trial import TrialState, create_trial
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
+from fedssl.run.metric_names import EXACT_NAMES, may_log
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import printable
-from fedssl.storage import RunRecord
+from fedssl.storage import RunFolder, RunRecord
 from fedssl.storage.claims import Claim
 from fedssl.sweeps.jobs import is_finished
 from fedssl.sweeps.parameters import Choice
-from fedssl.sweeps.planned_runs import PlannedRun, SweepOrigin, assign_folders, options_in, runs_in
+from fedssl.sweeps.planned_runs import (
+    PlannedRun,
+    SweepOrigin,
+    assign_folders,
+    options_in,
+    runs_in,
+    unused_folders,
+)
 from fedssl.sweeps.sweep_file import Settings, SweepFile
 
-_RANDOM_STARTS, _ATTEMPTS, _CHECKED = 5, 200, 20
+# A point for each parameter, by its flag.
+Draw = dict[str, Any]
+
+_RANDOM_STARTS = 5  # the runs of a Bayesian search that are drawn at random
+_ATTEMPTS = 200  # the draws after which a search gives up finding new settings
+_CHECKED_DRAWS = 20  # the draws among which each listed value must be able to run
 
 
 class Search:
-    """Several may fill one folder at a time: each claims its runs there under a lock.
+    """The runs of one sweep: call `plans_to_check`, then `begin`, then `add_run` as runs end.
+
+    Several searches may fill one folder at a time, as each claims its runs there under a lock.
 
     Args:
-        flags: For every run.
+        file: The sweep's definition.
+        flags: More flags for every run.
+        root: The folder that holds the runs.
         count: The most runs. Those in the folder that a draw could have given count too.
-        seed: Of the draws.
+        seed: The seed of the draws.
+
+    Attributes:
+        runs: The plan of each run so far, by its folder.
     """
 
     def __init__(
@@ -44,25 +69,33 @@ class Search:
         self.flags = [*file.fixed, *flags]
         self.runs: dict[Path, PlannedRun] = {}
         self._space: dict[str, Any] = {name: each.space for name, each in file.parameters.items()}
-        self._points: dict[Path, dict[str, Any]] = {}
-        self._seen: set[Path] = set()
-        self._taken: set[str] = set()
-        self._layers, self._has_skipped = read_arguments(self.flags), False
+        self._layers = read_arguments(self.flags)
+        self._draw_of: dict[Path, Draw] = {}
+        self._seen_folders: set[Path] = set()
+        self._taken_keys: set[str] = set()
+        self._has_skipped = False
+        self._has_met_target = False
+        # Which version of each summary was last held against the target.
+        self._summaries_read: dict[Path, tuple[int, int]] = {}
 
-    def checked(self) -> list[PlannedRun]:
-        """A grid's runs, or else one with each listed value, so that a mistake shows at once."""
+    def plans_to_check(self) -> list[PlannedRun]:
+        """Returns all runs of a grid, or else one with each listed value. Nothing is written.
+
+        Planning a run checks its flags, so a mistake in the file shows before any run starts.
+        """
         if self.file.method == "grid":
             return list(map(self._plan, self.file.grid(self.count)))
-        draws = list(map(self._settings, itertools.islice(self._draws(0, False), _CHECKED)))
+        draws = itertools.islice(self._draws(0, is_guided=False), _CHECKED_DRAWS)
+        drawn = [self._settings(draw) for draw in draws]
         listed = [
             {name: value}
             for name, each in self.file.parameters.items()
             for value in (each.values if isinstance(each, Choice) else ())
         ]
-        return [self._first_valid(draw | own for draw in draws) for own in listed or [{}]]
+        return [self._first_valid(settings | own for settings in drawn) for own in listed or [{}]]
 
     def begin(self, checked: Sequence[PlannedRun]) -> None:
-        """Claim the runs that depend on no result."""
+        """Claims the runs that depend on no result, given what `plans_to_check` returned."""
         with self._locked():
             if self.file.method == "grid":
                 self.runs = assign_folders(checked, self.root, self.file.parameters)
@@ -75,8 +108,8 @@ class Search:
             while self.file.method == "random" and self._claim_next():
                 pass
 
-    def grow(self) -> bool:
-        """Claim one more run, if the sweep waits for results to choose it."""
+    def add_run(self) -> bool:
+        """Claims one more run of a Bayesian search, and returns whether there was one to claim."""
         if self.file.method != "bayes" or len(self.runs) >= self.count:
             return False
         with self._locked():
@@ -84,30 +117,61 @@ class Search:
             return self._claim_next()
 
     def has_met_target(self) -> bool:
-        """Whether a finished run is as good as the file's `metric.target`."""
-        if self.file.target is None:
-            return False
-        summaries = (RunRecord(folder).summary for folder in self.runs if is_finished(folder))
-        return any(map(self.file.meets_target, summaries))
+        """Returns whether a finished run is as good as the file's `metric.target`.
+
+        It is asked many times a second, so it reads a summary only when that has been written anew.
+        """
+        if self.file.target is not None and not self._has_met_target:
+            self._has_met_target = any(
+                run.is_finished and self.file.meets_target(run.summary)
+                for run in self._runs_with_new_summary()
+            )
+        return self._has_met_target
+
+    def _runs_with_new_summary(self) -> Iterator[RunRecord]:
+        for folder in self.runs:
+            if (summary := RunFolder(folder).summary).exists():
+                status = summary.stat()
+                version = status.st_ino, status.st_mtime_ns
+                if self._summaries_read.get(folder) != version:
+                    self._summaries_read[folder] = version
+                    yield RunRecord(folder)
 
     def _plan(self, settings: Settings) -> PlannedRun:
+        """Returns the run with these values for the parameters, or refuses them."""
         own = [f"--{flag}={value}" for flag, value in settings.items()]
         plan = PlannedRun([*self.flags, *own, *self.file.stopping])
         if plan.config.given.keys() & {"out", "resume"}:
             raise UsageError(f"{self.file.path} sets out or resume: give fedssl sweep --out")
+        needs_metric = self.file.method == "bayes" or self.file.target is not None
+        if needs_metric and not may_log(plan.config, self.file.metric):
+            close = difflib.get_close_matches(self.file.metric, EXACT_NAMES, n=1)
+            remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"
+            raise UsageError(
+                f"{self.file.path} has metric {self.file.metric}, which no run logs; {remedy}"
+            )
         plan.free -= self.file.parameters.keys()
         if not (plan.values["wandb.group"] or os.environ.get("WANDB_RUN_GROUP")):
             plan.flags.append(f"--wandb.group={self.root.resolve().name}")
-        # Their texts, as a swept class would change what they come to.
-        fixed = {f: p.grid() for f, p in self.file.parameters.items() if isinstance(p, Choice)}
-        idle = plan.free - {"eval_every"}
-        shared = [{f: t for f, t in own.items() if f not in idle} for own in self._layers]
-        shared.append({flag: str(values) for flag, values in fixed.items() if len(values) == 1})
-        sweep = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
-        plan.origin = SweepOrigin(settings, sweep, self.seed)
+        plan.origin = SweepOrigin(settings, self._hash_of_shared_flags(plan.free), self.seed)
         return plan
 
+    def _hash_of_shared_flags(self, free: set[str]) -> str:
+        """Returns a hash of what all the sweep's runs share, by which `Halving` finds its peers.
+
+        It is of the flags' texts, since a swept class would change the values that they come to.
+
+        Args:
+            free: The flags in which runs may differ. Peers must still be evaluated equally often.
+        """
+        ignored = free - {"eval_every"}
+        shared = [{f: t for f, t in own.items() if f not in ignored} for own in self._layers]
+        lists = {f: p.values for f, p in self.file.parameters.items() if isinstance(p, Choice)}
+        shared.append({flag: str(values) for flag, values in lists.items() if len(values) == 1})
+        return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
+
     def _first_valid(self, options: Iterable[Settings]) -> PlannedRun:
+        """Returns the plan of the first settings that can run, or raises the first refusal."""
         refusals = []
         for settings in options:
             try:
@@ -117,25 +181,26 @@ class Search:
         raise refusals[0]
 
     def _read_folders(self) -> None:
-        """Take in the runs that other workers have claimed, now or earlier."""
-        for folder in (each for each in runs_in(self.root) if each not in self._seen):
-            self._seen.add(folder)
+        """Takes in this sweep's runs that other workers have claimed, now or earlier."""
+        for folder in (each for each in runs_in(self.root) if each not in self._seen_folders):
+            self._seen_folders.add(folder)
             claim, parameters = Claim.on(folder), self.file.parameters
             stored = options_in(folder) | claim.settings
-            points = {name: each.point_of(stored.get(name)) for name, each in parameters.items()}
-            if None in points.values() or claim.draws not in (None, self.seed):
+            draw = {name: each.point_of(stored.get(name)) for name, each in parameters.items()}
+            if None in draw.values() or claim.draws not in (None, self.seed):
                 continue
             with suppress(UsageError):  # it is another sweep's
                 plan = self._plan({name: stored.get(name) for name in parameters})
                 if len(self.runs) < self.count and not any(plan.differences(folder)):
-                    self._add(folder, plan, points)
+                    self._add(folder, plan, draw)
 
     def _claim_next(self) -> bool:
+        """Claims a folder for the next draw that is new and can run. Returns whether one was."""
         if len(self.runs) >= self.count:
             return False
-        for points in self._draws(len(self.runs), self.file.method == "bayes"):
+        for draw in self._draws(len(self.runs), self.file.method == "bayes"):
             try:
-                plan = self._plan(self._settings(points))
+                plan = self._plan(self._settings(draw))
             except UsageError as error:  # as when two values do not go together
                 if not self._has_skipped:
                     print(
@@ -143,27 +208,31 @@ class Search:
                     )
                 self._has_skipped = True
                 continue
-            if plan.key not in self._taken:
-                others = sorted(self._seen - self.runs.keys())
+            if plan.key not in self._taken_keys:
+                others = sorted(self._seen_folders - self.runs.keys())
                 same = (each for each in others if not any(plan.differences(each)))
-                numbered = (self.root / f"{n:03}" for n in itertools.count(len(self._seen)))
-                folder = next(same, None) or next(each for each in numbered if not each.exists())
+                folder = next(same, None) or next(
+                    unused_folders(self.root, len(self._seen_folders))
+                )
                 plan.claim(folder)
-                self._add(folder, plan, points)
+                self._add(folder, plan, draw)
                 return True
         print(f"{self.file.path} gives no other settings after {len(self.runs)} runs.")
         self.count = len(self.runs)
         return False
 
-    def _add(self, folder: Path, plan: PlannedRun, points: dict[str, Any]) -> None:
-        self.runs[folder], self._points[folder] = plan, points
-        self._seen.add(folder)
-        self._taken.add(plan.key)
+    def _add(self, folder: Path, plan: PlannedRun, draw: Draw) -> None:
+        self.runs[folder], self._draw_of[folder] = plan, draw
+        self._seen_folders.add(folder)
+        self._taken_keys.add(plan.key)
 
-    def _draws(self, number: int, has_model: bool) -> Iterator[dict[str, Any]]:
-        """For that run: Optuna's best guess, and then points at random in case it is taken."""
+    def _draws(self, number: int, is_guided: bool) -> Iterator[Draw]:
+        """Yields draws for the run of this number, in case the first ones are taken or cannot run.
+
+        If guided, the first is the best guess of Optuna's Gaussian process. The rest are random.
+        """
         seed = int(stream(self.seed, "sweep", number).integers(2**32))
-        if has_model:
+        if is_guided:
             guide = optuna.samplers.GPSampler(n_startup_trials=_RANDOM_STARTS, seed=seed)
             study = optuna.create_study(
                 sampler=guide, direction="maximize" if self.file.maximises else "minimize"
@@ -174,9 +243,9 @@ class Search:
         yield from (study.ask(self._space).params for _ in range(_ATTEMPTS))
 
     def _history(self) -> Iterable[optuna.trial.FrozenTrial]:
-        """The search avoids the neighbours of a run that has no result, or none yet."""
+        """Yields a trial for each run. One without a result counts as running, and is avoided."""
         metric = self.file.metric
-        for folder, points in self._points.items():
+        for folder, draw in self._draw_of.items():
             results = RunRecord(folder).summary if is_finished(folder) else {metric: None}
             if metric not in results:
                 raise UsageError(
@@ -185,14 +254,15 @@ class Search:
                 )
             state = TrialState.RUNNING if results[metric] is None else TrialState.COMPLETE
             yield create_trial(
-                state=state, value=results[metric], params=points, distributions=self._space
+                state=state, value=results[metric], params=draw, distributions=self._space
             )
 
-    def _settings(self, points: dict[str, Any]) -> Settings:
-        return {name: each.at(points[name]) for name, each in self.file.parameters.items()}
+    def _settings(self, draw: Draw) -> Settings:
+        return {name: each.value_at(draw[name]) for name, each in self.file.parameters.items()}
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Makes the folder of runs, and within the block keeps other workers from claiming any."""
         try:
             self.root.mkdir(parents=True, exist_ok=True)
         except OSError as error:

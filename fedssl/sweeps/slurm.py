@@ -1,4 +1,4 @@
-"""Jobs on a Slurm cluster, through submitit."""
+"""Starts a sweep's jobs on a Slurm cluster, through submitit."""
 
 import os
 import re
@@ -16,31 +16,40 @@ from fedssl.errors import UsageError
 from fedssl.sweeps.jobs import LOG, Job, is_finished
 
 _LONGEST_ARRAY = 1000  # unless a cluster allows more
-_LONGEST_POLL_S, _SAVING_S, _MOST_REQUEUES = 30, 120, 1000
+_LONGEST_POLL_S = 30
+_SAVING_S = 120  # how long before its time limit a job is told to save
+_MOST_REQUEUES = 1000
+# The file in a run's folder that has the id of its last Slurm job.
 _JOB_ID = ".slurm_job"
-_OURS = {"array", "nodes", "ntasks", "ntasks_per_node", "output", "error", "no_requeue"}
+# The options of sbatch that the launcher must choose itself.
+_RESERVED_OPTIONS = {"array", "nodes", "ntasks", "ntasks_per_node", "output", "error", "no_requeue"}
 
 
-class Slurm:
-    """Takes the place of `Here`. It submits arrays, with one run in each job.
+class SlurmLauncher:
+    """Submits job arrays, with one run in each job. It has the methods of `LocalLauncher`.
 
     Args:
-        folder: For the scripts and Slurm's own logs.
-        options: sbatch's, by their long names.
+        at_once: How many runs may train at a time.
+        folder: Where the scripts and Slurm's own logs go.
+        options: The options of sbatch, by their long names.
     """
 
     def __init__(self, at_once: int, folder: Path, options: Mapping[str, str | bool]) -> None:
         if not shutil.which("sbatch") or not shutil.which("srun"):
             raise UsageError("--cluster slurm finds no sbatch here: run it on a login node")
         for name, value in options.items():
-            if name in _OURS or not re.fullmatch(r"\w+", name) or not str(value).isprintable():
+            if (
+                name in _RESERVED_OPTIONS
+                or not re.fullmatch(r"\w+", name)
+                or not str(value).isprintable()
+            ):
                 raise UsageError(f"--slurm.{name} cannot be given so: drop it")
         # The path goes into the job's script as it is, and Slurm expands patterns in it.
         if not (path := str(folder.resolve())).isprintable() or {"%", "\\"} & set(path):
             raise UsageError(
                 "Slurm cannot work in a folder whose path has a line break, % or \\: change --out"
             )
-        self.at_once, self._wait = at_once, 1.0
+        self.at_once, self._poll_s = at_once, 1.0
         self._queued: dict[Job, submitit.Job] = {}
         self._executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
         self._executor.update_parameters(
@@ -54,11 +63,12 @@ class Slurm:
         )
 
     def room(self) -> int:
+        """Returns how many more jobs it takes now. Slurm holds a first array to `at_once`."""
         return max(self.at_once - len(self._queued), 0) if self._queued else _LONGEST_ARRAY
 
     def start(self, jobs: Sequence[Job]) -> None:
-        """A job that an earlier command left in the queue is waited for, and not sent again."""
-        alive, self._wait = self._alive() or (), 1.0
+        """Submits the jobs. One that an earlier command left in the queue is only waited for."""
+        alive, self._poll_s = self._queued_ids() or (), 1.0
         for job in jobs:
             if (file := job.folder / _JOB_ID).exists() and (id := file.read_text()) in alive:
                 self._queued[job] = submitit.SlurmJob(self._executor.folder, id)
@@ -75,26 +85,32 @@ class Slurm:
         print(f"Submitted {len(jobs)} as Slurm's job {_array_of(new[jobs[0]])}.", flush=True)
 
     def ended(self) -> dict[Job, int | None]:
-        time.sleep(self._wait)
-        self._wait = min(self._wait * 1.1, _LONGEST_POLL_S)
-        if (alive := self._alive()) is None:
+        """Waits a while, and returns the exit status of each job that has left the queue."""
+        time.sleep(self._poll_s)
+        self._poll_s = min(self._poll_s * 1.1, _LONGEST_POLL_S)
+        if (alive := self._queued_ids()) is None:
             print("squeue does not answer. The sweep waits for it.", flush=True)
-            self._wait = _LONGEST_POLL_S
+            self._poll_s = _LONGEST_POLL_S
             return {}
         gone = [job for job, queued in self._queued.items() if queued.job_id not in alive]
-        return {job: _status(job, self._queued.pop(job)) for job in gone}
+        return {job: _exit_status(job, self._queued.pop(job)) for job in gone}
 
-    def _alive(self) -> list[str] | None:
-        """submitit would ask sacct, which needs accounting and is slow to hear of a killed job."""
+    def _queued_ids(self) -> list[str] | None:
+        """Returns the ids of the user's jobs in the queue, or None if Slurm does not answer."""
+        # submitit would ask sacct, which needs accounting and is slow to hear of a killed job.
         return _squeue("--me", "--array", "--format=%i")
 
     def stop(self) -> None:
+        """Cancels the jobs, on which each run saves and ends."""
         if self._queued:
             subprocess.run(["scancel", *set(map(_array_of, self._queued.values()))], check=False)
 
 
 class OnNode(submitit.helpers.Checkpointable):
-    """A job's work. Told to leave, the run saves, and the job goes back into the queue."""
+    """What a Slurm job does on its node: it trains the run, and returns the exit status.
+
+    At the time limit or on preemption the run saves, and the job goes back into the queue.
+    """
 
     def __call__(self, job: Job) -> int | None:
         # Slurm signals every process of a job, so the run must inherit that it ignores this one.
@@ -114,12 +130,13 @@ class OnNode(submitit.helpers.Checkpointable):
 
 
 def _is_running() -> bool:
+    """Returns whether Slurm still counts this process's job as running."""
     job = submitit.JobEnvironment().job_id
     return _squeue(f"--jobs={job}", "--format=%T") == ["RUNNING"]
 
 
-def _status(job: Job, queued: submitit.Job) -> int | None:
-    """Where the run could not say why it ended, its log gets the place that does."""
+def _exit_status(job: Job, queued: submitit.Job) -> int | None:
+    """Returns an ended job's exit status. If Slurm ended it, the run's log says so."""
     if queued.paths.result_pickle.exists() and not queued.exception():
         status = queued.result()
         if status is None or status in range(3):
@@ -132,11 +149,12 @@ def _status(job: Job, queued: submitit.Job) -> int | None:
 
 
 def _squeue(*options: str) -> list[str] | None:
-    """None if the controller does not answer."""
+    """Returns the words that squeue prints, or None if the controller does not answer."""
     command = ["squeue", "--noheader", "--all", *options]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return None if answer.returncode else answer.stdout.split()
 
 
 def _array_of(queued: submitit.Job) -> str:
+    """Returns the id of the array that a job belongs to."""
     return queued.job_id.partition("_")[0]

@@ -59,9 +59,11 @@ def test_two_batches_of_suggestions_lead_to_a_classifier(train, monkeypatch, ref
         embedded.append(len(pixels if rows is None else rows))
         return usual(encoder, pixels, rows, *more)
 
-    embedded = []
-    monkeypatch.setattr(features, "embed", noting)
-    run(LAST)
+    embedded, (refit, predict) = [], LAST.splitlines()
+    with monkeypatch.context() as patch:
+        patch.setattr(features, "embed", noting)
+        run(refit)
+    run(predict)
     assert not sum(embedded)
     assert summary("runs/second")["classifier/val_images"] == 30
     assert Path("runs/second/doubts.csv").exists()

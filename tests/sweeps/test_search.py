@@ -27,7 +27,7 @@ RATE = {"distribution": "log_uniform_values", "min": "1e-4", "max": 1}
 
 def begun(file, count, root="s", seed=0, flags=()):
     found = search.Search(SweepFile(file), flags, Path(root), count, seed)
-    found.begin(found.checked())
+    found.begin(found.plans_to_check())
     return found
 
 
@@ -66,11 +66,11 @@ def test_a_grid_is_the_product_of_its_axes():
         ({"values": [1, 5], "probabilities": [0.9, 0.1]}, lambda r: r.choice([1, 5], p=[0.9, 0.1])),
     ],
 )
-def test_a_parameter_follows_its_law_and_finds_its_values_again(spec, draw):
+def test_a_parameter_follows_its_distribution_and_finds_its_values_again(spec, draw):
     parameter, rng = (Choice if "values" in spec else Number)(spec), np.random.default_rng(0)
-    values = [parameter.at(point) for point in rng.random(500)]
+    values = [parameter.value_at(point) for point in rng.random(500)]
     assert stats.ks_2samp(values, [draw(rng) for _ in range(500)]).pvalue > 0.01
-    again = [parameter.at(parameter.point_of(value)) for value in values[:20]]
+    again = [parameter.value_at(parameter.point_of(value)) for value in values[:20]]
     assert again == pytest.approx(values[:20])
     assert parameter.point_of("other") is None
 
@@ -98,7 +98,7 @@ def test_bayes_comes_nearer_to_the_best_than_random_draws(monkeypatch):
     monkeypatch.setattr(search, "RunRecord", record)
     found = begun(write_sweep("bayes", lr=RATE), 30)
     assert not found.runs
-    while found.grow():
+    while found.add_run():
         pass
     assert len(found.runs) == 30
     assert np.median(list(map(miss, rates(found)[15:]))) < 0.4  # at random it is 1
@@ -107,7 +107,7 @@ def test_bayes_comes_nearer_to_the_best_than_random_draws(monkeypatch):
 def test_two_workers_share_the_count_and_never_a_folder():
     file = write_sweep("bayes", lr=RATE)
     one, other = begun(file, 3), begun(file, 3, flags=["--eval_every=7"])
-    assert [each.grow() for each in (one, other, one, other)] == [True, True, True, False]
+    assert [each.add_run() for each in (one, other, one, other)] == [True, True, True, False]
     assert [*one.runs] == [*other.runs] == [Path("s", name) for name in ("000", "001", "002")]
     assert len(set(rates(one))) == 3
     assert rates(one) == rates(other)
@@ -181,7 +181,7 @@ def test_each_job_has_its_own_gpus(visible, flag, jobs, expected, monkeypatch):
     plans = [PlannedRun([flag])]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    shares = launcher_for(plans, jobs, Path("s"), None).shares
+    shares = launcher_for(plans, jobs, Path("s"), None).variables
     assert [share.get("CUDA_VISIBLE_DEVICES") for share in shares] == expected
 
 
@@ -207,8 +207,10 @@ def test_runs_are_peers_only_while_their_shared_config_is_the_same():
     def sweep(text, *flags):
         Path("base.yaml").write_text(text)
         file = SweepFile(write_sweep("grid", method={"values": ["SimCLR", "BYOL"]}))
-        plans = search.Search(file, ["--config=base.yaml", *flags], Path("s"), None, 0).checked()
-        (shared,) = {plan.origin["sweep"] for plan in plans}
+        plans = search.Search(
+            file, ["--config=base.yaml", *flags], Path("s"), None, 0
+        ).plans_to_check()
+        (shared,) = {plan.origin.sweep for plan in plans}
         return shared
 
     assert sweep("lr: 1") == sweep("lr: 1", "--accelerator=cpu")
@@ -216,11 +218,21 @@ def test_runs_are_peers_only_while_their_shared_config_is_the_same():
 
 
 @pytest.mark.parametrize("more", [{}, {"early_terminate": {"type": "hyperband", "min_iter": 1}}])
-def test_a_misspelt_metric_costs_one_run_at_most(more, tiny, sweeps_in_process, capsys):
+def test_a_misspelt_metric_is_refused_before_any_run(more, tiny, refused_command):
     file = write_sweep("bayes", more | {"metric": {"name": "probe/val_acuracy"}}, lr=RATE)
-    assert main(["sweep", str(file), "--out=s", "--count=2", *tiny])
-    assert sum(map(is_finished, Path("s").glob("0*"))) == (not more)
-    assert "probe/val_acuracy" in "".join(capsys.readouterr())
+    assert "mean probe/val_accuracy?" in refused_command(
+        "sweep", file, "--out=s", "--count=2", *tiny
+    )
+    assert not Path("s").exists()
+
+
+def test_a_metric_that_the_runs_lack_costs_one_run_at_most(
+    tiny, sweeps_in_process, refused_command
+):
+    file = write_sweep("bayes", {"metric": {"name": "classifier/val_iou"}}, lr=RATE)
+    line = refused_command("sweep", file, "--out=s", "--count=2", *tiny, "--rounds=1")
+    assert "has no classifier/val_iou" in line
+    assert sum(map(is_finished, Path("s").glob("0*"))) == 1
 
 
 def test_a_run_that_outlived_its_worker_is_not_taken():
@@ -261,3 +273,16 @@ def test_a_sweep_starts_no_run_once_one_has_met_its_target(method, tiny, sweeps_
     *before, last = (summary(f"s/{name}")["server/lr"] for name in sweeps_in_process)
     assert all(rate < 0.015 < last for rate in [0, *before])
     assert "met the target" in capsys.readouterr().out
+
+
+def test_the_target_is_held_against_each_summary_only_once(train, tiny, monkeypatch):
+    goal = {"metric": {"name": "server/lr", "goal": "maximize", "target": 0.015}}
+    file = write_sweep("grid", goal, **{"server.lr": {"values": [0.01, 0.02]}})
+    found, read = begun(file, 2, flags=tiny), []
+    monkeypatch.setattr(search, "RunRecord", lambda run: read.append(run.name) or RunRecord(run))
+    train("--server.lr=0.01", out="s/000")
+    train("--server.lr=0.02", "--stop_after=1", out="s/001")
+    assert [found.has_met_target() for _ in range(5)] == [False] * 5
+    assert main(["train", "--resume=s/001"]) == 0
+    assert [found.has_met_target() for _ in range(5)] == [True] * 5
+    assert read == ["000", "001", "001"]

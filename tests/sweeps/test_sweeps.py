@@ -10,7 +10,7 @@ from fedssl.errors import UsageError
 from fedssl.storage import RunRecord
 from fedssl.sweeps.search import Search
 from fedssl.sweeps.sweep_file import SweepFile
-from fedssl.sweeps.training import planned_in
+from fedssl.sweeps.training import plan_in_folders
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_a_run_that_a_callback_stopped_is_finished(sweep, train):
 
 def test_runs_in_given_folders_are_refused_if_those_hold_others(tiny, train):
     with pytest.raises(UsageError, match=r"holds a run with --data\.limit 20, not None"):
-        planned_in({train("--data.limit=20"): tiny})
+        plan_in_folders({train("--data.limit=20"): tiny})
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_the_shipped_sweeps_expand():
     for path in ROOT.glob("configs/sweeps/*.yaml"):
         sweep = SweepFile(path)
         assert "val_" in sweep.metric
-        for plan in Search(sweep, [], Path("s"), None, 0).checked():
+        for plan in Search(sweep, [], Path("s"), None, 0).plans_to_check():
             assert plan.values["data.val_fraction"] > 0
 
 

@@ -8,7 +8,7 @@ from helpers import summary
 from benchmarks import table
 from fedssl.errors import UsageError
 from fedssl.options.layers import read_arguments
-from fedssl.run.building import configure, make_parts
+from fedssl.run.building import check_flags, configure
 from fedssl.storage import RunRecord
 
 
@@ -22,7 +22,7 @@ def test_every_cell_of_every_table_is_a_valid_run(path):
             first[row] + t.split() for row, own in described.get("trials", {}).items() for t in own
         ]
         for flags in [*tried, *(flags for rows in sections.values() for flags in rows.values())]:
-            make_parts(configure(read_arguments(flags)))
+            check_flags(configure(read_arguments(flags)))
         for section, figures in described.get("published", {}).items():
             assert figures.keys() <= sections[section].keys()
 

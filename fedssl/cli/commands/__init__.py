@@ -1,8 +1,9 @@
-"""Every command but `train`, one a file. Each loads only when it is asked for."""
+"""Every command but `train`, one in each file. Each is imported only when it is asked for."""
 
 from importlib import import_module
 from typing import Any
 
+# What the short help says of each command.
 PURPOSES = {
     "inspect": "Show what was understood of the data, before any training.",
     "audit": "Find copies of an image across clients and splits.",
@@ -24,4 +25,5 @@ PURPOSES = {
 
 
 def command(name: str) -> Any:
+    """Imports and returns the `Command` class of that name."""
     return getattr(import_module(f"{__name__}.{name}"), name.title())

@@ -1,4 +1,8 @@
-"""`fedssl audit`."""
+"""`fedssl audit`: finds copies of an image across splits and clients.
+
+It makes three searches: of the test images and of the validation images among the training images,
+and of each training image among those of the other clients.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +12,14 @@ import torch
 from torch import Tensor
 
 from fedssl.callbacks.classifiers import can_classify
-from fedssl.cli.commands.base import write
+from fedssl.cli.commands.base import write_output
 from fedssl.cli.commands.inputs import (
     ModelCommand,
-    Trained,
-    as_trained,
+    StoredModel,
     labelled_features,
-    partitioned,
-    placed,
+    move_to_device,
+    read_and_partition,
+    reading_flags,
 )
 from fedssl.data import ImageData, ImageSet, pixels
 from fedssl.data.leaks import CopiesInTraining
@@ -35,12 +39,22 @@ from fedssl.runtime.intervals import wilson_interval
 from fedssl.runtime.tables import as_csv
 
 _MAX_IMAGES = 500_000
-_COLUMNS, _BANDS = 12, 3
+_HASH_THRESHOLD, _FEATURE_THRESHOLD = 0.8, 0.97
+# A picture has up to so many pairs side by side, and so many such strips.
+_COLUMNS, _STRIPS = 12, 3
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Images of a set, each with the training image that it copies; the closest first."""
+    """The P images of a set that have a copy among the training images, the closest first.
+
+    Attributes:
+        images: The whole set.
+        rows: The P indices in that set.
+        matches: The index of each one's copy among the training images.
+        similarities: The cosine of each pair.
+        is_exact: Whether a pair's pixels are the same.
+    """
 
     images: ImageSet
     rows: Tensor
@@ -72,19 +86,19 @@ class Audit(ModelCommand):
     crops: bool = True
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        run = Trained(paths[0]) if paths else None
+        run = StoredModel(paths[0]) if paths else None
         encoder = load_encoder(run.path) if run else None
         embedder = load_encoder(self.embedder) if self.embedder else None
         if run and encoder:
-            config = run.config(encoder, layers, ("data.", "probe.", "partition", "seed"))
+            config = run.data_config(encoder, layers, ("data.", "probe.", "partition", "seed"))
         else:
-            size = as_trained(embedder) if embedder else {}
+            size = reading_flags(embedder) if embedder else {}
             config = configure([{"data.val_fraction": "0", **size}, *layers])
         try:
-            data, assignment = partitioned(config)
+            data, assignment = read_and_partition(config)
         except CopiesInTraining:  # which are what an audit is for
             config = config.with_values({"data.group": "none"})
-            data, assignment = partitioned(config)
+            data, assignment = read_and_partition(config)
         if not data.has_pictures:
             raise UsageError("fedssl audit compares pictures, and these are arrays: give pictures")
         if len(data.train) > _MAX_IMAGES:
@@ -95,8 +109,8 @@ class Audit(ModelCommand):
         owners = torch.empty(len(data.train), dtype=torch.int64)
         for client, rows in enumerate(assignment.members):
             owners[rows] = client
-        found = self._find(data, owners, embedder and placed(embedder, config))
-        for name, pairs in found.items():
+        searches = self._find_pairs(data, owners, embedder and move_to_device(embedder, config))
+        for name, pairs in searches.items():
             count, total = len(pairs.rows), len(pairs.images)
             what = {"test": "test images", "val": "validation images"}.get(name, "training images")
             where = "at another client" if name == "clients" else "in training"
@@ -105,10 +119,19 @@ class Audit(ModelCommand):
                 f"{int(pairs.is_exact.sum())} are exact."
             )
         if encoder and can_classify(data) and data.test.has_labels:
-            _print_accuracy(placed(encoder, config), config, data, found["test"].rows)
-        self._write(found, data.train)
+            _print_accuracy(move_to_device(encoder, config), config, data, searches["test"].rows)
+        self._write(searches, data.train)
 
-    def _find(self, data: ImageData, owners: Tensor, embedder: Encoder | None) -> dict[str, Pairs]:
+    def _find_pairs(
+        self, data: ImageData, owners: Tensor, embedder: Encoder | None
+    ) -> dict[str, Pairs]:
+        """Returns the pairs of each search: "test", "val" and "clients".
+
+        Args:
+            data: The images.
+            owners: The client of each training image.
+            embedder: The encoder whose features are compared, or None for perceptual hashes.
+        """
         sets = {"test": data.test, "val": data.val, "clients": data.train}
         sets = {name: images for name, images in sets.items() if len(images)}
         if embedder:
@@ -118,61 +141,70 @@ class Audit(ModelCommand):
         else:
             codes = {name: duplicates.perceptual_hashes(own.pixels) for name, own in sets.items()}
         digests = {name: pixels.digests(own.pixels) for name, own in sets.items()}
-        threshold, found = self.threshold or (0.97 if embedder else 0.8), {}
+        threshold = self.threshold or (_FEATURE_THRESHOLD if embedder else _HASH_THRESHOLD)
+        searches = {}
         uses_crops = self.crops and not embedder
-        small = {k: cropped_copies.thumbnails(own.pixels) for k, own in sets.items() if uses_crops}
+        thumbnails = {
+            k: cropped_copies.thumbnails(own.pixels) for k, own in sets.items() if uses_crops
+        }
         for name, images in sets.items():
-            apart = owners if name == "clients" else None
-            cosines, matches = duplicates.nearest(codes[name], codes["clients"], apart)
+            # Among the training images, a match must be at another client.
+            clients = owners if name == "clients" else None
+            cosines, matches = duplicates.nearest(codes[name], codes["clients"], clients)
             if uses_crops:
-                detail, wholes = cropped_copies.nearest_crops(small[name], small["clients"], apart)
-                least = self.threshold or cropped_copies.THRESHOLD
-                is_crop = (detail >= least) & (detail > cosines)
-                cosines[is_crop], matches[is_crop] = detail[is_crop], wholes[is_crop]
-            copies = duplicates.exact_copies(digests[name], digests["clients"], apart)
+                detail, crop_matches = cropped_copies.nearest_crops(
+                    thumbnails[name], thumbnails["clients"], clients
+                )
+                crop_threshold = self.threshold or cropped_copies.THRESHOLD
+                is_crop = (detail >= crop_threshold) & (detail > cosines)
+                cosines[is_crop], matches[is_crop] = detail[is_crop], crop_matches[is_crop]
+            copies = duplicates.exact_copies(digests[name], digests["clients"], clients)
             is_exact = copies >= 0
             cosines[is_exact], matches[is_exact] = 1, copies[is_exact]
             rows = cosines.argsort(descending=True, stable=True)
             rows = rows[cosines[rows] >= threshold - 1e-6]
-            found[name] = Pairs(images, rows, matches[rows], cosines[rows], is_exact[rows])
-        return found
+            searches[name] = Pairs(images, rows, matches[rows], cosines[rows], is_exact[rows])
+        return searches
 
-    def _write(self, found: dict[str, Pairs], train: ImageSet) -> None:
+    def _write(self, searches: dict[str, Pairs], train: ImageSet) -> None:
+        """Writes `pairs.csv`, and a picture of each search that found any."""
         out = Path(self.out).expanduser()
         table = [["kind", "image", "training_image", "similarity", "exact"]]
-        for name, pairs in found.items():
+        for name, pairs in searches.items():
             columns = pairs.rows, pairs.matches, pairs.similarities, pairs.is_exact
             for row, match, cosine, exact in zip(*(c.tolist() for c in columns), strict=True):
                 names = pairs.images.names[row], train.names[match]
                 table.append([name, *names, f"{cosine:.3f}", exact])
-        write(out / "pairs.csv", as_csv(table))
+        write_output(out / "pairs.csv", as_csv(table))
         print(f"Pairs: {out / 'pairs.csv'}")
         for name in ("test", "val", "clients"):
             (path := out / f"pairs-{name}.png").unlink(missing_ok=True)  # an earlier audit's
-            if name in found and len(found[name].rows):
-                write(path, _picture(found[name], train))
+            if name in searches and len(searches[name].rows):
+                write_output(path, _picture(searches[name], train))
                 print(f"Picture, from the closest pair to the least close: {path}")
 
 
 @styled()
 def _picture(pairs: Pairs, train: ImageSet) -> bytes:
-    bands = min(max(len(pairs.rows) // _COLUMNS, 1), _BANDS)
-    shown = np.linspace(0, len(pairs.rows) - 1, min(len(pairs.rows), bands * _COLUMNS)).round()
+    """Returns a PNG of pairs that are evenly spaced from the closest to the least close."""
+    strips = min(max(len(pairs.rows) // _COLUMNS, 1), _STRIPS)
+    shown = np.linspace(0, len(pairs.rows) - 1, min(len(pairs.rows), strips * _COLUMNS)).round()
     rows = [
         row.numpy()
-        for band in shown.astype(int).reshape(bands, -1)
-        for row in (pairs.images.pixels[pairs.rows[band]], train.pixels[pairs.matches[band]])
+        for strip in shown.astype(int).reshape(strips, -1)
+        for row in (pairs.images.pixels[pairs.rows[strip]], train.pixels[pairs.matches[strip]])
     ]
-    figure = pictures.sheet(np.stack(rows), ["image", "match"] * bands)
+    figure = pictures.sheet(np.stack(rows), ["image", "match"] * strips)
     assert figure is not None
     return as_file(figure, "png")
 
 
 def _print_accuracy(encoder: Encoder, config: Config, data: ImageData, copied: Tensor) -> None:
-    options = config.make("probe")
-    train = labelled_features(encoder, data, "train", options.labels)
+    """Prints a probe's accuracy on all test images, on those with a copy, and on the rest."""
+    probe = config.make("probe")
+    train = labelled_features(encoder, data, "train", probe.labels)
     features, labels = labelled_features(encoder, data, "test")
-    correct = (fit_probe(*train, len(data.classes), options.l2)(features).argmax(1) == labels).cpu()
+    correct = (fit_probe(*train, len(data.classes), probe.l2)(features).argmax(1) == labels).cpu()
     is_copy = torch.isin(rows := labelled_rows(data, "test"), copied)
     parts = {"all test images": rows >= 0, "the copies": is_copy, "the rest": ~is_copy}
     for name, part in parts.items():

@@ -1,29 +1,45 @@
-"""A command is a dataclass whose fields are its flags."""
+"""The base of every command but `train`. A command is a dataclass whose fields are its flags."""
 
 import difflib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_arguments, split_paths, without
+from fedssl.options.marks import spelled
 from fedssl.options.sections import Section
 from fedssl.runtime.files import replacing
 
 
 class Command:
-    # Its arguments, as help shows them: RUN for one, [RUN] for at most one, RUN... for some.
+    """A subcommand of `fedssl`. Subclasses are dataclasses that override `run`.
+
+    The first line of a subclass's docstring is its purpose in `--help`, and its `Args:` are the
+    help of its flags.
+
+    Attributes:
+        paths: The paths that it takes, as its usage line shows them: "RUN" for one, "[RUN]" for
+            one or none, "RUN..." for one or more, and "" for none.
+        shares: It also takes `--config`, and the flags of `train` that start with one of these.
+        shared_flags: Those of them that it was given, as they were typed.
+        result: What it found, for the commands that are also functions.
+    """
+
     paths: ClassVar[str] = "RUN"
-    # The starts of the flags of `train` that it takes too.
     shares: ClassVar[tuple[str, ...]] = ()
-    # Those that it was given, as they were typed.
     shared_flags: list[str]
-    # What it found, for the commands that are also functions.
     result: Any = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> int | None:
+        """Does the command's work, and returns its exit status or None for 0.
+
+        Args:
+            paths: The arguments that belong to no flag.
+            layers: The config files, and last the typed flags that it shares with `train`.
+        """
         raise NotImplementedError
 
     def execute(self, paths: list[str], layers: list[Layer]) -> int:
@@ -32,50 +48,71 @@ class Command:
 
     @classmethod
     def main(cls, arguments: Sequence[str]) -> int:
+        """Runs the command with these arguments, or prints its help. Returns the exit status."""
         paths, flags = split_paths(arguments)
-        if read_arguments(flags)[-1].keys() & {"help", "h"}:
-            shared = ", ".join(f"--{start}*" for start in cls.shares)
-            more = [f"It also takes --config, and these flags of train: {shared}"] * bool(shared)
-            purpose = (inspect.getdoc(cls) or "").partition("\n")[0]
-            own = Section(cls).help().rstrip()
-            print("\n\n".join(filter(None, [cls._usage(), purpose, own, *more])))
+        layers = read_arguments(flags)
+        if layers[-1].keys() & {"help", "h"}:
+            print(cls._help())
             return 0
-        command, layers = cls.from_flags(paths, flags)
-        return command.execute(paths, layers)
+        command, shared_layers = cls.from_layers(paths, flags, layers)
+        return command.execute(paths, shared_layers)
 
     @classmethod
-    def from_flags(cls, paths: Sequence[str], flags: Sequence[str]) -> tuple[Self, list[Layer]]:
-        """Returns the command that these flags describe, and the layers of train's among them."""
-        layers, own, name = read_arguments(flags), Section(cls), f"fedssl {cls.__name__.lower()}"
-        given = {f: own.convert(f, layers[-1].pop(f)) for f in own.flags if f in layers[-1]}
-        for flag in [*layers[-1], *["config"] * (len(layers) > 1 and not cls.shares)]:
+    def from_layers(
+        cls, paths: Sequence[str], flags: Sequence[str], layers: list[Layer]
+    ) -> tuple[Self, list[Layer]]:
+        """Returns the command that some flags describe, and their layers without its own flags.
+
+        Args:
+            paths: The arguments that belong to no flag.
+            flags: The other arguments, as they were typed.
+            layers: What `read_arguments` made of those.
+        """
+        own, (*files, typed) = Section(cls), layers
+        given = {flag: own.convert(flag, typed[flag]) for flag in own.flags if flag in typed}
+        shared = {flag: text for flag, text in typed.items() if flag not in given}
+        for flag in shared:
             if not flag.startswith(cls.shares):
-                known = _flags_of_train(cls.shares) if cls.shares else []
-                close = difflib.get_close_matches(flag, [*own.flags, *known], n=1)
-                remedy = f"did you mean --{close[0]}?" if close else "--help lists its flags"
-                raise UsageError(f"{name} has no option --{flag}; {remedy}")
-        fewest = cls.paths[:1].isalpha()
-        most = len(paths) if cls.paths.endswith("...") else bool(cls.paths)
+                raise UsageError(cls._unknown_flag_error(flag, own))
+        if files and not cls.shares:
+            raise UsageError(cls._unknown_flag_error("config", own))
+        fewest = 1 if cls.paths[:1].isalpha() else 0
+        most = len(paths) if cls.paths.endswith("...") else min(len(cls.paths), 1)
         if not fewest <= len(paths) <= most:
             raise UsageError(f"{len(paths)} paths were given; {cls._usage()}")
+        _check_needs(own, given)
         command = cls(**given)
         command.shared_flags = without(own.flags, flags)
-        return command, layers
+        return command, [*files, shared]
 
     @classmethod
     def _usage(cls) -> str:
         return " ".join(f"usage: fedssl {cls.__name__.lower()} {cls.paths} [flags]".split())
 
+    @classmethod
+    def _help(cls) -> str:
+        purpose = (inspect.getdoc(cls) or "").partition("\n")[0]
+        paragraphs = [cls._usage(), purpose, Section(cls).help()]
+        if cls.shares:
+            shared = ", ".join(f"--{start}*" for start in cls.shares)
+            paragraphs.append(f"It also takes --config, and these flags of train: {shared}")
+        return "\n\n".join(filter(None, paragraphs))
 
-def _flags_of_train(starts: tuple[str, ...]) -> list[str]:
-    from fedssl.run.parsing import parse
+    @classmethod
+    def _unknown_flag_error(cls, flag: str, own: Section) -> str:
+        known = own.flags
+        if cls.shares:
+            from fedssl.run.flags import default_options  # which loads torch
 
-    return [flag for flag in parse([]).values() if flag.startswith(starts)]
+            known += [other for other in default_options() if other.startswith(cls.shares)]
+        close = difflib.get_close_matches(flag, known, n=1)
+        remedy = f"did you mean --{close[0]}?" if close else "--help lists its flags"
+        return f"fedssl {cls.__name__.lower()} has no option --{flag}; {remedy}"
 
 
 @contextmanager
-def output(path: Path) -> Iterator[BinaryIO]:
-    """A file that the user asked for."""
+def open_output(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that the user asked for. It appears only once the block has written it whole."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -84,6 +121,18 @@ def output(path: Path) -> Iterator[BinaryIO]:
         raise UsageError(f"cannot write {path} ({error.strerror}): choose another place") from error
 
 
-def write(path: Path, content: bytes) -> None:
-    with output(path) as file:
+def write_output(path: Path, content: bytes) -> None:
+    with open_output(path) as file:
         file.write(content)
+
+
+def _check_needs(own: Section, given: Mapping[str, Any]) -> None:
+    """Refuses a command's flag that does nothing, or only says so if its switch is given too."""
+    values = own.defaults | dict(given)
+    for flag in given:
+        for need in own.options[flag].needs:
+            if not need.is_met(values):
+                line = f"--{flag} does nothing with --{need.switch} {spelled(values[need.switch])}"
+                if need.switch not in given:
+                    raise UsageError(f"{line}: change that, or drop it")
+                print(f"{line}.")

@@ -1,4 +1,8 @@
-"""`fedssl compare`."""
+"""`fedssl compare`: puts runs in a table and a plot, without loading torch.
+
+Runs that differ only by seed make one condition, which is a row of the table. The flags and
+messages call it a group. With `--columns` there is a block of conditions for each column.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from fedssl.cli.commands.base import Command, write
+from fedssl.cli.commands.base import Command, write_output
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer, read_file
 from fedssl.options.limits import check_choice
@@ -75,57 +79,57 @@ class Compare(Command):
         self.result = _table(blocks, also, "csv", is_brief=False)
         is_brief = self.brief or bool(self.columns)
         print(render(_table(blocks, also, self.format, is_brief), self.format))
-        said = {above: list(block.notes(also)) for above, block in blocks.items()}
-        for above, block in blocks.items() if is_brief else ():
-            notes += [f"{above}: {test}" if above else test for test in block.tests()]
-        for above, own in said.items():
-            notes += [n if all(n in s for s in said.values()) else f"{above}: {n}" for n in own]
-        first = next(iter(blocks.values()))
-        cut = [c for c in (first.column, *also) if c.heading(first.names, True) == c.short]
-        short = [f"{c.short} is {c.meaning}" for c in cut if c.short != c.meaning]
-        if is_brief and short:
-            notes.append(f"{'; '.join(short)}.")
-        notes += self._about_figures(blocks, target)
-        aside = sys.stdout if self.format == "text" else sys.stderr
-        print("", *map(printable, dict.fromkeys(notes)), sep="\n", file=aside)
+        notes += _notes_on_table(blocks, also, is_brief)
+        notes += self._notes_on_figures(blocks, target)
+        notes_file = sys.stdout if self.format == "text" else sys.stderr
+        print("", *map(printable, dict.fromkeys(notes)), sep="\n", file=notes_file)
         if out:
             format = _FORMATS[out.suffix.lower()]
-            write(out, f"{render(_table(blocks, also, format, is_brief), format)}\n".encode())
-            print(f"Table: {out}", file=aside)
+            write_output(
+                out, f"{render(_table(blocks, also, format, is_brief), format)}\n".encode()
+            )
+            print(f"Table: {out}", file=notes_file)
         if curves:
-            write(curves, f"{render(curve_rows(blocks), 'csv')}\n".encode())
-            print(f"Curves: {curves}", file=aside)
+            write_output(curves, f"{render(curve_rows(blocks), 'csv')}\n".encode())
+            print(f"Curves: {curves}", file=notes_file)
         if plot:
             with styled():
                 shown = self.x, target
                 figure = for_paper(blocks, *shown) if is_brief else compared(blocks[""], *shown)
-                write(plot, as_file(figure, plot.suffix[1:].lower()))
-            print(f"Plot: {plot}", file=aside)
+                write_output(plot, as_file(figure, plot.suffix[1:].lower()))
+            print(f"Plot: {plot}", file=notes_file)
 
     def _blocks(self, named: dict[RunRecord, str]) -> tuple[Blocks, list[str]]:
-        """And a note of each difference that the groups' names do not show."""
+        """Returns the comparison under each column's heading, and notes of unshown differences.
+
+        Args:
+            named: Each run, with the name that the user gave its condition, or "".
+        """
         names = _read_names(self.names)
         grouping = Grouping(list(named), self.ignore or (), names)
-        across = grouping.flags(self.columns or (), "columns")
-        parts = grouping.by(across, named) if across else {"": list(named)}
+        column_flags = grouping.flags(self.columns or (), "columns")
+        parts = grouping.by(column_flags, named) if column_flags else {"": list(named)}
         # An option that only follows the columns does not tell rows apart.
         differing = list(dict.fromkeys(f for rs in parts.values() for f in grouping.differing(rs)))
-        down = grouping.flags(self.group_by, "group_by") if self.group_by else differing
+        row_flags = grouping.flags(self.group_by, "group_by") if self.group_by else differing
         main, blocks = Column.usual(self.metric, self.lower_is_better or (), last=True), {}
-        for above, runs in parts.items():
-            groups: dict[str, list[RunRecord]] = {}
+        for heading, runs in parts.items():
+            conditions: dict[str, list[RunRecord]] = {}
             for run in runs:
-                (name,) = [names(named[run])] if named[run] else grouping.by(down, [run])
-                groups.setdefault(name, []).append(run)
-            blocks[above] = Comparison(groups, main, self.rank_by, names)
-        grouping.by(down, [run for run in named if not named[run]])  # refuses one name for two
-        shown = [] if any(named.values()) else down
+                (name,) = [names(named[run])] if named[run] else grouping.by(row_flags, [run])
+                conditions.setdefault(name, []).append(run)
+            blocks[heading] = Comparison(conditions, main, self.rank_by, names)
+        grouping.by(row_flags, [run for run in named if not named[run]])  # refuses one name for two
+        shown = [] if any(named.values()) else row_flags
         notes = [
-            n for block in blocks.values() for n in _unshown(block.conditions, grouping, shown)
+            n
+            for block in blocks.values()
+            for n in _unshown_differences(block.conditions, grouping, shown)
         ]
         return blocks, notes
 
     def _target(self) -> float | None:
+        """Returns `--target` as a number. For an accuracy, 60 and 60% both mean 0.6."""
         if self.target is None:
             return None
         try:
@@ -139,6 +143,7 @@ class Compare(Command):
         return score
 
     def _also(self, blocks: Blocks, target: float | None) -> list[Column]:
+        """Returns the further columns: those of `--also`, and the cost of reaching the target."""
         runs = [run for block in blocks.values() for run in block.runs]
         for metric in self.also or ():
             if not any(metric in run.results for run in runs):
@@ -156,7 +161,8 @@ class Compare(Command):
         main = next(iter(blocks.values())).column
         return also if target is None else [*also, Cost.to_reach(target, main, self.x)]
 
-    def _about_figures(self, blocks: Blocks, target: float | None) -> Iterator[str]:
+    def _notes_on_figures(self, blocks: Blocks, target: float | None) -> Iterator[str]:
+        """Yields notes on the costs and the plot."""
         if target is not None:
             yield "A cost is that at the first evaluation to reach the target."
         metric, unit = f"total/{self.x}", str(self.x)
@@ -171,24 +177,42 @@ class Compare(Command):
             yield f"The figure shows the first {MAX_CONDITIONS} groups."
 
 
+def _notes_on_table(blocks: Blocks, also: list[Column], is_brief: bool) -> Iterator[str]:
+    """Yields the blocks' notes, and for a brief table the tests and what its headings stand for."""
+    if is_brief:
+        for heading, block in blocks.items():
+            yield from (f"{heading}: {test}" if heading else test for test in block.tests())
+    by_block = {heading: list(block.notes(also)) for heading, block in blocks.items()}
+    for heading, notes in by_block.items():
+        for note in notes:
+            is_common = all(note in others for others in by_block.values())
+            yield note if is_common else f"{heading}: {note}"
+    first = next(iter(blocks.values()))
+    shortened = [c for c in (first.column, *also) if c.heading(first.names, True) == c.short]
+    meanings = [f"{c.short} is {c.meaning}" for c in shortened if c.short != c.meaning]
+    if is_brief and meanings:
+        yield f"{'; '.join(meanings)}."
+
+
 def _named_runs(arguments: list[str]) -> dict[RunRecord, str]:
-    """Each run once, with the name that NAME=PATH gave it, if any."""
-    found: dict[Path, tuple[Path, str]] = {}
+    """Returns each run once, with the name that NAME=PATH gave it, if any."""
+    by_path: dict[Path, tuple[Path, str]] = {}
     for argument in arguments:
         # A name may hold an equals sign too, and so may a path.
-        cuts = [place for place, letter in enumerate(argument) if letter == "="]
+        cuts = [index for index, letter in enumerate(argument) if letter == "="]
         splits = [("", argument), *((argument[:cut], argument[cut + 1 :]) for cut in cuts)]
         real = (pair for pair in splits if pair[1] and Path(pair[1]).expanduser().exists())
         name, path = next(real, splits[0])
         for folder in runs_under(path):
-            if name or folder.resolve() not in found:
-                found[folder.resolve()] = folder, name
-    if not found:
+            if name or folder.resolve() not in by_path:
+                by_path[folder.resolve()] = folder, name
+    if not by_path:
         raise UsageError(f"{arguments[0]} is a file: give the folders of runs")
-    return {RunRecord(folder): name for folder, name in found.values()}
+    return {RunRecord(folder): name for folder, name in by_path.values()}
 
 
 def _read_names(given: str | dict | None) -> Names:
+    """Returns the user's words from `--names`, which is a map or the path of a file with one."""
     words = given or {}
     if isinstance(words, str):
         read_file(path := Path(words).expanduser())  # refuses what is too large or no YAML map
@@ -198,21 +222,25 @@ def _read_names(given: str | dict | None) -> Names:
     return Names({str(key): "" if word is None else str(word) for key, word in words.items()})
 
 
-def _unshown(groups: Conditions, grouping: Grouping, shown: list[str]) -> Iterator[str]:
-    within = {name: grouping.differing(runs) for name, runs in groups.items()}
+def _unshown_differences(
+    conditions: Conditions, grouping: Grouping, shown: list[str]
+) -> Iterator[str]:
+    """Yields a note on the flags that differ within a condition, or between them unnamed."""
+    within = {name: grouping.differing(runs) for name, runs in conditions.items()}
     for name, flags in within.items():
         if flags:
             yield f"Warning: {name} pools runs that differ in {listed(flags, 8)}."
-    between = grouping.differing(run for runs in groups.values() for run in runs)
-    told = {*shown, *(flag for flags in within.values() for flag in flags)}
-    if more := [flag for flag in between if flag not in told]:
+    between = grouping.differing(run for runs in conditions.values() for run in runs)
+    mentioned = {*shown, *(flag for flags in within.values() for flag in flags)}
+    if more := [flag for flag in between if flag not in mentioned]:
         yield f"The groups {'also ' * bool(shown)}differ in {listed(more, 8)}."
 
 
 def _table(blocks: Blocks, also: list[Column], format: Format, is_brief: bool) -> list[list[str]]:
+    """Returns the table's cells. For CSV they are plain numbers, one block below another."""
     if format != "csv":
         return brief_table(blocks, also) if is_brief else blocks[""].table(also)
-    tables = {above: block.numbers(also) for above, block in blocks.items()}
-    rows = [[above, *row] for above, table in tables.items() for row in table[1:]]
+    tables = {heading: block.numbers(also) for heading, block in blocks.items()}
+    rows = [[heading, *row] for heading, table in tables.items() for row in table[1:]]
     rows.insert(0, ["column", *next(iter(tables.values()))[0]])
     return rows if any(blocks) else [row[1:] for row in rows]

@@ -1,4 +1,8 @@
-"""`fedssl deploy`."""
+"""`fedssl deploy`: tries a deployment on this machine, or writes the kit for a real one.
+
+A kit is a folder of settings and scripts for the server, and one for each site. The terms are what
+the run asks of a site: its flags, its code and the kinds of its queries.
+"""
 
 import json
 import shutil
@@ -12,13 +16,14 @@ from typing import TYPE_CHECKING, Annotated
 import yaml
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.roles import need_flower
+from fedssl.cli.deployment import require_flower
 from fedssl.data.sources import open_source
 from fedssl.data.sources.listing import Hints, class_key, in_order
 from fedssl.data.sources.targets import FINDINGS, NUMBER, columns_in, with_targets
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Positive, Range, Share
+from fedssl.options.marks import Needs
 from fedssl.run.candidates import open_candidates
 from fedssl.run.config import Config
 from fedssl.run.idle import remarks_on_flags
@@ -65,9 +70,9 @@ class Deploy(Command):
 
     local: bool = False
     kit: str | None = None
-    sites: str | None = None
-    host: str = "127.0.0.1"
-    port: Annotated[int, Range(at_least=1, at_most=65_535)] = 8000
+    sites: Annotated[str | None, Needs("kit")] = None
+    host: Annotated[str, Needs("kit")] = "127.0.0.1"
+    port: Annotated[int, Range(at_least=1, at_most=65_535), Needs("kit")] = 8000
     timeout: Positive[float] = 3600
     quorum: Share[float] = 0.51
     deadline: Positive[float | None] = None
@@ -75,7 +80,7 @@ class Deploy(Command):
     def run(self, paths: list[str], layers: list[Layer]) -> int:
         if self.local == bool(self.kit):
             raise UsageError("fedssl deploy needs one of --local and --kit FOLDER: give just one")
-        need_flower()
+        require_flower()
         from fedssl.flower.deployable import deployable, rehearse
         from fedssl.flower.link import Rules
         from fedssl.flower.policy import Policy
@@ -88,11 +93,11 @@ class Deploy(Command):
             raise UsageError(f"two of --sites {listed(names)} share a name: rename one")
         flags = []
         if config["data.classes"] is None and not config.resume:
-            stated = _stated(folders.values(), config, self.local)
+            stated = _find_what_to_predict(folders.values(), config, self.local)
             config = config.with_values(stated)
             flags += [f"--{flag}={json.dumps(value)}" for flag, value in stated.items()]
-            names_told = listed([name for own in stated.values() for name in own], 20)
-            print(f"Every site is told what to predict: {names_told or 'nothing'}.")
+            predicted = listed([name for own in stated.values() for name in own], 20)
+            print(f"Every site is told what to predict: {predicted or 'nothing'}.")
         deadline, terms = self.deadline or 0, rehearse(config, names)
         rules = Rules(sites=len(names), timeout=self.timeout, quorum=self.quorum, deadline=deadline)
         if terms.sites_in_moments:
@@ -100,13 +105,13 @@ class Deploy(Command):
                 print(f"By default a real site refuses this run, as {objection}.")
         if self.local:
             rules = replace(rules, retry=False)  # nothing would start a program again that died
-            return self._try_here(config, terms, rules, folders, [*self.shared_flags, *flags])
+            return self._run_locally(config, terms, rules, folders, [*self.shared_flags, *flags])
         if CLASSIFIER not in terms.queries and config["classifier.enabled"]:
             print("The run will make no classifier. For one, state --data.classes.")
         self._write_kit(config, terms, rules, names)
         return 0
 
-    def _try_here(
+    def _run_locally(
         self,
         config: Config,
         terms: "Terms",
@@ -114,6 +119,15 @@ class Deploy(Command):
         sites: dict[str, Path],
         flags: list[str],
     ) -> int:
+        """Starts a server and the sites from a temporary kit, and trains. Returns the exit status.
+
+        Args:
+            config: The run's settings.
+            terms: What the run asks of a site, all of which these sites approve.
+            rules: How long the server waits, and for how many sites.
+            sites: Each site's folder of images, by its name.
+            flags: The run's flags, for the server.
+        """
         from fedssl.flower.allowed_flags import needing_approval
         from fedssl.flower.kit import Kit, make_site_key
         from fedssl.flower.local import free_port, running
@@ -128,12 +142,14 @@ class Deploy(Command):
             )
         flags += [] if config.resume else [f"--out={workspace.folder.path}"]
         paths = {key: config[f"data.{key}"] for key in ("root", "proxy")}
-        own: dict[str, object] = {
+        site_settings: dict[str, object] = {
             key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path
         }
         tables = absolute_paths(config).get("data.labels", [])
-        own |= {"accelerator": config["accelerator"], "tables": tables}
-        own |= {key: text for key in ("encoding", "group") if (text := config[f"data.{key}"])}
+        site_settings |= {"accelerator": config["accelerator"], "tables": tables}
+        site_settings |= {
+            key: text for key in ("encoding", "group") if (text := config[f"data.{key}"])
+        }
         # Whoever gave these flags is every site's operator too.
         approved = [terms.bundle_hash, *(terms.flags[role] for role in ROLES)]
         approved += [terms.flags["encoder"]] if config.origin.is_own else []
@@ -144,7 +160,7 @@ class Deploy(Command):
             kit = Kit(Path(folder, "server"), Path(folder, "sites"), "127.0.0.1", free_port())
             kit.write_server(asdict(rules), terms, {})
             for name, source in sites.items():
-                kit.write_site(name, {"source": str(source), **own}, policy)
+                kit.write_site(name, {"source": str(source), **site_settings}, policy)
                 kit.admit(make_site_key(kit.site(name))[0])
             print(f"Starting a server and {len(sites)} sites, with logs in {logs}.")
             with running(kit, list(sites), logs):
@@ -163,7 +179,8 @@ class Deploy(Command):
         flags = "--config config.yaml --out run"
         flags += "" if config["secure_aggregation"] else " --secure_aggregation false"
         config = config.completed_by(make_parts(config))
-        print(*(f"{remark}\n" for remark in remarks_on_flags(config)), sep="", end="")
+        for remark in remarks_on_flags(config):
+            print(printable(remark))
         options = config.nested() | {"format_version": FORMAT_VERSION}
         options["candidates"] = open_candidates(config) or None
         files = code.sources_of(config.chosen_code())
@@ -178,19 +195,31 @@ class Deploy(Command):
 
 
 def _site_folders(config: Config) -> dict[str, Path]:
+    """Returns each folder in `--data.source` by its name, in the order of the clients."""
     source = Path(config["data.source"]).expanduser().absolute()
     folders = source.iterdir() if source.is_dir() else []
-    found = {f.name: f for f in folders if f.is_dir() and not f.name.startswith((".", "__MACOSX"))}
-    if not found:
+    sites = {f.name: f for f in folders if f.is_dir() and not f.name.startswith((".", "__MACOSX"))}
+    if not sites:
         raise UsageError(
             f"--data.source {config['data.source']} has no folders: give a folder with one for "
             "each site, or --sites with --kit"
         )
-    return {name: found[name] for name in in_order(found)}
+    return {name: sites[name] for name in in_order(sites)}
 
 
-def _stated(folders: Iterable[Path], config: Config, stays_here: bool) -> dict[str, list[str]]:
-    """The classes or targets of the sites here. Names that no other site has may be patients'."""
+def _find_what_to_predict(
+    folders: Iterable[Path], config: Config, is_local: bool
+) -> dict[str, list[str]]:
+    """Returns `data.classes` and perhaps `data.targets`, as found in the sites' folders here.
+
+    Every site is told these. A site none of whose names another site has is left out, since its
+    folders may be named after patients.
+
+    Args:
+        folders: Each site's images.
+        config: The flags for reading them.
+        is_local: Whether the names stay on this machine. If not, the sites must all have the same.
+    """
     root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
     tables = [Path(path).expanduser() for path in config["data.labels"] or ()]
     columns, hints = columns_in(config["data.targets"]), Hints(False, encoding, "none", True)
@@ -204,11 +233,11 @@ def _stated(folders: Iterable[Path], config: Config, stays_here: bool) -> dict[s
     stated = {"data.targets": [f"{name}:{kind}" for name, kind in kinds.items()]}
     if len(kinds) > 1 or NUMBER in kinds.values():
         return stated | {"data.classes": []}
-    found = [[t.name for t in source.targets] or source.classes for source in sources]
-    holders = Counter(class_key(name) for own in found for name in own)
-    shared = [own for own in found if any(holders[class_key(name)] > 1 for name in own)]
+    names_by_site = [[t.name for t in source.targets] or source.classes for source in sources]
+    holders = Counter(class_key(name) for own in names_by_site for name in own)
+    shared = [own for own in names_by_site if any(holders[class_key(name)] > 1 for name in own)]
     classes = in_order((name for own in shared for name in own), class_key)
-    if not stays_here and any(len(own) < len(classes) for own in shared):
+    if not is_local and any(len(own) < len(classes) for own in shared):
         raise UsageError(
             "the sites' folders have different names, which may be patients', and a kit would "
             f"tell them to all: give --data.classes, from {listed(classes, 20)}"

@@ -1,9 +1,9 @@
-"""`fedssl distil`."""
+"""`fedssl distil`: trains a small student to give the features of a run's model, its teacher."""
 
 import json
 from dataclasses import dataclass
 
-from fedssl.cli.commands.inputs import ModelCommand, Trained
+from fedssl.cli.commands.inputs import ModelCommand, StoredModel
 from fedssl.errors import UsageError
 from fedssl.models import student
 from fedssl.models.classifier import load_classifier
@@ -13,7 +13,9 @@ from fedssl.reporting.tables import render
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
 
+# The clients among which the images of a refit, which pooled them, are shared out again.
 _CLIENTS = 5
+# The name and format of each metric in the closing table.
 _COMPARED = {
     "classifier/accuracy": ("test accuracy", ".1%"),
     "classifier/auroc": ("test AUROC", ".3f"),
@@ -38,10 +40,10 @@ class Distil(ModelCommand):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
-        teacher, new = Trained(paths[0]), RunFolder(self.out)
+        teacher, new = StoredModel(paths[0]), RunFolder(self.out)
         new.check_unused()
         recipe = read_with_includes(shipped_config("configs/distil.yaml"))
-        beneath = [*recipe, _as_the_run(teacher, merged(recipe))]
+        beneath = [*recipe, _flags_from_teacher(teacher, merged(recipe))]
         config = configure([*map(Implied, beneath), *layers, Implied(out=str(new.path))])
         if config["secure_aggregation"]:  # the same labels must keep their jitter
             with new.claimed():
@@ -57,7 +59,7 @@ class Distil(ModelCommand):
         return status
 
 
-def _as_the_run(teacher: Trained, recipe: Layer) -> Layer:
+def _flags_from_teacher(teacher: StoredModel, recipe: Layer) -> Layer:
     """Returns the flags that read the run's images and labels, and make its model the teacher."""
     if not (teacher.path.is_dir() and teacher.flags):
         raise UsageError(f"{teacher.name} is no run: give the folder of a run, or its best/")
@@ -84,28 +86,29 @@ def _as_the_run(teacher: Trained, recipe: Layer) -> Layer:
         )
     # The student has the teacher's clients and labels, but the recipe's way of fitting a head.
     same_labels = ("probe.labels", "data.label_fraction", "data.labels_by", "data.classes")
-    kept = teacher.inherited_flags | merged([teacher.flags], ("partition", *same_labels))
-    kept |= merged([recipe], ("classifier.",))
-    if kept.get("partition.clients") == "1" and kept.get("partition") != "Natural":
-        kept["partition.clients"] = str(_CLIENTS)  # a refit had pooled them
-    kept["method.label_weight"] = "0"
-    kept["encoder"] = str(teacher.path)
+    flags = teacher.inherited_flags | merged([teacher.flags], ("partition", *same_labels))
+    flags |= merged([recipe], ("classifier.",))
+    if flags.get("partition.clients") == "1" and flags.get("partition") != "Natural":
+        flags["partition.clients"] = str(_CLIENTS)
+    flags["method.label_weight"] = "0"
+    flags["encoder"] = str(teacher.path)
     # The student shrinks its input anyway, and small views are quicker to make.
     side = min(height_and_width(model.encoder.image_size))
-    kept["views.first_scale"] = str(min(max(2 * student.SIDE / side, 0.25), 1))
+    flags["views.first_scale"] = str(min(max(2 * student.SIDE / side, 0.25), 1))
     if not model.numbers:
-        kept["data.classes"] = json.dumps(model.classes)
+        flags["data.classes"] = json.dumps(model.classes)
     if summary.get("classifier/turned_views"):  # the labels found that turning changes no class
-        kept |= {"views.flip": "0.5", "views.turn": "1"}
-    return kept
+        flags |= {"views.flip": "0.5", "views.turn": "1"}
+    return flags
 
 
-def _side_by_side(teacher: Trained, new: RunFolder) -> list[list[str]]:
+def _side_by_side(teacher: StoredModel, new: RunFolder) -> list[list[str]]:
+    """Returns a table of the teacher's and the student's sizes and test scores."""
     summaries = [RunRecord(folder.path).summary for folder in (teacher.folder, new)]
-    files = teacher.beside / new.classifier.name, new.classifier
+    files = teacher.model_folder / new.classifier.name, new.classifier
     table = [["", "teacher", "student"], ["MB", *(f"{f.stat().st_size / 1e6:.1f}" for f in files)]]
     for metric, (name, style) in _COMPARED.items():
-        is_last_round = teacher.beside == teacher.folder.path
+        is_last_round = teacher.model_folder == teacher.folder.path
         if is_last_round and all(summary.get(metric) is not None for summary in summaries):
             table.append([name, *(format(summary[metric], style) for summary in summaries)])
     return table

@@ -1,4 +1,4 @@
-"""`fedssl embed`."""
+"""`fedssl embed`: writes an encoder's features of every image in a source."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fedssl.cli.commands.base import output
-from fedssl.cli.commands.inputs import ModelCommand, Trained, placed, source_of
+from fedssl.cli.commands.base import open_output
+from fedssl.cli.commands.inputs import ModelCommand, StoredModel, move_to_device, open_whole_source
 from fedssl.data.loading import Loader
 from fedssl.data.splits import load_images
 from fedssl.errors import UsageError
@@ -37,42 +37,43 @@ class Embed(ModelCommand):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        run, encoder = Trained(paths[0]), load_encoder(paths[0])
-        out = Path(self.out or run.beside / "features.npz").expanduser()
+        model, encoder = StoredModel(paths[0]), load_encoder(paths[0])
+        out = Path(self.out or model.model_folder / "features.npz").expanduser()
         if out.suffix.lower() not in _WRITERS:
             raise UsageError(f"--out {out} must end in one of {', '.join(_WRITERS)}")
-        groups = tuple(flag for flag in self.shares if flag not in ("data.limit", "accelerator"))
-        options = run.config(encoder, layers, groups)
-        name, root = options["data.source"], Path(options["data.root"]).expanduser()
+        starts = tuple(flag for flag in self.shares if flag not in ("data.limit", "accelerator"))
+        config = model.data_config(encoder, layers, starts)
+        name, root = config["data.source"], Path(config["data.root"]).expanduser()
         if out.resolve() == Path(name).expanduser().resolve():
             raise UsageError(f"--out {out} is the source itself: choose another file")
-        source, levels = source_of(options), options.levels()
-        given = options["data.image_size"]
+        source, levels = open_whole_source(config), config.levels()
+        given = config["data.image_size"]
         size = parse_size(given) if given else encoder.image_size
-        loader = Loader(size, root, options["data.cache"], options["data.skip_corrupt"], levels)
+        loader = Loader(size, root, config["data.cache"], config["data.skip_corrupt"], levels)
         features = []
+        # The text that goes with each image. A table's columns have these names in the singular.
         columns: dict[str, list[str]] = {"names": [], "splits": [], "labels": []}
         for split, listing in source.splits.items():
-            first = listing.take(np.arange(len(listing))[: options["data.limit"]])
+            first = listing.take(np.arange(len(listing))[: config["data.limit"]])
             images, classes = load_images(first, loader, name), [*source.classes, ""]
-            features.append(embed(placed(encoder, options), images.pixels).cpu().numpy())
+            features.append(embed(move_to_device(encoder, config), images.pixels).cpu().numpy())
             columns["names"] += images.names
             columns["splits"] += [split] * len(images)
             columns["labels"] += [classes[label] for label in images.labels.tolist()]
         if not columns["names"]:
             raise UsageError(f"--data.source {name} holds no image that can be read: add some")
-        with output(out) as file:
+        with open_output(out) as file:
             _WRITERS[out.suffix.lower()](file, whole := np.concatenate(features), columns)
         for note in [*source.notes, *loader.notes, *(f"Skipped {item}" for item in loader.skipped)]:
             print(printable(note))
         print(f"{len(whole)} images, {whole.shape[1]} features each: {out}")
 
 
-def _npz(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
+def _write_npz(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
     np.savez(file, features=features, allow_pickle=False, **columns)
 
 
-def _parquet(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
+def _write_parquet(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -81,7 +82,7 @@ def _parquet(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]
     pq.write_table(pa.table({**texts, "features": vectors}), file)
 
 
-def _csv(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
+def _write_csv(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) -> None:
     header = [*(name[:-1] for name in columns), *(f"f{k}" for k in range(len(features.T)))]
     file.write(as_csv([header]))
     for row, *cells in zip(features, *columns.values(), strict=True):
@@ -89,7 +90,8 @@ def _csv(file: BinaryIO, features: np.ndarray, columns: dict[str, list[str]]) ->
 
 
 def _encodable(text: str) -> str:
+    """Returns a file's name with any bytes that are not UTF-8 escaped, as Parquet needs."""
     return text.encode(errors="backslashreplace").decode()
 
 
-_WRITERS = {".npz": _npz, ".parquet": _parquet, ".csv": _csv}
+_WRITERS = {".npz": _write_npz, ".parquet": _write_parquet, ".csv": _write_csv}

@@ -1,4 +1,8 @@
-"""`fedssl evaluate`."""
+"""`fedssl evaluate`: scores finished encoders, each beside an untrained one of its architecture.
+
+Each kind of evaluation is a `Protocol`. Its figures are stored in the run's folder, so a second
+call with the same settings only prints them, and `fedssl compare` can show them.
+"""
 
 import json
 from collections.abc import Iterator
@@ -10,8 +14,8 @@ import numpy as np
 import torch
 
 from fedssl.callbacks.classifiers import NEIGHBOURS, can_classify
-from fedssl.cli.commands.base import write
-from fedssl.cli.commands.inputs import ModelCommand, Trained, labelled_features, placed
+from fedssl.cli.commands.base import write_output
+from fedssl.cli.commands.inputs import ModelCommand, StoredModel, labelled_features, move_to_device
 from fedssl.cli.protocols import FewLabels, Figures, Personalised, Probing, Protocol, Tuned
 from fedssl.cli.uploading import tracking_for, upload
 from fedssl.data import Assignment, ImageData
@@ -32,6 +36,7 @@ from fedssl.models import Encoder, load_encoder
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Count, PositiveShare, Range
+from fedssl.options.marks import Needs
 from fedssl.reporting.tables import render
 from fedssl.run.config import Config
 from fedssl.run.describe import describe_data
@@ -43,6 +48,7 @@ from fedssl.storage import RunFolder, RunRecord
 from fedssl.storage.evaluations import Evaluation, read_evaluations, store_evaluation
 from fedssl.storage.record import runs_under
 
+# The smallest share of an image that a view keeps in fine-tuning.
 _SMALLEST_CROP = 0.6
 # With the probe's, these flags are the run's own unless they are given.
 _AS_IN_THE_RUN = ("data.", "knn.", "rank.", "views.flip")
@@ -55,7 +61,7 @@ class Evaluate(ModelCommand):
     Args:
         shots: Labels a class for the probes with few labels. Each is the mean of five draws.
         labels: Shares or counts of the labels, such as 1%,10%. Each gets a probe, and with
-            --finetune is fine-tuned on, in place of all the labels.
+            --finetune is fine-tuned on, in index of all the labels.
         supervised: A Supervised run of the same architecture on all labels. Its training error
             is the approximation term, which is otherwise taken as 0.
         out: A JSON file for the figures.
@@ -74,19 +80,19 @@ class Evaluate(ModelCommand):
     supervised: str | None = None
     out: str | None = None
     finetune: Annotated[int, Range(at_least=0, at_most=10_000)] = 0
-    finetune_lr: PositiveShare[float] = 1e-3
+    finetune_lr: Annotated[PositiveShare[float], Needs("finetune")] = 1e-3
     personalised: bool = False
-    clients: Count[int] = 100
+    clients: Annotated[Count[int], Needs("personalised")] = 100
     prefix: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         for shots in self.shots:
             Range(at_least=1).check("shots", shots)
-        self._amounts = list(dict.fromkeys(map(_amount, self.labels or ())))
+        self._amounts = list(dict.fromkeys(map(_parse_amount, self.labels or ())))
         names = dict.fromkeys(name for path in paths for name in _encoders_in(path))
         # A mistake shows before the first evaluation, not after many.
-        configs = {source: self._config(source, layers) for source in map(Trained, names)}
-        trackings = {s: tracking_for(run, layers) for s in configs if (run := _record(s))}
+        configs = {source: self._config(source, layers) for source in map(StoredModel, names)}
+        trackings = {s: tracking_for(run, layers) for s in configs if (run := _run_of(s))}
         self._data: dict[str, ImageData] = {}
         self._untrained: dict[str, Figures] = {}
         self._stored: dict[str, None] = {}
@@ -96,63 +102,76 @@ class Evaluate(ModelCommand):
                 print(f"{printable(source.name)}:")
             results[source.name] = dict(self._evaluate(source, config, trackings.get(source)))
             if len(names) == 1:
-                results[source.name]["by_class"] = _by_class(source, config, self._load(config))
+                results[source.name]["by_class"] = _score_by_class(
+                    source, config, self._load(config)
+                )
         self.result = results[paths[0]] if list(names) == paths[:1] else results
         if self.out:
-            write(Path(self.out).expanduser(), json.dumps(self.result, indent=2).encode() + b"\n")
+            write_output(
+                Path(self.out).expanduser(), json.dumps(self.result, indent=2).encode() + b"\n"
+            )
         if headline := [metric for metric in self._stored if metric.endswith("/accuracy")]:
             print(f"Stored for fedssl compare --metric: {printable(listed(headline, 8))} and more.")
 
-    def _config(self, source: Trained, layers: list[Layer]) -> Config:
-        config = source.config(load_encoder(source.path), layers, (*_AS_IN_THE_RUN, "probe."))
+    def _config(self, source: StoredModel, layers: list[Layer]) -> Config:
+        """Returns the settings of the data to score on, and refuses what cannot be scored."""
+        config = source.data_config(load_encoder(source.path), layers, (*_AS_IN_THE_RUN, "probe."))
         if config["data.masks"] or config["data.good"]:
             raise UsageError(
                 f"{source.name} is for masks or defects, and its scores are in its report: to "
                 "probe its encoder, give a --data.source with classes"
             )
-        if self.personalised and not (_record(source) and source.is_from(config["data.source"])):
+        if self.personalised and not (
+            _run_of(source) and source.was_trained_on(config["data.source"])
+        ):
             raise UsageError(
                 f"--personalised needs the clients of a run, on its own data: give the folder of "
                 f"{source.name}, and no --data.source"
             )
         return config
 
-    def _evaluate(self, source: Trained, config: Config, tracking: Tracking | None) -> Figures:
-        encoder, run = placed(load_encoder(source.path), config), _record(source)
+    def _evaluate(self, source: StoredModel, config: Config, tracking: Tracking | None) -> Figures:
+        """Prints and returns one encoder's figures under each protocol, reusing stored ones."""
+        encoder, run = move_to_device(load_encoder(source.path), config), _run_of(source)
         seed, done = (run.config["seed"], run.summary["round"]) if run else (0, 0)
         images = config["data.source"]
-        other = "" if source.is_from(images) else Path(images).resolve().stem
-        of_data = f"{self.prefix or other}/".lstrip("/")
+        other = "" if source.was_trained_on(images) else Path(images).resolve().stem
+        # Figures on another set are stored under that set's name.
+        data_prefix = f"{self.prefix or other}/".lstrip("/")
         figures: Figures = {}
         for protocol in self._protocols(source, config, seed):
-            prefix = of_data + protocol.prefix
+            prefix = data_prefix + protocol.prefix
             name, settings = prefix + protocol.name, protocol.settings()
             stored = read_evaluations(run.folder.evaluations) if run else {}
+            # Earlier evaluations of this name are stored with a number after it.
             alike = (each for key, each in stored.items() if name in (key, key.rpartition(" ")[0]))
-            found = next((e for e in alike if (e.round, e.settings) == (done, settings)), None)
-            if not found:
-                both = protocol.of(encoder), self._of_untrained(protocol, encoder, seed, config)
-                found = Evaluation(done, settings, *(_renamed(f, "", prefix) for f in both))
-            if found != stored.get(name):
-                self._keep(run, name, found)
-            trained, untrained = (_renamed(f, prefix, "") for f in (found.trained, found.untrained))
-            print(*protocol.lines(trained, untrained), sep="\n", flush=True)
-            figures |= _renamed(trained, "", protocol.prefix)
-            figures |= _renamed(untrained, "", f"untrained/{protocol.prefix}")
+            evaluation = next((e for e in alike if (e.round, e.settings) == (done, settings)), None)
+            if not evaluation:
+                trained = _add_prefix(protocol.score(encoder), prefix)
+                untrained = self._score_untrained(protocol, encoder, seed, config)
+                evaluation = Evaluation(done, settings, trained, _add_prefix(untrained, prefix))
+            if evaluation != stored.get(name):
+                self._store(run, name, evaluation)
+            trained = _remove_prefix(evaluation.trained, prefix)
+            untrained = _remove_prefix(evaluation.untrained, prefix)
+            print(*protocol.describe(trained, untrained), sep="\n", flush=True)
+            figures |= _add_prefix(trained, protocol.prefix)
+            figures |= _add_prefix(untrained, f"untrained/{protocol.prefix}")
         if run and tracking:
-            upload(_renamed(figures, "", of_data), run, tracking)
+            upload(_add_prefix(figures, data_prefix), run, tracking)
         return figures
 
-    def _protocols(self, source: Trained, config: Config, seed: int) -> Iterator[Protocol]:
+    def _protocols(self, source: StoredModel, config: Config, seed: int) -> Iterator[Protocol]:
+        """Yields the evaluations that the flags ask for."""
         probe, data = config.make("probe"), self._load(config)
         print(*describe_data(data, config["data.source"]), sep="\n")
         source.warn_of_seen_images(config["data.source"], data)
         shared, least_error, tuning = (data, probe.labels, probe.l2), None, None
         if self.supervised:
-            reference = placed(load_encoder(self.supervised), config)
+            reference = move_to_device(load_encoder(self.supervised), config)
             fitted = labelled_features(reference, data, "train", probe.labels)
             least_error = probe_error(fitted, fitted, len(data.classes), probe.l2)
-        clients = clients_of(RunRecord(source.beside), data) if self.personalised else None
+        clients = clients_of(RunRecord(source.model_folder), data) if self.personalised else None
         yield Probing(
             *shared, config["knn.k"] or NEIGHBOURS, self.shots, least_error, config["rank.images"]
         )
@@ -168,7 +187,7 @@ class Evaluate(ModelCommand):
             yield Personalised(*shared, *clients, self.clients, tuning)
 
     def _load(self, config: Config) -> ImageData:
-        """Runs on the same data load it once."""
+        """Returns the data, which runs that follow one another on the same data read only once."""
         if (key := str(config.arguments("data"))) not in self._data:
             self._data = {key: config.make("data")}
         if not can_classify(data := self._data[key]) or not data.test.has_labels:
@@ -178,17 +197,17 @@ class Evaluate(ModelCommand):
             )
         return data
 
-    def _of_untrained(
+    def _score_untrained(
         self, protocol: Protocol, encoder: Encoder, seed: int, config: Config
     ) -> Figures:
-        """Runs of the same seed and architecture share it."""
+        """Returns an untrained encoder's figures, which runs of one seed and network share."""
         key = str([protocol.identity(), encoder, encoder.image_size, encoder.scaling, seed])
         if key not in self._untrained:
-            untrained = placed(untrained_like(encoder, seed), config)
-            self._untrained[key] = protocol.of_untrained(untrained)
+            untrained = move_to_device(untrained_like(encoder, seed), config)
+            self._untrained[key] = protocol.score_untrained(untrained)
         return self._untrained[key]
 
-    def _keep(self, run: RunRecord | None, name: str, evaluation: Evaluation) -> None:
+    def _store(self, run: RunRecord | None, name: str, evaluation: Evaluation) -> None:
         if run is None:
             return
         try:
@@ -199,29 +218,34 @@ class Evaluate(ModelCommand):
             self._stored |= dict.fromkeys(m for m in evaluation.trained if m not in run.summary)
 
 
-def _by_class(source: Trained, config: Config, data: ImageData) -> dict[str, Any]:
-    """Of the run's classifier if it knows these classes, and else of one that is fitted here."""
+def _score_by_class(source: StoredModel, config: Config, data: ImageData) -> dict[str, Any]:
+    """Prints and returns a classifier's scores for each class.
+
+    That is the run's classifier if it knows all these classes, and else one that is fitted here.
+    """
     file, model = source.path / CLASSIFIER_FILE, None
     if file.is_file():
         model, whose = load_classifier(file), "The run's classifier"
-        known = {class_key(name): place for place, name in enumerate(model.classes)}
-        places = [known.get(class_key(name), -1) for name in data.classes]
-    if model is None or -1 in places:
-        encoder, places = placed(load_encoder(source.path), config), [*range(len(data.classes))]
-        model = _fitted_here(encoder, data, config["probe.labels"])
+        known = {class_key(name): index for index, name in enumerate(model.classes)}
+        class_indices = [known.get(class_key(name), -1) for name in data.classes]
+    if model is None or -1 in class_indices:
+        encoder, class_indices = (
+            move_to_device(load_encoder(source.path), config),
+            [*range(len(data.classes))],
+        )
+        model = _fit_classifier(encoder, data, config["probe.labels"])
         whose = "A classifier fitted on these labels"
     logits, labels = labelled_features(model.to(config.make("hardware").device_type), data, "test")
-    guesses, labels = (
-        (logits + model.threshold_offset).argmax(dim=1).cpu(),
-        torch.tensor(places)[labels.cpu()],
-    )
+    guesses = (logits + model.threshold_offset).argmax(dim=1).cpu()
+    labels = torch.tensor(class_indices)[labels.cpu()]  # as the classifier numbers its classes
     scores = by_class(guesses, labels, model.classes)
     print(f"{whose} is right on {(guesses == labels).double().mean():.1%} of the test images:")
     print(render(list(as_table(scores))))
     return scores
 
 
-def _fitted_here(encoder: Encoder, data: ImageData, limit: float | None) -> Classifier:
+def _fit_classifier(encoder: Encoder, data: ImageData, limit: float | None) -> Classifier:
+    """Returns a classifier with a ridge head on up to `limit` of the training labels."""
     task = Classes().bind(Outputs.of(data), Settings(steps=0, min_classes=1))
     catalogue = Catalogue(data, Assignment([np.arange(len(data.train))]), limit=limit)
     sites = SimulatedSites(task, catalogue, Features(encoder, data))
@@ -230,7 +254,8 @@ def _fitted_here(encoder: Encoder, data: ImageData, limit: float | None) -> Clas
     return task.module(encoder, fitted)
 
 
-def _amount(given: str | float) -> float:
+def _parse_amount(given: str | float) -> float:
+    """Returns an entry of `--labels` as a count or a share: "10%" is 0.1."""
     text = str(given).strip()
     try:
         amount = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
@@ -241,16 +266,21 @@ def _amount(given: str | float) -> float:
 
 
 def _encoders_in(path: str) -> list[str]:
+    """Returns the path itself, or each run in it if it is a folder of runs."""
     folder = Path(path).expanduser()
     is_one = not folder.is_dir() or (folder / ENCODER_FILE).exists()
     return [path] if is_one else list(map(str, runs_under(path)))
 
 
-def _record(source: Trained) -> RunRecord | None:
-    """The run, if this is a run's folder or its own encoder."""
-    folder = RunFolder(source.beside if source.path.name == ENCODER_FILE else source.path)
+def _run_of(source: StoredModel) -> RunRecord | None:
+    """Returns the run, if the model is a run's folder or that run's own encoder."""
+    folder = RunFolder(source.model_folder if source.path.name == ENCODER_FILE else source.path)
     return RunRecord(folder.path) if folder.summary.is_file() else None
 
 
-def _renamed(figures: Figures, old: str, new: str) -> Figures:
-    return {new + name.removeprefix(old): value for name, value in figures.items()}
+def _add_prefix(figures: Figures, prefix: str) -> Figures:
+    return {prefix + name: value for name, value in figures.items()}
+
+
+def _remove_prefix(figures: Figures, prefix: str) -> Figures:
+    return {name.removeprefix(prefix): value for name, value in figures.items()}

@@ -1,4 +1,4 @@
-"""The model and the data that a command works on."""
+"""What several commands share: opening a stored model, and reading images as its own were read."""
 
 import json
 from dataclasses import dataclass
@@ -44,24 +44,25 @@ class ModelCommand(Command):
             return super().execute(paths, layers)
 
 
-class Trained:
-    """What a command was pointed at: a run, its `best/`, or a model's file.
+class StoredModel:
+    """The model that a command was pointed at: a run, its `best/`, or a model's file.
 
     Attributes:
-        beside: The folder that holds the model.
-        folder: That of its run, if it is in one.
+        name: The path as the user gave it.
+        model_folder: The folder that holds the model's files.
+        folder: The folder of its run. For a model outside any run, that is `model_folder`.
     """
 
     def __init__(self, name: str) -> None:
         self.name, self.path = name, Path(name).expanduser()
-        self.beside = self.path if self.path.is_dir() else self.path.parent
-        around = RunFolder(self.beside.parent)
-        is_best = around.best == self.beside and around.summary.is_file()
-        self.folder = around if is_best else RunFolder(self.beside)
+        self.model_folder = self.path if self.path.is_dir() else self.path.parent
+        parent = RunFolder(self.model_folder.parent)
+        is_best = parent.best == self.model_folder and parent.summary.is_file()
+        self.folder = parent if is_best else RunFolder(self.model_folder)
 
     @cached_property
     def flags(self) -> Layer:
-        """Those of its run, or none."""
+        """The stored flags of its run; none if it is in no run."""
         return self.folder.read_flags() if self.folder.summary.is_file() else {}
 
     @property
@@ -69,32 +70,41 @@ class Trained:
         """The flags of its run that a refit or a distillation takes over."""
         return {flag: text for flag, text in self.flags.items() if is_inherited(flag)}
 
-    def is_from(self, source: str) -> bool:
+    def was_trained_on(self, source: str) -> bool:
         return self.flags.get("data.source") in (source, str(Path(source).expanduser().resolve()))
 
-    def shipped(self) -> tuple[Encoder, Classifier | None]:
-        """Its classifier and that one's encoder, or else only the run's encoder."""
+    def load(self) -> tuple[Encoder, Classifier | None]:
+        """Returns the classifier's encoder and the classifier, or the run's encoder and None."""
         path = self.path
         is_classifier = path.is_file() and "classes" in read_metadata(path, ENCODER_FILE)
         if is_classifier or (path / CLASSIFIER_FILE).exists():
             return (classifier := load_classifier(path)).encoder, classifier
         return load_encoder(path), None
 
-    def config(self, encoder: Encoder, layers: list[Layer], groups: tuple[str, ...]) -> Config:
-        """The run's own data, unless the layers name another. No class of the run's is imported."""
+    def data_config(self, encoder: Encoder, layers: list[Layer], starts: tuple[str, ...]) -> Config:
+        """Returns the settings of the run's own data, or of another source that the layers name.
+
+        It imports no class of the user's that the run names, and downloads nothing unasked.
+
+        Args:
+            encoder: The model's encoder, which tells how to read another source.
+            layers: The user's flags, which override the run's.
+            starts: The run's flags are taken if they start with one of these.
+        """
         source = merged(layers).get("data.source")
-        if source and not self.is_from(source):
-            return parse([as_trained(encoder), *layers])
+        if source and not self.was_trained_on(source):
+            return parse([reading_flags(encoder), *layers])
         if not self.flags:
             raise UsageError(f"{self.name} does not say what it was trained on: give --data.source")
         if "." in self.flags.get("partition", ""):
-            groups = tuple(group for group in groups if group != "partition")
-        stored = merged([self.flags], groups)
+            starts = tuple(start for start in starts if start != "partition")
+        stored = merged([self.flags], starts)
         base = {f: text for f, text in stored.items() if THINS_TRAINING not in marks_of(f)}
         return parse([base | {"data.download": "false"}, *layers])
 
     def warn_of_seen_images(self, source: str, data: ImageData) -> None:
-        if not self.is_from(source) or self.folder.sites.exists():
+        """Prints a warning if the encoder may have been trained on this data's test images."""
+        if not self.was_trained_on(source) or self.folder.sites.exists():
             print("This may not be the run's own split, so its encoder may have seen test images.")
         elif RunRecord(self.folder.path).summary["data_fingerprint"] != data.fingerprint():
             print(
@@ -103,14 +113,15 @@ class Trained:
             )
 
 
-def as_trained(encoder: Encoder) -> Layer:
-    """The flags that read any images as this encoder's training images were."""
+def reading_flags(encoder: Encoder) -> Layer:
+    """Returns the flags that read any images as this encoder's training images were read."""
     options = {"image_size": encoder.image_size, "channels": encoder.channels, "fit": "crop"}
     options = options | dict(encoder.reading) if encoder.takes_pictures else dict(encoder.reading)
     return {f"data.{name}": json.dumps(value).strip('"') for name, value in options.items()}
 
 
-def placed(encoder: Encoder, config: Config) -> Encoder:
+def move_to_device(encoder: Encoder, config: Config) -> Encoder:
+    """Moves the encoder to the chosen device, and refuses flags that give it another input."""
     if tuple(config["data.shape"] or ()) != tuple(encoder.reading.get("shape", ())):
         kind = "pictures" if encoder.takes_pictures else "arrays"
         raise UsageError(
@@ -126,11 +137,12 @@ def placed(encoder: Encoder, config: Config) -> Encoder:
 def labelled_features(
     model: nn.Module, data: ImageData, split: str, limit: float | None = None
 ) -> Labelled:
+    """Returns the model's outputs and the labels of a split's labelled images, up to `limit`."""
     return Features(model, data).labelled(split, labelled_rows(data, split, limit=limit))
 
 
-def source_of(config: Config) -> Source:
-    """As it lies, for a command that holds nothing out."""
+def open_whole_source(config: Config) -> Source:
+    """Opens `--data.source` with the splits that it has, for a command that holds nothing out."""
     root = Path(config["data.root"]).expanduser()
     # No labels are needed, so a folder of masks is left out and not refused.
     hints = Hints(config["data.sites"], config["data.encoding"], group="none", has_targets=True)
@@ -140,8 +152,11 @@ def source_of(config: Config) -> Source:
     return source
 
 
-def partitioned(config: Config) -> tuple[ImageData, Assignment]:
-    """With fewer clients than the default, if the user chose none and the data is small."""
+def read_and_partition(config: Config) -> tuple[ImageData, Assignment]:
+    """Returns the data, and which client holds which images.
+
+    Small data gets fewer clients than the default, unless the user chose their number.
+    """
     partition = config.make("partition")
     data = config.make("data")
     if "partition.clients" not in config.given:

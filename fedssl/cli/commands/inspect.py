@@ -1,4 +1,4 @@
-"""`fedssl inspect`."""
+"""`fedssl inspect`: shows how the flags of `train` would read the data and share it out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import numpy as np
 from lightning.pytorch import Trainer
 
 from fedssl.callbacks.report_samples import samples_of_data
-from fedssl.cli.commands.base import Command, write
-from fedssl.cli.commands.inputs import partitioned
+from fedssl.cli.commands.base import Command, write_output
+from fedssl.cli.commands.inputs import read_and_partition
 from fedssl.data import Assignment, ImageData, ImageSet
 from fedssl.data.transforms import views_for
 from fedssl.errors import Diverged, UsageError
@@ -28,6 +28,7 @@ from fedssl.runtime.seeding import seeded
 _MOST_ROWS, _MOST_CLIENTS = 20, 10
 # Some algorithms have nothing of their own to send before the second round.
 _ROUNDS = 2
+# With these, every client of a rehearsed round replies, after hardly any work.
 _REHEARSAL = {
     **{"batch_size": 4, "local_steps": 1, "precision": "32", "compile": False},
     **{"dropout": 0.0, "stragglers": 0.0, "faulty": 0.0, "participation": None},
@@ -52,30 +53,34 @@ class Inspect(Command):
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         config = configure(layers)
         views = config.make("views")
-        data, assignment = partitioned(config)
+        data, assignment = read_and_partition(config)
         print(*describe_data(data, config["data.source"]), sep="\n")
-        print(f"\n{render(_targets(data) if data.targets else _classes(data))}\n")
-        print(*_clients(data, assignment, config["partition"]), sep="\n")
+        print(f"\n{render(_target_table(data) if data.targets else _class_table(data))}\n")
+        print(*_describe_clients(data, assignment, config["partition"]), sep="\n")
         if data.train.has_labels and not assignment.is_natural and _classes_are_folders(data):
             print("If the top folders are sites and no classes, add --partition Natural.")
         if data.has_pictures:
             views = views_for(views, data)
         shown = samples_of_data(data, assignment, assignment.apply(data.train.pixels), views)
         with styled():
-            for draw in [pictures.holdings, *[pictures.views] * data.has_pictures]:
+            drawings = (
+                [pictures.holdings, pictures.views] if data.has_pictures else [pictures.holdings]
+            )
+            for draw in drawings:
                 figure, path = draw(shown), Path(self.out).expanduser() / f"{draw.__name__}.png"
                 assert figure is not None
-                write(path, as_file(figure, "png"))
+                write_output(path, as_file(figure, "png"))
                 print(f"Picture: {path}")
         if self.traffic and not config["centralized"]:
-            print(_traffic(config, data, len(assignment.members)))
+            print(_describe_traffic(config, data, len(assignment.members)))
 
 
-def _traffic(config: Config, data: ImageData, clients: int) -> str:
+def _describe_traffic(config: Config, data: ImageData, clients: int) -> str:
+    """Returns a line on what a client receives and sends in a round, or on why that is unknown."""
     if config.origin.pretrained:  # the shapes are the same without a download
         config = config.completed_by(make_parts(config)).with_values({"pretrained": False})
     try:
-        down, up = _bytes_a_client(config, data, clients)
+        down, up = _bytes_per_client(config, data, clients)
     except (UsageError, Diverged) as refusal:
         return f"The traffic is unknown, as training would stop: {refusal}"
     return (
@@ -83,8 +88,8 @@ def _traffic(config: Config, data: ImageData, clients: int) -> str:
     )
 
 
-def _bytes_a_client(config: Config, data: ImageData, clients: int) -> tuple[float, float]:
-    """Down and up in one round, found by rehearsing rounds in which clients hardly train."""
+def _bytes_per_client(config: Config, data: ImageData, clients: int) -> tuple[float, float]:
+    """Returns the bytes down and up in a round, found by rounds in which clients hardly train."""
     with seeded(config["seed"], "constructors"):
         parts = make_parts(config)
         parts["partition"].clients = clients
@@ -101,12 +106,13 @@ def _bytes_a_client(config: Config, data: ImageData, clients: int) -> tuple[floa
     return sent["comm/bytes_down"], sent["comm/bytes_up"]
 
 
-def _classes(data: ImageData) -> list[list[str]]:
+def _class_table(data: ImageData) -> list[list[str]]:
+    """Returns how many images of each split have each class, or no label."""
     names = [*(["(with a mask)"] if data.has_masks else data.classes), "(no label)"]
     splits = [_labels(data, split) % len(names) for split in (data.train, data.val, data.test)]
     counts = np.stack([np.bincount(labels, minlength=len(names)) for labels in splits], axis=1)
     rows = [[name, *map(str, row)] for name, row in zip(names, counts, strict=True) if row.any()]
-    return _cut([["Class", "Training", "Validation", "Test"], *rows])
+    return _shorten([["Class", "Training", "Validation", "Test"], *rows])
 
 
 def _labels(data: ImageData, split: ImageSet) -> np.ndarray:
@@ -116,7 +122,7 @@ def _labels(data: ImageData, split: ImageSet) -> np.ndarray:
     return split.labels.numpy()
 
 
-def _targets(data: ImageData) -> list[list[str]]:
+def _target_table(data: ImageData) -> list[list[str]]:
     """Returns how many images of each split have each finding, or have a value of each number."""
     rows = [["Target", "Training", "Validation", "Test"]]
     for column, target in enumerate(data.targets):
@@ -126,10 +132,11 @@ def _targets(data: ImageData) -> list[list[str]]:
             values = split.values[:, column]
             known, present = int(values.isfinite().sum()), int((values == 1).sum())
             rows[-1].append(f"{known} values" if target.is_number else f"{present} of {known}")
-    return _cut(rows)
+    return _shorten(rows)
 
 
-def _clients(data: ImageData, assignment: Assignment, partition: str) -> Iterator[str]:
+def _describe_clients(data: ImageData, assignment: Assignment, partition: str) -> Iterator[str]:
+    """Yields the clients' sizes and label skew, and for real sites a table of them."""
     held = [_labels(data, data.train)[rows] for rows in assignment.members]
     sizes = list(map(len, held))
     yield f"{len(held)} {partition} clients of {min(sizes)} to {max(sizes)} training images."
@@ -143,16 +150,17 @@ def _clients(data: ImageData, assignment: Assignment, partition: str) -> Iterato
             [name, str(len(own)), str((own >= 0).sum()), str(len(np.unique(own[own >= 0])))]
             for name, own in zip(data.site_names, held, strict=True)
         ]
-        yield f"\n{render(_cut([['Site', 'Training', 'Labelled', 'Classes'], *rows]))}\n"
+        yield f"\n{render(_shorten([['Site', 'Training', 'Labelled', 'Classes'], *rows]))}\n"
 
 
 def _classes_are_folders(data: ImageData) -> bool:
+    """Returns whether the labels come from the names of folders, judged by one labelled image."""
     first = int(data.train.labels.argmax())
     return data.classes[data.train.labels[first]] in Path(data.train.names[first]).parent.parts
 
 
-def _cut(table: list[list[str]]) -> list[list[str]]:
-    """The first rows and the last."""
+def _shorten(table: list[list[str]]) -> list[list[str]]:
+    """Returns a long table's first rows and its last, with a count of those between."""
     if len(table) <= _MOST_ROWS + 2:
         return table
     gap = [f"({len(table) - _MOST_ROWS - 1} more)", *[""] * (len(table[0]) - 1)]

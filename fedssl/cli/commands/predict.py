@@ -1,61 +1,44 @@
-"""`fedssl predict`."""
+"""`fedssl predict`: labels new images with a run's classifier, and writes a table."""
 
-import hashlib
-import itertools
 import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fedssl.cli.answers import Answers, Cells, answers_of
-from fedssl.cli.commands.base import output
-from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained, placed, source_of
+from fedssl.cli.commands.base import open_output
+from fedssl.cli.commands.inputs import ModelCommand, StoredModel, move_to_device, reading_flags
+from fedssl.cli.prediction_inputs import Items, list_items, sample_items, stream_items
+from fedssl.cli.predictors import Cells, Predictor, predictor_for
+from fedssl.cli.receipts import Receipts
 from fedssl.data.maps import Drawing, MapWriter, map_files
 from fedssl.data.sources import BUILT_IN
-from fedssl.data.sources.folders import read_any_layout
-from fedssl.data.sources.grouping import group_names
-from fedssl.data.sources.label_tables import with_tables
-from fedssl.data.sources.listing import Entry, Frame, Hints, Item, name_of, whole_of
-from fedssl.data.sources.tabulating import tabulate
-from fedssl.data.sources.walking import Tree, each_frame, each_image, is_image, walk
+from fedssl.data.sources.listing import Frame, Item, name_of, whole_of
 from fedssl.data.streaming import batches_of
-from fedssl.data.tiling import each_tile
 from fedssl.errors import UsageError
 from fedssl.heads.familiarity import describe_unfamiliar_share
-from fedssl.models.classifier import load_classifier
+from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.patch_classifier import PatchClassifier
 from fedssl.options.layers import Layer, merged
 from fedssl.run.config import Config
 from fedssl.run.parsing import parse
-from fedssl.runtime.seeding import stream
 from fedssl.runtime.tables import as_csv
 from fedssl.runtime.text import listed, printable
 
-_SAMPLED, _NAMED = 2000, 3
-_OF_A_GROUP = "images", "counted_most"
+# Each item with the predictor's values for it.
+Outputs = Iterable[tuple[Item, Tensor]]
+# Each image's or group's name with its cells.
+Rows = Iterable[tuple[str, Cells]]
 
-
-class _Images(NamedTuple):
-    """What there is to predict.
-
-    Attributes:
-        notes: What was assumed or left out.
-        groups: The name of each image's group, if rows are for groups.
-    """
-
-    items: Iterable[Item]
-    total: int
-    notes: list[str]
-    groups: Mapping[Item, str] = {}
+_GROUP_COLUMNS = "images", "counted_most"
+_MOST_NAMED = 3  # of a group's images, in its column counted_most
 
 
 @dataclass
@@ -85,100 +68,102 @@ class Predict(ModelCommand):
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
         classifier, out = load_classifier(paths[0], self.site), Path(self.out).expanduser()
-        given = merged(layers, self.shares)
-        if "data.source" not in given:
-            raise UsageError("fedssl predict needs images: give --data.source")
-        group = Trained(paths[0]).flags.get("data.group", "")
-        as_in_run = {"data.group": group} if re.fullmatch(r"folder(:\d+)?", group) else {}
-        options = parse([as_trained(classifier.encoder) | as_in_run, given])
-        source = options["data.source"]
-        if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
-            raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
-        if _may_be_edited(out, options):
-            raise UsageError(f"--out {out} may have been filled in: move it, or choose another")
-        if source in BUILT_IN and (self.maps or self.per == "group"):
-            raise UsageError(f"{source} has no files or groups: drop --maps and --per")
-        gives_maps = isinstance(classifier, PatchClassifier)
-        if self.maps and (not gives_maps or options["data.fit"] == "crop"):
-            raise UsageError("--maps is for masks or defects, with --data.fit stretch: drop it")
-        classifier.to(placed(classifier.encoder, options).mean.device)
-        answers = answers_of(classifier, self.probabilities)
-        needs_list = gives_maps or self.per == "group"
-        images = (
-            _listed(options, self.per == "group", classifier.classes, self.maps)
-            if needs_list
-            else _images_of(options)
-        )
-        answered = _answered(images, answers, options, self._writer(images, options))
-        is_grouped = self.per == "group"
-        if gives_maps and not is_grouped:
-            answered = _joined(answered, answers)
-        rows = (
-            _of_groups(answered, images, answers) if is_grouped else _of_images(answered, answers)
-        )
-        header = (
-            ["group", *answers.header, *_OF_A_GROUP] if is_grouped else ["file", *answers.header]
-        )
-        verdicts, unfamiliar = Counter[str](), 0
-        with output(out) as file:
-            file.write(as_csv([header]))
-            for name, cells in rows:
-                file.write(as_csv([[name, *cells.texts]]))
-                verdicts[cells.verdict] += 1
-                unfamiliar += cells.is_unfamiliar
-            if not verdicts:
-                raise UsageError(
-                    f"--data.source {source} holds no image that can be read: add some"
-                )
-        _write_receipt(out, options)
-        notes = images.notes
+        config = self._config(StoredModel(paths[0]), classifier, layers)
+        receipts = Receipts(config["data.root"])
+        self._check(classifier, config, receipts)
+        classifier.to(move_to_device(classifier.encoder, config).mean.device)
+        predictor = predictor_for(classifier, self.probabilities)
+        gives_maps, is_grouped = isinstance(classifier, PatchClassifier), self.per == "group"
+        if gives_maps or is_grouped:
+            items = list_items(config, is_grouped, classifier.classes, self.maps)
+        else:
+            items = stream_items(config)
+        outputs: Outputs = _predict(items, predictor, config, self._map_writer(items, receipts))
+        if is_grouped:
+            header = ["group", *predictor.header, *_GROUP_COLUMNS]
+            rows: Rows = _rows_of_groups(outputs, items.groups, predictor)
+        else:
+            header = ["file", *predictor.header]
+            outputs = _join_tiles(outputs, predictor) if gives_maps else outputs
+            rows = ((name_of(item), predictor.cells(values)) for item, values in outputs)
+        verdicts, unfamiliar = _write_table(out, header, rows, config["data.source"])
+        receipts.add(out)
+        notes = items.notes
         if classifier.centre is not None and not is_grouped:
             notes.append(describe_unfamiliar_share(unfamiliar, verdicts.total()))
-        found_most = [f"{name} {count}" for name, count in verdicts.most_common() if name]
-        counts = listed(found_most or classifier.classes, 10)
+        commonest = [f"{name} {count}" for name, count in verdicts.most_common() if name]
+        counts = listed(commonest or classifier.classes, 10)
         places = f"{out}, with maps in {self.maps}" if self.maps else out
         summary = f"{verdicts.total()} {self.per}s ({counts}): {places}"
         print(*map(printable, notes), summary, sep="\n")
 
-    def _writer(self, images: _Images, options: Config) -> MapWriter | None:
+    def _config(self, model: StoredModel, classifier: Classifier, layers: list[Layer]) -> Config:
+        """Returns the flags that read the new images as the model's own were read."""
+        given, beneath = merged(layers, self.shares), reading_flags(classifier.encoder)
+        if "data.source" not in given:
+            raise UsageError("fedssl predict needs images: give --data.source")
+        # A rule about folders holds for new images too, but they may lack the run's columns.
+        if re.fullmatch(r"folder(:\d+)?", group := model.flags.get("data.group", "")):
+            beneath["data.group"] = group
+        return parse([beneath, given])
+
+    def _check(self, classifier: Classifier, config: Config, receipts: Receipts) -> None:
+        out, source = Path(self.out).expanduser(), config["data.source"]
+        if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
+            raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
+        if receipts.may_be_edited(out):
+            raise UsageError(f"--out {out} may have been filled in: move it, or choose another")
+        if source in BUILT_IN and (self.maps or self.per == "group"):
+            raise UsageError(f"{source} has no files or groups: drop --maps and --per")
+        gives_maps = isinstance(classifier, PatchClassifier)
+        if self.maps and (not gives_maps or config["data.fit"] == "crop"):
+            raise UsageError("--maps is for masks or defects, with --data.fit stretch: drop it")
+
+    def _map_writer(self, items: Items, receipts: Receipts) -> MapWriter | None:
+        """Returns what writes `--maps`, and refuses to overwrite a file that may be the user's."""
         if not self.maps:
             return None
-        files = map_files(images.items, Path(self.maps).expanduser())
+        files = map_files(items.items, Path(self.maps).expanduser())
         for path in files.values():
-            if _may_be_edited(path, options):
+            if receipts.may_be_edited(path):
                 raise UsageError(
                     f"{path} is not as fedssl predict wrote it, and may be a mask or image of "
                     "yours: move it, or choose another --maps"
                 )
-        parts = Counter(map(whole_of, images.items))
-        return MapWriter(files, parts, lambda path: _write_receipt(path, options))
+        tile_counts = Counter(map(whole_of, items.items))
+        return MapWriter(files, tile_counts, receipts.add)
 
 
-def _answered(
-    images: _Images, answers: Answers, options: Config, maps: MapWriter | None
+def _predict(
+    items: Items, predictor: Predictor, config: Config, maps: MapWriter | None
 ) -> Iterator[tuple[Item, Tensor]]:
-    """Yields each image that can be read with its values, and writes its map."""
-    every, skipped = 0.1 if os.isatty(2) else 30, list[Item]()
-    bar = tqdm(desc="Predicting", total=images.total, mininterval=every, unit=" images")
+    """Yields each item that can be read with its values, and writes its map."""
+    skipped: list[Item] = []
+    seconds_between_lines = 0.1 if os.isatty(2) else 30
+    bar = tqdm(
+        desc="Predicting", total=items.total, mininterval=seconds_between_lines, unit=" images"
+    )
 
     def skip(item: Item, reason: str) -> None:
         bar.write(printable(f"Skipped: {reason}."), sys.stderr)
         skipped.append(item)
         bar.update()
 
-    reading = answers.model.encoder.image_size, options.levels()
+    size, levels = predictor.model.encoder.image_size, config.levels()
     with bar:
-        for read, pixels in batches_of(images.items, *reading, skip, lambda: _sample_of(options)):
-            for item, (values, drawing) in zip(read, answers.of(pixels), strict=True):
+        for read, pixels in batches_of(
+            items.items, size, levels, skip, lambda: sample_items(config)
+        ):
+            for item, (values, drawing) in zip(read, predictor.predict(pixels), strict=True):
                 if maps and drawing:
-                    _draw(maps, item, drawing)
+                    _add_to_map(maps, item, drawing)
                 yield item, values
                 bar.update()
     if skipped:
-        images.notes.append(f"{len(skipped)} files could not be read, and have no row.")
+        items.notes.append(f"{len(skipped)} files could not be read, and have no row.")
 
 
-def _draw(maps: MapWriter, item: Item, drawing: Drawing) -> None:
+def _add_to_map(maps: MapWriter, item: Item, drawing: Drawing) -> None:
     try:
         maps.add(item, drawing)
     except OSError as error:
@@ -186,112 +171,45 @@ def _draw(maps: MapWriter, item: Item, drawing: Drawing) -> None:
         raise UsageError(f"cannot write {path} ({error.strerror}): change --maps") from error
 
 
-def _joined(
-    answered: Iterable[tuple[Item, Tensor]], answers: Answers
-) -> Iterator[tuple[Item, Tensor]]:
-    """Yields each whole image or volume with the values that its tiles or slices give together."""
+def _join_tiles(outputs: Outputs, predictor: Predictor) -> Iterator[tuple[Item, Tensor]]:
+    """Returns each whole image or volume with the values that its tiles or slices give together."""
     parts: dict[Item, list[Tensor]] = defaultdict(list)
-    for item, values in answered:
+    for item, values in outputs:
         parts[whole_of(item)].append(values)
-    return ((whole, answers.pooled(torch.stack(own))[0]) for whole, own in parts.items())
+    return ((whole, predictor.pool(torch.stack(own))[0]) for whole, own in parts.items())
 
 
-def _of_images(
-    answered: Iterable[tuple[Item, Tensor]], answers: Answers
+def _rows_of_groups(
+    outputs: Outputs, group_of: Mapping[Item, str], predictor: Predictor
 ) -> Iterator[tuple[str, Cells]]:
-    return ((name_of(item), answers.cells(values)) for item, values in answered)
-
-
-def _of_groups(
-    answered: Iterable[tuple[Item, Tensor]], images: _Images, answers: Answers
-) -> Iterator[tuple[str, Cells]]:
+    """Yields each group's row, which also has its number of images and those that counted most."""
     groups: dict[str, dict[Item, Tensor]] = defaultdict(dict)
-    for item, values in answered:
-        groups[images.groups[item]][item] = values
+    for item, values in outputs:
+        groups[group_of[item]][item] = values
     for name, members in groups.items():
-        values, counted = answers.pooled(torch.stack(list(members.values())))
-        items, cells = list(members), answers.cells(values)
-        ranked = counted.argsort(descending=True, stable=True)[:_NAMED].tolist()
-        most = "|".join(_with_place(items[row]) for row in ranked)
-        yield name, cells._replace(texts=[*cells.texts, str(len(items)), most])
+        values, weights = predictor.pool(torch.stack(list(members.values())))
+        items, cells = list(members), predictor.cells(values)
+        heaviest = weights.argsort(descending=True, stable=True)[:_MOST_NAMED].tolist()
+        named = "|".join(_name_with_position(items[index]) for index in heaviest)
+        yield name, cells._replace(texts=[*cells.texts, str(len(items)), named])
 
 
-def _with_place(item: Item) -> str:
-    """A tile's number alone would not tell where to look."""
-    has_box = isinstance(item, Frame) and item.box
-    return f"{item} at {item.box[0]},{item.box[1]}" if has_box else name_of(item)  # type: ignore[union-attr,index]
+def _name_with_position(item: Item) -> str:
+    """Returns an item's name, and for a tile also its corner, which tells where to look."""
+    if isinstance(item, Frame) and item.box:
+        return f"{item} at {item.box[0]},{item.box[1]}"
+    return name_of(item)
 
 
-def _may_be_edited(path: Path, options: Config) -> bool:
-    return path.is_file() and path.stat().st_size > 0 and not _receipt(path, options).exists()
-
-
-def _write_receipt(path: Path, options: Config) -> None:
-    with suppress(OSError):
-        (receipt := _receipt(path, options)).parent.mkdir(parents=True, exist_ok=True)
-        receipt.touch()
-
-
-def _receipt(table: Path, options: Config) -> Path:
-    """An empty file that is named by the table's bytes, so that any edit can be told."""
-    with table.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if table.suffix.lower() != ".csv":  # a map that is copied among the masks has become one
-        digest = hashlib.sha256(digest.encode() + bytes(table.resolve())).hexdigest()
-    return Path(options["data.root"]).expanduser() / "predictions" / digest
-
-
-def _sample_of(options: Config) -> list[Item]:
-    """From all over the source, in a random order."""
-    images = _images_of(options)
-    chosen = list(itertools.islice(images.items, 0, None, 1 + images.total // _SAMPLED))
-    return [chosen[row] for row in stream(0, "sample").permutation(len(chosen))]
-
-
-def _images_of(options: Config) -> _Images:
-    """A folder is gone through twice, and never held."""
-    name, tile = options["data.source"], options["data.tile"]
-    path, tree = Path(name).expanduser(), Tree(Path(name).expanduser())
-    if name not in BUILT_IN and path.is_dir():
-        found = each_tile(
-            each_frame(each_image(tree)), tile, lambda s: _lacks_tissue(s, tree.notes)
-        )
-        if count := sum(1 for _ in found):
-            return _Images(
-                each_tile(each_frame(each_image(Tree(path))), tile), count, tree.notices()
-            )
-    return _listed(options, with_groups=False)
-
-
-def _listed(
-    options: Config, with_groups: bool, classes: Sequence[str] = (), maps: str | None = None
-) -> _Images:
-    """Returns all the images at once, without any masks, or a folder of maps, among them."""
-    name, hints = options["data.source"], Hints(group=options["data.group"])
-    path = Path(name).expanduser()
-    if name not in BUILT_IN and path.is_file() and is_image(path):
-        source = tabulate([Entry(str(path))])
-    elif name not in BUILT_IN and path.is_dir() and (tree := walk(path)).images:
-        if maps and path.resolve() in (inner := Path(maps).expanduser().resolve()).parents:
-            own = inner.relative_to(path.resolve()).parts
-            tree.images = [
-                names for names in tree.images if names[: len(own)] != own
-            ] or tree.images
-        source = read_any_layout(tree, hints)
-    else:
-        source = source_of(options)
-    notes, entries = source.notes, source.all_entries()
-    if with_groups and hints.group_column:
-        source = with_tables(source, [], [hints.group_column], hints)[0]
-    names, way = group_names(source, hints, classes) if with_groups else ([""] * len(entries), "")
-    tiles = [
-        (tile, group)
-        for entry, group in zip(entries, names, strict=True)
-        for tile in each_tile([entry.item], options["data.tile"], lambda s: _lacks_tissue(s, notes))
-    ]
-    notes += [f"The groups are told by {way}. --data.group changes that."] * with_groups
-    return _Images([tile for tile, _ in tiles], len(tiles), notes, dict(tiles) if way else {})
-
-
-def _lacks_tissue(slide: Item, notes: list[str]) -> None:
-    notes.append(f"{slide} shows no stained tissue, and has no row.")
+def _write_table(out: Path, header: list[str], rows: Rows, source: str) -> tuple[Counter[str], int]:
+    """Writes the rows as they come, and returns the count of each verdict and of the unfamiliar."""
+    verdicts, unfamiliar = Counter[str](), 0
+    with open_output(out) as file:
+        file.write(as_csv([header]))
+        for name, cells in rows:
+            file.write(as_csv([[name, *cells.texts]]))
+            verdicts[cells.verdict] += 1
+            unfamiliar += cells.is_unfamiliar
+        if not verdicts:
+            raise UsageError(f"--data.source {source} holds no image that can be read: add some")
+    return verdicts, unfamiliar

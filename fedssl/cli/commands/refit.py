@@ -1,17 +1,18 @@
-"""`fedssl refit`."""
+"""`fedssl refit`: fits a new head on a run's encoder. `run/refitting.py` does the fitting."""
 
 import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained
+from fedssl.cli.commands.inputs import ModelCommand, StoredModel, reading_flags
 from fedssl.errors import UsageError
 from fedssl.models import Encoder, load_encoder, save_encoder
 from fedssl.options.layers import Implied, Layer, is_set, merged
 from fedssl.run.building import configure
 from fedssl.run.idle import refuse_idle_flags, remarks_on_flags
 from fedssl.run.refitting import Earlier, file_name_of, frozen_name_in, refit
+from fedssl.runtime.text import printable
 from fedssl.storage import RunFolder
 
 
@@ -31,42 +32,28 @@ class Refit(ModelCommand):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
-        trained, new = Trained(paths[0]), RunFolder(self.out)
-        old, (encoder, classifier) = trained.folder, trained.shipped()
+        model, new = StoredModel(paths[0]), RunFolder(self.out)
+        encoder, classifier = model.load()
         new.check_unused()
-        kept, typed = trained.inherited_flags or as_trained(encoder), merged(layers)
-        if "data.source" not in typed and (old.sites.exists() or "data.source" not in kept):
-            raise UsageError(f"{paths[0]} does not say where its images are: give --data.source")
-        if old.sites.exists():  # its splits stayed at the sites
-            kept.pop("data.split", None)
-        if is_set(kept | typed, "classifier.epsilon"):
-            raise UsageError(
-                "a refit cannot be private: train anew with --adapter Frozen, which is as quick, "
-                "or give --classifier.epsilon null"
-            )
-        if trained.flags.get("partition") == "Natural":
-            kept["partition"] = "Natural"
-        else:
-            kept["partition.clients"] = "1"
-        kept |= {"adapter": "Frozen", "rounds": "1", "keep_best": "null"}
-        kept |= {"classifier.enabled": "true"}
-        kept["encoder"] = str(new.start)
+        beneath = _flags_from_run(model, encoder, merged(layers))
         # Nothing in the folder is touched before it is this process's alone.
         with new.claimed():
             new.check_unused()
             try:
-                starts = _keep_choices(trained, encoder, new)
-                model = str(trained.path.resolve()) if classifier else None
-                Earlier(model, frozen_name_in(old) if trained.flags else None).write(new)
+                encoder_files = _copy_encoders(model, encoder, new)
+                refitted = str(model.path.resolve()) if classifier else None
+                Earlier(refitted, frozen_name_in(model.folder) if model.flags else None).write(new)
             except OSError as error:
                 raise UsageError(f"cannot write to {new.path} ({error}): change --out") from error
-            kept["candidates"] = json.dumps([{"encoder": str(start)} for start in starts])
+            beneath["encoder"] = str(new.start)
+            beneath["candidates"] = json.dumps([{"encoder": str(file)} for file in encoder_files])
             try:
-                config = configure([Implied(kept), *layers, Implied(out=str(new.path))])
+                config = configure([Implied(beneath), *layers, Implied(out=str(new.path))])
                 refuse_idle_flags([config])
-                print(*(f"{remark}\n" for remark in remarks_on_flags(config)), sep="", end="")
-                if config["secure_aggregation"] and trained.flags:
-                    new.share_site_ledgers(old)
+                for remark in remarks_on_flags(config):
+                    print(printable(remark))
+                if config["secure_aggregation"] and model.flags:
+                    new.share_site_ledgers(model.folder)
                 refit(config, new, classifier.classes if classifier else ())
             except UsageError:
                 if not new.config.exists():
@@ -74,17 +61,39 @@ class Refit(ModelCommand):
                 raise
 
 
-def _keep_choices(trained: Trained, shipped: Encoder, new: RunFolder) -> list[Path]:
+def _flags_from_run(model: StoredModel, encoder: Encoder, typed: Layer) -> Layer:
+    """Returns the flags that lie beneath the user's: the run's data and head, and no training."""
+    flags, was_deployed = (
+        model.inherited_flags or reading_flags(encoder),
+        model.folder.sites.exists(),
+    )
+    if "data.source" not in typed and (was_deployed or "data.source" not in flags):
+        raise UsageError(f"{model.name} does not say where its images are: give --data.source")
+    if was_deployed:  # its splits stayed at the sites
+        flags.pop("data.split", None)
+    if is_set(flags | typed, "classifier.epsilon"):
+        raise UsageError(
+            "a refit cannot be private: train anew with --adapter Frozen, which is as quick, "
+            "or give --classifier.epsilon null"
+        )
+    has_real_sites = model.flags.get("partition") == "Natural"
+    flags |= {"partition": "Natural"} if has_real_sites else {"partition.clients": "1"}
+    flags |= {"adapter": "Frozen", "rounds": "1", "keep_best": "null", "classifier.enabled": "true"}
+    return flags
+
+
+def _copy_encoders(model: StoredModel, shipped: Encoder, new: RunFolder) -> list[Path]:
     """Writes each encoder that the labels choose among into the new folder, and returns the files.
 
     Those are the shipped one, the frozen one that the run began with, the run's adapted one, and
     any that an earlier refit passed over.
     """
-    old, files = trained.folder, {file_name_of(shipped): new.start}
+    old, files = model.folder, {file_name_of(shipped): new.start}
     save_encoder(shipped, new.start)
     others = [old.start, *sorted(old.other_encoders.glob("*.safetensors"))]
-    others += [old.encoder] * (trained.path == old.path)
-    for file in filter(Path.exists, others if trained.flags else ()):
+    if model.path == old.path:  # and not its best/ or one of its files
+        others.append(old.encoder)
+    for file in filter(Path.exists, others if model.flags else ()):
         if (name := file_name_of(load_encoder(file))) not in files:
             new.other_encoders.mkdir(exist_ok=True)
             files[name] = shutil.copyfile(file, new.other_encoders / name)

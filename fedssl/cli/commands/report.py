@@ -1,9 +1,9 @@
-"""`fedssl report`."""
+"""`fedssl report`: writes a run's report again, without loading torch."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from fedssl.cli.commands.base import Command, write
+from fedssl.cli.commands.base import Command, write_output
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.reporting.drawing import as_file, styled
@@ -37,5 +37,7 @@ class Report(Command):
                 folder = run.folder.path / "figures"
                 for name, figure in figures.items():
                     with styled():
-                        write(folder / f"{name}.{self.figures}", as_file(figure, self.figures))
+                        write_output(
+                            folder / f"{name}.{self.figures}", as_file(figure, self.figures)
+                        )
                 print(f"Figures: {folder}")

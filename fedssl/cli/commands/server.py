@@ -1,4 +1,4 @@
-"""`fedssl server`."""
+"""`fedssl server`: what the server's operator runs, in the server's folder of a kit."""
 
 import shlex
 import sys
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.roles import become
+from fedssl.cli.deployment import start_as
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
 from fedssl.options.sections import filled
@@ -33,7 +33,7 @@ class Server(Command):
     attached: bool = False
 
     def run(self, paths: list[str], layers: list[Layer]) -> int | None:
-        become("server", action := paths[0], self.attached)
+        start_as("server", action := paths[0], self.attached)
         from fedssl.flower.kit import Kit, read_settings
 
         address = read_settings(Path("server.toml"))
@@ -52,7 +52,7 @@ class Server(Command):
                 return serve_at_hub(Path(), starting_or_resuming(flags), rules, "./run.sh")
             except SitesKeepFailing as error:
                 print("error:", printable(error), file=sys.stderr)
-                return 3  # on which the unit does not start again
+                return 3  # on which the kit's systemd unit does not start it again
         elif action == "status":
             from fedssl.flower.grid_socket import RemoteGrid
             from fedssl.flower.status import status_lines

@@ -1,4 +1,4 @@
-"""`fedssl site`."""
+"""`fedssl site`: what a site's operator runs, in the site's folder of a kit."""
 
 import signal
 from contextlib import suppress
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedssl.cli.commands.base import Command
-from fedssl.cli.roles import become
+from fedssl.cli.deployment import start_as
 from fedssl.options.layers import Layer
 from fedssl.runtime.text import printable
 
@@ -24,7 +24,7 @@ class Site(Command):
     attached: bool = False
 
     def run(self, paths: list[str], layers: list[Layer]) -> int:
-        become("site", paths[0], self.attached)
+        start_as("site", paths[0], self.attached)
         from fedssl.flower.kit import SITE_KEY, make_site_key, read_settings
 
         if paths[0] == "review":

@@ -1,4 +1,8 @@
-"""`fedssl suggest`."""
+"""`fedssl suggest`: chooses the images whose labels would help most, and writes a sheet for them.
+
+The sheet is a CSV file to fill in, and a page on which to do that by clicking. Some of its images
+are picked at random, so that a later refit can be scored fairly.
+"""
 
 import json
 from contextlib import suppress
@@ -9,7 +13,7 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from fedssl.cli.commands.inputs import ModelCommand, Trained, as_trained, placed
+from fedssl.cli.commands.inputs import ModelCommand, StoredModel, move_to_device, reading_flags
 from fedssl.data import ImageData
 from fedssl.data.sources.label_tables import Finder
 from fedssl.data.sources.listing import class_key
@@ -58,11 +62,11 @@ class Suggest(ModelCommand):
             raise UsageError(
                 f"--out {out} must be a new .csv file, as one may be filled in: choose another"
             )
-        run = Trained(paths[0])
-        encoder, classifier = run.shipped()
+        run = StoredModel(paths[0])
+        encoder, classifier = run.load()
         if not classifier and run.path == run.folder.path and run.folder.start.exists():
             encoder = load_encoder(run.folder.start)  # no label has shown that adapting paid
-        config = self._config(run.flags, as_trained(encoder), layers, classifier)
+        config = self._config(run.flags, reading_flags(encoder), layers, classifier)
         data: ImageData = config.make("data")
         if not data.has_pictures:
             raise UsageError("fedssl suggest shows pictures, and these are arrays: give pictures")
@@ -70,30 +74,11 @@ class Suggest(ModelCommand):
         rows = torch.from_numpy(np.setdiff1d(np.arange(len(data.train)), known))
         if not len(rows):
             raise UsageError(f"every image of {config['data.source']} has a label: give others")
-        features = Features(placed(encoder, config), data, is_kept=True)
-        doubts: torch.Tensor | None
-        if isinstance(classifier, PatchClassifier):
-            found, doubts = features_and_doubts(classifier, features, rows)
-            labelled, guessed = features_and_doubts(classifier, features, known)[0], None
-        else:
-            found, labelled = (features.of("train", each).cpu() for each in (rows, known))
-            with torch.no_grad():
-                guessed = classifier.cpu().predict_from_features(found) if classifier else None
-            doubts = _doubts(classifier, guessed) if classifier and guessed else None
-        groups = rows if data.train.groups is None else torch.from_numpy(data.train.groups)[rows]
-        rng = stream(config["data.seed"], "random picks", len(known))
-        at_random = rng.permutation(len(rows))[: round(self.random * self.count)].tolist()
-        useful = choose_images_to_label(
-            found, labelled, doubts, groups, self.count - len(at_random), at_random
-        )
-        picks = []
-        for how, place in _mixed(useful, at_random):
-            guess = _guess(classifier, guessed, place) if classifier and guessed else ""
-            row = int(rows[place])
-            picks.append(Pick(data.train.names[row], _pixels(data, row), guess, how))
+        features = Features(move_to_device(encoder, config), data, is_kept=True)
+        picks = self._choose(features, classifier, rows, known, config["data.seed"])
         columns = [column.rpartition(":")[0] for column in data.columns]
         columns = columns if config["data.targets"] else ["mask" if data.has_masks else "label"]
-        doubted = _doubted(run.beside / run.folder.doubts.name, data, known)
+        doubted = _labels_in_doubt(run.model_folder / run.folder.doubts.name, data, known)
         sheet = Sheet(columns, *_buttons(data, classifier, columns), picks, doubted)
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -110,15 +95,65 @@ class Suggest(ModelCommand):
             print(f"Outline the {len(picks)} images in {out} next, which {page} shows.")
         else:
             print(f"Label {len(picks)} more in {page}, or fill them in in {out}.")
-        if at_random and not data.has_masks:
-            print(f"{len(at_random)} of them are picked at random, so that refit can score fairly.")
+        if not data.has_masks and (at_random := min(self._random_count, len(rows))):
+            print(f"{at_random} of them are picked at random, so that refit can score fairly.")
         if doubted:
             print(f"The page also shows {len(doubted)} labels that are in doubt.")
+
+    @property
+    def _random_count(self) -> int:
+        return round(self.random * self.count)
+
+    def _choose(
+        self,
+        features: Features,
+        classifier: Classifier | None,
+        rows: torch.Tensor,
+        known: torch.Tensor,
+        seed: int,
+    ) -> list[Pick]:
+        """Returns the images to label, each with the classifier's guess if there is one.
+
+        Args:
+            features: The encoder's features of the data.
+            classifier: The run's classifier, whose doubts guide the choice.
+            rows: The indices of the training images without a label.
+            known: Those of the training images with one.
+            seed: Fixes the random picks, together with the number of labels.
+        """
+        data, prediction, doubts = features.data, None, None
+        if isinstance(classifier, PatchClassifier):
+            unlabelled, doubts = features_and_doubts(classifier, features, rows)
+            labelled = features_and_doubts(classifier, features, known)[0]
+        else:
+            unlabelled, labelled = (features.of("train", each).cpu() for each in (rows, known))
+            if classifier:
+                with torch.no_grad():
+                    prediction = classifier.cpu().predict_from_features(unlabelled)
+                doubts = _uncertainty(classifier, prediction)
+        groups = rows if data.train.groups is None else torch.from_numpy(data.train.groups)[rows]
+        rng = stream(seed, "random picks", len(known))
+        at_random = rng.permutation(len(rows))[: self._random_count].tolist()
+        count = self.count - len(at_random)
+        useful = choose_images_to_label(unlabelled, labelled, doubts, groups, count, at_random)
+        picks = []
+        for how, index in _interleave(useful, at_random):
+            guess = _guess(classifier, prediction, index) if classifier and prediction else ""
+            row = int(rows[index])
+            picks.append(Pick(data.train.names[row], _pixels(data, row), guess, how))
+        return picks
 
     def _config(
         self, stored: Layer, reading: Layer, layers: list[Layer], classifier: Classifier | None
     ) -> Config:
-        """Only the sample is decoded, and no label is held out."""
+        """Returns the flags that read a sample of the site's images, and hold no label out.
+
+        Args:
+            stored: The flags of the model's run.
+            reading: The flags that read images as the model's own were read.
+            layers: The user's flags.
+            classifier: The run's classifier, if it has one.
+        """
         if not any("data.source" in layer for layer in layers):
             raise UsageError("fedssl suggest needs the site's images: give --data.source")
         kept = {flag: stored[flag] for flag in _KEPT if flag in stored}
@@ -136,11 +171,14 @@ class Suggest(ModelCommand):
         return parse([reading | kept | whole, *layers])
 
 
-def _mixed(useful: list[int], at_random: list[int]) -> list[tuple[str, int]]:
-    """Spreads the random picks evenly, so that whoever stops early has labelled some."""
+def _interleave(useful: list[int], at_random: list[int]) -> list[tuple[str, int]]:
+    """Returns all picks, each with how it was picked and its index.
+
+    The random ones are spread evenly, so that whoever stops early has labelled some of them.
+    """
     kinds = {AS_USEFUL: useful, AT_RANDOM: at_random}.items()
-    ranked = [(k / len(own), how, place) for how, own in kinds for k, place in enumerate(own)]
-    return [(how, place) for _, how, place in sorted(ranked)]
+    ranked = [(k / len(own), how, index) for how, own in kinds for k, index in enumerate(own)]
+    return [(how, index) for _, how, index in sorted(ranked)]
 
 
 def _pixels(data: ImageData, row: int) -> np.ndarray:
@@ -163,7 +201,7 @@ def _buttons(
     return "columns", [name for name in findings if name in columns]
 
 
-def _doubted(table: Path, data: ImageData, known: torch.Tensor) -> list[Pick]:
+def _labels_in_doubt(table: Path, data: ImageData, known: torch.Tensor) -> list[Pick]:
     """Returns the first of a run's doubted labels that are here, and that are still the same."""
     if not table.exists() or data.targets:
         return []
@@ -171,8 +209,8 @@ def _doubted(table: Path, data: ImageData, known: torch.Tensor) -> list[Pick]:
     finder = Finder([data.train.names[row] for row in rows])
     for line in read_sheet(table, "utf-8", [])[1]:
         with suppress(UsageError):  # it is another site's image
-            for place in finder.rows(file_named_in(line), table.parent, line.place):
-                row, guess = rows[place], line.get("guess") or ""
+            for index in finder.rows(file_named_in(line), table.parent, line.place):
+                row, guess = rows[index], line.get("guess") or ""
                 label = data.classes[data.train.labels[row]]
                 if class_key(label) == class_key(line.get("label") or ""):
                     name = data.train.names[row]
@@ -180,24 +218,28 @@ def _doubted(table: Path, data: ImageData, known: torch.Tensor) -> list[Pick]:
     return picks[:_MOST_DOUBTS]
 
 
-def _doubts(classifier: Classifier, guessed: Prediction) -> torch.Tensor | None:
-    """How close the call is: between the two likeliest classes, or on the findings."""
-    chances = guessed.probabilities
+def _uncertainty(classifier: Classifier, prediction: Prediction) -> torch.Tensor | None:
+    """Returns for each image how unsure the classifier is, from 0 to 1; None for numbers alone.
+
+    That is how close the two likeliest classes are, or how near the findings are to even odds.
+    """
+    probabilities = prediction.probabilities
     if not classifier.numbers:  # by the logits, since those decide
-        first, second = guessed.logits.softmax(dim=1).topk(2).values.T
+        first, second = prediction.logits.softmax(dim=1).topk(2).values.T
         return 1 - (first - second)
-    findings = chances[:, [not number for number in classifier.numbers]]
+    findings = probabilities[:, [not number for number in classifier.numbers]]
     return (4 * findings * (1 - findings)).mean(1) if findings.numel() else None
 
 
-def _guess(classifier: Classifier, guessed: Prediction, row: int) -> str:
+def _guess(classifier: Classifier, prediction: Prediction, row: int) -> str:
+    """Returns the classifier's guess for an image, as a cell of the sheet would have it."""
     if not classifier.numbers:
-        return classifier.classes[guessed.choices[row]]
-    values, choices = guessed.probabilities[row], guessed.choices[row]
+        return classifier.classes[prediction.choices[row]]
+    values, choices = prediction.probabilities[row], prediction.choices[row]
     each = zip(classifier.classes, classifier.numbers, values, choices, strict=True)
-    found = (
+    cells = (
         f"{name} {value:.3g}" if is_number else name
         for name, is_number, value, has in each
         if is_number or has
     )
-    return "|".join(found) or "none"
+    return "|".join(cells) or "none"

@@ -1,4 +1,4 @@
-"""`fedssl sweep`."""
+"""`fedssl sweep`: trains the runs of a sweep file, and ranks them by its metric."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ from fedssl.sweeps.sweep_file import SweepFile
 from fedssl.sweeps.training import launcher_for, train_all
 
 _SLURM = "slurm."
-# A search learns from a run only once that has ended.
-_ON_A_CLUSTER = {"grid": 256, "random": 256, "bayes": 4}
+# Runs at a time on Slurm. A Bayesian search learns from a run only once that has ended.
+_JOBS_ON_SLURM = {"grid": 256, "random": 256, "bayes": 4}
 
 
 @dataclass
@@ -52,10 +52,13 @@ class Sweep(Command):
         given = {flag: text for flag, text in layers[-1].items() if flag.startswith(_SLURM)}
         if given and self.cluster != "slurm":
             raise UsageError(f"--{min(given)} does nothing without --cluster slurm: add that")
-        slurm = {f.removeprefix(_SLURM): text == NO_VALUE or text for f, text in given.items()}
+        slurm: dict[str, str | bool] = {
+            flag.removeprefix(_SLURM): True if text == NO_VALUE else text
+            for flag, text in given.items()
+        }
         search = Search(file, without([*given], self.shared_flags), root, self.count, self.draws)
-        jobs = self.jobs or (_ON_A_CLUSTER[file.method] if self.cluster == "slurm" else 1)
-        plans = search.checked()
+        jobs = self.jobs or (_JOBS_ON_SLURM[file.method] if self.cluster == "slurm" else 1)
+        plans = search.plans_to_check()
         launcher = launcher_for(plans, jobs, root, slurm if self.cluster == "slurm" else None)
         search.begin(plans)
         others = [
@@ -63,7 +66,7 @@ class Sweep(Command):
         ]
         if others:
             print(f"{len(others)} runs in {root} have other settings, and stay: {listed(others)}")
-        failed = train_all(search.runs, launcher, search.grow, search.has_met_target)
+        failed = train_all(search.runs, launcher, search.add_run, search.has_met_target)
         started = {f: plan for f, plan in search.runs.items() if RunFolder(f).summary.exists()}
         records = {RunRecord(f): plan for f, plan in started.items() if f not in failed}
         self.result = [
@@ -72,7 +75,7 @@ class Sweep(Command):
         ]
         if search.has_met_target():
             print(f"A run has met the target of {file.target:g}, so no more were started.")
-        if best := _ranked(records, file):
+        if best := _print_ranking(records, file):
             settings = _settings_of(records[best])
             print(f"The best run by {file.metric}: {best.folder.path}, with {settings}")
         print(
@@ -81,7 +84,7 @@ class Sweep(Command):
         return int(bool(failed))
 
 
-def _ranked(runs: Mapping[RunRecord, PlannedRun], file: SweepFile) -> RunRecord | None:
+def _print_ranking(runs: Mapping[RunRecord, PlannedRun], file: SweepFile) -> RunRecord | None:
     """Prints a table of the whole runs and one of those that were cut short. Returns the best."""
     scored = [run for run in runs if run.summary.get(file.metric) is not None]
     if file.metric and runs and not scored:
@@ -101,7 +104,7 @@ def _ranked(runs: Mapping[RunRecord, PlannedRun], file: SweepFile) -> RunRecord 
 def _stopped_table(
     stopped: list[RunRecord], plans: Mapping[RunRecord, PlannedRun], file: SweepFile
 ) -> list[list[str]]:
-    """Their scores are of earlier rounds, so they cannot stand among those of the whole runs."""
+    """Returns a table of the runs that were stopped early, whose scores are of earlier rounds."""
     column = Column.usual(file.metric, last=True)
     rows = [["Stopped early", "At round", column.heading(Names())]]
     for run in stopped:
@@ -111,4 +114,5 @@ def _stopped_table(
 
 
 def _settings_of(plan: PlannedRun) -> str:
+    """Returns the swept settings of a run as flags."""
     return printable(" ".join(f"--{flag} {value}" for flag, value in plan.origin.settings.items()))
