@@ -327,7 +327,7 @@ def _against_groups(data: ImageData) -> str | None:
     """Who is one patient must be stated, and must not depend on who else is there."""
     if not (column := data.made_with["group"]):
         return NEEDS_A_GROUP
-    # With the split of an older run, the data lets a missing column pass with a warning.
+    # Under reading rules that are not strict, a missing column passes with a warning.
     if any(f"--data.group {column.strip()} is no column" in note for note in data.notes):
         return (
             f"patients by --data.group {column}, which is no column with values: give the column "

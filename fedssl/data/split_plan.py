@@ -24,10 +24,8 @@ from fedssl.data.pixels import Pixels
 from fedssl.data.sources import Hints, Listing, Source
 from fedssl.data.stored_split import (
     COPIES,
-    OLDER_RUN,
     UNUSED,
     Keys,
-    as_first_formats_split,
     keys_of,
     only_with_keys,
     read_split,
@@ -36,6 +34,7 @@ from fedssl.data.stored_split import (
 )
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
+from fedssl.storage.migrations.splits import inputs_of_unstored_split
 
 _NO_ROWS = np.zeros(0, int)
 
@@ -73,14 +72,11 @@ class SplitPlan:
         self.notes: list[str] = []
         stored = read_split(Path(run).expanduser()) if run else {}
         self._copies = None if stored is None else stored.pop(COPIES, None)
-        if stored:
-            stored.pop(OLDER_RUN, None)
-        # A run that goes on writes its split anew, and must still be known as an older one.
-        self._marks: Keys = {OLDER_RUN: _NO_ROWS} if hints.waived else {}
+        self._marks = hints.rules.split_entries(hints.waived)
         if self._copies is not None and self._guesses_groups:
             self._given = with_copies_joined(self._given, self._copies)
         if stored is None:
-            given, splitter = as_first_formats_split(source, self._given, splitter, has_labels)
+            given, splitter = inputs_of_unstored_split(source, self._given, splitter, has_labels)
             # It is placed again, to get the groups as they are known now.
             self._adopt(restore_splits(self._given, self._keys_of(self._drawn(given, splitter)))[0])
         elif stored:

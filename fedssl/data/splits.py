@@ -30,7 +30,6 @@ from fedssl.data.sources.listing import NO_GROUPS, Hints, Item, name_of, whole_o
 from fedssl.data.sources.pairing import are_masks_meant, with_good_class, with_masks
 from fedssl.data.sources.targets import columns_in, with_targets
 from fedssl.data.split_plan import Decoded, SplitPlan
-from fedssl.data.stored_split import is_older_run
 from fedssl.data.tiling import with_tiles
 from fedssl.errors import UsageError
 from fedssl.options.declaring import Configurable
@@ -52,6 +51,7 @@ from fedssl.options.sizes import Size, SizeLike, parse_size
 from fedssl.runtime.intervals import FEWEST_TO_VALIDATE
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import listed
+from fedssl.storage.migrations.splits import reading_rules_of
 
 if TYPE_CHECKING:
     SourceLike = str | Path | Dataset | Mapping[str, Any] | Source | Tensor | np.ndarray | tuple
@@ -207,7 +207,7 @@ class ImageData(Configurable, DataFacts):
         # List the images, with what is predicted of each and its group.
         # Without classes, as with tables, it does not matter what the folders are called.
         hints = Hints(sites, encoding, group, has_targets=bool(targets or tables) or classes == [])
-        hints.is_for_older_run = is_older_run(Path(split).expanduser()) if split else False
+        hints.rules = reading_rules_of(split)
         if not isinstance(source, Source):
             source = open_source(source, cache_root, download, hints)
         as_given = with_tiles(source, tile)
@@ -222,10 +222,7 @@ class ImageData(Configurable, DataFacts):
             raise UsageError(f"{title} has no training images: add some to a split named train")
         self.classes, self.targets = labelled.classes, labelled.targets
         self.columns, self.readings = labelled.columns, labelled.readings
-        self.notes = list(labelled.notes) + [
-            f"Warning: the data is read as the run's older fedssl did. For a new run, {each}."
-            for each in dict.fromkeys(hints.waived)
-        ]
+        self.notes = [*labelled.notes, *hints.rules.warnings(hints.waived)]
 
         # Hold out the splits that the source lacks.
         has_labels = bool(classes) or bool((labelled.splits["train"].labels != UNLABELLED).any())

@@ -7,25 +7,21 @@ image. With it, a run that goes on keeps its splits even if images were added.
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
-from fedssl.data.holding_out import Splitter, joined, merged_groups, regrouped
-from fedssl.data.sources.listing import Frame, Indexed, Item, Listing, Source
+from fedssl.data.holding_out import joined, merged_groups, regrouped
+from fedssl.data.sources.listing import Indexed, Item, Listing, Source
 from fedssl.errors import UsageError
-from fedssl.runtime.files import SPLIT_FILE, check_format, replacing
+from fedssl.runtime.files import SPLIT_FILE, read_safetensors_header, replacing
+from fedssl.storage.migrations.splits import SPLIT_VERSION, upgrade_split
 
-FORMAT_VERSION = 2
 # Beside the splits, the file has the images that a limit left out, to tell new images from them.
 UNUSED = "unused"
 # It also has the pairs of near-copies that were made one group, so that a run keeps its groups.
 COPIES = "copies"
-# An empty entry that marks a run whose data may hold what a new run would be refused for.
-OLDER_RUN = "older_run"
 # The keys of the images in each split, and in the entries above.
 Keys = dict[str, np.ndarray]
 
@@ -90,43 +86,16 @@ def with_copies_joined(given: Mapping[str, Listing], pairs: np.ndarray) -> dict[
     return regrouped(given, groups)
 
 
-def as_first_formats_split(
-    source: Source, given: Mapping[str, Listing], splitter: Splitter, has_labels: bool
-) -> tuple[dict[str, Listing], Splitter]:
-    """Returns the images and the splitter with which a run that stored no split drew its own.
-
-    Such a run knew no groups but the demo's, and no frame of a file but the first.
-    """
-    known = {}
-    for name, listing in given.items():
-        if source.splits[name].sites is not None:  # a source of files or rows
-            listing = replace(listing, groups=np.arange(len(listing)))
-        is_first = [not isinstance(item, Frame) or not item.row for item in listing.items]
-        known[name] = listing.take(np.flatnonzero(is_first))
-    return known, replace(splitter, scores_unlabelled=not has_labels)
-
-
-def is_older_run(folder: Path) -> bool:
-    """Whether the run began before ambiguous tables and unsupported layouts were refused."""
-    return (stored := read_split(folder)) is None or OLDER_RUN in stored
-
-
 def read_split(folder: Path) -> Keys | None:
-    """Returns the keys that a run stored, or None for a run from before splits were stored."""
+    """Returns the keys that a run stored, or None if it stored none."""
     if not folder.is_dir():
         raise UsageError(f"--data.split {folder} is no folder: give that of a run")
     if not (path := folder / SPLIT_FILE).exists():
         return None
-    try:
-        with safe_open(path, "np") as file:
-            version = (file.metadata() or {}).get("format_version")
-            check_format(path, version, FORMAT_VERSION)
-            keys = {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"{path} is damaged ({error}): restore it") from error
-    return keys | ({OLDER_RUN: np.zeros(0, np.int64)} if version == "1" else {})
+    read_safetensors_header(path, SPLIT_VERSION)
+    return upgrade_split(load_file(path))
 
 
 def write_split(keys: Keys, folder: Path) -> None:
     with replacing(folder / SPLIT_FILE) as file:
-        file.write(save(keys, {"format_version": str(FORMAT_VERSION)}))
+        file.write(save(keys, {"format_version": str(SPLIT_VERSION)}))

@@ -18,7 +18,7 @@ from fedssl.flower.records import COUNT
 from fedssl.flower.spool import Spool
 from fedssl.flower.terms import Terms
 from fedssl.flower.wire import Payload
-from fedssl.runtime.files import check_format, write_json
+from fedssl.runtime.files import checked_entries, write_json
 from fedssl.storage import FORMAT_VERSION
 
 # The run's terms, with this range of raw values if one is given.
@@ -33,7 +33,7 @@ class Roster:
         run: A random number, which tells this run's files from another's at the sites.
         names: Those that the run began with, in the order of a simulation, and then the others.
         images: How many images each site has for training; 0 under privacy, which hides that.
-        checksums: Empty since the sites keep theirs, but part of an older run's fingerprint.
+        checksums: Part of the fingerprint. Only `storage/migrations/splits.py` knows their meaning.
         classes: The names of the run's classes.
         joined: For each site that came later, and so stands last, the rounds done by then.
     """
@@ -92,8 +92,7 @@ class Roster:
             stored = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read {path}: resume a run that began on Flower") from error
-        check_format(path, stored.pop("format_version", None), FORMAT_VERSION)
-        return cls(**stored)
+        return cls(**checked_entries(path, stored, FORMAT_VERSION))
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self), FORMAT_VERSION, indent=2)

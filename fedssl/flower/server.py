@@ -130,7 +130,7 @@ def _refund_unopened_round(folder: RunFolder, opened: Opened) -> None:
 
     That round has told nothing, and so may be played again.
     """
-    is_known = opened.path and opened.path.exists()  # an older run kept no note of its sums
+    is_known = opened.path and opened.path.exists()  # without the record, any sum may be open
     if is_known and (spent := Spent(folder.ledger)).rounds and not opened.has_round(spent.rounds):
         spent.rounds -= 1
         spent.write()

@@ -65,7 +65,7 @@ def build_federation(
         frozen: The model's frozen tensors if they came with it; otherwise the stored ones serve.
     """
     folder.path.mkdir(0o700, parents=True, exist_ok=True)
-    has_begun = request.has_first_split or (folder.path / SPLIT_FILE).exists()
+    has_begun = request.redraws_split or (folder.path / SPLIT_FILE).exists()
     data = load_site_data(policy, config, folder.path if has_begun else None)
     folder.check_images(data)
     write_split(data.split_keys, folder.path)

@@ -17,6 +17,7 @@ from fedssl.data.sources.label_tables import with_tables
 from fedssl.data.sources.targets import columns_in, with_targets
 from fedssl.flower.policy import Policy
 from fedssl.run.config import Config
+from fedssl.storage.migrations.splits import ReadingRules
 
 
 def against_split_groups(policy: Policy, config: Config, source: Source) -> Iterator[str]:
@@ -28,7 +29,8 @@ def against_split_groups(policy: Policy, config: Config, source: Source) -> Iter
     if policy.group or not (group or columns):
         return
     # Complaints are waived here. Those that apply to the run come when it reads the images.
-    hints = Hints(encoding=policy.encoding, group=group, has_targets=True, is_for_older_run=True)
+    lenient = ReadingRules(is_strict=False)
+    hints = Hints(encoding=policy.encoding, group=group, has_targets=True, rules=lenient)
     tables = [Path(path).expanduser() for path in policy.tables]
     wanted = [name for name, _ in columns]
     if hints.group_column:

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from fedssl.errors import UsageError
 from fedssl.options.layers import Layer
-from fedssl.runtime.files import check_format
+from fedssl.runtime.files import checked_entries
 
 FORMAT_VERSION = 1
 TRAINING, STATISTICS, CLASSIFIER = "training", "statistics", "classifier"
@@ -73,8 +73,7 @@ class Terms:
     @classmethod
     def read(cls, path: Path) -> "Terms":
         stored = json.loads(path.read_bytes())
-        check_format(path, stored.pop("format_version", None), FORMAT_VERSION)
-        return cls(**stored)
+        return cls(**checked_entries(path, stored, FORMAT_VERSION))
 
     def as_file(self) -> bytes:
         """Returns the content of `terms.json`."""

@@ -29,6 +29,7 @@ from fedssl.flower.wire import Payload, VisitRequest, as_halves
 from fedssl.models.freezing import frozen_tensors
 from fedssl.runtime.text import listed
 from fedssl.site.messages import TrainingLog
+from fedssl.storage.migrations.splits import site_must_redraw_split
 
 # The type of the Flower message that carries each type of query.
 _MESSAGE_TYPES = {UpdateQuery: VISIT, StatisticsQuery: VISIT, HeadQuery: SUMS, SiteRowQuery: ROW}
@@ -116,7 +117,7 @@ class FlowerTransport:
             state=run.states.rounds.get(client.id) if run.states else None,
             checkpointed=run.states.checkpointed.get(client.id) if run.states else None,
             is_held=client.id in delivery.have_weights,
-            has_first_split=client.id < len(self.roster.checksums),
+            redraws_split=site_must_redraw_split(self.roster.checksums, client.id),
         )
 
     def _ask(

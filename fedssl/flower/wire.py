@@ -93,7 +93,7 @@ class VisitRequest:
         state: The round whose stored state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
         is_held: Whether the weights are those that came with this round's first query.
-        has_first_split: Whether the run began before sites stored their splits.
+        redraws_split: Whether the site has a split for this run even if it has stored none.
     """
 
     scaling: dict[str, list[float]]
@@ -106,7 +106,7 @@ class VisitRequest:
     state: int | None
     checkpointed: int | None
     is_held: bool = False
-    has_first_split: bool = False
+    redraws_split: bool = False
 
     @property
     def progress(self) -> Progress:

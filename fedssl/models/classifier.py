@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from fedssl.errors import UsageError
 from fedssl.models.encoders import Encoder
 from fedssl.models.export import (
-    CLASSIFIER_VERSION,
     describe,
     read_metadata,
     restore_encoder,
@@ -28,6 +27,7 @@ from fedssl.models.own_encoder import ModuleSource, supplying
 from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.runtime.files import CLASSIFIER_FILE
 from fedssl.runtime.text import listed
+from fedssl.storage.migrations.model_files import CLASSIFIER_VERSION
 
 # The name under which files and messages hold a head's threshold offset.
 THRESHOLD_OFFSET = "lean"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError
@@ -18,11 +17,8 @@ from fedssl.models.own_encoder import ModuleSource, OwnEncoder, supplied_code, s
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
 from fedssl.options.sizes import Size, as_size
 from fedssl.options.user_code import is_import_path
-from fedssl.runtime.files import ENCODER_FILE, check_format
-
-# The first had only the weight and the bias of its head, and the second no shift.
-CLASSIFIER_VERSION = 3
-
+from fedssl.runtime.files import ENCODER_FILE, check_format, read_safetensors_header
+from fedssl.storage.migrations.model_files import CLASSIFIER_VERSION
 
 # The architecture that a file names if it holds a module of the user's.
 _CUSTOM = "custom"
@@ -109,13 +105,10 @@ def read_metadata(path: Path, wanted: str) -> dict[str, str]:
 
     `wanted` is the name of the file that the error message asks for.
     """
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-    except (OSError, SafetensorError) as error:
-        raise UsageError(f"cannot read {path} ({error}): give a run's {wanted}") from error
-    newest = CLASSIFIER_VERSION if "classes" in metadata else FORMAT_VERSION
-    check_format(path, metadata.get("format_version"), newest)
+    failure = f"cannot read {{path}} ({{error}}): give a run's {wanted}"
+    metadata = read_safetensors_header(path, CLASSIFIER_VERSION, failure).metadata
+    if "classes" not in metadata:
+        check_format(path, metadata, FORMAT_VERSION)
     return metadata
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from fedssl.errors import UsageError
 from fedssl.models import dinov2_files, timm_models
 from fedssl.options.sizes import Size
-from fedssl.runtime.files import ENCODER_FILE
+from fedssl.runtime.files import ENCODER_FILE, has_format_version
 
 Tensors = dict[str, Tensor]
 
@@ -74,7 +74,7 @@ def weights_file(given: str) -> Path | None:
         inside = (path / name for name in ("model.safetensors", "pytorch_model.bin"))
         path = next(filter(Path.is_file, inside), path)
     with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-        return None if "format_version" in (file.metadata() or {}) else path
+        return None if has_format_version(file.metadata() or {}) else path
     return path if path.suffix in SUFFIXES[1:] else None
 
 

@@ -37,6 +37,7 @@ from fedssl.run.run import Run
 from fedssl.run.workspace import Workspace
 from fedssl.runtime.seeding import seeded
 from fedssl.storage import RunFolder
+from fedssl.storage.migrations.resuming import may_stand_in_for_start
 
 
 def configure(layers: list[Layer]) -> Config:
@@ -134,7 +135,7 @@ def _configure_resumed_run(folder: RunFolder, layers: list[Layer]) -> Config:
     if (
         began_from_file
         and config.classes["method"].trains_named_encoder
-        and folder.split.exists()
+        and may_stand_in_for_start(folder.path)
         and folder.checkpoint.exists()
         and is_described(folder.encoder)
     ):

@@ -43,6 +43,7 @@ from fedssl.runtime.shortage import shortage
 from fedssl.runtime.text import escape_what_cannot_be_shown
 from fedssl.storage import RunRecord, code
 from fedssl.storage.ledger import Spent
+from fedssl.storage.migrations.splits import check_script_split
 
 # By the shell's convention, a process that a signal ends exits with this plus the signal's number.
 _SIGNALLED = 128
@@ -234,21 +235,12 @@ class Run:
         checkpoint = self.folder.read_checkpoint() if self.options.resume else None
         if checkpoint is None:
             return None, None
-        if checkpoint["data_fingerprint"] != identity["data_fingerprint"]:
-            self._check_own_split()
+        has_other_images = checkpoint["data_fingerprint"] != identity["data_fingerprint"]
+        if has_other_images and isinstance(data := self.experiment.data, ImageData):
+            check_script_split(self.folder.path, data.made_with["split"])
         algorithm = self.model.algorithm if isinstance(self.model, Federated) else None
         self._say(*check_resumable(checkpoint, identity, self.config, self.method, algorithm))
         return checkpoint["round"], checkpoint["wandb_id"]
-
-    def _check_own_split(self) -> None:
-        """Refuses a script that has split its data anew. Flags bring the run's split with them."""
-        data = self.experiment.data
-        made_its_own = isinstance(data, ImageData) and not data.made_with["split"]
-        if made_its_own and not self.folder.split.exists():
-            raise UsageError(
-                f"{self.folder.path} began with another split: give ImageData "
-                f"split={str(self.folder.path)!r}, or point it at the original images"
-            )
 
     def _load_weights(self) -> None:
         """Loads the trained weights, since a script that is run again goes on to use its model."""

@@ -5,7 +5,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from safetensors import SafetensorError, safe_open
 
 from fedssl.errors import UsageError
 
@@ -37,12 +39,50 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def check_format(file: object, version: object, supported: int) -> None:
-    """Refuses a stored file that has no format version, or a newer one than `supported`."""
+class Header(NamedTuple):
+    """What a safetensors file says before its tensors."""
+
+    metadata: dict[str, str]
+    tensor_names: list[str]
+
+
+def read_safetensors_header(
+    path: Path, supported: int, failure: str = "{path} is damaged ({error}): restore it"
+) -> Header:
+    """Returns the header of a safetensors file of fedssl's, or refuses one that it cannot read.
+
+    Args:
+        path: The file.
+        supported: The newest format version that the caller can read.
+        failure: The error for a file that is missing or damaged, with its `path` and the `error`.
+    """
+    try:
+        with safe_open(path, "np") as file:
+            header = Header(file.metadata() or {}, file.offset_keys())
+    except (OSError, SafetensorError) as error:
+        raise UsageError(failure.format(path=path, error=error)) from error
+    check_format(path, header.metadata, supported)
+    return header
+
+
+def has_format_version(entries: Mapping[str, Any]) -> bool:
+    """Returns whether these are the entries of a file that fedssl wrote."""
+    return "format_version" in entries
+
+
+def check_format(file: object, entries: Mapping[str, Any], supported: int) -> None:
+    """Refuses a file whose entries have no `format_version`, or a newer one than `supported`."""
+    version = entries.get("format_version")
     if not str(version).isdigit():
         raise UsageError(f"{file} has no format version: give a file that fedssl wrote")
     if int(str(version)) > supported:
         raise UsageError(f"{file} has format {version}, newer than {supported}: upgrade fedssl")
+
+
+def checked_entries(file: object, entries: Mapping[str, Any], supported: int) -> dict[str, Any]:
+    """Returns a file's entries without their `format_version`, which it checks first."""
+    check_format(file, entries, supported)
+    return {name: value for name, value in entries.items() if name != "format_version"}
 
 
 def write_json(path: Path, entries: Mapping[str, Any], version: int, **style: Any) -> None:
@@ -64,7 +104,6 @@ def read_json(path: Path, supported: int, make: Callable[..., _Result], remedy: 
         return make()
     try:
         entries = json.loads(path.read_bytes())
-        check_format(path, entries.pop("format_version", None), supported)
-        return make(**entries)
+        return make(**checked_entries(path, entries, supported))
     except (OSError, UnicodeError, json.JSONDecodeError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error}): {remedy}") from error

@@ -144,8 +144,9 @@ class RunFolder:
                 raise UsageError(f"{self.checkpoint} is missing: restore it, or start a new run")
             return None
         checkpoint = AtomicCheckpointIO().load_checkpoint(self.checkpoint)
-        version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
-        check_format(self.checkpoint, version, FORMAT_VERSION)
+        check_format(
+            self.checkpoint, checkpoint if isinstance(checkpoint, dict) else {}, FORMAT_VERSION
+        )
         return checkpoint
 
     def read_choice(self) -> dict[str, Any]:
@@ -159,7 +160,7 @@ class RunFolder:
             for_training: Whether the run is to go on, and not only to be read.
         """
         stored = read_file(self.config)
-        check_format(self.config, format_of(stored), FORMAT_VERSION)
+        check_format(self.config, {"format_version": format_of(stored)}, FORMAT_VERSION)
         has_begun = self.checkpoint.exists() or self.summary.exists()
         return upgrade_layer(stored, for_training) | (
             {"data.split": str(self.path)} if has_begun else {}

@@ -14,6 +14,7 @@ from fedssl.runtime.files import check_format
 from fedssl.storage.evaluations import Evaluation, read_evaluations
 from fedssl.storage.folder import RunFolder
 from fedssl.storage.metrics import Row, add_costs
+from fedssl.storage.migrations.comparing import lacks_totals
 from fedssl.storage.migrations.run_options import FORMAT_VERSION, upgrade_options
 
 
@@ -35,10 +36,11 @@ class RunRecord:
             raise UsageError(f"{path} holds no summary.json: give the folder of a run")
         try:
             self.summary: dict[str, Any] = json.loads(folder.summary.read_bytes())
-            version = self.summary.get("format_version")
+            check_format(folder.summary, self.summary, FORMAT_VERSION)
+        except UsageError:
+            raise
         except (OSError, ValueError, AttributeError) as error:
             raise UsageError(f"{folder.summary} is damaged ({error}): restore it") from error
-        check_format(folder.summary, version, FORMAT_VERSION)
         self.config = read_options(folder.config)
 
     @cached_property
@@ -68,7 +70,7 @@ class RunRecord:
     def results(self) -> dict[str, float]:
         """Every number that is known of it: last values, totals and evaluations."""
         numbers = {name: v for name, v in self.summary.items() if isinstance(v, int | float)}
-        totals = self.costs[-1] if "total/images" not in numbers and self.costs else {}
+        totals = self.costs[-1] if lacks_totals(self.summary) and self.costs else {}
         return totals | {name: e.trained[name] for name, e in self.evaluated.items()} | numbers
 
     @property

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from fedssl.errors import UsageError
 from fedssl.runtime.checksums import UNSEALED, is_intact, seal
-from fedssl.runtime.files import check_format, replacing
+from fedssl.runtime.files import read_safetensors_header, replacing
 
 FORMAT_VERSION = 1
 
@@ -42,12 +41,8 @@ class ReportData:
         """Returns what the file holds, or no data if there is no file."""
         if not path.exists():
             return cls()
-        try:
-            with safe_open(path, "np") as file:
-                metadata = file.metadata() or {}
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"{path} is damaged ({error}): restore or remove it") from error
-        check_format(path, metadata.get("format_version"), FORMAT_VERSION)
+        failure = "{path} is damaged ({error}): restore or remove it"
+        metadata = read_safetensors_header(path, FORMAT_VERSION, failure).metadata
         if not is_intact(content := path.read_bytes()):
             raise UsageError(f"{path} is damaged, as its checksum shows: restore or remove it")
         return cls(load(content), **json.loads(metadata["names"]))

@@ -1,6 +1,9 @@
 """What each release stored still works. `stored/record.py` made the files with those releases."""
 
+import ast
+import copy
 import json
+import re
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -17,12 +20,18 @@ import fedssl
 from fedssl.cli import main
 from fedssl.models.export import read_metadata
 from fedssl.models.sealed import save_sealed
+from fedssl.options.layers import read_file
 from fedssl.storage import RunRecord
+from fedssl.storage.migrations.resuming import StoredOptions, upgrade_checkpoint
 from fedssl.storage.migrations.run_options import (
+    FAULTS,
     FORMAT_VERSION,
+    OLD_READING,
     upgrade_for_training,
+    upgrade_layer,
     upgrade_options,
 )
+from fedssl.storage.migrations.splits import ReadingRules, reading_rules_of
 
 STORED = ROOT / "tests/stored"
 RUNS = [f"{release}-{case}" for release, cases in PAUSED.items() for case in cases]
@@ -165,3 +174,74 @@ def test_the_commands_open_its_folder(name, capsys):
     ) in capsys.readouterr().out
     assert main(["report", "old"]) == 0
     assert f"{accuracy}%" in (old / "report.html").read_text("utf-8")
+
+
+def knowledge_of_older_runs(source):
+    """Returns the lines that read a format version, or name what only older runs stored."""
+    only_stored_once = {FAULTS, OLD_READING, "older_run", "data.legacy", "census"}
+    tree, lines = ast.parse(source), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            keys = [node.slice]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("get", "pop"):
+            keys = node.args[:1]
+        else:
+            keys = [node.left] if isinstance(node, ast.Compare) else []
+        texts = {key.value for key in keys if isinstance(key, ast.Constant)}
+        names = {getattr(node, "id", None), getattr(node, "attr", None)}
+        if texts & {"format_version", *only_stored_once} or names & {"FAULTS", "OLD_READING"}:
+            lines.add(node.lineno)
+    words = re.compile(r"older[ _](run|fedssl|release)|(first|earlier) release|first format", re.I)
+    return sorted(
+        lines | {n for n, line in enumerate(source.splitlines(), 1) if words.search(line)}
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'crop = stored["format_version"] < 2',
+        'crop = metadata.get("format_version") == "1"',
+        'is_old = "older_run" in keys',
+        "is_old = migrations.OLD_READING in options",
+        "size = 32  # as an older run had it",
+    ],
+)
+def test_the_search_for_knowledge_of_older_runs_finds_it(source):
+    assert knowledge_of_older_runs(f'header = {{"format_version": 5}}\n{source}') == [2]
+
+
+def test_only_the_migrations_know_of_older_runs():
+    package = ROOT / "fedssl"
+    found = {
+        path.relative_to(package).as_posix(): lines
+        for path in package.rglob("*.py")
+        if (lines := knowledge_of_older_runs(path.read_text("utf-8")))
+    }
+    assert any(name.startswith("storage/migrations/") for name in found)
+    # That file refuses a format that is too new, and gives nobody the number.
+    assert [name for name in found if "migrations/" not in name] == ["runtime/files.py"]
+
+
+def test_a_run_of_todays_format_passes_through_the_migrations_unchanged(train):
+    run = train("--stop_after=1")
+    stored = read_file(run / "config.yaml")
+    assert (
+        upgrade_layer(stored, for_training=True) | {"format_version": str(FORMAT_VERSION)} == stored
+    )
+    assert reading_rules_of(str(run)) == ReadingRules()
+    assert StoredOptions(stored).warnings(has_other_images=False) == []
+    checkpoint = torch.load(run / "last.ckpt")
+    upgrade_checkpoint(upgraded := copy.deepcopy(checkpoint), run / "last.ckpt")
+    assert upgraded["config"].pop("format_version") == FORMAT_VERSION
+    assert str(upgraded) == str(checkpoint)
+
+
+def test_a_summary_without_a_list_of_idle_flags_is_grouped_as_before(train):
+    for seed, fault in enumerate(["noisy", "scaled"]):
+        flags = ["--rounds=1", f"--seed={seed}", "--faulty=0", f"--fault={fault}"]
+        run = train(*flags, "--classifier.enabled=false", out=f"runs/{seed}")
+        stored = summary(run)
+        del stored["without_effect"]
+        (run / "summary.json").write_text(json.dumps(stored))
+    assert [row["runs"] for row in fedssl.compare("runs", plot=None)] == [2]

@@ -26,6 +26,7 @@ from fedssl.run.flags import is_inherited, marks_of
 from fedssl.run.parsing import parse
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
+from fedssl.storage.migrations.model_files import upgrade_reading
 
 
 @dataclass
@@ -115,8 +116,10 @@ class StoredModel:
 
 def reading_flags(encoder: Encoder) -> Layer:
     """Returns the flags that read any images as this encoder's training images were read."""
-    options = {"image_size": encoder.image_size, "channels": encoder.channels, "fit": "crop"}
-    options = options | dict(encoder.reading) if encoder.takes_pictures else dict(encoder.reading)
+    options = dict(encoder.reading)
+    if encoder.takes_pictures:
+        shape = {"image_size": encoder.image_size, "channels": encoder.channels}
+        options = shape | upgrade_reading(options)
     return {f"data.{name}": json.dumps(value).strip('"') for name, value in options.items()}
 
 

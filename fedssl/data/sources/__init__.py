@@ -84,9 +84,9 @@ def _read_path(path: Path, hints: Hints, flag: str) -> Source:
 def _read_folder(path: Path, hints: Hints) -> Source:
     """Reads a folder as Parquet tables of images if it has any, and else as folders of images."""
     tree = walk(path, hints.sites)
-    if hints.is_for_older_run:  # which read no volumes or slides
-        later = (*volumes.SUFFIXES, *slides.SUFFIXES)
-        tree.images = [names for names in tree.images if not names[-1].lower().endswith(later)]
+    if not hints.rules.reads_volumes:
+        suffixes = (*volumes.SUFFIXES, *slides.SUFFIXES)
+        tree.images = [names for names in tree.images if not names[-1].lower().endswith(suffixes)]
     if tree.tables:
         from fedssl.data.sources import parquet
 

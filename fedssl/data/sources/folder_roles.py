@@ -154,7 +154,7 @@ def _pair_folders(
     for masks, images in _mask_folders(stems, stems):
         above = [name for name in _common_prefix(masks, images) if not split_named_in(name)]
         are_only_labels = not has_labels and len(above) <= (1 if hints.sites else 0)
-        if are_only_labels and hints.is_for_older_run:
+        if are_only_labels and not hints.rules.finds_masks:
             hints.refuse(f"{tree.root.joinpath(*masks)} holds masks, and is no class: start anew")
         else:
             image_folder_of.setdefault(masks, images)

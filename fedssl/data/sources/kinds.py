@@ -36,7 +36,7 @@ _LABEL_WORDS = ("label", "labels", "finelabel", "target")
 
 def kind_among_several(cells: Sequence[Cell]) -> str:
     """Returns the kind of a column that is predicted beside others: a finding or a number."""
-    texts = _distinct_values(cells)
+    texts = distinct_values(cells)
     if all(map(is_answer, texts)):
         return FINDING
     # Whichever it mostly is, so that the message quotes the cell that is not.
@@ -55,7 +55,7 @@ def kind_of_single(cells: Sequence[Cell], column: str, is_chosen: bool, hints: H
     """
     if any(isinstance(cell.text, Several) for cell in cells):
         return FINDINGS
-    counts, texts = Counter(cell.text for cell in cells), _distinct_values(cells)
+    counts, texts = Counter(cell.text for cell in cells), distinct_values(cells)
     if is_chosen and counts[""] and _is_only_yes(texts):
         return FINDING
 
@@ -97,20 +97,7 @@ def _is_only_yes(texts: Collection[str]) -> bool:
     return len(words) == 1 and words[0] in (*TICK_MARKS, "1", "yes", "y", "true", "ja")
 
 
-def was_classes(cells: Sequence[Cell], is_label: bool) -> bool:
-    """Whether older runs took this column for classes.
-
-    Only bars and semicolons parted findings then, and a number needed many values without units.
-    """
-    texts = _distinct_values(cells)
-    if any(re.search("[|;]", text) for text in texts):
-        return False
-    plain = [text for text in texts if re.fullmatch(r"[-+]?\d*([.,]\d*)?([eE][-+]?\d+)?", text)]
-    decimals = [text for text in plain if (number := parse_number(text)) and number.smallest % 1]
-    return len(decimals if is_label else texts) <= _MOST_GRADES or len(plain) <= 0.9 * len(texts)
-
-
-def _distinct_values(cells: Sequence[Cell]) -> set[str]:
+def distinct_values(cells: Sequence[Cell]) -> set[str]:
     """Returns the distinct texts of the cells, without gaps."""
     return {text for text in {cell.text for cell in cells} if not is_gap(text)}
 

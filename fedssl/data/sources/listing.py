@@ -19,6 +19,7 @@ from fedssl.data.images import Target
 from fedssl.data.sources.columns import Row
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
+from fedssl.storage.migrations.splits import ReadingRules
 
 NO_GROUPS = "none"
 
@@ -58,16 +59,15 @@ class Hints:
         encoding: The text encoding of its tables.
         group: What tells the groups: a column's name, `folder`, `folder:DEPTH` or `none`.
         has_targets: Whether the labels come from elsewhere than its folders, or are not needed.
-        is_for_older_run: Whether the split is that of a run from before data was checked so
-            strictly. Such a run must still open, and it cannot change its flags.
-        waived: The complaints that were let pass for that reason.
+        rules: How strictly, and as what, the source is read. A run that goes on keeps its own.
+        waived: The complaints that those rules let pass.
     """
 
     sites: bool = False
     encoding: str | None = None
     group: str | None = None
     has_targets: bool = False
-    is_for_older_run: bool = False
+    rules: ReadingRules = field(default_factory=ReadingRules)
     waived: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -82,8 +82,8 @@ class Hints:
         return "" if is_keyword else self.group or ""
 
     def refuse(self, complaint: str) -> None:
-        """Stops, unless the data is for an older run. The caller then reads it as that run did."""
-        if not self.is_for_older_run:
+        """Raises a `UsageError` under strict rules. Under others the caller reads on."""
+        if self.rules.is_strict:
             raise UsageError(complaint)
         self.waived.append(complaint)
 

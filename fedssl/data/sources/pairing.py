@@ -31,7 +31,7 @@ _MASK_COLUMNS = ("mask", "maskpath", "maskfile", "maskfilename", "segmentation",
 
 def are_masks_meant(source: Source, hints: Hints) -> bool:
     """Returns whether the source has masks, and nothing else to predict."""
-    if hints.is_for_older_run or hints.has_targets:
+    if hints.has_targets or not hints.rules.finds_masks:
         return False
     has_column = any(_mask_cell(row) for entry in source.entries for row in entry.rows)
     return source.is_for_masks or (has_column and not source.classes[1:] and _names_files(source))

@@ -28,7 +28,6 @@ from fedssl.data.sources.kinds import (
     TICKS,
     kind_among_several,
     kind_of_single,
-    was_classes,
 )
 from fedssl.data.sources.label_tables import columns_beside, with_tables
 from fedssl.data.sources.listing import Entry, Hints, Source, class_key, in_order, places_of
@@ -237,8 +236,8 @@ def _kind_of(
     kind = kind_of_single(cells, column, is_chosen, hints)
     if names and kind == NUMBER:
         return CLASSES
-    may_have_changed = hints.is_for_older_run and kind in (NUMBER, FINDINGS)
-    if may_have_changed and was_classes(cells, is_label=key in (LABEL, "label")):
+    is_label = key in (LABEL, "label")
+    if kind in (NUMBER, FINDINGS) and hints.rules.keeps_as_classes(cells, is_label):
         hints.refuse(f"{column} holds no classes, and is read as by --data.targets {column}:{kind}")
         return CLASSES
     return kind

@@ -15,12 +15,11 @@ from secrets import token_bytes, token_hex
 from urllib.parse import quote
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedssl.errors import UsageError
 from fedssl.models.sealed import load_sealed, save_sealed
-from fedssl.runtime.files import check_format
+from fedssl.runtime.files import read_safetensors_header
 
 FORMAT_VERSION = 1
 # It stands in for a slot where an intake has only this site's images.
@@ -148,12 +147,7 @@ class Ledger:
             self.columns, self.cells = [*self.columns, *new], torch.cat([self.cells, blank], dim=1)
 
     def _read(self, path: Path) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-        except (OSError, SafetensorError) as error:
-            raise UsageError(f"{path} is damaged ({error}): restore it") from error
-        check_format(path, metadata.get("format_version"), FORMAT_VERSION)
+        metadata = read_safetensors_header(path, FORMAT_VERSION).metadata
         for name, tensor in load_sealed(path).items():
             if name.startswith(_MASK_PREFIX):
                 self.masks[int(name.removeprefix(_MASK_PREFIX))] = tensor.numpy().tobytes()

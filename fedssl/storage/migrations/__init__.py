@@ -4,8 +4,13 @@ Whatever is read from a run folder or a model's file passes through here, and co
 code expects it. If a new option's default is not what earlier runs did, raise `FORMAT_VERSION`,
 and say in `run_options.py` what they did.
 
-This package imports no torch and nothing else of `storage` but its table of metrics, so that any
-part of fedssl may import it.
+- `run_options.py` upgrades a run's options, and `resuming.py` lets the run go on.
+- `splits.py` reads its data as it was read then.
+- `comparing.py` holds its results against those of newer runs.
+- `model_files.py` has the history of the encoder's and the classifier's files.
+
+Any part of fedssl may import this package, so what it needs of `data` and `models` it imports only
+within its functions.
 """
 
 from fedssl.storage.migrations.run_options import FORMAT_VERSION

@@ -66,6 +66,11 @@ def comparable_options(runs: Sequence[StoredRun]) -> list[Options]:
     ]
 
 
+def lacks_totals(summary: Mapping[str, Any]) -> bool:
+    """Returns whether a summary is from before it had totals, which its rows must then give."""
+    return "total/images" not in summary
+
+
 def differences_of_age(
     stored: Mapping[str, Any], has_other_images: Callable[[], bool]
 ) -> Iterator[tuple[str, Any, Any]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedssl.runtime.files import SPLIT_FILE
 from fedssl.storage.metrics import MetricsTable
 from fedssl.storage.migrations.run_options import (
     FAULTS,
@@ -78,6 +79,14 @@ class StoredOptions:
                 "trained on."
             )
         return [" ".join(["Warning: this run is from an older fedssl.", *notes])] if notes else []
+
+
+def may_stand_in_for_start(folder: Path) -> bool:
+    """Returns whether a resumed run may be built from its own saved encoder, and not its start.
+
+    Checkpoints have held the weights that a run began with only since runs have stored their split.
+    """
+    return (folder / SPLIT_FILE).exists()
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
