@@ -6,9 +6,13 @@ import sys
 import tarfile
 import zipfile
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 from helpers import ROOT, summary
+from lightning.pytorch import Trainer
+
+from fedssl.cli import main
 
 # From the ground up. A part imports only from the floors below its own.
 FLOORS = [
@@ -68,6 +72,8 @@ def imported_parts(path):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [f"{start}{alias.name}".split(".") for alias in node.names]
+            # The migrations know every floor's past, so any floor may ask them.
+            names = [name for name in names if name[1:3] != ["storage", "migrations"]]
             yield from (name[1] for name in names if name[0] == "fedssl" and name[1:])
 
 
@@ -93,9 +99,75 @@ def test_the_heads_and_training_meet_only_in_the_classifiers_callback():
     assert meeting == {"federated_classifier", "panel", "site_rows", "site_table", "model_files"}
 
 
-def test_the_package_patches_nothing():
-    for path in ROOT.glob("fedssl/**/*.py"):
-        assert "unittest" not in path.read_text("utf-8"), path
+def writes_to_libraries(source):
+    """Returns what the code assigns to, or patches, in another library's modules or classes."""
+    tree, imported = ast.parse(source), {"import_module"}
+    for node in ast.walk(tree):
+        module = node.module if isinstance(node, ast.ImportFrom) else ""
+        is_own = module.startswith("fedssl") and module != "fedssl.flower.internals"
+        if isinstance(node, ast.Import | ast.ImportFrom) and not is_own:
+            imported |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+    targets, patchers = [], re.compile(r"^(setattr|delattr)$|\bpatch\b")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            targets.append(node)
+        elif isinstance(node, ast.Call) and patchers.search(ast.unparse(node.func)):
+            targets += node.args[:1]
+    texts = {ast.unparse(target).strip("'") for target in targets}
+    return {text for text in texts if re.match(r"\w+", text)[0] in imported}
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "torch.nn.Module.train = mine",
+        "Trainer.fit, own = mine, 1",
+        "setattr(Trainer, 'fit', mine)",
+        "setattr(import_module('torch'), 'save', mine)",
+        "mock.patch.object(torch, 'save').start()",
+        "mock.patch('torch.save').start()",
+    ],
+)
+def test_the_search_for_patches_finds_them(patch):
+    start = "import torch\nfrom lightning import Trainer\ntrainer = Trainer()\ntrainer.fit = mine\n"
+    assert not writes_to_libraries(start)
+    assert writes_to_libraries(start + patch)
+
+
+def test_the_package_writes_to_other_libraries_only_where_it_must():
+    found = {
+        path.relative_to(ROOT / "fedssl").as_posix(): targets
+        for path in ROOT.glob("fedssl/**/*.py")
+        if (targets := writes_to_libraries(path.read_text("utf-8")))
+    }
+    assert found == {
+        # Pillow's documented limit on an image's size, which is put back after each file.
+        "data/decoding.py": {"Image.MAX_IMAGE_PIXELS"},
+        # The three parts of Flower's SuperNode that have no option, in a site's own process.
+        "flower/internals.py": {"import_module(module)"},
+        # Flower keeps who is calling in class attributes, which its own programs set too.
+        "flower/link.py": {f"TaskIdentity.{name}_id" for name in ("run", "task", "node")},
+    }
+
+
+def test_a_run_leaves_none_of_the_packages_code_in_another_library(train):
+    def planted():
+        found = []
+        for name, module in list(sys.modules.items()):
+            if "site-packages" not in str(vars(module).get("__file__")):
+                continue
+            classes = [each for each in list(vars(module).values()) if type(each) is type]
+            for owner in (module, *(cls for cls in classes if cls.__module__ == name)):
+                functions = [f for f in list(vars(owner).values()) if type(f) is FunctionType]
+                files = {function.__code__.co_filename for function in functions}
+                found += [owner for file in files if file.startswith(str(ROOT / "fedssl"))]
+        return found
+
+    train("--rounds=1", "--report=true")
+    assert planted() == []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "fit", main)
+        assert planted() == [Trainer]
 
 
 def modules_loaded_by(*arguments, package=ROOT):
