@@ -323,3 +323,22 @@ def test_the_other_commands_serve_it_too(launches, tiny):
     assert launches("check", "--only=device,resume")
     for command in (["inspect", tiny[0]], ["report", "run"], ["compare", "run"], ["export", "run"]):
         launches(*command)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_signal", [False, True])
+def test_own_views_give_the_cpus_weights(fit_there, is_signal):
+    Path("mine.py").write_text(
+        "import torch, lightly.transforms\n"
+        "of_pictures = lambda: lightly.transforms.SimCLRTransform(16)\n"
+        "of_signals = lambda: lambda signal: signal + torch.randn_like(signal)\n"
+        "encoder = lambda: torch.nn.Conv1d(2, 4, 97)\n"
+    )
+    flags = ["--views.transform=mine.of_pictures", "--precision=32"]
+    if is_signal:
+        np.savez("signals.npz", x=torch.randn(60, 2, 100), y=np.arange(60) % 2)
+        flags += ["--views.transform=mine.of_signals", "--encoder=mine.encoder"]
+        flags += ["--data.source=signals.npz", "--data.image_size=null"]
+    fit_there(*flags, "--out=there", measured=True)
+    fit(*flags, "--out=here")
+    assert_same_state(Path("there"), Path("here"))
