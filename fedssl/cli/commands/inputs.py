@@ -24,6 +24,7 @@ from fedssl.options.sizes import shape_text
 from fedssl.run.config import Config
 from fedssl.run.flags import is_inherited, marks_of
 from fedssl.run.parsing import parse
+from fedssl.run.parts import make_data
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE
 from fedssl.storage import RunFolder, RunRecord
 from fedssl.storage.migrations.model_files import upgrade_reading
@@ -161,7 +162,7 @@ def read_and_partition(config: Config) -> tuple[ImageData, Assignment]:
     Small data gets fewer clients than the default, unless the user chose their number.
     """
     partition = config.make("partition")
-    data = config.make("data")
+    data = make_data(config)
     if "partition.clients" not in config.given:
         partition.clients = min(partition.clients, len(data.train) // 2)
     return data, partition(data.train, config["seed"])
