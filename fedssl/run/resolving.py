@@ -11,6 +11,7 @@ from fedssl.errors import UsageError
 from fedssl.federation import Federated, Pooled
 from fedssl.options.declaring import is_stand_in
 from fedssl.options.marks import CHANGEABLE, DEFINING, INCIDENTAL, NAMES_FILE
+from fedssl.options.sizes import parse_size
 from fedssl.run.config import Config
 from fedssl.run.idle import idle_flags
 from fedssl.site.precision import resolve_precision
@@ -40,7 +41,9 @@ def resolve(
     values = absolute_paths(config)
     if "method" in parts and "method.user_temperature" in config.options:
         values["method.user_temperature"] = parts["method"].user_temperature
-    if data is not None:
+    if data is None:
+        values |= _data_options_as_stored(config)
+    else:
         values |= {f"data.{name}": value for name, value in data.size_options.items()}
         values["data.alpha"] = data.levels.alpha
         if data.range:
@@ -100,6 +103,17 @@ def facts_for_comparing(config: Config) -> dict[str, Any]:
     }
     without_effect = sorted(config.flags_marked(INCIDENTAL) | idle_flags(config).keys())
     return {"seeds": seeds, "if_absent": changed, "without_effect": without_effect}
+
+
+def _data_options_as_stored(config: Config) -> dict[str, Any]:
+    """Returns a given image size and range as a run stores them, such as [256, 128] for 256x128."""
+    values: dict[str, Any] = {}
+    if config["data.image_size"] is not None:
+        size = parse_size(config["data.image_size"])
+        values["data.image_size"] = size if isinstance(size, int) else list(size)
+    if ends := config.levels().range:
+        values["data.range"] = list(ends)
+    return values
 
 
 def _rounds_for_budget(budget: int, experiment: Federated | Pooled) -> int:

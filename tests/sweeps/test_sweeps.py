@@ -112,7 +112,14 @@ def test_the_shipped_sweeps_expand():
 
 @pytest.mark.parametrize(
     "flags",
-    ["--method.user_verification=1", "--centralized", "--image_budget=40 --participation=1"],
+    [
+        "--method.user_verification=1",
+        "--centralized",
+        "--image_budget=40 --participation=1",
+        "--data.range=0,200",
+        "--data.image_size=16x8",
+        "--data.image_size=[8,8]",
+    ],
 )
 def test_a_finished_run_is_found_whatever_it_settled_by_itself(sweep, flags):
     assert [sweep(*flags.split(), seed=[0]) for _ in range(2)] == [["000"], []]
