@@ -28,6 +28,7 @@ class Mark(Enum):
     INHERITED = "`fedssl refit` and `fedssl distil` take it over from the run."
     PER_RUN = "`fedssl refit` and `fedssl distil` do not take it over from the run."
     THINS_TRAINING = "It thins what this run trains on. Commands that reuse its data drop it."
+    FOR_SUGGEST = "`fedssl suggest` takes it over from the run, to read a site's images alike."
     FOR_SITES = "A deployment's sites take it from the server."
     NEVER_SENT = "It is never sent to a deployment's sites, and a site refuses it."
 
@@ -44,6 +45,7 @@ NAMES_FILE = Mark.NAMES_FILE
 INHERITED = Mark.INHERITED
 PER_RUN = Mark.PER_RUN
 THINS_TRAINING = Mark.THINS_TRAINING
+FOR_SUGGEST = Mark.FOR_SUGGEST
 FOR_SITES = Mark.FOR_SITES
 NEVER_SENT = Mark.NEVER_SENT
 

@@ -27,8 +27,10 @@ from fedssl.models.classifier import Classifier, Prediction
 from fedssl.models.patch_classifier import PatchClassifier
 from fedssl.options.layers import Layer
 from fedssl.options.limits import Range, Share
+from fedssl.options.marks import FOR_SUGGEST
 from fedssl.reporting.contact_sheet import AS_USEFUL, AT_RANDOM, IN_DOUBT, Kind, Pick, Sheet
 from fedssl.run.config import Config
+from fedssl.run.flags import marks_of
 from fedssl.run.parsing import parse
 from fedssl.runtime.seeding import stream
 from fedssl.runtime.text import printable
@@ -36,8 +38,6 @@ from fedssl.runtime.text import printable
 # It chooses among a random sample of so many, and five times the count if that is more.
 _SAMPLED, _SAMPLED_FOR_PATCHES = 5000, 500
 _MOST_DOUBTS = 30
-_KEPT: tuple[str, ...] = ("data.root", "data.cache", "data.encoding", "data.targets", "data.group")
-_KEPT += ("data.ignore", "data.good")
 
 
 @dataclass
@@ -156,7 +156,7 @@ class Suggest(ModelCommand):
         """
         if not any("data.source" in layer for layer in layers):
             raise UsageError("fedssl suggest needs the site's images: give --data.source")
-        kept = {flag: stored[flag] for flag in _KEPT if flag in stored}
+        kept = {flag: text for flag, text in stored.items() if FOR_SUGGEST in marks_of(flag)}
         tables = parse([{"data.labels": stored.get("data.labels", "null")}])["data.labels"] or []
         kept["data.labels"] = json.dumps([table for table in tables if Path(table).exists()])
         source = Path(parse(layers)["data.source"]).expanduser().resolve()
