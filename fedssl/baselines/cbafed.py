@@ -67,6 +67,7 @@ class CBAFed(Average):
         self.needs_horizon = warmup > 0
 
     def run_round(self, round: Round) -> Weights:
+        """Counts every client's labels once, and during the warm-up asks only those with labels."""
         shape = len(round.clients), round.method.spec.classes
         counts = round.state.setdefault("counts", torch.zeros(shape, device=round.public.device))
         if not counts.any():

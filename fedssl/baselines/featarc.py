@@ -98,6 +98,7 @@ class FeatARC(Average):
         return Message(extras=nest(0, round.weights) | round.state)
 
     def visit(self, site: Site) -> Update:
+        """Chooses a cluster, trains its model, and sends the change with the cluster's index."""
         models = [unnest(cluster, site.received.extras) for cluster in range(self.clusters)]
         if site.is_new:
             cluster = int(site.rng.integers(len(models)))

@@ -81,6 +81,7 @@ class FedMoCo(Average):
         self.needs_horizon = warmup > 0
 
     def run_round(self, round: Round) -> Weights:
+        """After the warm-up, first collects each client's Gaussian, and sends each the others'."""
         done, total = round.progress
         shares_gaussians = self.eta > 0 and done >= self.warmup * total
         asked = round.cohort if shares_gaussians else []

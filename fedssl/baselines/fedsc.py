@@ -103,6 +103,7 @@ class FedSC(Average):
         self.needs_horizon = alpha != final_alpha
 
     def run_round(self, round: Round) -> Weights:
+        """Collects the clients' matrices R, and then plays an ordinary round."""
         state = round.state
         asked = round.cohort if state else round.clients  # the first round needs everyone's R
         if not state:

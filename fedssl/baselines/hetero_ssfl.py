@@ -87,6 +87,7 @@ class HeteroSSFL(Alone):
         self.encoders, self.images = encoders, images
 
     def client_methods(self, method: Method) -> list[Method]:
+        """Returns the method, and a copy of it for each of the other architectures."""
         if hasattr(method, "encoder"):
             raise UsageError("HeteroSSFL builds the method's networks: give one that is not built")
         sibling = "tiny_cnn" if method.architecture == "small_cnn" else "resnet34"

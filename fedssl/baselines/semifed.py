@@ -76,6 +76,7 @@ class SemiFed(Average):
         self.every, self.agreement, self.confidence, self.most = every, agreement, confidence, most
 
     def run_round(self, round: Round) -> Weights:
+        """Plays an ordinary round, and if a vote is due, sends its models to all clients."""
         is_vote_due = (round.progress.done + 1) % self.every == 0
         if not is_vote_due:
             return super().run_round(round)

@@ -64,6 +64,7 @@ class OneBatch(Simulator):
         self._kept_pass: dict[tuple[int, ...], FirstPass] = {}
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
+        """Returns one reply for all the clients, or where that cannot be, one for each in turn."""
         if not delivery.query.uses_client_model:
             return super().replies(delivery, queue)
         if self.works:
@@ -147,6 +148,7 @@ class OneBatch(Simulator):
         def loss(
             features: Tensor, buffers: Weights, *parts: Tensor
         ) -> tuple[Tensor, Weights, Weights]:
+            """Returns one client's loss, with what it tracked and what it recorded."""
             views, indices, labels, client = parts
             with (
                 model.using(cohort=recording or model.context.cohort),

@@ -134,6 +134,7 @@ class RoundMetrics:
         return {**self.totals, **self.means.means()}
 
     def _check_finite(self, magnitudes: list[_Magnitude]) -> None:
+        """Raises `Diverged` if a reply is not finite, and names its sender where that is known."""
         nonfinite = [entry for entry in magnitudes if not math.isfinite(entry.value)]
         if any(entry.is_sum for entry in nonfinite):
             raise Diverged(

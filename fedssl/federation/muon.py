@@ -70,6 +70,7 @@ class Muon(Optimizer):
         return loss
 
     def _step_matrices(self, matrices: list[Any], group: dict[str, Any]) -> None:
+        """Takes Muon's step, with each convolution flattened to a row for each output channel."""
         for new in (p for p in matrices if not self.state[p]):
             self.state[new].update(m=torch.zeros_like(new.grad))
         beta, rate = group["betas"][0], group["lr"]
@@ -84,6 +85,7 @@ class Muon(Optimizer):
             p.add_(step.reshape_as(p), alpha=-rate * _ADAM_SIZE * max(step.shape) ** 0.5)
 
     def _step_vectors(self, vectors: list[Any], group: dict[str, Any]) -> None:
+        """Takes Adam's step."""
         for new in (p for p in vectors if not self.state[p]):
             self.state[new].update(step=0, m=torch.zeros_like(new), v=torch.zeros_like(new))
         (beta1, beta2), states = group["betas"], [self.state[p] for p in vectors]

@@ -185,6 +185,7 @@ def _with_deployment_defaults(layers: list[Layer]) -> list[Layer]:
 
 
 def _check_deployable(config: Config) -> None:
+    """Refuses the options that need images or models at the server, or several processes."""
     algorithm = config.classes["algorithm"]
     measures = [type(c).__name__ for c in config.make_callbacks() if isinstance(c, Measure)]
     public = config["data.public_source"] or config["data.public_fraction"]

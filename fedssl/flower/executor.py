@@ -67,14 +67,14 @@ class Executor:
     def _run_supernode(self) -> None:
         """Starts a SuperNode in a process of its own, and answers it until it ends."""
         keys = [(self.folder / name).read_bytes() for name in (SITE_KEY, "server.pem")]
-        ours, theirs = Pipe()
-        with theirs:
+        own_end, supernode_end = Pipe()
+        with supernode_end:
             supernode = subprocess.Popen(
-                [sys.executable, "-m", "fedssl.flower.supernode"], stdin=theirs.fileno()
+                [sys.executable, "-m", "fedssl.flower.supernode"], stdin=supernode_end.fileno()
             )
-        with supernode, ours, suppress(EOFError, OSError):
-            ours.send((self.policy.site, self.policy.server, *keys))
-            self._serve(ours)
+        with supernode, own_end, suppress(EOFError, OSError):
+            own_end.send((self.policy.site, self.policy.server, *keys))
+            self._serve(own_end)
 
     def _serve(self, supernode: Connection) -> None:
         while True:

@@ -71,6 +71,7 @@ class RemoteGrid:
         return partial(self._call, name)
 
     def _call(self, name: str, *arguments: Any) -> Any:
+        """Makes one call, and tries again until the timeout if the SuperLink has stopped."""
         deadline = None
         while True:
             try:

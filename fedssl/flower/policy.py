@@ -140,6 +140,7 @@ class Policy:
             )
 
     def _against_settings(self, terms: Terms) -> Iterator[str]:
+        """Yields an objection if the site approves each run, and has not approved this one."""
         # A run without a --data.range gets one after its start, from the sites' own images.
         at_start = replace(terms, flags=terms.flags | {"data.range": "null"})
         is_approved = {terms.settings_hash, at_start.settings_hash} & set(self.approved)
@@ -150,6 +151,7 @@ class Policy:
             )
 
     def _against_flags(self, flags: Layer) -> Iterator[str]:
+        """Yields an objection to each flag that is the site's to choose, or could name a file."""
         for flag in (flag for flag in flags if is_never_sent(flag)):
             yield f"the run sets --{flag}, which only a site may choose"
         for flag, entry in needing_approval(flags).items():
@@ -169,6 +171,7 @@ class Policy:
                 )
 
     def _against_code(self, terms: Terms) -> Iterator[str]:
+        """Yields an objection to each piece of code that the run names and is not approved."""
         if terms.bundle and terms.bundle_hash not in self.approved:
             yield (
                 "the run brings a bundle of code that is not approved; read it with review.sh, and "

@@ -46,6 +46,7 @@ def _describe_groups(policy: Policy, terms: Terms) -> str:
 
 
 def _describe_queries(terms: Terms) -> Iterator[str]:
+    """Yields the lines that show the run's main flags, and what the site would send."""
     flags = terms.flags
     yield from (f"  --{flag} {flags[flag]}" for flag in _SHOWN if flag in flags)
     is_masked = flags.get("secure_aggregation") == "true"

@@ -158,6 +158,7 @@ class RunGrid:
             poll.set_result(has_message)
 
     def _push(self, message: Message) -> str:
+        """Stores one message, wakes its node's waiting request, and returns the message's id."""
         store = self.state.object_store
         internals.set_metadata(message, run_id=self.run)
         with internals.no_object_id_recompute():

@@ -107,7 +107,7 @@ class Answering(InMemoryNodeState):
         threading.Thread(target=self._listen, daemon=True).start()
 
     def create_task(self, *args: Any, **kwargs: Any) -> int:
-        """No task is stored, as none would ever be claimed."""
+        """Returns an id without storing a task, as none would ever be claimed."""
         return 1
 
     def get_messages_legacy(self, **filters: Any) -> Any:
@@ -131,6 +131,7 @@ class Answering(InMemoryNodeState):
 
 
 def main() -> None:
+    """Reads the site's settings from the executor, and runs the SuperNode until a signal."""
     executor = Connection(os.dup(0))
     site, server, private_key, authority = executor.recv()
     key = load_ssh_private_key(private_key, None)

@@ -105,6 +105,7 @@ class FlowerTransport:
         return payloads
 
     def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
+        """Returns what this client's site must know, beside the terms, to answer the query."""
         run, query, progress = self.run, delivery.query, delivery.progress
         return VisitRequest(
             scaling=getattr(run.method.encoder, "scaling", {}),

@@ -124,6 +124,7 @@ class ClientStates:
         self._delete_superseded()
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns each client's round and tensors, or within `by_reference` only the rounds."""
         if not self._by_reference:
             return {
                 "rounds": dict(self.rounds),

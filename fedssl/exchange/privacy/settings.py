@@ -27,7 +27,7 @@ class Privacy:
         delta: The delta of the guarantee; keep it well below 1 / clients.
         accountant: prv is tighter than rdp, but takes up to seconds a round.
         adaptive: Whether the clip follows a quantile of the updates' norms.
-        quantile: The share of updates that an adaptive clip aims to leave whole.
+        quantile: The share of updates that an adaptive clip tries to leave unclipped.
         clip_lr: How fast an adaptive clip moves, in its logarithm.
         count_noise: The standard deviation of the noise on the count of unclipped updates. By
             default a twentieth of the clients a round.

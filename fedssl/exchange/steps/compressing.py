@@ -36,6 +36,7 @@ class Compressing(UpdateStep):
     keeps_state = True
 
     def at_client(self, update: Update, site: Site) -> Update:
+        """Replaces the change to the trained tensors, plus the last residual, by its code."""
         if not self.trained or self.trained.keys() - update.delta.keys():
             return update
         vector = torch.cat([update.delta[name].flatten() for name in self.trained])
@@ -56,6 +57,7 @@ class Compressing(UpdateStep):
         return replace(update, delta=buffers | nest(_CODE, code))
 
     def receive(self, replies: Replies) -> Replies:
+        """Yields each reply with its code decoded into the trained tensors again."""
         for update, log in replies:
             if code := unnest(_CODE, update.delta):
                 parts = self._decode(code).split([t.numel() for t in self.trained.values()])

@@ -57,6 +57,7 @@ class SiteNoise(UpdateStep):
     hides_updates = "--privacy"
 
     def at_client(self, update: Update, site: Site) -> Update:
+        """Returns the update in whole steps of the grid, with this site's share of the noise."""
         if not update.is_finite():  # only in a simulation, which then names the client
             return update
         bound, rounds = self.bound or float(site.received.extras["clip"]), site.progress.total
@@ -73,6 +74,7 @@ class SiteNoise(UpdateStep):
         return replace(update, delta=delta, extras=extras)
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
+        """Turns the mean in steps of the grid into the real sum over `cohort_size`."""
         if not total.weight:  # the round changes nothing, and everyone could see that none came
             return total
         unit = (self.bound or float(round.state["clip"])) * self._grid_step(round.progress.total)
