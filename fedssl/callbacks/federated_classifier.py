@@ -127,6 +127,7 @@ class FederatedClassifier(Measure):
         self._lacks_frozen = False
         self._catalogue: Catalogue | None = None
         self._said: list[str] = []
+        self._evaluations: dict[Snapshot, Evaluation | None] = {}
 
     @property
     def is_private(self) -> bool:
@@ -182,26 +183,27 @@ class FederatedClassifier(Measure):
         return Census(self.labels if is_deployed else None, may_fit_val)
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
-        run = snapshot.experiment
-        self.minds_the_last = self.is_private and not snapshot.is_last
-        if not self.applies_to(run):
+        """Fits a head on the snapshot's encoder, unless it has already, and returns its scores."""
+        # A private head has one budget, which is spent on the last round.
+        if not self.applies_to(snapshot.experiment) or (self.is_private and not snapshot.is_last):
             return {}
         # A round's second sums would give away the part of a site that left after the first.
-        if not (found := snapshot.kept.get(self) or self._evaluate(snapshot)):
+        if snapshot not in self._evaluations:
+            self._evaluations[snapshot] = self._evaluate(snapshot)
+        if not (evaluation := self._evaluations[snapshot]):
             return {}
-        snapshot.kept[self], (task, fitted, shipped, _) = found, found
-        metrics = metrics_of(fitted, task) | self.panel.census.metrics()
-        if self.frozen and self.frozen is not fitted:
-            metrics["is_adapted"] = found.is_own
-        if found.is_own:
-            snapshot.classifier = task.module(snapshot.method.encoder, fitted)
-        self.minds_the_last = not (found.is_own or snapshot.is_last)
-        # The run's last word is on the classifier that it ships.
-        if not found.is_own and snapshot.is_last:
-            metrics |= {f"adapted_{k}": metrics[k] for k in ("accuracy", "auroc") if k in metrics}
-            last_word = metrics_of(shipped, task).items()
-            metrics |= {k: v for k, v in last_word if not k.startswith(("val", "cv_"))}
+        if evaluation.is_own:
+            snapshot.classifier = evaluation.task.module(snapshot.method.encoder, evaluation.fitted)
+        metrics = self._metrics(evaluation, snapshot.is_last)
         return {f"classifier/{name}": value for name, value in metrics.items()}
+
+    def evaluation_of(self, snapshot: Snapshot) -> Evaluation | None:
+        """Returns the heads of a snapshot of this round, or None if none was fitted on it."""
+        return self._evaluations.get(snapshot)
+
+    def drop_snapshots(self) -> None:
+        super().drop_snapshots()
+        self._evaluations.clear()
 
     def state_dict(self) -> dict[str, Any]:
         frozen = self.frozen and self.frozen.state_dict()
@@ -213,10 +215,30 @@ class FederatedClassifier(Measure):
         self.frozen = frozen and Fitted.from_state_dict(frozen)
         self._lacks_frozen = state_dict["lacks_frozen"]
 
+    def _metrics(self, evaluation: Evaluation, is_last: bool) -> dict[str, float]:
+        """Returns the scores of the round's head, but at the end the test scores of the shipped
+        one.
+
+        Where those two differ, the round's own test scores become `adapted_accuracy` and
+        `adapted_auroc`.
+        """
+        task, fitted, shipped, _ = evaluation
+        metrics = metrics_of(fitted, task) | self.panel.census.metrics()
+        if self.frozen and self.frozen is not fitted:
+            metrics["is_adapted"] = evaluation.is_own
+        if is_last and not evaluation.is_own:
+            for name in ("accuracy", "auroc"):
+                if name in metrics:
+                    metrics[f"adapted_{name}"] = metrics[name]
+            for name, value in metrics_of(shipped, task).items():
+                if not name.startswith(("val", "cv_")):
+                    metrics[name] = value
+        return metrics
+
     def _evaluate(self, snapshot: Snapshot) -> Evaluation | None:
         run, method = snapshot.experiment, snapshot.method
         task = self.task_of(run)
-        if self.is_private and not (snapshot.is_last and self._spend(snapshot)):
+        if self.is_private and not self._spend(snapshot):
             return None
         sites = self._simulated(run, task, snapshot.cache)
         try:

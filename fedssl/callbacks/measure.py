@@ -1,11 +1,10 @@
-"""The base of callbacks that measure the model between rounds."""
+"""Defines `Measure`, the base class of the callbacks that evaluate the model between rounds."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 
 from fedssl.callbacks.snapshot import Snapshot, scored_models
 from fedssl.evaluation.features import evaluating
@@ -18,32 +17,48 @@ from fedssl.runtime.seeding import seeded
 class Measure(Configurable, Callback):
     """Calls `measure` at round 0, every few rounds and at the last, and logs what it returns.
 
-    The model is in eval mode and the random state is put back, so measuring never changes training.
-    Where a run has several models, each is measured and the mean is logged.
+    A subclass overrides `measure`. The model is then in eval mode, and the random state is put back
+    afterwards, so measuring never changes training. Where a run has several models, each is
+    measured and the mean is logged.
 
     Args:
         every: Rounds between measurements. By default `--eval_every`, or from Python 1.
+
+    Example:
+        >>> import fedssl
+        >>> from lightning.pytorch import Trainer
+        >>> class Width(fedssl.callbacks.Measure):
+        ...     def measure(self, snapshot):
+        ...         return {"features/width": snapshot.features("test").shape[1]}
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> method = fedssl.SimCLR(encoder="tiny_cnn", hidden_dim=64)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> unsaved = {"logger": False, "enable_checkpointing": False}
+        >>> trainer = Trainer(max_epochs=1, callbacks=[Width()], **quiet, **unsaved)
+        >>> trainer.fit(method, fedssl.Pooled(data))
+        >>> int(trainer.callback_metrics["features/width"])
+        256
     """
 
     flag_prefix = "callbacks."
     other_flags: ClassVar = {"every": "eval_every", "labels": "probe.labels"}
 
+    # These are class attributes, so that a subclass need not call `super().__init__`.
     every: int | None = None
-    # Whether it measures a round again on learning that a callback has made it the last.
-    minds_the_last = False
     _snapshots: Sequence[Snapshot] = ()
-    _restored: Mapping[str, float] = {}
+    _restored_metrics: Mapping[str, float] = {}
 
     def __init__(self, *, every: Count[int | None] = None) -> None:
         self.every = every
 
     def measure(self, snapshot: Snapshot) -> Mapping[str, float]:
+        """Returns the metrics of one model by name, such as `{"probe/accuracy": 0.8}`."""
         raise NotImplementedError(f"{type(self).__name__} must override measure")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for name, value in self._restored.items():
+        for name, value in self._restored_metrics.items():
             trainer.callback_metrics.setdefault(name, torch.tensor(value))
-        self._restored = {}
+        self._restored_metrics = {}
         if trainer.ckpt_path is None and trainer.current_epoch == 0:
             self.run(trainer, 0)
 
@@ -54,26 +69,26 @@ class Measure(Configurable, Callback):
             self.run(trainer, round)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._snapshots = ()
+        self.drop_snapshots()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._snapshots = ()
+        self.drop_snapshots()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Between evaluations, callbacks such as `EarlyStopping` read the last values."""
+        # Between evaluations, callbacks such as `EarlyStopping` read the last values.
         checkpoint["metrics"] = {name: float(v) for name, v in trainer.callback_metrics.items()}
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._restored = checkpoint.get("metrics", {})
+        self._restored_metrics = checkpoint.get("metrics", {})
 
     def run(self, trainer: Trainer, round: int) -> None:
-        # Measures share their snapshots, and so the features in them.
-        taken = (other._snapshots for other in measures_of(trainer) if other._has_measured(round))
-        self._snapshots = next(taken, ()) or [
+        """Measures each of the run's models now, and logs the means under this round."""
+        # Measures share the round's snapshots, and so the features in them.
+        self._snapshots = snapshots_at(trainer, round) or [
             Snapshot(trainer, round, method) for method in scored_models(trainer).values()
         ]
         tally = Tally()
@@ -82,29 +97,27 @@ class Measure(Configurable, Callback):
                 tally.add(self.measure(snapshot), 1)
         publish(trainer, round, tally.means())
 
-    def _has_measured(self, round: int) -> bool:
+    def has_measured(self, round: int) -> bool:
+        """Returns whether it has measured this round, and still holds its snapshots."""
         return any(snapshot.round == round for snapshot in self._snapshots)
 
-
-class MeasureOnEarlyStop(Checkpoint):
-    """Makes the round in which a callback stops the run count as the last. It is a `Checkpoint`,
-    because only those run after `EarlyStopping` has decided."""
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        round = trainer.current_epoch + 1
-        measures = measures_of(trainer) if trainer.should_stop else []
-        for measure in measures:
-            if any(snapshot.is_rough for snapshot in measure._snapshots):
-                measure._snapshots = ()
-        for measure in measures:
-            if measure.minds_the_last or not measure._has_measured(round):
-                measure.run(trainer, round)
+    def drop_snapshots(self) -> None:
+        """Forgets the latest measurement, which frees the memory of its features."""
+        self._snapshots = ()
 
 
 def measures_of(trainer: Trainer) -> list[Measure]:
     return [c for c in trainer.callbacks if isinstance(c, Measure)]  # type: ignore[attr-defined]
 
 
+def snapshots_at(trainer: Trainer, round: int) -> Sequence[Snapshot]:
+    """Returns a snapshot of each model if this round has just been measured, and otherwise none."""
+    for measure in measures_of(trainer):
+        if measure.has_measured(round):
+            return measure._snapshots
+    return ()
+
+
 def snapshot_at(trainer: Trainer, round: int) -> Snapshot | None:
-    """That of the run's first model, if this round has just been measured."""
-    return next((m._snapshots[0] for m in measures_of(trainer) if m._has_measured(round)), None)
+    """Returns the snapshot of the run's first model, if this round has just been measured."""
+    return next(iter(snapshots_at(trainer, round)), None)

@@ -50,7 +50,7 @@ class ModelFiles(Writer):
         if not trainer.is_global_zero:
             return
         snapshot = snapshot_at(trainer, round)
-        found = snapshot.kept.get(self.classifier) if snapshot else None
+        found = self.classifier.evaluation_of(snapshot) if snapshot and self.classifier else None
         if snapshot:
             self._keep_latest(snapshot, found)
         names = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])

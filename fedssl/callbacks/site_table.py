@@ -37,7 +37,9 @@ class SiteTable(Writer):
         snapshot, at = snapshot_at(trainer, round), Progress(round, trainer.max_epochs or 0)
         if snapshot and not round and self.run.method.adapter.trains:
             self._untouched = snapshot.cache
-        if not (snapshot and snapshot.is_last and (found := snapshot.kept.get(self.classifier))):
+        if not (
+            snapshot and snapshot.is_last and (found := self.classifier.evaluation_of(snapshot))
+        ):
             return
         if self.classifier.alone and self.run.method.adapter.trains:
             snapshot.say("Each site now trains alone, for sites.csv.")

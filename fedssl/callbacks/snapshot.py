@@ -1,7 +1,7 @@
 """What a measure sees of a run, with features computed once for all who ask."""
 
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -85,7 +85,6 @@ class Snapshot:
         is_rough: Whether those are in bf16 only because the run was to go on. If a callback stops
             it here, the round is measured again on the float32 encoder that is exported.
         classifier: The one that the run ships, once it is fitted, if it is on this model's encoder.
-        kept: What a measure keeps of this model, under itself, for the files that are written next.
     """
 
     def __init__(self, trainer: Trainer, round: int, method: Method) -> None:
@@ -96,8 +95,8 @@ class Snapshot:
         self.is_private |= any(getattr(c, "is_private", False) for c in trainer.callbacks)  # type: ignore[attr-defined]
         self.distributions: dict[str, Tensor] = {}
         self.classifier: Classifier | None = None
-        self.kept: dict[object, Any] = {}
         self.rounds = trainer.max_epochs or 0
+        self.is_last = round == self.rounds or trainer.should_stop
         is_kept = method.origin.is_trained and (not round or self.is_last)
         self.cache = Features(method.encoder, self.data, Ranks.of(trainer), is_kept)
         is_from_scratch = method.adapter.trains and not method.origin.is_trained
@@ -105,10 +104,6 @@ class Snapshot:
         self.cache.in_bf16 |= self.is_rough
         if not method.adapter.trains and method is method_of(trainer):
             self.cache = _OF_FROZEN.setdefault(self.experiment, self.cache)
-
-    @property
-    def is_last(self) -> bool:
-        return self.round == self.rounds or self._trainer.should_stop
 
     def say(self, line: str) -> None:
         if self.is_first_rank:

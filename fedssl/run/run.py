@@ -11,9 +11,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 
 from fedssl.callbacks import FederatedClassifier, Measure
+from fedssl.callbacks.early_stop import MeasureOnEarlyStop
 from fedssl.callbacks.guards import FiniteWeights, KnownMonitors
 from fedssl.callbacks.ledger import Ledger
-from fedssl.callbacks.measure import MeasureOnEarlyStop
 from fedssl.callbacks.model_files import ModelFiles
 from fedssl.callbacks.pooled import PooledRounds
 from fedssl.callbacks.progress import RoundBar
