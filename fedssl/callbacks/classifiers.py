@@ -1,4 +1,8 @@
-"""How well frozen features predict the labels of held-out images."""
+"""Measures how well an encoder's frozen features predict the labels of held-out images.
+
+These measures pool all clients' labels, which only a simulation can do. They judge the encoder, and
+are not the classifier that a run ships: that is `FederatedClassifier`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,23 +21,36 @@ from fedssl.options.limits import Amount, NonNegative
 from fedssl.runtime.intervals import wilson_interval
 
 NEIGHBOURS = 20
+# The splits that are scored, each with the prefix of its metrics.
 _SCORED: dict[Split, str] = {"test": "", "val": "val_"}
 
 
 def can_classify(data: ImageData) -> bool:
+    """Returns whether the data has labelled training images of classes, and not of defects."""
     return len(data.classes) > 1 and data.train.has_labels and not data.has_good_class
 
 
 class LinearProbe(Measure):
-    """Logs `probe/accuracy` and `probe/val_accuracy`, and top-5 with more than five classes.
+    """Fits logistic regression on the frozen features, and logs its accuracy.
 
-    The test accuracy comes with its Wilson interval, and by client.
+    It logs `probe/accuracy` on the test images and `probe/val_accuracy`, and with more than five
+    classes their top-5 versions. The test accuracy comes with its 95% Wilson interval, and with its
+    mean and worst tenth over the clients.
 
     Args:
         labels: How many labelled training images fit the probe and the kNN, or up to 1 what share
             of them; by default all.
         l2: The penalty on the probe's weights.
         hidden_labels: Whether they also get the labels that --data.label_fraction hides.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.LinearProbe(labels=100)]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["probe/accuracy"])
+        ```
     """
 
     flag_prefix = "probe."
@@ -54,24 +71,37 @@ class LinearProbe(Measure):
         classes = len(snapshot.data.classes)
         features, labels = snapshot.labelled("train", self.labels, self.hidden_labels)
         probe = fit_probe(features, labels, classes, self.l2)
-        ranks = {"accuracy": 1, "top5_accuracy": 5} if classes > 5 else {"accuracy": 1}
-        metrics = _score(snapshot, probe, "probe", ranks) | {"probe/labels": len(labels)}
+        top_k = {"accuracy": 1, "top5_accuracy": 5} if classes > 5 else {"accuracy": 1}
+        metrics = _score(snapshot, probe, "probe", top_k) | {"probe/labels": len(labels)}
         if "probe/accuracy" in metrics:
             features, labels = snapshot.labelled("test")
-            worth = snapshot.data.test.worth(snapshot.labelled_rows("test"))
-            low, high = wilson_interval(metrics["probe/accuracy"], worth)
+            effective_size = snapshot.data.test.worth(snapshot.labelled_rows("test"))
+            low, high = wilson_interval(metrics["probe/accuracy"], effective_size)
             metrics |= {"probe/accuracy_low": low, "probe/accuracy_high": high}
-            metrics |= _by_client(snapshot, (probe(features).argmax(dim=1) == labels).cpu().numpy())
+            is_right = probe(features).argmax(dim=1) == labels
+            metrics |= _accuracy_by_client(snapshot, is_right.cpu().numpy())
         return metrics
 
 
 class KNN(Measure):
-    """Logs `knn/accuracy` and `knn/val_accuracy`.
+    """Lets the nearest labelled training images vote on the class, and logs the vote's accuracy.
+
+    It logs `knn/accuracy` on the test images and `knn/val_accuracy`. Nearness is the cosine
+    similarity of the frozen features.
 
     Args:
         labels: How many labelled training images may be neighbours; by default all.
         k: The number of neighbours that vote. With 0 there is no kNN.
         hidden_labels: Whether the labels that --data.label_fraction hides count too.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.KNN(k=5)]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["knn/accuracy"])
+        ```
     """
 
     flag_prefix = "knn."
@@ -96,19 +126,37 @@ class KNN(Measure):
 
 
 class HeadAccuracy(Measure):
-    """Logs `head/accuracy` and `head/val_accuracy`, if the method trains a label head."""
+    """Logs `head/accuracy` and `head/val_accuracy` of the method's label head, if it has one.
+
+    The label head is the linear layer that trains along with the encoder when training sees labels.
+
+    Example:
+        ```python
+        import fedssl
+
+        data = fedssl.ImageData("demo", label_fraction=0.5)
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), data)
+        measures = [fedssl.callbacks.HeadAccuracy()]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["head/accuracy"])
+        ```
+    """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         head = snapshot.method.label_head
         return {} if head is None else _score(snapshot, head, "head", {"accuracy": 1})
 
 
-def _by_client(snapshot: Snapshot, correct: np.ndarray) -> dict[str, float]:
+def _accuracy_by_client(snapshot: Snapshot, is_right: np.ndarray) -> dict[str, float]:
+    """Returns the mean and the worst tenth of the clients' test accuracies, and logs them all.
+
+    `is_right` says for each labelled test image whether the probe got it right.
+    """
     data, assignment = snapshot.data, snapshot.experiment.assignment
-    is_right = np.zeros(len(data.test))
-    is_right[snapshot.labelled_rows("test")] = correct
-    tests = (ClientTest.of(member, data, assignment) for member in range(len(assignment.members)))
-    accuracies = np.array([score.accuracy for t in tests if (score := t.score(is_right[t.rows]))])
+    is_right_by_row = np.zeros(len(data.test))
+    is_right_by_row[snapshot.labelled_rows("test")] = is_right
+    tests = (ClientTest.of(index, data, assignment) for index in range(len(assignment.members)))
+    scores = (test.score(is_right_by_row[test.rows]) for test in tests)
+    accuracies = np.array([score.accuracy for score in scores if score])
     if len(accuracies) < 2 or snapshot.is_private:
         return {}
     snapshot.log_histogram("probe_clients/histogram", torch.from_numpy(accuracies))
@@ -119,13 +167,21 @@ def _by_client(snapshot: Snapshot, correct: np.ndarray) -> dict[str, float]:
 
 
 def _score(
-    snapshot: Snapshot, classify: Callable[[Tensor], Tensor], group: str, ranks: dict[str, int]
+    snapshot: Snapshot, classify: Callable[[Tensor], Tensor], section: str, top_k: dict[str, int]
 ) -> dict[str, float]:
+    """Returns a classifier's accuracies on the test and validation images that have labels.
+
+    Args:
+        snapshot: Has the features.
+        classify: Turns N x D features into N x C scores.
+        section: What the metrics' names begin with, such as `probe`.
+        top_k: The k of each top-k accuracy, by its name.
+    """
     metrics = {}
     for split, prefix in _SCORED.items():
         if getattr(snapshot.data, split).has_labels:
             features, labels = snapshot.labelled(split)
             scores = classify(features)
-            for name, k in ranks.items():
-                metrics[f"{group}/{prefix}{name}"] = top_k_accuracy(scores, labels, k)
+            for name, k in top_k.items():
+                metrics[f"{section}/{prefix}{name}"] = top_k_accuracy(scores, labels, k)
     return metrics

@@ -1,4 +1,7 @@
-"""Why a run learns or does not, measured without labels."""
+"""Measures, without any labels, why a run learns or does not.
+
+"Projections" are the outputs of the projection head, on which the self-supervised loss acts.
+"""
 
 import math
 from statistics import fmean
@@ -22,19 +25,30 @@ from fedssl.reporting.symptoms import describe_collapse
 from fedssl.runtime.metrics import Tally
 
 _CRITIC_TEMPERATURE = 0.1
+# Which eigenvalues are logged, counted from the largest.
 _EIGENVALUES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
 # Eigenvalues cost the cube of the width, which a projector may have in tens of thousands.
-_MOST_DIMENSIONS = 4096
+_MAX_DIMENSIONS = 4096
 
 
 class EffectiveRank(Measure):
-    """Logs RankMe of the features as `rank/effective`, and of projections as `rank/projection`.
+    """Logs how many dimensions the features and the projections really use, and warns of collapse.
 
-    `rank/collapsed` is 1, with a warning, if either is under 2, or if the features use under a
-    hundredth of their dimensions.
+    The measure is RankMe (arXiv:2210.02885), as `rank/effective` and `rank/projection`. After round
+    0, `rank/collapsed` is 1 if either is under 2, or if the features use under a hundredth of their
+    dimensions.
 
     Args:
         images: How many training images it is measured on.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.EffectiveRank(images=500)]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["rank/effective"])
+        ```
     """
 
     flag_prefix = "rank."
@@ -50,12 +64,13 @@ class EffectiveRank(Measure):
             return {}  # nothing can collapse, and the head has no use for pooled features
         features = snapshot.features("train", self.images)
         projections = torch.cat([snapshot.method.projector(part) for part in features.split(2048)])
-        ranks = effective_rank(features), effective_rank(projections)
-        least = max(min(features.shape) / 100, 2), min(projections.shape[1] / 2, 2)
-        collapsed = snapshot.round > 0 and (ranks[0] < least[0] or ranks[1] < least[1])
+        feature_rank, projection_rank = effective_rank(features), effective_rank(projections)
+        features_collapsed = feature_rank < max(min(features.shape) / 100, 2)
+        projections_collapsed = projection_rank < min(projections.shape[1] / 2, 2)
+        collapsed = snapshot.round > 0 and (features_collapsed or projections_collapsed)
         return {
-            "rank/effective": ranks[0],
-            "rank/projection": ranks[1],
+            "rank/effective": feature_rank,
+            "rank/projection": projection_rank,
             "rank/collapsed": float(collapsed),
         }
 
@@ -69,10 +84,22 @@ class EffectiveRank(Measure):
 
 
 class MutualInformation(Measure):
-    """Logs `mi/bound` on the information between two views, its parts and `mi/ceiling`.
+    """Logs a lower bound on the mutual information between two views of an image, in nats.
 
-    The critic is the method's own, or else cosine / 0.1. `mi/client` and
-    `verification/accuracy` need user verification with learned vectors.
+    As in arXiv:2405.03949, `mi/bound` is the sum of two parts. `mi/local` is the InfoNCE bound
+    within a client, whose critic is SimCLR's own, or else cosine / 0.1. `mi/client` is what the
+    views share through their client. It and `verification/accuracy` need user verification with
+    learned vectors. `mi/ceiling` is the most that the bound could be, with this batch size and so
+    many clients.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.MutualInformation()]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["mi/bound"])
+        ```
     """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
@@ -97,22 +124,50 @@ class MutualInformation(Measure):
 
 
 class Geometry(Measure):
-    """Logs `geometry/alignment` and `geometry/uniformity` of the projections."""
+    """Logs `geometry/alignment` and `geometry/uniformity` of the projections (arXiv:2005.10242).
+
+    Alignment is the squared distance between two views of an image, on the unit sphere. Uniformity
+    is 0 when all images have collapsed to a point, and near -4 when they are spread evenly. For
+    both, lower is better.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.Geometry()]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["geometry/uniformity"])
+        ```
+    """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         z1, z2 = _paired_projections(snapshot)
+        stride = math.ceil(len(z1) / 1024)  # uniformity takes every pair of images
         return {
             "geometry/alignment": geometry.alignment(z1, z2),
-            "geometry/uniformity": geometry.uniformity(z1[:: math.ceil(len(z1) / 1024)]),
+            "geometry/uniformity": geometry.uniformity(z1[::stride]),
         }
 
 
 class Spectrum(Measure):
-    """Logs the k-th eigenvalue, for some k, as `spectrum_features/k`, `spectrum_projection/k`
-    and `spectrum_cross/k`: of the two covariances, and of the views' cross-correlation."""
+    """Logs some eigenvalues of three matrices, which show dimensions being learned or collapsing.
+
+    `spectrum_features/K` is the K-th largest eigenvalue of the features' covariance, with K in
+    three digits. `spectrum_projection/K` is that of the projections' covariance, and
+    `spectrum_cross/K` that of the cross-correlation between the two views' projections.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.Spectrum()]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["spectrum_features/001"])
+        ```
+    """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
-        z1, z2 = (z[:, :_MOST_DIMENSIONS] for z in _paired_projections(snapshot))
+        z1, z2 = (z[:, :_MAX_DIMENSIONS] for z in _paired_projections(snapshot))
         features = torch.cat([sample.features for sample in snapshot.sample_batches])
         spectra = {
             "features": geometry.covariance_spectrum(features),
@@ -128,8 +183,22 @@ class Spectrum(Measure):
 
 
 class TargetProgress(Measure):
-    """Logs `target/first_share`: the weight that a target still gives its first copy, after the
-    steps that the mean client is expected to have taken."""
+    """Logs `target/first_share`, the share of its first weights that a target network still holds.
+
+    It is the target's momentum to the power of the steps that the mean client is expected to have
+    taken. A value near 1 means that the target is still close to its start. Methods without a
+    target network, and federations that reset it, log nothing.
+
+    Example:
+        ```python
+        import fedssl
+
+        method = fedssl.BYOL(encoder="tiny_cnn", target_state="shared")
+        federation = fedssl.Federation(method, fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.TargetProgress()]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["target/first_share"])
+        ```
+    """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         method, run = snapshot.method, snapshot.experiment
@@ -141,11 +210,13 @@ class TargetProgress(Measure):
             return {}
         else:
             steps = fmean(len(run.plan.batch_sizes(len(client.rows))) for client in run.clients)
-            if "target" in method.client_local:
+            if "target" in method.client_local:  # it then moves only in the client's own rounds
                 steps *= run.clients_per_round / len(run.clients)
         return {"target/first_share": method.target_momentum ** (steps * snapshot.round)}
 
 
 def _paired_projections(snapshot: Snapshot) -> tuple[Tensor, Tensor]:
+    """Returns the projections of the sample batches' first views, and those of their second
+    views."""
     firsts, seconds = zip(*(s.projections.chunk(2) for s in snapshot.sample_batches), strict=True)
     return torch.cat(firsts), torch.cat(seconds)

@@ -1,12 +1,18 @@
-"""The classifier that a run ships. This is where training meets the heads."""
+"""Fits the classifier that a run ships. This is where training meets `fedssl.heads`.
+
+At each evaluation, a head is fitted on the encoder's features from sums over the sites. A run that
+adapts a pretrained encoder also keeps the head of that encoder as it was at the start, the frozen
+head, and ships whichever of the two does better on the labels.
+"""
 
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fedssl.callbacks.head_fitter import HeadFitter, at_real_sites
 from fedssl.callbacks.measure import Measure
-from fedssl.callbacks.panel import Panel
+from fedssl.callbacks.privacy_limits import beyond_privacy
 from fedssl.callbacks.snapshot import Snapshot
 from fedssl.data import Assignment, ImageData
 from fedssl.data.facts import DataFacts
@@ -25,34 +31,29 @@ from fedssl.heads.scoring import metrics_of
 from fedssl.heads.settings import STEPS, Outputs, Settings
 from fedssl.heads.simulation import SimulatedSites
 from fedssl.heads.site_images import Catalogue
-from fedssl.heads.sums import Sums
 from fedssl.heads.task import Task
 from fedssl.heads.tasks import Auto, Classes, Findings
 from fedssl.models import Encoder
-from fedssl.models.origin import Origin
 from fedssl.options.limits import Amount, Range
 from fedssl.options.marks import CHANGEABLE, FOR_SITES, INCIDENTAL, NEEDS_CLIENTS, PER_RUN, Needs
 from fedssl.runtime.schedules import Progress
 from fedssl.runtime.text import listed
 from fedssl.storage.ledger import Spent
 
-WHOLE = {f"{kind}_fraction": "0" for kind in ("test", "val", "label", "public")} | {"limit": "null"}
 _NEEDS_ENABLED = Needs("classifier.enabled")
 _NEEDS_NO_EPSILON = Needs("classifier.epsilon", None)  # a private head is fitted in its own way
-Strictly = Annotated[float | None, Range(above=0, below=1)]
-NEEDS_A_GROUP = (
-    "groups that are found from the images, which one more could change: give --data.group the "
-    "column of patients, or folder, or none"
-)
+_OpenShare = Annotated[float | None, Range(above=0, below=1)]
 
 
 class Evaluation(NamedTuple):
-    """What a `FederatedClassifier` keeps of a snapshot.
+    """The heads of one evaluation.
 
     Attributes:
-        fitted: The head on the snapshot's encoder.
-        shipped: The same, or that on the frozen encoder if the labels prefer it.
-        sites: Those that answered, unless they are on other machines.
+        task: The task that fitted them.
+        fitted: The head on the round's encoder.
+        shipped: The head that the run ships. It is `fitted`, or the frozen head if that does at
+            least as well on the labels.
+        sites: The simulated sites that answered, or None if they are on other machines.
     """
 
     task: Task
@@ -62,11 +63,16 @@ class Evaluation(NamedTuple):
 
     @property
     def is_own(self) -> bool:
+        """Whether the shipped head is that on the round's own encoder."""
         return self.shipped is self.fitted
 
 
 class FederatedClassifier(Measure):
     """Fits a head from sums over the labelled features, and logs `classifier/accuracy`.
+
+    The server needs only sums over the sites. The encoder with its head is the classifier that
+    `fedssl.Run` writes, and that `fedssl.load_classifier` reads. Other tasks than classes log their
+    own scores, such as `classifier/auroc` or `classifier/iou`.
 
     Args:
         enabled: Whether to fit it. Under --privacy it is only with an epsilon of its own.
@@ -85,6 +91,23 @@ class FederatedClassifier(Measure):
         labels: How many labelled training images fit it; by default all.
         hidden_labels: Whether it also gets the labels that --data.label_fraction hides.
         task: What the head is, and how it is fitted; by default as the labels call for.
+
+    Attributes:
+        frozen: The head on the pretrained encoder that the run began with, if it began with one.
+        fitter: Sends the queries of each fit to the sites.
+        spent: The record of whether the private head's budget is spent.
+        ledgers: The simulated gates' records of which labels have joined the sums.
+
+    Example:
+        ```python
+        import fedssl
+
+        method = fedssl.SimCLR(encoder="tiny_cnn", adapter=fedssl.Frozen())
+        data = fedssl.ImageData("demo")
+        federation = fedssl.Federation(method, data, partition=fedssl.IID(clients=4))
+        classifier = fedssl.callbacks.FederatedClassifier(labels=100)
+        print(fedssl.Run(federation, rounds=1, measures=[classifier]).fit()["classifier/accuracy"])
+        ```
     """
 
     flag_prefix = "classifier."
@@ -104,7 +127,7 @@ class FederatedClassifier(Measure):
         labels: Amount = None,
         hidden_labels: bool = False,
         balanced: Annotated[bool, CHANGEABLE, _NEEDS_ENABLED] = True,
-        sensitivity: Annotated[Strictly, CHANGEABLE, _NEEDS_ENABLED] = None,
+        sensitivity: Annotated[_OpenShare, CHANGEABLE, _NEEDS_ENABLED] = None,
         positive: Annotated[
             str | None, CHANGEABLE, Needs("classifier.sensitivity"), FOR_SITES
         ] = None,
@@ -117,70 +140,93 @@ class FederatedClassifier(Measure):
         super().__init__(**kwargs)
         self.enabled, self.alone, self.positive = enabled, alone, positive
         self.task, self.labels, self.hidden_labels = task or Auto(), labels, hidden_labels
-        self._settings = Settings(steps, self_training, balanced, sensitivity, None, epsilon, delta)
-        self._settings = replace(self._settings, spectral=spectral)
-        # A run puts in those that it keeps in its folder.
+        self._settings = Settings(
+            steps=steps,
+            self_training=self_training,
+            balanced=balanced,
+            sensitivity=sensitivity,
+            epsilon=epsilon,
+            delta=delta,
+            spectral=spectral,
+        )
+        # `Run` replaces both by those that it keeps in its folder.
         self.spent, self.ledgers = Spent(None), Ledgers()
-        self.panel = Panel()
-        # That of a trained encoder before it adapts.
+        self.fitter = HeadFitter()
         self.frozen: Fitted | None = None
+        # Whether a checkpoint has left the frozen head to be fitted again.
         self._lacks_frozen = False
         self._catalogue: Catalogue | None = None
-        self._said: list[str] = []
+        self._last_remarks: list[str] = []
         self._evaluations: dict[Snapshot, Evaluation | None] = {}
 
     @property
     def is_private(self) -> bool:
+        """Whether the head is fitted with differential privacy."""
         return bool(self.enabled and self._settings.epsilon)
 
     def applies_to(self, run: Federated | Pooled) -> bool:
-        is_barred = isinstance(run, Federated) and run.privacy and not self.is_private
-        return not is_barred and self.can_fit(run.data)
+        """Returns whether it fits a head in this run. A private run may have only a private one."""
+        would_leak = isinstance(run, Federated) and run.privacy and not self.is_private
+        return not would_leak and self.can_fit(run.data)
 
     def can_fit(self, data: DataFacts) -> bool:
+        """Returns whether it is enabled, and the data has targets or at least two classes."""
         return self.enabled and bool(data.targets or data.classes[1:])
 
     def task_of(self, run: Federated | Pooled, is_at_site: bool = False) -> Task:
-        """Returns the task for this run, or refuses the options that do not suit it."""
-        encoder = getattr(getattr(run, "method", None), "encoder", None)
-        is_watched = isinstance(run, Federated) and (run.is_deployed or run.secure_threshold)
-        if self.is_private and (reason := _beyond_privacy(run)):
+        """Returns the task for this run, or refuses the options that do not suit it.
+
+        Args:
+            run: The run. Its sums pass a gate if it is deployed or has secure aggregation.
+            is_at_site: Whether this is a real site's copy of the run, which always has a gate.
+        """
+        if self.is_private and (reason := beyond_privacy(run)):
             raise UsageError(f"--classifier.epsilon cannot cover {reason}")
         if is_at_site and type(self.task) is Auto and (run.data.has_masks or run.data.is_in_parts):
             raise BadQuery("its data needs a task that the server cannot guess: state --task")
-        return self.task_for(run.data, bool(is_watched or is_at_site), encoder)
+        encoder = getattr(getattr(run, "method", None), "encoder", None)
+        is_gated = isinstance(run, Federated) and (run.is_deployed or run.secure_threshold)
+        return self.task_for(run.data, bool(is_gated or is_at_site), encoder)
 
     def task_for(self, data: DataFacts, is_gated: bool, encoder: nn.Module | None = None) -> Task:
-        """Returns the task for this data. A private head has its noise in place of a gate."""
-        settings, names = self._settings, list(map(class_key, data.classes))
-        if settings.spectral and not data.has_pictures:
+        """Returns the task bound to this data, or refuses the options that do not suit it.
+
+        Args:
+            data: What is known of the data, such as its classes.
+            is_gated: Whether the sites keep back labels that a sum would expose. A private head has
+                its noise in place of a gate.
+            encoder: If its features join several blocks, the head may choose among them.
+        """
+        if self._settings.spectral and not data.has_pictures:
             raise UsageError("--classifier.spectral crops and turns pictures, not arrays: drop it")
-        if settings.sensitivity and len(names) > 2:
+        if self._settings.sensitivity and len(data.classes) > 2:
             raise UsageError("--classifier.sensitivity is for two classes, or findings: drop it")
-        if self.positive and (not settings.sensitivity or class_key(self.positive) not in names):
-            raise UsageError(
-                f"--classifier.positive needs --classifier.sensitivity and one of the classes "
-                f"{listed(data.classes)}: change it"
-            )
-        positive = names.index(class_key(self.positive)) if self.positive else None
-        settings = replace(settings, positive=positive, is_gated=is_gated and not self.is_private)
-        blocks, has_sites = getattr(encoder, "joined_blocks", ()), len(data.site_names) > 1
-        settings = replace(settings, blocks=blocks, has_sites=has_sites)
+        settings = replace(
+            self._settings,
+            positive=self._positive_class(data),
+            is_gated=is_gated and not self.is_private,
+            blocks=getattr(encoder, "joined_blocks", ()),
+            has_sites=len(data.site_names) > 1,
+        )
         task = self.task.bind(Outputs.of(data), settings)
         if self.is_private and type(task) not in (Classes, Findings):
             raise UsageError("--classifier.epsilon is for classes and findings: drop it, or --task")
         return task
 
     def catalogue(self, data: ImageData, assignment: Assignment, visible: Tensor) -> Catalogue:
-        """Returns the labels that its options let a simulation use."""
+        """Returns the images and labels that each client may use under these options.
+
+        `visible` holds the training labels that `--data.label_fraction` does not hide.
+        """
         # One label more would push another out, and so change a private sum by twice as much.
         limit = None if self.is_private else self.labels
         return Catalogue(data, assignment, None if self.hidden_labels else visible, limit)
 
     def census_for(self, data: DataFacts, is_deployed: bool) -> Census:
-        """A simulation's catalogue has kept to the limit on the labels already."""
-        may_fit_val = not (self.labels or data.label_fraction)
-        return Census(self.labels if is_deployed else None, may_fit_val)
+        """Returns a new count of the labels, for one run."""
+        # A simulation's catalogue has kept to the limit on the labels already.
+        limit = self.labels if is_deployed else None
+        return Census(limit, may_fit_val=not (self.labels or data.label_fraction))
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         """Fits a head on the snapshot's encoder, unless it has already, and returns its scores."""
@@ -207,13 +253,25 @@ class FederatedClassifier(Measure):
 
     def state_dict(self) -> dict[str, Any]:
         frozen = self.frozen and self.frozen.state_dict()
-        settled = self.panel.census.settled
+        settled = self.fitter.census.settled
         return {"settled": settled, "frozen": frozen, "lacks_frozen": self._lacks_frozen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.panel.census.settled, frozen = state_dict["settled"], state_dict["frozen"]
+        self.fitter.census.settled, frozen = state_dict["settled"], state_dict["frozen"]
         self.frozen = frozen and Fitted.from_state_dict(frozen)
         self._lacks_frozen = state_dict["lacks_frozen"]
+
+    def _positive_class(self, data: DataFacts) -> int | None:
+        """Returns the index of the class that `positive` names, if it names one."""
+        if not self.positive:
+            return None
+        keys = [class_key(name) for name in data.classes]
+        if not self._settings.sensitivity or class_key(self.positive) not in keys:
+            raise UsageError(
+                f"--classifier.positive needs --classifier.sensitivity and one of the classes "
+                f"{listed(data.classes)}: change it"
+            )
+        return keys.index(class_key(self.positive))
 
     def _metrics(self, evaluation: Evaluation, is_last: bool) -> dict[str, float]:
         """Returns the scores of the round's head, but at the end the test scores of the shipped
@@ -223,7 +281,7 @@ class FederatedClassifier(Measure):
         `adapted_auroc`.
         """
         task, fitted, shipped, _ = evaluation
-        metrics = metrics_of(fitted, task) | self.panel.census.metrics()
+        metrics = metrics_of(fitted, task) | self.fitter.census.metrics()
         if self.frozen and self.frozen is not fitted:
             metrics["is_adapted"] = evaluation.is_own
         if is_last and not evaluation.is_own:
@@ -236,18 +294,18 @@ class FederatedClassifier(Measure):
         return metrics
 
     def _evaluate(self, snapshot: Snapshot) -> Evaluation | None:
-        run, method = snapshot.experiment, snapshot.method
+        """Fits the round's head and chooses which to ship. Returns None if there is no new head."""
+        run, trains = snapshot.experiment, snapshot.method.adapter.trains
         task = self.task_of(run)
-        if self.is_private and not self._spend(snapshot):
+        if self.is_private and not self._spend_budget(snapshot):
             return None
-        sites = self._simulated(run, task, snapshot.cache)
+        sites = self._simulate_sites(run, task, snapshot.cache)
         try:
-            if self._lacks_frozen and method.adapter.trains:
-                first = Features(first_encoder(run), run.data, snapshot.cache.ranks, is_kept=True)
-                self.frozen = self._fit(snapshot, task, first, self._simulated(run, task, first))
+            if self._lacks_frozen and trains:
+                self.frozen = self._fit_on_first_encoder(snapshot, task)
             self._lacks_frozen = False
             # Nothing can have changed, but a resumed run has yet to count the labels.
-            if self.frozen and sites and not method.adapter.trains and self.panel.census.terms:
+            if self.frozen and sites and not trains and self.fitter.census.terms:
                 return Evaluation(task, self.frozen, self.frozen, sites)
             fitted = self._fit(snapshot, task, snapshot.cache, sites)
         except SiteLeft:
@@ -256,49 +314,68 @@ class FederatedClassifier(Measure):
         self._say_what_is_kept_back(snapshot, has_head=bool(fitted), is_simulated=bool(sites))
         if not fitted:
             return None
-        if self.is_private and sites:  # it has the held-out images, and the file gets no scores
+        # A simulation can score a private head on the held-out images. Its file gets no scores.
+        if self.is_private and sites:
             fitted.tallies = sites.ungated().answer("held_out_tallies", fitted.decision_tensors)
-        if isinstance(run, Federated) and method.origin.is_trained and not self.is_private:
-            self.frozen = self.frozen if snapshot.round and method.adapter.trains else fitted
-        is_better = not self.frozen or fitted.loss < self.frozen.loss
-        return Evaluation(task, fitted, fitted if is_better else self.frozen or fitted, sites)
+        return Evaluation(task, fitted, self._choose_head(snapshot, fitted), sites)
+
+    def _choose_head(self, snapshot: Snapshot, fitted: Fitted) -> Fitted:
+        """Returns the better of `fitted` and the frozen head.
+
+        While a pretrained encoder is still as it began, `fitted` becomes the frozen head.
+        """
+        method = snapshot.method
+        is_pretrained = isinstance(snapshot.experiment, Federated) and method.origin.is_trained
+        has_adapted = snapshot.round > 0 and method.adapter.trains
+        if is_pretrained and not has_adapted and not self.is_private:
+            self.frozen = fitted
+        if not self.frozen or fitted.loss < self.frozen.loss:
+            return fitted
+        return self.frozen
+
+    def _fit_on_first_encoder(self, snapshot: Snapshot, task: Task) -> Fitted | None:
+        run = snapshot.experiment
+        features = Features(first_encoder(run), run.data, snapshot.cache.ranks, is_kept=True)
+        return self._fit(snapshot, task, features, self._simulate_sites(run, task, features))
 
     def _fit(
         self, snapshot: Snapshot, task: Task, features: Features, sites: SimulatedSites | None
     ) -> Fitted | None:
-        run, census = snapshot.experiment, self.panel.census
-        self.panel.census = replace(
-            self.census_for(run.data, is_deployed=not sites), settled=census.settled
-        )
+        """Returns a head on these features. Without `sites`, real sites are asked."""
+        run = snapshot.experiment
+        census = self.census_for(run.data, is_deployed=not sites)
+        self.fitter.census = replace(census, settled=self.fitter.census.settled)
         answer = sites.answer if sites else at_real_sites
         if not isinstance(run, Federated):
-            return fit(task, answer, self.panel.census)
+            return fit(task, answer, self.fitter.census)
         at = Progress(snapshot.round, snapshot.rounds)
-        return self.panel.fit(run, task, features.encoder, answer, at)
+        return self.fitter.fit(run, task, features.encoder, answer, at)
 
-    def _simulated(
+    def _simulate_sites(
         self, run: Federated | Pooled, task: Task, features: Features
     ) -> SimulatedSites | None:
+        """Returns sites that answer from these features, or None if the run has real sites."""
         if not isinstance(run, Federation | Pooled):
             return None
         if not self._catalogue or self._catalogue.assignment is not run.assignment:
             self._catalogue = self.catalogue(run.data, run.assignment, run.visible_labels)
-        company = None
+        min_sites = None
         if isinstance(run, Federation) and run.secure_threshold:
-            company = fewest_in_sum(len(run.clients), run.secure_threshold)
-        return SimulatedSites(task, self._catalogue, features, company, self.ledgers)
+            min_sites = fewest_in_sum(len(run.clients), run.secure_threshold)
+        return SimulatedSites(task, self._catalogue, features, min_sites, self.ledgers)
 
     def _say_what_is_kept_back(
         self, snapshot: Snapshot, has_head: bool, is_simulated: bool
     ) -> None:
-        census, ledgers = self.panel.census, self.ledgers.folder if is_simulated else None
+        """Tells the user which labels the gates kept out of the fit, whenever that changes."""
+        census, ledgers = self.fitter.census, self.ledgers.folder if is_simulated else None
         remarks = list(census.remarks(ledgers))
         if census.has_kept_back and not has_head:
-            if remarks != self._said or snapshot.is_last:
+            if remarks != self._last_remarks or snapshot.is_last:
                 self._warn_of_old_classifier(snapshot, census.why_no_head(ledgers))
-        elif remarks != self._said:
+        elif remarks != self._last_remarks:
             snapshot.say("\n".join(remarks) or "All labels are in the classifier's sums again.")
-        self._said = remarks
+        self._last_remarks = remarks
 
     def _warn_of_old_classifier(self, snapshot: Snapshot, cause: str) -> None:
         afterwards = " Then fit one in a run with --adapter Frozen and this run as its --encoder."
@@ -307,7 +384,8 @@ class FederatedClassifier(Measure):
             f"folder is that of an earlier round.{afterwards if snapshot.is_last else ''}"
         )
 
-    def _spend(self, snapshot: Snapshot) -> bool:
+    def _spend_budget(self, snapshot: Snapshot) -> bool:
+        """Records that the private head's budget is spent. Returns False if it was already."""
         if self.spent.has_classifier:
             snapshot.say("The private classifier's budget is spent, so it is not fitted again.")
             return False
@@ -321,38 +399,3 @@ def first_encoder(run: Federated | Pooled) -> Encoder:
     """Returns a copy of the encoder that a federation began with."""
     assert isinstance(run, Federated)
     return run.model_with(run.start).encoder
-
-
-def at_real_sites(name: str, given: Sums) -> Sums:
-    """Stands for the answers that sites on other machines find in their own code."""
-    raise NotImplementedError(f"only a real site can answer {name}")
-
-
-def _beyond_privacy(run: Federated | Pooled) -> str | None:
-    """Returns what of the run would void a private classifier's guarantee."""
-    is_noised = isinstance(run, Federated) and run.privacy and run.privacy.noise_multiplier != 0
-    if not isinstance(run, Federated) or (run.method.adapter.trains and not is_noised):
-        return "an encoder that learns from the images: add --adapter Frozen, or --privacy"
-    if Origin(run.method.architecture).is_ours:  # which may be a teacher
-        return "a run's encoder, which may have learned from them: start from a published one"
-    given = getattr(run.data, "made_with", {})
-    if shares := " ".join(f"--data.{k} {v}" for k, v in WHOLE.items() if given.get(k)):
-        return f"a random share of the images, which one more would reshuffle: give {shares}"
-    if any(target.is_number for target in run.data.targets):
-        return "numbers, which have no bound: leave them out of --data.targets"
-    if run.data.has_own_range:
-        return "a range that is found from the images: give --data.range"
-    return _against_groups(run.data) if isinstance(run.data, ImageData) else None
-
-
-def _against_groups(data: ImageData) -> str | None:
-    """Who is one patient must be stated, and must not depend on who else is there."""
-    if not (column := data.made_with["group"]):
-        return NEEDS_A_GROUP
-    # Under reading rules that are not strict, a missing column passes with a warning.
-    if any(f"--data.group {column.strip()} is no column" in note for note in data.notes):
-        return (
-            f"patients by --data.group {column}, which is no column with values: give the column "
-            "of patients, or folder, or none"
-        )
-    return None

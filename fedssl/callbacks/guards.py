@@ -1,4 +1,4 @@
-"""What stops a run: weights that are not finite, and a flag that names no metric."""
+"""Ends a run with a clear message if its weights are not finite, or if a flag names no metric."""
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator
@@ -11,13 +11,16 @@ from fedssl.callbacks.measure import Measure
 from fedssl.errors import Diverged, UsageError
 from fedssl.site.weights import norm, weights_of
 
-# Whatever these groups will ever hold is there at round 0.
+# Any metric that the run will ever log under these prefixes is there at round 0.
 _MEASURED = ("probe/", "knn/", "head/", "classifier/", "rank/")
 
 
 class FiniteWeights(Callback):
-    """It goes before all that measures or saves. A federation checks its clients itself, so this
-    covers the server's step and pooled training."""
+    """Raises `Diverged` after a round that left weights which are not finite.
+
+    It must come before all that measures or saves. A federation checks its clients' updates itself,
+    so this covers the server's step and pooled training.
+    """
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not norm(weights_of(pl_module)).isfinite():
@@ -28,7 +31,11 @@ class FiniteWeights(Callback):
 
 
 class KnownMonitors(Callback):
-    """It goes after the measures. A metric of training itself cannot be missed before round 1."""
+    """Refuses at round 0 a callback such as `EarlyStopping` that monitors a misspelt metric.
+
+    It must come after the measures, and checks only their metrics, since those of training first
+    come in round 1. It checks nothing if a callback of the user's might log the metric later.
+    """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -39,9 +46,11 @@ class KnownMonitors(Callback):
             check_monitors(trainer, _MEASURED)
 
 
-def check_monitors(trainer: Trainer, groups: tuple[str, ...] = ("",)) -> None:
+def check_monitors(trainer: Trainer, prefixes: tuple[str, ...] = ("",)) -> None:
+    """Raises a `UsageError` if a callback monitors a metric with such a prefix that is not
+    logged."""
     for name in monitored_metrics(trainer.callbacks):  # type: ignore[attr-defined]
-        if name.startswith(groups):
+        if name.startswith(prefixes):
             check_metric("callbacks.monitor", name, trainer.callback_metrics)
 
 
@@ -55,6 +64,8 @@ def monitored_metrics(callbacks: Iterable[Callback]) -> Iterator[str]:
 
 
 def check_metric(flag: str, name: str, logged: Collection[str]) -> None:
+    """Raises a `UsageError` that names the flag and a likely remedy, if `name` is not in
+    `logged`."""
     if name not in logged:
         close = difflib.get_close_matches(name, logged, n=1)
         remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"

@@ -1,4 +1,4 @@
-"""A sweep's `early_terminate`."""
+"""Stops the runs of a sweep that fall behind, which a sweep file asks for by `early_terminate`."""
 
 import math
 from pathlib import Path
@@ -16,6 +16,10 @@ from fedssl.storage.claims import Claim
 class Halving(Configurable, Callback):
     """Stops a run of a sweep that is not among the best of those that have come as far.
 
+    It follows asynchronous successive halving (Li et al., arXiv:1810.05934). A run compares itself
+    with the others by reading their `metrics.csv`, so no process has to watch over them. Outside a
+    sweep it does nothing.
+
     Args:
         monitor: The metric. Its values are numbered from 0.
         mode: Whether it is best at its max or its min.
@@ -23,6 +27,11 @@ class Halving(Configurable, Callback):
         eta: One run in so many goes on, and each comparison comes so many times later.
         brackets: How many comparisons there are; by default until the run ends.
         strict: Whether a run has only that value to show, and not its best so far.
+
+    Example:
+        >>> halving = Halving("knn/val_accuracy", first=2, eta=2, brackets=3)
+        >>> sorted(halving.steps)  # the numbers of the values at which runs are compared
+        [2, 4, 8]
     """
 
     flag_prefix = "callbacks."
@@ -52,26 +61,34 @@ class Halving(Configurable, Callback):
             self.stopping_reason_message = f"its {self.monitor} fell behind the sweep's other runs."
 
     def _is_behind(self, folder: Path, value: float) -> bool:
+        """Notes the run's newest value, and returns whether the run must stop for it."""
+        earlier = self._values or self._read_curve(folder)
+        self._values = [*earlier, float(f"{value:.7g}")]  # as many digits as metrics.csv has
+        step = len(self._values) - 1
+        if step not in self.steps or (sweep := Claim.on(folder).sweep) is None:
+            return False
+        peers = (other for other in folder.parent.glob("*/") if other != folder)
+        curves = [self._read_curve(peer) for peer in peers if Claim.on(peer).sweep == sweep]
+        best = max if self.mode == "max" else min
+        own = self._values[-1] if self.strict else best(self._values)
+        return self._should_prune(own, [curve[step] for curve in curves if len(curve) > step], step)
+
+    def _should_prune(self, own: float, others: list[float], step: int) -> bool:
+        """Returns whether `own` misses the best `1 / eta` of the others' values at this step."""
         import optuna
 
-        own = self._values = [*(self._values or self._curve(folder)), float(f"{value:.7g}")]
-        if (step := len(own) - 1) not in self.steps or (sweep := Claim.on(folder).sweep) is None:
-            return False
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        rule = optuna.pruners.PercentilePruner(100 / self.eta, math.ceil(self.eta) - 1)
+        pruner = optuna.pruners.PercentilePruner(100 / self.eta, math.ceil(self.eta) - 1)
         study = optuna.create_study(
-            direction="maximize" if self.mode == "max" else "minimize", pruner=rule
+            direction="maximize" if self.mode == "max" else "minimize", pruner=pruner
         )
-        for other in folder.parent.glob("*/"):
-            is_peer = other != folder and Claim.on(other).sweep == sweep
-            if is_peer and len(curve := self._curve(other)) > step:
-                at_step = {step: curve[step]}
-                study.add_trial(optuna.trial.create_trial(value=0, intermediate_values=at_step))
+        for value in others:
+            study.add_trial(optuna.trial.create_trial(value=0, intermediate_values={step: value}))
         trial = study.ask()
-        trial.report(own[-1] if self.strict else {"max": max, "min": min}[self.mode](own), step)
+        trial.report(own, step)
         return trial.should_prune()
 
-    def _curve(self, folder: Path) -> list[float]:
-        return [
-            row[self.monitor] for row in RunFolder(folder).metrics.read() if self.monitor in row
-        ]
+    def _read_curve(self, folder: Path) -> list[float]:
+        """Returns the values of the metric that the run in this folder has logged."""
+        rows = RunFolder(folder).metrics.read()
+        return [row[self.monitor] for row in rows if self.monitor in row]

@@ -1,6 +1,8 @@
-"""Writes the classifier of each evaluation, and the files of the best round."""
+"""Writes the classifier of each evaluation, and the encoder and classifier of the best round."""
 
 import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -17,6 +19,7 @@ from fedssl.models.export import save_encoder
 from fedssl.runtime.files import CLASSIFIER_FILE, ENCODER_FILE, write_json
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
+# With `--keep_best auto`, the first of these that the round has logged decides.
 _AUTOMATIC = (
     "classifier/cv_loss",
     "classifier/val_accuracy",
@@ -26,12 +29,29 @@ _AUTOMATIC = (
 _LOWER_IS_BETTER = ("loss", "error", "objective")
 
 
+class _RoundScore(NamedTuple):
+    """The score by which a round competes to be the best.
+
+    Attributes:
+        metric: The metric's name.
+        value: Its value.
+        val_images: How many independent validation images or groups it rests on.
+        lacks_val: Whether the gates kept all validation labels back, so that left-out scores of the
+            training labels stand in for theirs.
+    """
+
+    metric: str
+    value: float
+    val_images: int
+    lacks_val: bool
+
+
 class ModelFiles(Writer):
-    """Keeps the latest classifier, and the best round's encoder and classifier.
+    """Keeps the latest classifier in the run folder, and the best round's models in `best/`.
 
     Args:
         folder: Where to write.
-        metric: What the best round is chosen by: a metric, auto or None.
+        metric: What the best round is chosen by: a metric, `auto`, or None to keep no best round.
         classifier: The measure that fits the run's classifier, if it has one.
     """
 
@@ -42,67 +62,95 @@ class ModelFiles(Writer):
 
     def write(self, trainer: Trainer, round: int) -> None:
         row = logged_this_round(trainer)
+        self._check_metric(round, [*trainer.callback_metrics, *row])
+        if not trainer.is_global_zero:
+            return
+        evaluation = None
+        if snapshot := snapshot_at(trainer, round):
+            evaluation = self.classifier.evaluation_of(snapshot) if self.classifier else None
+            self._keep_latest(snapshot, evaluation)
+        score = self._score(trainer, row, has_head=bool(evaluation))
+        if score and self._is_best(score):
+            self._keep_best(trainer, round, score, evaluation)
+
+    def _check_metric(self, round: int, logged: list[str]) -> None:
+        """Refuses a metric that the run does not log, in the first round that should have it."""
         if self.metric and self.metric != "auto":
             # Metrics of training itself first come in round 1.
             is_measured = self.metric.startswith(("probe", "knn/", "classifier/", "rank/"))
             if round == (0 if is_measured else 1):
-                check_metric("keep_best", self.metric, [*trainer.callback_metrics, *row])
-        if not trainer.is_global_zero:
-            return
-        snapshot = snapshot_at(trainer, round)
-        found = self.classifier.evaluation_of(snapshot) if snapshot and self.classifier else None
-        if snapshot:
-            self._keep_latest(snapshot, found)
-        names = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])
-        if not (metric := next((name for name in names if name in row), None)):
-            return
+                check_metric("keep_best", self.metric, logged)
+
+    def _keep_latest(self, snapshot: Snapshot, evaluation: Evaluation | None) -> None:
+        """Writes the shipped classifier with its scores, and at round 0 a pretrained encoder."""
+        method = snapshot.method
+        if evaluation:
+            task, shipped = evaluation.task, evaluation.shipped
+            encoder = method.encoder if evaluation.is_own else first_encoder(snapshot.experiment)
+            save_classifier(task.module(encoder, shipped), self.folder.classifier)
+            if scores := shown_scores(shipped, task):
+                scores.write(self.folder.scores)
+        # A refit with later labels can then still choose between the frozen and adapted encoders.
+        if snapshot.round == 0 and method.origin.is_trained and method.adapter.trains:
+            save_encoder(method.encoder, self.folder.start)
+
+    def _keep_best(
+        self, trainer: Trainer, round: int, score: _RoundScore, evaluation: Evaluation | None
+    ) -> None:
+        """Writes this round's encoder and its own head to `best/`, and why they were chosen."""
+        self.folder.best.mkdir(exist_ok=True)
+        encoder = next(iter(scored_models(trainer).values())).encoder
+        save_encoder(encoder, self.folder.best / ENCODER_FILE)
+        if evaluation:
+            classifier = evaluation.task.module(encoder, evaluation.fitted)
+            save_classifier(classifier, self.folder.best / CLASSIFIER_FILE)
+        else:
+            (self.folder.best / CLASSIFIER_FILE).unlink(missing_ok=True)
+        choice = {
+            "round": round,
+            "metric": score.metric,
+            "value": score.value,
+            "val_images": score.val_images,
+        }
+        if score.lacks_val:
+            choice["lacks_val"] = True
+        write_json(self.folder.choice, choice, FORMAT_VERSION, indent=2)
+
+    def _score(
+        self, trainer: Trainer, row: Mapping[str, Any], has_head: bool
+    ) -> _RoundScore | None:
+        """Returns the round's score from its row of metrics, or None if it has none."""
+        candidates = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])
+        if not (metric := next((name for name in candidates if name in row), None)):
+            return None
         data = experiment_of(trainer).data
         labelled = data.val.worth(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
-        value, images = float(row[metric]), int(row.get("classifier/val_groups", labelled) + 0.5)
-        is_scored = bool(found) and metric.startswith("classifier/")
-        lacks_val = is_scored and bool(self.classifier and self.classifier.panel.census.lacks_val)
-        if self._is_best(metric, value, images, lacks_val):
-            self.folder.best.mkdir(exist_ok=True)
-            encoder = next(iter(scored_models(trainer).values())).encoder
-            save_encoder(encoder, self.folder.best / ENCODER_FILE)
-            if found:
-                own = found.task.module(encoder, found.fitted)
-                save_classifier(own, self.folder.best / CLASSIFIER_FILE)
-            else:
-                (self.folder.best / CLASSIFIER_FILE).unlink(missing_ok=True)
-            choice = {"round": round, "metric": metric, "value": value, "val_images": images}
-            choice |= {"lacks_val": True} if lacks_val else {}
-            write_json(self.folder.choice, choice, FORMAT_VERSION, indent=2)
+        val_images = int(row.get("classifier/val_groups", labelled) + 0.5)
+        is_of_head = has_head and metric.startswith("classifier/")
+        lacks_val = bool(is_of_head and self.classifier and self.classifier.fitter.census.lacks_val)
+        return _RoundScore(metric, float(row[metric]), val_images, lacks_val)
 
-    def _keep_latest(self, snapshot: Snapshot, found: Evaluation | None) -> None:
-        method = snapshot.method
-        if found:
-            encoder = method.encoder if found.is_own else first_encoder(snapshot.experiment)
-            save_classifier(found.task.module(encoder, found.shipped), self.folder.classifier)
-            if scores := shown_scores(found.shipped, found.task):
-                scores.write(self.folder.scores)
-        if not snapshot.round and method.origin.is_trained and method.adapter.trains:
-            save_encoder(method.encoder, self.folder.start)  # for later labels to judge
+    def _is_best(self, score: _RoundScore) -> bool:
+        """Returns whether the score replaces the best so far. Of two equal ones, the later wins.
 
-    def _is_best(self, metric: str, value: float, images: int, lacks_val: bool) -> bool:
-        """Of equals, the later. A score that more sites took part in replaces any of fewer.
-
-        Args:
-            lacks_val: Whether the gates kept all validation labels back, so that the left-out
-                scores stand in for theirs.
+        A classifier's score on more validation images replaces any on fewer, as after a site that
+        was away has come back.
         """
-        best, sign = self.folder.read_choice(), -1 if metric.endswith(_LOWER_IS_BETTER) else 1
-        if not math.isfinite(value):
+        if not math.isfinite(score.value):
             return False
-        if not best:
+        if not (best := self.folder.read_choice()):
             return True
-        is_of_classifier = all(name.startswith("classifier/") for name in (metric, best["metric"]))
-        if is_of_classifier and lacks_val != best.get("lacks_val", False):
-            return not lacks_val
-        if best["metric"] != metric:
+        is_of_head, best_is_of_head = (
+            name.startswith("classifier/") for name in (score.metric, best["metric"])
+        )
+        if is_of_head and best_is_of_head and score.lacks_val != best.get("lacks_val", False):
+            return not score.lacks_val
+        if score.metric != best["metric"]:
             # A round in which the gates let no classifier through must not oust one that has one.
-            is_stand_in = self.metric == "auto" and not metric.startswith("classifier/")
-            return not (is_stand_in and self.classifier and best["metric"].startswith("classifier"))
-        if metric.startswith("classifier/") and images != best["val_images"]:
-            return images > best["val_images"]
-        return sign * value >= sign * best["value"]
+            is_stand_in = self.metric == "auto" and self.classifier and not is_of_head
+            return not (is_stand_in and best_is_of_head)
+        if is_of_head and score.val_images != best["val_images"]:
+            return score.val_images > best["val_images"]
+        if score.metric.endswith(_LOWER_IS_BETTER):
+            return score.value <= best["value"]
+        return score.value >= best["value"]

@@ -1,4 +1,4 @@
-"""Makes an epoch of pooled training into a federation's round."""
+"""Makes an epoch of pooled training resemble a federation's round, so that the two compare."""
 
 import time
 from typing import Any
@@ -14,7 +14,10 @@ from fedssl.site.precision import ScaledHalf
 
 
 class PooledRounds(Callback):
-    """Logs the time and images of each epoch. It goes before the measures, to leave them out."""
+    """Logs the time and the images of each epoch, as a federation does for a round.
+
+    It must come before the measures, so that their time is not counted.
+    """
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.perf_counter()
@@ -31,7 +34,10 @@ class PooledRounds(Callback):
 
 
 class ServerSteps(Callback):
-    """After each epoch, a server steps on the epoch's change, as it would on a round's."""
+    """Lets a server optimiser step on each epoch's change to the weights, as it would on a round's.
+
+    Pooled training then acts like a federation with a single client.
+    """
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -50,6 +56,7 @@ class ServerSteps(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if not trainer.is_last_batch:
             return
+        # The weights go back to the epoch's start, and its change, negated, is their gradient.
         for weight, before in zip(self._trained, self._before, strict=True):
             weight.grad = before - weight
             weight.copy_(before)

@@ -1,4 +1,5 @@
-"""One progress bar over rounds, and a line for each evaluation."""
+"""Shows a run's progress in the terminal: one bar over the rounds, and a line for each
+evaluation."""
 
 import math
 import sys
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from fedssl.callbacks.recorder import RoundLogger
 
+# The metrics that are shown, in this order, each with its label.
 _LABELS = {
     "train/loss": "loss",
     "classifier/accuracy": "classifier",
@@ -31,22 +33,26 @@ _SECONDS_PER_LOG_LINE = 30
 
 
 def headline(metrics: Mapping[str, Any]) -> dict[str, str]:
-    """The few metrics worth a glance, as text under short labels."""
+    """Returns the few metrics to show, as text by their labels, such as `{"probe": "81.5%"}`.
+
+    If there are no scores of a probe or a classifier on test images, validation scores stand in.
+    """
     if not metrics.keys() & {"probe/accuracy", "classifier/images"}:
         metrics = {name.replace("/val_", "/"): value for name, value in metrics.items()}
-    return {
-        label: format(
-            round(float(metrics[name]), 6), ".1%" if name.endswith(("accuracy", "iou")) else ".4g"
-        )
-        for name, label in _LABELS.items()
-        if name in metrics
-    }
+    shown = {}
+    for name, label in _LABELS.items():
+        if name in metrics:
+            style = ".1%" if name.endswith(("accuracy", "iou")) else ".4g"
+            # Rounding first gives a float32 the same text as its copy in metrics.csv.
+            shown[label] = format(round(float(metrics[name]), 6), style)
+    return shown
 
 
 class RoundBar(ProgressBar):
-    """In a terminal the bar redraws itself. A log file gets it as a line now and then."""
+    """A progress bar over rounds. It redraws itself in a terminal, and is a line now and then in a
+    log."""
 
-    is_enabled = True  # `LightningModule.print` asks
+    is_enabled = True  # `LightningModule.print` prints through a bar only if this is set
 
     def __init__(self, logger: RoundLogger) -> None:
         super().__init__()
@@ -94,6 +100,8 @@ class RoundBar(ProgressBar):
             sys.stdout.flush()
 
     def _print_evaluation(self, round: int) -> None:
+        """Prints the round's metrics if it was evaluated, and so has more than those of
+        training."""
         measured = headline(self.logger.row)
         if measured.keys() - {"loss", "epsilon"}:
             self.print(f"round {round}: {_listed(measured)}")

@@ -1,4 +1,5 @@
-"""Turns everything that a round logged into one row, for `metrics.csv` and W&B."""
+"""Turns everything that a round logged into one row, for `metrics.csv` and Weights & Biases
+(W&B)."""
 
 import math
 import re
@@ -16,7 +17,15 @@ _EIGENVALUE = re.compile(r"spectrum_(\w+)/(\d+)")
 
 
 class RoundLogger(Logger):
-    """Collects the current round's metrics. On the first rank, `experiment` is the W&B run."""
+    """A Lightning logger that only collects the current round's metrics, for `Recorder` to write.
+
+    Attributes:
+        folder: The run folder.
+        experiment: The W&B run on the first rank, and elsewhere a stand-in that does nothing.
+        row: The round's metrics so far.
+        media: The round's histograms and charts, which only W&B gets.
+        is_row_open: Whether W&B's last row is still open, for the report's pictures to join it.
+    """
 
     name = version = ""
 
@@ -39,13 +48,14 @@ class RoundLogger(Logger):
 
 
 def logged_this_round(trainer: Trainer) -> dict[str, Any]:
-    """Lightning hands `self.log` values to loggers only after the checkpoint, so ask for them."""
+    """Returns all metrics that the current round has logged so far."""
     assert isinstance(trainer.logger, RoundLogger)
+    # Lightning hands the values of `self.log` to its loggers only after the checkpoint.
     return {**trainer.logger.row, **trainer.logged_metrics}
 
 
 def publish_media(trainer: Trainer, round: int, media: Mapping[str, Any]) -> None:
-    """Give W&B's own kinds of value to the loggers that can take them."""
+    """Gives W&B's own kinds of value, such as histograms, to the loggers that can take them."""
     for logger in trainer.loggers:
         if isinstance(logger, RoundLogger):
             logger.media.update(media)
@@ -54,9 +64,13 @@ def publish_media(trainer: Trainer, round: int, media: Mapping[str, Any]) -> Non
 
 
 class Writer(Checkpoint):
-    """Stores what was measured. It is a `Checkpoint` because Lightning runs those last."""
+    """The base of callbacks that store what was measured, at round 0 and after every round.
+
+    It is a `Checkpoint`, because Lightning runs those after all other callbacks.
+    """
 
     def write(self, trainer: Trainer, round: int) -> None:
+        """Stores the results of this round. Every rank calls it."""
         raise NotImplementedError
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -68,6 +82,8 @@ class Writer(Checkpoint):
 
 
 class Recorder(Writer):
+    """Appends each round's row to `metrics.csv`, and sends it to W&B."""
+
     def __init__(self, logger: RoundLogger, table: MetricsTable) -> None:
         self.logger, self.table = logger, table
 
@@ -83,30 +99,34 @@ class Recorder(Writer):
         row = {name: float(f"{float(value):.7g}") for name, value in logged.items()}
         row["round"] = round
         self.table.append(row)
+        self._send_to_wandb(row, round, is_last=round == trainer.max_epochs or trainer.should_stop)
+
+    def _send_to_wandb(self, row: Mapping[str, float], round: int, is_last: bool) -> None:
         run = self.logger.experiment
         # W&B drops a row whose step goes back. Online it knows where a resumed run goes on;
         # offline it would count from 0 again. A user's own `wandb.log` moves the step on too.
         step = max(round, run.step) if run.offline else None
-        # The last row stays open for the report's pictures.
-        is_last = round == trainer.max_epochs or trainer.should_stop
         shown = {name: value for name, value in row.items() if not _EIGENVALUE.fullmatch(name)}
         shown |= {name: self.table.totals[name] for name in ("total/images", "total/bytes")}
         if is_last and not run.disabled:
             self.logger.media |= _spectrum_chart(self.table.latest)
+        # The last row stays open for the report's pictures.
         run.log(shown | self.logger.media, step=step, commit=not is_last)
         self.logger.is_row_open = is_last
 
 
 def _spectrum_chart(metrics: Mapping[str, float]) -> dict[str, Any]:
-    """One chart, where each eigenvalue would otherwise get its own."""
+    """Returns one W&B chart of all eigenvalues, each of which would otherwise get its own."""
     import wandb
 
-    lines: dict[str, dict[int, float]] = {}
+    spectra: dict[str, dict[int, float]] = {}
     for name, value in sorted(metrics.items()):
-        if (found := _EIGENVALUE.fullmatch(name)) and value > 0:
-            lines.setdefault(found[1], {})[int(found[2])] = math.log10(value)
-    if not lines:
+        if (match := _EIGENVALUE.fullmatch(name)) and value > 0:
+            matrix, k = match.groups()
+            spectra.setdefault(matrix, {})[int(k)] = math.log10(value)
+    if not spectra:
         return {}
-    places, values = [[*own] for own in lines.values()], [[*own.values()] for own in lines.values()]
+    xs = [list(spectrum) for spectrum in spectra.values()]
+    ys = [list(spectrum.values()) for spectrum in spectra.values()]
     title = "log10 of the k-th eigenvalue"
-    return {"spectrum": wandb.plot.line_series(places, values, [*lines], title, "k")}
+    return {"spectrum": wandb.plot.line_series(xs, ys, list(spectra), title, "k")}

@@ -1,4 +1,8 @@
-"""Collects what a report will show, so that it can be drawn without the data."""
+"""Collects the images, features and counts that a run's report shows.
+
+They are stored in the run folder as `ReportData`, so that `fedssl.reporting.pictures` can draw them
+without the data set or the model.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -19,14 +23,18 @@ from fedssl.options.sizes import as_size, longer_side, scaled
 from fedssl.runtime.seeding import stream
 from fedssl.storage.report_data import ReportData
 
-_SHOWN_CLIENTS, _MAPPED_CLIENTS, _MAPPED_IMAGES = 100, 20, 800
-_ANGLE_BINS = 10
-_COLUMNS, _NEIGHBOURS, _BANK = 12, 5, 5000
-_THUMBNAIL = 64
+_SHOWN_CLIENTS, _ANGLE_BINS = 100, 10  # in the picture of who holds what
+_MAPPED_CLIENTS, _MAPPED_IMAGES = 20, 800  # in the map of the features
+_NEIGHBOURS, _SEARCHED_IMAGES = 5, 5000  # in the picture of nearest neighbours
+_COLUMNS = 12  # images in a row
+_THUMBNAIL_SIDE = 64
 
 
 class ReportSamples(Measure):
-    """Writes the report's data at each evaluation. Of several models, the last one's stay."""
+    """Writes the report's data to `path` at each evaluation, and logs no metric.
+
+    Where a run has several models, the data of the last one stays.
+    """
 
     def __init__(self, path: Path, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -36,47 +44,59 @@ class ReportSamples(Measure):
         if snapshot.is_private:  # they all show training images, or a client's holdings
             return {}
         run = snapshot.experiment
-        shown = samples_of_data(run.data, run.assignment, run.pixels, run.views)
+        report = samples_of_data(run.data, run.assignment, run.pixels, run.views)
         if not run.data.has_pictures:
-            shown.arrays.update(_map(snapshot))
-        # Pooled features say little about a map, and would need a second pass over all images.
+            report.arrays.update(_map(snapshot))
+        # Masks and defects use tokens. Their pooled features would need a second pass.
         elif not (run.data.has_masks or run.data.has_good_class):
-            shown.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))
+            report.arrays.update(_map(snapshot) | _neighbours(snapshot) | _mistakes(snapshot))
         elif isinstance(model := snapshot.classifier, PatchClassifier):
-            shown.arrays.update(overlays(model, snapshot.cache))
+            report.arrays.update(overlays(model, snapshot.cache))
         for name, values in snapshot.distributions.items():
-            shown.arrays[name] = values.float().cpu().numpy()
+            report.arrays[name] = values.float().cpu().numpy()
         if snapshot.is_first_rank:
-            shown.write(self.path)
+            report.write(self.path)
         return {}
 
 
 def samples_of_data(
     data: ImageData, assignment: Assignment, held: Pixels, views: Views
 ) -> ReportData:
-    """Who holds which classes and rotations, and some images above two views of each."""
+    """Returns the part of a report that needs no model: who holds what, and some sample views.
+
+    Args:
+        data: The data.
+        assignment: Which client holds which training images.
+        held: The training images as the clients hold them, which may be rotated.
+        views: The run's augmentations.
+    """
     members, labels = assignment.members[:_SHOWN_CLIENTS], data.train.labels.numpy()
     classes = data.classes
     if data.has_masks and data.train.values is not None:
         classes, labels = ["with a mask"], data.train.values[:, 0].isnan().long().numpy()
-    columns = len(classes) + 1  # the last counts the images without a label
-    arrays = {
-        "classes": np.stack([np.bincount(labels[r] % columns, None, columns) for r in members])
-    }
+    columns = len(classes) + 1  # the last counts the images without a label, which is -1
+    counts = [np.bincount(labels[rows] % columns, minlength=columns) for rows in members]
+    arrays = {"classes": np.stack(counts)}
     if (angles := assignment.angles) is not None:
         counts = [np.histogram(angles[rows], _ANGLE_BINS, (0, 360))[0] for rows in members]
         arrays["rotations"] = np.stack(counts)
     if data.has_pictures:
-        images, rng = held[:_COLUMNS], stream(0, "exhibits")
-        drawn = (views.one_of_each(images, rng).clamp(0, 1) for _ in range(2))
-        rows = [images / 255, *(F.interpolate(view, images.shape[2:]) for view in drawn)]
-        arrays["views"] = np.stack([_thumbnails(row) for row in rows])
+        arrays["views"] = _sample_views(held[:_COLUMNS], views)
     names = data.site_names if assignment.is_natural else list(map(str, range(len(members))))
     return ReportData(arrays, classes, names[:_SHOWN_CLIENTS])
 
 
+def _sample_views(images: Tensor, views: Views) -> np.ndarray:
+    """Returns three rows of thumbnails: the uint8 images, and two views of each."""
+    rng = stream(0, "exhibits")
+    drawn = (views.one_of_each(images, rng).clamp(0, 1) for _ in range(2))
+    rows = [images / 255, *(F.interpolate(view, images.shape[2:]) for view in drawn)]
+    return np.stack([_thumbnails(row) for row in rows])
+
+
 def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Features of some clients' images, as they hold them."""
+    """Returns features of some clients' images as they hold them, with each one's class and
+    client."""
     run = snapshot.experiment
     members, rng = run.assignment.members[:_MAPPED_CLIENTS], stream(0, "exhibits")
     parts = [rng.permutation(rows)[: _MAPPED_IMAGES // len(members)] for rows in members]
@@ -93,28 +113,30 @@ def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _neighbours(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Some test images, each above its nearest training images."""
+    """Returns rows of thumbnails: some test images, and then their nearest training images in
+    order."""
     data = snapshot.data
     if not len(data.test):
         return {}
-    queries, bank = snapshot.features("test", _COLUMNS), snapshot.features("train", _BANK)
+    queries, bank = (
+        snapshot.features("test", _COLUMNS),
+        snapshot.features("train", _SEARCHED_IMAGES),
+    )
     nearest = (unit(queries) @ unit(bank).T).topk(min(_NEIGHBOURS, len(bank))).indices.cpu()
     rows = [data.test.pixels[:_COLUMNS], *(data.train.pixels[ranked] for ranked in nearest.T)]
     return {"neighbours": np.stack([_thumbnails(row / 255) for row in rows])}
 
 
 def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """The test images about which the classifier is most confidently wrong."""
-    if (
-        not snapshot.classifier
-        or snapshot.data.targets
-        or snapshot.classifier.sharpness is not None
-    ):
+    """Returns the test images about which a classifier of classes is most confidently wrong."""
+    classifier = snapshot.classifier
+    # A classifier of whole groups, which has a sharpness, is not judged on single images.
+    if not classifier or snapshot.data.targets or classifier.sharpness is not None:
         return {}
     rows, test = snapshot.labelled_rows("test"), snapshot.data.test
-    found = snapshot.classifier.predict_from_features(snapshot.cache.of("test", rows).cpu())
-    guesses = found.choices
-    confidence = found.probabilities.gather(1, guesses[:, None])[:, 0]
+    predicted = classifier.predict_from_features(snapshot.cache.of("test", rows).cpu())
+    guesses = predicted.choices
+    confidence = predicted.probabilities.gather(1, guesses[:, None])[:, 0]
     order = confidence.argsort(descending=True, stable=True)
     wrong = order[guesses[order] != test.labels[rows[order]]][:_COLUMNS]
     if not len(wrong):
@@ -127,7 +149,8 @@ def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _thumbnails(images: Tensor) -> np.ndarray:
+    """Returns N x C x H x W images in 0..1 as uint8, shrunk to at most `_THUMBNAIL_SIDE` pixels."""
     size = as_size(images.shape[-2:])
-    size = scaled(size, min(_THUMBNAIL / longer_side(size), 1))
+    size = scaled(size, min(_THUMBNAIL_SIDE / longer_side(size), 1))
     small = F.interpolate(images, size, mode="area")
     return small.mul(255).round().to(torch.uint8).cpu().numpy()

@@ -1,4 +1,4 @@
-"""Saves the run between rounds, and stops it there on request."""
+"""Saves a run between rounds, and stops it cleanly on Ctrl-C, on SIGTERM or at a given round."""
 
 import signal
 import threading
@@ -24,11 +24,18 @@ _LONG_ROUND_S = 10
 
 
 class Interrupted(BaseException):
-    """Unwinds the Trainers in the middle of a round."""
+    """Raised by a signal to leave a round at once. It passes through any `except Exception`."""
 
 
 class StopSignals:
-    """Notes a signal. It interrupts only while `may_interrupt` is set, or on a second Ctrl-C."""
+    """Catches Ctrl-C and SIGTERM, so that a run can stop where nothing is lost.
+
+    A signal raises `Interrupted` only while `may_interrupt` is set, or if it is a second Ctrl-C.
+
+    Attributes:
+        number: The number of the last signal, or 0 if none has come.
+        may_interrupt: Whether the run is saved up to the work that is now under way.
+    """
 
     def __init__(self) -> None:
         self.number = 0
@@ -36,9 +43,10 @@ class StopSignals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
+        """Catches the signals inside the block, which `Interrupted` ends without an error."""
         is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
         numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        previous = {number: signal.signal(number, self._note) for number in numbers}
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             with suppress(Interrupted):
                 yield
@@ -47,10 +55,10 @@ class StopSignals:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        insists = self.number == number == signal.SIGINT
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        is_second_ctrl_c = self.number == number == signal.SIGINT
         self.number = number
-        if self.may_interrupt or insists:
+        if self.may_interrupt or is_second_ctrl_c:
             self.may_interrupt = False
             raise Interrupted
 
@@ -70,6 +78,10 @@ class Saver(Checkpoint):
         stop_round: Stop once this round is done.
         stop_time: Stop after the round in which `time.monotonic` passes this.
         loses_no_round: Whether every round is finished and saved, as none can be repeated.
+
+    Attributes:
+        saved_round: The round that the checkpoint holds, once training has begun.
+        stopped_by: Why a callback stopped the run early, if one did.
     """
 
     folder: RunFolder
@@ -111,12 +123,13 @@ class Saver(Checkpoint):
         self._round, now = trainer.current_epoch + 1, time.monotonic()
         if trainer.should_stop and self._round != trainer.max_epochs:
             self.stopped_by = _reason_for_stopping(trainer)
-        stop = trainer.should_stop or self._round >= self.stop_round or now >= self.stop_time
-        due = now >= self._next_save or now - self._round_started > _LONG_ROUND_S
-        due = due or self.loses_no_round
-        number, any_stop, any_due = Ranks.of(trainer).maximum(self.signals.number, stop, due)
+        stops = trainer.should_stop or self._round >= self.stop_round or now >= self.stop_time
+        was_long = now - self._round_started > _LONG_ROUND_S
+        is_due = now >= self._next_save or was_long or self.loses_no_round
+        # Signals and clocks differ between ranks, and all must decide alike.
+        number, any_stops, any_due = Ranks.of(trainer).maximum(self.signals.number, stops, is_due)
         self.signals.number = self.signals.number or number
-        trainer.should_stop = bool(number or any_stop)
+        trainer.should_stop = bool(number or any_stops)
         if trainer.should_stop or any_due or self._round == trainer.max_epochs:
             self._save(trainer)
 
@@ -126,6 +139,7 @@ class Saver(Checkpoint):
         checkpoint.update(self.identity, round=self._round, format_version=FORMAT_VERSION)
 
     def _allow_interruption(self, trainer: Trainer) -> None:
+        """Lets a signal end a lone process at once from now on, and ends it if one has come."""
         if trainer.world_size == 1:
             if self.signals.number:
                 raise Interrupted
@@ -148,6 +162,7 @@ class Saver(Checkpoint):
 
 
 def _reason_for_stopping(trainer: Trainer) -> str:
+    """Returns the reason that a callback such as `EarlyStopping` has given, as a sentence."""
     for stopper in trainer.callbacks:  # type: ignore[attr-defined]
         if reason := getattr(stopper, "stopping_reason_message", None):
             return f"{type(stopper).__name__}: {reason.removesuffix(' Signaling Trainer to stop.')}"

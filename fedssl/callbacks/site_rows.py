@@ -1,4 +1,9 @@
-"""The question for a site's row of `sites.csv`, which may need the site to train alone."""
+"""Answers, at a site, the query for its row of `sites.csv`.
+
+The row compares the federation's classifier with what the site could have had without the others: a
+head of its own on the encoder that the run began with, or on one that it trains alone. A simulation
+and a real site both answer through `SiteRows`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,28 +21,36 @@ from fedssl.heads.site_report import HeadWithFeatures, SiteReport, SiteRowResult
 from fedssl.heads.sums import Sums
 from fedssl.runtime.schedules import Progress
 
-# The two questions for a site's row, with training alone and without, and that for their sum.
+# The names of the query for a site's row, with training alone and without, and of that for the sum
+# of all rows.
 ALONE, UNTOUCHED, TOTALS = "alone", "untouched", "totals"
 
 
 def row_message(shipped: Fitted, frozen: Fitted | None, terms: Sums) -> Sums:
-    """`frozen` is the head of the encoder that the run began with, if that was trained."""
-    given = nest("shipped", shipped.extras | shipped.decision_tensors) | nest(
-        "held_out", shipped.left_out_args
-    )
-    given |= nest("frozen", frozen.decision_tensors) if frozen else {}
-    return terms | given | {"is_frozen": torch.tensor(shipped is frozen)}
+    """Returns the arguments of the query for a site's row.
+
+    Args:
+        shipped: The head that the run ships.
+        frozen: The head on the encoder that the run began with, if that was pretrained.
+        terms: The terms of the last fit, which tell a site which of its labels to use.
+    """
+    args = nest("shipped", shipped.extras | shipped.decision_tensors)
+    args |= nest("held_out", shipped.left_out_args)
+    if frozen:
+        args |= nest("frozen", frozen.decision_tensors)
+    return terms | args | {"is_frozen": torch.tensor(shipped is frozen)}
 
 
 @dataclass
 class SiteRows:
-    """Its question is given the run's first weights, and a `row_message`.
+    """Computes sites' rows. Its query's message holds the run's first weights and a `row_message`.
 
     Attributes:
-        features: Those of the encoder as it is now.
-        report_for: Returns the report of a client, with these features, on these terms.
-        keep: Stores what stays at the site.
-        untouched: The features of the encoder that the run began with, if some are known.
+        run: The federation, or a real site's own copy of it.
+        features: The features of the encoder as it is now.
+        report_for: Returns a client's `SiteReport`, given its index, the features and the terms.
+        keep: Stores the part of a result that stays at the site, such as its own head.
+        untouched: The features of the encoder that the run began with, if some are known already.
     """
 
     run: Federation
@@ -47,31 +60,38 @@ class SiteRows:
     untouched: Features | None = None
 
     def query(self, name: str, at: Progress) -> SiteRowQuery:
-        answer = partial(self._row, at if name == ALONE else None)
-        return SiteRowQuery(name, answer)
+        """Returns the query `ALONE` or `UNTOUCHED`, for a run that has come as far as `at`."""
+        return SiteRowQuery(name, partial(self._answer, at if name == ALONE else None))
 
-    def _row(self, alone: Progress | None, asked: Site) -> Update:
-        run, client, message = self.run, asked.client, asked.received
-        given, first = message.extras, self._first(message)
-        features = first if given["is_frozen"] else self.features
-        shipped = Fitted.from_tensors(unnest("shipped", given))
-        shipped.left_out_args, frozen = unnest("held_out", given), unnest("frozen", given)
+    def _answer(self, alone_until: Progress | None, site: Site) -> Update:
+        """Returns the site's row. With `alone_until`, the site first trains alone for so long."""
+        run, client, message = self.run, site.client, site.received
+        args, initial = message.extras, self._initial_features(message)
+        features = initial if args["is_frozen"] else self.features
+        shipped = Fitted.from_tensors(unnest("shipped", args))
+        shipped.left_out_args = unnest("held_out", args)
+        frozen_tensors = unnest("frozen", args)
 
         def trained_alone() -> Features | None:
             if not run.method.adapter.trains:
-                return first
-            if not alone:
+                return initial
+            if not alone_until:
                 return None
-            return Features(train_alone(run, client, message.weights, alone).encoder, run.data)
+            method = train_alone(run, client, message.weights, alone_until)
+            return Features(method.encoder, run.data)
 
-        report = self.report_for(client.id - run.assignment.first, features, unnest(TERMS, given))
-        frozen_head = Fitted.from_tensors(frozen) if frozen else None
-        result = report.row(HeadWithFeatures(features, shipped), first, frozen_head, trained_alone)
+        report = self.report_for(client.id - run.assignment.first, features, unnest(TERMS, args))
+        frozen = Fitted.from_tensors(frozen_tensors) if frozen_tensors else None
+        result = report.row(HeadWithFeatures(features, shipped), initial, frozen, trained_alone)
         self.keep(result)
         return Update(client, extras=result.figures)
 
-    def _first(self, message: Message) -> Features:
-        """A student began from nothing, so a site's own labels are judged on it as it is now."""
+    def _initial_features(self, message: Message) -> Features:
+        """Returns the features of the encoder that the run began with.
+
+        For a frozen encoder those are the present ones. So they are for a distilled student, which
+        began from nothing.
+        """
         if not (self.run.method.adapter.trains and self.run.method.trains_named_encoder):
             return self.features
         if not self.untouched:

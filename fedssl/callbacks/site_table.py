@@ -1,4 +1,8 @@
-"""Was it worth it? Each site's accuracy with and without the others, after the last round."""
+"""Writes `sites.csv`, which shows whether each site gained by joining the federation.
+
+After the last round, each site scores the federation's classifier and its own alternatives on its
+own held-out images. `site_rows.py` is the site's side of that query.
+"""
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -12,7 +16,7 @@ from fedssl.errors import UsageError
 from fedssl.evaluation.features import Features
 from fedssl.exchange.query import HeadQuery, SiteRowQuery
 from fedssl.exchange.steps.secure_sum import FEWEST_CLIENTS
-from fedssl.federation import Federated, Message, Site, Update
+from fedssl.federation import Federated, Federation, Message, Site, Update
 from fedssl.heads.simulation import MAX_SITE_ROWS
 from fedssl.heads.site_report import SiteRowResult
 from fedssl.runtime.metrics import publish
@@ -23,7 +27,10 @@ from fedssl.storage.site_table import SiteRow, means_of, summed, write_sites
 
 
 class SiteTable(Writer):
-    """Writes `sites.csv` and the sites' own heads."""
+    """Writes `sites.csv` after the last round, and logs the means over sites as `sites/*`.
+
+    In a simulation it also writes each site's own head into the run folder.
+    """
 
     def __init__(self, run: Federated, classifier: FederatedClassifier, folder: RunFolder) -> None:
         self.run, self.classifier, self.folder = run, classifier, folder
@@ -31,20 +38,23 @@ class SiteTable(Writer):
 
     @staticmethod
     def suits(run: Federated, classifier: FederatedClassifier) -> bool:
+        """Returns whether the run has one model, and real sites or clients that train alone."""
         return bool(run.has_real_sites or classifier.alone) and not run.other_methods
 
     def write(self, trainer: Trainer, round: int) -> None:
-        snapshot, at = snapshot_at(trainer, round), Progress(round, trainer.max_epochs or 0)
-        if snapshot and not round and self.run.method.adapter.trains:
-            self._untouched = snapshot.cache
-        if not (
-            snapshot and snapshot.is_last and (found := self.classifier.evaluation_of(snapshot))
-        ):
+        if not (snapshot := snapshot_at(trainer, round)):
             return
-        if self.classifier.alone and self.run.method.adapter.trains:
+        trains = self.run.method.adapter.trains
+        if round == 0 and trains:
+            self._untouched = snapshot.cache
+        evaluation = self.classifier.evaluation_of(snapshot)
+        if not (snapshot.is_last and evaluation):
+            return
+        if self.classifier.alone and trains:
             snapshot.say("Each site now trains alone, for sites.csv.")
+        at = Progress(round, snapshot.rounds)
         try:
-            rows = self._rows(snapshot, found, at)
+            rows = self._ask_for_rows(snapshot, evaluation, at)
             means = means_of(self._totals(rows, at))
         except UsageError as error:  # which must not cost the last round
             remedy = "A site's work must fit in timeout, which --classifier.alone makes much longer"
@@ -52,13 +62,14 @@ class SiteTable(Writer):
             rows, means = [], {}
         publish(trainer, round, {f"sites/{name}": value for name, value in means.items()})
         if trainer.is_global_zero:
-            write_sites(rows, found.task.outputs.names, self.folder.site_table)
+            write_sites(rows, evaluation.task.outputs.names, self.folder.site_table)
 
-    def _rows(self, snapshot: Snapshot, found: Evaluation, at: Progress) -> list[SiteRow]:
-        """A site that declines, or does not reply, has none."""
-        run, classifier, rows = self.run, self.classifier, []
-
-        asked = classifier.panel.present[: None if run.is_deployed else MAX_SITE_ROWS]
+    def _ask_for_rows(
+        self, snapshot: Snapshot, evaluation: Evaluation, at: Progress
+    ) -> list[SiteRow]:
+        """Returns the sites' rows. A site that declines, or does not reply, has none."""
+        run, classifier = self.run, self.classifier
+        asked = classifier.fitter.present[: None if run.is_deployed else MAX_SITE_ROWS]
         bar = progress_bar("Scoring the sites", len(asked), "sites")
 
         def keep(result: SiteRowResult) -> None:
@@ -67,16 +78,19 @@ class SiteTable(Writer):
                 result.save(self.folder.path, self._name(result.report.client_index))
 
         name = ALONE if classifier.alone else UNTOUCHED
-        question = SiteRowQuery(name, _at_real_sites)
-        if found.sites:
+        query = SiteRowQuery(name, _at_real_sites)
+        if evaluation.sites:
+            assert isinstance(run, Federation)
             if self._untouched:  # its encoder has trained since, and it may lack some features
                 self._untouched.use(first_encoder(run))
-            simulated = run, snapshot.cache, found.sites.report_for, keep, self._untouched
-            question = SiteRows(*simulated).query(name, at)  # type: ignore[arg-type]
-        given = row_message(found.shipped, classifier.frozen, classifier.panel.census.terms)
-        message = Message(run.start, given)
+            report_for = evaluation.sites.report_for
+            query = SiteRows(run, snapshot.cache, report_for, keep, self._untouched).query(name, at)
+        args = row_message(evaluation.shipped, classifier.frozen, classifier.fitter.census.terms)
+        message = Message(run.start, args)
         with bar:
-            answers = list(run.sites_between_rounds(at).each(question, lambda _: message, asked))
+            answers = list(run.sites_between_rounds(at).each(query, lambda _: message, asked))
+
+        rows = []
         for answer in answers:
             if figures := {name: values.tolist() for name, values in answer.extras.items()}:
                 images = len(run.clients[answer.client].rows)
@@ -84,13 +98,17 @@ class SiteTable(Writer):
         return rows
 
     def _totals(self, rows: list[SiteRow], at: Progress) -> np.ndarray:
-        """From a masked sum, if enough sites kept their rows for that sum to hide each."""
-        run, present = self.run, self.classifier.panel.present
+        """Returns the sum of the sites' rows.
+
+        If enough real sites kept their rows to themselves for a masked sum to hide each, all sites
+        are asked for that sum. Otherwise it is that of the rows that were sent.
+        """
+        run, present = self.run, self.classifier.fitter.present
         is_hidden = run.is_deployed and run.secure_threshold and not self.classifier.is_private
         if is_hidden and len(present) - len(rows) >= FEWEST_CLIENTS:
-            question = HeadQuery(TOTALS, _at_real_sites)
+            query = HeadQuery(TOTALS, _at_real_sites)
             sites = run.sites_between_rounds(at)
-            answers = sites.ask(question, lambda _: Message(), present, needs_all=True)
+            answers = sites.ask(query, lambda _: Message(), present, needs_all=True)
             if answers.replying:
                 return answers.sum().delta["totals"].numpy()
         return summed(rows)
@@ -100,5 +118,6 @@ class SiteTable(Writer):
 
 
 def _at_real_sites(site: Site) -> Update:
-    """Stands for an answer that a site on another machine finds in its own code."""
+    """Stands for the answer on a deployment's server, where the sites answer from their own
+    code."""
     raise NotImplementedError("only a real site can answer this")

@@ -1,4 +1,4 @@
-"""What the temperature is, and what it does to the negatives."""
+"""Measures a contrastive loss's temperature, and how it spreads the loss over the negatives."""
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
@@ -14,23 +14,38 @@ _PERCENTILES = (5, 25, 50, 75, 95)
 
 
 class TemperatureDynamics(Measure):
-    """Logs `temperature/mean` every round, and when it measures, `temperature/entropy` and
-    `temperature/hardest_share` of the softmax over a batch's negatives.
+    """Logs the temperature, and how much a few hard negatives dominate the loss.
 
-    Where each image has a temperature of its own, measuring also logs their distribution.
+    It logs `temperature/mean` in every round. For SimCLR and its subclasses, each evaluation adds
+    two means over the softmax of a batch's negatives: its entropy, `temperature/entropy`, and the
+    share of the hardest negative, `temperature/hardest_share`. Where each image has a temperature
+    of its own, an evaluation also logs their percentiles and their mean in each class.
+
+    Example:
+        ```python
+        import fedssl
+
+        federation = fedssl.Federation(fedssl.SimCLR(encoder="tiny_cnn"), fedssl.ImageData("demo"))
+        measures = [fedssl.callbacks.TemperatureDynamics()]
+        print(fedssl.Run(federation, rounds=1, measures=measures).fit()["temperature/entropy"])
+        ```
     """
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
         method = snapshot.method
-        own = snapshot.per_image("temperatures") if "temperatures" in method.per_image else None
-        metrics = _shared_temperature(method) if own is None else _distribution(snapshot, own)
+        per_image = None
+        if "temperatures" in method.per_image:
+            per_image = snapshot.per_image("temperatures")
+            metrics = _distribution(snapshot, per_image)
+        else:
+            metrics = _shared_temperature(method)
         if not isinstance(method, SimCLR):
             return metrics
         tally = Tally()
         for batch, _, projections in snapshot.sample_batches:
             logits = method.logits(*projections.chunk(2))
-            if own is not None:
-                logits = logits * method.temperature / own[batch.indices].repeat(2)[:, None]
+            if per_image is not None:
+                logits = logits * method.temperature / per_image[batch.indices].repeat(2)[:, None]
             entropy, share = negative_hardness(logits)
             tally.add({"temperature/entropy": entropy, "temperature/hardest_share": share}, 1)
         return metrics | {name: float(mean) for name, mean in tally.means().items()}
@@ -41,6 +56,7 @@ class TemperatureDynamics(Measure):
 
 
 def _shared_temperature(method: Method) -> dict[str, float]:
+    """Returns `temperature/mean` if the method has one temperature for all images, else nothing."""
     if "temperatures" in method.per_image:
         return {}
     temperature = getattr(method, "temperature", None)
@@ -50,6 +66,7 @@ def _shared_temperature(method: Method) -> dict[str, float]:
 
 
 def _distribution(snapshot: Snapshot, temperatures: Tensor) -> dict[str, float]:
+    """Returns the mean and percentiles of the images' temperatures, and each class's mean."""
     snapshot.log_histogram("temperature/histogram", temperatures)
     values, labels = temperatures.cpu().double().numpy(), snapshot.data.train.labels.numpy()
     return {

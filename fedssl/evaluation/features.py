@@ -1,10 +1,11 @@
-"""Features of stored images."""
+"""Computes an encoder's features of a data set's images, without augmentation or gradients.
 
-import hashlib
-import secrets
+`embed` computes them afresh. `Features` computes each image's only once, and shares the work among
+the processes (ranks) of a run on several devices.
+"""
+
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,12 +13,10 @@ from torch import Tensor, nn
 
 from fedssl.data import UNLABELLED, ImageData
 from fedssl.data.pixels import Pixels, as_inputs, digests, subset
-from fedssl.errors import Diverged, UsageError
+from fedssl.errors import Diverged
+from fedssl.evaluation.feature_store import FeatureStore
 from fedssl.evaluation.fixed_views import KINDS, LONGEST_SIDE, fixed_views
 from fedssl.models import Encoder
-from fedssl.models.adapters.lora import merged
-from fedssl.models.export import describe
-from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.options.limits import how_many
 from fedssl.options.sizes import as_size, longer_side, scaled
 from fedssl.runtime.devices import to_device
@@ -30,7 +29,10 @@ _CHUNK_PIXELS = 256 * 32 * 32
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode in float32 without gradients; afterwards each layer has its own mode back."""
+    """Runs the block with the model in eval mode, in float32 and without gradients.
+
+    Afterwards each layer has its own mode back.
+    """
     modes = {layer: layer.training for layer in model.modules()}
     model.eval()
     try:
@@ -49,9 +51,23 @@ def embed(
     rows: Tensor | np.ndarray | None = None,
     in_bf16: bool = False,
 ) -> Tensor:
-    """N x D float32 features of stored examples, or of some rows, on the encoder's device."""
+    """Returns the N x D float32 features of stored examples, on the encoder's device.
+
+    Args:
+        encoder: The encoder. It is put in eval mode for the call.
+        pixels: The N x C x H x W examples of a split, such as `data.test.pixels`.
+        rows: The indices of the examples to embed; by default all.
+        in_bf16: Whether the encoder runs in bfloat16, if it is on a CPU.
+
+    Example:
+        >>> import fedssl
+        >>> data = fedssl.ImageData("demo", limit=100)
+        >>> encoder = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        >>> embed(encoder, data.test.pixels, rows=torch.arange(5)).shape
+        torch.Size([5, 8])
+    """
     device = next(encoder.parameters()).device
-    chunk = _images_a_chunk(pixels.shape[2:].numel(), device)
+    chunk = _chunk_size(pixels.shape[2:].numel(), device)
     chosen = torch.arange(len(pixels)) if rows is None else torch.as_tensor(rows)
     if isinstance(pixels, Tensor):
         chosen = to_device(chosen, pixels.device)
@@ -73,7 +89,7 @@ def embed_views(encoder: nn.Module, pixels: Pixels, rows: Tensor, in_bf16: bool 
     size = scaled(size, min(LONGEST_SIDE / longer_side(size), 1))
     size = encoder.size_near(size) if isinstance(encoder, Encoder) else size
     with evaluating(encoder), progress_bar("Computing views", len(rows), "images") as bar:
-        for part in rows.split(_images_a_chunk(len(KINDS) * longer_side(size) ** 2, device)):
+        for part in rows.split(_chunk_size(len(KINDS) * longer_side(size) ** 2, device)):
             views = fixed_views(to_device(subset(pixels, part.numpy())[:], device), size)
             with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
                 parts.append(encoder(views.flatten(0, 1)).float().unflatten(0, views.shape[:2]))
@@ -81,8 +97,9 @@ def embed_views(encoder: nn.Module, pixels: Pixels, rows: Tensor, in_bf16: bool 
     return torch.cat(parts)
 
 
-def _images_a_chunk(area: int, device: torch.device) -> int:
-    """Small chunks stay in a CPU's cache; a GPU needs large ones to be busy."""
+def _chunk_size(area: int, device: torch.device) -> int:
+    """Returns how many images of `area` pixels to embed at a time."""
+    # Small chunks stay in a CPU's cache; a GPU needs large ones to be busy.
     return max(_CHUNK_PIXELS // area, 1) * (8 if device.type == "cuda" else 1)
 
 
@@ -95,49 +112,22 @@ def suits_bf16(encoder: nn.Module) -> bool:
     return is_joined and next(encoder.parameters()).is_cpu and cpu_has_bf16()
 
 
-def digest_of(encoder: nn.Module) -> str:
-    """Returns a name that only encoders with the same architecture and weights share."""
-    described = {key: text for key, text in describe(encoder).items() if key != "reading"}
-    digest = hashlib.blake2b(ascii(described).encode(), digest_size=12)
-    for _, tensor in sorted(merged(encoder.state_dict()).items()):
-        digest.update(tensor.cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()
-
-
-class FeatureStore:
-    """A trained encoder's features on the disk, by the images' pixels, for a refit in seconds.
-
-    Each batch is a file of its own, so any number of processes can add to it.
-
-    Args:
-        kind: What sets these features apart from the encoder's plain ones, if anything does.
-    """
-
-    def __init__(self, root: Path, encoder: nn.Module, kind: str = "") -> None:
-        self.folder = root / "features" / (digest_of(encoder) + kind)
-        self.known: dict[int, Tensor] = {}
-        for file in self.folder.glob("*.safetensors"):
-            with suppress(UsageError):  # a damaged one is computed again
-                stored = load_sealed(file)
-                self.known |= zip(stored["keys"].tolist(), stored["features"], strict=True)
-
-    def add(self, keys: list[int], features: Tensor) -> None:
-        self.known |= zip(keys, features.cpu(), strict=True)
-        with suppress(OSError):  # it is only a cache
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            tensors = {"keys": torch.tensor(keys), "features": features.cpu()}
-            save_sealed(tensors, self.folder / f"{secrets.token_hex(8)}.safetensors")
-
-
 class Features:
     """An encoder's features of a data set's images, each computed once, when it is first needed.
 
+    The encoder must not change while this is in use. With several ranks, each computes a share of
+    what is asked for, so all of them must make the same calls.
+
     Args:
-        is_kept: Whether they are also kept on the disk for later runs, if the data has a cache.
+        encoder: The encoder.
+        data: The data set.
+        ranks: The processes that share the work; by default this one alone.
+        is_kept: Whether the features are also kept on the disk for later runs, if the data has a
+            cache folder.
 
     Attributes:
-        in_bf16: Whether the encoder runs in bf16.
-        known: For each split, which rows are filled, and the features.
+        in_bf16: Whether the encoder runs in bfloat16.
+        known: For each split, whether each image's features are known, and the N x D table of them.
     """
 
     def __init__(
@@ -152,46 +142,55 @@ class Features:
         self.use(encoder)
 
     def use(self, encoder: nn.Module) -> None:
-        """Another copy of the same encoder."""
+        """Goes on with another copy of the same encoder, as when the first has trained on since."""
         self.encoder = encoder
         self._stores: dict[str, FeatureStore] = {}
 
     def of(self, split: str, rows: Tensor) -> Tensor:
-        """Ranks share out the work, so every rank must ask."""
-        new = rows[~self.known[split][0][rows]] if split in self.known else rows
-        if len(new) or split not in self.known:
-            mine = self._embed(getattr(self.data, split).pixels, new[self.ranks.share(len(new))])
-            self.fill(split, new, self.ranks.gather_rows(mine, len(new)))
-        return self.known[split][1][rows]
+        """Returns the N x D features of these rows of the split."""
+        missing = rows
+        if split in self.known:
+            is_known, _ = self.known[split]
+            missing = rows[~is_known[rows]]
+        if len(missing) or split not in self.known:
+            pixels = getattr(self.data, split).pixels
+            share = self._embed(pixels, missing[self.ranks.share(len(missing))])
+            self.fill(split, missing, self.ranks.gather_rows(share, len(missing)))
+        _, table = self.known[split]
+        return table[rows]
 
     def of_views(self, split: str, rows: Tensor) -> Tensor:
-        """Returns the N x V x D features of these images' `fixed_views`. Every rank must ask."""
-        pixels, blank = getattr(self.data, split).pixels, self.of(split, rows[:0])
-        blank = blank.new_zeros(0, len(KINDS), blank.shape[1])
+        """Returns the N x V x D features of the `fixed_views` of these rows of the split."""
+        pixels, no_features = getattr(self.data, split).pixels, self.of(split, rows[:0])
+        empty = no_features.new_zeros(0, len(KINDS), no_features.shape[1])
 
-        def compute(own: Tensor) -> Tensor:
-            return embed_views(self.encoder, pixels, own, self.in_bf16) if len(own) else blank
+        def compute(new: Tensor) -> Tensor:
+            return embed_views(self.encoder, pixels, new, self.in_bf16) if len(new) else empty
 
-        if new := [row for row in rows.tolist() if (split, row) not in self._views]:
-            mine = torch.tensor(new)[self.ranks.share(len(new))]
-            found = self.ranks.gather_rows(self._stored(pixels, mine, compute, "-views"), len(new))
-            self._views |= {(split, row): own for row, own in zip(new, found, strict=True)}
-        return torch.cat([blank, *(self._views[split, row][None] for row in rows.tolist())])
+        if missing := [row for row in rows.tolist() if (split, row) not in self._views]:
+            own_rows = torch.tensor(missing)[self.ranks.share(len(missing))]
+            share = self._stored(pixels, own_rows, compute, "-views")
+            gathered = self.ranks.gather_rows(share, len(missing))
+            for row, features in zip(missing, gathered, strict=True):
+                self._views[split, row] = features
+        return torch.cat([empty, *(self._views[split, row][None] for row in rows.tolist())])
 
     def labelled(self, split: str, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """With their labels, or their rows of findings and numbers."""
+        """Returns the features of these rows with their labels, or their findings and numbers."""
         features, images = self.of(split, rows), getattr(self.data, split)
         truths = images.labels if images.values is None else images.values
         return features, truths[rows].to(features.device)
 
     def fill(self, split: str, rows: Tensor, features: Tensor) -> None:
+        """Takes these features as those of the split's rows. They must be finite."""
         if not features.isfinite().all():
             raise Diverged("the encoder's features are not finite; try a lower --lr or --server.lr")
         if split not in self.known:
             count = len(getattr(self.data, split))
             blank = features.new_empty(count, features.shape[1])
             self.known[split] = torch.zeros(count, dtype=torch.bool), blank
-        self.known[split][0][rows], self.known[split][1][rows] = True, features
+        is_known, table = self.known[split]
+        is_known[rows], table[rows] = True, features
 
     def _embed(self, pixels: Pixels, rows: Tensor) -> Tensor:
         return self._stored(
@@ -204,12 +203,13 @@ class Features:
         """Returns what `compute` gives for these rows, from the disk as far as it is there."""
         if not (self.is_kept and self.data.cache_root and len(rows)):
             return compute(rows)
-        if (kind := kind + "-bf16" * self.in_bf16) not in self._stores:
+        kind += "-bf16" if self.in_bf16 else ""
+        if kind not in self._stores:
             self._stores[kind] = FeatureStore(self.data.cache_root, self.encoder, kind)
-        store, keys = self._stores[kind], digests(subset(pixels, rows.numpy()), 8).view(">i8")
-        keys = keys.tolist()
-        if new := [place for place, key in enumerate(keys) if key not in store.known]:
-            store.add([keys[place] for place in new], compute(rows[new]))
+        store = self._stores[kind]
+        keys = digests(subset(pixels, rows.numpy()), 8).view(">i8").tolist()
+        if missing := [index for index, key in enumerate(keys) if key not in store.known]:
+            store.add([keys[index] for index in missing], compute(rows[missing]))
         device = next(self.encoder.parameters()).device
         return to_device(torch.stack([store.known[key] for key in keys]), device)
 
@@ -217,9 +217,18 @@ class Features:
 def labelled_rows(
     data: ImageData, split: str, visible: Tensor | None = None, limit: float | None = None
 ) -> Tensor:
-    """The first that have a label. Where training sees some labels, only `visible` ones count."""
+    """Returns the indices of a split's images that have a label, a finding or a number.
+
+    Args:
+        data: The data set.
+        split: `train`, `val` or `test`.
+        visible: The training labels that `--data.label_fraction` leaves visible, with `UNLABELLED`
+            for the rest. Without it, the hidden labels count too.
+        limit: How many of the first such images to take, or up to 1 what share; by default all.
+    """
     labels, values = getattr(data, split).labels, getattr(data, split).values
     if split == "train" and data.label_fraction and visible is not None:
         labels = visible
-    rows = (labels != UNLABELLED if values is None else (~values.isnan()).any(1)).nonzero()[:, 0]
+    has_label = labels != UNLABELLED if values is None else (~values.isnan()).any(1)
+    rows = has_label.nonzero()[:, 0]
     return rows[: how_many(limit, len(rows))]

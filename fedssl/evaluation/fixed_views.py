@@ -1,4 +1,8 @@
-"""Views that depend on an image's pixels alone, so that every run and site makes the same ones."""
+"""Makes augmented views whose randomness is seeded by each image's own pixels.
+
+Every run and every site thus makes the same views of an image, and their features can be stored.
+The spectral map of `fedssl.heads` is learned from them.
+"""
 
 from dataclasses import replace
 
@@ -13,17 +17,17 @@ from fedssl.runtime.seeding import stream
 _UPRIGHT = Views(
     crop_min=0.4, flip=0, jitter=1, brightness=0.3, contrast=0.3, saturation=0.3, hue=0, grey=0
 )
-# One keeps the image upright, and the other also turns and mirrors it.
+# The kinds of view: one keeps the image upright, and the other also turns and mirrors it.
 KINDS = _UPRIGHT, replace(_UPRIGHT, flip=0.5, turn=1)
-# A ViT takes a fifth of the time on this side that it takes on 224 pixels.
+# Views are at most this large. A ViT then takes a fifth of the time that it takes on 224 pixels.
 LONGEST_SIDE = 112
 
 
 def fixed_views(pixels: Tensor, size: Size) -> Tensor:
-    """Returns N x V x C x H x W floats in 0..1: a view of each kind of each uint8 image."""
-    keys, made = digests(pixels, 8).view(">u8").tolist(), []
-    for place, views in enumerate(KINDS):
-        each = (views.draw((1, *pixels.shape[1:]), stream(key, "view", place)) for key in keys)
-        draws = Draws.joined(each)
-        made.append(views.apply(pixels, draws, size))
-    return torch.stack(made, dim=1)
+    """Returns N x V x C x H x W floats in 0..1: one view of each kind, of each uint8 image."""
+    seeds, shape = digests(pixels, 8).view(">u8").tolist(), (1, *pixels.shape[1:])
+    by_kind = []
+    for index, views in enumerate(KINDS):
+        draws = Draws.joined(views.draw(shape, stream(seed, "view", index)) for seed in seeds)
+        by_kind.append(views.apply(pixels, draws, size))
+    return torch.stack(by_kind, dim=1)

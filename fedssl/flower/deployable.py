@@ -10,7 +10,7 @@ import numpy as np
 
 from fedssl.baselines import Alone
 from fedssl.callbacks import Measure
-from fedssl.callbacks.federated_classifier import NEEDS_A_GROUP
+from fedssl.callbacks.privacy_limits import NEEDS_A_GROUP
 from fedssl.data.facts import DataFacts
 from fedssl.data.partitions import Natural
 from fedssl.data.sources.targets import CLASSES, FINDING, columns_in, targets_for

@@ -9,8 +9,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedssl.callbacks.federated_classifier import at_real_sites
-from fedssl.callbacks.panel import Panel
+from fedssl.callbacks.head_fitter import HeadFitter, at_real_sites
 from fedssl.errors import UsageError
 from fedssl.exchange.series import SiteLeft
 from fedssl.flower.coordinator import Coordinator
@@ -143,12 +142,13 @@ def _loss_of_candidate(config: Config, run: Coordinator) -> float:
         return math.nan
     run.prepare(Ranks(), 1)
     run.open_sites()
-    panel, task = Panel(classifier.census_for(run.data, is_deployed=True)), classifier.task_of(run)
+    fitter = HeadFitter(classifier.census_for(run.data, is_deployed=True))
+    task = classifier.task_of(run)
     try:
-        fitted = panel.fit(run, task, run.method.encoder, at_real_sites, Progress(0, 1), False)
+        fitted = fitter.fit(run, task, run.method.encoder, at_real_sites, Progress(0, 1), False)
     except SiteLeft as error:
         raise UsageError(_CHANGED_SITES) from error
-    if len(panel.present) < len(run.clients):
+    if len(fitter.present) < len(run.clients):
         raise UsageError(_CHANGED_SITES)
     return fitted.loss if fitted else math.nan
 

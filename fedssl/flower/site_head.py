@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedssl.callbacks import FederatedClassifier
-from fedssl.callbacks.panel import query_for
+from fedssl.callbacks.head_fitter import query_for
 from fedssl.evaluation.features import Features
 from fedssl.exchange.query import Query
 from fedssl.federation import Federation

@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from fedssl.callbacks.federated_classifier import WHOLE
 from fedssl.callbacks.pooled import ServerSteps
+from fedssl.callbacks.privacy_limits import WHOLE
 from fedssl.data import ImageData
 from fedssl.data.partitions import IID
 from fedssl.errors import UsageError

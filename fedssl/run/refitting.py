@@ -18,7 +18,7 @@ from fedssl.data import ImageData
 from fedssl.data.sources.listing import class_key
 from fedssl.data.stored_split import write_split
 from fedssl.errors import UsageError
-from fedssl.evaluation.features import digest_of
+from fedssl.evaluation.feature_store import digest_of
 from fedssl.evaluation.overlays import overlays
 from fedssl.heads.census import Census
 from fedssl.heads.changes import compare_results, describe_changes, write_changes

@@ -11,9 +11,9 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 
 from fedssl.callbacks import FederatedClassifier, Measure
+from fedssl.callbacks.budget import BudgetKeeper
 from fedssl.callbacks.early_stop import MeasureOnEarlyStop
 from fedssl.callbacks.guards import FiniteWeights, KnownMonitors
-from fedssl.callbacks.ledger import Ledger
 from fedssl.callbacks.model_files import ModelFiles
 from fedssl.callbacks.pooled import PooledRounds
 from fedssl.callbacks.progress import RoundBar
@@ -164,7 +164,7 @@ class Run:
                 callbacks.append(Recorder(logger, folder.metrics))
             stop_time = self.started + options.stop_seconds
             saver = Saver(folder, StopSignals(), facts, identity, options.stop_round, stop_time)
-            saver.loses_no_round = any(isinstance(each, Ledger) for each in callbacks)
+            saver.loses_no_round = any(isinstance(each, BudgetKeeper) for each in callbacks)
             try:
                 status = self._fit(callbacks, saver, logger, is_resuming=done is not None)
             except UsageError:
@@ -228,7 +228,7 @@ class Run:
             if account := self.model.account:
                 account.check_budget(self.options.rounds)
                 if account.privacy.seed is None:  # or a repeated round has the same noise
-                    self.callbacks.append(Ledger(spent, account))
+                    self.callbacks.append(BudgetKeeper(spent, account))
 
     def _find_start(self, identity: dict[str, Any]) -> tuple[int | None, str | None]:
         """Returns the round and the id of the W&B run to go on from; both None for a new run."""

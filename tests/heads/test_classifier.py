@@ -25,7 +25,7 @@ from sklearn.linear_model import Ridge
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import fedssl
-from fedssl.callbacks.panel import Panel
+from fedssl.callbacks.head_fitter import HeadFitter
 from fedssl.cli import main
 from fedssl.data.sources import walking
 from fedssl.evaluation import fit_probe
@@ -201,8 +201,8 @@ def test_the_best_round_is_kept_across_a_resume(train, capsys):
 def test_a_run_that_a_callback_stops_ends_with_the_scores_of_what_it_ships(train, monkeypatch):
     flags = [f"--encoder={train('--rounds=1', out='start')}", "--lr=0", "--eval_every=1"]
     flags += ["--callbacks+=EarlyStopping", "--callbacks.monitor=round", "--callbacks.patience=1"]
-    asked, fit = [], Panel.fit
-    monkeypatch.setattr(Panel, "fit", lambda *given: asked.append(given[5].done) or fit(*given))
+    asked, fit = [], HeadFitter.fit
+    monkeypatch.setattr(HeadFitter, "fit", lambda *args: asked.append(args[5].done) or fit(*args))
     ended = rows(train(*flags, "--rounds=9"))
     assert asked == [0, 1, 2]
     assert [row["round"] for row in ended if "classifier/adapted_accuracy" in row] == [2]

@@ -1,4 +1,4 @@
-"""Notes that a private round is paid for, before anything of it can leave."""
+"""Records that a private round has spent its part of the privacy budget."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -6,11 +6,19 @@ from fedssl.exchange.privacy.account import Account
 from fedssl.storage.ledger import Spent
 
 
-class Ledger(Callback):
-    """A round that a crash cut short is not repeated, as that would spend its part twice."""
+class BudgetKeeper(Callback):
+    """Writes to the run folder that a private round is paid for, before the round begins.
+
+    A round that a crash cut short is not repeated on a resume, as that would spend its part twice.
+
+    Args:
+        spent: The run folder's record of what has been spent.
+        account: The federation's privacy account. It is told which rounds are spent already.
+    """
 
     def __init__(self, spent: Spent, account: Account) -> None:
-        self.spent, account.spent_before = spent, spent.rounds
+        self.spent = spent
+        account.spent_before = spent.rounds
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.current_epoch < self.spent.rounds:
