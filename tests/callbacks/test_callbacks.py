@@ -5,6 +5,7 @@ import torch
 from helpers import SMALL, federation, fitted, identical, state, trainer, write_classes
 from lightning.pytorch.loggers import Logger
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import top_k_accuracy_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -88,10 +89,18 @@ def test_measures_use_upright_images_and_the_global_encoder(data):
 
 
 def test_top5_appears_only_with_more_than_five_classes(data, tmp_path):
-    seven = fedssl.ImageData(write_classes(tmp_path / "seven", classes=7, per_class=10))
     assert "probe/top5_accuracy" not in logged(federation(data), [LinearProbe()], 1)[0]
-    row = logged(federation(seven), [LinearProbe()], 1)[0]
-    assert row["probe/top5_accuracy"] >= row["probe/accuracy"]
+    many = fedssl.ImageData(write_classes(tmp_path / "many", classes=12, per_class=10))
+    many.test.labels.copy_(many.test.labels.roll(1))  # or the top five would always hold the truth
+    module = federation(many)
+    row = logged(module, [LinearProbe(l2=0.01)], 1)[1]
+    with torch.no_grad():
+        train, test = (module(split.pixels / 255) for split in (many.train, many.test))
+    penalty = 1 / (0.01 * len(train))
+    reference = make_pipeline(StandardScaler(), LogisticRegression(C=penalty, tol=1e-8))
+    scores = reference.fit(train, many.train.labels).decision_function(test)
+    top4, top5 = (top_k_accuracy_score(many.test.labels, scores, k=k) for k in (4, 5))
+    assert top4 < top5 == pytest.approx(row["probe/top5_accuracy"])
 
 
 def test_each_image_is_embedded_once_an_evaluation(data, monkeypatch):

@@ -9,11 +9,12 @@ from helpers import fitted, rows, summary
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.metrics import recall_score
 
 import fedssl
-from fedssl.callbacks import Measure
+from fedssl.callbacks import LinearProbe, Measure
 from fedssl.data import ImageSet
-from fedssl.evaluation import geometry
+from fedssl.evaluation import fit_probe, geometry
 from fedssl.evaluation.fairness import ClientTest, label_skew, worst_tenth
 from fedssl.evaluation.information import identity_bound, info_nce_bound
 from fedssl.exchange.round_metrics import drift_metrics
@@ -115,11 +116,32 @@ def test_a_run_logs_each_diagnostic(train):
     assert last["mi/ceiling"] == pytest.approx(math.log(8) + math.log(4))
     assert last["mi/bound"] == pytest.approx(last["mi/local"] + last["mi/client"])
     assert last["probe/accuracy_low"] < last["probe/accuracy"] <= last["probe/accuracy_high"]
-    assert last["probe_clients/worst_tenth"] <= last["probe_clients/mean"]
     assert last["spectrum_features/001"] > last["spectrum_features/002"] > 0
     assert 0 < last["drift/mean"] < last["update/norm"] * 1.5
     assert last["geometry/uniformity"] < 0 < last["geometry/alignment"]
     assert {"verification/accuracy", "drift/agreement"} <= last.keys()
+
+
+def test_with_one_class_each_the_clients_accuracies_are_the_classes_recalls(image_folder):
+    class Recalls(Measure):
+        def measure(self, snapshot):
+            probe = fit_probe(*snapshot.labelled("train"), len(data.classes), 1e-3)
+            features, labels = snapshot.labelled("test")
+            recalls[:] = recall_score(labels, probe(features).argmax(1), average=None)
+            return {}
+
+    class ByClass(fedssl.Partition):
+        def assign(self, labels, rng):
+            return [np.flatnonzero(labels == k) for k in np.unique(labels)]
+
+    recalls, data = [], fedssl.ImageData(str(image_folder))
+    data.test.labels[(data.test.labels == 0).nonzero()[:2]] = 1  # so that the recalls differ
+    measures = [LinearProbe(), Recalls()]
+    module = fitted(data, rounds=1, callbacks=measures, partition=ByClass(clients=3))
+    metrics = module.trainer.callback_metrics
+    assert metrics["probe_clients/worst_tenth"] == pytest.approx(min(recalls))
+    assert metrics["probe_clients/mean"] == pytest.approx(np.mean(recalls))
+    assert min(recalls) < np.mean(recalls)
 
 
 _COLLAPSING = """
