@@ -75,7 +75,9 @@ class LinearProbe(Measure):
         metrics = _score(snapshot, probe, "probe", top_k) | {"probe/labels": len(labels)}
         if "probe/accuracy" in metrics:
             features, labels = snapshot.labelled("test")
-            effective_size = snapshot.data.test.worth(snapshot.labelled_rows("test"))
+            effective_size = snapshot.data.test.effective_sample_size(
+                snapshot.labelled_rows("test")
+            )
             low, high = wilson_interval(metrics["probe/accuracy"], effective_size)
             metrics |= {"probe/accuracy_low": low, "probe/accuracy_high": high}
             is_right = probe(features).argmax(dim=1) == labels

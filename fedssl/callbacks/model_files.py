@@ -124,7 +124,11 @@ class ModelFiles(Writer):
         if not (metric := next((name for name in candidates if name in row), None)):
             return None
         data = experiment_of(trainer).data
-        labelled = data.val.worth(labelled_rows(data, "val")) if isinstance(data, ImageData) else 0
+        labelled = (
+            data.val.effective_sample_size(labelled_rows(data, "val"))
+            if isinstance(data, ImageData)
+            else 0
+        )
         val_images = int(row.get("classifier/val_groups", labelled) + 0.5)
         is_of_head = has_head and metric.startswith("classifier/")
         lacks_val = bool(is_of_head and self.classifier and self.classifier.fitter.census.lacks_val)

@@ -105,7 +105,7 @@ class Probing(Protocol):
         ranked = features.of("train", torch.arange(len(self.data.train))[: self.ranked])
         risk = risk_decomposition(train, test, classes, l2, self.least_error or 0.0)
         accuracy = 1 - sum(risk.values())
-        low, high = wilson_interval(accuracy, self.data.test.worth(tested))
+        low, high = wilson_interval(accuracy, self.data.test.effective_sample_size(tested))
         figures = {
             "probe/accuracy": accuracy,
             "probe/accuracy_low": low,

@@ -53,7 +53,9 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def worth(self, rows: Tensor | np.ndarray, weights: np.ndarray | None = None) -> float:
+    def effective_sample_size(
+        self, rows: Tensor | np.ndarray, weights: np.ndarray | None = None
+    ) -> float:
         """Returns how many independent images would give as sure a score as these rows do.
 
         This is Kish's effective sample size, with each group as one unit whose weight is the sum

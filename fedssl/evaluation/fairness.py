@@ -58,7 +58,7 @@ class ClientTest(NamedTuple):
         if not total:
             return None
         accuracy = float(self.weights @ is_right / total)
-        return Score(accuracy, self.images.worth(self.rows, self.weights))
+        return Score(accuracy, self.images.effective_sample_size(self.rows, self.weights))
 
 
 def worst_tenth(accuracies: np.ndarray) -> float:

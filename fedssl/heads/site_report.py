@@ -173,7 +173,7 @@ class SiteReport:
                 correctness[kind] = is_right
                 figures[kind] = list(test.score(is_right) or ())
         figures |= _gains(test, correctness)
-        if test.images.worth(test.rows, test.weights) < _MIN_TEST_GROUPS:
+        if test.images.effective_sample_size(test.rows, test.weights) < _MIN_TEST_GROUPS:
             figures |= self._figures_with_left_out(heads, test, correctness)
         return figures
 

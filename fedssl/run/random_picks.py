@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedssl.data.sources.label_tables import Finder
+from fedssl.data.sources.label_tables import ImageFinder
 from fedssl.data.sources.sheets import file_named_in, read_sheet
 from fedssl.errors import UsageError
 from fedssl.heads.left_out_predictions import LeftOutPredictions
@@ -52,7 +52,7 @@ def fair_metrics(
 
 def _random_picks(names: Sequence[str], tables: Sequence[str], encoding: str | None) -> Tensor:
     """Returns the indices, among the names, of the images that the tables mark as random."""
-    finder, indices = Finder(names), []
+    finder, indices = ImageFinder(names), []
     for path in (Path(table).expanduser() for table in tables):
         for row in read_sheet(path, encoding, [])[1]:
             if (row.get(PICKED) or "").lower() == AT_RANDOM:

@@ -210,5 +210,5 @@ def _print_accuracy(encoder: Encoder, config: Config, data: ImageData, copied: T
     for name, part in parts.items():
         if part.any():
             accuracy = correct[part].double().mean().item()
-            low, high = wilson_interval(accuracy, data.test.worth(rows[part]))
+            low, high = wilson_interval(accuracy, data.test.effective_sample_size(rows[part]))
             print(f"Probe accuracy on {name}: {accuracy:.2%} ({low:.1%} to {high:.1%})")

@@ -15,7 +15,7 @@ import torch
 
 from fedssl.cli.commands.inputs import ModelCommand, StoredModel, move_to_device, reading_flags
 from fedssl.data import ImageData
-from fedssl.data.sources.label_tables import Finder
+from fedssl.data.sources.label_tables import ImageFinder
 from fedssl.data.sources.listing import class_key
 from fedssl.data.sources.sheets import file_named_in, read_sheet
 from fedssl.errors import UsageError
@@ -206,7 +206,7 @@ def _labels_in_doubt(table: Path, data: ImageData, known: torch.Tensor) -> list[
     if not table.exists() or data.targets:
         return []
     rows, picks = known.tolist(), []
-    finder = Finder([data.train.names[row] for row in rows])
+    finder = ImageFinder([data.train.names[row] for row in rows])
     for line in read_sheet(table, "utf-8", [])[1]:
         with suppress(UsageError):  # it is another site's image
             for index in finder.rows(file_named_in(line), table.parent, line.place):

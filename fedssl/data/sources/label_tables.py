@@ -31,7 +31,7 @@ class _Match(NamedTuple):
     is_below_table: bool
 
 
-class Finder:
+class ImageFinder:
     """Finds images by their paths, by the ends of those, and by their names without a suffix."""
 
     def __init__(self, items: Sequence[Item]) -> None:
@@ -136,7 +136,7 @@ def with_tables(
     if not used and not tables:
         return replace(source, notes=notes), headers
     entries = list(source.all_entries())
-    finder = Finder([entry.item for entry in entries])
+    finder = ImageFinder([entry.item for entry in entries])
     for path in [*used, *tables]:
         header, rows = read_sheet(path, hints.encoding, notes)
         headers.append(header)
