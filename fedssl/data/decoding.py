@@ -22,8 +22,8 @@ from PIL.ExifTags import Base as Tag
 
 from fedssl.data import rasters, slides, tiffs, volumes
 from fedssl.data.levels import Levels, RangeNeeded, TooFewBands
-from fedssl.data.rasters import Raster
-from fedssl.data.sources.listing import Box, Embedded, Frame, Indexed, Item
+from fedssl.data.rasters import Box, Raster
+from fedssl.data.sources.listing import Embedded, Frame, Indexed, Item
 from fedssl.errors import UsageError
 from fedssl.options.sizes import Size, height_and_width, longer_side, shape_text
 

@@ -15,7 +15,8 @@ from PIL import Image
 
 from fedssl.data import slides, volumes
 from fedssl.data.decoding import decoding, upright_size
-from fedssl.data.sources.listing import Box, Frame, Item, name_of, whole_of
+from fedssl.data.rasters import Box
+from fedssl.data.sources.listing import Frame, Item, name_of, whole_of
 from fedssl.runtime.files import replacing
 
 # A function from a width and a height to a map's H x W values, or H x W x 3 colours.

@@ -13,6 +13,8 @@ MAX_MEGAPIXELS = 250
 WHITE_IS_ZERO = 0  # TIFF's photometric interpretation for a negative
 
 Alpha = Literal["", "A", "a"]
+# A part of an image: its left, top, right and bottom, in pixels.
+Box = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)

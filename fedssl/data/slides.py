@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from fedssl.data import tiffs
-from fedssl.data.sources.listing import Box
+from fedssl.data.rasters import Box
 
 SUFFIXES = (".svs", ".ndpi", ".scn", ".mrxs")
 USUAL_TILE = 224

@@ -10,7 +10,8 @@ import numpy as np
 from fedssl.data import slides, volumes
 from fedssl.data.decoding import Corrupt, decoding, upright_size
 from fedssl.data.holding_out import joined
-from fedssl.data.sources.listing import Box, Frame, Item, Source, with_entries
+from fedssl.data.rasters import Box
+from fedssl.data.sources.listing import Frame, Item, Source, with_entries
 from fedssl.errors import UsageError
 
 # Neighbours share at least this much of a side, so that no object is only ever seen cut.

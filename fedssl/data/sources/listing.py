@@ -16,6 +16,7 @@ import numpy as np
 
 from fedssl.data import volumes
 from fedssl.data.images import Target
+from fedssl.data.rasters import Box
 from fedssl.data.sources.columns import Row
 from fedssl.errors import UsageError
 from fedssl.runtime.text import listed
@@ -98,10 +99,6 @@ class Embedded(NamedTuple):
 
     def __str__(self) -> str:
         return f"row {self.row} of {self.file}"
-
-
-# Left, top, right and bottom, in pixels.
-Box = tuple[int, int, int, int]
 
 
 class Frame(NamedTuple):

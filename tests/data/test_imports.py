@@ -1,0 +1,15 @@
+"""A script may import the data package before anything else of fedssl."""
+
+import subprocess
+
+_AFRESH = """
+import sys
+for name in [name for name in sys.modules if name.partition(".")[0] == "fedssl"]:
+    del sys.modules[name]
+import fedssl.data
+"""
+
+
+def test_the_data_package_can_be_imported_first(warm_python):
+    result = subprocess.run([warm_python, "-c", _AFRESH], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
