@@ -216,7 +216,6 @@ class TargetProgress(Measure):
 
 
 def _paired_projections(snapshot: Snapshot) -> tuple[Tensor, Tensor]:
-    """Returns the projections of the sample batches' first views, and those of their second
-    views."""
+    """Returns the projections of the sample batches' first views, and of their second."""
     firsts, seconds = zip(*(s.projections.chunk(2) for s in snapshot.sample_batches), strict=True)
     return torch.cat(firsts), torch.cat(seconds)

@@ -274,8 +274,7 @@ class FederatedClassifier(Measure):
         return keys.index(class_key(self.positive))
 
     def _metrics(self, evaluation: Evaluation, is_last: bool) -> dict[str, float]:
-        """Returns the scores of the round's head, but at the end the test scores of the shipped
-        one.
+        """Returns the round's scores. At the end, the test scores are the shipped head's.
 
         Where those two differ, the round's own test scores become `adapted_accuracy` and
         `adapted_auroc`.

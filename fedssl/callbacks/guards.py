@@ -47,8 +47,7 @@ class KnownMonitors(Callback):
 
 
 def check_monitors(trainer: Trainer, prefixes: tuple[str, ...] = ("",)) -> None:
-    """Raises a `UsageError` if a callback monitors a metric with such a prefix that is not
-    logged."""
+    """Raises a `UsageError` if a monitored metric with such a prefix is not logged."""
     for name in monitored_metrics(trainer.callbacks):  # type: ignore[attr-defined]
         if name.startswith(prefixes):
             check_metric("callbacks.monitor", name, trainer.callback_metrics)
@@ -64,8 +63,7 @@ def monitored_metrics(callbacks: Iterable[Callback]) -> Iterator[str]:
 
 
 def check_metric(flag: str, name: str, logged: Collection[str]) -> None:
-    """Raises a `UsageError` that names the flag and a likely remedy, if `name` is not in
-    `logged`."""
+    """Raises a `UsageError` with the flag and a likely remedy, if `name` is not logged."""
     if name not in logged:
         close = difflib.get_close_matches(name, logged, n=1)
         remedy = f"did you mean {close[0]}?" if close else "name a column of metrics.csv"

@@ -1,5 +1,4 @@
-"""Shows a run's progress in the terminal: one bar over the rounds, and a line for each
-evaluation."""
+"""Shows a run's progress: one bar over the rounds, and a line for each evaluation."""
 
 import math
 import sys
@@ -49,8 +48,7 @@ def headline(metrics: Mapping[str, Any]) -> dict[str, str]:
 
 
 class RoundBar(ProgressBar):
-    """A progress bar over rounds. It redraws itself in a terminal, and is a line now and then in a
-    log."""
+    """A bar over the rounds. It redraws itself in a terminal, and is a rare line in a log."""
 
     is_enabled = True  # `LightningModule.print` prints through a bar only if this is set
 
@@ -100,8 +98,7 @@ class RoundBar(ProgressBar):
             sys.stdout.flush()
 
     def _print_evaluation(self, round: int) -> None:
-        """Prints the round's metrics if it was evaluated, and so has more than those of
-        training."""
+        """Prints the round's metrics, if it has more than those of training."""
         measured = headline(self.logger.row)
         if measured.keys() - {"loss", "epsilon"}:
             self.print(f"round {round}: {_listed(measured)}")

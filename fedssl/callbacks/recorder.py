@@ -1,5 +1,4 @@
-"""Turns everything that a round logged into one row, for `metrics.csv` and Weights & Biases
-(W&B)."""
+"""Turns all that a round logged into one row, for `metrics.csv` and Weights & Biases (W&B)."""
 
 import math
 import re

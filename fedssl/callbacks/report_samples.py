@@ -95,8 +95,7 @@ def _sample_views(images: Tensor, views: Views) -> np.ndarray:
 
 
 def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Returns features of some clients' images as they hold them, with each one's class and
-    client."""
+    """Returns features of some clients' images as they hold them, with class and client."""
     run = snapshot.experiment
     members, rng = run.assignment.members[:_MAPPED_CLIENTS], stream(0, "exhibits")
     parts = [rng.permutation(rows)[: _MAPPED_IMAGES // len(members)] for rows in members]
@@ -113,8 +112,7 @@ def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _neighbours(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Returns rows of thumbnails: some test images, and then their nearest training images in
-    order."""
+    """Returns rows of thumbnails: some test images, then their nearest training images."""
     data = snapshot.data
     if not len(data.test):
         return {}

@@ -118,6 +118,5 @@ class SiteTable(Writer):
 
 
 def _at_real_sites(site: Site) -> Update:
-    """Stands for the answer on a deployment's server, where the sites answer from their own
-    code."""
+    """Stands for the answer on a deployment's server, whose sites run their own code."""
     raise NotImplementedError("only a real site can answer this")

@@ -27,8 +27,7 @@ def by_class(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dic
 
 
 def as_table(scores: dict[str, Any]) -> Iterator[list[str]]:
-    """Yields a header and a row for each class of `by_class`, with the confusion matrix if
-    it fits."""
+    """Yields a header and a row for each class, with the confusion matrix if it fits."""
     count = len(scores["classes"])
     confusion_columns = range(count if count <= _MAX_CONFUSION_COLUMNS else 0)
     yield ["class", "images", "precision", "recall", "f1", *(f"as {k}" for k in confusion_columns)]

@@ -34,8 +34,7 @@ _CLUSTERS_SEARCHED, _CLUSTER_SIZE = 12, 256
 
 
 def _windows() -> Iterator[tuple[float, float, float, float]]:
-    """Yields (top, left, height, width) boxes, of which one is near any crop of over half
-    the area."""
+    """Yields (top, left, height, width) boxes, one near any crop of over half the area."""
     yield 0, 0, _SIDE, _SIDE
     yield from ((top, left, 28, 28) for top, left in [(2, 2), *itertools.product((0, 4), repeat=2)])
     yield from ((top, left, 24, 24) for top, left in itertools.product((0, 4, 8), repeat=2))
@@ -91,8 +90,7 @@ def nearest_crops(
 def _candidate_pairs(
     crops: Tensor, originals: Tensor, owners: Tensor | None, queries_are_crops: bool
 ) -> _Pairs:
-    """Returns a few scored pairs for each crop if `queries_are_crops`, and else for each
-    original."""
+    """Returns a few scored pairs for each crop if `queries_are_crops`, else each original."""
     plain_and_mirrored = [_descriptors(images, _WINDOWS[0]) for images in (crops, crops.flip(3))]
     # Attempt 2 k + m compares window k of the originals with the crops, mirrored if m is 1.
     attempts = []

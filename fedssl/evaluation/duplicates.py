@@ -1,5 +1,4 @@
-"""Finds exact and near copies of images, for `fedssl audit`, without holding all pairs in
-memory."""
+"""Finds exact and near copies of images for `fedssl audit`, without holding all pairs."""
 
 import numpy as np
 import torch

@@ -1,5 +1,4 @@
-"""Scores one classifier separately for each client, and measures how much the clients' labels
-differ."""
+"""Scores one classifier for each client, and measures how much the clients' labels differ."""
 
 import math
 from collections.abc import Sequence

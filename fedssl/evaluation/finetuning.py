@@ -1,5 +1,4 @@
-"""Fine-tunes a whole encoder on labels, starting from a fitted linear probe (LP-FT, arXiv
-2202.10054)."""
+"""Fine-tunes a whole encoder on labels, starting from a linear probe (LP-FT, arXiv 2202.10054)."""
 
 import copy
 from dataclasses import dataclass
@@ -36,8 +35,7 @@ class FineTuning:
     def fit(
         self, encoder: nn.Module, probe: Probe, pixels: Pixels, rows: np.ndarray, labels: Tensor
     ) -> nn.Module:
-        """Returns a fine-tuned copy of the encoder and the probe, as one model from images to
-        logits.
+        """Returns a fine-tuned copy of the encoder and probe, from images to logits.
 
         Args:
             encoder: The encoder to start from.

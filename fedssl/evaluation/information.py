@@ -36,8 +36,7 @@ def identity_bound(logits: Tensor, client: int) -> float:
 
 
 def negative_hardness(logits: Tensor) -> tuple[float, float]:
-    """Returns the mean entropy and the mean largest share of the softmax over an anchor's
-    negatives.
+    """Returns the mean entropy and largest share of the softmax over an anchor's negatives.
 
     The logits are 2N x 2N, so each anchor has 2N - 2 negatives. A high temperature gives log(2N -
     2) and 1 / (2N - 2), and a low one gives 0 and 1.

@@ -1,5 +1,4 @@
-"""Picks the test images on which a model of masks or defects does best and worst, for the
-report."""
+"""Picks for the report the test images where a model of masks or defects does best and worst."""
 
 from dataclasses import dataclass
 
@@ -54,8 +53,7 @@ class _TestImages:
 
 
 def _outlines(test: _TestImages, rows: list[int]) -> Arrays:
-    """Returns the images with the highest and the lowest IoU, with their true and predicted
-    masks."""
+    """Returns the images of highest and lowest IoU, with their true and predicted masks."""
     masks, values = test.features.data.masks, test.features.data.test.values
     assert masks
     assert values is not None

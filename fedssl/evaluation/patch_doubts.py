@@ -1,5 +1,4 @@
-"""Gives `fedssl suggest` the features and uncertainties of images, for a model of masks or
-defects."""
+"""Gives `fedssl suggest` images' features and uncertainties, for masks or defects."""
 
 import torch
 from torch import Tensor

@@ -162,8 +162,7 @@ class Patches:
         return cached(key, lambda: self._from_disk(name.hexdigest(), compute)).float()
 
     def sampled_patches(self, index: int, patches: int, max_patches: int | None) -> Tensor:
-        """Returns the numbers of at most `max_patches` of an image's `patches`, in
-        ascending order."""
+        """Returns the ascending numbers of at most `max_patches` of an image's `patches`."""
         order = stream(self._key(index), "patches").permutation(patches)
         return torch.from_numpy(np.sort(order[:max_patches]))
 
@@ -175,8 +174,7 @@ class Patches:
         return len(tokens), tokens.shape[1]
 
     def source_files(self, indices: Tensor) -> Tensor:
-        """Returns a number for each image, counting from 0, which the tiles or slices of a file
-        share."""
+        """Returns each image's file as a number from 0. Tiles or slices of a file share one."""
         data = self._features.data
         if not (data.levels.tile or data.is_in_parts):
             return torch.arange(len(indices))
@@ -200,8 +198,7 @@ class Patches:
         return self._keys[index]
 
     def _from_disk(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
-        """Returns the tokens in the file of this name, or computes them and stores them if they
-        fit."""
+        """Returns the tokens in this file, or computes them and stores them if they fit."""
         if not self._folder:
             return compute()
         with suppress(OSError, UsageError):  # a missing or damaged one is computed again

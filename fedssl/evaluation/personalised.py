@@ -1,5 +1,4 @@
-"""Scores how well one client does with a head fitted on its own labels, on test images like its
-own."""
+"""Scores a head that one client fits on its own labels, on test images like its own."""
 
 from dataclasses import dataclass
 
@@ -51,8 +50,7 @@ class ClientTask:
     def accuracies(
         self, encoder: nn.Module, l2: float, tuning: FineTuning | None = None
     ) -> list[float]:
-        """Returns the accuracy of a linear probe with this penalty, and then that after any
-        `tuning`."""
+        """Returns the accuracy of a probe with this penalty, then that after any `tuning`."""
         classes, labels = self.labels.unique(return_inverse=True)
         if len(classes) == 1:
             return [self._accuracy(classes.expand(len(self.test_labels)))] * (2 if tuning else 1)

@@ -16,8 +16,7 @@ def probe_error(train: Labelled, test: Labelled, classes: int, l2: float) -> flo
 def risk_decomposition(
     train: Labelled, test: Labelled, classes: int, l2: float, supervised_error: float = 0.0
 ) -> dict[str, float]:
-    """Returns four terms that sum to the probe's test error. They are estimates, and may be
-    negative.
+    """Returns four estimates that sum to the probe's test error. Some may be negative.
 
     - `approximation` is the error that the architecture makes even with labels.
     - `usability` is what a linear probe adds to that, on its own training images.

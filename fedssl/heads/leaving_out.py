@@ -48,8 +48,7 @@ def left_out_errors(errors: Tensor, factors: Tensor, weights: Tensor, groups: Te
 
 
 def shares_within_group(marks: Tensor, groups: Tensor) -> Tensor:
-    """Divides N x C marks of 0 or 1 so that a group's marks add up to 1 in each column that has
-    any.
+    """Scales N x C marks of 0 or 1, so that a group's add up to 1 in each column with any.
 
     Summing the result over the rows counts the groups that have each mark.
     """

@@ -70,8 +70,7 @@ def logistic_gradient(examples: Examples, args: Sums) -> Sums:
 
 
 def _fit_logistic(ask: Ask, ridge: Ridge, balance: Balance, steps: int) -> Head:
-    """Minimises the linear probe's objective by L-BFGS, on whitened features so few steps
-    suffice."""
+    """Minimises the probe's objective by L-BFGS. Whitened features need only a few steps."""
     mean, covariance = ridge.mean, ridge.scatter / ridge.mass
     std = covariance.diagonal().clamp(min=0).sqrt()
     std = std.masked_fill(std < 1e-6, 1.0)

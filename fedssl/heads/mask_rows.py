@@ -158,8 +158,7 @@ class MaskJitter:
 def _targets(
     examples: Examples, index: int, sampling: Sampling, sampled: Tensor, patches: int, classes: int
 ) -> Tensor:
-    """Returns the `cell_shares` of the `sampled` ones of an image's patches, in the sampling's
-    view."""
+    """Returns the `cell_shares` of an image's `sampled` patches, in the sampling's view."""
     if not examples.masks:  # these images are unlabelled
         return torch.zeros(len(sampled), classes, CELLS**2)
     masks, code = examples.masks.mask_set, examples.masks.codes[index]

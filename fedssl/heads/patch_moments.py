@@ -40,8 +40,7 @@ class PatchMoments:
 
 
 def damped_covariance(sums: Sums, damping: float) -> tuple[Tensor, Tensor]:
-    """Returns the mean and the covariance, with `damping` times its mean variance on the
-    diagonal."""
+    """Returns the mean, and the covariance plus `damping` x mean variance on its diagonal."""
     mean = sums["total"] / sums["mass"]
     covariance = sums["gram"] / sums["mass"] - mean.outer(mean)
     covariance.diagonal().add_(damping * covariance.diagonal().mean().clamp(min=1e-4))

@@ -17,8 +17,7 @@ _SPLITS_ATTRIBUTE = "answers_for_splits"
 
 
 class BadQuery(UsageError):
-    """A site refuses a query. The message goes to the server, so it must name none of the site's
-    data."""
+    """A site's refusal of a query. The server gets the message, so it must name no data."""
 
 
 def query(*splits: Split) -> Callable[[Answer], Answer]:

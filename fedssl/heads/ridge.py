@@ -91,8 +91,7 @@ class Ridge:
         return Head(weight, self.mean_target - weight @ self.mean)
 
     def left_out_args(self, *penalties: float) -> Sums:
-        """Returns the arguments with which a site computes `left_out_outputs` at these
-        penalties."""
+        """Returns the arguments for a site's `left_out_outputs` at these penalties."""
         return self.moments.args | {
             "mean": self.mean,
             "eigenvectors": self.eigenvectors,

@@ -64,16 +64,14 @@ class SimulatedSites:
         return sites
 
     def report_for(self, client_index: int, features: Features, terms: Sums) -> SiteReport:
-        """Returns the object that scores one client on a head fitted on these features and
-        terms."""
+        """Returns what scores one client on a head fitted with these features and terms."""
         site = self.sites[client_index if self._are_apart else 0]
         images = replace(site.images, features=self.catalogue.feature_reader(features))
         report = report_class(site.task)
         return report(HeadSite(site.task, images, site.gate), self.catalogue, client_index, terms)
 
     def ungated(self) -> HeadSite:
-        """Returns all clients as one site without a gate or noise, to measure what no
-        server could."""
+        """Returns all clients as one site without gate or noise, as no server could have."""
         settings = replace(self.task.settings, epsilon=None, is_gated=False)
         return replace(self, task=self.task.bind(self.task.outputs, settings)).sites[0]
 
@@ -87,8 +85,7 @@ class SimulatedSites:
         return self.task.settings.is_gated and self.catalogue.assignment.is_natural
 
     def _site(self, client_indices: Sequence[int], name: str) -> HeadSite:
-        """Returns the site that holds these clients' images, and keeps its ledgers under
-        this name."""
+        """Returns the site with these clients' images, whose ledgers go by this name."""
         images = self.catalogue.site_images(self.features, client_indices)
         if not self.task.settings.is_gated:
             return HeadSite(self.task, images)

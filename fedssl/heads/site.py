@@ -212,8 +212,7 @@ class HeadSite:
         return indices[:count]
 
     def _answer_census(self, name: str, args: Sums, terms: Sums) -> Sums:
-        """Answers the census or one of the gate's queries, which come before any sum of
-        features."""
+        """Answers the census or a query of the gate's. These precede any sum of features."""
         sums: Sums = {}
         if self.gate:
             unlabelled = self.images.splits["unlabelled"] if self._uses_unlabelled else None

@@ -116,8 +116,7 @@ class Catalogue:
         return rows + sum(len(getattr(self.data, name)) for name in earlier_splits)
 
     def _gather(self, read: Callable[[str, Tensor], Tensor], indices: Tensor) -> Tensor:
-        """Calls `read(split, rows)` for each split, and returns the results in the indices'
-        order."""
+        """Calls `read(split, rows)` on each split, and orders the results as the indices."""
         parts, positions, start = [], [], 0
         for split in _SPLITS:
             end = start + len(getattr(self.data, split))
@@ -134,8 +133,7 @@ class Catalogue:
         return self._keys[indices]
 
     def _unlabelled(self, client_index: int) -> Tensor:
-        """Returns a client's images in groups without a label, evenly thinned to
-        `MAX_UNLABELLED`."""
+        """Returns a client's images in unlabelled groups, thinned to `MAX_UNLABELLED`."""
         indices = torch.from_numpy(self.assignment.members[client_index])
         indices = indices[self._is_in_unlabelled_group[indices]]
         stride = 1 + max(len(indices) - 1, 0) // MAX_UNLABELLED

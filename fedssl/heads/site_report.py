@@ -210,8 +210,7 @@ class SiteReport:
         return figures | {"scored": [len(test_rows), len(right_left_out)]}
 
     def _admitted_figures(self, heads: dict[str, HeadWithFeatures]) -> Figures:
-        """Returns the scores and gains on the test labels that the gate has admitted, if it has
-        one.
+        """Returns the scores and gains on the test labels that any gate has admitted.
 
         A site that keeps its row to itself still adds these to a secure sum over all sites.
         """

@@ -24,8 +24,7 @@ POWER = 0.35
 
 
 def view_difference_sums(examples: Examples) -> Sums:
-    """Returns, as V x D x D `view_grams`, half the summed outer products of each image less its
-    view."""
+    """Returns V x D x D `view_grams`: half the summed outer products of image minus view."""
     assert examples.views
     views = F.normalize(examples.views(examples.indices).double(), dim=2)
     differences = (examples.features[:, None] - views).transpose(0, 1)

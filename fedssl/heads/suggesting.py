@@ -1,5 +1,4 @@
-"""Chooses the images to label next: those that best represent all, by MaxHerding (arXiv
-2407.12212)."""
+"""Chooses the most representative images to label next, by MaxHerding (arXiv 2407.12212)."""
 
 import math
 from collections.abc import Sequence

@@ -93,8 +93,7 @@ def report_class(task: Task) -> type[SiteReport]:
 
 
 def _figures(heads: Mapping[str, _HeadAtSite], terms: Sums, indices: Tensor) -> Figures:
-    """Returns the figures of a `SiteRow` for each kind of head, on the test images of these
-    indices."""
+    """Returns a `SiteRow`'s figures for each kind of head, on these test images."""
     if not len(indices):
         return {}
     shipped = heads["federated"].fitted

@@ -123,8 +123,7 @@ class Task(Configurable):
         return task
 
     def check(self) -> None:
-        """Raises a `UsageError` if the task cannot predict `self.outputs`. It runs before
-        training."""
+        """Raises a `UsageError`, before training, if it cannot predict `self.outputs`."""
 
     def allowed_arguments(self) -> dict[str, str]:
         """Returns the shape of each tensor that a site accepts, over this class and its bases."""
@@ -157,8 +156,7 @@ class Task(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must override scores")
 
     def module(self, encoder: Encoder, fitted: Fitted) -> Classifier:
-        """Returns the encoder and the head as the model that is stored for `predict` and
-        `export`."""
+        """Returns the encoder and head as the model that `predict` and `export` load."""
         tensors = fitted.extras | fitted.decision_tensors
         return Classifier(encoder, tensors, self.outputs.names, self.outputs.numbers)
 
@@ -179,8 +177,7 @@ class Task(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must override tally")
 
     def regression_examples(self, examples: Examples, args: Sums) -> Examples:
-        """Returns the rows, targets and weights that `moments` sums over; by default all as they
-        are."""
+        """Returns the rows, targets and weights that `moments` sums; by default unchanged."""
         return examples
 
     def tally_examples(self, outputs: Tensor, examples: Examples, args: Sums) -> Sums:
@@ -204,8 +201,7 @@ class Task(Configurable):
 
     @query()
     def distances(self, examples: Examples, args: Sums) -> Sums:
-        """Returns a histogram of the labelled images' distances, for the test of unfamiliar
-        ones."""
+        """Returns a histogram of the labelled images' distances, to tell unfamiliar ones."""
         return left_out_distances(self.regression_examples(examples, args), args)
 
     @query("unlabelled")

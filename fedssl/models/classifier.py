@@ -136,8 +136,7 @@ class Classifier(nn.Module):
         return self.predict_from_features(self.encoder(images))
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
-        """Returns the named outputs of the exported ONNX model. The first is what `forward`
-        returns."""
+        """Returns the exported ONNX model's named outputs. The first is that of `forward`."""
         return self.predict(images)._asdict()
 
     def predict_from_features(self, features: Tensor) -> Prediction:
@@ -206,8 +205,7 @@ class Classifier(nn.Module):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """What a safetensors or ONNX file says about the head, as JSON. Empty values are
-        left out."""
+        """What a safetensors or ONNX file says of the head, as JSON, without empty values."""
         values = {
             "classes": self.classes,
             "numbers": self.numbers,

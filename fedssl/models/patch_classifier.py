@@ -32,8 +32,7 @@ class PatchClassifier(Classifier):
         self.token_depths: tuple[float, ...] = tuple(tensors["depths"].float().tolist())
 
     def from_tokens(self, tokens: Tensor, images: Tensor) -> dict[str, Tensor]:
-        """Returns the `outputs` for N images, given their N x patches x D tokens and their
-        pixels."""
+        """Returns the `outputs` of N images, from their N x patches x D tokens and pixels."""
         raise NotImplementedError
 
     def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:

@@ -1,5 +1,4 @@
-"""The segmentation model: a linear head on each patch, and a filter that follows the
-image's edges."""
+"""Defines the segmentation model: a linear head on each patch, and an edge-following filter."""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -53,8 +53,7 @@ def is_share(metric: str) -> bool:
 
 
 def spent(run: RunRecord, x: Axis, rounds: np.ndarray) -> np.ndarray:
-    """Returns how many images, bytes or seconds the run had used by the end of each of the
-    rounds."""
+    """Returns how many images, bytes or seconds the run had used after these rounds."""
     if x == "rounds":
         return rounds
     if x == "simulated":
@@ -151,8 +150,7 @@ class Column:
 
     @property
     def short(self) -> str:
-        """The heading for a paper's table, such as `1% tuned val` for
-        `1%/finetune/val_accuracy`."""
+        """A paper's heading, such as `1% tuned val` for `1%/finetune/val_accuracy`."""
         if self.metric.startswith("total/bytes"):
             return " ".join(["MB", *self.metric.split("_")[1:]])
         parts = [_SHORT_WORDS.get(part, part.replace("_", " ")) for part in self.metric.split("/")]
@@ -164,8 +162,7 @@ class Column:
         return names.words.get(self.metric, self.short if is_short else self.meaning)
 
     def shown(self, value: float, sign: str = "") -> str:
-        """Returns the value as text in the column's unit, or "" for NaN. A `sign` of +
-        forces one."""
+        """Returns the value in the column's unit, or "" for NaN. A `sign` of + forces one."""
         if math.isnan(value):
             return ""
         return f"{value / self.unit.size:{sign},.{self._decimals([value])}f}"
@@ -206,8 +203,7 @@ class Column:
         return cells
 
     def _decimals(self, values: Sequence[float]) -> int:
-        """Returns 1 for percentages, 0 for whole numbers, or enough for three digits of the
-        smallest."""
+        """Returns 1 for percentages, 0 for whole numbers, or enough for three digits of all."""
         if self.unit.symbol == "%":
             return 1
         sizes = [abs(value) / self.unit.size for value in values if value and math.isfinite(value)]

@@ -134,8 +134,7 @@ class Comparison:
         return [list(row) for row in zip(*filled, strict=True)]
 
     def numbers(self, also: ExtraMetrics = ()) -> list[list[str]]:
-        """Returns the table for a spreadsheet, with its header and one unscaled number in each
-        cell."""
+        """Returns a spreadsheet's table: a header, and one unscaled number in each cell."""
         extra, rows = self._extra_columns(also), []
         for name, runs in self.conditions.items():
             row: dict[str, str | float] = {"group": name, "metric": self.metric}
@@ -214,8 +213,7 @@ class Comparison:
         return f"{gap} ({interval})" if interval else gap
 
     def _is_worse_than_untrained(self, column: Column) -> bool:
-        """Returns whether the column is an accuracy that training has lowered in every
-        condition."""
+        """Returns whether the column is an accuracy that training lowered in all conditions."""
         return is_share(column.metric) and all(
             column.mean(runs) < statistics.fmean(by_seed(runs, column.at_start).values())
             for runs in self.conditions.values()

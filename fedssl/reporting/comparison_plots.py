@@ -47,8 +47,7 @@ Styles = dict[str, dict[str, Any]]
 
 
 def compared(comparison: Comparison, x: Axis = "rounds", target: float | None = None) -> Figure:
-    """Returns a figure for the screen, with the curves on the left and the last values on the
-    right.
+    """Returns a figure for the screen: curves on the left, and last values on the right.
 
     Args:
         comparison: The conditions and the metric. A metric without curves gets only the last
@@ -95,8 +94,7 @@ def for_paper(blocks: Blocks, x: Axis = "rounds", target: float | None = None) -
 
 
 def curve_rows(blocks: Blocks) -> list[list[str]]:
-    """Returns a table with a row for every measured point of every run, and a column for
-    each axis."""
+    """Returns a table with a row for each point of each run, and a column for each axis."""
     metric, axes = next(iter(blocks.values())).metric, get_args(Axis)
     all_runs = [run for block in blocks.values() for run in block.runs]
     if not any("time/simulated_s" in run.results for run in all_runs):
@@ -232,6 +230,5 @@ def _count_lines(text: str) -> int:
 
 
 def _wrap(text: str, width: int) -> str:
-    """Returns the text on several lines. It is never cut, as a name's last option may be
-    its mark."""
+    """Returns the text on several lines. It is never cut, as its end may tell names apart."""
     return "\n".join(label(line, width) for line in textwrap.wrap(text, width))

@@ -47,8 +47,7 @@ def confounds(conditions: Conditions, metrics: Sequence[str]) -> Iterator[str]:
 
 
 def _code_differences(runs: Sequence[RunRecord]) -> Iterator[str]:
-    """Yields a clause for each of the user's files that changed during a run or between the
-    runs."""
+    """Yields a clause for each of the user's files that changed during or between runs."""
     versions: dict[str, dict[str, str]] = {}  # for each file and each hash of it, a run that has it
     for run in runs:
         for file, digest in run.summary.get("code", {}).items():

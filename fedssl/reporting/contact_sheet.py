@@ -98,8 +98,7 @@ class Sheet(NamedTuple):
 
 
 def _template_fields(pick: Pick) -> dict[str, str]:
-    """Returns what the page needs of one image. Its CSV line is `before`, the labels, and
-    `after`."""
+    """Returns one image's fields. Its CSV line is `before`, the labels, and `after`."""
     return {
         # As JSON, since HTML would change the line breaks that a file's name can hold.
         "before": json.dumps(_csv_line([pick.name, pick.guess])),

@@ -90,8 +90,7 @@ class Grouping:
         return flags
 
     def differing(self, runs: Iterable[RunRecord]) -> list[str]:
-        """Returns the flags that have more than one value among those of the runs that have
-        them."""
+        """Returns the flags that have more than one value among the runs that have them."""
         values: dict[str, set[str]] = {}
         for run in runs:
             for flag, value in self.options[run].items():
@@ -134,8 +133,7 @@ def seeds_of(run: RunRecord) -> str:
 
 
 def _lineage(run: RunRecord) -> list[RunRecord]:
-    """Returns the run, the run whose encoder it started from, and so on, while those still
-    exist."""
+    """Returns the run, the run whose encoder it started from, and so on, while they exist."""
     runs = [run]
     while (parent := Path(str(runs[-1].config.get("encoder")))).is_absolute():
         if parent.name == ENCODER_FILE:

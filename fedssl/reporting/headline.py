@@ -89,8 +89,7 @@ def warnings(run: RunRecord, scores: Scores | None) -> list[str]:
 
 
 def scored_images(scores: Scores) -> str:
-    """Returns what was scored, such as "the test images", or "the test groups" for whole
-    patients."""
+    """Returns what was scored, such as "the test images" or "the test groups"."""
     if "groups" in scores.columns:
         return scores.of.replace("images", "groups").replace(" with its group", "")
     return scores.of
@@ -177,8 +176,7 @@ def _classifier_score(scores: Scores) -> MainScore | None:
 
 
 def _defect_score(overall: dict[str, float], on: str, count: str) -> MainScore | None:
-    """Returns the AUROC with both rates, or one rate if only good images or only defects were
-    scored."""
+    """Returns the AUROC with both rates, or one rate if the images are all of one kind."""
     rates = []
     if "recall" in overall:
         rates.append(f"finds {overall['recall']:.1%} of the defects")

@@ -77,8 +77,7 @@ def write_report(run: RunRecord, with_images: bool = True) -> dict[str, Figure]:
 
 
 def _words_and_tables(run: RunRecord, scores: Scores | None) -> dict[str, Any]:
-    """Returns the template's variables for all that stands above the figures, and for the
-    options."""
+    """Returns the template's variables for all but the figures and the list of classes."""
     sites, last_round = read_sites(run.folder.site_table), run.summary["round"]
     # Without training all rounds are the same, so none is the best.
     best = about_best(run.folder.read_choice(), last_round) if has_trained(run.rows) else ()
@@ -174,7 +173,6 @@ def _clients_differ(data: ReportData) -> bool:
 
 
 def _printable(value: object) -> str:
-    """Returns `printable(value)`, without going through the megabytes of a picture letter by
-    letter."""
+    """Returns `printable(value)`, but quickly for the megabytes of a picture."""
     text = str(value)
     return text if text.isprintable() else printable(text)

@@ -97,8 +97,7 @@ class MetricRow(NamedTuple):
 def site_table(
     run: RunRecord, sites: Sequence[Mapping[str, str]], scores: Scores | None
 ) -> Table | None:
-    """Returns the rows of `sites.csv` without the columns that repeat others, or None if it has
-    none.
+    """Returns the rows of `sites.csv` without repeated columns, or None if it has no rows.
 
     The scores come before the counts, so that a narrow screen shows them first.
     """

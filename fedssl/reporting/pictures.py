@@ -185,8 +185,7 @@ def embedding_map(data: ReportData, by_client: bool = True) -> Figure | None:
 def histograms(
     data: ReportData, of_clients: bool = True, of_training: bool = True
 ) -> Figure | None:
-    """Draws the clients' probe accuracies and the images' own temperatures, each if it is
-    wanted."""
+    """Draws the clients' probe accuracies and the images' own temperatures, if wanted."""
     shown = {}
     accuracies = data.arrays.get("probe_clients/histogram", np.empty(0))
     if of_clients and len(accuracies) >= _MIN_HISTOGRAM_CLIENTS:

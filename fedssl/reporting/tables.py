@@ -1,5 +1,4 @@
-"""Renders a table of strings as plain text, Markdown, LaTeX or CSV, with each cell escaped
-for it."""
+"""Renders a table of strings as plain text, Markdown, LaTeX or CSV, and escapes each cell."""
 
 import itertools
 import re

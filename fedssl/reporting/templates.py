@@ -1,5 +1,4 @@
-"""Loads the templates of the HTML pages. Each escapes all text, and `head.html` bars any
-download."""
+"""Loads the pages' templates. Each escapes all text, and `head.html` bars any download."""
 
 from collections.abc import Callable
 
@@ -7,7 +6,6 @@ import jinja2
 
 
 def template(name: str, finalize: Callable[[object], str] | None = None) -> jinja2.Template:
-    """Returns the template in this file. `finalize` is applied to every value before it is
-    escaped."""
+    """Returns the template in this file. `finalize` gets each value before it is escaped."""
     loader = jinja2.PackageLoader("fedssl.reporting", "")
     return jinja2.Environment(loader=loader, autoescape=True, finalize=finalize).get_template(name)

@@ -154,8 +154,7 @@ def _is_unfinished(counts: Sums) -> Tensor:
 
 
 def _free_slot(counts: Sums) -> int:
-    """Returns a slot that no present site uses. It is random, as absent sites may have
-    taken any."""
+    """Returns a slot that no present site uses, at random, as absent sites may use any."""
     is_free = (counts["share"] == 0) & (counts["released"] == 0)
     if not is_free.any():
         raise UsageError("the sites' ledgers are full: move each site's ledgers folder away")

@@ -212,8 +212,7 @@ class Gate:
         return self.registers[UNLABELLED].admitted(terms.get(f"{UNLABELLED}/whole"), width)
 
     def never_fitted(self, indices: Tensor) -> Tensor:
-        """Returns those of the images whose group no run has fitted on, so that they can be
-        scored."""
+        """Returns those images whose group no run has fitted on, which can be scored."""
         groups = self.images.groups
         return indices[~torch.isin(groups[indices], groups[self._ever_fitted()])]
 
@@ -223,8 +222,7 @@ class Gate:
             register.mark_released(terms.get(f"{kind}/whole"))
 
     def annotations(self, indices: Tensor, split: str = "train") -> Tensor:
-        """Returns the images' labels as they were admitted, in the form of
-        `SiteImages.annotations`.
+        """Returns the images' labels as admitted, in the form of `SiteImages.annotations`.
 
         A class or mask that is missing, or that this run does not know, is -1.
         """
@@ -238,8 +236,7 @@ class Gate:
         return is_class.byte().argmax(dim=1).where(is_class.any(dim=1), -1)
 
     def masks(self, split: str) -> dict[int, bytes]:
-        """Returns the admitted segmentation masks by their codes. Their files may have changed
-        since."""
+        """Returns the admitted segmentation masks by code. Their files may have changed since."""
         return self._register_of(split).ledger.masks
 
     def held_out_weights(self, indices: Tensor, split: str) -> Tensor:
@@ -250,8 +247,7 @@ class Gate:
     def add_jitter(
         self, examples: Examples, split: str, step: Step | None, terms: Sums
     ) -> Examples:
-        """Returns `train` or `unlabelled` examples with jitter, and the weights they joined
-        with."""
+        """Returns `train` or `unlabelled` examples with jitter and their admitted weights."""
         register = self._register_of(split)
         noise = TargetJitter(
             examples,
@@ -283,16 +279,14 @@ class Gate:
         return self.registers[LABELS if split == "train" else split]
 
     def _ever_fitted(self) -> Tensor:
-        """Returns the indices of the images that this or an earlier run has admitted for
-        fitting."""
+        """Returns the indices of the images that any run has admitted for fitting."""
         register = self.registers[LABELS]
         return register.indices[register.entries(register.indices) >= 0]
 
     # What the site would like to add.
 
     def _current_cells(self, labelled: Tensor) -> Tensor:
-        """Returns today's row of cells for each of the site's images, NaN unless it is
-        `labelled`."""
+        """Returns today's cells for each of the site's images, NaN unless `labelled`."""
         indices = self.images.splits["all"]
         annotations = self.images.annotations[indices]
         if self.outputs.targets:
@@ -378,8 +372,7 @@ class Gate:
         return sums | _as_sums({"width": width, "sites": 1})
 
     def _column_sums(self, name: str, changes: list[ChangedCells], args: Sums) -> Sums:
-        """Sums the new and filled cells of the columns that join. Any other may be one
-        patient's."""
+        """Sums the new and filled cells of joining columns. Others may be one patient's."""
         if not self.outputs.targets:
             raise BadQuery("classes have no sums")
         joining = {kind: changes[kind].only(args["joins"][kind].bool()) for kind in (NEW, FILLED)}
@@ -428,8 +421,7 @@ class Gate:
     def _count_kept_back(
         self, to_fit: Tensor, unlabelled: Tensor | None, terms: Sums, width: int
     ) -> Sums:
-        """Returns the counts of an `Admission`, once the ledgers have taken in all that may
-        join."""
+        """Returns the counts of an `Admission`, once all that may join has joined."""
         registers = self.registers
         unlabelled_count = len(self._offer_unlabelled(unlabelled, width).new)
         if unlabelled is not None:

@@ -73,8 +73,7 @@ def _keyed_hashes(secret: bytes, values: Sequence[object]) -> np.ndarray:
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
-    """Applies the last step of SplitMix64, after which each output bit depends on every
-    input bit."""
+    """Applies SplitMix64's last step, which makes each output bit depend on all input bits."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))

@@ -90,8 +90,7 @@ class Ledger:
         return self.cells[:, [self.columns.index(name) for name in columns]]
 
     def set_cells(self, columns: Sequence[str], cells: Tensor, is_changed: Tensor) -> None:
-        """Overwrites these columns with the images x columns `cells`, where `is_changed` is
-        true."""
+        """Overwrites these columns with the images x columns `cells`, where `is_changed`."""
         changed = cells.where(is_changed, self.cells_in(columns))
         self.cells[:, [self.columns.index(name) for name in columns]] = changed
         self.revision += int(is_changed.sum())
@@ -106,8 +105,7 @@ class Ledger:
             self.write()
 
     def add(self, intake: Intake, keys: Tensor, group_keys: Tensor) -> None:
-        """Appends an intake with the images of these hashes. Their cells are empty until they are
-        set."""
+        """Appends an intake of the images with these hashes, whose cells start empty."""
         self.intake_of = torch.cat([self.intake_of, torch.full_like(keys, len(self.intakes))])
         self.keys = torch.cat([self.keys, keys])
         self.group_keys = torch.cat([self.group_keys, group_keys])

@@ -219,8 +219,7 @@ class Register:
             self.ledger.write()
 
     def dissolve(self, slots: Tensor) -> None:
-        """Forgets the intake of each slot that is marked, unless a sum over it has left the
-        site."""
+        """Forgets each marked slot's intake, unless a sum over it has left the site."""
         is_forgotten = [
             intake.slot != OWN_SLOT and bool(slots[intake.slot]) and not intake.is_released
             for intake in self.ledger.intakes
@@ -324,8 +323,7 @@ class Register:
     # Matching images with entries, and facts about each intake.
 
     def _match(self) -> None:
-        """Finds each image's entry and each entry's image index. Either is -1 where there
-        is none."""
+        """Finds each image's entry and each entry's image index, or -1 if there is none."""
         entry_of_key = {key: entry for entry, key in enumerate(self.ledger.keys.tolist())}
         entries = [entry_of_key.get(key, -1) for key in self.keys.tolist()]
         self._entry_of_image = torch.tensor(entries, dtype=torch.int64)

@@ -198,8 +198,7 @@ class Classes(Task):
 
     @query()
     def own_outputs(self, examples: Examples, args: Sums) -> Sums:
-        """Returns penalties x C: for each class, the sum of its own images' left-out outputs for
-        it.
+        """Returns penalties x C sums of each class's left-out outputs on its own images.
 
         The images are picked by their jittered targets. By their true labels, a class's only image
         would give an exact equation for its features at each penalty.
@@ -217,8 +216,7 @@ class Classes(Task):
 
     @query()
     def left_out_odds(self, examples: Examples, args: Sums) -> Sums:
-        """Returns histograms of the left-out log-odds, in which a group counts once for
-        each class."""
+        """Returns histograms of left-out log-odds. A group counts once for each class."""
         log_odds, truths = class_log_odds(self.left_out_logits(examples, args)), examples.truths
         weights = shares_within_group(truths, examples.groups)
         return {"odds": histogram_by_truth(log_odds, truths, weights)}

@@ -235,8 +235,7 @@ class Defects(Task):
 
     @query("val")
     def validation(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the tally of the validation images alone, from which the threshold is
-        adjusted."""
+        """Returns the tally of the validation images alone, to adjust the threshold by."""
         return self.held_out_tallies(examples, args)
 
     @query("val", "test")
@@ -251,8 +250,7 @@ class Defects(Task):
     def _gaussians_without(
         self, examples: Examples, rows: list[int], head: Head, masses: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Returns each component's mean and upper Cholesky factor, without the images of these
-        rows.
+        """Returns each component's mean and upper Cholesky factor, without these rows.
 
         They are M x 1 x W and M x W x W, in the space that the head whitens. There each component
         has mean 0 and covariance I, so the rows' part can simply be subtracted.

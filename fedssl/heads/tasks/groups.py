@@ -266,8 +266,7 @@ class Groups(Task):
         return attend(examples, groups.targets - args["fill"], group_of_row, args)
 
     def _chosen_outputs(self, examples: Examples, args: Sums) -> Tensor:
-        """Returns groups x C left-out outputs, each column by its chosen variant, slope and
-        offset."""
+        """Returns groups x C left-out outputs, by each column's variant, slope and offset."""
         groups, _ = self._group_examples(examples, args)
         outputs = torch.zeros_like(groups.truths)
         for variant, result in enumerate(self._attend(examples, args)):

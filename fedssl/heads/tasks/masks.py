@@ -247,8 +247,7 @@ class Masks(Task):
 
     @query()
     def left_out(self, examples: Examples, args: Sums) -> Sums:
-        """Returns each class's squared `errors` with each group left out, and its share of
-        `pixels`.
+        """Returns each class's left-out squared `errors`, and its share of `pixels`.
 
         They are those of the ridge regression that `_left_out_loss` sends.
         """
@@ -273,8 +272,7 @@ class Masks(Task):
 
     @query("unlabelled")
     def guessed_gradient(self, examples: Examples, args: Sums) -> Sums:
-        """Returns that gradient for images without a mask, against a teacher's sharpened
-        outputs."""
+        """Returns that gradient for images without a mask, from a teacher's sharp outputs."""
         teacher = {name: args[f"teacher_{name}"].float() for name in ("weight", "bias")}
         check_token_width(examples, DEPTHS, teacher, len(self.outputs.names) * CELLS**2)
 

@@ -167,8 +167,7 @@ class Numbers(Task):
         return examples._replace(targets=targets.where(~targets.isnan(), args["fill"]))
 
     def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
-        """Returns each number's summed absolute `errors`, and each column's count of `assessed`
-        cells."""
+        """Returns each number's summed absolute `errors`, and each column's `assessed` count."""
         errors = (outputs - truths).abs().nansum(0) * torch.tensor(self.outputs.numbers)
         return {"errors": errors, "assessed": (~truths.isnan()).sum(0).double()}
 
