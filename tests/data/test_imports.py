@@ -1,6 +1,7 @@
 """A script may import the data package before anything else of fedssl."""
 
 import subprocess
+from pathlib import Path
 
 _AFRESH = """
 import sys
@@ -11,5 +12,6 @@ import fedssl.data
 
 
 def test_the_data_package_can_be_imported_first(warm_python):
-    result = subprocess.run([warm_python, "-c", _AFRESH], capture_output=True, text=True)
+    Path("script.py").write_text(_AFRESH)
+    result = subprocess.run([warm_python, "script.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
