@@ -61,7 +61,7 @@ class Evaluate(ModelCommand):
     Args:
         shots: Labels a class for the probes with few labels. Each is the mean of five draws.
         labels: Shares or counts of the labels, such as 1%,10%. Each gets a probe, and with
-            --finetune is fine-tuned on, in index of all the labels.
+            --finetune is fine-tuned on, in place of all the labels.
         supervised: A Supervised run of the same architecture on all labels. Its training error
             is the approximation term, which is otherwise taken as 0.
         out: A JSON file for the figures.
