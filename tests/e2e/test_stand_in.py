@@ -22,6 +22,7 @@ from fedssl.data import loading
 from fedssl.models import Encoder
 from fedssl.options.layers import read_arguments
 from fedssl.run.building import configure, make_run
+from fedssl.run.metric_names import is_shipped_metric
 from fedssl.testing.tiny_runs import final_state, write_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stand-in")]
@@ -230,6 +231,9 @@ def test_every_measure_gives_the_cpus_values(fit_there, flags):
     there, here = (rows(run, timed=False)[-1] for run in ("there", "here"))
     assert {"probe/accuracy", "knn/accuracy", "rank/effective"} <= here.keys()
     assert there == pytest.approx(here, rel=1e-4)
+    # Or --keep_best and --callbacks.monitor would refuse a metric that the run has.
+    unknown = {name for name in here if not is_shipped_metric(name)}
+    assert unknown <= {"features/sparsity", "features/dead"}  # the example callback's
 
 
 def encode_an_odd_grid():
