@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fedssl
+from fedssl.checking import timing
 from fedssl.cli import main
 from fedssl.site.client_states import ClientStates
 
@@ -17,12 +18,9 @@ def check(capsys, only):
     return status, {name: row["result"] for name, row in report["checks"].items()}, report
 
 
-def test_the_cpu_gives_its_own_weights_and_has_no_graphs(capsys):
-    assert check(capsys, "device,graphs")[:2] == (0, {"device": "ok", "graphs": "absent"})
-
-
-@pytest.mark.long
-def test_the_cpu_passes(capsys, forks):
+def test_the_cpu_passes(capsys, forks, monkeypatch):
+    monkeypatch.setattr(timing, "_STEPS", 1)  # bf16 is emulated here, and slow
+    monkeypatch.setattr(timing, "_ROUNDS", 2)
     working = ["device", "bf16", "resume", "clients", "batch", "speed"]
     status, results, report = check(capsys, ",".join([*working, "graphs"]))
     assert (status, results) == (0, dict.fromkeys(working, "ok") | {"graphs": "absent"})

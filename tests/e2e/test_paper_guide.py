@@ -25,7 +25,8 @@ LINES = [
 SHORTER = {
     "tune.yaml": ["--count=2", "--clients_per_round=3"],
     "evaluate": ["--shots=[]"],
-    "--finetune": ["--finetune=1", "--clients=2"],
+    "--finetune": ["--finetune=1"],
+    "--personalised": ["--clients=2"],
 }
 
 
@@ -45,7 +46,7 @@ def files(isolated, image_folder):
     amend("base.yaml", lambda base: base | short | narrow)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_commands_give_a_table_that_compiles_and_a_figure(sweeps_in_process, capsys):
     seeds = {"seed": {"values": [0, 1]}}
     amend("grid.yaml", lambda grid: grid | {"parameters": grid["parameters"] | seeds})
@@ -54,13 +55,15 @@ def test_the_commands_give_a_table_that_compiles_and_a_figure(sweeps_in_process,
     for line in (line for line in LINES if line is not latex):
         assert main(line[1:] + [f for word in line for f in SHORTER.get(word, ())]) == 0, line
     assert len(sweeps_in_process) == 8 + 2
-    assert "One shard a client: With prototypes against SimCLR" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "One shard a client: With prototypes against SimCLR" in printed
     assert Path("runs/try/code/idea.py").read_text() == Path("idea.py").read_text()
     for file, columns in [("table", 4), ("more", 6)]:
         rows = Path(f"{file}.tex").read_text().partition("\\midrule\n")[2].splitlines()[:-2]
         assert [row.split(" & ")[0] for row in rows] == ["Untrained", "SimCLR", "With prototypes"]
         assert [row.count(r"\pm") for row in rows] == [columns] * 3
         assert b"/Type3" not in Path(f"{file.replace('table', 'figure')}.pdf").read_bytes()
+    assert "1%/probe/accuracy" in printed.rpartition("Stored for fedssl compare")[2]
     assert len(list(csv.DictReader(Path("curves.csv").read_text().splitlines()))) == 8 * 2
     if not shutil.which(latex[0]):
         pytest.skip("all else passed, but there is no pdflatex to compile the table")

@@ -18,7 +18,7 @@ import pytest
 import torch
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key, load_ssh_public_key
-from helpers import ROOT, run_example, saved_weights, summary, write_classes
+from helpers import ROOT, long, run_example, saved_weights, summary, write_classes
 
 import fedssl
 from fedssl.cli import main
@@ -74,8 +74,8 @@ def start(monkeypatch, warm_python, forks):
                 member.kill()
 
 
-@pytest.mark.long
-def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(start):
+@pytest.mark.parametrize("has_classifier", [False, *long(True)])
+def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(start, has_classifier):
     data = os.environ.get("FEDSSL_TEST_DATA")
     assert MAKE == "python examples/make_sites.py cifar10\n"
     run_example("make_sites", source=f"{data}/cifar10" if data else "demo", images=300)
@@ -84,13 +84,15 @@ def test_the_guide_goes_from_five_folders_to_a_deployment_that_matches(start):
     assert len(Path("site1.csv").read_text().splitlines()) == 1 + 60
     for site in ("site4", "site5"):
         shutil.rmtree(f"sites/{site}")
-    short, before = " --rounds 1 --report false", set(psutil.pids())
+    # The classifier's masked queries take most of a deployment's time, and the kit's test has them.
+    short = f" --rounds 1 --report false --classifier.enabled {has_classifier}"
+    before = set(psutil.pids())
     run(LOCAL.strip() + short)
     same = LOCAL.replace("deploy --local", "train").replace("deployed", "same").strip()
     run(f"{same}{short} --secure_aggregation true")
     deployed, simulated = saved_weights("runs/deployed"), saved_weights("runs/same")
     torch.testing.assert_close(deployed, simulated, rtol=1e-4, atol=1e-5)
-    for metric in ("train/loss", "classifier/accuracy"):
+    for metric in ["train/loss", *["classifier/accuracy"] * has_classifier]:
         assert summary("runs/deployed")[metric] == pytest.approx(summary("runs/same")[metric])
     wait_until(lambda: not any(map(is_of_a_kit, set(psutil.pids()) - before)))
 
