@@ -20,9 +20,11 @@ class FedEMA(Average):
 
     Args:
         scale: A fixed lambda. By default each client sets its own, on its first return.
-        first_share: The mu that a client then takes on its first return.
-        reset_absent: Whether a client that missed the last round starts anew. With auto it
-            does where clients miss most rounds, as their own models are then stale.
+        first_share: Without a fixed lambda, each client chooses its own so that mu has this value
+            on its first return.
+        reset_absent: Whether a client that missed the last round takes the global model whole.
+            `auto` turns this on if fewer than half of the clients train in each round, as their own
+            models are then stale.
 
     Example:
         >>> import fedssl
@@ -48,6 +50,7 @@ class FedEMA(Average):
         self.scale, self.first_share, self.reset_absent = scale, first_share, reset_absent
 
     def check(self, federation: FederationView) -> None:
+        """Checks the federation's settings, and turns `reset_absent="auto"` into a boolean."""
         super().check(federation)
         if self.reset_absent == "auto":
             self.reset_absent = 2 * federation.clients_per_round < federation.method.spec.clients

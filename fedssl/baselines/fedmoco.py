@@ -13,7 +13,7 @@ from fedssl.losses.numerics import refilled, unit
 from fedssl.methods import MoCo
 from fedssl.options.limits import Positive, Range, Share
 
-# On so many of its images a client measures how much training changed its features.
+# The number of images on which a client measures how much training changed its features.
 _SAMPLE_SIZE = 100
 # Added to a covariance's diagonal, since that of few images is singular.
 _JITTER = 1e-4
@@ -22,12 +22,14 @@ _MIN_WEIGHT = 1e-6
 
 
 class MetadataMoCo(MoCo):
-    """The method of `FedMoCo`: MoCo with further negatives that stand for the other clients.
+    """The model that `FedMoCo` trains: MoCo with synthetic negatives beside its queue.
 
-    Its projections end in a ReLU, because the Box-Cox transform needs values that are not negative.
+    The synthetic negatives are drawn from Gaussians that the other clients have fitted to their
+    projections. The projector ends in a ReLU, because the Box-Cox transform needs values that are
+    not negative.
     """
 
-    # M x D negatives that FedMoCo draws on each visit.
+    # The M x D synthetic negatives. `FedMoCo.download` draws them before a client trains.
     synthetic: Tensor | None = None
 
     def build(self, spec: DataSpec) -> None:
@@ -124,6 +126,12 @@ class FedMoCo(Average):
         model.synthetic = refilled(model.synthetic, negatives)
 
     def visit(self, site: Site) -> Update:
+        """Trains at one client, and returns its update.
+
+        With `adaptive`, the update's weight in the average is 1 - r, where r is the
+        `representational_similarity` of some images' features before and after training. The update
+        also reports r, as `extras["r"]`.
+        """
         if not self.adaptive:
             return super().visit(site)
         sample = site.some_images(_SAMPLE_SIZE)

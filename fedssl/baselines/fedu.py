@@ -36,10 +36,12 @@ class FedU(Average):
         self.threshold = threshold
 
     def download(self, site: Site) -> None:
+        """Restores the client's own predictor if its last drift reached the threshold."""
         if site.state and site.state.pop("drift") >= self.threshold:
-            site.load(site.state)  # what is left of it is the predictor
+            site.load(site.state)  # without "drift", the state is the predictor's weights
 
     def upload(self, site: Site) -> Update:
+        """Returns the usual update, and saves the predictor and the drift in `site.state`."""
         update = super().upload(site)
         encoder_changes = [t for name, t in update.delta.items() if name.startswith("encoder.")]
         site.state = {name: t for name, t in site.weights.items() if name.startswith("predictor.")}
