@@ -1,7 +1,7 @@
 """Measures how well an encoder's frozen features predict the labels of held-out images.
 
 These measures pool all clients' labels, which only a simulation can do. They judge the encoder, and
-are not the classifier that a run ships: that is `FederatedClassifier`.
+are not the classifier that a run saves for its users, which is fitted by `FederatedClassifier`.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,11 @@ _SCORED: dict[Split, str] = {"test": "", "val": "val_"}
 
 
 def can_classify(data: ImageData) -> bool:
-    """Returns whether the data has labelled training images of classes, and not of defects."""
+    """Returns whether a classifier can be fitted to the data's training labels.
+
+    That needs at least two classes and some labelled training images. Data for defect detection,
+    whose classes are good and defective, does not count.
+    """
     return len(data.classes) > 1 and data.train.has_labels and not data.has_good_class
 
 
@@ -34,14 +38,16 @@ class LinearProbe(Measure):
     """Fits logistic regression on the frozen features, and logs its accuracy.
 
     It logs `probe/accuracy` on the test images and `probe/val_accuracy`, and with more than five
-    classes their top-5 versions. The test accuracy comes with its 95% Wilson interval, and with its
-    mean and worst tenth over the clients.
+    classes their top-5 versions. The test accuracy comes with its 95% Wilson interval, and
+    `probe_clients/mean` and `probe_clients/worst_tenth` give the mean accuracy of all clients and
+    of the 10% that score lowest.
 
     Args:
-        labels: How many labelled training images fit the probe and the kNN, or up to 1 what share
-            of them; by default all.
+        labels: How many labelled training images fit the probe and the kNN; by default all. A value
+            up to 1 is a fraction.
         l2: The penalty on the probe's weights.
-        hidden_labels: Whether they also get the labels that --data.label_fraction hides.
+        hidden_labels: Whether the probe and the kNN also get the labels that --data.label_fraction
+            hides.
 
     Example:
         ```python
@@ -149,9 +155,11 @@ class HeadAccuracy(Measure):
 
 
 def _accuracy_by_client(snapshot: Snapshot, is_right: np.ndarray) -> dict[str, float]:
-    """Returns the mean and the worst tenth of the clients' test accuracies, and logs them all.
+    """Returns the mean test accuracy of all clients, and that of the 10% that score lowest.
 
-    `is_right` says for each labelled test image whether the probe got it right.
+    `is_right` says for each labelled test image whether the probe got it right. The clients'
+    accuracies are also logged as a histogram. With fewer than two clients to score, or under
+    differential privacy, nothing is logged and the result is empty.
     """
     data, assignment = snapshot.data, snapshot.experiment.assignment
     is_right_by_row = np.zeros(len(data.test))
@@ -174,7 +182,7 @@ def _score(
     """Returns a classifier's accuracies on the test and validation images that have labels.
 
     Args:
-        snapshot: Has the features.
+        snapshot: The model being measured, which gives each split's features and labels.
         classify: Turns N x D features into N x C scores.
         section: What the metrics' names begin with, such as `probe`.
         top_k: The k of each top-k accuracy, by its name.

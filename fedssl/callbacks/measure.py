@@ -17,12 +17,14 @@ from fedssl.runtime.seeding import seeded
 class Measure(Configurable, Callback):
     """Calls `measure` at round 0, every few rounds and at the last, and logs what it returns.
 
-    A subclass overrides `measure`. The model is then in eval mode, and the random state is put back
-    afterwards, so measuring never changes training. Where a run has several models, each is
+    A subclass overrides `measure`, which gets a `Snapshot`: the current model, the data, and the
+    features of each split. During that call the model is in eval mode, and the random state is put
+    back afterwards, so measuring never changes training. Where a run has several models, each is
     measured and the mean is logged.
 
     Args:
-        every: Rounds between measurements. By default `--eval_every`, or from Python 1.
+        every: Rounds between measurements. The default is `--eval_every` on the command line, and 1
+            in Python.
 
     Example:
         >>> import fedssl
@@ -107,6 +109,7 @@ class Measure(Configurable, Callback):
 
 
 def measures_of(trainer: Trainer) -> list[Measure]:
+    """Returns those of the trainer's callbacks that are a `Measure`."""
     return [c for c in trainer.callbacks if isinstance(c, Measure)]  # type: ignore[attr-defined]
 
 

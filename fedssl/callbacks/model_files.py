@@ -1,4 +1,8 @@
-"""Writes the classifier of each evaluation, and the encoder and classifier of the best round."""
+"""Writes the classifier of each evaluation, and the encoder and classifier of the best round.
+
+The classifier is the encoder with a *head*, a small model that is fitted on its frozen features. A
+*gate* is a site's privacy filter, which can withhold labels from fitting and scoring.
+"""
 
 import math
 from collections.abc import Mapping
@@ -35,9 +39,10 @@ class _RoundScore(NamedTuple):
     Attributes:
         metric: The metric's name.
         value: Its value.
-        val_images: How many independent validation images or groups it rests on.
-        lacks_val: Whether the gates kept all validation labels back, so that left-out scores of the
-            training labels stand in for theirs.
+        val_images: How many independent validation images or groups (such as patients) the value
+            was computed on.
+        lacks_val: Whether the gates withheld all validation labels, so that the value comes from
+            cross-validation on the training labels.
     """
 
     metric: str
@@ -61,6 +66,7 @@ class ModelFiles(Writer):
         self.folder, self.metric, self.classifier = folder, metric, classifier
 
     def write(self, trainer: Trainer, round: int) -> None:
+        """Saves the classifier if this round was evaluated, and `best/` if it is the best yet."""
         row = logged_this_round(trainer)
         self._check_metric(round, [*trainer.callback_metrics, *row])
         if not trainer.is_global_zero:
@@ -82,7 +88,12 @@ class ModelFiles(Writer):
                 check_metric("keep_best", self.metric, logged)
 
     def _keep_latest(self, snapshot: Snapshot, evaluation: Evaluation | None) -> None:
-        """Writes the shipped classifier with its scores, and at round 0 a pretrained encoder."""
+        """Writes the run's classifier and its scores, and at round 0 a pretrained encoder.
+
+        The classifier is the head on this round's encoder, or the head on the run's initial encoder
+        if that does at least as well. The pretrained encoder is saved only if training will change
+        it.
+        """
         method = snapshot.method
         if evaluation:
             task, shipped = evaluation.task, evaluation.shipped
@@ -97,7 +108,7 @@ class ModelFiles(Writer):
     def _keep_best(
         self, trainer: Trainer, round: int, score: _RoundScore, evaluation: Evaluation | None
     ) -> None:
-        """Writes this round's encoder and its own head to `best/`, and why they were chosen."""
+        """Writes this round's encoder, the head fitted on it, and the round's score to `best/`."""
         self.folder.best.mkdir(exist_ok=True)
         encoder = next(iter(scored_models(trainer).values())).encoder
         save_encoder(encoder, self.folder.best / ENCODER_FILE)
@@ -119,7 +130,13 @@ class ModelFiles(Writer):
     def _score(
         self, trainer: Trainer, row: Mapping[str, Any], has_head: bool
     ) -> _RoundScore | None:
-        """Returns the round's score from its row of metrics, or None if it has none."""
+        """Returns the score by which this round competes, or None if that metric is not logged.
+
+        Args:
+            trainer: The run's trainer.
+            row: The metrics that this round has logged, by name.
+            has_head: Whether a head was fitted in this round.
+        """
         candidates = _AUTOMATIC if self.metric == "auto" else filter(None, [self.metric])
         if not (metric := next((name for name in candidates if name in row), None)):
             return None
@@ -137,8 +154,9 @@ class ModelFiles(Writer):
     def _is_best(self, score: _RoundScore) -> bool:
         """Returns whether the score replaces the best so far. Of two equal ones, the later wins.
 
-        A classifier's score on more validation images replaces any on fewer, as after a site that
-        was away has come back.
+        Between two `classifier/` scores, the evidence counts before the value. A score on
+        validation labels beats one from cross-validation, and a score on more validation images
+        beats one on fewer. The number of images can change when a site drops out or comes back.
         """
         if not math.isfinite(score.value):
             return False
@@ -150,7 +168,7 @@ class ModelFiles(Writer):
         if is_of_head and best_is_of_head and score.lacks_val != best.get("lacks_val", False):
             return not score.lacks_val
         if score.metric != best["metric"]:
-            # A round in which the gates let no classifier through must not oust one that has one.
+            # A round without a classifier must not replace a best round that has a classifier.
             is_stand_in = self.metric == "auto" and self.classifier and not is_of_head
             return not (is_stand_in and best_is_of_head)
         if is_of_head and score.val_images != best["val_images"]:

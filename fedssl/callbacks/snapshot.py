@@ -66,7 +66,7 @@ def scored_models(trainer: Trainer) -> dict[str, Method]:
 def experiment_of(trainer: Trainer) -> Federation | Pooled:
     """Returns the `Federation` or the `Pooled` module that holds the run's data, views and seed.
 
-    That of a deployment's server has no images.
+    On a deployment's server, that module has no images.
     """
     for holder in (trainer.lightning_module, getattr(trainer, "datamodule", None)):
         if isinstance(holder, Federated | Pooled):
@@ -160,8 +160,8 @@ class Snapshot:
 
         Args:
             split: `train`, `val` or `test`.
-            limit: How many of the first labelled images to take, or up to 1 what share; by default
-                all.
+            limit: How many of the first labelled images to take; by default all. A value up to 1 is
+                a fraction.
             hidden_labels: Whether the training labels that `--data.label_fraction` hides count too.
         """
         return self.cache.labelled(split, self.labelled_rows(split, limit, hidden_labels))

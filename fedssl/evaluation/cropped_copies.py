@@ -90,7 +90,15 @@ def nearest_crops(
 def _candidate_pairs(
     crops: Tensor, originals: Tensor, owners: Tensor | None, queries_are_crops: bool
 ) -> _Pairs:
-    """Returns a few scored pairs for each crop if `queries_are_crops`, else each original."""
+    """Returns the pairs of a crop and an original that may match, with their correlations.
+
+    Args:
+        crops: The thumbnails that may be crops.
+        originals: The thumbnails that they may have been cut from.
+        owners: If both are the same images, the client of each. A pair must then span two clients.
+        queries_are_crops: Whether to find up to three candidates for each crop. Otherwise they are
+            found for each original.
+    """
     plain_and_mirrored = [_descriptors(images, _WINDOWS[0]) for images in (crops, crops.flip(3))]
     # Attempt 2 k + m compares window k of the originals with the crops, mirrored if m is 1.
     attempts = []
@@ -120,9 +128,16 @@ def _candidate_pairs(
 def _approximate_nearest(
     queries: Tensor, bank: Tensor, owners: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns each query's highest cosine in the bank and its row, by an inverted-file search.
+    """Returns two vectors: each query's highest cosine in the bank, and that bank row's index.
 
-    The bank is clustered around some of its own rows, and a query searches its nearest clusters.
+    It is an inverted-file search. The bank is clustered around some of its own rows, and a query
+    searches only its nearest clusters.
+
+    Args:
+        queries: N x D descriptors to look up.
+        bank: M x D descriptors to search.
+        owners: If both describe the same images, the client of each. A query then skips the images
+            of its own client.
     """
     centres = bank[::_CLUSTER_SIZE]
     searched = min(_CLUSTERS_SEARCHED, len(centres))

@@ -224,7 +224,8 @@ def labelled_rows(
         split: `train`, `val` or `test`.
         visible: The training labels that `--data.label_fraction` leaves visible, with `UNLABELLED`
             for the rest. Without it, the hidden labels count too.
-        limit: How many of the first such images to take, or up to 1 what share; by default all.
+        limit: How many of the first such images to take; by default all. A value up to 1 is a
+            fraction.
     """
     labels, values = getattr(data, split).labels, getattr(data, split).values
     if split == "train" and data.label_fraction and visible is not None:

@@ -47,7 +47,8 @@ def covariance_spectrum(rows: Tensor) -> Tensor:
 def cross_spectrum(z1: Tensor, z2: Tensor) -> Tensor:
     """Returns the eigenvalues of (Z1^T Z2 + Z2^T Z1) / 2N, the largest first.
 
-    In stepwise learning, they rise one after another.
+    Self-supervised training often learns one direction of the embedding at a time. These
+    eigenvalues then rise one after another.
     """
     cross = host_float64(z1).T @ host_float64(z2) / len(z1)
     return torch.linalg.eigvalsh((cross + cross.T) / 2).flip(0)

@@ -19,11 +19,12 @@ class ClientTask:
     """One client's labelled training images, and the test images that it is scored on.
 
     Attributes:
-        pixels: Its uint8 training images, rotated as the partition gave them to it.
+        pixels: Its uint8 training images, rotated if the partition rotates images.
         labels: Their classes.
-        test_pixels: The test images, rotated by angles that are drawn from the client's own.
+        test_pixels: The test images. If the partition rotates images, each gets an angle that is
+            drawn from those of the client's training images.
         test_labels: Their classes.
-        test: How much each test image counts.
+        test: The test images' rows in the test split, and the weight of each in the accuracy.
     """
 
     pixels: Pixels
@@ -50,7 +51,13 @@ class ClientTask:
     def accuracies(
         self, encoder: nn.Module, l2: float, tuning: FineTuning | None = None
     ) -> list[float]:
-        """Returns the accuracy of a probe with this penalty, then that after any `tuning`."""
+        """Returns the client's test accuracies: `[probe]`, or with `tuning` `[probe, tuned]`.
+
+        Args:
+            encoder: The encoder on whose frozen features the linear probe is fitted.
+            l2: The penalty on the probe's weights.
+            tuning: How to fine-tune the encoder and the probe on the client's labels afterwards.
+        """
         classes, labels = self.labels.unique(return_inverse=True)
         if len(classes) == 1:
             return [self._accuracy(classes.expand(len(self.test_labels)))] * (2 if tuning else 1)

@@ -25,7 +25,7 @@ def risk_decomposition(
 
     Args:
         train: The features and labels of images that the encoder trained on, in a random order.
-        test: Those of images that it never saw.
+        test: The features and labels of images that the encoder never saw.
         classes: The number of classes.
         l2: The probe's penalty.
         supervised_error: The training error of a supervised model of the same architecture.
