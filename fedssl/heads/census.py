@@ -26,8 +26,8 @@ class Census:
     """What the server knows about the sites' labels. One census serves all fits of a run.
 
     Attributes:
-        limit: How many labels all sites together may use, or up to 1 what share of them. It is None
-            if there is no limit, or if the sites have applied it themselves.
+        limit: How many labels all sites together may use. A value up to 1 is a fraction. The limit
+            is None if there is no limit, or if the sites have applied it themselves.
         may_fit_val: Whether validation labels may be fitted when they are too few to validate on.
         settled: The `share` of its labels that each site uses, and `with_val`, whether it adds its
             validation labels. The first count sets both, so all rounds use the same labels.

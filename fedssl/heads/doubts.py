@@ -15,8 +15,9 @@ def write_doubts(sites: list[HeadSite], terms: Sums, left_out_args: Sums, path: 
 
     Args:
         sites: The sites whose labels are checked.
-        terms: The census's terms for the fit, without their prefix.
-        left_out_args: Those of the fitted head.
+        terms: The tensors that tell a site which of its images the fit used. They are
+            `Census.terms`, without `terms/` in their keys.
+        left_out_args: The head's `Fitted.left_out_args`, from which a site computes the logits.
         path: The CSV file to write.
 
     Returns:

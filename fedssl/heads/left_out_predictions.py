@@ -1,7 +1,8 @@
 """Computes what a head for classes predicts for each training image when its group is left out.
 
-These predictions are for single images, so they stay at the site. They show which labels are
-doubtful, and score a site that has few test images.
+A *group* is the images of one patient, slide or scene, so this is leave-one-group-out
+cross-validation. The predictions are for single images, so they stay at the site. They show which
+labels are doubtful, and score a site that has few test images.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class LeftOutPredictions(NamedTuple):
     logits: Tensor
 
     def predicted_classes(self, threshold_offset: Tensor) -> Tensor:
-        """Returns each image's class, as chosen by a head with these C offsets to its logits."""
+        """Returns each image's class: the argmax of its logits plus the C threshold offsets."""
         return (self.logits + threshold_offset).argmax(dim=1)
 
 
@@ -40,8 +41,9 @@ def left_out_predictions(
 
     Args:
         sites: The sites whose training images are predicted.
-        terms: The census's terms for the fit, without their prefix.
-        left_out_args: Those of the fitted head.
+        terms: The tensors that tell a site which of its images the fit used. They are
+            `Census.terms`, without `terms/` in their keys.
+        left_out_args: The head's `Fitted.left_out_args`, from which a site computes the logits.
     """
     task = sites[0].task
     if not (isinstance(task, Classes) and left_out_args):

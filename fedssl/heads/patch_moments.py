@@ -18,7 +18,9 @@ class PatchMoments:
         outputs: The number of targets of a token, C, or 0 if there are none.
 
     Attributes:
-        sums: The sums so far, under the keys that `regression_sums` uses.
+        sums: The weighted sums so far. `mass` sums the weights, `total` the tokens (D), and `gram`
+            their outer products (D x D). With targets, `targets` sums those (C), and `sums` the
+            targets times the tokens (C x D).
     """
 
     def __init__(self, width: int, outputs: int = 0) -> None:
@@ -40,7 +42,10 @@ class PatchMoments:
 
 
 def damped_covariance(sums: Sums, damping: float) -> tuple[Tensor, Tensor]:
-    """Returns the mean, and the covariance plus `damping` x mean variance on its diagonal."""
+    """Returns the mean, and the covariance plus `damping` x mean variance on its diagonal.
+
+    `sums` needs the `mass`, `total` and `gram` of `PatchMoments.sums`.
+    """
     mean = sums["total"] / sums["mass"]
     covariance = sums["gram"] / sums["mass"] - mean.outer(mean)
     covariance.diagonal().add_(damping * covariance.diagonal().mean().clamp(min=1e-4))
@@ -61,10 +66,11 @@ def check_token_width(
     """Raises `BadQuery` if the server's head or whitening does not fit the site's tokens.
 
     Args:
-        examples: The chunk, whose tokens set the width.
+        examples: A batch of the site's images, whose patch tokens have W features each.
         depths: The blocks that the tokens come from, as shares of the encoder's depth.
-        args: The query's arguments.
-        outputs: The number of rows that the head must have.
+        args: The tensors that the server sent. Any `weight` must be K x W, `bias` K, `mean` W and
+            `whitening` W x W.
+        outputs: The number of rows that the head must have, K.
     """
     assert examples.patches
     shapes = {"weight": "KW", "bias": "K", "mean": "W", "whitening": "WW"}

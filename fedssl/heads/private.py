@@ -154,7 +154,9 @@ def _calibrate_findings(
 ) -> tuple[Head, Sums]:
     """Applies Platt scaling to each finding, and returns that head and its threshold offset.
 
-    A finding is called from its prevalence up, or from where the wanted sensitivity is reached.
+    A finding is predicted where its probability reaches its prevalence, or else the threshold that
+    gives the wanted sensitivity.
+
     `label_counts` is 2 x C, for the images without and with each finding.
     """
     scalings = [platt_scaling(histogram, _LOG_ODDS_EDGES) for histogram in histograms["odds"]]

@@ -213,7 +213,7 @@ class _Discriminant:
     more.
 
     Args:
-        moments: Those of all images, with and without labels.
+        moments: The feature moments of all images, with and without labels.
         has_labels: Whether each class has any label.
         basis: An optional D x K map of the features, as for `Ridge`.
 

@@ -12,16 +12,18 @@ STEPS = 30
 
 @dataclass(frozen=True)
 class Outputs:
-    """What a head predicts: either one class for each image, or several findings and numbers.
+    """What a head predicts: one class for each image, or several binary labels and numbers.
 
     Attributes:
         classes: The names of the classes, if it predicts classes.
-        targets: Otherwise the columns of a table. Each is a yes-or-no finding or a number.
-        are_grades: Whether the classes are the whole numbers of a column that the user chose, so
-            that a mean error makes sense too.
-        has_masks: Whether the classes are those of pixels.
-        is_in_parts: Whether the images are slices or tiles, whose labels are those of whole files.
-        has_good_class: Whether the two classes are good images and defects.
+        targets: Otherwise, the columns of labels to predict. Each is a *finding* (a yes-or-no
+            label) or a *number* (a regression target).
+        are_grades: Whether the classes are integers from a column that the user chose, such as
+            severity grades. A mean absolute error is then reported too.
+        has_masks: Whether each pixel has a class, as in segmentation.
+        is_in_parts: Whether the images are slices or tiles of larger files, and carry their file's
+            label.
+        has_good_class: Whether the two classes are normal and defective, as in anomaly detection.
     """
 
     classes: Sequence[str] = ()
@@ -62,14 +64,18 @@ class Settings:
         steps: The most gradient steps that a logistic head may take. With 0 none is tried.
         self_training: The number of steps of pseudo-labelling the unlabelled images.
         balanced: Whether every class weighs the same, however few labels it has.
-        sensitivity: The share of the positive class, or of each finding, that must be found.
-        positive: The index of that class; by default the rarer of the two.
+        sensitivity: The recall that the decision threshold must reach, for the positive class or
+            for each finding.
+        positive: The index of the positive class; by default the rarer of the two.
         epsilon: The privacy budget, if the head is differentially private.
         delta: The delta of that guarantee.
-        is_gated: Whether each site's answers pass its gate (see `fedssl.heads.gate`).
+        is_gated: Whether each site has a *gate*, a privacy filter that decides which images may be
+            in its sums (see `fedssl.heads.gate`).
         min_classes: How many classes must have a label for a head to be fitted.
-        spectral: Whether to try a map of the features that is learned from unlabelled images.
-        blocks: The numbers of the blocks whose features the encoder concatenates, if it does.
+        spectral: Whether to try a linear projection of the features that is learned from augmented
+            views of unlabelled images (see `fedssl.heads.spectral`).
+        blocks: The numbers of the transformer blocks whose features the encoder concatenates, if it
+            does.
         has_sites: Whether the images come from several real sites, which may differ in style.
     """
 

@@ -94,7 +94,8 @@ class HeadSite:
 
         Args:
             split: Which images to yield.
-            terms: The census's terms, without their prefix.
+            terms: The tensors that tell a site which of its images to use. They are
+                `Census.terms`, without `terms/` in their keys.
             args: The query's arguments. With a `step`, the query is one of a series, and a gate
                 adds jitter for that step. With `even_shares`, the examples get alignment `shifts`.
         """

@@ -69,7 +69,7 @@ class Catalogue:
         data: The images and labels.
         assignment: Which training images each client holds.
         visible: Which training labels may be used, if --data.label_fraction hides some.
-        limit: How many of those are used, or up to 1 what share of them.
+        limit: How many of those labels are used. A value up to 1 is a fraction.
         is_allowed: Whether the images may be used for a head at all. A real site's policy can
             forbid that, and the site then has none.
     """

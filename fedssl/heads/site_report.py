@@ -72,7 +72,8 @@ class SiteReport:
             simulation it may hold other clients' images too.
         catalogue: The images and labels, and which client holds each.
         client_index: The client's number in the catalogue.
-        terms: The census's terms for the shipped head, without their prefix.
+        terms: The tensors that tell a site which of its images the run's head was fitted on. They
+            are `Census.terms`, without `terms/` in their keys.
     """
 
     site: HeadSite

@@ -1,7 +1,19 @@
-"""The server's side of the gate: it adds up the sites' counts, and tells them what may join.
+"""The server's side of the gate: it decides which new or changed labels the sites may use.
 
-No site can know by itself whether the changes at all sites together touch enough groups.
-`fedssl.heads.gate` explains intakes and slots, and `Gate.answer` the queries that are sent here.
+The *gate* is each site's privacy filter. It lets a change into the sums only once that change
+touches ten *groups* (patients, slides or scenes). No site can know by itself whether all sites
+together reach ten, so the server adds up their counts. These terms recur:
+
+- An *intake* is a set of images that *joined*, or were admitted to, the sums together. It can span
+  sites, and is *whole* while all of its images are present. Only whole intakes are used.
+- A *ledger* is a site's record of its intakes. There is one of each of the `LEDGER_KINDS`.
+- A *slot* is an intake's index in the vectors of counts that the sites add up.
+- The *census* is the query that asks for those counts. `Gate.answer` answers it, and the other
+  queries that are sent here.
+- *Terms* are tensors that the server sends with every later query, so that all sums are over the
+  same images.
+- A label can change in three ways: its image is `NEW`, its column is `FILLED` for the first time,
+  or its value is `CORRECTED`.
 """
 
 import secrets
@@ -32,15 +44,16 @@ _SHARE_TOLERANCE = 1e-7
 
 
 class Admission(NamedTuple):
-    """What the gates admitted and kept back, summed over all sites.
+    """What the gates admitted and withheld, summed over all sites.
 
     Attributes:
-        terms: What every later query must tell the sites: which intakes are whole, and the ledgers'
-            revision.
+        terms: The tensors to send with every later query: a mask of the whole intakes for each kind
+            of ledger, and a `revision` counter that grows when any ledger changes.
         sizes: How many images and groups each split's sums are over.
         waiting: How many training images have a new or changed label that has not joined yet.
         left_out: How many labelled images cannot be used because their intake is not whole.
-        unlabelled_kept_back: How many unlabelled images cannot be used, for either reason.
+        unlabelled_kept_back: How many unlabelled images are waiting to join, or are in an intake
+            that is not whole.
         held_out_waiting: The same as `waiting`, for `val` and for `test`.
         held_out_left_out: The same as `left_out`, for `val` and for `test`.
     """
@@ -59,9 +72,9 @@ def admit(task: Task, ask: Ask, counts: Sums, as_terms: Callable[[Sums], Sums]) 
 
     Args:
         task: What is fitted.
-        ask: Sends a query to all sites.
+        ask: Sends a named query to all sites, and returns the sum of their answers.
         counts: The sum of the sites' answers to the census.
-        as_terms: Renames tensors so that the sites take them as terms.
+        as_terms: Adds the prefix to a dictionary's keys by which the sites recognise terms.
     """
     # An earlier admission that lost a site midway has left an intake that can never be whole.
     unfinished = {kind: _is_unfinished(unnest(kind, counts)) for kind in LEDGER_KINDS}
@@ -104,17 +117,23 @@ def admit(task: Task, ask: Ask, counts: Sums, as_terms: Callable[[Sums], Sums]) 
 
 
 def _has_enough_unlabelled(counts: Sums) -> bool:
-    """Returns whether the new unlabelled images are ten groups, and as many as the features."""
+    """Returns whether the new unlabelled images may form an intake.
+
+    They must span at least `MIN_GROUPS` groups, and number at least the feature dimension.
+    """
     width = (counts["width"] / counts["sites"]).round()
     groups, images = (counts[f"{UNLABELLED}/new_{name}"].round() for name in ("groups", "images"))
     return bool(groups >= MIN_GROUPS and images >= width)
 
 
 def _held_out_changes(ask: Ask, counts: Sums, whole_terms: Sums) -> Sums:
-    """Returns, for each held-out split, which changes join and which slots have corrections.
+    """Returns the arguments of the `admit` query for the validation and test splits.
 
-    Only corrections within whole intakes count. The first census could not know which are whole, so
-    if any corrections would join, the sites count again with `whole_terms`.
+    `SPLIT/joins` says, for each kind of change and column of labels, whether it touches enough
+    groups. `SPLIT/changed` says, for each slot, whether its intake has changed labels.
+
+    Only corrections within whole intakes count. The first census could not know which are whole. So
+    if any corrections would join, the sites count again with `whole_terms`, which tell them.
     """
 
     def joins(counts: Sums, split: str) -> Tensor:
@@ -127,10 +146,11 @@ def _held_out_changes(ask: Ask, counts: Sums, whole_terms: Sums) -> Sums:
 
 
 def _column_statistics(task: Task, ask: Ask, joins: Tensor) -> Sums:
-    """Returns the `means` of the new and filled columns, and the `scales` of the numbers' jitter.
+    """Returns the `means` and the noise `scales` of the label columns that are about to join.
 
-    Both have the shape of `joins`. They stay 0 for classes, and for corrections, whose intake has a
-    mean and a scale already.
+    `joins` is 3 x columns, and says for each kind of change and each column whether it is admitted.
+    Both results have that shape. They stay 0 for classes, and for corrections, whose intake has a
+    mean and a scale already. The scales are computed only if some column is a regression target.
     """
     means, scales = torch.zeros(2, *joins.shape, dtype=torch.float64)
     new_or_filled = [NEW, FILLED]
@@ -144,17 +164,27 @@ def _column_statistics(task: Task, ask: Ask, joins: Tensor) -> Sums:
 
 
 def _is_whole(shares: Tensor) -> Tensor:
-    """Returns whether the sites' shares of each slot's intake add up to all of it."""
+    """Returns, for each slot, whether all images of its intake are present.
+
+    `shares` is the fraction of each slot's intake that the sites hold between them.
+    """
     return (shares - 1).abs() < _SHARE_TOLERANCE
 
 
 def _is_unfinished(counts: Sums) -> Tensor:
-    """Returns whether each slot has part of an intake, over which no site has ever sent a sum."""
+    """Returns, for each slot, whether its intake is incomplete and has never been in a sum.
+
+    `counts` is the census of one kind of ledger. For each slot, `share` is the fraction of the
+    intake that is present, and `released` is above 0 if a site has sent a sum over it.
+    """
     return (counts["share"] > 0) & ~_is_whole(counts["share"]) & (counts["released"] < 0.5)
 
 
 def _free_slot(counts: Sums) -> int:
-    """Returns a slot that no present site uses, at random, as absent sites may use any."""
+    """Returns an unused slot for a new intake, given the census of one kind of ledger.
+
+    The choice is random, which makes a clash with a slot of an absent site unlikely.
+    """
     is_free = (counts["share"] == 0) & (counts["released"] == 0)
     if not is_free.any():
         raise UsageError("the sites' ledgers are full: move each site's ledgers folder away")

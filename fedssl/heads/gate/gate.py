@@ -164,7 +164,8 @@ class Gate:
         Args:
             name: The query.
             args: Its arguments, from the server's `admit`.
-            terms: The census's terms, without their prefix.
+            terms: The tensors that tell a site which of its images to use. They are `Census.terms`,
+                without `terms/` in their keys.
             to_fit: The indices of the labelled images that the site would like to fit on.
             unlabelled: The indices of the unlabelled images, if the run uses any.
             width: The number of features.

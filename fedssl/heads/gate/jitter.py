@@ -1,5 +1,8 @@
 """Draws the gate's secret noise, which is the same whenever the same image and purpose recur.
 
+The *gate* is a site's privacy filter, and adds this noise to labels before they are summed. A
+*group* is the images of one patient, slide or scene.
+
 Fresh noise could be averaged away by asking again. So each value is a keyed hash of the site's
 secret, the image's or group's hash, and a *purpose*: any Python value that names the draw. A
 purpose enters by its `ascii` form, so changing how one is written changes its noise.
@@ -16,9 +19,10 @@ from torch import Tensor
 def jitter(secret: bytes, keys: Tensor, group_keys: Tensor, purposes: Sequence[object]) -> Tensor:
     """Returns Gaussian noise with a row for each image and a column for each purpose.
 
-    A group's images share one draw of variance 1. It hides what they have in common, and would
-    average away if each had its own. Around that draw they differ by draws that add up to 0, which
-    hide the label of one image among the group's others.
+    Each value has two parts. The first has variance 1 and is shared by a group's images. It hides
+    the label that they have in common, which independent draws would not, as they average out. The
+    second differs between the images and adds up to 0 over the group. It hides the label of one
+    image among the group's others.
 
     Args:
         secret: The site's secret key.

@@ -1,8 +1,16 @@
-"""Adds the gate's secret noise to the targets of a chunk of images, at each intake's own size.
+"""Adds secret noise, called *jitter*, to the labels of a batch of images before they are summed.
 
-An intake's targets carry one *lasting* draw from when it joined, and one more for each time that it
-was corrected. Lasting draws are the same in every query and every run. Other draws last only until
-a ledger changes. `jitter.py` makes the noise itself.
+It is part of the *gate*, a site's privacy filter. These terms recur:
+
+- A *group* is the images of one patient, slide or scene.
+- An *intake* is a set of at least ten groups that the gate admitted to the sums together. Each
+  intake has its own noise scale.
+- The *ledger* is the site's stored record of its intakes and their labels.
+- A *draw* is one sample of noise for each image and output. `jitter.py` computes it from the site's
+  secret and a name, so the same name gives the same draw.
+- A *lasting* draw is the same in every query and every run. An intake has one from when it was
+  admitted, and one more for each time that its labels were corrected. Other draws change whenever
+  any site's ledger does.
 """
 
 import math
@@ -19,11 +27,11 @@ from fedssl.heads.gate.rules import jitter_share_needed
 
 
 class Step(NamedTuple):
-    """One of a series of like queries, each with another head, as in gradient descent.
+    """One step of an iterative fit, in which the server repeats a query with a changing head.
 
     Attributes:
-        number: Its position in the series.
-        logits: That head's N x C logits for the chunk's images.
+        number: The step's index.
+        logits: The N x C logits of this step's head for the batch.
     """
 
     number: int
@@ -31,7 +39,7 @@ class Step(NamedTuple):
 
 
 class OutputName(NamedTuple):
-    """How a ledger knows one of the head's outputs, whose position can change between runs.
+    """Identifies one of the head's outputs by name, as its index can change between runs.
 
     Attributes:
         column: The column of labels that it comes from. All classes share one.
@@ -43,7 +51,14 @@ class OutputName(NamedTuple):
 
 
 class _IntakeRows(NamedTuple):
-    """The rows of a chunk that belong to one intake, with their images' and groups' hashes."""
+    """The images of a batch that belong to one intake.
+
+    Attributes:
+        intake: That intake.
+        rows: A boolean mask over the batch, which selects those images.
+        keys: The hash of each selected image.
+        group_keys: The hash of each selected image's group.
+    """
 
     intake: Intake
     rows: Tensor
@@ -52,17 +67,17 @@ class _IntakeRows(NamedTuple):
 
 
 class TargetJitter:
-    """The noise for one chunk of examples.
+    """Draws the jitter for one batch of N images with C outputs.
 
     Args:
-        examples: The chunk, without jitter. All its images must be in the ledger.
+        examples: The batch, without jitter. All its images must be in the ledger.
         split: Either `train` or `unlabelled`.
         ledger: That split's ledger.
         entries: The ledger's row for each of the examples.
         outputs: The name of each of the C outputs.
         secret: The site's secret key.
-        revision: The sum of all sites' ledger revisions, on which the draws that do not last
-            depend.
+        revision: A counter that grows whenever any site's ledger changes. It is part of the name of
+            every draw that is not lasting.
     """
 
     def __init__(
@@ -87,13 +102,16 @@ class TargetJitter:
             self._parts.append(_IntakeRows(ledger.intakes[index], rows, keys, group_keys))
 
     def apply(self, step: Step | None, fills_empty_cells: bool) -> Examples:
-        """Returns the examples with jittered targets, and with the functions that draw more.
+        """Returns the examples with the lasting draws added to their targets.
+
+        The result also has the weights that the images were admitted with, and this object's
+        `more_jitter` and `jitter_field`, for queries that need further noise.
 
         Args:
-            step: The query's place in a series, if it is in one. It then gets a further draw, as
-                like queries about different heads must not share all their noise.
-            fills_empty_cells: Whether the targets are findings and numbers, whose empty cells get
-                their intake's mean.
+            step: The step, if the query is part of an iterative fit. Each step adds a draw of its
+                own, or the noise would cancel in the difference of two steps' sums.
+            fills_empty_cells: Whether to replace a missing (NaN) target by its intake's mean. That
+                applies to binary labels and numbers, and not to classes.
         """
         targets = self.examples.targets.clone()
         for part in self._parts:
@@ -113,7 +131,11 @@ class TargetJitter:
         )
 
     def more_jitter(self, purpose: object) -> Tensor:
-        """Returns another N x C draw, as large as the first lasting one."""
+        """Returns a further N x C draw, at the scale of the first lasting draw.
+
+        `purpose` is any value that names the draw. The same purpose gives the same noise until a
+        ledger changes.
+        """
         noise = torch.zeros_like(self.examples.targets)
         for part in self._parts:
             noise[part.rows] = self._noise(part, ("more", purpose, self.revision))
@@ -122,13 +144,15 @@ class TargetJitter:
     def jitter_field(
         self, output: int, count: int, purpose: object, class_share: ClassShare
     ) -> Tensor:
-        """Returns N x count draws for one output, such as one for each block of a mask.
+        """Returns N x `count` noise for one output, such as a value for each block of a mask.
 
         Args:
             output: The index of the output.
             count: How many values each image gets.
-            purpose: What the draw is for. None gives the sum of the lasting draws.
-            class_share: A function from an image's index to how much of the class it has.
+            purpose: Any value that names the draw. None gives the sum of the lasting draws.
+            class_share: A function from an image's index to the fraction of its pixels that this
+                output's class covers. The first lasting draw is smaller where several groups have
+                the class, since they already hide each other.
         """
         noise = self.examples.targets.new_zeros(len(self.weights), count)
         for part in self._parts:
@@ -149,15 +173,15 @@ class TargetJitter:
         return noise
 
     def _fill(self, targets: Tensor, intake: Intake) -> Tensor:
-        """Returns the targets with the intake's means in their empty cells.
+        """Returns the targets with each missing (NaN) value replaced by the intake's mean.
 
-        A column that the whole intake lacks stays empty, which singles out nobody within it.
+        A column that the whole intake lacks stays NaN. That reveals nothing about any one group.
         """
         fills = [intake.fills.get(output.column, math.nan) for output in self.outputs]
         return targets.where(~targets.isnan(), targets.new_tensor(fills))
 
     def _scales(self, intake: Intake) -> list[list[float]]:
-        """Returns, for each output, the size of each of the intake's lasting draws."""
+        """Returns `scales[output][draw]`, the factor on each of the intake's lasting draws."""
         if self.split != "train":  # pseudo-labels are probabilities, and are never corrected
             return [[1.0]] * len(self.outputs)
         return [intake.scales.get(output.column, []) for output in self.outputs]
@@ -168,10 +192,10 @@ class TargetJitter:
         """Returns one draw of noise for the rows of one intake, with a column for each output.
 
         Args:
-            part: Those rows.
-            draw: What names the draw.
+            part: The intake and its images.
+            draw: Any value that names the draw. The same name gives the same noise.
             logits: A head's logits for the rows, if the noise must change with the head.
-            sized_as: The number of the lasting draw whose size it takes. An output that has no such
+            sized_as: The index of the lasting draw whose scale to use. An output that has no such
                 draw gets no noise.
         """
         intake = part.intake

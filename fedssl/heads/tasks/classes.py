@@ -1,4 +1,12 @@
-"""The task of predicting one class for each image."""
+"""The task of predicting one class for each image.
+
+The server fits the head from sums over each site's images. `ask(name, args)` runs the `@query`
+method of that name at every site, and returns the sum of the results. A *group* is the images of
+one patient, slide or scene, and a *left-out* output comes from the head fitted without the image's
+group. A *gate* is a site's privacy filter, which adds noise (*jitter*) to the labels:
+`examples.targets` has that noise, and `examples.truths` does not. In shapes, N counts images, D
+features, C classes and P ridge penalties.
+"""
 
 from collections.abc import Iterator
 
@@ -53,10 +61,14 @@ class Classes(Task):
     """Predicts one class for each image, by ridge regression on the one-hot labels.
 
     The penalty and the scale of the logits are chosen by leaving out each group of images in turn.
-    With few labels, the head can also use a spectral map and self-training. With many, a logistic
-    regression replaces it if that validates better.
+    With few labels, the head can also use unlabelled images: through a *spectral map*, a linear
+    projection that is learned from their augmented views, and through self-training on
+    pseudo-labels. With many labels, a logistic regression replaces it if that validates better.
     """
 
+    # The tensors that the server may send to the queries, with a letter for each axis. `mix` is the
+    # class prior, which is 0 for a class without labels. `loss_weights` weight each class in the
+    # loss. A ridge head's logits are `(outputs * scales + offsets) * logit_scale`.
     arguments = (
         RIDGE_ARGUMENTS
         | SELF_TRAINING_ARGUMENTS
@@ -74,6 +86,7 @@ class Classes(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
+        """Returns the best head, or None if fewer than `min_classes` classes have labels."""
         settings, sizes, counts = self.settings, ask("sizes", {}), ask("counts", {})
         balance = Balance(counts["masses"], counts["groups"], settings)
         if balance.has_labels.sum() < settings.min_classes:
@@ -101,6 +114,7 @@ class Classes(Task):
         return fitted
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
+        """Returns the per-class and overall scores of one split, from the sites' summed `tally`."""
         confusion = sums["confusion"].round()
         right, images = confusion.diagonal(), confusion.sum(1)
         columns = {
@@ -125,7 +139,16 @@ class Classes(Task):
         return Scores(self.outputs.names, columns, overall, confusion.long().tolist())
 
     def _fit_few_labels(self, sums: Sums, balance: Balance, ask: Ask) -> Fitted:
-        """Returns the ridge head on the best of `bases_for`, self-trained if that helps."""
+        """Returns the best ridge head over several projections of the features.
+
+        `bases_for` lists the projections: all features, single transformer blocks, and spectral
+        maps. The head with the lowest left-out loss wins, and is then self-trained if that helps.
+
+        Args:
+            sums: The `regression_sums` of all sites' labelled images.
+            balance: The class weights.
+            ask: Sends a query to all sites.
+        """
         settings, sizes = self.settings, ask("sizes", {})
         plan = plan_self_training(settings, sizes, classes=len(balance.prior))
         has_unlabelled = bool(sizes["unlabelled/images"] >= _MIN_UNLABELLED_FOR_SPECTRAL_MAP)
@@ -145,6 +168,7 @@ class Classes(Task):
             candidates.append((fitted, ridge))
         fitted, ridge = min(candidates, key=lambda candidate: _handicapped_loss(candidate[0]))
         frozen_loss = min(head.loss for head, _ in candidates if not head.metrics["spectral"])
+        # `self_train` sets the last two. `evened` means that the sites aligned their pseudo-labels.
         fitted.metrics |= {"frozen_loss": frozen_loss, "self_trained": 0.0, "evened": 0.0}
 
         if plan.steps:
@@ -163,10 +187,16 @@ class Classes(Task):
         return examples._replace(weights=examples.weights * class_weights)
 
     def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
-        """Returns the C x C `confusion` matrix, the histograms of the `odds`, and the `gaps`.
+        """Returns the counts from which `scores` are computed, for N x C logits and one-hot labels.
 
-        Those sum the accuracy less the confidence in each bin of confidence, for the calibration
-        error.
+        - `confusion` is the C x C confusion matrix, with a row for each true class.
+        - `odds` is C x 2 x bins: histograms of each class's log-odds on its negatives and
+          positives.
+        - `gaps` sums correctness (0 or 1) minus confidence in each bin of confidence, for the
+          calibration error.
+
+        `args` has two vectors to add to the logits: the threshold offset before the argmax, and the
+        `shift` to the real class prior before the softmax.
         """
         labels, classes = truths.argmax(dim=1), truths.shape[1]
         predictions = (outputs + args[THRESHOLD_OFFSET]).argmax(dim=1)
@@ -182,8 +212,12 @@ class Classes(Task):
         }
 
     def left_out_logits(self, examples: Examples, left_out_args: Sums) -> Tensor:
-        """Returns the fitted head's N x C logits, as if each row's group had been left out."""
-        if "gains" in left_out_args:
+        """Returns the fitted head's N x C logits, as if each row's group had been left out.
+
+        `left_out_args` is the head's `Fitted.left_out_args`. A class without labels gets a very low
+        logit.
+        """
+        if "gains" in left_out_args:  # only a ridge head has these
             (outputs,) = self._left_out_candidates(examples, left_out_args)
             logits = outputs * left_out_args["logit_scale"]
         else:  # a logistic head has so many groups that one more or less makes no difference
@@ -192,13 +226,13 @@ class Classes(Task):
 
     @query()
     def counts(self, examples: Examples, args: Sums) -> Sums:
-        """Returns, for each class, the sum of its labels' weights and the number of its groups."""
+        """Returns each class's summed image weights as `masses`, and its number of `groups`."""
         groups = shares_within_group(examples.truths, examples.groups).sum(0)
         return {"masses": examples.weights @ examples.truths, "groups": groups}
 
     @query()
     def own_outputs(self, examples: Examples, args: Sums) -> Sums:
-        """Returns penalties x C sums of each class's left-out outputs on its own images.
+        """Returns P x C `outputs`: each class's left-out output, summed over that class's images.
 
         The images are picked by their jittered targets. By their true labels, a class's only image
         would give an exact equation for its features at each penalty.
@@ -209,31 +243,39 @@ class Classes(Task):
 
     @query()
     def left_out(self, examples: Examples, args: Sums) -> Sums:
-        """Returns candidates x scales: each candidate head's left-out `losses_by_scale`."""
+        """Returns the left-out cross-entropy as `losses`: candidate heads x logit scales."""
         candidates = self._left_out_candidates(examples, args)
         losses = [losses_by_scale(outputs, examples, args) for outputs in candidates]
         return {"losses": torch.stack(losses)}
 
     @query()
     def left_out_odds(self, examples: Examples, args: Sums) -> Sums:
-        """Returns histograms of left-out log-odds. A group counts once for each class."""
+        """Returns C x 2 x bins `odds`: histograms of left-out log-odds, by negative and positive.
+
+        A group counts once for each class that it has.
+        """
         log_odds, truths = class_log_odds(self.left_out_logits(examples, args)), examples.truths
         weights = shares_within_group(truths, examples.groups)
         return {"odds": histogram_by_truth(log_odds, truths, weights)}
 
     @query()
     def left_out_tallies(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the tally of the training labels, each with its group left out."""
+        """Returns the counts (`tally`) of the left-out predictions for the training images."""
         return self.tally_examples(self.left_out_logits(examples, args), examples, args)
 
     @query()
     def gradient(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the loss and the gradient of a logistic head."""
+        """Returns a logistic head's summed `loss`, and its gradient as `weight` and `bias`."""
         return logistic_gradient(self.regression_examples(examples, args), args)
 
     @query("val")
     def validation(self, examples: Examples, args: Sums) -> Sums:
-        """Returns a head's `losses_by_scale`, and the weight of the images that it gets `right`."""
+        """Scores the head with the `weight` and `bias` in `args` on the validation images.
+
+        `losses` is its summed cross-entropy at each of a grid of logit scales. `right` is the
+        summed weight of the images that it classifies correctly. Both weight the classes by
+        `loss_weights`.
+        """
         logits = F.linear(examples.features, args["weight"], args["bias"])
         predictions = (logits + ABSENT_LOGIT * (args["mix"] == 0)).argmax(dim=1)
         is_right = F.one_hot(predictions, logits.shape[1]) * examples.truths
@@ -242,28 +284,40 @@ class Classes(Task):
 
     @query("unlabelled")
     def unlabelled_moments(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the sums of `Moments` for the unlabelled images."""
+        """Returns the sums from which the unlabelled features' mean and covariance follow.
+
+        `mass` sums the weights, `total` the weighted features (D), and `gram` their weighted outer
+        products (D x D).
+        """
         weighted = examples.features * examples.weights[:, None]
         gram = examples.features.T @ weighted
         return {"mass": examples.weights.sum(), "total": weighted.sum(0), "gram": gram}
 
     @query("unlabelled")
     def view_moments(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the sums for a spectral map, if the run has one."""
+        """Returns `view_grams`, from which the server learns a spectral map.
+
+        For each augmented view, it is half the weighted sum of the D x D outer products of an
+        image's features minus the view's.
+
+        Raises:
+            BadQuery: If the run's settings have no spectral map.
+        """
         if not self.settings.spectral:
             raise BadQuery("the run's terms have no spectral map")
         return view_difference_sums(examples)
 
     @query("unlabelled")
     def guesses(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the sums for one step of self-training."""
+        """Returns the pseudo-labels' class `counts` and C x D feature `sums`, for self-training."""
         return pseudo_label_sums(examples, args)
 
     def _left_out_candidates(self, examples: Examples, args: Sums) -> Iterator[Tensor]:
         """Yields the N x C left-out outputs of each candidate head, before its logits are scaled.
 
-        There is a candidate for each penalty or, after self-training, for each of the
-        discriminant's `shares` in the blend.
+        There is a candidate for each ridge penalty. Self-training blends the ridge head with a
+        linear discriminant, and then there is a candidate for each blending weight in
+        `args["shares"]`.
         """
         examples = self.regression_examples(examples, args)
         for outputs, offsets in zip(left_out_outputs(examples, args), args["offsets"], strict=True):
@@ -295,6 +349,7 @@ def sensitivity_offset(
 
 
 def _handicapped_loss(fitted: Fitted) -> float:
+    """Returns the loss by which heads are compared, raised for one that reads a single block."""
     return fitted.loss * (_SINGLE_BLOCK_HANDICAP if fitted.metrics["block"] else 1.0)
 
 

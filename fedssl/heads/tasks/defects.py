@@ -88,6 +88,10 @@ class Defects(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
+        """Returns the detector's head, or None if there are too few groups to leave one out.
+
+        The head whitens the patch tokens, and is scaled so that the threshold is at a score of 1.
+        """
         sizes, sums = ask("sizes", {}), ask("mixture_moments", {})
         if sums["mass"].sum() < 1.5:  # no group could be left out
             return None
@@ -111,6 +115,7 @@ class Defects(Task):
         return Fitted(Head(head.weight * scale[:, None], head.bias * scale))
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
+        """Returns the AUROC, false alarm rate and recall, from the sites' histograms of scores."""
         (histogram,) = sums["scores"].round()
         images = histogram.sum(dim=1)
         above_threshold = histogram[:, len(_LOG_SCORE_EDGES) // 2 :].sum(dim=1)

@@ -1,4 +1,8 @@
-"""The task of predicting several findings for each image, each of which is present or absent."""
+"""The task of predicting several findings for each image, each of which is present or absent.
+
+This is multi-label classification. It extends the ridge regression of `numbers.py`, which explains
+the terms that both files use. In shapes, N counts images and C columns of labels.
+"""
 
 import math
 
@@ -56,8 +60,8 @@ class Findings(Numbers):
     def calibrate(self, left_out: Sums, calibration: Calibration) -> Calibration:
         """Returns the calibration with Platt scaling and a threshold for each finding.
 
-        By default a finding is called where its probability is above its prevalence, which
-        maximises the balanced accuracy. A fixed sensitivity sets the threshold instead.
+        By default a finding is predicted as present where its probability is above its prevalence,
+        which maximises the balanced accuracy. A fixed sensitivity sets the threshold instead.
         """
         slopes, offsets, threshold_offset = (tensor.clone() for tensor in calibration)
         sensitivity = self.settings.sensitivity
@@ -81,6 +85,10 @@ class Findings(Numbers):
         return Calibration(slopes, offsets, threshold_offset)
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
+        """Returns each finding's AUROC and other scores, and each number's mean absolute error.
+
+        `sums` is the sites' summed `tally`. A score that does not apply to a column is NaN.
+        """
         of_numbers, odds = super().scores(sums, fitted), sums["odds"].round()
         specificity, recall = (sums["right"] / odds.sum(2)).T
         figures = {
@@ -114,9 +122,11 @@ class Findings(Numbers):
         }
 
     def tally(self, outputs: Tensor, truths: Tensor, args: Sums) -> Sums:
-        """Returns the tally of the numbers, the histograms of the `odds`, and the counts `right`.
+        """Returns the counts from which `scores` are computed, for N x C outputs and labels.
 
-        Those are C x 2, for each finding's negatives and its positives.
+        To those of `Numbers.tally` it adds two, each split into a finding's negatives and its
+        positives. `odds` is the C x 2 x bins histograms of the log-odds, and `right` is the C x 2
+        counts of correct predictions.
         """
         findings = truths.where(self.is_finding, math.nan)
         is_right = (outputs + args[THRESHOLD_OFFSET] > 0) == findings

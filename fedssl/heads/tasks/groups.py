@@ -74,6 +74,11 @@ class Groups(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
+        """Returns the head that predicts one label for each group, or None with too few labels.
+
+        Raises:
+            UsageError: If the labels are classes, and a group has images of several.
+        """
         counts, has_targets = ask("counts", {}), bool(self.outputs.targets)
         mixed = int(counts["mixed"].round())
         if mixed and not has_targets:
@@ -110,6 +115,7 @@ class Groups(Task):
         return fitted
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
+        """Returns the usual scores of classes or findings, counted by group and not by image."""
         scores = self._scorer.scores(sums, fitted)
         columns = {"groups" if name == "images" else name: v for name, v in scores.columns.items()}
         return scores._replace(columns=columns)

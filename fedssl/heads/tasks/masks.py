@@ -122,6 +122,7 @@ class Masks(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
+        """Returns the segmentation head, or None if too few classes have labelled pixels."""
         sizes, coverage = ask("sizes", {}), ask("coverage", {})
         total_areas = coverage["areas"] @ 2 ** bin_centres(_LOG_AREA_EDGES)
         shares = total_areas / sizes["train/groups"]  # each class's share of all pixels
@@ -150,6 +151,7 @@ class Masks(Task):
         return Fitted(head, loss, extras={"is_background": is_background.double()})
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
+        """Returns the overlap of predicted and true masks (IoU, Dice), from the sites' sums."""
         return overlap_scores(sums, self.outputs.names, fitted.extras["is_background"])
 
     def module(self, encoder: Encoder, fitted: Fitted) -> Segmenter:

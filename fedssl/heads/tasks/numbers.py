@@ -1,5 +1,12 @@
 """The task of predicting several numbers for each image.
 
+The server fits the head from sums over each site's images. `ask(name, args)` runs the `@query`
+method of that name at every site, and returns the sum of the results. A *group* is the images of
+one patient, slide or scene, and a *left-out* output comes from the head fitted without the image's
+group. A *gate* is a site's privacy filter, which adds noise (*jitter*) to the labels:
+`examples.targets` has that noise, and `examples.truths` does not. In shapes, N counts images and C
+columns of labels.
+
 A label that nobody assessed is NaN. Such an empty cell is filled with its column's mean, so that
 all columns can share one Gram matrix. Without a gate, columns that were assessed on a few different
 sets of images get an exact regression for each set instead.
@@ -29,12 +36,13 @@ _OUTPUT_JITTER = 0.25
 
 
 class Calibration(NamedTuple):
-    """How each of the C regressions becomes a prediction.
+    """The affine map from each of the C regression outputs to its prediction.
 
     Attributes:
         slopes: The output is `slope * regression + offset`.
         offsets: The offsets in that formula.
-        threshold_offset: A finding is called where its output plus this is above 0.
+        threshold_offset: A yes-or-no label is predicted as present where `output + threshold_offset
+            > 0`.
     """
 
     slopes: Tensor
@@ -48,6 +56,7 @@ class Numbers(Task):
     Each column gets the penalty that does best when each group of images is left out in turn.
     """
 
+    # The tensors that the server may send to the queries, with a letter for each axis.
     arguments = RIDGE_ARGUMENTS | dict.fromkeys(("fill", "penalties", "slopes", "offsets"), "C")
     ungated_arguments = {"columns": "C", "overlaps": ""}  # noqa: RUF012
     tallies_of_numbers = ("errors",)
@@ -62,6 +71,11 @@ class Numbers(Task):
     # At the server.
 
     def fit(self, ask: Ask) -> Fitted | None:
+        """Returns the ridge head for all columns, or None if no column has a label.
+
+        Its loss is the left-out squared error as a fraction of the variance, averaged over the
+        columns that vary.
+        """
         counts = ask("counts", {} if self.settings.is_gated else {"overlaps": torch.tensor(1)})
         masses = counts["masses"]
         has_labels = masses > 0
@@ -89,6 +103,7 @@ class Numbers(Task):
         )
 
     def scores(self, sums: Sums, fitted: Fitted) -> Scores:
+        """Returns each column's count and mean absolute error, from the sites' summed `tally`."""
         images = sums["assessed"].round()
         errors = (sums["errors"] / images).where(torch.tensor(self.outputs.numbers), math.nan)
         columns = {"images": images.tolist(), "mean_error": errors.tolist()}
@@ -99,18 +114,20 @@ class Numbers(Task):
         return torch.zeros(len(self.outputs.targets), dtype=torch.float64)
 
     def calibrate(self, left_out: Sums, calibration: Calibration) -> Calibration:
-        """Returns the calibration that the head gets; for numbers, the one that is passed in.
+        """Returns the final calibration. Numbers keep the given one, and `Findings` refits it.
 
         Args:
             left_out: Each column's `left_out_sums`, at its best penalty.
-            calibration: The one that only undoes the shrinkage from filled cells.
+            calibration: The initial calibration. Filling empty cells with the mean shrinks a
+                column's outputs, and this stretches them back.
         """
         return calibration
 
     def _fit_columns(self, ask: Ask, args: Sums, masses: Tensor) -> Fitted:
-        """Fits one regression, whose head is 0 outside its own `columns`.
+        """Fits one ridge regression, and returns a head that is 0 for all other columns.
 
-        Its extras are the threshold offset, and each column's left-out `squared_errors`.
+        The result's `extras` hold the threshold offset, and each column's left-out
+        `squared_errors`.
 
         Args:
             ask: Sends a query to all sites.
@@ -156,9 +173,10 @@ class Numbers(Task):
     # At a site.
 
     def regression_examples(self, examples: Examples, args: Sums) -> Examples:
-        """Returns the examples with their empty targets filled.
+        """Returns the examples with each NaN target replaced by its column's `args["fill"]`.
 
-        If `args` has `columns`, only the images that were assessed in those remain.
+        If `args` has `columns`, a mask over the C columns, only the images with a label in one of
+        those columns remain.
         """
         if "columns" in args:
             truths = examples.truths.where(args["columns"], math.nan)
@@ -188,10 +206,11 @@ class Numbers(Task):
 
     @query()
     def counts(self, examples: Examples, args: Sums) -> Sums:
-        """Returns each column's `masses`, `totals` and `squares`, over its assessed cells.
+        """Returns weighted sums over each column's labelled images.
 
-        If asked for `overlaps`, it adds the C x C counts of images assessed in each pair of
-        columns.
+        `masses` sums the images' weights, `totals` their labels, and `squares` their squared
+        labels. If `args` has `overlaps`, the result has it too: the C x C counts of the images that
+        are labelled in both of two columns.
         """
         assessed, values = (~examples.truths.isnan()).double(), examples.truths.nan_to_num()
         sums = {
@@ -207,8 +226,9 @@ class Numbers(Task):
     def left_out(self, examples: Examples, args: Sums) -> Sums:
         """Returns the `left_out_sums`, stacked along a first axis for the penalties.
 
-        Those sums single out the only patient with a finding. Behind a gate the outputs therefore
-        get noise, or each penalty of each refit would give an equation for that patient's features.
+        If only one patient has a yes-or-no label, these sums reveal that patient's outputs. Each
+        penalty of each refit would then give the server an equation for the patient's features. So
+        behind a gate, the outputs get noise.
         """
         examples, by_penalty = self.regression_examples(examples, args), []
         for index, outputs in enumerate(left_out_outputs(examples, args)):
@@ -221,7 +241,7 @@ class Numbers(Task):
 
     @query()
     def left_out_tallies(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the tally of the training labels, each with its group left out.
+        """Returns the error counts (`tally`) of the left-out predictions for training images.
 
         Each column takes the penalty whose index is in `penalties`, and then its slope and offset.
         """
@@ -235,8 +255,9 @@ class Numbers(Task):
 def _sets_of_columns(counts: Sums) -> list[Sums]:
     """Returns the arguments for each regression to fit, starting with that on the most images.
 
-    Columns that were assessed on exactly the same images share one, which `columns` marks. Without
-    `overlaps` in the counts, or with too many such sets, there is one regression for all columns.
+    Columns that were assessed on exactly the same images share a regression, whose arguments are
+    `{"columns": mask}`. Without `overlaps` in the counts, or with too many such sets, there is one
+    regression for all columns, whose arguments are empty.
     """
     if "overlaps" not in counts:
         return [{}]
