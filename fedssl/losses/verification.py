@@ -19,19 +19,19 @@ from torch import Tensor
 from fedssl.losses.numerics import in_float32, unit
 
 # The number of imagined other clients that `moment_verification` compares with.
-_STRANGERS = 128
+_OTHER_CLIENTS = 128
 # A smaller variance of a cosine is lost in float32's rounding, which would then decide who wins.
 _MIN_VARIANCE = 1e-6
 # The floor under an image's odds, so that one of a class that its batch lacks costs little.
 _MIN_ODDS = 0.02
 
 
-class Verdict(NamedTuple):
+class VerificationResult(NamedTuple):
     """The result of a verification loss on one batch.
 
     Attributes:
         loss: The scalar to minimise.
-        metrics: Scalars to log, by name. Every verdict has `accuracy`, which says how well the
+        metrics: Scalars to log, by name. Every result has `accuracy`, which says how well the
             images identify their client, and `chance`, which is the accuracy of a guess.
     """
 
@@ -49,7 +49,7 @@ def client_logits(embeddings: Tensor, client_vectors: Tensor, temperature: float
 def user_verification(
     embeddings: Tensor, client_vectors: Tensor, client: int | Tensor, temperature: float = 1.0
 ) -> Tensor:
-    """Returns the mean cross-entropy of naming the client from each embedding (arXiv 2405.02081).
+    """Returns the mean cross-entropy of predicting each embedding's client (arXiv 2405.02081).
 
     Only this client's vector gets a gradient, as it has seen nothing that could place the others.
 
@@ -66,8 +66,10 @@ def user_verification(
     return F.cross_entropy(logits, client_index.expand(len(embeddings)))
 
 
-def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -> Verdict:
-    """Returns the loss for naming this client among the mean embeddings of its cohort.
+def cohort_verification(
+    embeddings: Tensor, means: Tensor, temperature: float
+) -> VerificationResult:
+    """Returns the loss for identifying this client among the mean embeddings of its cohort.
 
     The accuracy is the share of the embeddings that are closest to this client's mean.
 
@@ -83,7 +85,7 @@ def cohort_verification(embeddings: Tensor, means: Tensor, temperature: float) -
     logits = client_logits(embeddings, means, temperature).masked_fill(~is_candidate, -torch.inf)
     accuracy = (logits.argmax(dim=1) == 0).float().mean()
     loss = -logits.log_softmax(dim=1)[:, 0].mean()
-    return Verdict(loss, {"accuracy": accuracy, "chance": 1 / is_candidate.sum()})
+    return VerificationResult(loss, {"accuracy": accuracy, "chance": 1 / is_candidate.sum()})
 
 
 @in_float32
@@ -93,12 +95,14 @@ def moment_verification(
     first_moment: Tensor,
     second_moment: Tensor,
     temperature: float,
-) -> Verdict:
-    """Returns the loss for naming this client among 128 strangers that resemble its cohort.
+) -> VerificationResult:
+    """Returns the loss for telling this client from 128 hypothetical other clients.
 
-    The strangers' vectors follow the Gaussian with the cohort's moments, but none is drawn. An
-    embedding's logit for a stranger is Gaussian too, so the mean of its exponential has a closed
-    form. The accuracy is the chance that the client's own vector beats one stranger's.
+    A client's vector is its mean embedding at unit length. The other clients' vectors are modelled
+    as a Gaussian with the cohort's first and second moments. An embedding's logit for such a client
+    is then Gaussian too, so the expected softmax denominator has a closed form and nothing is
+    sampled. The accuracy is the probability that this client's logit beats that of one other
+    client.
 
     Args:
         embeddings: N x D with rows of unit length, from this client's images.
@@ -107,34 +111,41 @@ def moment_verification(
         second_moment: D x D, the cohort's mean of their outer products.
         temperature: Divides the cosines.
     """
-    stranger_mean = embeddings @ first_moment
-    stranger_mean_square = ((embeddings @ second_moment) * embeddings).sum(dim=1)
+    other_mean = embeddings @ first_moment
+    other_mean_square = ((embeddings @ second_moment) * embeddings).sum(dim=1)
     # Noise for privacy can take a variance out of the range that unit vectors allow.
-    variance = (stranger_mean_square - stranger_mean.square()).clamp(0, 1)
-    margin = embeddings @ own_vector - stranger_mean
-    log_odds_against = math.log(_STRANGERS) + variance / (2 * temperature**2) - margin / temperature
+    variance = (other_mean_square - other_mean.square()).clamp(0, 1)
+    margin = embeddings @ own_vector - other_mean
+    log_odds_against = (
+        math.log(_OTHER_CLIENTS) + variance / (2 * temperature**2) - margin / temperature
+    )
     scaled_margin = (margin / (2 * variance.clamp(min=_MIN_VARIANCE)).sqrt()).detach()
     win_chances = (1 + scaled_margin.erf()) / 2
     metrics = {"accuracy": win_chances.mean(), "chance": win_chances.new_full((), 0.5)}
-    return Verdict(F.softplus(log_odds_against).mean(), metrics)
+    return VerificationResult(F.softplus(log_odds_against).mean(), metrics)
 
 
 @in_float32
-def cluster_verification(memberships: Tensor, cohort_shares: Tensor, power: float = 2.5) -> Verdict:
-    """Returns the loss for naming this client through clusters, of which each has its own mix.
+def cluster_verification(
+    memberships: Tensor, cohort_shares: Tensor, power: float = 2.5
+) -> VerificationResult:
+    """Returns the loss for identifying this client from the clusters that its images fall in.
 
-    By Bayes' rule, an image makes its client more likely by the odds Σₖ p(k | image) p(k | client)
-    / p(k), over the clusters k. The loss is the negative logarithm of those odds, plus the
-    divergence of p(k) from equal shares, which keeps every cluster in use. The accuracy is the
-    share of the images whose odds are above 1, and the metric `information` is the negated loss.
+    Each client has its own distribution over K clusters, its *mix*. By Bayes' rule, an image makes
+    its client more likely by the odds Σₖ p(k | image) p(k | client) / p(k), over the clusters k.
+    The loss is the negative logarithm of those odds, plus the divergence of p(k) from equal shares,
+    which keeps every cluster in use. The accuracy is the share of the images whose odds are above
+    1, and the metric `information` is the negated loss.
 
-    The client's mix p(k | client) comes from the batch's other images, since an image that vouched
-    for itself would need no clusters. No gradient flows through the mix.
+    The client's mix p(k | client) comes from the batch's other images. If an image counted in its
+    own mix, it could raise its odds even where all clients are alike. No gradient flows through the
+    mix.
 
     Args:
         memberships: N x K, each image's probabilities p(k | image) of the K clusters.
         cohort_shares: K values, p(k): the cohort's mean of those probabilities.
-        power: Unsure memberships blur a mix, so its ratio to p(k) is raised to this power.
+        power: The exponent on the ratio of the mix to p(k). It sharpens the mix, which soft
+            memberships flatten.
     """
     images, clusters = memberships.shape
     # Noise for privacy can take a share to zero or below.
@@ -148,7 +159,7 @@ def cluster_verification(memberships: Tensor, cohort_shares: Tensor, power: floa
     divergence_from_uniform = (shares * (clusters * shares).log()).sum()
     loss = negative_log_odds + divergence_from_uniform
     accuracy, chance = (odds > 1).float().mean(), odds.new_full((), 0.5)
-    return Verdict(loss, {"accuracy": accuracy, "chance": chance, "information": -loss})
+    return VerificationResult(loss, {"accuracy": accuracy, "chance": chance, "information": -loss})
 
 
 @torch.no_grad()
@@ -156,7 +167,7 @@ def reliability(embeddings: Tensor, first_moment: Tensor) -> Tensor:
     """Returns the share of the variance among the clients' vectors that is not sampling noise.
 
     A client's vector is its batch's mean embedding at unit length. The share is near 0 where the
-    clients are alike, and there naming them would only teach noise.
+    clients are alike. A verification loss would then only fit noise.
 
     Args:
         embeddings: N x D, one for each image of this client's batch.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fedssl import losses
 from fedssl.losses.numerics import refilled, unit
 from fedssl.losses.verification import (
-    Verdict,
+    VerificationResult,
     client_logits,
     cluster_verification,
     cohort_verification,
@@ -111,7 +111,7 @@ class CohortVerification(nn.Module):
         """Stores the cohort's mean embeddings. A client that sent none has a row of zeros."""
         self.means = self.means.zero_() if means is None else refilled(self.means, means)
 
-    def forward(self, features: Tensor) -> Verdict:
+    def forward(self, features: Tensor) -> VerificationResult:
         return cohort_verification(self.head(features), self.means, self.temperature)
 
 
@@ -131,7 +131,7 @@ class MomentVerification(nn.Module):
 
     def forward(
         self, features: Tensor, cohort_mean: CohortMean, images: int, is_noised: bool
-    ) -> Verdict:
+    ) -> VerificationResult:
         """Returns the loss and its metrics.
 
         Args:
@@ -167,7 +167,7 @@ class ClusterVerification(MomentVerification):
 
     def forward(
         self, features: Tensor, cohort_mean: CohortMean, images: int, is_noised: bool
-    ) -> Verdict:
+    ) -> VerificationResult:
         view_outputs = unit(self.head(features).float()).unflatten(0, (-1, images))
         memberships = (unit(view_outputs.mean(dim=0)) / self.temperature).softmax(dim=1)
         shares = cohort_mean("verification/shares", memberships.mean(dim=0), 1.0)
