@@ -106,7 +106,7 @@ def _sections(run: RunRecord, data: ReportData, with_images: bool) -> Iterator[_
         yield _curves_section(run, "learning", "Did it learn?", curves.LEARNING, start)
     if not is_pooled and _clients_differ(data):
         hint = "Each column is a client."
-        yield _Section("holdings", "Who holds what", hint, pictures.holdings(data))
+        yield _Section("holdings", "Who holds what", hint, pictures.images_per_client(data))
     if is_trained and with_images:
         hint = "Both views should still show what matters in the image."
         yield _Section("views", "Sample views", hint, pictures.views(data))

@@ -97,9 +97,15 @@ class MetricRow(NamedTuple):
 def site_table(
     run: RunRecord, sites: Sequence[Mapping[str, str]], scores: Scores | None
 ) -> Table | None:
-    """Returns the rows of `sites.csv` without repeated columns, or None if it has no rows.
+    """Returns the table of each site's scores and counts, or None if there are no sites.
 
-    The scores come before the counts, so that a narrow screen shows them first.
+    It has a column for each kind of head in `_KIND_MEANINGS`, unless that column only repeats
+    another. The scores come before the counts, so that a narrow screen shows them first.
+
+    Args:
+        run: The run that is reported.
+        sites: The rows of its `sites.csv`, each as a mapping from heading to cell.
+        scores: The classifier's overall scores, which tell what metric the sites' scores are.
     """
     if not (rows := sites_in_words(sites)):
         return None
@@ -172,7 +178,11 @@ def metric_rows(run: RunRecord) -> list[MetricRow]:
 
 
 def _site_score_names(scores: Scores | None) -> tuple[str, str]:
-    """Returns what the sites' scores are for this task, and what those of single targets are."""
+    """Returns two phrases for the note under the sites' table.
+
+    The first names a site's overall score, such as "accuracy". The second names what the columns
+    for single classes or targets hold, such as "the IoU of each class".
+    """
     columns = scores.columns if scores else {}
     if "iou" in columns:
         return "mean IoU", "the IoU of each class"
@@ -187,9 +197,11 @@ def _site_score_names(scores: Scores | None) -> tuple[str, str]:
 
 
 def _share_test_images(run: RunRecord, sites: Sequence[Mapping[str, str]]) -> bool:
-    """Returns whether the sites were scored on more test images than there are, and so share some.
+    """Returns whether several sites were scored on the same test images.
 
-    Behind gates that cannot be told, since a site is also scored on labels that are still waiting.
+    That shows in the sites' counts adding up to more than the test set. With gates (the sites'
+    privacy filters) it returns False: a site's count then includes labels that are withheld from
+    the total, so the two cannot be compared.
     """
     total = run.summary.get("classifier/images")
     is_gated = "classifier/waiting_held_out" in run.summary

@@ -28,17 +28,24 @@ _NO_LABEL = "no label"
 
 
 class _Counts(NamedTuple):
-    """A panel of `holdings`: clients x kinds counts of training images, and each kind's name."""
+    """The data of one panel of `images_per_client`.
+
+    Attributes:
+        title: The panel's title.
+        counts: The clients x K counts of training images, for K classes or ranges of rotation.
+        names: The name of each of the K columns.
+    """
 
     title: str
     counts: np.ndarray
     names: list[str]
 
 
-def holdings(data: ReportData) -> Figure | None:
+def images_per_client(data: ReportData) -> Figure | None:
     """Draws how many training images of each class, and of each rotation, each client holds.
 
-    Where all images are of one kind, it draws a bar for each client in place of a heat map.
+    If all images fall in one class or one range of rotation, that panel has a bar for each client
+    in place of a heat map.
     """
     if "classes" not in data.arrays:
         return None
@@ -62,16 +69,21 @@ def holdings(data: ReportData) -> Figure | None:
 
 def views(data: ReportData) -> Figure | None:
     """Draws some training images, each above two of its augmented views."""
-    return sheet(data.arrays.get("views"), ["image", "view 1", "view 2"])
+    return image_grid(data.arrays.get("views"), ["image", "view 1", "view 2"])
 
 
 def neighbours(data: ReportData) -> Figure | None:
     """Draws some test images, each above its five nearest training images."""
-    return sheet(data.arrays.get("neighbours"), ["test image", "nearest", "2", "3", "4", "5"])
+    return image_grid(data.arrays.get("neighbours"), ["test image", "nearest", "2", "3", "4", "5"])
 
 
-def sheet(images: np.ndarray | None, rows: list[str]) -> Figure | None:
-    """Draws rows x columns x C x H x W uint8 images, with a name beside each row."""
+def image_grid(images: np.ndarray | None, rows: list[str]) -> Figure | None:
+    """Draws a grid of images, with a name beside each row.
+
+    Args:
+        images: A uint8 array of shape (rows, columns, C, H, W), or None to draw nothing.
+        rows: The name of each row.
+    """
     if images is None:
         return None
     row_height = 0.75 * min(images.shape[-2] / images.shape[-1], 2)
@@ -185,7 +197,14 @@ def embedding_map(data: ReportData, by_client: bool = True) -> Figure | None:
 def histograms(
     data: ReportData, of_clients: bool = True, of_training: bool = True
 ) -> Figure | None:
-    """Draws the clients' probe accuracies and the images' own temperatures, if wanted."""
+    """Draws up to two histograms, each only if the run has stored its values.
+
+    Args:
+        data: The run's stored arrays.
+        of_clients: Whether to draw the clients' linear-probe accuracies.
+        of_training: Whether to draw the loss's temperatures, for a method that learns one for each
+            training image.
+    """
     shown = {}
     accuracies = data.arrays.get("probe_clients/histogram", np.empty(0))
     if of_clients and len(accuracies) >= _MIN_HISTOGRAM_CLIENTS:
@@ -206,7 +225,7 @@ def histograms(
 
 
 def _draw_heat_map(axes: Axes, table: _Counts, clients: list[str]) -> None:
-    """Draws the counts with a column for each client, and a row for each kind."""
+    """Draws the counts with a column for each client, and a row for each class or rotation."""
     title, counts, names = table
     if len(counts) > _MAX_NAMES:
         counts = counts[np.argsort(counts.argmax(axis=1), kind="stable")]
@@ -225,7 +244,7 @@ def _draw_heat_map(axes: Axes, table: _Counts, clients: list[str]) -> None:
 
 
 def _draw_bars(axes: Axes, table: _Counts, clients: list[str]) -> None:
-    """Draws a bar for each client, for counts of which only one kind has any."""
+    """Draws a bar for each client, for a table in which only one column has any images."""
     sizes, kind = table.counts.sum(axis=1), table.names[table.counts.sum(axis=0).argmax()]
     axes.bar(range(len(sizes)), np.sort(sizes)[::-1] if len(sizes) > _MAX_NAMES else sizes)
     _label_clients(axes, clients, "size")
@@ -243,7 +262,11 @@ def _label_clients(axes: Axes, clients: list[str], order: str) -> None:
 
 
 def _draw_points(axes: Axes, points: np.ndarray, numbers: np.ndarray, names: list[str]) -> None:
-    """Draws N x 2 points, coloured by their numbers in `names`. A negative one has no label."""
+    """Draws N x 2 points, coloured by class or by client.
+
+    `numbers` gives each point's index in `names`. A point with a negative index is drawn in grey,
+    as unlabelled.
+    """
     present = np.unique(numbers)
     palette = colormaps["tab10" if (present >= 0).sum() <= 10 else "tab20"]
     for position, number in enumerate(present):

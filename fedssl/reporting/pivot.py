@@ -27,20 +27,25 @@ def brief_table(blocks: Blocks, also: Sequence[Column] = ()) -> list[list[str]]:
     """Returns a table of means ± standard deviations, without intervals or tests.
 
     After the header come the rows with the accuracies before training, and then a row for each
-    condition. `also` adds columns to each block.
+    condition. Each row is a list of cells.
+
+    Args:
+        blocks: The comparisons to put side by side, by their headings.
+        also: Further metrics, each of which gets a column in every block after the main metric.
     """
     names, header = row_names(blocks), [""]
     trained: list[list[str]] = []
     before_training: dict[str, list[list[str]]] = {_UNTRAINED: [], _ROUND_ZERO: []}
-    for above, block in blocks.items():
+    for block_heading, block in blocks.items():
         conditions = [block.conditions.get(name, ()) for name in names]
         for column in (block.column, *also):
-            header.append(Heading(column.heading(block.names, True), above, column.meaning))
+            heading = column.heading(block.names, True)
+            header.append(Heading(heading, block_heading, column.meaning))
             trained.append(column.cells(conditions))
             starts = [""] * len(names)
             if is_share(column.metric):
                 starts = column.cells(conditions, at_start=True)
-            titles = [_title_of_start(runs, column) for runs in conditions]
+            titles = [_title_before_training(runs, column) for runs in conditions]
             for title, columns in before_training.items():
                 columns.append(
                     [s if t == title else "" for s, t in zip(starts, titles, strict=True)]
@@ -53,8 +58,11 @@ def brief_table(blocks: Blocks, also: Sequence[Column] = ()) -> list[list[str]]:
     return [header, *start_rows, *map(list, zip(names, *trained, strict=True))]
 
 
-def _title_of_start(runs: Sequence[RunRecord], column: Column) -> str:
-    """Returns what to call the score before training. Pretrained weights are not untrained."""
+def _title_before_training(runs: Sequence[RunRecord], column: Column) -> str:
+    """Returns the title of the row with these runs' scores before training.
+
+    It is "Round 0" if any run began with pretrained weights, and otherwise "Untrained".
+    """
     starts_trained = any(
         run.config.get("pretrained")
         or run.config.get("encoder_weights")

@@ -116,7 +116,7 @@ def test_clients_that_hold_one_kind_of_image_are_drawn_as_bars():
     data = ReportData(
         {"classes": np.array([[40, 0, 0], [10, 0, 0]])}, ["good", "defect"], ["x", "y"]
     )
-    (axes,) = pictures.holdings(data).axes
+    (axes,) = pictures.images_per_client(data).axes
     assert [bar.get_height() for bar in axes.patches] == [40, 10]
 
 

@@ -194,7 +194,7 @@ def _picture(pairs: Pairs, train: ImageSet) -> bytes:
         for strip in shown.astype(int).reshape(strips, -1)
         for row in (pairs.images.pixels[pairs.rows[strip]], train.pixels[pairs.matches[strip]])
     ]
-    figure = pictures.sheet(np.stack(rows), ["image", "match"] * strips)
+    figure = pictures.image_grid(np.stack(rows), ["image", "match"] * strips)
     assert figure is not None
     return as_file(figure, "png")
 

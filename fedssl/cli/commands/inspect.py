@@ -64,7 +64,9 @@ class Inspect(Command):
         shown = samples_of_data(data, assignment, assignment.apply(data.train.pixels), views)
         with styled():
             drawings = (
-                [pictures.holdings, pictures.views] if data.has_pictures else [pictures.holdings]
+                [pictures.images_per_client, pictures.views]
+                if data.has_pictures
+                else [pictures.images_per_client]
             )
             for draw in drawings:
                 figure, path = draw(shown), Path(self.out).expanduser() / f"{draw.__name__}.png"
