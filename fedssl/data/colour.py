@@ -25,7 +25,7 @@ def mix(images: Tensor, image_weight: Tensor, grey_weight: Tensor, mean_weight: 
 
 
 def hue(images: Tensor, turns: Tensor) -> Tensor:
-    """Returns each RGB image with its hue moved by so many whole turns of the colour wheel.
+    """Returns each RGB image with its hue shifted by `turns`, where 1 is the full colour wheel.
 
     Each pixel keeps its largest and its smallest channel value.
     """

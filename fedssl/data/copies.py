@@ -29,10 +29,11 @@ _QUERIES_SAMPLED = 256
 
 
 def edge_descriptors(splits: Sequence[Pixels]) -> Tensor:
-    """Returns N x 256 unit rows that describe each image's edges. A blank image gets zeros.
+    """Returns an N x 256 float16 tensor that describes the edges of all the splits' images.
 
-    They are the grey image's lowest cosine (DCT) coefficients, weighted by their frequency.
-    Mirroring an image keeps the first half of its row and negates the second.
+    Each row has norm 1, or is zero for a blank image. It holds the grey image's lowest discrete
+    cosine (DCT) coefficients, weighted by their frequency. The even horizontal frequencies come
+    first, so a mirrored image has the same first 128 values, and the other 128 negated.
     """
     frequencies = torch.arange(_FREQUENCIES, dtype=torch.float32)
     down, across = (_cosine_basis(frequencies, side) for side in splits[0].shape[-2:])
@@ -48,7 +49,7 @@ def edge_descriptors(splits: Sequence[Pixels]) -> Tensor:
 
 
 def _cosine_basis(frequencies: Tensor, side: int) -> Tensor:
-    """Returns a row of `side` weights for each frequency."""
+    """Returns the DCT basis for an axis of `side` pixels, as a frequencies x side matrix."""
     waves = (torch.pi * frequencies[:, None] * (torch.arange(side) + 0.5) / side).cos() / side
     waves[side:] = 0  # a tiny image has no such detail
     return waves
@@ -78,6 +79,10 @@ def sets_of_copies(descriptors: Tensor) -> list[np.ndarray]:
     longest_link: dict[int, float] = {}  # the longest link within each cluster, by its root
 
     def keep_if_copies(root: int, next_link: float) -> None:
+        """Adds the cluster of `root` to `copy_sets` if it is tight and far from other images.
+
+        `next_link` is the distance from the cluster to the nearest image outside it.
+        """
         length = longest_link.pop(root, math.inf)
         gap = _GAP if clusters.subset_size(root) <= _NEIGHBOURS else _GAP_OF_CROWD
         if length <= _NEAR and next_link >= gap * length:
@@ -97,7 +102,10 @@ def sets_of_copies(descriptors: Tensor) -> list[np.ndarray]:
 
 
 def _shortest_links(descriptors: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the two ends and the length of each link in a minimum spanning forest."""
+    """Returns the links (edges) of a minimum spanning forest over the close images.
+
+    The three arrays hold each link's first image, its second image, and their distance.
+    """
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import minimum_spanning_tree
 
@@ -114,11 +122,12 @@ def _shortest_links(descriptors: Tensor) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def _links(descriptors: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yields the two ends and the lengths of links from each image that has a close match.
+    """Yields candidate links in batches, as (first images, second images, distances).
 
-    It is linked to its nearest images, and to the 16th, 32nd and so on, so that a cluster of any
-    size has links that lead out of it. Of identical images only the first is searched, as they
-    would all fall into one cell and be compared in every pair.
+    The search runs within each of the overlapping subsets that `_cells` yields. An image that has a
+    close match is linked to its 8 nearest neighbours, and to its 16th, 32nd and so on, so that a
+    cluster of any size has links that lead out of it. Identical images are linked to the first of
+    them, and only that one is searched, to avoid comparing them in every pair.
     """
     detailed = descriptors.any(dim=1).nonzero()[:, 0]
     first_with_descriptor: dict[bytes, int] = {}

@@ -168,7 +168,7 @@ def without_tiny_sites(
 
 
 def capped(listing: Listing, limit: int, sites: int | None) -> Listing:
-    """Returns the listing's first `limit` images, or as many of each of so many `sites`."""
+    """Returns the first `limit` images, or that many for each site if `sites` counts them."""
     parts = [np.arange(len(listing))] if sites is None else rows_by_site(listing.sites, sites)
     return listing.take(np.sort(np.concatenate([rows[:limit] for rows in parts])))
 

@@ -20,10 +20,10 @@ USUAL_TILE = 224
 
 # A tile's side is given at this scale, which is a 20x objective, so that all scanners agree.
 _MICRONS_A_PIXEL = 0.5
-# A scale beyond these is a TIFF's default of so many dots an inch, and no measurement.
+# A scale beyond these is a TIFF's default resolution in dots per inch, and not a measurement.
 _PLAUSIBLE_MICRONS = (0.05, 5)
 _SAMPLES_A_SIDE = 4
-# Glass is grey or white, and stained tissue has colour: bands that differ by so many levels.
+# Glass is grey or white, and stained tissue has colour: bands that differ by this many levels.
 _LEAST_COLOUR, _LEAST_TISSUE = 15, 0.25
 
 

@@ -17,7 +17,7 @@ from fedssl.errors import UsageError
 from fedssl.options.sizes import Size
 
 _BATCH_BYTES, _MOST_IMAGES = 2**23, 512
-# A Parquet file is opened anew for each block of so many rows.
+# A Parquet file is opened anew for each block of this many rows.
 _BLOCK_ROWS = 16_384
 
 
@@ -28,11 +28,17 @@ def batches_of(
     skip: Callable[[Item, str], object],
     sample: Callable[[], Sequence[Item]],
 ) -> Iterator[tuple[list[Item], Tensor]]:
-    """Yields a few items at a time, with their pixels.
+    """Yields each batch of decoded items, with their pixels as one N x C x H x W tensor.
+
+    The pixels are uint8, unless `levels` asks for arrays, which are float32 in their own shape.
 
     Args:
+        items: Where each image is stored, such as a file's path or a row of a Parquet file.
+        size: The size to which the images are resized.
+        levels: Which channels to read, and which raw values become black and white.
         skip: Called with each item that cannot be decoded, and the reason.
-        sample: Returns items on which to measure a range that `levels` leaves open.
+        sample: Returns a sample of the items. It is called only if an image cannot be decoded until
+            the data set's range of raw values, or the role of a fourth channel, is known.
     """
 
     def pixels_or_reason(item: Item, content: Content) -> np.ndarray | str:
@@ -64,6 +70,10 @@ def batches_of(
 
 
 def _with_contents(items: Iterator[Item]) -> Iterator[tuple[Item, Content]]:
+    """Yields each item with what `decode` reads for it: a path, encoded bytes or an image.
+
+    Within each block of items, they come in the order that is cheapest to read.
+    """
     while block := list(itertools.islice(items, _BLOCK_ROWS)):
         for row, content in in_reading_order(block, range(len(block))):
             yield block[row], content

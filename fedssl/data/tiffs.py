@@ -155,7 +155,7 @@ def _frame_of(series: Any, index: int) -> np.ndarray:
     position_by_axis = dict(zip(frame_axes, position, strict=True))
     selection = tuple(position_by_axis.get(axis, slice(None)) for axis in range(series.ndim))
     check_size(page.imagewidth, page.imagelength, series.size // _frames_in(series) // page.size)
-    outer = series.ndim - page.ndim  # so many axes count pages, and the rest lie within one
+    outer = series.ndim - page.ndim  # this many axes count pages, and the rest lie within one
     if len(series) == math.prod(series.shape[:outer]) > 1:
         page_numbers = np.arange(len(series)).reshape(series.shape[:outer])[selection[:outer]]
         pages = np.stack([series[int(number)].asarray() for number in np.ravel(page_numbers)])

@@ -1,9 +1,10 @@
 """A transform of the user's own, such as lightly's or torchvision's, as a run's views.
 
-The encoder is measured and used on plain examples, so views must reach it on the same scale. A
-transform is therefore tried before training. If it normalises, that is undone on each view, and a
-new encoder takes the normalisation as its own. The network then sees exactly what the transform
-returns, and sees plain examples normalised alike in the probe, in `predict` and after export.
+The encoder is measured and used on plain (not augmented) examples, so views must reach it on the
+same scale. A transform is therefore tried before training. If it normalises, that is undone on each
+view, and a new encoder takes the normalisation as its own. The network then sees exactly what the
+transform returns, and sees plain examples normalised alike in the probe, in `predict` and after
+export.
 """
 
 import itertools
@@ -45,7 +46,11 @@ _MOST_RESCALING = 4
 
 
 def views_for(given: Views | Transform | None, data: DataFacts) -> Views:
-    """Returns the views that a run on this data uses, from the `views` that the user gave."""
+    """Returns the `Views` object that makes a run's augmented copies of this data.
+
+    `given` is the user's `views` argument: a `Views`, a transform, or None for the default. A
+    transform is tried on a few examples first, and wrapped in `TransformViews`.
+    """
     views = given if isinstance(given, Views) else Views(transform=given)
     spec = data.spec()
     if isinstance(views, TransformViews) or views.transform is not None:
@@ -65,7 +70,8 @@ class _Caller:
 
     Attributes:
         takes_pil: Whether the transform gets a PIL image, and not a float tensor.
-        normalisation: What it applies, which is undone.
+        normalisation: The mean and std by which the transform normalises, if it does. That is
+            undone on each view.
     """
 
     transform: Transform
@@ -163,15 +169,21 @@ class TransformViews(Views):
         return self.of_batch(pixels, [Crops(count=1)], rng)[0][0]
 
     def one_of_each(self, pixels: Tensor, rng: np.random.Generator) -> Tensor:
+        """Returns one view of each example in the batch."""
         return self(pixels, rng)
 
     def scale(self, progress: Progress) -> float:
+        """Returns 1, the share of their full size that a transform's views have in every round."""
         return 1.0
 
     def of_batch(
         self, pixels: Tensor, wanted: Sequence[Crops], rng: np.random.Generator
     ) -> list[Tensor]:
-        """Returns `count` x N views of these N examples for each of the `wanted` crops."""
+        """Returns a tensor of views for each entry of `wanted`, from a batch of N examples.
+
+        An entry asks for `count` views of one size, and its tensor is `count` x N x the shape of a
+        view, on the device of `pixels`.
+        """
         counts = [len(list(same)) for _, same in itertools.groupby(self.shapes)]
         calls = math.ceil(wanted[0].count / counts[0])
         views_by_example = []
@@ -189,7 +201,14 @@ class TransformViews(Views):
         return result
 
     def crops_for(self, wanted: Sequence[Crops], method: str) -> list[Crops]:
-        """Returns a method's `crops` in the transform's number and size, if the two agree."""
+        """Returns the number and size of the views that a method will get from this transform.
+
+        It raises `UsageError` if the transform cannot give as many views as the method needs.
+
+        Args:
+            wanted: The number of views of each size that the method asks for.
+            method: The method's name, for the error message.
+        """
         first, *others = self.crops
         takes_any_number = wanted[0].count == 2 and len(wanted) == 1
         count = max(first.count, 2) if takes_any_number else wanted[0].count
@@ -226,7 +245,11 @@ def _transform_of(views: Views) -> Transform:
 
 
 def _trial_examples(data: DataFacts) -> Tensor:
-    """Returns dark and bright noise in turn for pictures, and else the first training arrays."""
+    """Returns the batch on which a transform is tried before training.
+
+    For pictures, it is noise images that alternate between dark and bright. For other arrays, it is
+    the first training examples, or one random array where the data is not at hand.
+    """
     spec, rng = data.spec(), stream(0, "trial examples")
     if spec.is_picture:
         levels = [_DARK, _BRIGHT] * (_TRIAL_EXAMPLES // 2)
@@ -265,7 +288,11 @@ def _working_caller(transform: Transform, spec: DataSpec, example: Tensor) -> _C
 
 
 def _normalisation_of(caller: _Caller, examples: Tensor, spec: DataSpec) -> Normalisation | None:
-    """Returns that of the torchvision `Normalize` which the transform calls, however deep in it."""
+    """Returns the mean and std of the torchvision `Normalize` that the transform calls.
+
+    The call may be nested at any depth. The result is None if there is no such call, or if the
+    examples are not C x H x W.
+    """
     with _normalisers_called() as normalisers:
         _try_on(caller, examples)
     if len(spec.shape) != 3:  # the scale of such arrays is checked as it is
@@ -325,7 +352,10 @@ def _check_same_shapes(views: list[Tensor], shapes: Sequence[tuple[int, ...]]) -
 
 
 def _check_scale(trial: list[list[Tensor]], examples: Tensor, spec: DataSpec) -> None:
-    """Refuses views whose values are on another scale than those of plain examples."""
+    """Raises `UsageError` if the views are not finite, or not on the scale of the examples.
+
+    `trial` holds the views that it made of each of `examples`, which `_trial_examples` chose.
+    """
     if not all(view.isfinite().all() for views in trial for view in views):
         raise UsageError("the views' transform returned values that are not finite: correct it")
     if spec.is_picture:

@@ -173,7 +173,7 @@ class Views:
     def draw(self, shape: Sequence[int], rng: np.random.Generator) -> Draws:
         """Returns the random choices for one view of each image in a batch of N x C x H x W.
 
-        They are made on the host, so they are the same on every device and never wait for it.
+        They are made on the CPU, so they are the same on every device and never wait for it.
         """
         if self.transform is not None:
             raise TypeError("views with a transform draw nothing until views_for has tried it")

@@ -66,7 +66,7 @@ def write_like(source: str, slices: np.ndarray, path: Path) -> None:
 
 
 def _is_cut_short(file: str, length: int) -> bool:
-    """Whether a file holds fewer than so many bytes once it is unpacked."""
+    """Whether a file holds fewer than `length` bytes once it is unpacked."""
     if not file.lower().endswith(".gz"):
         return Path(file).stat().st_size < length
     with Path(file).open("rb") as packed:

@@ -41,7 +41,7 @@ class Shards(Partition):
 
 
 class KClasses(Partition):
-    """Gives each client exactly so many classes. The holders of a class share it equally.
+    """Gives each client a fixed number of classes. Clients with the same class share it equally.
 
     Args:
         classes: The number of classes for each client.

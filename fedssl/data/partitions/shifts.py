@@ -21,8 +21,8 @@ class LabelSkew(Partition):
     This is the label skew of Louizos et al. (arXiv 2405.02081).
 
     Args:
-        alpha: The concentration, times the prior. Small gives about one class a client; large
-            approaches IID.
+        alpha: The factor on the class prior. Small gives about one class a client; large approaches
+            IID.
 
     Example:
         >>> partition = LabelSkew(alpha=0.1, clients=100)
@@ -51,11 +51,12 @@ class LabelSkew(Partition):
 class CovariateShift(IID):
     """Deals the images at random, and rotates each client's by its own mix of angles.
 
-    The mix over the bins is drawn from Dirichlet(alpha / bins), as in Louizos et al. (arXiv
-    2405.02081). Each image keeps its angle throughout the run.
+    The full circle is cut into equal ranges of angle, called bins. A client's probabilities for the
+    bins are drawn from Dirichlet(alpha / bins), as in Louizos et al. (arXiv 2405.02081). Each image
+    keeps its angle throughout the run.
 
     Args:
-        alpha: The concentration, times the uniform prior. Small gives about one bin a client.
+        alpha: The factor on the uniform prior. Small gives about one bin a client.
         bins: The number of equal ranges of angle in the full circle.
 
     Example:
@@ -102,9 +103,10 @@ def _with_rotations(
 def _draw_class_counts(
     size: int, log_mix: np.ndarray, remaining: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Returns how many of `size` images come from each class, by the mix and what remains.
+    """Returns how many of one client's `size` images come from each class.
 
-    Whatever a class lacks is drawn again among the others, so each repeat empties a class.
+    The counts are a multinomial draw with the logits `log_mix`, capped at the number of images
+    `remaining` in each class. Any excess is drawn again among the classes that still have images.
     """
     counts = np.zeros_like(remaining)
     while missing := size - counts.sum():

@@ -31,7 +31,10 @@ class QuantitySkew(Partition):
         self.alpha, self.min_size = alpha, min_size
 
     def pools(self, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-        """Returns the sets of rows that are each cut among the clients by a draw of their own."""
+        """Returns sets of image indices, each to be split by its own Dirichlet draw.
+
+        Here there is one set, with all the images. `ClassDirichlet` has one for each class.
+        """
         return [rng.permutation(len(labels))]
 
     def assign(self, labels: np.ndarray, rng: np.random.Generator) -> Assignment:
@@ -60,8 +63,9 @@ class ClassDirichlet(QuantitySkew):
 
 
 def _fill_up(members: list[np.ndarray], least: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Returns the clients' rows, with spare images moved at random to those with under `least`.
+    """Returns each client's image indices, after raising every client to `least` images.
 
+    The added images are taken at random from the clients that have more than `least`.
     Drawing the whole partition again until no client is too small might never end.
     """
     lacking = np.array([max(least - len(rows), 0) for rows in members])

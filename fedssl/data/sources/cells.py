@@ -31,13 +31,13 @@ class Cell(NamedTuple):
     row: Row | None
 
     def quoted(self, column: str) -> str:
-        """Returns the start of a message about this cell."""
+        """Returns where this cell is and what it holds, as the start of an error message."""
         place = self.row.place if self.row else "a folder"
         return f"{place} has {self.text[:60]!r} for {column}"
 
 
-class Several(str):
-    """The text of a cell that was stored as a list, with bars between its items."""
+class StoredList(str):
+    """The text of a cell that was stored as a list, with `|` between its items."""
 
 
 class StoredNumber(str):
@@ -50,7 +50,7 @@ def as_text(value: object) -> str:
         value = value["choices"]
     if isinstance(value, list) and all(isinstance(item, str | int) for item in value):
         items = [str(item).strip() for item in value]
-        return Several("|".join(items)) if len(items) > 1 else "".join(items) or "none"
+        return StoredList("|".join(items)) if len(items) > 1 else "".join(items) or "none"
     if isinstance(value, list | Mapping):
         return json.dumps(value, default=str)
     if isinstance(value, float | Decimal):
@@ -59,7 +59,10 @@ def as_text(value: object) -> str:
 
 
 def unpacked(text: str) -> str:
-    """Returns a list of words that JSON or pandas wrote into one cell as `as_text` gives it."""
+    """Returns `a|b` for a cell that holds a list as text, such as `['a', 'b']`.
+
+    JSON and pandas write lists in that way. Any other text is returned unchanged.
+    """
     if text.startswith(("['", '["', "[]", '{"choices"')) and len(text) < _LONGEST_LIST:
         try:
             return as_text(ast.literal_eval(text))
@@ -85,9 +88,10 @@ def is_gap(text: str) -> bool:
 
 
 def gaps_among_classes(names: Collection[str], may_be_signed: bool) -> set[str]:
-    """Returns those of a column's distinct values that are gaps, and no class.
+    """Returns the values in a column of classes that mean "no label".
 
-    `-` is a class beside signs such as `+`, and `-1` beside `1` alone or other negative numbers.
+    `-` means that too, unless the column also has signs such as `+`. So does `-1`, unless the only
+    other class is `1`, or the column has `+1` or one of `-2` to `-9`.
 
     Args:
         names: The distinct values.
@@ -113,7 +117,10 @@ def as_site(cell: object) -> str | None:
 
 
 def as_split(cell: str | None, place: object, default: str = "train") -> str:
-    """Returns the split that a cell names, or the default for a gap. `place` is for the message."""
+    """Returns the split that a cell names, or `default` if its value is missing.
+
+    Any other text raises `UsageError`, whose message names the cell's location, `place`.
+    """
     if not cell:
         return default
     if split := split_named_in(cell):

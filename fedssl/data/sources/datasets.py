@@ -21,7 +21,7 @@ from fedssl.data.sources.table import Table
 from fedssl.errors import UsageError
 
 _FIELDS_OF_TUPLE = ("image", "label", "client")
-# So many examples are read twice. A flip half of the time then goes unseen once in 65,000 runs.
+# This many examples are read twice. A flip half of the time then goes unseen once in 65,000 runs.
 _READ_TWICE = 16
 
 

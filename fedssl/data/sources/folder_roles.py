@@ -2,6 +2,7 @@
 
 A file or folder is known by its `Names`, its path below the root. A stem is a file's name in lower
 case without its suffix. A container is a folder such as `images`, whose name says nothing more.
+An argument `stems` maps each folder to the stems of the image files in it.
 """
 
 import re
@@ -15,7 +16,8 @@ from fedssl.data.sources.listing import Hints, class_key, name_key, split_named_
 from fedssl.data.sources.walking import Names, Tree
 from fedssl.runtime.text import listed
 
-# So many folders or values are taken for groups without any further sign.
+# From this many folders or values on, they are taken for groups (such as patients) with no other
+# sign.
 FEWEST_GROUPS = 5
 _TEXTS_OPENED, _BYTES_READ = 9, 200
 
@@ -50,11 +52,11 @@ def are_identifiers(names: Collection[str]) -> bool:
 
 
 def are_classes(images: Sequence[tuple[str, str | None]], is_label_column: bool) -> bool:
-    """Whether the top folders are classes, or else patients or batches.
+    """Returns True if the top folders name classes, and False if patients, batches or the like.
 
     Args:
-        images: Each image's folder, and what a table says of it, if anything.
-        is_label_column: Whether the table gives labels, or else some other column.
+        images: For each image, its top folder and its value in a table's column, or None.
+        is_label_column: Whether that column is the table's label column.
     """
     folders = {folder for folder, _ in images}
     in_table = [(class_key(folder), class_key(label)) for folder, label in images if label]
@@ -84,7 +86,7 @@ class ImagesAndMasks(NamedTuple):
         images: The images that are no masks.
         masks: The masks of each image that has any.
         unpaired: The masks that have no image.
-        is_for_masks: Whether the masks are all that could be predicted.
+        is_for_masks: Whether the masks are the only labels, with no class folders or table.
     """
 
     images: list[Names]
@@ -94,13 +96,16 @@ class ImagesAndMasks(NamedTuple):
 
 
 def separate_masks(tree: Tree, has_labels: bool, hints: Hints) -> ImagesAndMasks:
-    """Tells masks from images, and pairs them. A layout for boxes is refused.
+    """Sorts a tree's image files into images and segmentation masks, and pairs them.
 
     A mask lies in a folder such as `masks` beside one such as `images`, or beside its image with a
-    name such as `7_mask.png`.
+    name such as `7_mask.png`. YOLO's layout of bounding boxes is refused, unless a table or
+    masks give the labels.
 
     Args:
-        has_labels: Whether a table gives labels, so that the folders need not.
+        tree: The files below the source's root. A note about the masks is added to it.
+        has_labels: Whether the labels come from a table, and not from the folders' names.
+        hints: The user's options for reading the source.
     """
     stems: dict[Names, set[str]] = defaultdict(set)
     files_by_stem: dict[tuple[Names, str], list[Names]] = defaultdict(list)
@@ -145,9 +150,10 @@ def separate_masks(tree: Tree, has_labels: bool, hints: Hints) -> ImagesAndMasks
 def _pair_folders(
     tree: Tree, stems: dict[Names, set[str]], has_labels: bool, hints: Hints
 ) -> tuple[dict[Names, Names], bool]:
-    """Returns the folder of images for each folder of masks, and whether those are the labels.
+    """Returns the folder of images for each folder of masks, and `is_for_masks`.
 
-    They are if no class folder lies above the pair, and no table gives labels.
+    `is_for_masks` says that the masks are the only labels: no table gives any, and some pair of
+    folders has no class folder above it.
     """
     image_folder_of: dict[Names, Names] = {}
     is_for_masks = False
@@ -163,7 +169,7 @@ def _pair_folders(
 
 
 def _is_truth_of_defects(folder: Names, stems: dict[Names, set[str]]) -> bool:
-    """Whether it is like MVTec AD's `ground_truth/crack`, which outlines those in `test/crack`."""
+    """Whether `folder` is `ground_truth/X` beside `test/X`, where MVTec AD keeps its masks."""
     return folder[-2:-1] == ("ground_truth",) and (*folder[:-2], "test", folder[-1]) in stems
 
 
@@ -227,7 +233,7 @@ def _mask_folders(
 
 
 def _mostly_match(masks: set[str], images: set[str]) -> bool:
-    """Whether most of these masks' stems have an image among those."""
+    """Whether more than half of the stems in `masks` have their image's stem in `images`."""
     return 2 * sum(not images.isdisjoint(_image_stems_for(stem)) for stem in masks) > len(masks)
 
 
@@ -245,6 +251,7 @@ def _image_stems_for(stem: str) -> list[str]:
 
 
 def _lies_beside_its_image(names: Names, stems: dict[Names, set[str]]) -> bool:
+    """Whether this file is a mask such as `7_mask.png`, with an image `7` in the same folder."""
     stem = _stem(names[-1])
     return (image := _without_mask_suffix(stem)) != stem and image in stems[names[:-1]]
 

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from fedssl.data.sources.cells import Cell, Several, as_name, is_gap
+from fedssl.data.sources.cells import Cell, StoredList, as_name, is_gap
 from fedssl.data.sources.columns import plain_name, words_in
 from fedssl.data.sources.findings import (
     TICK_MARKS,
@@ -53,7 +53,7 @@ def kind_of_single(cells: Sequence[Cell], column: str, is_chosen: bool, hints: H
         column: The column's name.
         is_chosen: Whether the user named it. The label column may hold a single class.
     """
-    if any(isinstance(cell.text, Several) for cell in cells):
+    if any(isinstance(cell.text, StoredList) for cell in cells):
         return FINDINGS
     counts, texts = Counter(cell.text for cell in cells), distinct_values(cells)
     if is_chosen and counts[""] and _is_only_yes(texts):

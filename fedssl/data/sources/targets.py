@@ -1,7 +1,8 @@
 """Reads what is to be predicted of each image: one class, or several findings and numbers.
 
 A target is one finding (present or absent) or one number. `kinds.py` lists the kinds of column. A
-key is the name by which rows know a column, or `LABEL` for whichever is their label column.
+key is the name under which a column is looked up in a table's row, or `LABEL` for the table's label
+column, whatever its name. A gap is a cell that stands for a missing value, such as an empty one.
 """
 
 from collections import Counter
@@ -54,9 +55,10 @@ def columns_in(given: str | Sequence[str] | None) -> list[Column]:
 
 
 def targets_for(columns: Sequence[Column], names: Sequence[str]) -> list[Target]:
-    """Returns the targets that these columns state, without a look at any table.
+    """Returns the findings and numbers to predict, from the columns' stated kinds alone.
 
-    `names` are those of the findings, if one column lists them. Classes give no targets.
+    The list is empty for a single column of classes, or of no stated kind. A single column of the
+    kind `findings` gives one target for each of `names`.
     """
     if len(columns) == 1 and columns[0].kind in (None, CLASSES):
         return []
@@ -72,32 +74,34 @@ def with_targets(
     names: Sequence[str] | None,
     hints: Hints,
 ) -> Source:
-    """Returns the source with the tables' labels over its own, read as classes or as targets.
+    """Returns the source labelled from these tables, with classes or with findings and numbers.
+
+    A table's label replaces the one that the source gave an image, such as its folder's name.
 
     Args:
-        tables: Those of `--data.labels`. A later one corrects an earlier one.
+        tables: The files that `--data.labels` names. A later one corrects an earlier one.
         columns: The columns to predict. By default it is the label column, or the only other one.
         names: The run's classes or findings, if it states them.
     """
     wanted = [column.name for column in columns]
     if hints.group_column:
         wanted.append(hints.group_column)
-    source, laid_over = with_tables(source, tables, wanted, hints)
+    source, added_tables = with_tables(source, tables, wanted, hints)
     if not (tables or columns):
         return _with_own_labels(source, names, hints)
     entries = source.all_entries()
-    headers = list({row.header: None for entry in entries for row in entry.rows}) + laid_over
+    headers = list({row.header: None for entry in entries for row in entry.rows}) + added_tables
     keys = [_key_of(column, headers, source, hints) for column in columns] or [
-        _default_key(laid_over)
+        _default_key(added_tables)
     ]
     keeps_own_labels = keys == [LABEL] or not columns
-    cells = [_cells(entries, key, laid_over if keeps_own_labels else None) for key in keys]
+    cells = [_cells(entries, key, added_tables if keeps_own_labels else None) for key in keys]
     if not _has_class_folders(entries, cells[0], keys[0]):
         entries = [entry._replace(label=None) if entry.is_in_class else entry for entry in entries]
     source = replace(source, entries=entries)
     is_chosen = bool(columns) or keys != [LABEL]
     if keeps_own_labels:  # the source's own labels stay where no table has one
-        merged = {cell.image: cell for cell in _own_cells(source, laid_over)}
+        merged = {cell.image: cell for cell in _own_cells(source, added_tables)}
         merged |= {c.image: c for c in cells[0] if not is_gap(c.text) or c.image not in merged}
         cells = [list(merged.values())]
     columns = columns or [Column("label" if keys == [LABEL] else keys[0], None)]
@@ -121,7 +125,7 @@ def _as_single(
     names: Sequence[str] | None,
     hints: Hints,
 ) -> Source:
-    """Reads the only column that is predicted."""
+    """Returns the source labelled from one column's cells, which are read as this `kind`."""
     if kind != CLASSES:
         return _as_targets(source, [column], [kind], [cells], names, hints)
     name, _ = column
@@ -129,7 +133,10 @@ def _as_single(
 
 
 def _with_own_labels(source: Source, names: Sequence[str] | None, hints: Hints) -> Source:
-    """Returns the source with its label column read anew, as it may hold findings or a number."""
+    """Returns the source labelled from its own label column, where no other labels are given.
+
+    That column was first read as classes. It is read again if it holds findings or a number.
+    """
     cells = _own_cells(source, []) if source.entries else []
     if (kind := _kind_of(cells, LABEL, names, is_chosen=False, hints=hints)) != CLASSES:
         return _as_single(source, Column("label", None), kind, cells, names, hints)
@@ -140,7 +147,10 @@ def _with_own_labels(source: Source, names: Sequence[str] | None, hints: Hints) 
 
 
 def _key_of(column: Column, headers: Sequence[Header], source: Source, hints: Hints) -> str:
-    """Returns the name by which rows know this column."""
+    """Returns the key under which to look up this column in a row: its name, or `LABEL`.
+
+    It raises `UsageError` if no table has the column, unless the user stated its kind.
+    """
     name, kind = column
     if any(header.position(name) is not None for header in headers):
         return name
@@ -167,9 +177,11 @@ def _default_key(headers: Sequence[Header]) -> str:
 
 
 def _cells(entries: Sequence[Entry], key: str, only: Sequence[Header] | None = None) -> list[Cell]:
-    """Returns a cell for each image that has one in this column, from all tables or `only` some.
+    """Returns the cell in the column `key` for each image that has one.
 
-    A later table corrects an earlier one, but a gap corrects nothing.
+    Where several tables have the image, the last one wins, unless its value is missing. Two rows of
+    one table that disagree raise `UsageError`. `only` limits the tables to those with these
+    headers.
     """
     cells = []
     for image, entry in enumerate(entries):
@@ -195,12 +207,16 @@ def _are_same(first: str, second: str) -> bool:
     return class_key(as_name(first) or "") == class_key(as_name(second) or "")
 
 
-def _own_cells(source: Source, laid_over: Sequence[Header]) -> list[Cell]:
-    """Returns the labels that the source came with: from its own rows, or else its classes."""
+def _own_cells(source: Source, added_tables: Sequence[Header]) -> list[Cell]:
+    """Returns the labels that the source had before any label table was added to it.
+
+    Each comes from the image's row in the source itself, or else from its class. `added_tables`
+    holds the headers of the added tables, whose rows are ignored.
+    """
     labels = np.concatenate([listing.labels for listing in source.splits.values()]).tolist()
     cells = []
     for image, (entry, label) in enumerate(zip(source.all_entries(), labels, strict=True)):
-        row = entry.rows[0] if entry.rows and entry.rows[0].header not in laid_over else None
+        row = entry.rows[0] if entry.rows and entry.rows[0].header not in added_tables else None
         at = row.header.roles.get("label") if row else None
         if row and at is not None and at not in row.header.class_columns:
             cells.append(Cell(image, row.cells[at], row))
@@ -210,7 +226,10 @@ def _own_cells(source: Source, laid_over: Sequence[Header]) -> list[Cell]:
 
 
 def _has_class_folders(entries: Sequence[Entry], cells: Sequence[Cell], key: str) -> bool:
-    """Whether the folders that were taken for classes still are, now that tables give labels."""
+    """Whether the images' top folders name classes, judged by comparing them with the tables.
+
+    The tables' label column is compared if it has values, and otherwise `cells`, of column `key`.
+    """
     labels = [cell for cell in _cells(entries, LABEL) if not is_gap(cell.text)]
     known = {c.image: as_name(c.text) for c in labels or cells if not is_gap(c.text)}
     pairs = [
@@ -222,7 +241,15 @@ def _has_class_folders(entries: Sequence[Entry], cells: Sequence[Cell], key: str
 def _kind_of(
     cells: Sequence[Cell], key: str, names: Sequence[str] | None, is_chosen: bool, hints: Hints
 ) -> str:
-    """Returns the kind of the only column that is predicted, if the user stated none."""
+    """Infers which of `KINDS` the only predicted column has, such as classes or a number.
+
+    Args:
+        cells: The column's cells.
+        key: The column's name, or `LABEL`.
+        names: The run's classes or findings, if it states them. Numbers are then classes.
+        is_chosen: Whether the column is not just the default label column.
+        hints: The user's options for reading the source.
+    """
     if boxes := next((cell for cell in cells if cell.text.startswith(("[{", '{"'))), None):
         hints.refuse(
             f"{boxes.quoted('its label')}: label whole images, as boxes and outlines are not "
@@ -269,7 +296,10 @@ def _as_targets(
     names: Sequence[str] | None,
     hints: Hints,
 ) -> Source:
-    """Returns the source with the values of findings and numbers, from each column's cells."""
+    """Returns the source labelled with findings and numbers.
+
+    `kinds[i]` and `cells[i]` belong to `columns[i]`. `names` are the run's findings, if stated.
+    """
     images = len(source.entries)
     if kinds[0] == FINDINGS:
         targets, values, remarks = _read_listed_findings(columns[0].name, cells[0], names, images)
@@ -286,7 +316,13 @@ def _as_targets(
 
 
 class _ReadTargets(NamedTuple):
-    """T targets, their images x T values with NaN for none, and remarks on how each was read."""
+    """The findings and numbers that were read from a table.
+
+    Attributes:
+        targets: The T targets.
+        values: An images x T array, with NaN where a value is missing.
+        remarks: For each target, notes for the user on how it was read.
+    """
 
     targets: list[Target]
     values: np.ndarray
@@ -332,9 +368,10 @@ def _read_target_columns(
 
 
 def _strata(targets: Sequence[Target], values: np.ndarray) -> np.ndarray:
-    """Returns labels by which held-out splits keep the share of each image's rarest finding.
+    """Returns one integer for each image, by which to stratify the validation and test splits.
 
-    That is 1 + the finding's position, 0 for an image with none, and -1 for one not assessed.
+    It is 1 + the index of the image's rarest finding, 0 if the image has no finding, and -1 if all
+    of its values are missing.
     """
     is_present = (values == 1) & [not target.is_number for target in targets]
     rarest = np.where(is_present, is_present.sum(axis=0), np.inf).argmin(axis=1)
@@ -343,6 +380,7 @@ def _strata(targets: Sequence[Target], values: np.ndarray) -> np.ndarray:
 
 
 def _with_labels(source: Source, labels: np.ndarray, values: np.ndarray | None = None) -> Source:
+    """Returns the source with a new label, and a new row of target values, for every image."""
     return source.with_whole(
         replace(joined(list(source.splits.values())), labels=labels, values=values)
     )
