@@ -47,14 +47,14 @@ class _PerClient(NamedTuple):
 
 
 class OneBatch(Simulator):
-    """A simulator that plays all the clients of a query at once, and sends one reply for them all.
+    """A simulator that runs all the clients of a query at once, and sends one reply for them all.
 
     The views go through the encoder together, and `torch.vmap` takes each client's loss from its
     own features. If that fails, as for lack of memory, the clients go back to taking turns.
 
     Attributes:
         weigh: Returns how much a client's update counts.
-        works: Whether playing the clients at once has not failed so far.
+        works: Whether running the clients at once has not failed so far.
     """
 
     def __init__(self, weigh: Callable[[Client], int], *args: Any, **kwargs: Any) -> None:

@@ -34,7 +34,10 @@ class Protection:
             self.account.admit(query, list(clients))
 
     def steps(self, query: Query) -> Sequence[UpdateStep]:
-        """Returns all that an answer goes through, in the order in which a site applies it."""
+        """Returns the steps that a site applies to its answer to this query, in order.
+
+        The query's own steps come first, and then privacy, compression and secure aggregation.
+        """
         if not query.is_protected:
             return []
         steps, is_noised = list(query.steps), False

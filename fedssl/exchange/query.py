@@ -30,11 +30,13 @@ class Query:
         name: Identifies the query to a real site.
         answer: The function that computes the answer at a site.
         like: Tensors with the names and shapes that the `delta` of each answer has.
-        steps: What an answer goes through before the run's protection is added.
+        steps: The `UpdateStep`s that are applied to each answer. The run adds its own for privacy,
+            compression and secure aggregation, which together are its protection.
         bound: The largest Euclidean norm that an answer can have, which privacy needs to know.
-        at_once: Whether a simulation may compute one answer for all clients together.
+        at_once: Whether a simulation may call `answer` once for all the clients, and not once for
+            each.
         is_noised: Whether `answer` itself adds noise under a privacy budget of its own. The sum is
-            then allowed in a private run, and may lack some of the sites.
+            then allowed in a private run, and need not include every site.
     """
 
     name: str
@@ -53,11 +55,11 @@ class Query:
     uses_client_model: ClassVar[bool] = True
     # Whether the answers go through the run's protection. If not, a site may send an empty one.
     is_protected: ClassVar[bool] = True
-    # Whether the run's privacy account clips and noises the answers, and pays for their sum.
+    # Whether the run's privacy account clips and noises the answers, and charges its budget.
     spends_run_budget: ClassVar[bool] = True
     # Whether trained weights may be rounded to float16 on their way to the sites.
     allows_float16: ClassVar[bool] = True
-    # Whether answers stay on the host, because they are float64, which not every device has.
+    # Whether answers stay on the CPU, because they are float64, which not every device has.
     stays_on_host: ClassVar[bool] = False
     # Whether a round trains nothing if this query gets no answers.
     is_needed_to_train: ClassVar[bool] = True
@@ -79,8 +81,9 @@ class UpdateQuery(Query):
 
 
 class StatisticsQuery(Query):
-    """Asks the cohort for the statistics that its loss needs before it trains.
+    """Asks a round's clients, before they train, for the values that their loss shares.
 
+    Those are the values that it gives to `Method.cohort_mean`, or each client's mean embedding.
     Answering changes no stored state. A site keeps the weights that came with the query, so the
     `UpdateQuery` that follows need not send them again.
     """
@@ -127,11 +130,12 @@ class Delivery:
 
     Attributes:
         query: What is asked.
-        steps: All that an answer goes through, the run's protection included.
+        steps: Every `UpdateStep` that is applied to an answer, the run's own included.
         clients: The clients to ask.
         messages: The message for each of those clients.
         have_weights: The clients that already have their message's weights.
-        min_replies: How many clients must reply for a masked sum to be opened; otherwise 0.
+        min_replies: How many clients must reply for the server to unmask their sum. It is 0 without
+            secure aggregation.
         progress: How many rounds are done, of how many.
         float16_names: The weights that may travel as float16, as they are rounded to it already.
     """

@@ -16,8 +16,8 @@ class Series:
     """A series of queries, such as those that fit one head, which the same sites must all answer.
 
     The sites that answer the first query must answer every later one. A masked sum that lacks one
-    of them is never opened, as its difference from another sum would be that site's answer. For the
-    same reason, a masked series must not start again without that site. Queries that the sites
+    of them is never unmasked, as its difference from another sum would be that site's answer. For
+    the same reason, a masked series must not start again without that site. Queries that the sites
     noise are exempt.
 
     Attributes:

@@ -1,6 +1,6 @@
-"""The transport within one process: it plays each client in turn, on one working model.
+"""The transport within one process: it runs each client in turn, on one working model.
 
-A real site uses it too, to play its own client.
+A real site uses it too, to run its own client.
 """
 
 import itertools
@@ -86,11 +86,11 @@ class Simulator:
         self._round_of_passes: Progress | None = None
 
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
-        """Returns all the clients, as a simulated one always replies, and how to play them."""
+        """Returns all the clients, as simulated ones always reply, and a function to run them."""
         return delivery.clients, partial(self.replies, delivery)
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
-        """Plays each client of the queue when its reply is asked for, and yields that reply."""
+        """Runs each client of the queue when its reply is asked for, and yields that reply."""
         query, messages = delivery.query, delivery.messages
         if query.at_once and queue:
             site = self.site(queue[0], messages[queue[0]], delivery.progress)
@@ -110,7 +110,7 @@ class Simulator:
         return Site(client, message, progress, trainer, self.data)
 
     def visit(self, site: Site, query: Query, steps: Sequence[UpdateStep]) -> Reply:
-        """Plays one client: loads its model and state, answers, and stores what has changed."""
+        """Runs one client: loads its model and state, answers, and stores what has changed."""
         if not query.uses_client_model:
             return reply_with(query.answer(site), site, steps)
         self._restore(site)
@@ -170,7 +170,7 @@ class Simulator:
 
 
 def reply_with(update: Update, site: Site, steps: Sequence[UpdateStep]) -> Reply:
-    """Returns what a site sends: the update after the client's half of each step, and its log."""
+    """Returns what a site sends: the update after each step's `at_client`, and its log."""
     update = replace(update, client=site.client)  # an algorithm may have given the plain index
     for step in steps:
         update = step.at_client(update, site)

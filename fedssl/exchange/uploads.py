@@ -28,8 +28,9 @@ class Receiving:
 
     Attributes:
         ranks: The processes that share out the clients.
-        cost: Returns the work that a client means for its process, to balance their shares.
-        states: The clients' stored states, which move on once their updates are accepted.
+        cost: Estimates the work of simulating a client, to balance the processes' loads.
+        states: The clients' stored states. A client's new state replaces its old one only once its
+            update is accepted.
         drops_nonfinite: Whether to leave out an update that is not finite, and not end the run.
     """
 
@@ -79,7 +80,7 @@ class Uploads:
     @property
     def replying(self) -> Sequence[Client]:
         """The clients that have not dropped out. Reading this does not use up the updates."""
-        if self._hidden_by == "--privacy":  # whose noise does not cover who came
+        if self._hidden_by == "--privacy":  # its noise does not hide which clients replied
             self._refuse_if_hidden()
         return self._replying
 
@@ -89,7 +90,7 @@ class Uploads:
     def __bool__(self) -> bool:
         """Returns whether there is anything to combine.
 
-        A hidden sum always counts as something, since it must not tell that nobody came.
+        A hidden sum always counts as something, since it must not reveal that no client replied.
         """
         return bool(self._replying or self._hidden_by)
 
@@ -97,18 +98,20 @@ class Uploads:
         """Yields each update, in the order in which the clients were asked."""
         self._mark_used(reads_single_updates=True)
         own_share = self._received(self._replying[self._ranks.rank :: self._ranks.size])
-        for _ in range(
-            0, len(self._replying), self._ranks.size
-        ):  # each process plays one at a time
+        # Each process runs one client at a time.
+        for _ in range(0, len(self._replying), self._ranks.size):
             update = next(own_share, None)
             self._settle()
             yield from self._gather([] if update is None else [update])
 
     def mean(self, of: Change | None = None, like: Weights | None = None) -> Weights:
-        """Returns the mean of the updates' deltas by their weights; empty if those are all zero.
+        """Returns the weighted mean of the updates' deltas, or `{}` if their weights sum to 0.
+
+        A delta is a client's change to the model, and its weight is `Update.weight`.
 
         Args:
-            of: Turns each update into the one to average, in the process that took it in.
+            of: A function that is applied to each update before it is averaged. It runs only in the
+                process that received that update.
             like: Tensors with the names and shapes of the deltas, if those differ from the model's.
         """
         total = self.sum(of, like)
@@ -117,21 +120,22 @@ class Uploads:
 
     @property
     def extras(self) -> dict[Client, Weights]:
-        """After `mean`, the extras of each client that sent an update, by client."""
+        """After `mean`, each client's `Update.extras`: the tensors that are not averaged."""
         if any(self._extras.values()):
             self._refuse_if_hidden()
         return self._extras
 
     def collect(self, of: Change | None = None) -> dict[Client, Weights]:
-        """Has every client work, and returns the extras of each by client, without any deltas.
+        """Reads every update, and returns each client's `Update.extras`. Deltas are discarded.
 
-        `of` is given each update first, in the process that took it in, and may change its extras.
+        `of` is applied to each update first, in the process that received it, and may change its
+        extras.
         """
         self._mark_used(reads_single_updates=True)
         return self._process_share(of or (lambda update: update))
 
     def sum(self, of: Change | None = None, like: Weights | None = None) -> Total:
-        """Adds up the updates, and returns the result of the server's half of each step.
+        """Adds up the updates, and returns the total after each step's `at_server`.
 
         It takes memory for one update, and one all-reduce. The arguments are those of `mean`.
         """
@@ -165,6 +169,7 @@ class Uploads:
             )
 
     def _mark_used(self, reads_single_updates: bool) -> None:
+        """Records the one read of the updates. It refuses a second, or one of hidden updates."""
         if self._is_used:
             raise RuntimeError("a round's uploads can be used once: keep list(uploads) instead")
         if reads_single_updates:
@@ -201,9 +206,10 @@ class Uploads:
             yield update, log
 
     def _settle(self) -> None:
-        """Checks the replies so far with all ranks, and has their clients' new states count.
+        """Checks the replies so far with all ranks, and commits the accepted clients' new states.
 
-        A client whose update was dropped keeps the state that it had before.
+        A client whose update was dropped keeps the state that it had before. If every update was
+        dropped, it raises `NothingLeft`.
         """
         metrics, states = self._round.metrics, self._receiving.states
         accepted = metrics.settle()

@@ -55,9 +55,8 @@ class Account:
     spent_before: int = 0
 
     def __post_init__(self) -> None:
-        if (
-            self.is_cohort_public
-        ):  # the sites draw the noise, and no server may be able to remove it
+        if self.is_cohort_public:
+            # The sites draw the noise, and no server may be able to remove it.
             self.privacy = replace(self.privacy, seed=None)
         privacy, self.sampling_rate = self.privacy, self.cohort_size / self.clients
         self.count_noise = (
@@ -103,17 +102,20 @@ class Account:
             raise self.refusal("it does not ask the round's cohort exactly once")
 
     def open_round(self, round: ServerSide) -> bool:
-        """Logs the epsilon that is spent with this round, and returns whether it may be played.
+        """Logs the epsilon spent up to and including this round, and returns whether to train.
 
-        It may not if it was paid for before a resume, as new noise would spend the budget twice.
+        It returns False for a round that was already charged to the budget before a resume, since
+        training it again with new noise would spend the budget twice.
         """
         round.log("privacy/epsilon", self.epsilon(round.progress.done + 1, round.progress.total))
         return round.progress.done >= self.spent_before
 
     def is_noised_at_sites(self, masks: SecureSum | None) -> bool:
-        """Returns whether the sites add the noise: if they are real, or all in each masked sum.
+        """Returns whether the sites add the noise, and not the server.
 
-        Where the cohort is a secret sample, the amount of their noise would tell its size.
+        They do in a deployment, and under secure aggregation if every client is in every round.
+        Where the cohort is a secret sample, the amount of their noise would reveal its size.
+        `masks` is the step of secure aggregation, or None without it.
         """
         has_noise = self.privacy.noise_multiplier != 0
         return has_noise and (
@@ -121,7 +123,10 @@ class Account:
         )
 
     def min_sites_in_sum(self, masks: SecureSum | None) -> int:
-        """Returns the fewest sites whose shares of the noise must be in a sum that is opened."""
+        """Returns the fewest sites that can be in a sum that the server sees.
+
+        `masks` is the step of secure aggregation. Without it, the server sees single sites.
+        """
         return fewest_in_sum(self.cohort_size, masks.threshold) if masks else 1
 
     def steps(self, query: Query, masks: SecureSum | None) -> list[UpdateStep]:
@@ -180,7 +185,7 @@ class Account:
     # Over the run.
 
     def noise_multiplier(self, rounds: int) -> float:
-        """Returns z for a whole round: as given, or calibrated to the epsilon of so many rounds."""
+        """Returns a round's noise multiplier: as given, or calibrated to epsilon over `rounds`."""
         privacy = self.privacy
         if privacy.epsilon is None:
             return privacy.noise_multiplier or 0.0
@@ -194,11 +199,15 @@ class Account:
         return epsilon_spent(noise, *self._sampling(done), privacy.delta, privacy.accountant)
 
     def statistics_multiplier(self, rounds: int) -> float:
-        """Returns z for the sum of the cohort's statistics."""
+        """Returns the noise multiplier for the sum of the cohort's statistics."""
         return self.noise_multiplier(rounds) / self.statistics_share**0.5
 
     def update_multiplier(self, rounds: int) -> float:
-        """Returns z for the sum of the updates, from what the other sums leave of the budget."""
+        """Returns the noise multiplier for the sum of the updates, in a run of `rounds` rounds.
+
+        It is larger than the whole round's if the cohort's statistics or an adaptive clip's count
+        use a part of the round's budget.
+        """
         noise = self.noise_multiplier(rounds) / (1 - self.statistics_share) ** 0.5
         if not self.privacy.adaptive or noise == 0:
             return noise

@@ -35,7 +35,7 @@ def epsilon_spent(
     delta: float,
     accountant: Accountant = "rdp",
 ) -> float:
-    """Returns the epsilon of so many rounds, each of which a client joins with `sampling_rate`."""
+    """Returns the epsilon of `rounds` rounds, each of which a client joins with `sampling_rate`."""
     if noise_multiplier == 0:
         return math.inf
     from opacus.accountants import PRVAccountant

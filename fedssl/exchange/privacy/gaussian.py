@@ -35,6 +35,7 @@ def exact_gaussian_sigma(epsilon: float, delta: float, sensitivity: float = 1.0)
     _check(epsilon, delta, sensitivity)
 
     def excess_delta(log_sigma: float) -> float:
+        """Returns the delta that this noise achieves at sensitivity 1, minus the wanted delta."""
         half_gap, shift = math.exp(-log_sigma) / 2, epsilon * math.exp(log_sigma)
         return ndtr(half_gap - shift) - math.exp(epsilon + log_ndtr(-half_gap - shift)) - delta
 

@@ -37,11 +37,12 @@ class Total:
 
 @dataclass(eq=False)
 class ServerSide:
-    """What the server's half of an `UpdateStep` sees of a round. `Round` adds the rest.
+    """The part of a round that `UpdateStep.send` and `at_server` are given. `Round` extends it.
 
     Attributes:
         progress: How many rounds are done, of how many.
-        state: Tensors that last on the server: empty at first, and saved in checkpoints.
+        state: Tensors that the server keeps between rounds. It starts empty, and is saved in
+            checkpoints.
         ranks: The processes of the run.
         metrics: What the round has logged and counted so far.
         secret: A generator for draws that nobody may learn. Under privacy all ranks have the same.
@@ -95,7 +96,7 @@ class UpdateStep:
     keeps_state = False
 
     def min_replies(self, asked: int) -> int:
-        """Returns how many of `asked` clients must reply, or else the exchange counts as empty."""
+        """Returns how many of `asked` clients must reply. With fewer, no reply is used."""
         return 0
 
     def send(self, round: ServerSide) -> Weights:

@@ -13,9 +13,11 @@ from fedssl.site.weights import divide
 
 @dataclass
 class Noise(UpdateStep):
-    """Turns the `WeightedMean` of clipped updates into their noised sum over a fixed divisor.
+    """Adds Gaussian noise to the sum of the clipped updates, and divides by `cohort_size`.
 
-    The noise is added even in an empty round: neither it nor the divisor may tell who came.
+    It gets their mean from the step `WeightedMean`, and first turns that back into a sum. The noise
+    is added even in an empty round, and the divisor is fixed, so that neither reveals which clients
+    took part.
 
     Attributes:
         noise_std: Returns the standard deviation of the noise on each value of a round's sum.

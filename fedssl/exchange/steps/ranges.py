@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedssl.site.weights import Weights
 
-# A range is so many times the mean of the sites' largest changes. Larger changes are cut to it.
+# A range is this many times the mean of the sites' largest changes. Larger changes are cut to it.
 _HEADROOM = 6
 # A range keeps at least this share from one round to the next.
 _MIN_DECAY = 0.5

@@ -37,7 +37,7 @@ FEWEST_CLIENTS = 3  # of two, each could subtract its own update from the sum
 MAX_NEIGHBOURS = 50
 # A trained weight may change by this much in a visit.
 _MAX_CHANGE = 16
-# With 16 bits, a tensor's range has so many steps. The rest is room for each client's rounding.
+# With 16 bits, a tensor's range has this many steps. The rest is room for each client's rounding.
 _STEPS_IN_RANGE = 32_000
 # 16 bits serve while the clients, times their weight over that of the lightest that could be left,
 # are no more than this. The mean then stays within a sixtieth of the range, whoever drops out.
@@ -52,7 +52,7 @@ _FIGURES, _LARGEST, _FLOAT32, _FLOAT64 = "figures", "largest_changes", "single",
 
 
 def fewest_in_sum(sites: int, threshold: float) -> int:
-    """Returns the fewest sites that can be in an opened sum, as far as one site can check.
+    """Returns the fewest sites that can be in an unmasked sum, as far as one site can check.
 
     Args:
         sites: How many sites are asked.
@@ -152,7 +152,7 @@ class SecureSum(UpdateStep):
     def at_client(self, update: Update, site: Site) -> Update:
         """Returns the update as integers, with the client's counts and metrics among its extras.
 
-        The update may stand for several clients, where a simulation played them at once.
+        The update may stand for several clients, where a simulation ran them at once.
         """
         cohort, log = _Cohort(*site.received.extras[_COHORT].tolist()), site.training_log()
         addends = cohort.size / len(site.clients)

@@ -22,7 +22,7 @@ from fedssl.site.site import Site
 # The variance of that rounding, in squared steps of the grid. With it, the probabilities of the
 # discrete and of the rounded continuous noise differ by a factor within 1e-37 of 1.
 ROUNDING_VARIANCE = 9.0
-# The grid has room for the sum and so many standard deviations of its noise.
+# The grid has room for the sum and this many standard deviations of its noise.
 _NOISE_STDS = 8
 # How many steps the grid has on each side of 0. float32 holds whole numbers up to 2 ** 24.
 _STEPS = {16: 2**15 - 1, 32: 2**23}
