@@ -1,6 +1,6 @@
 """`Federated`, which a simulation and a deployment share: a run's options, put together.
 
-It makes the parts that `Rounds` (round.py) plays a round with, and saves them in checkpoints.
+It makes the parts that `Rounds` (round.py) runs a round with, and saves them in checkpoints.
 """
 
 import copy
@@ -87,7 +87,7 @@ from fedssl.site.weights import (
 def cohort_size_for(
     clients: int, clients_per_round: int | None, participation: float | None
 ) -> int:
-    """Returns how many of so many clients are sampled each round, from the two options for that."""
+    """Returns the number of clients sampled each round, from the two options that set it."""
     if participation:
         return max(int(participation * clients + 0.5), 1)
     return clients_per_round or min(10, clients)
@@ -113,7 +113,7 @@ class Federated(Configurable, Rounds):
         compression: How a client's update is made smaller; not at all by default.
         secure_aggregation: Whether the server learns only the sum of the updates. That is the
             default of a deployment. A simulation rounds the updates in the same way.
-        secure_threshold: The share of the cohort that must reply for a secure sum to be opened.
+        secure_threshold: The share of the cohort that must reply for a secure sum to be unmasked.
         secure_bits: The bits in which a trained weight travels each way, under secure aggregation.
         clients_per_round: Clients sampled each round. By default 10, or all if there are fewer.
         participation: The share of the clients sampled each round, in place of their number.
@@ -270,7 +270,7 @@ class Federated(Configurable, Rounds):
         return self.protection.steps(self._update_query(self.algorithm.visit))
 
     def run_algorithm(self, round: Round) -> Weights:
-        """Gathers what the loss needs of the cohort, and then has the algorithm play the round."""
+        """Gathers what the loss needs of the cohort, and then has the algorithm run the round."""
         if not round.progress.done and (frozen := frozen_tensors(self.method)):
             round.log("comm/frozen_bytes", size_in_bytes(frozen) * len(self.clients))
         if not self.method.adapter.trains or (self.account and not self.account.open_round(round)):

@@ -133,7 +133,7 @@ class Federation(Federated):
         self.pixels = self.assignment.apply(self.data.train.pixels.to(ranks.device))
 
     def open_sites(self) -> None:
-        """Also makes the simulator that plays the clients."""
+        """Also makes the simulator that runs the clients."""
         super().open_sites()
         for method, trainer in zip(self.methods, self.client_trainers, strict=True):
             copy_into(frozen_tensors(trainer.model), frozen_tensors(method))  # from a checkpoint
@@ -157,7 +157,7 @@ class Federation(Federated):
         )
 
     def _takes_one_batch(self) -> bool:
-        """Returns whether to play each cohort in one step. If asked to in vain, it says why."""
+        """Returns whether to train each cohort as one batch. It says why if a request fails."""
         suits_device = self.ranks.device.type != "cpu" and self.client_compile is not True
         if not (suits_device if self.one_batch == "auto" else self.one_batch):
             return False

@@ -119,7 +119,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 def _factor_of_steps(gram: Tensor, steps: int) -> Tensor:
-    """Returns what so many steps multiply a matrix by, from its Gram matrix alone.
+    """Returns the factor that `steps` iterations multiply a matrix by, from its Gram matrix.
 
     For a wide matrix, these square products cost far less than products with the matrix itself.
     """

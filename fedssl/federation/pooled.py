@@ -75,11 +75,13 @@ class Pooled(Configurable, LightningDataModule):
 
     @classmethod
     def matching(cls, federation: Federation, as_one: bool = False) -> "Pooled":
-        """Returns a federation's images pooled, with an epoch as long as its mean round.
+        """Returns the centralised control for a federation, with all its clients' images pooled.
+
+        An epoch has as many images as the federation trains on in an average round.
 
         Args:
-            federation: Whose images, views, visible labels and seed to take.
-            as_one: Whether a batch is as large as those of a whole cohort together.
+            federation: The run whose images, views, visible labels and seed are used.
+            as_one: Whether to multiply the batch size by the number of clients in a round.
         """
         return cls(
             federation.data,

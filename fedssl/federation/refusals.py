@@ -32,7 +32,10 @@ def check_stragglers(stragglers: float, local_steps: int | None) -> None:
 
 
 def check_secure(algorithm: Average, compression: str | None, cohort_size: int) -> None:
-    """Refuses what secure aggregation cannot hide. `compression` is the name of any in use."""
+    """Refuses secure aggregation with too few clients, compression, or an unsuited algorithm.
+
+    An algorithm is unsuited if it reads single updates. `compression` is the name of any in use.
+    """
     if cohort_size < FEWEST_CLIENTS:
         raise UsageError(
             f"--secure_aggregation cannot hide an update among {cohort_size}: have "
@@ -53,7 +56,10 @@ def check_secure(algorithm: Average, compression: str | None, cohort_size: int) 
 def check_private(
     account: Account, algorithm: Average, method: Method, trial: Trial, data: DataFacts
 ) -> None:
-    """Refuses whatever would let a client's data reach the server outside the noised sums."""
+    """Refuses whatever would let a client's data reach the server outside the noised sums.
+
+    `trial` tells which values the method's loss shares through `cohort_mean`, and their bounds.
+    """
     name = type(method).__name__
     if data.has_own_range:
         raise UsageError(
@@ -83,10 +89,11 @@ def check_private(
 
 
 def check_secret_cohort(account: Account, step: SecureSum, dropout: float) -> None:
-    """Refuses a private run in which a masked sum might have too few clients to be opened.
+    """Refuses a private run in which too few clients might reply for secure aggregation.
 
-    Whether it opens would tell how many were sampled. So the chance that one client more or less
-    decides that must be far below the budget's delta.
+    The server could then not unmask the sum, which would reveal something of how many clients were
+    sampled. So where clients are sampled, the chance of such a round may be at most a thousandth of
+    the budget's delta. `dropout` is the chance that a sampled client does not reply.
     """
     from scipy.stats import binom
 
@@ -104,9 +111,15 @@ def check_secret_cohort(account: Account, step: SecureSum, dropout: float) -> No
 def check_cohort(
     method: Method, trial: Trial, algorithm: Average, cohort_size: int, hidden_by: str | None
 ) -> None:
-    """Refuses a loss that needs its cohort, where the run cannot give it one.
+    """Refuses a loss that uses values from the round's other clients, if the run cannot share any.
 
-    `hidden_by` is the flag that hides single updates from the server, if any does.
+    Such a loss calls `cohort_mean`, or has user verification (telling which client a view came
+    from). It needs all of a round's clients to start from the same model. Verification also needs
+    at least two clients, and one form of it shows each client's mean embedding to the server.
+
+    Args:
+        trial: Tells which values the loss gives to `cohort_mean`.
+        hidden_by: The flag that hides single updates from the server, if any does.
     """
     if algorithm.is_asynchronous and (trial.values or method.meets_cohort):
         raise UsageError(
@@ -139,7 +152,10 @@ def check_cohort(
 
 
 def check_clock(clock: Clock, algorithm: Average, is_private: bool, is_deployed: bool) -> None:
-    """Refuses a simulated clock where it cannot work, and a deadline that it cannot meet."""
+    """Refuses simulated client speeds in a deployment or a private run, and a useless deadline.
+
+    A deadline is useless if the algorithm is asynchronous, or if no client can meet it.
+    """
     name = f"--algorithm {type(algorithm).__name__}"
     remedy = "drop --client_speed, --client_bandwidth, --client_spread and --deadline"
     if algorithm.is_asynchronous:

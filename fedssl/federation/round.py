@@ -58,7 +58,7 @@ class Rounds(LightningModule):
 
     @quick_products()
     def training_step(self, batch: int, batch_idx: int) -> None:
-        """Plays one whole round, and logs its metrics. An epoch has just this one step."""
+        """Runs one whole round, and logs its metrics. An epoch has just this one step."""
         started = time.perf_counter()
         progress = Progress(self.current_epoch, self.trainer.max_epochs or 0)
         self.method.start_round(progress)

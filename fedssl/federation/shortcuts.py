@@ -1,4 +1,4 @@
-"""Decides whether a simulation may play a whole cohort as one batch (`--one_batch`).
+"""Decides whether a simulation may train a whole cohort as one batch (`--one_batch`).
 
 It may only where that gives a deployment's result, to rounding. `exchange/one_batch.py` does it.
 """

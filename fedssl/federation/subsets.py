@@ -39,5 +39,5 @@ def keep_subsets(data: ImageData, assignment: Assignment, seed: int) -> Assignme
 
 
 def kept_count(keep: float, images: int) -> int:
-    """Returns how many images the share `keep` is: at least 2, if there are so many."""
+    """Returns how many images the share `keep` is: at least 2, if there are that many."""
     return min(max(round(keep * images), 2), images)

@@ -20,10 +20,10 @@ _TICKS_IN_A_SECOND = 10**6
 
 
 class Visit(NamedTuple):
-    """A client that is at work.
+    """One client's local training, from when it gets the weights until its update arrives.
 
     Attributes:
-        end: The tick of the simulated clock at which its update arrives.
+        end: The simulated time at which its update arrives, in ticks (microseconds).
         client_index: Which client it is.
         version: How many rounds were done when it got its weights.
     """
@@ -70,7 +70,11 @@ class FedBuff(Average):
         self.concurrency, self.staleness_power = concurrency, staleness_power
 
     def run_round(self, round: Round) -> Weights:
-        """Works out whose updates arrive next, and has each train from the weights of its start."""
+        """Returns the combined change from the next buffer of updates to arrive.
+
+        The simulated clock decides which clients finish next. Each of them then trains from the
+        version of the global weights that it got when it started.
+        """
         current = {name: tensor.clone() for name, tensor in round.weights.items()}
         round.state |= nest(f"{_VERSIONS}/{round.progress.done}", current)
         buffer, running = self._fill_buffer(round)
@@ -135,11 +139,15 @@ class FedBuff(Average):
 
 
 def _change_to_buffers(round: Round, delta: Weights, senders: list[tuple[Weights, int]]) -> Weights:
-    """Returns the change that takes each of the model's buffers to the clients' mean of it.
+    """Returns the change that sets each torch buffer to the weighted mean of the clients' values.
 
-    Those are tensors such as BatchNorm's statistics. Changes that are measured from older values
-    would add up, and could turn a variance negative. `senders` has the starting weights of each
-    update, and how much it counts.
+    These buffers are tensors such as BatchNorm's statistics, and not FedBuff's buffer of updates.
+    Adding up changes that were measured from older values could turn a variance negative.
+
+    Args:
+        delta: The weighted mean of the clients' changes.
+        senders: For each update, the model that its client started from, and its weight in the
+            mean.
     """
     trained = trained_parameters(round.method)
     names = [name for name, t in delta.items() if name not in trained and t.is_floating_point()]
