@@ -1,4 +1,4 @@
-"""The server's federation in a deployment, whose clients are played by their own machines."""
+"""The server's federation in a deployment, whose clients run on their own machines."""
 
 import time
 from contextlib import suppress
@@ -36,7 +36,7 @@ class Coordinator(Federated):
         terms: What the run asks of each site.
         keep: The share of its images that each site trains on.
         roster_file: Where to note the sites that join. With None, none may.
-        opened: The masked sums that this run has begun to open.
+        opened: The masked sums that this run has begun to unmask.
     """
 
     is_deployed = True
@@ -70,7 +70,7 @@ class Coordinator(Federated):
         self.link.wait_for(max(1, *needed))
         with suppress(EverySiteFailed):  # the round then waits for them
             self.link.greet()
-        # A round that is played again after a resume must have the sites that it had.
+        # A round that is run again after a resume must have the sites that it had.
         if not self.opened.has_round(self.current_epoch + 1):
             self._invite_new_sites()
         count = self.roster.count_at(self.current_epoch)

@@ -58,7 +58,7 @@ def deployable(layers: list[Layer]) -> Config:
 
 
 def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int) -> Terms:
-    """Returns what a run with this config, these classes and so many sites asks of each.
+    """Returns what a run with this config and these classes asks of each of its `sites` sites.
 
     A site gets the weights in the messages. So an encoder that is a file or an address at the
     server is named to the site only by its architecture.
@@ -101,7 +101,7 @@ def config_at_site(flags: Layer, own: Layer) -> Config:
 
 
 def facts_of(config: Config, classes: Sequence[str], sites: list[str], images: int) -> DataFacts:
-    """Returns what a server knows of the data at these sites, which have so many images in all."""
+    """Returns what a server knows of the data at these sites, which hold `images` images in all."""
     levels = config.levels()
     size = levels.array_size or parse_size(config["data.image_size"])
     notes = [f"They stay at the sites {listed(sites)}."]
@@ -161,7 +161,7 @@ def _calls_cohort_mean(flags: Layer, sites: int) -> bool:
 
 
 def _sites_in_moments(config: Config, sites: int) -> int:
-    """Returns the fewest sites over which a round's sum can be opened, as each site checks it."""
+    """Returns the fewest sites over which a round's sum can be unmasked, as a site checks it."""
     if not config[_SECURE]:
         return 1
     cohort_size = cohort_size_for(sites, config["clients_per_round"], config["participation"])

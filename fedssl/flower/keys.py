@@ -87,7 +87,7 @@ def fingerprint(public: bytes) -> str:
 def _certified(
     key: Any, name: x509.Name, signer: Any, days: int, extensions: list[Any]
 ) -> KeyAndCertificate:
-    """Returns the key with a certificate for so many days, which the key `signer` signs."""
+    """Returns the key with a certificate for `days` days, which the key `signer` signs."""
     now, serial = datetime.now(UTC), x509.random_serial_number()
     builder = x509.CertificateBuilder(_AUTHORITY, name, key.public_key(), serial)
     builder = builder.not_valid_before(now - timedelta(days=1))  # clocks differ

@@ -101,7 +101,7 @@ class Kit:
 
     @property
     def interface(self) -> str:
-        """The address to listen on: loopback if the host is, and otherwise every interface."""
+        """The address to listen on: 127.0.0.1 if `host` is local, and otherwise 0.0.0.0."""
         return "127.0.0.1" if self.host in ("127.0.0.1", "localhost") else "0.0.0.0"
 
     def site(self, name: str) -> Path:
@@ -113,7 +113,10 @@ class Kit:
         return {unquote(key.stem): key for key in sorted(self.server.glob("sites/*.pub"))}
 
     def admit(self, file: Path) -> str:
-        """Admits the site that this public key is named after, and returns the fingerprint."""
+        """Lets the site NAME connect, by copying its public key NAME.pub to the server's folder.
+
+        Returns the key's fingerprint.
+        """
         try:
             key_fingerprint = fingerprint(public := file.read_bytes().strip())
         except (OSError, ValueError) as error:
@@ -154,7 +157,11 @@ class Kit:
     def write_site(self, name: str, settings: Settings, policy: Settings | None = None) -> None:
         """Writes a site's folder, which holds no secret.
 
-        Without `policy`, it gets the strict one.
+        Args:
+            name: The site's name.
+            settings: Entries for its `site.toml`, beside its name and the server's address.
+            policy: The entries that say what a run may ask of it. The default is the strict
+                `_POLICY`, which requires secure aggregation.
         """
         text = _toml({"name": name, "server": f"{self.host}:{self.port}", **settings})
         files = {
@@ -166,7 +173,10 @@ class Kit:
 
 
 def make_site_key(folder: Path) -> tuple[Path, str]:
-    """Makes a site's key unless it has one. Returns its public file and its fingerprint."""
+    """Makes a site's private key unless it has one, and writes the public key to NAME.pub.
+
+    Returns the path of that file, and the key's fingerprint.
+    """
     if not (name := read_settings(folder / "site.toml").get("name")):
         raise UsageError("site.toml has no name: give the one that the server knows the site by")
     if not (private := folder / SITE_KEY).exists():

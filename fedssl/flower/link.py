@@ -27,7 +27,7 @@ from fedssl.runtime.text import listed, printable
 from fedssl.version import __version__
 
 MAJORITY = 0.51
-# An exchange is no longer tried again for the sake of a site that has so many strikes.
+# An exchange is no longer tried again for the sake of a site that has this many strikes.
 _MAX_STRIKES = 3
 _LONGEST_PAUSE = 30
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -139,7 +139,7 @@ class Link:
             self.grid.report(self._progress)
 
     def wait_for(self, nodes: int) -> None:
-        """Blocks until so many nodes are connected, and raises `UsageError` after the timeout."""
+        """Blocks until `nodes` nodes are connected, and raises `UsageError` after the timeout."""
         since, timeout, has_warned = time.monotonic(), self.rules.timeout, False
         while (connected := len(list(self.grid.get_node_ids()))) < nodes:
             if time.monotonic() > since + timeout:
@@ -248,7 +248,7 @@ class Link:
         Args:
             kind: The type of the message, from `records.py`.
             payloads: The content for each site, by name. Sites that are offline are left out.
-            enough: With so many replies, the wait may end at the deadline. By default all are
+            enough: With this many replies, the wait may end at the deadline. By default all are
                 needed.
             replies: Earlier replies, to which the new ones are added.
         """

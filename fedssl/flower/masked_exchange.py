@@ -19,7 +19,7 @@ from fedssl.flower.records import KEYS, SHARE, UNMASK
 from fedssl.flower.wire import Payload
 
 BySite = MutableMapping[str, Payload]
-# Sends messages of a type, and waits for so many replies at least.
+# Sends messages of a type, and waits for at least the given number of replies.
 Ask = Callable[[str, Mapping[str, Payload], int], BySite]
 
 
@@ -37,7 +37,7 @@ def ask_masked(
         ask: Sends one stage's messages.
         kind: The type of the message that carries the query.
         payloads: The query for each site, by name.
-        min_replies: How many sites it takes to open the sum.
+        min_replies: How many sites it takes to unmask the sum.
         enough: How many must be in the sum, which is no fewer.
         before_opening: Is told the sites of the sum, before any of them is asked to unmask.
     """
@@ -94,7 +94,7 @@ def neighbours_of(sites: Sequence[str]) -> dict[str, list[str]]:
     """Returns, for each site, the sites with which it shares masks, itself among them.
 
     Very many sites stand in a random ring. Their neighbourhoods then overlap, so that still only
-    the sum of all can be opened.
+    the sum of all can be unmasked.
     """
     if len(sites) <= MAX_NEIGHBOURS:
         return {site: list(sites) for site in sites}

@@ -43,7 +43,7 @@ Keys = Mapping[str, Mapping[str, str]]
 def add_mask(tensors: Weights, seed: bytes, sign: int) -> None:
     """Adds the mask of this seed to the tensors in place, or with a negative `sign` subtracts it.
 
-    The tensors must be integers on the host. They wrap around.
+    The tensors must be integers on the CPU. They wrap around.
     """
     stream = Cipher(ChaCha20(seed, nonce=bytes(16)), mode=None).encryptor()  # a seed serves once
     for name in sorted(tensors):
@@ -53,7 +53,7 @@ def add_mask(tensors: Weights, seed: bytes, sign: int) -> None:
 
 
 class Masker:
-    """A site's half of one masked exchange, with its secrets in the file at `path`.
+    """A site's side of one masked exchange, with its secrets in the file at `path`.
 
     The stages are `advertise`, `share`, `mask` and `reveal`. Each can run once, in that order, and
     the last deletes the secrets.
@@ -90,7 +90,7 @@ class Masker:
         return sealed
 
     def threshold(self) -> int:
-        """Returns the fewest sites whose sum can be opened with the masks that are being made."""
+        """Returns the fewest sites whose sum can be unmasked with the masks that are being made."""
         _require(self.path.exists())
         own = json.loads(self.path.read_bytes())
         _require(own["stage"] == "mask")
@@ -147,7 +147,7 @@ def unmask(
     """Removes from these tensors, in place, all the masks that would not cancel in the sum.
 
     Args:
-        tensors: Those of any one reply in the sum.
+        tensors: The tensors of any one reply in the sum.
         keys: Every site's public keys.
         survivors: For each site that sent shares, those of its neighbours whose replies came.
         shares: For each such site, enough shares of its seed if it replied, and else of its key.

@@ -94,7 +94,7 @@ class Node:
         return Payload({})
 
     def visit(self, payload: Payload, min_sites: int) -> Payload:
-        """Plays the site's client, for one of the algorithm's tasks or the cohort's statistics."""
+        """Runs the site's client, for one of the algorithm's tasks or the cohort's statistics."""
         request = VisitRequest(**payload.facts)
         federation = self._federation(request, payload.frozen)
         if (query := federation.query_named(request.task)) is None:

@@ -1,7 +1,7 @@
-"""Records which sites were in each masked sum that the server began to open (to unmask).
+"""Records which sites were in each masked sum that the server began to unmask, or "open".
 
-A site answers the same query in the same way. So if a sum were opened again over other sites, after
-a fault or a resume, the difference of the two would be a single site's answer.
+A site answers the same query in the same way. So if a sum were unmasked again over other sites,
+after a fault or a resume, the difference of the two would be a single site's answer.
 """
 
 from collections.abc import Collection
@@ -14,7 +14,7 @@ _MAX_SUMS = 1000  # more than a run makes between two checkpoints
 
 
 class Opened:
-    """The sites of each sum that one run has begun to open.
+    """The sites of each sum that one run has begun to unmask.
 
     Args:
         path: The file that keeps them, or None for a run that cannot be resumed.
@@ -34,7 +34,7 @@ class Opened:
         return f"{self.run:x} {round} {query}"
 
     def has_round(self, round: int) -> bool:
-        """Returns whether any sum of this round has begun to be opened."""
+        """Returns whether the server has begun to unmask any sum of this round."""
         return any(name.startswith(self.name_of(round, "")) for name in self.members)
 
     def note(self, name: str, members: Collection[str]) -> None:

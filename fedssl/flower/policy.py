@@ -48,7 +48,7 @@ class Policy:
         own_row: Whether it sends its row of `sites.csv`, which is never masked. By default it does
             only in a run without secure aggregation.
         masking: Whether it answers only under secure aggregation.
-        fewest_sites: The fewest sites whose sum the server may open.
+        fewest_sites: The fewest sites whose sum the server may unmask.
         fewest_for_moments: The same for a sum with its mean embedding, for user verification.
         queries: The kinds of query that it answers.
         approved: The hashes of bundles and of settings, the import paths of installed code, and the

@@ -46,7 +46,7 @@ class Roster:
     joined: list[int] = field(default_factory=list)
 
     def count_at(self, done: int) -> int:
-        """Returns how many sites take part after so many rounds."""
+        """Returns how many sites take part after `done` rounds."""
         return len(self.names) - sum(round > done for round in self.joined)
 
     def founders(self) -> "Roster":

@@ -127,7 +127,7 @@ def _is_finished(folder: RunFolder, config: Config) -> bool:
 def _refund_unopened_round(folder: RunFolder, opened: Opened) -> None:
     """Takes back the charge for a private round whose sums all stayed masked.
 
-    That round has told nothing, and so may be played again.
+    That round has revealed nothing, and so may be run again.
     """
     is_known = opened.path and opened.path.exists()  # without the record, any sum may be open
     if is_known and (spent := Spent(folder.ledger)).rounds and not opened.has_round(spent.rounds):

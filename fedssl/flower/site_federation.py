@@ -1,6 +1,6 @@
 """Builds what a real site trains with: its data, and a `Federation` of its one client.
 
-The site then plays that client with the same code as a simulation, and so gets the same results.
+The site then runs that client with the same code as a simulation, and so gets the same results.
 """
 
 from dataclasses import replace
@@ -29,9 +29,12 @@ from fedssl.site.weights import copy_into
 
 
 def load_site_data(policy: Policy, config: Config, split: Path | None = None) -> ImageData:
-    """Returns the site's images, split as a simulation splits a site of this name.
+    """Returns the site's images, with the train, validation and test split of a simulation.
 
-    `split` is a folder with the stored split of a run that has begun.
+    Args:
+        policy: The site's own settings, which give its name and where its images are.
+        config: The run's options, as the site has accepted them.
+        split: The folder with the stored split, if the run has begun before.
     """
     root = Path(policy.root).expanduser()
     has_targets = bool(config["data.targets"] or policy.tables)
@@ -55,14 +58,15 @@ def load_site_data(policy: Policy, config: Config, split: Path | None = None) ->
 def build_federation(
     policy: Policy, config: Config, folder: SiteFolder, request: VisitRequest, frozen: Weights
 ) -> Federation:
-    """Returns a federation that holds only this site's client, on its device and ready to play.
+    """Returns a federation that holds only this site's client, on its device and ready to train.
 
     Args:
         policy: The site's own settings.
         config: The run's options, as the site has accepted them.
         folder: Where the site keeps this run's files.
         request: The message that is being answered.
-        frozen: The model's frozen tensors if they came with it; otherwise the stored ones serve.
+        frozen: The model's frozen tensors, if the request brought them. If it is empty, they are
+            loaded from `folder`.
     """
     folder.path.mkdir(0o700, parents=True, exist_ok=True)
     has_begun = request.redraws_split or (folder.path / SPLIT_FILE).exists()

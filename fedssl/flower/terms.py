@@ -38,7 +38,7 @@ class Terms:
         queries: The kinds of query that the run will put.
         version: The version of the server's fedssl.
         sites_in_moments: If the run has user verification ask for each site's mean embedding, the
-            fewest sites over which the server could open a sum of those. It is 1 without secure
+            fewest sites over which the server could unmask a sum of those. It is 1 without secure
             aggregation.
     """
 

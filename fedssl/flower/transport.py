@@ -36,7 +36,7 @@ _MESSAGE_TYPES = {UpdateQuery: VISIT, StatisticsQuery: VISIT, HeadQuery: SUMS, S
 # Stands in for the facts of a reply that has none, since they are masked among its tensors, or
 # withheld under privacy.
 _NO_FACTS: dict[str, Any] = {"weight": 1, "images": 0, "logged": {}}
-# So many rounds in a row whose sum could not be opened stop the run.
+# The run stops after this many rounds in a row whose sum could not be unmasked.
 _MAX_MASKED_ROUNDS = 3
 
 
@@ -44,14 +44,16 @@ _MAX_MASKED_ROUNDS = 3
 class FlowerTransport:
     """Sends queries over a `Link`, under secure aggregation where the run asks for that.
 
-    A site that does not reply counts as one that dropped out, unless too few are then left.
+    A site that does not reply counts as one that dropped out, unless too few are then left. Under
+    secure aggregation each reply is masked with random numbers, and the server can unmask only the
+    sum of the replies.
 
     Attributes:
         link: Reaches the sites.
         run: The federation whose queries it carries.
         roster: The sites that the run began with.
         terms: What the run asks of a site, which goes with every query.
-        opened: The masked sums that the run has begun to open.
+        opened: Records which sites are in each sum that the server has begun to unmask.
     """
 
     link: Link
@@ -63,7 +65,11 @@ class FlowerTransport:
     _masked_rounds: int = 0
 
     def deliver(self, delivery: Delivery) -> tuple[Sequence[Client], Fetch]:
-        """Waits for the sites, and returns those that replied and how to read their replies."""
+        """Sends a query to the sites, and waits for their replies.
+
+        Returns the clients that replied, and a function that yields the (update, training log)
+        pairs of any of them, each once.
+        """
         query, names = delivery.query, self.run.data.site_names
         round, title = query.round_number(delivery.progress), query.title(delivery.progress)
         exchange = secrets.token_hex(8)  # a site that is asked again gives the answer that it kept
@@ -92,7 +98,7 @@ class FlowerTransport:
         return [client for client in delivery.clients if names[client] in replies], fetch
 
     def _payloads(self, delivery: Delivery, about: dict[str, Any]) -> dict[str, Payload]:
-        """Returns the message for each site, by its name, with these facts among the rest."""
+        """Returns the message for each site, by its name. `about` is added to each one's fields."""
         about, payloads = about | {"terms": asdict(self.terms)}, {}
         halved: dict[int, Weights] = {}  # by the identity of the weights, which clients share
         for client in delivery.clients:
@@ -105,7 +111,7 @@ class FlowerTransport:
         return payloads
 
     def _request(self, client: Client, delivery: Delivery) -> VisitRequest:
-        """Returns what this client's site must know, beside the terms, to answer the query."""
+        """Returns the fields of one client's message: the task, the round, its index and so on."""
         run, query, progress = self.run, delivery.query, delivery.progress
         return VisitRequest(
             scaling=getattr(run.method.encoder, "scaling", {}),
@@ -124,9 +130,15 @@ class FlowerTransport:
     def _ask(
         self, kind: str, payloads: Mapping[str, Payload], enough: int, replies: Spool | None = None
     ) -> BySite:
-        """Sends one message to each site, and returns the replies.
+        """Sends one message to each site, and returns the replies by site name.
 
         With a query, a site also gets the frozen tensors: once, and again if it has failed since.
+
+        Args:
+            kind: The type of the Flower message.
+            payloads: The message for each site, by name.
+            enough: The number of replies with which the wait may end at the deadline.
+            replies: Earlier replies to a query, to which the new ones are added.
         """
         if kind not in (VISIT, SUMS, ROW):
             return self.link.ask(kind, payloads, enough)
@@ -143,9 +155,10 @@ class FlowerTransport:
     def _ask_plainly(
         self, kind: str, payloads: Mapping[str, Payload], title: str, enough: int
     ) -> BySite:
-        """Returns replies that are not masked.
+        """Returns the replies by site name, without secure aggregation.
 
-        It asks the silent sites again, until enough reply.
+        It asks the silent sites again until `enough` have replied, or until the link gives up, so
+        there may be fewer. `title` names the query in messages to the user.
         """
         replies = Spool()
 
@@ -169,10 +182,16 @@ class FlowerTransport:
         min_replies: int,
         quorum: int,
     ) -> BySite:
-        """Returns masked replies whose sum is open, or none. Each attempt is a whole new exchange.
+        """Returns the replies by site name under secure aggregation, or `{}` if unmasking fails.
 
-        Once the server has begun to open the sum of this name, every further attempt is over the
-        same sites.
+        Each attempt runs the whole protocol anew. Once the server has begun to unmask the sum,
+        every further attempt is over the same sites.
+
+        Args:
+            title: Names the query in messages to the user.
+            sum_name: Identifies the sum in `opened`.
+            min_replies: The fewest sites with which the protocol can unmask a sum.
+            quorum: The fewest sites with which the run's settings let it go on.
         """
         replies: BySite = {}
 
@@ -205,10 +224,11 @@ class FlowerTransport:
         sum_name: str,
         min_replies: int,
     ) -> BySite:
-        """Returns the replies, says who is missing, and stops a run that is short of its quorum.
+        """Returns the replies by site name, and prints which sites are missing.
 
-        If `min_replies` is above 0, the replies are masked, and there are none unless at least so
-        many sites are in their sum.
+        It raises an error if fewer sites reply than the quorum, which is the share that the run's
+        settings require. If `min_replies` is above 0, the replies are masked, and there are none
+        unless at least that many sites are in their sum. The arguments are as for `_ask_masked`.
         """
         if not payloads:
             return {}
@@ -243,17 +263,21 @@ class FlowerTransport:
         return replies
 
     def _gone_from_sum(self, sum_name: str, asked: Collection[str], enough: int) -> list[str]:
-        """Returns the sites that a sum was begun with and that are gone, if the others are enough.
+        """Returns the sites that left after the server began to unmask a sum that includes them.
 
-        A site that refuses or keeps failing counts as gone. The sum can never be opened,
-        but it need not stop the run.
+        A site has left if it is offline, refuses or keeps failing. That sum can never be unmasked,
+        but the run can go on if `enough` of the `asked` sites remain. If fewer do, this returns
+        `[]`.
         """
         available = set(asked) - {*self.link.absent(asked), *self.link.struck_out(asked)}
         members = self.opened.members.get(sum_name, []) if len(available) >= enough else []
         return [site for site in members if site not in available]
 
     def _count_masked_rounds(self, delivery: Delivery, sum_name: str, is_open: bool) -> None:
-        """Stops the run if several rounds in a row have had too few sites to open their sums."""
+        """Counts the rounds in a row whose sum stayed masked, and stops the run at the limit.
+
+        `is_open` says whether this query's sum was unmasked.
+        """
         if is_open:
             if delivery.query.is_update:  # statistics alone have trained nothing yet
                 self._masked_rounds = 0

@@ -80,7 +80,7 @@ def from_halves(weights: Weights) -> Weights:
 
 @dataclass(frozen=True)
 class VisitRequest:
-    """What a site needs, beside the run's terms, to play its client in one exchange.
+    """What a site needs, beside the run's terms, to run its client in one exchange.
 
     Attributes:
         scaling: The mean and std of the encoder's input.
