@@ -20,7 +20,7 @@ from fedssl.runtime.ranks import Ranks
 from fedssl.runtime.schedules import Progress
 from fedssl.site.loss_runners import SharedBatch
 from fedssl.site.precision import ScaledHalf
-from fedssl.site.trainers import CacheKeepingCUDA, Resident, leave_signals_alone, rewind
+from fedssl.site.trainers import CacheKeepingCUDA, StayOnDevice, leave_signals_alone, rewind
 
 _ACCELERATORS: dict[str, Callable[[], Accelerator]] = {
     "cpu": CPUAccelerator,
@@ -32,8 +32,8 @@ _ACCELERATORS: dict[str, Callable[[], Accelerator]] = {
 class ClientTrainer:
     """Holds the one working copy of the method, on which every client trains in turn.
 
-    One Lightning Trainer serves all the fits too, because making one costs more host time than a
-    GPU needs for a whole client.
+    One Lightning Trainer serves all the fits too, because making one takes longer than a GPU needs
+    to train a whole client.
 
     Args:
         method: The global model, of which it makes a copy.
@@ -43,7 +43,8 @@ class ClientTrainer:
 
     Attributes:
         model: The working copy.
-        cohort: Holds the cohort's means, for a loss that calls `cohort_mean`.
+        cohort: Holds the values that `Method.cohort_mean` returns to a loss, which are means over
+            all the clients of the round.
         fp16: The precision plugin if it is fp16, which has a loss scale; otherwise None.
     """
 
@@ -54,7 +55,7 @@ class ClientTrainer:
         self.precision, self.sharing_batches = precision, sharing_batches
         self.cohort = Averaged()
         self.fp16 = precision if isinstance(precision, ScaledHalf) else None
-        self._before_step, strategy = _BeforeStep(), Resident(device, sharing_batches)
+        self._before_step, strategy = _BeforeStep(), StayOnDevice(device, sharing_batches)
         with quiet_lightning():
             trainer = Trainer(
                 accelerator=_ACCELERATORS[device.type](),
@@ -84,7 +85,10 @@ class ClientTrainer:
         return runner(batch) if isinstance(runner, SharedBatch) else self.model.loss(batch)
 
     def start_round(self, progress: Progress) -> None:
-        """Sets the model up as a fit in this round would, for the passes that come before it."""
+        """Puts the model in training mode for this round, as `fit` would.
+
+        Call it before computing the loss outside a fit, as for the values of `cohort_mean`.
+        """
         self.model.use(replace(self.model.context, progress=progress))
         self.model.train().start_round(progress)
 

@@ -159,7 +159,7 @@ class TrainingLog:
 
     @classmethod
     def of(cls, clients: Sequence[Client], images_seen: int, metrics: dict[str, Scalar]) -> Self:
-        """Returns the log of clients that together trained on so many images."""
+        """Returns the log of clients that together trained on `images_seen` images."""
         sizes = [len(client.rows) for client in clients] if images_seen else []
         indices = tuple(client.id for client in clients)
         return cls(indices, images_seen, metrics, len(sizes), sum(sizes))

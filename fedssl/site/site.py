@@ -49,7 +49,7 @@ class TrainingData:
         labels: For each, the label that training may see, or else `UNLABELLED`.
         public: The public images, which every party has.
         views: The augmentations.
-        plan: The size and the number of a visit's batches.
+        plan: The size and the number of the batches that a client trains on in one round.
         seed: The run's seed.
         stragglers: Decides which clients stop early.
     """
@@ -70,6 +70,9 @@ class TrainingData:
 class Site:
     """One client's side of an exchange: its images, its model, its state and the server's message.
 
+    An exchange is one request from the server, with the clients' replies. A visit is a client's
+    part of a round: it receives the weights, trains and replies.
+
     The client hooks of an algorithm (`visit`, `download`, `train` and `upload`) are handed one, and
     so is `UpdateStep.at_client`. It is made anew for each exchange, with the model and the state
     already loaded. The server never sees it, and it shows nothing of other clients, so code that
@@ -80,10 +83,10 @@ class Site:
         client: The `Client` whose side this is.
         received: The server's `Message`. In a simulation other clients get the same tensors, so do
             not change them in place.
-        model: The method to train. Its client-local tensors are this client's own. The others are
-            those received, or with `keeps_weights` the client's own from its last visit. All
-            clients of a simulation share this one object, so a plain attribute on it would pass to
-            the next.
+        model: The method to train. Its client-local tensors, which are never sent, are this
+            client's own. Its shared tensors hold the server's weights, or the client's own from its
+            last visit if the algorithm has `keeps_weights`. All clients of a simulation share this
+            one object, so a plain attribute on it would pass to the next.
         state: The algorithm's tensors on this client, by name. It is empty on the first visit, and
             what it holds at the end of a visit is there at the next. That needs
             `keeps_state = True` on the algorithm. It never leaves the site.
@@ -145,7 +148,7 @@ class Site:
 
     @property
     def clients(self) -> Sequence[Client]:
-        """The clients that it answers for: its own, unless a simulation plays several at once."""
+        """Just `[client]`, or all the clients that a simulation trains together as one batch."""
         return self.played_together or [self.client]
 
     @property
@@ -240,10 +243,12 @@ class Site:
         self.images_seen += images
 
     def _fit_with_cohort(self, batches: Batches, before_step: BeforeStep) -> dict[str, Scalar]:
-        """Trains with what the message tells of the cohort, and returns the metrics.
+        """Trains on the batches, and returns the metrics.
 
-        The cohort's means hold only at the global weights. So the loss gets them directly only if
-        the visit has a single step.
+        The loss may need values from the round's other clients (the cohort), which came with the
+        server's message: their mean embeddings, or the results of `cohort_mean`. Those results were
+        computed at the global weights, and are out of date after one step. So the loss gets them
+        directly only if the visit has a single step.
         """
         passes, self.first_passes = self.first_passes, []
         if self.model.meets_cohort:
@@ -263,11 +268,15 @@ class Site:
     def _fit_in_plain_steps(
         self, batches: Batches, before_step: BeforeStep, passes: list[FirstPass]
     ) -> dict[str, Scalar]:
-        """Takes several steps without the cohort's means, and adds their gradient to the last.
+        """Trains on the client's own loss, corrects the last step, and returns the metrics.
 
-        What the means add to a client's gradient is large, and most of it cancels in the sum over
-        the clients. So it is computed once, at the global weights, and joins only the last step,
-        where it can lead no later step astray. It is multiplied by the number of steps.
+        The correction is the gradient of the loss with the results of `cohort_mean`, minus the
+        gradient without them. It is large, and most of it cancels in the sum over the clients. So
+        it is computed once, at the global weights, multiplied by the number of steps, and added
+        only to the last step, where it cannot affect later ones.
+
+        `passes` holds the batches on which the client computed its values for `cohort_mean` earlier
+        in this round. If it is empty, the first of `batches` are used.
         """
         self.trainer.start_round(self.progress)
         passes = passes or list(first_passes(replace(batches, repeats=True)))
@@ -285,7 +294,10 @@ class Site:
         return self.trainer.fit(batches, self.progress, add_cohort_gradient) | logged.means()
 
     def _with_views_of(self, passes: list[FirstPass], batches: Batches) -> Batches:
-        """Returns the batches with the views that the first passes made, if there were any."""
+        """Returns the batches, set to reuse the views from the earlier forward `passes`, if any.
+
+        Those passes computed the client's values for `cohort_mean`, before training.
+        """
         if passes and passes[0].rng:
             self._training_rng = passes[0].rng  # a later fit must not draw those views again
         return replace(batches, made=[first.batch for first in passes])
@@ -293,7 +305,7 @@ class Site:
     def _draw_batches(self, labels: Tensor, rng: np.random.Generator) -> Batches:
         """Returns the batches of one fit. `labels` has one for each image of the training set."""
         data, client_index = self._data, self.client.id
-        # The usual labels have a copy on the host, which can be read without a wait.
+        # The usual labels have a copy on the CPU, which can be read without a wait.
         readable_labels = data.labels_on_host if labels is data.labels else labels
         steps = data.plan.draw(self.model.training_rows(self.client.rows, readable_labels), rng)
         steps = steps[: data.stragglers.steps_taken(len(steps), self.progress.done, client_index)]

@@ -40,10 +40,11 @@ def rewind(trainer: Trainer) -> None:
         progress.reset()
 
 
-class Resident(SingleDeviceStrategy):
-    """The strategy of a client's fit, for a model that is on its device before and stays there.
+class StayOnDevice(SingleDeviceStrategy):
+    """The Lightning strategy of a client's fit, which never moves the model between devices.
 
-    It also averages the gradients of the processes that share a batch.
+    The model must be on its device already. The strategy also averages the gradients of the
+    processes that share a batch.
     """
 
     def __init__(self, device: torch.device, sharing_batches: Ranks) -> None:
@@ -51,15 +52,16 @@ class Resident(SingleDeviceStrategy):
         self.sharing_batches = sharing_batches
 
     def count_batches_on_host(self, trainer: Trainer) -> None:
-        """Keeps the number of batches on the host.
+        """Keeps the number of batches on the CPU.
 
-        Lightning would put it on the device and read it back, which makes the host wait six times
+        Lightning would put it on the device and read it back, which makes the CPU wait six times
         in each fit.
         """
         loop = trainer.fit_loop
         loop.setup_data = partial(self._on_host, loop.setup_data)  # type: ignore[method-assign]
 
     def _on_host(self, function: Callable[[], None]) -> None:
+        """Calls `function` while the strategy's device is set to the CPU."""
         device, self._root_device = self.root_device, torch.device("cpu")
         try:
             function()
