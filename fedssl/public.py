@@ -27,6 +27,7 @@ from fedssl.errors import Diverged as Diverged
 from fedssl.errors import UsageError as UsageError
 from fedssl.exchange.steps.base import UpdateStep as UpdateStep
 from fedssl.federation import Average as Average
+from fedssl.federation import Client as Client
 from fedssl.federation import Compression as Compression
 from fedssl.federation import FedAdagrad as FedAdagrad
 from fedssl.federation import FedAdam as FedAdam
@@ -49,6 +50,7 @@ from fedssl.federation import Site as Site
 from fedssl.federation import TopK as TopK
 from fedssl.federation import TrimmedMean as TrimmedMean
 from fedssl.federation import Update as Update
+from fedssl.federation import Uploads as Uploads
 from fedssl.federation import privacy as privacy
 from fedssl.heads.examples import Examples as Examples
 from fedssl.heads.fitted import Fitted as Fitted

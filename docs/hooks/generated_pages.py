@@ -14,11 +14,9 @@ from typing import Any
 
 import fedssl
 from fedssl.cli import commands
-from fedssl.exchange.uploads import Uploads
 from fedssl.options.marks import CHANGEABLE, Needs, spelled
 from fedssl.options.sections import Option, Section
 from fedssl.run.flags import list_options
-from fedssl.site.messages import Client
 
 # The heading under which the API page lists the names that each package defines.
 _HEADINGS = {
@@ -34,7 +32,7 @@ _HEADINGS = {
     "errors": "Errors",
 }
 _OF_HOOKS = (
-    *(fedssl.Round, Client, fedssl.Site, fedssl.Message, fedssl.Update, Uploads),
+    *(fedssl.Round, fedssl.Client, fedssl.Site, fedssl.Message, fedssl.Update, fedssl.Uploads),
     *(fedssl.Average, fedssl.Server, fedssl.UpdateStep),
 )
 
@@ -57,13 +55,15 @@ def _api() -> Iterator[str]:
 
 
 def _hooks() -> Iterator[str]:
-    return (_docstring_of(thing, level=2) for thing in _OF_HOOKS)
+    for thing in _OF_HOOKS:
+        # A round inherits `log` and `state` from a base class that users never see.
+        yield _docstring_of(thing, level=2, inherited=thing is fedssl.Round)
 
 
-def _docstring_of(thing: Any, level: int) -> str:
+def _docstring_of(thing: Any, level: int, inherited: bool = False) -> str:
     """Returns the directive by which mkdocstrings shows a class or a function."""
     path = f"{thing.__module__}.{inspect.unwrap(thing).__qualname__}"
-    return f"::: {path}\n    options: {{heading_level: {level}}}"
+    return f"::: {path}\n    options: {{heading_level: {level}, inherited_members: {inherited}}}"
 
 
 def _flags() -> Iterator[str]:
