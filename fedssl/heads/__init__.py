@@ -24,5 +24,6 @@ These terms recur:
   target.
 - A *tally* is a set of counts, such as a confusion matrix, that sites can add up and from which
   scores are computed.
+- A *chunk* is the part of a site's images that it sums over at one time (see `examples.py`).
 - In shapes, N counts images, D features and C outputs.
 """

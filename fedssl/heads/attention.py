@@ -6,7 +6,9 @@ outputs, weighted by attention. The regression and the attention are refined in 
 label never steers it.
 
 A *variant* is one pair of a ridge penalty and a sharpness of attention. The server tries all
-variants at once. G is the number of groups in a chunk.
+variants at once. The *sharpness* multiplies the images' outputs before the softmax. A *left-out*
+output comes from the regression without the image's group. In shapes, N counts a chunk's images, G
+its groups, D the features and C the outputs.
 """
 
 from collections.abc import Iterator
@@ -23,7 +25,7 @@ from fedssl.models.classifier import attention_pool
 
 
 class AttentionResult(NamedTuple):
-    """What one variant gives after the stages so far.
+    """The outputs and sums of one variant (a penalty and a sharpness) after the stages so far.
 
     Attributes:
         outputs: The G x C left-out outputs, pooled by the latest stage's attention.
@@ -43,8 +45,8 @@ def group_examples(
 
     Args:
         images: The examples, with a row for each image.
-        takes_any: For each of the C outputs, whether a group has it if any of its images does, as
-            for a finding. Otherwise the group gets the mean over its assessed images.
+        takes_any: C booleans. Where true, as for a finding, a group's label is 1 if any of its
+            images' is. Otherwise it is the mean over the images that have that label.
         fill: The C values that stand for an empty cell in the targets; by default zeros.
 
     Returns:
@@ -75,7 +77,8 @@ def output_stds(cross_products: Tensor, gains: Tensor, args: Sums) -> Tensor:
         cross_products: C x (D + 1), as in `AttentionResult`.
         gains: 1 / (eigenvalue + penalty) for each of the D eigenvectors, or a row of those for each
             output.
-        args: It holds the `eigenvalues` of the features' scatter matrix, and the images' `mass`.
+        args: The `eigenvalues` of the features' scatter matrix, and the images' total weight,
+            `mass`.
     """
     coefficients = cross_products[:, :-1] * gains
     variances = coefficients.square() @ args["eigenvalues"] / args["mass"]

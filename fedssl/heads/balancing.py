@@ -1,8 +1,9 @@
 """Makes a head for classes decide as if all classes were equally common.
 
-Without a gate, the sites weight each label by how rare its class is. Behind a gate they may not,
-because a heavily weighted image would stand out in the Gram matrix. The server then fits the
-unweighted regression and corrects its outputs.
+Normally the sites weight each label by how rare its class is. A site with a *gate*, the filter that
+keeps single patients from the server, refuses such weights, because a heavily weighted image would
+stand out in the Gram matrix. The server then fits the unweighted regression and corrects its
+outputs. A *group* is the images of one patient, slide or scene.
 """
 
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class Balance:
         prior: The shares of the classes that the head's logits assume.
         loss_weights: The weight of a label of each class in the left-out loss.
         loss_mass: The sum of those weights over all labels. It is 0 if fewer than two classes have
-            a group to spare, so that there is no left-out loss.
+            two groups or more, as the loss cannot be cross-validated then.
     """
 
     def __init__(self, masses: Tensor, groups: Tensor, settings: Settings) -> None:
@@ -57,12 +58,12 @@ class Balance:
 
     @property
     def fit_args(self) -> Sums:
-        """The arguments for queries whose sums the head is fitted on."""
+        """The `class_weights` to send with the queries that fit the head, if the sites weight."""
         return {"class_weights": self.weights} if self.is_weighted else {}
 
     @property
     def loss_args(self) -> Sums:
-        """The arguments for queries that compute a loss. The prior travels as `mix`."""
+        """The arguments for queries that compute a loss: `loss_weights`, and the prior as `mix`."""
         return {"mix": self.prior, "loss_weights": self.loss_weights}
 
     @property
@@ -101,6 +102,9 @@ class Balance:
 
 
 def apply_correction(head: Head, correction: Sums) -> Head:
-    """Returns the head with `Balance.corrections` folded in. Those must be for a single penalty."""
+    """Returns the head with the `scales` and `offsets` of `Balance.corrections` folded in.
+
+    The correction must have been computed for a single penalty.
+    """
     scales, (offsets,) = correction["scales"], correction["offsets"]
     return Head(scales[:, None] * head.weight, scales * head.bias + offsets)

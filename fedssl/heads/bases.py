@@ -20,8 +20,9 @@ class Basis(NamedTuple):
 
     Attributes:
         matrix: The D x K map, or None to leave the features as they are.
-        metrics: `block` is the one block that it reads, or 0 for all. `class_token`, `spectral` and
-            `turned_views` are each 0 or 1.
+        metrics: `block` is the one transformer block that the map reads, or 0 for all. The others
+            are 0 or 1: `class_token` if it reads only the class token, `spectral` if it is a
+            spectral map, and `turned_views` if that map was also learned from turned views.
     """
 
     matrix: Tensor | None
@@ -36,7 +37,7 @@ def bases_for(
     Args:
         moments: The moments of the features of all images that the fit may use.
         view_grams: The 2 x D x D `view_difference_sums` of the upright and of the turned views,
-            divided by the mass. Without them there are no spectral maps.
+            divided by the images' total weight. Without them there are no spectral maps.
         blocks: The numbers of the blocks whose features the encoder concatenates, each as a class
             token and then a mean of patches. It is empty for any other encoder.
     """

@@ -2,7 +2,12 @@
 
 The outcome is the *terms*: a few tensors that the server sends with every later query, so that all
 sums are over the same images. Where the sites have gates (see `fedssl.heads.gate`), the census also
-has them admit new labels, and words what they kept back for the user.
+has them admit new labels, and tells the user which labels the gates *kept back*. Those are of two
+kinds:
+
+- A *waiting* label is new or changed, and too few other changes have come with it.
+- A *left-out* label was admitted, but images that were admitted with it are now missing. This has
+  nothing to do with the cross-validation that `has_left_out_scores` refers to.
 """
 
 from collections.abc import Iterator
@@ -29,8 +34,8 @@ class Census:
         limit: How many labels all sites together may use. A value up to 1 is a fraction. The limit
             is None if there is no limit, or if the sites have applied it themselves.
         may_fit_val: Whether validation labels may be fitted when they are too few to validate on.
-        settled: The `share` of its labels that each site uses, and `with_val`, whether it adds its
-            validation labels. The first count sets both, so all rounds use the same labels.
+        settled: The `share` of its labels that each site uses, and `with_val`, whether it fits on
+            its validation labels too. The first count sets both, so all rounds use the same labels.
         terms: The terms of the latest count. Their keys start with `terms/`.
         sizes: How many images and groups each split's sums are over, as in `train/groups`.
         admission: What the gates admitted and kept back in the latest count, if there are gates.
@@ -49,8 +54,8 @@ class Census:
     def take(self, task: Task, ask: Ask) -> Ask:
         """Counts the labels, has any gates admit what they can, and returns the `ask` to fit with.
 
-        That function adds the terms to every query. It answers the query `sizes` itself, without
-        asking the sites.
+        The given `ask` sends a query to all sites and sums their answers. The returned one also
+        adds the terms to every query, and answers the query `sizes` with `self.sizes`.
         """
         counts = ask("census", self._settled_terms())
         self.has_left_out_scores = task.reads == "pooled"
@@ -68,7 +73,7 @@ class Census:
 
     @property
     def has_enough_labels(self) -> bool:
-        """Whether any labels can be fitted, and the gates have left out no more than remain.
+        """Whether there are labels to fit on, and at least as many as the gates have left out.
 
         A head on the lesser part of the labels must not replace an earlier one that had them all.
         """
@@ -130,7 +135,7 @@ class Census:
         return "too few of the images to fit on have labels: label images of two classes or more"
 
     def _settle(self, task: Task, counts: Sums) -> None:
-        """Decides, from the run's first count, which labels the sites use."""
+        """Sets `settled` from the sites' summed answer to the run's first `census` query."""
         available = max(float(counts["available_labels"].round()), 1)
         allowed = how_many(self.limit, available) or available
         has_small_val = bool(0 < counts["val/effective_size"] < FEWEST_TO_VALIDATE)
@@ -138,6 +143,7 @@ class Census:
         self.settled = {"share": min(allowed / available, 1), "with_val": with_val}
 
     def _settled_terms(self) -> Sums:
+        """Returns `settled` as scalar tensors under `terms/share` and `terms/with_val`."""
         values = self.settled.items()
         return _as_terms({name: torch.tensor(float(v), dtype=torch.float64) for name, v in values})
 
@@ -183,5 +189,5 @@ def _describe_left_out(admission: Admission, ledgers: Path | None) -> str:
 
 
 def _as_terms(tensors: Sums) -> Sums:
-    """Returns the tensors under the keys by which a site tells terms from other arguments."""
+    """Prefixes the keys with `terms/`, by which a site tells terms from a query's arguments."""
     return nest(TERMS, tensors)

@@ -128,7 +128,11 @@ def describe_changes(changes: Sequence[Change]) -> Iterator[str]:
 
 
 def _verdict(gains: Tensor, groups: Tensor) -> str:
-    """Returns a `Change.verdict` from each image's gain, by McNemar's test over whole groups."""
+    """Returns a `Change.verdict`, by McNemar's test over whole groups.
+
+    `gains` says how much better the new classifier did on each image, and `groups` gives each
+    image's group, such as its patient.
+    """
     group_of_row = groups.unique(return_inverse=True)[1]
     group_gains = group_of_row.bincount(gains)
     total = group_gains.sum()
@@ -140,6 +144,7 @@ def _verdict(gains: Tensor, groups: Tensor) -> str:
 
 
 def _describe_loss(change: Change) -> str:
+    """Returns a phrase such as `cat at north (90.0% to 80.0% on 50 images)`."""
     style = ".1%" if change.measure == "accuracy" else ".4g"
     where = " at ".join(filter(None, [change.target, change.site])) or "all together"
     return f"{where} ({change.before:{style}} to {change.after:{style}} on {change.images} images)"

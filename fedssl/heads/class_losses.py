@@ -14,7 +14,7 @@ from torch import Tensor
 from fedssl.heads.examples import Examples
 from fedssl.heads.sums import Sums
 
-# It is added to the logit of a class that has no labels, which is then never predicted.
+# Adding this to the logit of a class without labels keeps that class from being predicted.
 ABSENT_LOGIT = -1e4
 _LOG_SCALES = torch.linspace(0, 4.5, 10)
 
@@ -32,7 +32,8 @@ def losses_by_scale(logits: Tensor, examples: Examples, args: Sums) -> Tensor:
     Args:
         logits: The head's outputs for the examples.
         examples: The labelled images.
-        args: `Balance.loss_args`, which weight each label by its class.
+        args: `loss_weights` is the weight of a label of each class. `mix` is the prior over the
+            classes, which is 0 for a class without labels.
     """
     logits = (logits + ABSENT_LOGIT * (args["mix"] == 0)).float()
     labels = examples.truths.argmax(dim=1)

@@ -11,7 +11,10 @@ _MAX_ROWS = 200
 
 
 def write_doubts(sites: list[HeadSite], terms: Sums, left_out_args: Sums, path: Path) -> int | None:
-    """Lists the labels that the head gets wrong without their group, the least probable first.
+    """Writes the labels that the head contradicts to a CSV file, the least probable first.
+
+    Each label is predicted by the head that was fitted without the label's group, such as its
+    patient. At most `_MAX_ROWS` labels are listed.
 
     Args:
         sites: The sites whose labels are checked.

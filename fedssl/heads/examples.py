@@ -70,13 +70,14 @@ class Examples(NamedTuple):
         more_jitter: Behind a gate, a function that returns another N x C draw of jitter. Its
             argument names the purpose, and the same purpose gives the same draw.
         views: A function from image indices to the N x V x D features of V views of each.
-        shifts: The N x C offsets that align the site's predicted classes with those of the other
-            sites, if the query has the argument `even_shares`.
+        shifts: If the query has the argument `even_shares`, the N x C offsets to the logits that
+            make this site predict the classes in those shares (see `alignment.py`).
         patches: The tokens and pixels of the images, for a task that reads patches.
         masks: The segmentation masks of the images, if the data has any.
         jitter_field: Behind a gate, `jitter_field(output, count, purpose, class_share)` returns N x
             count draws of jitter for one output, such as one for each block of pixels. The purpose
-            None gives the lasting draw, which is smaller where several groups have the class.
+            None gives the draw that is the same in every query. It is smaller where several groups
+            have the class, which `class_share` tells for each image's index.
 
     Example:
         >>> import torch

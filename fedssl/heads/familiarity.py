@@ -1,5 +1,8 @@
 """Fits the test for unfamiliar images: a Mahalanobis distance that few of the sites' images exceed.
 
+An *unfamiliar* image is one that is out of distribution. A *group* is the images of one patient,
+slide or scene.
+
 The test is stored with the classifier. The full covariance of a few images would reveal the
 subspace that they span, and so who took part. Only its leading eigenvectors are therefore kept, and
 all other directions share one variance, as in probabilistic PCA.
@@ -25,7 +28,7 @@ _SHRINKAGE = 0.1
 
 
 def fit_familiarity_test(moments: Moments, ask: Ask) -> Sums:
-    """Returns the tensors of the test, under the names that `Classifier` stores them by.
+    """Returns the test's `centre` (D), `whitening` (D x D) and `farthest` (a scalar).
 
     An image is unfamiliar if the squared length of `(features - centre) @ whitening` is above
     `farthest`. That threshold comes from the sites' histograms of `left_out_distances`.
@@ -65,7 +68,8 @@ def left_out_distances(examples: Examples, args: Sums) -> Sums:
 
     Args:
         examples: A chunk of a site's images.
-        args: The Gaussian that `fit_familiarity_test` sends.
+        args: The fitted Gaussian: its `centre`, its D x K kept `directions` with their `variances`,
+            the `other_variance` of all other directions, and the images' total weight, `mass`.
     """
     centred = examples.features - args["centre"]
     projections = centred @ args["directions"]

@@ -45,7 +45,7 @@ class Head(NamedTuple):
         return F.linear(F.normalize(features.to(self.weight)), self.weight, self.bias)
 
     def times(self, factor: float) -> "Head":
-        """Returns the head whose outputs are multiplied by this factor."""
+        """Returns a copy of the head with its outputs multiplied by this factor."""
         return Head(self.weight * factor, self.bias * factor)
 
 
@@ -57,7 +57,7 @@ class Moments(NamedTuple):
         total: The weighted sum of their features, of length D.
         gram: The D x D weighted sum of their features' outer products.
         args: The query's arguments, with which the sites chose and weighted the labelled images. A
-            later query needs them to meet the same images.
+            later query needs them to sum over the same images.
         has_unlabelled: Whether the sums include the unlabelled images.
     """
 
@@ -129,16 +129,16 @@ class Fitted:
 
     @classmethod
     def from_tensors(cls, tensors: Sums) -> "Fitted":
-        """Returns the head with this `weight` and `bias`, and all other tensors as its extras."""
+        """Builds a `Fitted` from a head's `weight` and `bias`. Other tensors become `extras`."""
         extras = {name: tensor for name, tensor in tensors.items() if name not in Head._fields}
         return cls(Head(tensors["weight"], tensors["bias"]), extras=extras)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns its fields as plain containers of tensors, for a checkpoint."""
+        """Returns all fields as plain containers of tensors, for a checkpoint."""
         state = {key: getattr(self, name) for name, key in _STORED_KEYS.items()}
         return {"head": list(self.head)} | state
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Fitted":
-        """Returns the head whose `state_dict` this is."""
+        """Rebuilds a `Fitted` from the result of `state_dict`."""
         return cls(Head(*state["head"]), **{name: state[key] for name, key in _STORED_KEYS.items()})

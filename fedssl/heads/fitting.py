@@ -25,8 +25,8 @@ def fit(task: Task, ask: Ask, census: Census | None = None, is_whole: bool = Tru
         ask: Sends a query to all sites, and returns the sum of their answers.
         census: The run's count of the labels, which this updates. Pass one to use the same labels
             in every round, or to learn afterwards which labels the sites' gates kept back.
-        is_whole: Whether to add the tallies of the validation and test images, and the test for
-            unfamiliar images. Comparing heads by their `loss` needs neither.
+        is_whole: Whether to also score the head on the validation and test images, and to fit the
+            test for out-of-distribution images. Comparing heads by their `loss` needs neither.
     """
     with progress_bar("Fitting the head", None, "exchanges") as bar:
 

@@ -48,9 +48,9 @@ def left_out_errors(errors: Tensor, factors: Tensor, weights: Tensor, groups: Te
 
 
 def shares_within_group(marks: Tensor, groups: Tensor) -> Tensor:
-    """Scales N x C marks of 0 or 1, so that a group's add up to 1 in each column with any.
+    """Divides each of N x C zeros and ones by the number of ones in its group and column.
 
-    Summing the result over the rows counts the groups that have each mark.
+    Summing the result over the rows then counts the groups that have a 1 in each column.
     """
     group_of_row = groups.unique(return_inverse=True)[1]
     totals = torch.zeros_like(marks).index_add(0, group_of_row, marks)

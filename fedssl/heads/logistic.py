@@ -1,6 +1,6 @@
 """Fits a logistic regression from the sites' summed gradients.
 
-It takes an exchange for each step, and beats ridge regression only with many labels.
+Each step takes one query to all sites. It beats ridge regression only with many labels.
 """
 
 import itertools
@@ -31,7 +31,7 @@ def logistic_if_better(
 
     Args:
         fitted: The ridge head to beat. The result keeps its left-out loss.
-        ridge: Its regression, whose covariance preconditions the steps.
+        ridge: The regression behind `fitted`, whose covariance preconditions the steps.
         balance: The class weights.
         ask: Sends a query to all sites.
         steps: The largest number of gradients to ask for.
@@ -70,7 +70,10 @@ def logistic_gradient(examples: Examples, args: Sums) -> Sums:
 
 
 def _fit_logistic(ask: Ask, ridge: Ridge, balance: Balance, steps: int) -> Head:
-    """Minimises the probe's objective by L-BFGS. Whitened features need only a few steps."""
+    """Returns the L2-regularised logistic head after at most `steps` gradients of L-BFGS.
+
+    The objective is that of the linear probe. The features are whitened, so few steps are needed.
+    """
     mean, covariance = ridge.mean, ridge.scatter / ridge.mass
     std = covariance.diagonal().clamp(min=0).sqrt()
     std = std.masked_fill(std < 1e-6, 1.0)

@@ -2,6 +2,9 @@
 
 Each patch of the image gives one row, whose inputs are the patch's tokens. A patch is divided into
 `CELLS` x `CELLS` *cells*, and the row has a target for each class in each cell.
+
+*Jitter* is the secret noise that a site's gate (see `fedssl.heads.gate`) adds to the targets. Its
+*lasting* draw is the same in every query, and each gradient step adds smaller draws of its own.
 """
 
 import math
@@ -48,7 +51,8 @@ class PatchRows(NamedTuple):
 def patch_rows(examples: Examples, samplings: list[Sampling], classes: int) -> Iterator[PatchRows]:
     """Yields the rows of each image under each sampling, with a group's images next to each other.
 
-    An image's weight is shared equally among all its rows.
+    A `Sampling` names a view of the image and how many of its patches to read. An image's weight is
+    shared equally among all its rows.
     """
     assert examples.patches
     patches, _ = examples.patches.shape(samplings[0].depths)
@@ -86,7 +90,7 @@ def cell_shares(mask: Tensor, side: int, classes: int) -> Tensor:
 class MaskJitter:
     """The gate's secret noise on mask targets, in blocks as large as each class's objects.
 
-    A sum over one class then has the variance of two more groups' objects. Noise on single pixels
+    The noise in a class's sum is as large as two more patients' objects. Noise on single pixels
     would average away, and noise on whole images would drown a small object. Without a gate, it
     adds nothing.
 
@@ -158,7 +162,10 @@ class MaskJitter:
 def _targets(
     examples: Examples, index: int, sampling: Sampling, sampled: Tensor, patches: int, classes: int
 ) -> Tensor:
-    """Returns the `cell_shares` of an image's `sampled` patches, in the sampling's view."""
+    """Returns the `cell_shares` of an image's `sampled` patches, in the sampling's view.
+
+    `patches` is the number of patches in the whole image. Without masks, all shares are 0.
+    """
     if not examples.masks:  # these images are unlabelled
         return torch.zeros(len(sampled), classes, CELLS**2)
     masks, code = examples.masks.mask_set, examples.masks.codes[index]

@@ -18,9 +18,10 @@ _AREA_UNIT = 1 / 16
 def overlap_sums(confusions: Tensor, groups: Tensor) -> Sums:
     """Returns the sums over groups from which `overlap_scores` are computed, each for C classes.
 
-    `both` is the intersection of the labelled and the predicted area, `either` their union, and
-    `labelled` the labelled area. `with_class` counts the groups whose union is not empty. The
-    products of intersection and union give the variance.
+    A group is the images of one patient, slide or scene. `both` is the intersection of the labelled
+    and the predicted area, `either` their union, and `labelled` the labelled area. `with_class`
+    counts the groups whose union is not empty. `both_both`, `both_either` and `either_either` sum
+    the products of a group's intersection and union, which give the variance.
 
     Args:
         confusions: N x C x C: for each image, the share of its pixels with each label (row) and
@@ -52,7 +53,7 @@ def overlap_scores(sums: Sums, names: Sequence[str], is_background: Tensor) -> S
     Args:
         sums: The sum of the sites' `overlap_sums`.
         names: The names of the classes.
-        is_background: It is 1 for a class that the means leave out, and otherwise 0.
+        is_background: For each class, 1 if the means leave it out, and otherwise 0.
     """
     iou, groups = sums["both"] / sums["either"], sums["with_class"].round()
     # This is the sum over groups of (intersection - iou * union)^2.

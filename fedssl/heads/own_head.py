@@ -1,7 +1,8 @@
 """Personalises the shared head for one site. The result, its *own head*, stays at the site.
 
 Two things may be added to the shared logits: a shift towards the site's own shares of the classes,
-and a ridge regression on the site's own labels. The site tries a few amounts of each.
+and a ridge regression on the site's own labels. A *blend* is one choice of weights for the two, and
+the site tries a few. A *group* is the images of one patient, slide or scene.
 """
 
 import itertools
@@ -78,7 +79,10 @@ def own_head(
 
 
 def _without_jitter(examples: Examples) -> Examples:
-    """Returns the labelled rows with exact targets, which is safe as this head never leaves."""
+    """Returns the labelled rows, with targets that are free of the gate's noise.
+
+    That is safe, because a site's own head never leaves the site.
+    """
     return examples._replace(targets=examples.truths).where(examples.truths.any(dim=1))
 
 

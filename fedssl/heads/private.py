@@ -7,7 +7,7 @@ compose exactly into one, so each query gets a share of that one's 1 / sigma^2.
 `fit_privately` runs at the server, and `PrivateSite` at each site. There are four queries:
 
 - `centre` sums the features, and counts the groups and labels.
-- `covariance` sums the outer products of the centred features' directions.
+- `covariance` sums the outer products of the centred features, each scaled to unit length.
 - `gradient` sums the clipped gradients, once for each step.
 - `fit` gives the histograms for calibration, thresholds and the test for unfamiliar images.
 """
@@ -45,7 +45,7 @@ SHARES = {"centre": 0.05, "covariance": 0.24, "gradient": 0.65 / _STEPS, "fit": 
 # How often each query may be asked.
 REPEATS = dict.fromkeys(SHARES, 1) | {"gradient": _STEPS}
 
-# In these shapes, E is D + 1.
+# The shape of each tensor that a site accepts. D counts features and C outputs, and E is D + 1.
 _ARGUMENTS = {"centre": "D", "whitening": "DD", "solution": "EC", "weight": "CD", "bias": "C"}
 _LARGEST_ARGUMENT = 1e20
 
@@ -71,7 +71,7 @@ def noise_std(query: str, settings: Settings) -> float:
 
 @torch.no_grad()
 def fit_privately(ask: Ask, settings: Settings, has_findings: bool) -> Fitted:
-    """Returns a logistic head from the sites' noised sums, which spends the whole budget.
+    """Returns a logistic head from the sites' noised sums. One call spends the whole budget.
 
     Args:
         ask: Sends a query to every site's `PrivateSite`.
@@ -132,7 +132,8 @@ def _calibrate_classes(
 ) -> tuple[Head, Sums]:
     """Scales the head until its mean confidence equals its accuracy, and balances it if asked.
 
-    It returns that head, and the threshold offset and prior shift for `Fitted.extras`.
+    It returns that head, and the threshold offset and prior shift for `Fitted.extras`. `histograms`
+    is the sum of the sites' `PrivateSite._histograms`, and `label_counts` has each class's count.
     """
     # Overconfidence grows with the scale. Interpolate to where it crosses 0.
     gaps = histograms["overconfidence"].cummax(0).values
@@ -154,8 +155,8 @@ def _calibrate_findings(
 ) -> tuple[Head, Sums]:
     """Applies Platt scaling to each finding, and returns that head and its threshold offset.
 
-    A finding is predicted where its probability reaches its prevalence, or else the threshold that
-    gives the wanted sensitivity.
+    A finding is a yes-or-no label. It is predicted where its probability reaches its prevalence. If
+    the settings fix a sensitivity (recall), the threshold that gives it applies instead.
 
     `label_counts` is 2 x C, for the images without and with each finding.
     """
@@ -223,7 +224,7 @@ class PrivateSite:
         return bool(self.site.task.outputs.targets)
 
     def _centre(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the sums of the weights, of the features and of the labels."""
+        """Returns the total weight `mass`, the features' weighted `total`, and `label_counts`."""
         labels, weights = examples.truths, examples.weights
         if self._has_findings:  # N x 2 x C for absent and present, scaled to unit length
             labels = (
@@ -236,7 +237,7 @@ class PrivateSite:
         }
 
     def _covariance(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the Gram matrix of the centred features, each scaled to unit length."""
+        """Returns the D x D `gram` matrix of the centred features, each scaled to unit length."""
         directions = F.normalize(examples.features - args["centre"])
         return {"gram": directions.T @ (directions * examples.weights[:, None])}
 
@@ -250,7 +251,7 @@ class PrivateSite:
         return {"gradient": inputs.T @ (errors * (examples.weights / norms)[:, None])}
 
     def _histograms(self, examples: Examples, args: Sums) -> Sums:
-        """Returns what the server needs to finish the head.
+        """Returns the sums from which the server calibrates the head and sets its thresholds.
 
         `distances` is a histogram of the log squared distances from the centre. For classes,
         `overconfidence` sums the confidence less the accuracy at each of `_LOGIT_SCALES`. For

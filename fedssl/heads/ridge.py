@@ -2,6 +2,7 @@
 
 Each site sends its `regression_sums`. The server's `Ridge` is then exactly the regression on the
 pooled features. To choose the penalty, each site computes `left_out_outputs` for its own images.
+Those are cross-validated by *group*, which is the images of one patient, slide or scene.
 """
 
 from collections.abc import Iterator
@@ -91,7 +92,11 @@ class Ridge:
         return Head(weight, self.mean_target - weight @ self.mean)
 
     def left_out_args(self, *penalties: float) -> Sums:
-        """Returns the arguments for a site's `left_out_outputs` at these penalties."""
+        """Returns the arguments for a site's `left_out_outputs` at these penalties.
+
+        They are the arguments that the sums were asked with, the attributes that have the keys'
+        names, and `gains`: the penalties x K values of 1 / (eigenvalue + penalty).
+        """
         return self.moments.args | {
             "mean": self.mean,
             "eigenvectors": self.eigenvectors,

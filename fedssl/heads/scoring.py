@@ -1,7 +1,8 @@
 """Turns a fitted head's tallies into the metrics that are logged and the scores that are shown.
 
-The tallies are sums over the `test` images, over the `val` images, and for `cv` over the training
-labels with each group left out in turn.
+*Tallies* are counts that the sites add up, such as a confusion matrix. There are tallies of the
+`test` images, of the `val` images, and for `cv` of the training labels with each group (a patient,
+slide or scene) left out in turn.
 """
 
 import math
@@ -42,7 +43,10 @@ def shown_scores(fitted: Fitted, task: Task) -> Scores | None:
 
 
 def _scores(split: str, fitted: Fitted, task: Task) -> Scores | None:
-    """Returns a split's scores with its number of images and of groups, or None if it is empty."""
+    """Returns a split's scores, or None if it has no images.
+
+    The overall scores gain `images`, their number, and `groups`, their effective sample size.
+    """
     sums = unnest(split, fitted.tallies)
     if not sums.get("images"):
         return None

@@ -4,6 +4,9 @@ This is EM for Gaussian classes with a shared covariance. In each step, the site
 probabilities for their unlabelled images and send the sums of the features weighted by them. The
 server fits a linear discriminant to those sums and the labelled ones. The result is blended with
 the ridge head, and is kept only if it lowers the labels' left-out loss.
+
+That loss is cross-validated by *group*, which is the images of one patient, slide or scene.
+*Jitter* is the secret noise that a site's gate (see `fedssl.heads.gate`) adds to the targets.
 """
 
 import math
@@ -52,7 +55,7 @@ class SelfTrainingPlan(NamedTuple):
     """How much self-training to do.
 
     Attributes:
-        steps: The number of EM steps, each of which is one exchange. 0 means none.
+        steps: The number of EM steps, each of which is one query to the sites. It may be 0.
         tries_alignment: Whether to run as many steps again, with each site's pseudo-labels aligned
             to common shares of the classes (see `alignment.py`).
     """
@@ -66,7 +69,8 @@ def plan_self_training(settings: Settings, sizes: Sums, classes: int) -> SelfTra
 
     Each step reveals one sum of features for each class. With no more images than sums, some
     combination of the sums would be a single image. So there must be two images for each sum, and
-    at least as many unlabelled images as labelled ones.
+    at least as many unlabelled images as labelled ones. `sizes` has those numbers, under
+    `unlabelled/images` and `train/images`.
     """
     factor = _STEP_FACTOR_WITH_JITTER if settings.is_gated else 1
     wanted = math.ceil(settings.self_training * factor)
@@ -116,7 +120,11 @@ def self_train(
 def _run_em(
     fitted: Fitted, ridge: Ridge, balance: Balance, ask: Ask, steps: range, is_aligned: bool
 ) -> Fitted:
-    """Runs the EM steps, and returns the best blend of their discriminant with the ridge head."""
+    """Runs the EM steps, and returns the best blend of their discriminant with the ridge head.
+
+    `steps` gives each step's number. With `is_aligned`, every site shifts its pseudo-labels towards
+    the same shares of the classes.
+    """
     moments = fitted.moments
     assert moments
     correction = {name: fitted.left_out_args[name] for name in ("scales", "offsets")}
@@ -178,8 +186,8 @@ def pseudo_label_sums(examples: Examples, args: Sums) -> Sums:
 def left_out_discriminant(examples: Examples, args: Sums) -> Tensor:
     """Returns the discriminant's N x C logits, approximately as if each row's group were left out.
 
-    Each labelled image has pulled its class's centre towards itself. This takes off what its
-    group's images gained from that, to first order.
+    Each labelled image has pulled its class's centre towards itself, which has raised the logits of
+    its group's images. That rise is subtracted, to first order.
 
     Args:
         examples: A chunk of labelled images.

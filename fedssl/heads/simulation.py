@@ -1,4 +1,8 @@
-"""Answers a head's queries for all clients of a simulation, within this process."""
+"""Answers a head's queries for all clients of a simulation, within this process.
+
+A *gate* decides which of a site's images may be in a sum, and records them in a *ledger* (see
+`fedssl.heads.gate`).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +29,7 @@ class SimulatedSites:
     """Stands in for all sites of a federation.
 
     Sums add up, so a single `HeadSite` with everyone's images gives the same answers faster. Only
-    real sites behind gates are kept apart, since each gate has a ledger of its own.
+    the data's natural sites are kept apart, and only behind gates, since each has its own ledger.
 
     Attributes:
         task: What is fitted.
@@ -53,7 +57,7 @@ class SimulatedSites:
 
     @cached_property
     def sites(self) -> list[HeadSite]:
-        """One site for each client if they are kept apart, and otherwise one for all."""
+        """One site for each client if each has a gate of its own, and otherwise one for all."""
         client_indices = range(len(self.catalogue.assignment.members))
         if self._are_apart:  # the first also answers for any test images that belong to no site
             names = self.catalogue.data.site_names
@@ -64,14 +68,21 @@ class SimulatedSites:
         return sites
 
     def report_for(self, client_index: int, features: Features, terms: Sums) -> SiteReport:
-        """Returns what scores one client on a head fitted with these features and terms."""
+        """Returns the `SiteReport` that computes one client's row of `sites.csv`.
+
+        Args:
+            client_index: The client's number in the catalogue.
+            features: The features that the run's head was fitted on.
+            terms: The tensors that chose the images of that fit: `Census.terms`, without `terms/`
+                in their keys.
+        """
         site = self.sites[client_index if self._are_apart else 0]
         images = replace(site.images, features=self.catalogue.feature_reader(features))
         report = report_class(site.task)
         return report(HeadSite(site.task, images, site.gate), self.catalogue, client_index, terms)
 
     def ungated(self) -> HeadSite:
-        """Returns all clients as one site without gate or noise, as no server could have."""
+        """Returns one site with all clients' images, and with neither a gate nor privacy noise."""
         settings = replace(self.task.settings, epsilon=None, is_gated=False)
         return replace(self, task=self.task.bind(self.task.outputs, settings)).sites[0]
 

@@ -7,8 +7,12 @@ Beside its own arguments, each query carries the *terms* that the census has set
 
 - `share` is the share of its labels that each site uses.
 - `with_val` says whether the validation labels are fitted too.
-- `KIND/whole` tells a gate which intakes are complete, and `revision` counts what all gates have
-  admitted (see `fedssl.heads.gate`).
+- `KIND/whole`, as in `labels/whole`, tells a gate which intakes are complete at all sites.
+- `revision` counts what all gates have admitted.
+
+A *gate* admits images to the sums only in batches, called *intakes*, and adds noise, called
+*jitter*, to their targets (see `fedssl.heads.gate`). A *group* is the images of one patient, slide
+or scene.
 """
 
 from collections.abc import Iterator, Sequence
@@ -90,7 +94,7 @@ class HeadSite:
         return answer
 
     def chunks(self, split: Split, terms: Sums, args: Sums | None = None) -> Iterator[Examples]:
-        """Yields a split's examples in chunks of whole groups. There is always one, if only empty.
+        """Yields a split's examples in chunks of whole groups. An empty split gives one chunk.
 
         Args:
             split: Which images to yield.
@@ -139,7 +143,10 @@ class HeadSite:
         return bool((settings.self_training or settings.spectral) and not self.task.outputs.targets)
 
     def _examples(self, split: Split, indices: Tensor, labelled_groups: Tensor) -> Examples:
-        """Returns the examples of these images, without any jitter."""
+        """Returns the examples of these images, without any jitter.
+
+        `labelled_groups` are the groups of the training labels, which unlabelled images may share.
+        """
         features, groups = (
             F.normalize(self._features(indices).double()),
             self.images.groups[indices],
@@ -181,6 +188,7 @@ class HeadSite:
         return (annotations[:, None] == torch.arange(len(self.task.outputs.classes))).double()
 
     def _masks(self, split: Split, indices: Tensor, codes: Tensor) -> ImageMasks | None:
+        """Returns the images' segmentation masks, given each one's code, or None without masks."""
         mask_set = self.images.masks
         if not mask_set:
             return None
@@ -189,7 +197,10 @@ class HeadSite:
         return ImageMasks(mask_set, dict(zip(indices.tolist(), codes.tolist(), strict=True)))
 
     def _alignment_shifts(self, pieces: Sequence[Tensor], args: Sums) -> Sequence[Tensor | None]:
-        """Returns each piece's `alignment_shifts`, which take a pass over all pieces to find."""
+        """Returns the `alignment_shifts` of each chunk's indices, or Nones if not asked for.
+
+        The shifts depend on all of a site's images, so all pieces are read here first.
+        """
         if "even_shares" not in args:
             return [None] * len(pieces)
         head, indices = Head(args["weight"], args["bias"]), torch.cat(list(pieces))
@@ -224,7 +235,11 @@ class HeadSite:
         return sums
 
     def _sizes(self, terms: Sums) -> Sums:
-        """Returns how many images and groups each split has, and what settles the terms."""
+        """Returns each split's `SPLIT/images` and `SPLIT/groups`, and two counts for the census.
+
+        `available_labels` counts the training labels before any limit. `val/effective_size` is the
+        effective sample size of the validation images.
+        """
         counts: dict[str, float] = {}
         for split in ("train", "val", "test", "unlabelled"):
             groups = self.images.groups[self.indices(split, terms)]

@@ -129,11 +129,11 @@ class Catalogue:
         return torch.cat(parts)[torch.cat(positions).argsort()]
 
     def _keys_at(self, indices: Tensor) -> Tensor:
-        """Returns these images' hashes. Nothing is hashed until this is first called."""
+        """Returns these images' hashes. The first call hashes the whole data set."""
         return self._keys[indices]
 
     def _unlabelled(self, client_index: int) -> Tensor:
-        """Returns a client's images in unlabelled groups, thinned to `MAX_UNLABELLED`."""
+        """Returns up to `MAX_UNLABELLED` indices of a client's images in unlabelled groups."""
         indices = torch.from_numpy(self.assignment.members[client_index])
         indices = indices[self._is_in_unlabelled_group[indices]]
         stride = 1 + max(len(indices) - 1, 0) // MAX_UNLABELLED
@@ -157,6 +157,7 @@ class Catalogue:
 
     @cached_property
     def _annotations(self) -> Tensor:
+        """Each image's class, its mask's code, or its row of findings and numbers."""
         image_sets = (getattr(self.data, split) for split in _SPLITS)
         annotations = torch.cat([s.labels if s.values is None else s.values for s in image_sets])
         if self.data.has_masks:  # the only column of values holds each mask's code

@@ -8,7 +8,8 @@ The row compares up to five *kinds* of head on the site's test images:
 - `federated` is the classifier that the run ships.
 - `own` is that classifier personalised for the site (see `own_head.py`).
 
-A *gain* is the difference between two kinds. `SiteRow` describes the figures that are returned.
+A *gain* is the difference between the scores of two kinds. The *figures* of a row are named lists
+of numbers, whose keys `SiteRow` describes. A *group* is the images of one patient, slide or scene.
 """
 
 import math
@@ -60,6 +61,7 @@ class _UnweightedTest(NamedTuple):
     is_shared: bool = False
 
     def score(self, is_right: np.ndarray) -> Score:
+        """Returns the mean of the images' results, with their effective sample size."""
         return Score(float(is_right.mean()), effective_sample_size(group_sizes(self.groups)))
 
 
@@ -113,7 +115,7 @@ class SiteReport:
 
     @property
     def _settled_terms(self) -> Sums:
-        """The terms that choose the labels, without those that only a gate reads."""
+        """The terms `share` and `with_val`, which say which labels the run's head was fitted on."""
         return {name: self.terms[name] for name in ("share", "with_val") if name in self.terms}
 
     def _client_site(self, features: Features) -> HeadSite:
@@ -122,7 +124,7 @@ class SiteReport:
         return HeadSite(self.site.task, images, may_use_share=True)
 
     def _fit_alone(self, features: Features) -> HeadWithFeatures | None:
-        """Returns the head that the client can fit on these features without the other sites."""
+        """Returns a head fitted on this client's labels alone, or None if they are too few."""
         task = self.site.task
         settings = replace(
             task.settings,
@@ -139,7 +141,10 @@ class SiteReport:
         return HeadWithFeatures(features, fitted) if fitted else None
 
     def _personalise(self, shipped: HeadWithFeatures) -> Fitted:
-        """Returns the client's own head, or the shipped one if that is no worse."""
+        """Returns the client's own head, or the shipped one if that is no worse.
+
+        Only a head for classes is personalised, and only if its thresholds have no offset.
+        """
         task, (features, fitted) = self.site.task, shipped
         has_fixed_sensitivity = fitted.threshold_offset.any()
         if not (isinstance(task, Classes) and fitted.left_out_args) or has_fixed_sensitivity:
@@ -181,7 +186,11 @@ class SiteReport:
     def _figures_with_left_out(
         self, heads: dict[str, HeadWithFeatures], test: ClientTest, correctness: Correctness
     ) -> Figures:
-        """Scores the shipped head on the site's few test images and its left-out labels together.
+        """Scores the shipped head on the site's few test images and its training labels together.
+
+        Each training label is predicted by the head fitted without its group. The figures are the
+        score of each kind that is the shipped head, and `scored`: the numbers of test images and of
+        training labels.
 
         The gains stay on the test images. A head on the site's few labels suffers far more from
         leaving one out than the shared head does, so joining would always seem to pay.
@@ -211,9 +220,10 @@ class SiteReport:
         return figures | {"scored": [len(test_rows), len(right_left_out)]}
 
     def _admitted_figures(self, heads: dict[str, HeadWithFeatures]) -> Figures:
-        """Returns the scores and gains on the test labels that any gate has admitted.
+        """Returns the scores and gains on the test labels that the site's gate has admitted.
 
-        A site that keeps its row to itself still adds these to a secure sum over all sites.
+        Their keys start with `ADMITTED`, and there are none without a gate. A site that keeps its
+        row to itself still adds these to a secure sum over all sites.
         """
         if not (gate := self.site.gate):
             return {}
@@ -260,9 +270,10 @@ class SiteReport:
     def _scores_by_target(
         self, kind: str, outputs: Tensor, truths: Tensor, fitted: Fitted
     ) -> Figures:
-        """Returns each finding's AUROC and each number's mean error.
+        """Returns each finding's AUROC and each number's mean error, for one kind of head.
 
-        A finding that the site never has, or always has, has no AUROC and is left out.
+        `KIND/scores` has the scores, and `KIND/targets` the index of each one's target. A finding
+        that the site never has, or always has, has no AUROC and is left out.
         """
         task = self.site.task
         tally = task.tally(outputs, truths.double(), fitted.decision_tensors)
@@ -276,10 +287,10 @@ class SiteReport:
 
 
 class SiteRowResult(NamedTuple):
-    """What a site has after `SiteReport.row`.
+    """The result of `SiteReport.row`: a site's own head, and the figures of its row.
 
     Attributes:
-        report: The object that computed it.
+        report: The `SiteReport` that computed this result.
         shipped: The classifier that the run ships.
         own: The site's own head, or the shipped one if that is no worse.
         figures: The figures of its row, which a real site sends only if its policy allows that.
@@ -314,6 +325,6 @@ def _gains(test: ClientTest | _UnweightedTest, correctness: Correctness) -> Figu
         differences = correctness[kind] - correctness[baseline]
         mean, sample_size = test.score(differences) or (0, 1)
         variance = np.average((differences - mean) ** 2, weights=test.weights)
-        # It counts as if one more image had differed, or a few that all agree would look certain.
+        # Add the variance of one more differing image, or a few that agree would look certain.
         gains[gain] = [mean, (variance + 1 / sample_size) / sample_size, test.is_shared]
     return gains

@@ -24,7 +24,11 @@ POWER = 0.35
 
 
 def view_difference_sums(examples: Examples) -> Sums:
-    """Returns V x D x D `view_grams`: half the summed outer products of image minus view."""
+    """Returns `view_grams`, which measures how far each of V views moves the features.
+
+    It is V x D x D: for each view, half the weighted sum over the images of d d^T, where d is the
+    image's features less those of its view.
+    """
     assert examples.views
     views = F.normalize(examples.views(examples.indices).double(), dim=2)
     differences = (examples.features[:, None] - views).transpose(0, 1)

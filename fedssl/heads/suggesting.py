@@ -11,7 +11,7 @@ from torch import Tensor
 _KERNEL_SCALE = 2
 # Coverage is measured on at most this many images.
 _MAX_COVERED = 4000
-# It is added to each uncertainty, so that images of which the classifier is sure still count.
+# This is added to each uncertainty, so that images of which the classifier is sure still count.
 _BASE_WEIGHT = 0.02
 # This many of the best candidates have their gain brought up to date at a time.
 _REFRESHED = 64
@@ -82,5 +82,5 @@ def choose_images_to_label(
 
 
 def _similarity(points: Tensor, others: Tensor) -> Tensor:
-    """Returns the kernel between each of the points and each of the others, all of unit length."""
+    """Returns the matrix of Gaussian kernel values between two sets of rows of unit length."""
     return (points @ others.T).sub_(1).mul_(_KERNEL_SCALE).exp_()

@@ -1,8 +1,9 @@
 """Computes a site's row of `sites.csv` for a task whose score is not a share of right images.
 
-Masks are scored by IoU, and defects by AUROC. Such scores come from the task's own tallies, and
-their variances from the jackknife: the score is computed again without each fold of the test
-groups. `site_report.py` explains the kinds of head that a row compares.
+Masks are scored by IoU, and defects by AUROC. Such scores come from the task's *tallies*, which are
+counts that can be added up. Their variances come from the jackknife: the score is computed again
+without each fold of the test groups (patients, slides or scenes). `site_report.py` explains the
+kinds of head that a row compares.
 """
 
 import math
@@ -46,7 +47,7 @@ class _HeadAtSite(NamedTuple):
 
 
 class TalliedReport(SiteReport):
-    """Scores one client by its task's `headline`, on the client's own test images only."""
+    """Scores one client by the overall score that `Task.headline` names, on its own test images."""
 
     def row(
         self,
@@ -93,7 +94,12 @@ def report_class(task: Task) -> type[SiteReport]:
 
 
 def _figures(heads: Mapping[str, _HeadAtSite], terms: Sums, indices: Tensor) -> Figures:
-    """Returns a `SiteRow`'s figures for each kind of head, on these test images."""
+    """Returns a `SiteRow`'s figures for each kind of head, on these test images.
+
+    Each kind gets its headline score and sample size under `KIND`, and its scores for single
+    outputs under `KIND/targets`, `KIND/scores` and `KIND/variances`. Each gain gets its mean, its
+    variance, and False for whether other sites share these test images.
+    """
     if not len(indices):
         return {}
     shipped = heads["federated"].fitted

@@ -54,7 +54,10 @@ def histogram_by_truth(
 
 
 def group_sizes(groups: Tensor) -> Sums:
-    """Returns the sums of the groups' sizes and of their squares, for `effective_sample_size`."""
+    """Returns the sums for `effective_sample_size`, given each image's group (its patient, say).
+
+    `images` sums the groups' sizes, and `squared_sizes` sums their squares over `_SQUARES_UNIT`.
+    """
     sizes = groups.unique(return_counts=True)[1].double()
     return {"images": sizes.sum(), "squared_sizes": sizes.square().sum() / _SQUARES_UNIT}
 
@@ -138,7 +141,7 @@ def platt_scaling(histogram: Tensor, edges: Tensor = LOG_ODDS_EDGES) -> tuple[fl
 
 
 def calibration_error(histogram: Tensor) -> float:
-    """Returns a finding's expected calibration error over ten bins of probability.
+    """Returns a yes-or-no label's expected calibration error over ten bins of probability.
 
     The histogram is 2 x bins, and counts the log-odds of the negatives and of the positives.
     """

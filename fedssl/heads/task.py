@@ -53,7 +53,7 @@ class Task(Configurable):
             has a shape with a letter for each axis, as in `{"means": "CD"}`. Letters other than C
             and D allow any length.
         ungated_arguments: More such tensors, with which a server could choose who is in a sum. A
-            site that has a gate refuses them.
+            site that has a gate (see `fedssl.heads.gate`) refuses them.
         reads: `pooled` for one row of features for each image, or `patches` for the tokens of its
             patches.
         data_options: The options of `ImageData` that it needs, which apply where the user has set
@@ -61,13 +61,13 @@ class Task(Configurable):
         may_fit_val: Whether validation labels may be fitted when they are too few to validate on.
         headline: The name of the overall score by which `sites.csv` compares heads. By default it
             takes the share of images that are right.
-        column_for_sites: The column of its scores that `sites.csv` gives for each output; by
-            default the one named as the headline.
-        groups_for_own_head: With a headline, a site that has this many labelled groups keeps the
-            head that it fits alone as its own.
+        column_for_sites: The column of `Scores` that `sites.csv` gives for each output; by default
+            the one with the same name as the headline.
+        groups_for_own_head: A site with labels for this many groups, such as patients, fits its
+            personalised head on those labels alone. It applies only with a headline.
         tallies_of_numbers: The keys of tallies that sum values or errors for each output. A gate
-            adds noise to those of held-out images, or one more patient would show in the
-            difference.
+            adds noise to those of held-out images, because the difference between two runs' sums
+            could otherwise be one patient's value.
 
     Example:
         >>> import fedssl
@@ -201,7 +201,11 @@ class Task(Configurable):
 
     @query()
     def distances(self, examples: Examples, args: Sums) -> Sums:
-        """Returns a histogram of the labelled images' distances, to tell unfamiliar ones."""
+        """Returns, as `bins`, a histogram of the labelled images' log Mahalanobis distances.
+
+        The distances are squared. The test for out-of-distribution images takes its threshold from
+        them.
+        """
         return left_out_distances(self.regression_examples(examples, args), args)
 
     @query("unlabelled")

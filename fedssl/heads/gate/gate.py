@@ -2,8 +2,16 @@
 
 Before a fit, the site reports its changes to the server's `admit`, and admits those that touch
 enough groups. During the fit, it lets only admitted images of whole intakes into a sum, with the
-labels that they were admitted with. `fedssl.heads.gate` explains intakes, slots and jitter, and
-`rules.py` the kinds of ledger and of change.
+labels that they were admitted with. `fedssl.heads.gate` gives the reasons. These terms recur:
+
+- A *group* is the images of one patient, slide or scene.
+- An *intake* is a batch of images that *joins* the sums together. It is *whole* while all of them
+  are present. One that spans sites has a *slot*, its position in the vectors that they add up.
+- A *ledger* records what a site has admitted. There are four kinds: `labels`, `unlabelled`, `val`
+  and `test`.
+- A *cell* is one image's value in one column of labels. `rules.py` defines the three kinds of
+  change to a cell: `NEW`, `FILLED` and `CORRECTED`.
+- *Jitter* is secret noise on the targets.
 """
 
 import hashlib
@@ -187,9 +195,10 @@ class Gate:
         return self._column_sums(name, self._pooled_changes(offers[LABELS]), args)
 
     def min_label_count(self, indices: Tensor) -> int:
-        """Returns how many of these images, from the first on, hold this site's part of an intake.
+        """Returns how many of these images, taken in order, cover a site's share of an intake.
 
-        A limit on the labels must leave each site at least that many, or none could ever join.
+        That share is `MIN_GROUPS / min_sites` groups. A limit on the labels must leave each site at
+        least that many, or no intake could ever form.
         """
         wanted_groups, seen = math.ceil(MIN_GROUPS / self.min_sites), set()
         for count, group in enumerate(self.images.groups[indices].tolist(), start=1):
@@ -201,7 +210,11 @@ class Gate:
     # In the sums.
 
     def admitted(self, split: str, terms: Sums, width: int) -> Tensor:
-        """Returns the indices of the images that may be in this split's sums, for D = `width`."""
+        """Returns the indices of the images that may be in this split's sums.
+
+        `terms` says which slots' intakes are whole at all sites, and `width` is the number of
+        features.
+        """
         if split == "train":
             return self.registers[LABELS].admitted(terms.get(f"{LABELS}/whole"))
         if split in HELD_OUT:
@@ -213,12 +226,15 @@ class Gate:
         return self.registers[UNLABELLED].admitted(terms.get(f"{UNLABELLED}/whole"), width)
 
     def never_fitted(self, indices: Tensor) -> Tensor:
-        """Returns those images whose group no run has fitted on, which can be scored."""
+        """Returns those of the indices whose group no run has fitted on, so they can be scored."""
         groups = self.images.groups
         return indices[~torch.isin(groups[indices], groups[self._ever_fitted()])]
 
     def mark_released(self, terms: Sums) -> None:
-        """Records, before a sum leaves the site, that its intakes can no longer be dissolved."""
+        """Records that sums over the whole intakes are about to leave the site.
+
+        The query `dissolve` can then no longer remove those intakes from the ledgers.
+        """
         for kind, register in self.registers.items():
             register.mark_released(terms.get(f"{kind}/whole"))
 
@@ -262,9 +278,10 @@ class Gate:
         return noise.apply(step, fills_empty_cells=bool(self.outputs.targets))
 
     def blur_totals(self, totals: Tensor, indices: Tensor, split: str) -> Tensor:
-        """Returns each column's total over these held-out images, with the variance of two groups.
+        """Returns `totals`, a sum for each column over these held-out images, with noise added.
 
-        The noise stays the same for as long as the images and their values do.
+        The noise is about as large as two more groups would add. It stays the same for as long as
+        the images and their values do.
         """
         register = self.registers[split]
         values, entries = self.annotations(indices, split), register.entries(indices)
@@ -287,7 +304,10 @@ class Gate:
     # What the site would like to add.
 
     def _current_cells(self, labelled: Tensor) -> Tensor:
-        """Returns today's cells for each of the site's images, NaN unless `labelled`."""
+        """Returns the images x columns labels of today, for all of the site's images.
+
+        A row is NaN unless its image's index is in `labelled`. A class is given as `_class_code`.
+        """
         indices = self.images.splits["all"]
         annotations = self.images.annotations[indices]
         if self.outputs.targets:
@@ -299,6 +319,7 @@ class Gate:
         return cells.where(torch.isin(indices, labelled)[:, None], math.nan)
 
     def _offer_labels(self, to_fit: Tensor) -> _Offer:
+        """Returns the changes to the `labels` ledger, given the indices of the images to fit on."""
         register, splits = self.registers[LABELS], self.images.splits
         # An admitted image that has since moved to a held-out split has not lost its label.
         labelled = torch.cat([to_fit, splits["val"], splits["test"]])
@@ -309,10 +330,12 @@ class Gate:
         return _Offer(new, changes, is_own_intake=self.min_sites == 1 or is_large)
 
     def _held_out_changes(self, split: str, new: Tensor) -> list[ChangedCells]:
+        """Returns the three tables of changed cells for `val` or `test`, given its new images."""
         labelled = torch.cat([self.images.splits[name] for name in HELD_OUT])
         return self.registers[split].changes(new, self._current_cells(labelled))
 
     def _offer_held_out(self, split: str, terms: Sums) -> _Offer:
+        """Returns the changes that the site would like to make to the `val` or `test` ledger."""
         register, is_scored = self.registers[split], _is_scored(split, terms)
         new = self.images.splits[split]
         new = new[~torch.isin(new, register.barred)] if is_scored else new[:0]
@@ -335,6 +358,7 @@ class Gate:
         return _Offer(new, changes, self.min_sites == 1 or is_large, emptied)
 
     def _offer_unlabelled(self, unlabelled: Tensor | None, width: int) -> _Offer:
+        """Returns which of these unlabelled images are new to their ledger, up to a cap."""
         register = self.registers[UNLABELLED]
         new = register.indices[:0] if unlabelled is None else unlabelled
         new = new[register.entries(new) < 0]
@@ -348,7 +372,10 @@ class Gate:
         return _Offer(new, changes, is_own_intake=self.min_sites == 1 or is_large)
 
     def _pooled_changes(self, offer: _Offer) -> list[ChangedCells]:
-        """Returns the changes that count together with other sites'. Any other kind is empty."""
+        """Returns the offer's three tables of changes, for counting together with other sites'.
+
+        A table has no rows if the site decides on that kind of change from its own counts.
+        """
         is_alone = self.min_sites == 1
         decides_alone = {NEW: offer.is_own_intake, FILLED: is_alone, CORRECTED: is_alone}
         return [
@@ -359,6 +386,16 @@ class Gate:
     # The answers to the server's `admit`.
 
     def _census(self, offers: dict[str, _Offer], width: int) -> Sums:
+        """Returns the counts from which the server decides what joins, given each ledger's offer.
+
+        - `groups` is 3 x columns: how many groups each kind of change touches in the training
+          labels. `val/touched` and `test/touched` are the same for the held-out labels.
+        - `val/emptied` and `test/emptied` count, for each slot, the groups that have lost a label.
+        - Each kind of ledger has `KIND/new_images`, `KIND/new_groups`, and the vectors of
+          `Register.count_by_slot`.
+        - `width` is the number of features and `sites` is 1, so their sums give the mean width.
+        """
+
         def touched_groups(kind: str) -> Tensor:
             """Returns how many groups each kind of change touches in each column."""
             return torch.stack([c.group_counts() for c in self._pooled_changes(offers[kind])])
@@ -373,7 +410,11 @@ class Gate:
         return sums | _as_sums({"width": width, "sites": 1})
 
     def _column_sums(self, name: str, changes: list[ChangedCells], args: Sums) -> Sums:
-        """Sums the new and filled cells of joining columns. Others may be one patient's."""
+        """Answers `column_totals` with `totals`, or `column_deviations` with `deviations`.
+
+        Each stacks the `ChangedCells` method of that name for the new and the filled cells. Only
+        columns that join are summed, since another column could hold a single patient's value.
+        """
         if not self.outputs.targets:
             raise BadQuery("classes have no sums")
         joining = {kind: changes[kind].only(args["joins"][kind].bool()) for kind in (NEW, FILLED)}
@@ -422,7 +463,12 @@ class Gate:
     def _count_kept_back(
         self, to_fit: Tensor, unlabelled: Tensor | None, terms: Sums, width: int
     ) -> Sums:
-        """Returns the counts of an `Admission`, once all that may join has joined."""
+        """Returns how many images are in no sum after `admit`, and the ledgers' `revision`.
+
+        The server builds its `Admission` from these counts. `waiting` counts the labels whose
+        change has not joined, and `left_out` the admitted ones whose intake is not whole. `val/`
+        and `test/` have the same two, and `unlabelled_kept_back` counts both together.
+        """
         registers = self.registers
         unlabelled_count = len(self._offer_unlabelled(unlabelled, width).new)
         if unlabelled is not None:

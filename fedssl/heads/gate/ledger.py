@@ -1,7 +1,8 @@
 """Stores a site's lasting record of which images and labels have joined its sums.
 
 Images join in *intakes* (see `fedssl.heads.gate`). The record must outlive a run, or the server
-could subtract one run's sums from the next. This file also keeps the site's secret for the jitter.
+could subtract one run's sums from the next. This module also keeps the site's secret key for the
+*jitter*, the noise on the targets. A *group* is the images of one patient, slide or scene.
 """
 
 import json
@@ -22,7 +23,7 @@ from fedssl.models.sealed import load_sealed, save_sealed
 from fedssl.runtime.files import read_safetensors_header
 
 FORMAT_VERSION = 1
-# It stands in for a slot where an intake has only this site's images.
+# The slot of an intake that has only this site's images, and so needs no real one.
 OWN_SLOT = -1
 _SECRET_BYTES = 32
 _MASK_PREFIX = "mask/"
@@ -33,12 +34,12 @@ class Intake:
     """A set of images that joined the sums together. The ledger's file stores these fields by name.
 
     Attributes:
-        slot: The position at which the sites count its images, or `OWN_SLOT`.
+        slot: Its position in the vectors of counts that the sites add up, or `OWN_SLOT`.
         images: How many images it has at all sites together.
         variance: The variance of each group's jitter, for a value of size 1.
         fills: For each column of labels that it has, the value that stands for an empty cell.
-        scales: For each such column, the size of each lasting draw of jitter. Every correction adds
-            a draw.
+        scales: For each such column, the size of each draw of jitter that is added in every query.
+            There is one draw at first, and every correction adds another.
         is_released: Whether this site has sent any sum over it.
     """
 
@@ -85,7 +86,7 @@ class Ledger:
             self._read(path)
 
     def cells_in(self, columns: Sequence[str]) -> Tensor:
-        """Returns a copy of the cells of these columns. A column that it lacked is added empty."""
+        """Returns a copy of the images x columns cells. Unknown columns are first added as NaN."""
         self._add_columns(columns)
         return self.cells[:, [self.columns.index(name) for name in columns]]
 
@@ -96,7 +97,11 @@ class Ledger:
         self.revision += int(is_changed.sum())
 
     def keep_masks(self, current: Mapping[int, bytes]) -> None:
-        """Stores a copy of each admitted one of the `current` masks, and drops any now replaced."""
+        """Stores the segmentation masks whose codes are in the cells, and drops all others.
+
+        `current` maps codes to the site's packed masks of today. A mask that is no longer among
+        them keeps its stored copy.
+        """
         codes = self.cells[~self.cells.isnan()].long().tolist()
         available = {**self.masks, **current}
         masks = {code: available[code] for code in codes if code in available}
@@ -170,7 +175,7 @@ class Ledgers:
     _open: dict[tuple[str, str], Ledger] = field(default_factory=dict)
 
     def of(self, site: str, kind: str) -> Ledger:
-        """Returns the ledger of the site of this name, for one of `LEDGER_KINDS`."""
+        """Returns the named site's ledger of one kind: `labels`, `unlabelled`, `val` or `test`."""
         if (site, kind) not in self._open:
             name = f"{quote(site, safe='', errors='surrogateescape')}.{kind}.safetensors"
             self._open[site, kind] = Ledger(self.folder and self.folder / name, self.is_written)

@@ -1,8 +1,13 @@
 """Compares a site's images of today with one of its ledgers, and records what is admitted.
 
 An image has an *index* at the site and, once it is admitted, an *entry*: its row in the ledger. A
-*cell* is one image's value in one column of labels. `fedssl.heads.gate` explains intakes and slots,
-and `rules.py` the three kinds of change.
+*cell* is one image's value in one column of labels. A *group* is the images of one patient, slide
+or scene.
+
+An *intake* is a batch of images that joined the sums together, and is *whole* while all of them are
+present. One that spans sites has a *slot*, its position in the vectors that the sites add up.
+*Jitter* is secret noise on the targets. `fedssl.heads.gate` gives the reasons for these, and
+`rules.py` defines the three kinds of change: `NEW`, `FILLED` and `CORRECTED`.
 """
 
 import math
@@ -109,7 +114,7 @@ class Register:
         keys: The hash of each of those images. No two are the same.
         groups: The group of the image at any index.
         columns: The names of this run's columns of labels.
-        is_number: Whether each column holds numbers. Any other value has a size of 1.
+        is_number: Whether each column is a regression target. Other columns' jitter has scale 1.
         min_sites: The smallest number of sites whose sum the server can see.
         barred: The indices of images that count as missing, although the site has them.
     """
@@ -192,8 +197,8 @@ class Register:
     def count_emptied(self, corrections: ChangedCells) -> Tensor:
         """Returns, for each slot, how many groups have lost a label since they joined.
 
-        The server stops using an intake in which ten groups have. It cannot do so for an intake of
-        this site alone, so this method bars such an intake's emptied images itself.
+        The server stops using an intake in which ten groups have lost one. It cannot see an intake
+        of this site alone, so this method adds such an intake's emptied images to `barred`.
         """
         has_lost = corrections.is_emptied.any(dim=1)
         counts = torch.zeros(SLOTS, dtype=torch.float64)
@@ -219,7 +224,7 @@ class Register:
             self.ledger.write()
 
     def dissolve(self, slots: Tensor) -> None:
-        """Forgets each marked slot's intake, unless a sum over it has left the site."""
+        """Removes each intake whose slot is nonzero in `slots`, unless a sum over it was sent."""
         is_forgotten = [
             intake.slot != OWN_SLOT and bool(slots[intake.slot]) and not intake.is_released
             for intake in self.ledger.intakes
@@ -282,7 +287,7 @@ class Register:
         changed images would otherwise stand out within their intake.
 
         Args:
-            changes: The result of `changes`.
+            changes: The three tables that `self.changes` returns.
             decisions: Which columns join, for each kind of change.
             changed_slots: Whether any site has a changed cell in each slot's intake.
         """
@@ -304,7 +309,10 @@ class Register:
         self._store()
 
     def _add_draws(self, intake: Intake, cells: ChangedCells, decision: ColumnDecision) -> None:
-        """Gives the intake one more lasting draw of jitter in each column that joins."""
+        """Appends a scale to `intake.scales` for each column that joins, which adds more jitter.
+
+        A column that is new to the intake also gets its value in `intake.fills`.
+        """
         for column in decision.joins.nonzero()[:, 0].tolist():
             name, scale = self.columns[column], 1.0
             fill = intake.fills.setdefault(name, float(decision.means[column]))
@@ -337,12 +345,12 @@ class Register:
         return torch.searchsorted(self.indices, indices)
 
     def _is_usable(self, whole_slots: Tensor | None, min_images: int = 0) -> Tensor:
-        """Returns whether each intake is whole, large enough, and relevant to this run."""
+        """Returns whether each intake is whole, has `min_images`, and has a column of this run."""
         sizes = torch.tensor([intake.images for intake in self.ledger.intakes])
         return self._is_whole(whole_slots) & (sizes >= min_images) & self._is_relevant()
 
     def _is_whole(self, whole_slots: Tensor | None) -> Tensor:
-        """Returns whether each intake is complete, both here and by the server's word elsewhere."""
+        """Returns whether each intake has all its images, here and (by `whole_slots`) elsewhere."""
         admitted_here = self.ledger.intake_of.bincount(minlength=len(self.ledger.intakes))
         is_whole_elsewhere = [
             intake.slot == OWN_SLOT or (whole_slots is not None and bool(whole_slots[intake.slot]))

@@ -1,6 +1,7 @@
 """The constants and formulas that the server's and the sites' sides of the gate share.
 
-`fedssl.heads.gate` explains intakes, slots and jitter.
+A *group* is the images of one patient, slide or scene. An *intake* is a batch of images that joins
+the sums together, and *jitter* is secret noise on their targets. `fedssl.heads.gate` says more.
 """
 
 import torch
@@ -47,9 +48,9 @@ def jitter_scales(deviations: Tensor) -> Tensor:
 def jitter_share_needed(amounts: Tensor, groups: Tensor) -> float:
     """Returns the factor, from 0 to 1, by which a site may scale down one class's jitter.
 
-    Jitter stands in for more groups beside the one that has most of the class. Other groups that
-    really have the class at this site, in the same intake, hide that one as well. The site needs
-    nobody's word for them.
+    Jitter hides the group that has most of the class, as if `JITTER_GROUPS` more groups had it too.
+    Real groups with that class, at this site and in the same intake, hide it in the same way. So
+    less jitter is needed, and the site can tell that without trusting the server.
 
     Args:
         amounts: How much of the class each image has, times the image's weight.

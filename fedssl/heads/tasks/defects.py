@@ -1,7 +1,9 @@
 """The task of finding defects, from good images alone.
 
 `fedssl.models.detector` describes the model, and how its Gaussians are laid out in one linear head.
-Here W is the number of features of a token.
+A *token* is the encoder's W features of one patch. The *axes* are the tokens' leading principal
+directions. Each of the M *components* is a Gaussian for the patches on one side of every axis. A
+*group* is the images of one patient, slide or scene, and counts with a weight of 1.
 """
 
 import itertools
@@ -50,8 +52,8 @@ class Defects(Task):
     """Finds defects by how far an image's patches lie from those of good images.
 
     The good patches are modelled by a mixture of Gaussians, each with a covariance of its own. The
-    components are the two sides of each of the tokens' leading principal axes. That needs no rounds
-    of reassigning patches, whose differences would give single patches away.
+    patches are divided among the components by their side of each leading principal axis. Unlike
+    EM, that needs no repeated sums, whose differences would give single patches away.
 
     Args:
         false_alarms: The share of good images that may be called defects.
@@ -139,7 +141,7 @@ class Defects(Task):
 
         Args:
             ask: Sends a query to all sites.
-            sums: The `mixture_moments` of a single Gaussian.
+            sums: The answer to `mixture_moments` without axes, so for a single Gaussian.
         """
         mean, covariance = damped_covariance({name: t[0] for name, t in sums.items()}, _DAMPING)
         variances, directions = torch.linalg.eigh(covariance)
@@ -159,7 +161,7 @@ class Defects(Task):
         return Head(weight[:count], -weight[:count] @ mean)
 
     def _adjust_threshold(self, log_threshold: float, defects: Tensor) -> float:
-        """Returns the log threshold, moved in the light of a histogram of labelled defects' scores.
+        """Returns the log threshold, adjusted to `defects`, a histogram of defects' log scores.
 
         With a fixed sensitivity, it is lowered until that share of the defects is found. Otherwise,
         if all of them lie above it, it moves halfway to the weakest, which spares false alarms.
@@ -219,7 +221,11 @@ class Defects(Task):
 
     @query()
     def left_out(self, examples: Examples, args: Sums) -> Sums:
-        """Returns a histogram of the good images' log scores, each with its group left out."""
+        """Returns, as `bins`, a histogram of the good images' log anomaly scores.
+
+        Each image is scored by the Gaussians without its own group. `args` has the head's `weight`
+        and `bias`, and each component's total weight in `masses`.
+        """
         _, head = self._checked_head(examples, args)
         scores, masses = torch.ones_like(examples.weights), args["masses"].float()
         rows = (row for row, _ in self._tokens_by_row(examples))
@@ -296,7 +302,8 @@ class Defects(Task):
     def _patch_weights(self, examples: Examples, row: int, positions: Tensor) -> Tensor:
         """Returns patches x components: how much each of one image's patches counts in each.
 
-        `positions` are the patches' along the axes. An image that was corrected to a defect gets 0.
+        `positions` is patches x axes, in standard deviations. An image whose label was corrected to
+        a defect gets weights of 0.
         """
         is_good = examples.truths[row, 0]
         weight = float(examples.weights[row] * is_good) / len(positions)

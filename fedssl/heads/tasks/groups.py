@@ -1,6 +1,8 @@
 """The task of predicting one label for a whole group of images, such as a patient or a slide.
 
-`fedssl.heads.attention` has the site's side of the attention, and explains its stages and variants.
+The regression and the attention are refined in turn, over a few *stages*. A *variant* is one pair
+of a ridge penalty and a sharpness of attention, and all variants are fitted at once. A *left-out*
+output is that of the head fitted without the group. `fedssl.heads.attention` has the site's side.
 """
 
 from collections.abc import Iterator
@@ -58,6 +60,7 @@ class Groups(Task):
     tallies_of_numbers = Numbers.tallies_of_numbers
 
     def check(self) -> None:
+        """Sets `headline`, and makes the tasks that score and calibrate the groups' outputs."""
         targets = self.outputs.targets
         # Groups are scored by the task that would score images with these labels.
         scorer: Task = Classes()
@@ -171,8 +174,8 @@ class Groups(Task):
     def _calibrate(self, ask: Ask, args: Sums, slopes: Tensor, has_labels: Tensor) -> Sums:
         """Returns the `slopes` and `offsets` that turn the pooled outputs into logits or numbers.
 
-        The threshold offset and the prior `shift` come with them. It takes the arguments of
-        `_finish`.
+        The dictionary also has the threshold offset and the prior `shift`. All four have length C.
+        The arguments are those of `_finish`.
         """
         means, zeros = args["fill"], torch.zeros_like(args["fill"])
         histograms = ask("left_out_odds", args | {"slopes": slopes, "offsets": means})
@@ -234,8 +237,9 @@ class Groups(Task):
     def left_out(self, examples: Examples, args: Sums) -> Sums:
         """Returns the variants x C sums for regressing the targets on the left-out outputs.
 
-        They use the jittered targets. By the true labels, a finding's only patient would give an
-        exact equation for each variant.
+        `products` sums each output times its centred target, and `output_squares` the squared
+        outputs. The targets include the gate's noise. With true labels, each variant would give the
+        server an exact equation for a finding's only patient.
         """
         groups, _ = self._group_examples(examples, args)
         outputs = torch.stack([result.outputs for result in self._attend(examples, args)])
@@ -245,7 +249,10 @@ class Groups(Task):
 
     @query()
     def left_out_odds(self, examples: Examples, args: Sums) -> Sums:
-        """Returns the histograms of the chosen variants' left-out outputs, to calibrate them by."""
+        """Returns the sums for calibrating the left-out outputs of each output's chosen variant.
+
+        `odds` and `positive_groups` are as in `Findings.left_out_sums`.
+        """
         groups, _ = self._group_examples(examples, args)
         sums = self._calibrator.left_out_sums(self._chosen_outputs(examples, args), groups, args)
         return {name: sums[name] for name in ("odds", "positive_groups")}
@@ -264,6 +271,7 @@ class Groups(Task):
         return self.tally_examples(pooled, groups, args)
 
     def _group_examples(self, examples: Examples, args: Sums) -> tuple[Examples, Tensor]:
+        """Returns the examples with one row for each group, and each image's row among those."""
         takes_any = self._calibrator.is_finding & bool(self.outputs.targets)
         return group_examples(examples, takes_any, args.get("fill"))
 

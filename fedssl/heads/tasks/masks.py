@@ -2,6 +2,9 @@
 
 The head is linear in each patch's token, of W features. It has a logit for each class in each of
 the patch's `CELLS` x `CELLS` cells. `fedssl.heads.mask_rows` makes the rows that it is fitted on.
+
+A *group* is the images of one patient, slide or scene. *Jitter* is the secret noise that a site's
+gate (see `fedssl.heads.gate`) adds to the targets.
 """
 
 import itertools
@@ -49,7 +52,7 @@ _ROWS_PER_GROUP = 256
 _DAMPING, _LEARNING_RATE, _MOMENTUM = 3.0, 2.0, 0.7
 # Behind a gate, longer steps would fit its noise.
 _LEARNING_RATE_WITH_JITTER = 0.8
-# A cell's gradient is this much its own, and otherwise the mean over its patch's cells.
+# The weight of a cell's own gradient, in a blend with the mean gradient of its patch's cells.
 _OWN_CELL_SHARE = 0.3
 # A teacher's logits are multiplied by this. A hard pseudo-label would flip with rounding.
 _TEACHER_SHARPNESS = 8.0
@@ -215,8 +218,9 @@ class Masks(Task):
     def coverage(self, examples: Examples, args: Sums) -> Sums:
         """Returns how large each class is in the images that have it, and where it lies.
 
-        `areas` is C x bins, a histogram of its share of those images. `sides` is C x 3, the numbers
-        of groups in which it lies on the left, on the right, or in the middle.
+        `areas` is C x bins: for each class, a histogram of log2 of the share of an image that it
+        covers. `sides` is C x 3: the numbers of groups in which the class lies on the left, on the
+        right, or in the middle.
         """
         assert examples.masks
         classes = len(self.outputs.names)
@@ -251,7 +255,8 @@ class Masks(Task):
     def left_out(self, examples: Examples, args: Sums) -> Sums:
         """Returns each class's left-out squared `errors`, and its share of `pixels`.
 
-        They are those of the ridge regression that `_left_out_loss` sends.
+        The errors are those of the ridge regression that `_left_out_loss` sends, with each group
+        left out in turn. Both are weighted sums over the patches.
         """
         check_token_width(examples, DEPTHS, args, len(self.outputs.names))
         errors, pixels = torch.zeros(2, len(self.outputs.names), dtype=torch.float64)
@@ -274,7 +279,10 @@ class Masks(Task):
 
     @query("unlabelled")
     def guessed_gradient(self, examples: Examples, args: Sums) -> Sums:
-        """Returns that gradient for images without a mask, from a teacher's sharp outputs."""
+        """Returns the same sums as `gradient` for images without a mask, from pseudo-labels.
+
+        Those are the sharpened probabilities of the head in `teacher_weight` and `teacher_bias`.
+        """
         teacher = {name: args[f"teacher_{name}"].float() for name in ("weight", "bias")}
         check_token_width(examples, DEPTHS, teacher, len(self.outputs.names) * CELLS**2)
 
@@ -320,7 +328,7 @@ class Masks(Task):
         return {"weight": weight_gradient, "bias": bias_gradient}
 
     def _samplings(self, examples: Examples, args: Sums) -> list[Sampling]:
-        """Returns which views and patches of each image to read, within the budget of `patches`.
+        """Returns which views of each image to read, within a budget of `args["patches"]`.
 
         An image gets its second view only if the budget covers all patches of both.
         """
@@ -358,7 +366,7 @@ class Masks(Task):
 def _left_out_loss(
     ask: Ask, args: Sums, sums: Sums, mean: Tensor, whitening: Tensor, has_labels: Tensor
 ) -> float:
-    """Returns the share of each class's variance that a ridge regression leaves, on average.
+    """Returns the classes' mean share of variance that a ridge regression leaves unexplained.
 
     Each group is left out in turn. The logistic head has no closed form for that, so this loss
     stands in for it when encoders are compared.
@@ -381,7 +389,7 @@ def _left_out_loss(
 
 
 def _patches_per_image(images: Tensor) -> Tensor:
-    """Returns how many patches each of so many images may give.
+    """Returns how many patches to read from each image, given the number of images.
 
     It is a power of two, so that a few more images seldom outdate the cached samples.
     """
