@@ -1,9 +1,13 @@
 """`fedssl train`, and the help of the whole program. The short help needs no torch."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from fedssl.cli.commands import PURPOSES
-from fedssl.options.layers import CLASS_FLAGS, read_arguments
+from fedssl.options.layers import CLASS_FLAGS, Layer, read_arguments
+
+if TYPE_CHECKING:
+    from fedssl.run.config import Config
 
 SHORT_HELP = """\
 usage: python train.py [--config FILE] [flags], or fedssl COMMAND [flags]
@@ -58,9 +62,24 @@ def train(arguments: Sequence[str]) -> int:
         print(config.help(chosen_roles))
         return 0
     if config.resume:
-        from fedssl.run.refitting import is_refit, resume_refit
+        return _resume(config, layers)
+    return make_run(config).train()
 
+
+def _resume(config: "Config", layers: list[Layer]) -> int:
+    """Goes on with a run or a refit, and returns the exit status."""
+    from fedssl.models.own_encoder import supplying
+    from fedssl.run.building import configure, make_run
+    from fedssl.run.refitting import is_refit, resume_refit
+
+    code = None
+    if "encoder" in layers[-1] and config.origin.is_own:
+        others = {flag: text for flag, text in layers[-1].items() if flag != "encoder"}
+        # A distillation or a refit starts from a file, and --encoder then gives that file's code.
+        if (as_stored := configure([*layers[:-1], others])).start:
+            code, config = layers[-1]["encoder"], as_stored
+    with supplying(code):
         if is_refit(config):
             resume_refit(config)
             return 0
-    return make_run(config).train()
+        return make_run(config).train()

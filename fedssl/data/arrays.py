@@ -1,6 +1,6 @@
 """Examples that are no pictures, such as signals and spectrograms. They keep shape and floats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 _EXAMPLES_INSPECTED = 16
 # A line of text may be this many times wider than high. What is longer still is a signal.
 _MOST_ELONGATED = 20
+# Floats in 0..1 that all stay below this would take fewer than four of the 256 levels.
+_DARKEST_PICTURE = 4 / 255
 
 
 def shapes_of_arrays(items: Sequence[Item]) -> list[Shape]:
@@ -25,15 +27,46 @@ def shapes_of_arrays(items: Sequence[Item]) -> list[Shape]:
     """
     if not items:
         return []
-    rows = np.unique(np.linspace(0, len(items) - 1, _EXAMPLES_INSPECTED).astype(int))
     shapes: dict[Shape, None] = {}
-    for _, example in in_reading_order(items, rows.tolist()):
+    for example in _sample(items):
         if not isinstance(example, np.ndarray) or _looks_like_picture(example):
             return []
         shapes[example.shape] = None
     if all(len(shape) in (2, 3) for shape in shapes) and len({s[:-1] for s in shapes}) > 1:
         return []
     return list(shapes)
+
+
+def note_on_float_pictures(items: Sequence[Item]) -> str | None:
+    """Returns a notice if these pictures are arrays of floats, which might as well be signals.
+
+    It raises `UsageError` if their values are so small that 256 levels would leave almost nothing.
+    """
+    examples: list[np.ndarray] = []
+    for example in _sample(items):
+        if not (isinstance(example, np.ndarray) and example.dtype.kind == "f" and example.size):
+            return None
+        examples.append(example)
+    if not examples:
+        return None
+    shape = ",".join(map(str, examples[0].shape))
+    values = np.concatenate([example.ravel() for example in examples])
+    if 0 <= values.min() < values.max() < _DARKEST_PICTURE:
+        raise UsageError(
+            f"the arrays' values reach only {values.max():.2g}, so as pictures they would be "
+            f"black: give --data.shape {shape} to keep them as floats, or --data.range "
+            f"0,{values.max():.2g}"
+        )
+    return (
+        f"Floats of {shape_text(examples[0].shape)} are read as pictures, which are resized and "
+        f"rounded to 256 levels. If they are not pictures, give --data.shape {shape}."
+    )
+
+
+def _sample(items: Sequence[Item]) -> Iterator[object]:
+    """Yields a few examples from all parts of the list."""
+    rows = np.unique(np.linspace(0, len(items) - 1, _EXAMPLES_INSPECTED).astype(int))
+    return (example for _, example in in_reading_order(items, rows.tolist() if items else []))
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:

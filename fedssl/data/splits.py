@@ -376,6 +376,8 @@ class ImageData(Configurable, DataFacts):
             return Levels.of_arrays(shape)
         shapes = arrays.shapes_of_arrays(items)
         if not shapes:
+            if not levels.range and (note := arrays.note_on_float_pictures(items)):
+                self.notes.append(note)
             return levels
         # A number of channels that only describes the arrays does not ask for pictures.
         fitting_channels = {3, shapes[0][0]} if len(shapes[0]) > 2 else {3, shapes[0][0], 1}

@@ -219,7 +219,8 @@ class TransformViews(Views):
             )
             raise UsageError(
                 f"--method {method} takes {needed} views, and the transform gives {made}, counted "
-                "by their size: return a list of as many, or change the method's options"
+                "by their size: return a list of as many, or change the method's options, such as "
+                "DINO's --method.local_crops"
             )
         return [replace(first, count=count), *others]
 

@@ -14,7 +14,7 @@ from fedssl.methods.memory import check_memory
 from fedssl.methods.terms import LabelTerm, Term, VerificationTerm
 from fedssl.methods.trainable import Trainable
 from fedssl.methods.trained_defaults import with_trained_defaults
-from fedssl.methods.view_plan import ViewPlan, plan_views
+from fedssl.methods.view_plan import ViewPlan, check_own_encoder, plan_views
 from fedssl.models import Encoder, mlp
 from fedssl.models.adapters import Adapter, Full
 from fedssl.models.encoders import ARCHITECTURES, EncoderNorm, check_size
@@ -328,6 +328,7 @@ class Method(Trainable):
             if not hasattr(self, "encoder"):
                 self.build(spec)
                 self._adapt()  # a subclass may have put in an encoder of its own
+                self._check_normalisation()
                 if type(self.encoder) is not Encoder:
                     note_inputs(self.encoder, spec.image_size, spec.channels, spec.reading)
             elif spec != self.spec:
@@ -347,6 +348,7 @@ class Method(Trainable):
     def use_views(self, views: Views) -> None:
         """Takes on the number and the size of the run's views, or refuses those it cannot use."""
         self._view_plan = plan_views(self, views)
+        check_own_encoder(self, views)
 
     def crops_at(self, scale: float) -> Sequence[Crops]:
         """Returns the views to make in this run, with each side multiplied by about this scale."""
@@ -396,6 +398,15 @@ class Method(Trainable):
             self.adapter.adapt(self.encoder)
             freeze(self.encoder, self.frozen_statistics)
             vars(self.encoder)["is_adapted"] = True
+
+    def _check_normalisation(self) -> None:
+        """Refuses a transform's `Normalize` if `build` left no `Encoder` that could apply it."""
+        has_encoder = any(isinstance(module, Encoder) for module in self.encoder.modules())
+        if self.spec.normalisation and not has_encoder:
+            raise UsageError(
+                f"the views' Normalize cannot reach the module that {type(self).__name__}.build "
+                "makes: give that module as --encoder, or move the normalisation into it"
+            )
 
     def _take_other_data(self, spec: DataSpec) -> None:
         """Keeps the built networks for other data, and remakes the heads that no longer fit."""

@@ -8,7 +8,8 @@ from fedssl.data import Crops, Views
 from fedssl.data.transforms import TransformViews
 from fedssl.errors import UsageError
 from fedssl.models import Encoder
-from fedssl.options.sizes import Size, as_size, longer_side, scaled, size_text
+from fedssl.models.own_encoder import OwnEncoder
+from fedssl.options.sizes import Size, as_size, longer_side, scaled, shape_text, size_text
 
 if TYPE_CHECKING:
     from fedssl.methods.base import Method
@@ -72,6 +73,22 @@ def plan_views(method: "Method", views: Views) -> ViewPlan:
             f"--encoder {method.architecture} cannot take --views.size {views.size}: use {nearest}"
         )
     return ViewPlan(views.count, scale)
+
+
+def check_own_encoder(method: "Method", views: Views) -> None:
+    """Refuses views of a size that a user's module fails on, or gives other features for."""
+    encoder = method.encoder
+    if not isinstance(encoder, OwnEncoder):
+        return
+    planned = [*method.crops_at(1), *method.crops_at(views.first_scale)]
+    remedy = "the size of the views, by --views.*, the transform or --method.local_crops"
+    for shape in {method.spec.view_shape(crops.size) for crops in planned} - {encoder.input_shape}:
+        if (features := encoder.count_features(shape, remedy)) != encoder.feature_dim:
+            raise UsageError(
+                f"--encoder {encoder.architecture} gives {features} features for views of "
+                f"{shape_text(shape)}, and {encoder.feature_dim} for whole inputs: end the module "
+                f"with adaptive pooling, or change {remedy}"
+            )
 
 
 def _plan_transform(method: "Method", views: TransformViews) -> ViewPlan:

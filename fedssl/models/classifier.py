@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fedssl.errors import UsageError
 from fedssl.models.encoders import Encoder
 from fedssl.models.export import (
-    describe,
+    file_metadata,
     read_metadata,
     restore_encoder,
     stored_weights,
@@ -239,7 +239,7 @@ def attention_pool(
 
 def save_classifier(classifier: Classifier, path: Path) -> None:
     """Writes the encoder, the head and their description to one safetensors file."""
-    metadata = describe(classifier.encoder) | classifier.metadata
+    metadata = file_metadata(classifier.encoder) | classifier.metadata
     head = {n: t for n, t in classifier.state_dict().items() if not n.startswith(_ENCODER)}
     encoder = {_ENCODER + n: t for n, t in stored_weights(classifier.encoder).items()}
     save_sealed(head | encoder, path, metadata, CLASSIFIER_VERSION)

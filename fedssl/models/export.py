@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.adapters.lora import merged
+from fedssl.models.check_values import check_values, gives_values
 from fedssl.models.encoders import ARCHITECTURES, Encoder, EncoderNorm
 from fedssl.models.own_encoder import ModuleSource, OwnEncoder, supplied_code, supplying
 from fedssl.models.sealed import FORMAT_VERSION, load_sealed, save_sealed
-from fedssl.options.sizes import Size, as_size
+from fedssl.options.sizes import Size, as_size, input_shape
 from fedssl.options.user_code import is_import_path
 from fedssl.runtime.files import ENCODER_FILE, check_format, read_safetensors_header
 from fedssl.storage.migrations.model_files import CLASSIFIER_VERSION
@@ -28,12 +29,22 @@ _INPUTS = "_fedssl_inputs"
 
 def save_encoder(encoder: nn.Module, path: str | PathLike[str]) -> None:
     """Writes the weights, with the architecture and the input scaling as metadata."""
-    save_sealed(stored_weights(encoder), Path(path), describe(encoder))
+    save_sealed(stored_weights(encoder), Path(path), file_metadata(encoder))
 
 
 def stored_weights(encoder: nn.Module) -> dict[str, Tensor]:
     """Returns the tensors as a file holds them. Those of a user's module keep its own names."""
     return merged((encoder.backbone if isinstance(encoder, OwnEncoder) else encoder).state_dict())
+
+
+def file_metadata(encoder: nn.Module) -> dict[str, str]:
+    """Returns `describe`, and for a user's module what shows that it was rebuilt rightly."""
+    metadata = describe(encoder)
+    if metadata["architecture"] != _CUSTOM or "image_size" not in metadata:
+        return metadata
+    values = check_values(encoder, input_shape(*_stored_inputs(metadata)))
+    seed = encoder.seed if isinstance(encoder, OwnEncoder) else 0
+    return metadata | {"check_values": json.dumps(values), "seed": str(seed)}
 
 
 def describe(encoder: nn.Module) -> dict[str, str]:
@@ -143,17 +154,29 @@ def _restore_own_encoder(
             f"--encoder {name} (in Python, encoder=), or to train from it, --encoder {name} "
             "--encoder_weights RUN"
         )
-    inputs = _stored_size(metadata), int(metadata["channels"]), json.loads(metadata["reading"])
-    encoder = OwnEncoder(code, code.untrained_module().cpu(), *inputs)
+    seed = int(metadata["seed"])
+    encoder = OwnEncoder(code, code.module_from_seed(seed).cpu(), *_stored_inputs(metadata))
+    encoder.seed = seed
     encoder.take_weights(weights, path)
-    take_scaling(encoder, metadata)
+    if "mean" in metadata:
+        encoder.set_scaling(json.loads(metadata["mean"]), json.loads(metadata["std"]))
+    if not gives_values(encoder, encoder.input_shape, json.loads(metadata["check_values"])):
+        raise UsageError(
+            f"--encoder {code.name} gives other features than the module that wrote {path}: give "
+            "the code as it was trained, and save any random tensors in it as buffers"
+        )
     return encoder
 
 
-def take_scaling(encoder: OwnEncoder, metadata: Mapping[str, str]) -> None:
-    """Gives a user's module the normalisation that it was trained with, if its file has one."""
-    if metadata.get("architecture") == _CUSTOM and "mean" in metadata:
-        encoder.set_scaling(json.loads(metadata["mean"]), json.loads(metadata["std"]))
+def holds_own_module(path: Path) -> bool:
+    """Returns whether `load_encoder` opens this file with the user's code."""
+    is_ours = path.suffix == ".safetensors" and not published.weights_file(str(path))
+    return is_ours and "check_values" in read_metadata(path, ENCODER_FILE)
+
+
+def _stored_inputs(metadata: Mapping[str, str]) -> tuple[Size, int, dict[str, Any]]:
+    """Returns the image size, the channels and the reading that `_describe_inputs` wrote."""
+    return _stored_size(metadata), int(metadata["channels"]), json.loads(metadata["reading"])
 
 
 def _stored_size(metadata: Mapping[str, str]) -> Size:

@@ -10,12 +10,11 @@ from fedssl.errors import UsageError
 from fedssl.models import published, timm_models
 from fedssl.models.encoders import Encoder, EncoderNorm, check_architecture
 from fedssl.models.export import (
+    holds_own_module,
     is_exported,
     load_encoder,
-    read_metadata,
-    take_scaling,
 )
-from fedssl.models.own_encoder import EncoderCode, ModuleSource, OwnEncoder
+from fedssl.models.own_encoder import EncoderCode, ModuleSource, OwnEncoder, supplying
 from fedssl.models.stored_start import encoder_from
 from fedssl.options.sizes import Size, input_shape, shape_text
 from fedssl.options.user_code import is_import_path
@@ -161,15 +160,17 @@ class Origin:
 
     def _own_encoder(
         self, code: EncoderCode, image_size: Size, channels: int, reading: Mapping[str, Any]
-    ) -> OwnEncoder:
+    ) -> Encoder:
         """Returns the user's module, with the weights of `--encoder_weights` if that is given."""
+        path = Path(self.weights or "").expanduser()
+        path = path / ENCODER_FILE if path.is_dir() else path
+        if self.weights and holds_own_module(path):
+            with supplying(code):
+                return encoder_from(str(path), image_size, channels, reading)
         encoder = OwnEncoder(code, code.module(), image_size, channels, reading)
         if self.weights:
-            path = Path(self.weights).expanduser()
-            path = path / ENCODER_FILE if path.is_dir() else path
             encoder.take_weights(published.read_tensors(path), path)
-            if path.suffix == ".safetensors":
-                take_scaling(encoder, read_metadata(path, ENCODER_FILE))
+        encoder.check_buffers()
         return encoder
 
     @property

@@ -5,7 +5,7 @@ opens the file supplies the code again.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,10 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from fedssl.errors import UsageError
+from fedssl.models.check_values import device_of, in_eval_mode
 from fedssl.models.encoders import Encoder
+from fedssl.models.freezing import frozen_ids
 from fedssl.options.declaring import stand_in
 from fedssl.options.sizes import Size, shape_text
 from fedssl.options.user_code import import_named, import_path_of
+from fedssl.runtime.seeding import seed_globals_with, seeded
 from fedssl.runtime.text import listed
 
 # A module, a function or class that makes one without arguments, or the import path of either.
@@ -59,6 +62,11 @@ class EncoderCode:
     def module(self) -> nn.Module:
         """Returns the module to train. One that was given as an instance trains in place."""
         if isinstance(self.source, nn.Module):
+            if frozen_ids(self.source):
+                raise UsageError(
+                    f"--encoder {self.name} is still frozen or adapted by an earlier run: give a "
+                    "new module, or a function that makes one"
+                )
             return self.source
         try:
             module = self.source()
@@ -73,11 +81,17 @@ class EncoderCode:
             )
         return module
 
+    def module_from_seed(self, seed: int) -> nn.Module:
+        """Returns a separate module, drawn as one was under this `OwnEncoder.seed`."""
+        with seeded(0, "own encoder"):  # which restores the generators afterwards
+            seed_globals_with(seed)
+            return self.untrained_module()
+
     def untrained_module(self) -> nn.Module:
         """Returns a separate module, with none of the weights that training gave an instance."""
         if not isinstance(self.source, nn.Module):
             return self.module()
-        module = copy.deepcopy(self.source)
+        module = copy.deepcopy(self.module())
         for layer in module.modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()  # type: ignore[operator]
@@ -107,6 +121,10 @@ class OwnEncoder(Encoder):
         image_size: The size of the images that it will get.
         channels: Their number of bands.
         reading: How they are read, which for arrays includes their shape.
+
+    Attributes:
+        seed: The seed of the global generators when the module was made. With it, the same code
+            draws again any random tensors that the state dict lacks.
     """
 
     def __init__(
@@ -123,7 +141,8 @@ class OwnEncoder(Encoder):
             code.name, image_size=image_size, mean=mean, std=std, channels=channels, backbone=module
         )
         self.reading = reading or {}
-        self.feature_dim = self._count_features()
+        self.seed = torch.initial_seed() % 2**32
+        self.feature_dim = self.count_features(self.input_shape)
 
     @property
     def normalises(self) -> bool:
@@ -132,8 +151,8 @@ class OwnEncoder(Encoder):
     def forward(self, images: Tensor, patches: Tensor | None = None) -> Tensor:
         if self.normalises:
             images = (images - self.mean) / self.std
-        # Views are channels-last, on which a call of `view` in the user's code would fail.
-        features = self.backbone(images.contiguous())
+        # The user's code may change its input in place, or call `view`, which needs this layout.
+        features = self.backbone(images.clone(memory_format=torch.contiguous_format))
         if not isinstance(features, Tensor) or features.ndim < 2:
             returned = "one number" if isinstance(features, Tensor) else type(features).__name__
             raise UsageError(
@@ -167,40 +186,55 @@ class OwnEncoder(Encoder):
     def has_tokens(self) -> bool:
         return False
 
-    def _count_features(self) -> int:
-        """Runs the module once in eval mode, which also gives lazy layers their shapes."""
-        tensors = [*self.backbone.parameters(), *self.backbone.buffers()]
-        device = tensors[0].device if tensors else None
-        inputs = torch.zeros(2, *self.input_shape, device=device)
-        modes = {layer: layer.training for layer in self.modules()}
+    def count_features(self, shape: Sequence[int], remedy: str | None = None) -> int:
+        """Returns the number of features for an input of this shape, or refuses that shape.
+
+        It runs the module once in eval mode, which also gives lazy layers their shapes.
+
+        Args:
+            shape: The shape of one input.
+            remedy: What the refusal offers beside changing the module.
+        """
         try:
-            with torch.no_grad():
-                return self.eval()(inputs).shape[1]
+            with in_eval_mode(self):
+                return self(torch.zeros(2, *shape, device=device_of(self.backbone))).shape[1]
         except UsageError:
             raise
         except Exception as error:
-            shape = shape_text(self.input_shape)
             cause = str(error).partition("\n")[0]
-            flags = ", or --data.image_size or --data.channels" if self.takes_pictures else ""
+            if remedy is None and self.takes_pictures:
+                remedy = "--data.image_size or --data.channels"
+            alternative = f", or {remedy}" if remedy else ""
             raise UsageError(
-                f"--encoder {self.architecture} cannot take inputs of {shape} ({cause}): change "
-                f"the module{flags}"
+                f"--encoder {self.architecture} cannot take inputs of {shape_text(shape)} "
+                f"({cause}): change the module{alternative}"
             ) from error
-        finally:
-            for layer, is_training in modes.items():
-                layer.training = is_training
+
+    def check_buffers(self) -> None:
+        """Refuses a saved buffer with infinite values, whose change in a round is no number."""
+        for name, tensor in self.backbone.state_dict().items():
+            if not tensor.isfinite().all():
+                raise UsageError(
+                    f"{name} of --encoder {self.architecture} is not finite, so clients cannot "
+                    "average it: if it is a constant such as a mask, register it with "
+                    "persistent=False"
+                )
 
 
 _supplied: ContextVar[EncoderCode | None] = ContextVar("supplied", default=None)
 
 
 @contextmanager
-def supplying(given: ModuleSource | None) -> Iterator[None]:
+def supplying(given: ModuleSource | EncoderCode | None) -> Iterator[None]:
     """Within the block, files that hold a user's encoder open with this code.
 
     A command may open many files of a run, so it names the code once. None changes nothing.
     """
-    token = _supplied.set(_supplied.get() if given is None else EncoderCode.of(given))
+    if given is None:
+        given = _supplied.get()
+    elif not isinstance(given, EncoderCode):
+        given = EncoderCode.of(given)
+    token = _supplied.set(given)
     try:
         yield
     finally:

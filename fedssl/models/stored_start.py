@@ -19,10 +19,11 @@ def encoder_from(
     """Returns the encoder of a run or file, ready to train on inputs of this size and bands."""
     stored = load_encoder(path)
     if isinstance(stored, OwnEncoder):
-        encoder: Encoder = OwnEncoder(stored.code, stored.backbone, image_size, channels, reading)
+        own = OwnEncoder(stored.code, stored.backbone, image_size, channels, reading)
+        own.seed = stored.seed
         if channels == stored.channels:
-            encoder.set_scaling(**stored.scaling)
-        return encoder.train()
+            own.set_scaling(**stored.scaling)
+        return own.train()
     mean, std = stored.scaling["mean"], stored.scaling["std"]
     encoder = Encoder(stored.architecture, stored.norm, image_size, mean, std, channels=channels)
     if channels != stored.channels:

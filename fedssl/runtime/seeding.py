@@ -24,7 +24,11 @@ def seed_globals(seed: int, purpose: str, *keys: int) -> None:
 
     Initialisers, dropout and users' code draw from those.
     """
-    value = int(stream(seed, purpose, *keys).integers(2**32))
+    seed_globals_with(int(stream(seed, purpose, *keys).integers(2**32)))
+
+
+def seed_globals_with(value: int) -> None:
+    """Seeds those generators with a number below 2**32, which `torch.initial_seed` then returns."""
     random.seed(value)
     np.random.seed(value)
     # torch.manual_seed would format a stack trace for each kind of device that is not in use.

@@ -246,3 +246,13 @@ def test_the_exported_encoder_takes_the_signals_as_they_are(flags):
     assert steps["encoder.onnx"]["shape"] == [2, 100]
     assert main(["refit", "run", OWN[0], "--out=refit"]) == 0
     assert main(["inspect", *flags[1:]]) == 0
+
+
+def test_floats_never_become_pictures_without_a_word():
+    labels = torch.arange(20) % 2
+    spectrograms = fedssl.ImageData((torch.rand(20, 3, 40, 101), labels))
+    assert any("--data.shape 3,40,101" in note for note in spectrograms.notes)
+    faint = torch.rand(20, 1, 16, 16) * 1e-3
+    with pytest.raises(fedssl.UsageError, match="shape 1,16,16"):
+        fedssl.ImageData((faint, labels))
+    assert fedssl.ImageData((faint, labels), range="0,0.001").train.pixels.max() > 250

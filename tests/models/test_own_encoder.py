@@ -13,6 +13,7 @@ import yaml
 from helpers import federation, identical, saved_weights, summary, trainer
 from safetensors.torch import load_file
 from torch import nn
+from torchvision.transforms import v2
 
 import fedssl
 from fedssl.cli import main
@@ -239,3 +240,118 @@ def test_a_convolution_over_any_number_of_axes_decays_and_is_adapted(convolution
     for adapter, trained in [(fedssl.LastBlocks(1), 2), (fedssl.LoRA(rank=2), 2)]:
         adapter.adapt(net := network())
         assert sum(parameter.requires_grad for parameter in net.parameters()) == trained
+
+
+def fit(data, encoder, method=fedssl.SimCLR, out="run", views=None, **options):
+    module = federation(data, method(encoder=encoder, **NARROW, **options), views=views)
+    fedssl.Run(module, rounds=1, out=out, report=False, measures=[]).fit()
+    return module.method.encoder.eval()
+
+
+class Shuffled(nn.Module):
+    """Draws a tensor that its state dict lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.order = linear(), torch.randperm(4) + 1
+
+    def forward(self, images):
+        return self.linear(images) * self.order
+
+
+def test_random_tensors_outside_the_state_dict_are_drawn_again(data):
+    images = torch.rand(3, 3, 16, 16)
+    trained = fit(data, Shuffled)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        assert torch.equal(fedssl.load_encoder("run", encoder=Shuffled)(images), trained(images))
+
+
+def test_code_that_computes_another_network_from_the_same_weights_is_refused(data):
+    fit(data, linear)
+    with pytest.raises(fedssl.UsageError, match="other features"):
+        fedssl.load_encoder("run", encoder=lambda: linear().append(nn.Sigmoid()))
+
+
+def test_a_module_that_is_random_in_eval_mode_still_opens(data):
+    class Sampling(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images) + torch.randn(4)
+
+    fit(data, lambda: Sampling(*linear()))
+    assert fedssl.load_encoder("run", encoder=lambda: Sampling(*linear())).feature_dim == 4
+
+
+def test_a_module_may_change_its_input_in_place():
+    class InPlace(nn.Module):
+        def forward(self, images):
+            return images.sub_(0.5)
+
+    method = fedssl.SimCLR(encoder=InPlace, **NARROW)
+    method.build(fedssl.DataSpec(image_size=4))
+    method(images := torch.ones(2, 3, 4, 4))
+    assert images.eq(1).all()
+
+
+def test_a_module_that_an_earlier_run_froze_is_refused(data):
+    fit(data, module := linear(), adapter=fedssl.Frozen())
+    with pytest.raises(fedssl.UsageError, match="earlier run"):
+        fit(data, module, out="second")
+
+
+def spectrally_normed():
+    return nn.Sequential(nn.Flatten(), nn.utils.parametrizations.spectral_norm(nn.Linear(768, 4)))
+
+
+def test_a_parametrised_layer_is_stored_as_it_is(data):
+    images, trained = torch.rand(3, 3, 16, 16), fit(data, spectrally_normed)
+    loaded = fedssl.load_encoder("run", encoder=spectrally_normed)
+    torch.testing.assert_close(loaded(images), trained(images))
+
+
+def tied():
+    module = nn.Sequential(*linear(), nn.Linear(4, 4), nn.Linear(4, 4))
+    module[3].weight = module[2].weight
+    return module
+
+
+def with_causal_mask():
+    (module := linear()).register_buffer("mask", torch.full((2,), -torch.inf))
+    return module
+
+
+class Replacing(fedssl.SimCLR):
+    def build(self, spec):
+        super().build(spec)
+        self.encoder = linear()
+
+
+NORMALISING = v2.Compose(
+    [v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Normalize([0.5], [0.2])]
+)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "options", "words"),
+    [
+        (tied, {"adapter": fedssl.LoRA()}, "tied weights"),
+        (spectrally_normed, {"adapter": fedssl.LoRA()}, "spectral"),
+        (lambda: nn.GroupNorm(1, 3), {"adapter": fedssl.LoRA()}, "no linear"),
+        (with_causal_mask, {}, "mask of .* persistent=False"),
+        (linear, {"method": fedssl.DINO}, "cannot take inputs of 3 x 8 x 8"),
+        (lambda: nn.Conv2d(3, 1, 1), {"views": fedssl.Views(size=8)}, "64 features for views"),
+        (linear, {"method": Replacing, "views": NORMALISING}, "Normalize cannot reach"),
+    ],
+)
+def test_what_would_go_wrong_in_training_is_refused_before_it(data, encoder, options, words):
+    with pytest.raises(fedssl.UsageError, match=words):
+        fit(data, encoder, **options)
+
+
+@pytest.mark.slow
+def test_a_distillation_resumes_with_its_teachers_code(train):
+    run, code = train("--encoder=net.make", "--rounds=1"), "--encoder=net.make"
+    flags = ["--rounds=2", "--stop_after=1", "--report=false", "--out=small"]
+    assert main(["distil", str(run), code, *flags]) == 0
+    assert main(["train", "--resume=small", code]) == 0
+    assert summary("small")["round"] == 2

@@ -27,6 +27,7 @@ from fedssl.heads.familiarity import describe_unfamiliar_share
 from fedssl.models.classifier import Classifier, load_classifier
 from fedssl.models.patch_classifier import PatchClassifier
 from fedssl.options.layers import Layer, merged
+from fedssl.options.sizes import shape_text
 from fedssl.run.config import Config
 from fedssl.run.parsing import parse
 from fedssl.runtime.tables import as_csv
@@ -86,7 +87,7 @@ class Predict(ModelCommand):
             header = ["file", *predictor.header]
             outputs = _join_tiles(outputs, predictor) if gives_maps else outputs
             rows = ((name_of(item), predictor.cells(values)) for item, values in outputs)
-        verdicts, unfamiliar = _write_table(out, header, rows, config["data.source"])
+        verdicts, unfamiliar = _write_table(out, header, rows, config)
         receipts.add(out)
         notes = items.notes
         if classifier.centre is not None and not is_grouped:
@@ -201,7 +202,9 @@ def _name_with_position(item: Item) -> str:
     return name_of(item)
 
 
-def _write_table(out: Path, header: list[str], rows: Rows, source: str) -> tuple[Counter[str], int]:
+def _write_table(
+    out: Path, header: list[str], rows: Rows, config: Config
+) -> tuple[Counter[str], int]:
     """Writes the rows as they come, and returns the count of each verdict and of the unfamiliar."""
     verdicts, unfamiliar = Counter[str](), 0
     with open_output(out) as file:
@@ -211,5 +214,10 @@ def _write_table(out: Path, header: list[str], rows: Rows, source: str) -> tuple
             verdicts[cells.verdict] += 1
             unfamiliar += cells.is_unfamiliar
         if not verdicts:
-            raise UsageError(f"--data.source {source} holds no image that can be read: add some")
+            shape = config["data.shape"]
+            wanted = f"array of N x {shape_text(shape)}" if shape else "image"
+            raise UsageError(
+                f"--data.source {config['data.source']} holds no {wanted} that can be read: "
+                "add some"
+            )
     return verdicts, unfamiliar

@@ -1,13 +1,17 @@
 """Low-rank adaptation, in the form that can be averaged across clients."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
+from fedssl.errors import UsageError
 from fedssl.models.adapters.base import Adapter, has_weight_matrix, last_layers
 from fedssl.options.limits import Count
 
 _ORIGINAL = "parametrizations.weight.original"
+_FACTOR_B = "parametrizations.weight.0.B"
 
 
 class LoRA(Adapter):
@@ -32,11 +36,27 @@ class LoRA(Adapter):
     def adapt(self, encoder: nn.Module) -> None:
         encoder.requires_grad_(False)
         layers = last_layers(encoder, self.blocks) if self.blocks else list(encoder.modules())
-        for layer in layers:
-            if has_weight_matrix(layer):
-                register_parametrization(
-                    layer, "weight", _LowRank(layer.get_parameter("weight"), self.rank)
-                )
+        adapted = list(filter(has_weight_matrix, layers))
+        _check_adaptable(encoder, adapted)
+        for layer in adapted:
+            low_rank = _LowRank(layer.get_parameter("weight"), self.rank)
+            register_parametrization(layer, "weight", low_rank)
+
+
+def _check_adaptable(encoder: nn.Module, layers: list[nn.Module]) -> None:
+    """Refuses layers whose changes could not be merged back into one weight each."""
+    uses = Counter(id(weight) for _, weight in encoder.named_parameters(remove_duplicate=False))
+    if not layers:
+        obstacle = "no linear or convolutional layer"
+    elif not all(isinstance(layer.weight, nn.Parameter) for layer in layers):
+        obstacle = "a weight that is computed, as by spectral or weight norm"
+    elif any(uses[id(layer.weight)] > 1 for layer in layers):
+        obstacle = "tied weights"
+    else:
+        return
+    raise UsageError(
+        f"--adapter LoRA cannot adapt an encoder with {obstacle}: use LastBlocks or Full"
+    )
 
 
 class _LowRank(nn.Module):
@@ -60,7 +80,7 @@ class _LowRank(nn.Module):
 def merged(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns the state dict as it would be without LoRA, with each B A added to its weight."""
     weights = dict(weights)
-    for layer in [name.removesuffix(_ORIGINAL) for name in weights if name.endswith(_ORIGINAL)]:
+    for layer in [name.removesuffix(_FACTOR_B) for name in weights if name.endswith(_FACTOR_B)]:
         b, a = (weights.pop(f"{layer}parametrizations.weight.0.{factor}") for factor in "BA")
         original = weights.pop(layer + _ORIGINAL)
         weights[f"{layer}weight"] = original + (b @ a).view(original.shape)
