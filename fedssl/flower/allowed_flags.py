@@ -28,7 +28,7 @@ _TIMM_WORDS = ("global_pool", "act_layer", "norm_layer", "mlp_layer")
 
 
 def is_never_sent(flag: str) -> bool:
-    """Returns whether a flag is for each machine to choose, so that no approval lets it in."""
+    """Returns whether each machine chooses this flag itself, so that no run may send it."""
     return NEVER_SENT in marks_of(flag) or flag.startswith("callbacks")
 
 
@@ -45,6 +45,7 @@ def needing_approval(flags: Layer) -> dict[str, str]:
 
 
 def _is_allowed(flag: str, text: str) -> bool:
+    """Returns whether a site accepts the value `text` for this flag without approval."""
     marks = marks_of(flag)
     if FOR_SITES not in marks or NAMES_FILE in marks:
         return False
@@ -78,6 +79,7 @@ def _is_architecture(text: str) -> bool:
 
 
 def _has_no_text(value: object) -> bool:
+    """Returns whether a value is None, a number, or a (nested) list of only those."""
     if isinstance(value, list):
         return all(map(_has_no_text, value))
     return value is None or isinstance(value, int | float)
@@ -85,7 +87,10 @@ def _has_no_text(value: object) -> bool:
 
 @cache
 def _shipped_choices() -> dict[str, set[object]]:
-    """Returns the words that each flag of a shipped class lists, with `str` if it takes any."""
+    """Returns the `Literal` values that each flag of a built-in class accepts, by flag.
+
+    A flag's set also holds the type `str` if the flag accepts any text.
+    """
     choices: dict[str, set[object]] = defaultdict(set)
     for flag, option in default_options().items():
         choices[flag].update(_choices_in(option.hint))

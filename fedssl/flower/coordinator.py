@@ -26,7 +26,7 @@ from fedssl.site.site import SiteTask
 
 
 class Coordinator(Federated):
-    """A federation of real sites. It knows who they are, and takes in those that come later.
+    """The server's federation of real sites, which adds sites that connect after the start.
 
     It also takes the options of `Federated`.
 
@@ -60,7 +60,7 @@ class Coordinator(Federated):
         self._first_round: tuple[int, float] | None = None
 
     def on_train_epoch_start(self) -> None:
-        """Waits for enough sites, and takes in those that have come since the last round.
+        """Waits for enough sites, and adds those that have connected since the last round.
 
         A resumed run takes each in at the same round as before.
         """
@@ -81,6 +81,7 @@ class Coordinator(Federated):
             self.data.site_names = self.roster.names
 
     def identity(self) -> dict[str, int]:
+        """Returns a checksum of the run's first sites, which a resumed run must match."""
         return {"data_fingerprint": self.roster.fingerprint()}
 
     def query_of(self, task: SiteTask) -> Query:
@@ -99,6 +100,7 @@ class Coordinator(Federated):
         return StatesAtSites(None, self.ranks)
 
     def client_model(self, client: Client) -> Method:
+        """Raises `UsageError`, as a client's own model never leaves its site."""
         raise cannot_carry(self.algorithm, "the models that it saves stay at the sites")
 
     def _report_progress(self) -> None:
@@ -112,6 +114,7 @@ class Coordinator(Federated):
         self.link.report(round=done + 1, rounds=rounds, seconds_left=seconds_left)
 
     def _invite_new_sites(self) -> None:
+        """Tries to add each site that is online, is not in the roster, and was not turned away."""
         known = set(map(name_key, self.roster.names))
         for node, name in self.link.online().items():
             if name_key(name) not in known and node not in self._turned_away:

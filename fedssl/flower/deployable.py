@@ -1,6 +1,8 @@
 """Turns a run's flags into those of a deployment, and into the terms that its sites are sent.
 
-All that can be refused without asking a site is refused here.
+The terms (`Terms`) are the flags, the code and the kinds of query that a run asks a site to accept.
+A layer is the flags from one source, such as a config file or the command line, and later layers
+win. Every error that can be found without asking a site is raised here.
 """
 
 from collections.abc import Sequence
@@ -93,7 +95,10 @@ def terms_of(config: Config, method: Method, classes: Sequence[str], sites: int)
 
 
 def config_at_site(flags: Layer, own: Layer) -> Config:
-    """Returns a site's config, from the run's flags and its own, with no download or compiling."""
+    """Returns a site's config: the run's `flags`, overridden by the site's `own` flags.
+
+    `pretrained` and `compile` are turned off, so the site downloads and compiles nothing.
+    """
     config = parse([flags, own])
     return config.with_values(
         dict.fromkeys({"pretrained", "compile"} & config.options.keys(), False)
@@ -130,7 +135,7 @@ def options_of(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def rehearse(config: Config, sites: list[str]) -> Terms:
-    """Returns the run's terms, after putting it together as it would be for these sites.
+    """Builds the run for these sites without data or training, and returns its terms.
 
     That refuses now, when a kit is written, what would otherwise be refused with the sites waiting.
     """
@@ -161,7 +166,10 @@ def _calls_cohort_mean(flags: Layer, sites: int) -> bool:
 
 
 def _sites_in_moments(config: Config, sites: int) -> int:
-    """Returns the fewest sites over which a round's sum can be unmasked, as a site checks it."""
+    """Returns the fewest sites whose summed mean embeddings the server could see in a round.
+
+    That is 1 without secure aggregation, where the server sees each site's reply.
+    """
     if not config[_SECURE]:
         return 1
     cohort_size = cohort_size_for(sites, config["clients_per_round"], config["participation"])
@@ -173,10 +181,10 @@ def _resumes(layers: list[Layer]) -> bool:
 
 
 def _with_deployment_defaults(layers: list[Layer]) -> list[Layer]:
-    """Returns the layers with a client for each site, and by default secure aggregation.
+    """Returns the layers with two defaults added: one client per site, and secure aggregation.
 
-    A simulation's stored config.yaml turns that off without anyone having chosen so, and does not
-    count.
+    A `secure_aggregation` in a simulation's stored config.yaml is ignored, since it may be off
+    there without anyone having chosen so.
     """
     chosen = [layer[_SECURE] for layer in layers if _SECURE in layer and not is_stored(layer)]
     one_client_each = Implied({"data.source": "sites", "partition": "Natural"})

@@ -1,4 +1,7 @@
-"""The program that a site runs. It answers the messages that its SuperNode fetches."""
+"""The program that a site runs. It answers the messages that its SuperNode fetches.
+
+The SuperNode is Flower's client program, which holds the site's connection to the server.
+"""
 
 import subprocess
 import sys
@@ -38,7 +41,10 @@ class Executor:
         self._node: tuple[object, Node] | None = None
 
     def run(self) -> None:
-        """Runs until a signal. A SuperNode ends when its server restarts, and is then replaced."""
+        """Answers messages until a signal, and starts a new SuperNode whenever the last one ends.
+
+        A SuperNode ends when its server restarts. A lock keeps the site from running twice.
+        """
         try:
             lock = FileLock(self.folder / ".lock", timeout=0).acquire()
         except Timeout:
@@ -77,6 +83,7 @@ class Executor:
             self._serve(own_end)
 
     def _serve(self, supernode: Connection) -> None:
+        """Answers each message from the SuperNode, and frees the images and the model when idle."""
         while True:
             if supernode.poll(_IDLE_SECONDS):
                 supernode.send(self.answer(*supernode.recv()))
@@ -85,7 +92,7 @@ class Executor:
 
 
 def _announce(facts: dict[str, Any]) -> None:
-    """Says what the site works on, so that an error in its output can be placed."""
+    """Prints a message's run, round and query, so that a later error can be traced to them."""
     with suppress(OSError, KeyError):  # the disk under the output may be full
         line = f"Run {facts['run']:x}, round {facts['round']}: {facts['task']}"
         print(printable(line), flush=True)

@@ -1,6 +1,7 @@
-"""Two ASGI layers around the SuperLink's Fleet API, which is the part that sites call.
+"""Two ASGI layers around the SuperLink's Fleet API, which is the HTTP API that sites call.
 
-The outer one turns strangers away. The inner one spares the admitted sites Flower's pauses.
+The SuperLink is Flower's server program. The outer layer rejects callers whose public key is not
+admitted. The inner one removes two delays that Flower imposes on admitted sites.
 """
 
 import asyncio
@@ -48,10 +49,11 @@ def for_sites_only(superlink: ASGIApp, grid: RunGrid) -> ASGIApp:
 
 
 def without_pauses(app: ASGIApp, grid: RunGrid) -> ASGIApp:
-    """Returns an app that spares the sites two waits. It must come after the signature's check.
+    """Returns an app that removes two of Flower's delays. It must run after the signature check.
 
-    A site that starts again takes its own place at once, and not a minute later. And its request
-    for a message is held until there is one, as an empty answer makes a SuperNode pause for 3 s.
+    A site that restarts can connect at once, where Flower would take a minute to drop its old
+    connection. And a request for a message is held open for a few seconds until there is one (long
+    polling), as an empty answer makes a SuperNode pause for 3 s.
     """
 
     async def waiting_room(scope: Scope, receive: Receive, send: Send) -> None:

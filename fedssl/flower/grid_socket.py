@@ -1,5 +1,7 @@
 """Lets a run call the `RunGrid` in the SuperLink's process, which outlives any one run.
 
+The SuperLink is Flower's server program, and a `RunGrid` sends messages to the sites through it.
+
 The calls go through a Unix socket that only the owner of the server's folder can open.
 """
 
@@ -19,7 +21,7 @@ _CALLS = ("begin", "names", "get_node_ids", "push_messages", "pull_messages", "r
 
 
 def offer(grid: Any, folder: Path) -> None:
-    """Answers calls to this `RunGrid` on the folder's socket from now on, in other threads."""
+    """Serves the methods of a `RunGrid` on the folder's socket, in background threads."""
     (path := folder / SOCKET).unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
@@ -88,6 +90,7 @@ class RemoteGrid:
                 time.sleep(0.5)
 
     def _exchange(self, name: str, *arguments: Any) -> Any:
+        """Sends one call over the socket, and returns its result or raises its `UsageError`."""
         self._server.send((name, arguments))
         if isinstance(result := self._server.recv(), UsageError):
             raise result

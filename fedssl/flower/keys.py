@@ -1,7 +1,7 @@
-"""The certificates by which sites know the server, and the keys by which it knows them.
+"""The server's TLS certificates, and the keys with which sites authenticate themselves.
 
-A kit has a certificate authority of its own. Sites trust that, so the server's certificate can be
-renewed without reaching them.
+A kit, which is the set of folders written for one deployment, has a certificate authority of its
+own. Sites trust that authority, so the server's certificate can be renewed without reaching them.
 """
 
 import hashlib
@@ -73,7 +73,10 @@ def public_half(private: bytes) -> bytes:
 
 
 def fingerprint(public: bytes) -> str:
-    """Returns what `ssh-keygen -l` shows. Raises `ValueError` unless it is a site's public key."""
+    """Returns a public key's SHA-256 fingerprint, as `ssh-keygen -l` shows it.
+
+    It raises `ValueError` unless `public` is an ECDSA key in OpenSSH's format.
+    """
     try:
         key = load_ssh_public_key(public.strip())
     except UnsupportedAlgorithm as error:

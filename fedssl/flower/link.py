@@ -1,7 +1,9 @@
 """Sends messages to the sites by name, waits for their replies, and tries again after failures.
 
-A node is Flower's number for one connected site. A site that fails in an exchange earns strikes,
-and one that has three is no longer waited for in that exchange.
+A node is Flower's number for one connected site, and a grid is Flower's interface for sending
+messages to nodes. To greet a node is to ask for its name and version. An exchange is one query to
+the sites, with their replies. A site that fails in an exchange earns strikes, and one that has
+three is no longer waited for in that exchange.
 """
 
 import itertools
@@ -34,7 +36,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class _Fault(NamedTuple):
-    """Why a site gave no reply. An outage earns it no strike, and a refusal all three at once."""
+    """Why a site gave no reply, and its strikes: 0 for an outage, 3 for a refusal, else 1."""
 
     cause: str
     strikes: int
@@ -122,9 +124,9 @@ class Link:
         self._progress: dict[str, Any] = {"pid": os.getpid()}
 
     def begin(self) -> None:
-        """Starts a run at a kit's server, which ends any before.
+        """Starts a new run on a `RunGrid`, which ends any earlier run there.
 
-        Flower's own grid comes with one.
+        It does nothing on Flower's own grid, which already has a run.
         """
         if hasattr(self.grid, "begin"):
             self.grid.begin()
@@ -133,7 +135,7 @@ class Link:
             TaskIdentity.node_id = SUPERLINK_NODE_ID
 
     def report(self, **progress: Any) -> None:
-        """Tells a kit's server what `status.sh` is to show."""
+        """Sends the run's progress to the `RunGrid` if it has changed, for `status.sh` to show."""
         if hasattr(self.grid, "report") and self._progress | progress != self._progress:
             self._progress |= progress
             self.grid.report(self._progress)
@@ -155,14 +157,14 @@ class Link:
         self.report(waits_for=None)
 
     def wait_for_quorum(self) -> None:
-        """Waits for the quorum of the sites, and then a little for the others."""
+        """Waits until the quorum of the sites is connected, and up to 30 s more for the others."""
         self.wait_for(max(math.ceil(self.rules.quorum * self.rules.sites - 1e-9), 1))
         until = time.monotonic() + _LONGEST_PAUSE
         while len(list(self.grid.get_node_ids())) < self.rules.sites and time.monotonic() < until:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def insist(self, title: str, attempt: Callable[[], bool], needs: Callable[[], Needs]) -> None:
-        """Makes an attempt at an exchange, and another whenever the sites that it needs are back.
+        """Calls `attempt` until it succeeds, and waits in between for the sites that it needs.
 
         It gives up when the timeout has passed, or too many sites have refused or keep failing. It
         then raises only if every site failed, so the caller must look at what it got.
@@ -202,8 +204,9 @@ class Link:
     def greet(self, is_founding: bool = False) -> None:
         """Asks the nodes that are new, or were turned away before, for their names and versions.
 
-        A node that does not fit is turned away. That stops the run if it `is_founding`, which means
-        that it is choosing the sites to begin with, or if it has no other site.
+        A node with a wrong or duplicate name, or another version of fedssl, is turned away. That
+        raises `UsageError` if no accepted site is online, or if `is_founding`, which means that the
+        run is choosing the sites to begin with.
         """
         new = [node for node in self.grid.get_node_ids() if node not in self._names]
         asked = dict.fromkeys(new, Payload({}))
@@ -351,6 +354,7 @@ class Link:
         return self._names.get(node, str(node))
 
     def _pull(self, ids: list[str]) -> Iterable[Envelope]:
+        """Yields the replies that have arrived to the messages with these ids, a few at a time."""
         for start in range(0, len(ids), _PULLED_AT_ONCE):
             yield from self.grid.pull_messages(ids[start : start + _PULLED_AT_ONCE])
 

@@ -31,7 +31,10 @@ def ask_masked(
     enough: int,
     before_opening: Callable[[Collection[str]], None] = lambda sites: None,
 ) -> BySite:
-    """Returns replies whose tensors mean nothing but in their sum, or none if too few came.
+    """Runs a query under secure aggregation, and returns each site's masked reply, by name.
+
+    Only the sum of the replies' tensors is meaningful. The result is empty if too few sites replied
+    at any stage.
 
     Args:
         ask: Sends one stage's messages.
@@ -93,8 +96,9 @@ def ask_masked(
 def neighbours_of(sites: Sequence[str]) -> dict[str, list[str]]:
     """Returns, for each site, the sites with which it shares masks, itself among them.
 
-    Very many sites stand in a random ring. Their neighbourhoods then overlap, so that still only
-    the sum of all can be unmasked.
+    Up to `MAX_NEIGHBOURS` sites are all each other's neighbours. More are put in a ring in random
+    order, and each gets those nearest to it. These neighbourhoods overlap, so that still only the
+    sum of all can be unmasked.
     """
     if len(sites) <= MAX_NEIGHBOURS:
         return {site: list(sites) for site in sites}

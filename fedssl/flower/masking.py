@@ -63,7 +63,7 @@ class Masker:
         self.path = path
 
     def advertise(self) -> dict[str, str]:
-        """Makes new secrets, and returns the two public keys."""
+        """Makes new secrets, and returns the public keys `channel` and `masks`, in hexadecimal."""
         keys = {use: ec.generate_private_key(_CURVE) for use in ("channel", "masks")}
         numbers = {use: key.private_numbers().private_value for use, key in keys.items()}
         self._store("share", numbers | {"seed": secrets.token_hex(_SECRET_BYTES)})
@@ -110,9 +110,10 @@ class Masker:
         self._store("reveal", own | {"sealed": sealed})
 
     def reveal(self, survivors: Collection[str]) -> dict[str, str]:
-        """Returns a share for each neighbour: of its seed if it is a survivor, and else of its key.
+        """Returns one secret share for each neighbour, by name, with which the server unmasks.
 
-        The survivors are the neighbours whose masked replies reached the server.
+        `survivors` are the neighbours whose masked replies reached the server. The share is of the
+        neighbour's seed if it is a survivor, and otherwise of its private key.
         """
         own, shares = self._load_and_delete("reveal"), {}
         _require(len(own["sealed"].keys() & survivors) >= own["threshold"])

@@ -1,4 +1,9 @@
-"""A real site's side of a deployment: it checks each message, answers it, and masks the answer."""
+"""A real site's side of a deployment: it checks each message, answers it, and masks the answer.
+
+The terms are what a run asks of the site, and the policy (`site.toml`) is what the site allows. To
+mask an answer is to hide it by secure aggregation. A head is the small model that is fitted on the
+encoder's features, and a site's row is its line of scores in `sites.csv`.
+"""
 
 import sys
 import traceback
@@ -83,7 +88,10 @@ class Node:
         return Payload({"name": self.policy.site, "version": __version__})
 
     def count(self) -> Payload:
-        """Reads the images, and returns their number and range, unless the run is private."""
+        """Reads the images, and returns the number for training and the range of raw values.
+
+        The facts are `images` and `range`. With a privacy budget, the reply is empty.
+        """
         data = load_site_data(self.policy, self.config)
         for note in data.notes:
             print(printable(note), flush=True)
@@ -94,7 +102,12 @@ class Node:
         return Payload({})
 
     def visit(self, payload: Payload, min_sites: int) -> Payload:
-        """Runs the site's client, for one of the algorithm's tasks or the cohort's statistics."""
+        """Runs the site's client for one query of a round, such as training, and returns its reply.
+
+        The reply's weights and extras are those of the client's `Update`. Its facts are `weight`
+        (the update's weight in the average), `images` (how many were seen) and `logged` (the
+        metrics). With `--privacy`, it has no facts.
+        """
         request = VisitRequest(**payload.facts)
         federation = self._federation(request, payload.frozen)
         if (query := federation.query_named(request.task)) is None:
@@ -203,7 +216,7 @@ class Node:
         return reply
 
     def _answer_once(self, kind: str, message: Payload, min_sites: int) -> Payload:
-        """Returns the answer to a query, before it is masked.
+        """Computes and stores the answer to a query, and returns it before it is masked.
 
         If an exchange is tried again, it gets the same answer, with the same noise.
         """
@@ -235,7 +248,11 @@ class Node:
         return SiteFolder(root / "sites" / f"{request.run:x}-{request.client:d}")
 
     def _federation(self, request: VisitRequest, frozen: Weights) -> Federation:
-        """Returns the site's federation: that of the last message if it will do, or a new one."""
+        """Returns the `Federation` that runs this site's client, cached between messages.
+
+        It is built again if the message brings `frozen` weights, or if the request differs in more
+        than its round, query and state, as it does when another site has joined.
+        """
         key = replace(request, done=0, task="", state=None, checkpointed=None, is_held=False)
         if frozen or not self._built or self._built[0] != key:
             self._built, self._has_scored_encoder = None, False  # two are never in memory
@@ -270,7 +287,11 @@ def _sends_mean_embedding(federation: Federation) -> bool:
 def _objections_to_noise(
     federation: Federation, min_sites: int, rounds: int, config: Config
 ) -> Iterator[str]:
-    """Yields an objection if the site's share would not make up the noise that the terms state."""
+    """Yields an objection if the request would get less privacy noise than the terms state.
+
+    Each site adds only a share of the noise. That is too little if the sum may have fewer sites
+    than the share was computed for. With a budget ε, the number of rounds must match too.
+    """
     if account := federation.account:
         if min_sites < (needed := account.min_sites_in_sum(federation.protection.secure_sum)):
             yield f"its noise is a share for sums of {needed} sites, and this may have {min_sites}"
@@ -290,6 +311,7 @@ def _roll_back(states: ClientStates, request: VisitRequest) -> None:
 
 
 def _handle(envelope: Envelope, context: Context) -> Envelope:
+    """Answers one message for Flower's `ClientApp`, with the node's config as the policy."""
     try:
         answer = Node(context.node_config).answer(envelope.metadata.message_type, envelope.content)
     except Exception as error:

@@ -1,4 +1,8 @@
-"""A site's policy, `site.toml`: where its images are, and what it lets a run do with them."""
+"""A site's policy, `site.toml`: where its images are, and what it lets a run do with them.
+
+A run states what it asks in its terms (`Terms`), which may bring a bundle of the user's own Python
+modules. Masking means secure aggregation, under which the server sees only a sum over sites.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -96,12 +100,12 @@ class Policy:
         }
 
     def file(self, folder: str, suffix: str) -> Path:
-        """Returns the path of one of the site's files, named after it as sites may share a root."""
+        """Returns `root/folder/SITEsuffix`. It has the site's name, as sites may share a root."""
         name = quote(self.site, safe="", errors="surrogateescape")
         return Path(self.root).expanduser() / folder / f"{name}{suffix}"
 
     def objections(self, terms: Terms) -> Iterator[str]:
-        """Yields each reason to refuse the run, with its remedy. Nothing it names is opened."""
+        """Yields each reason to refuse the run, with its remedy, and opens or imports nothing."""
         if terms.version != __version__:
             yield f"it has fedssl {__version__}, and the server {terms.version}: install the same"
         yield from self._against_flags(terms.flags)
@@ -115,6 +119,7 @@ class Policy:
         yield from self._against_settings(terms)
 
     def against_plain_answers(self) -> Iterator[str]:
+        """Yields an objection if the site answers only under secure aggregation."""
         if self.masking:
             yield "the run asks for answers without masks; masking = false would allow that"
 
@@ -123,6 +128,7 @@ class Policy:
             yield f"the run puts {kind} queries; adding that to queries would allow it"
 
     def against_sum_of(self, sites: int) -> Iterator[str]:
+        """Yields an objection if the site does not let a sum over so few sites be unmasked."""
         if sites < self.fewest_sites:
             yield (
                 f"the run would open a sum over {sites} sites, and fewest_sites is "
@@ -130,7 +136,7 @@ class Policy:
             )
 
     def against_moments_over(self, sites: int) -> Iterator[str]:
-        """Yields an objection if a sum over so few sites could give away this site's vector."""
+        """Yields an objection if a sum over so few sites could reveal the site's mean embedding."""
         if sites < self.fewest_for_moments:
             shown = "by itself" if sites == 1 else f"in a sum over as few as {sites} sites"
             yield (

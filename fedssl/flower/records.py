@@ -29,7 +29,7 @@ def from_bytes(content: bytes) -> RecordDict:
 
 
 def reply_to(message: Message, answer: RecordDict | Error) -> Message:
-    """Returns the reply to a message, dated as that is, so the site's clock does not matter."""
+    """Returns the reply to a message, with the message's timestamp in place of the site's clock."""
     asked = message.metadata
     metadata = Metadata(
         run_id=asked.run_id,
@@ -48,7 +48,7 @@ def reply_to(message: Message, answer: RecordDict | Error) -> Message:
 
 
 def content_in(store: Any, message_id: str) -> RecordDict | None:
-    """Returns a message's content from one of Flower's object stores, once all of it is there."""
+    """Returns a message's content from a Flower object store, or None while a part is missing."""
     if message_id not in store:
         return None
     tree = internals.iterate_object_tree(store.get_object_tree(message_id))

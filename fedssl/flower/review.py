@@ -35,6 +35,7 @@ def review(policy: Policy, folder: Path) -> tuple[list[str], bool]:
 
 
 def _describe_groups(policy: Policy, terms: Terms) -> str:
+    """Returns a sentence on how the run would divide the site's images into groups (patients)."""
     if policy.group:
         return f"The site's groups are by {policy.group}, as site.toml says, whatever the run asks."
     if (group := terms.flags.get("data.group", "null")) == "null":

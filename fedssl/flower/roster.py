@@ -57,7 +57,10 @@ class Roster:
         )
 
     def clients(self, keep: float) -> list[Client]:
-        """Returns a client for each site, with a row for each image in its share `keep`."""
+        """Returns a `Client` for each site, as large as the share `keep` of the site's images.
+
+        The row numbers are placeholders, as the server has no images.
+        """
         sizes = [kept_count(keep, images) if images else 0 for images in self.images]
         return [Client(index, np.arange(size)) for index, size in enumerate(sizes)]
 
@@ -83,6 +86,7 @@ class Roster:
         return cls(secrets.randbits(48), list(counts), list(counts.values()), [], classes)
 
     def counted_again(self, link: Link, terms: WithRange) -> "Roster":
+        """Returns the roster with new counts of images from the sites that reply."""
         counts = dict(zip(self.names, self.images, strict=True))
         return replace(self, images=[*(counts | count_images(link, self.names, terms)).values()])
 
@@ -101,8 +105,9 @@ class Roster:
 def count_images(link: Link, names: list[str], terms: WithRange) -> dict[str, int]:
     """Asks the sites for their numbers of images, and returns those of the sites that replied.
 
-    Sites with images of more than 8 bits also report the range of their raw values. `terms` is then
-    called with a range that spans them all, which makes that the run's.
+    `terms(None)` returns the run's terms. Sites with images of more than 8 bits also report the
+    range of their raw values. `terms([low, high])` is then called with a range that spans them all,
+    which sets the run's `--data.range`.
     """
     asked, replies = Payload({"terms": asdict(terms(None))}), Spool()
 

@@ -1,7 +1,9 @@
-"""The grid through which a run reaches its sites, built on the SuperLink's own state.
+"""The grid through which a run sends messages to its sites, and collects their replies.
 
-It lives in the SuperLink's process. Flower's own grid waits for an upload that has begun, however
-long that takes, and never learns of a reply that got lost. No call of this one waits for a site.
+It lives in the process of the SuperLink, Flower's server program, and works on that program's
+state. A node is Flower's number for one connected site. Flower's own grid waits for an upload that
+has begun, however long that takes, and never learns of a reply that got lost. No call of this one
+waits for a site.
 """
 
 import io
@@ -124,6 +126,7 @@ class RunGrid:
         return [_reply(id, answer) for id, answer in answers.items()]
 
     def report(self, progress: dict[str, Any]) -> None:
+        """Stores the run's progress, for `status` to return."""
         self._progress = progress
 
     def status(self) -> dict[str, Any]:
@@ -135,9 +138,10 @@ class RunGrid:
     # For front.py.
 
     def asks_for_more(self, node: int) -> Future[bool]:
-        """Notes that a node asks for its next message, which it does only when done with the last.
+        """Notes that a node asks for its next message, and so has finished with its earlier ones.
 
-        The result is true once it has a message, and false if it asks again before then.
+        The returned future becomes True once a message waits for the node, and False if the node
+        asks again before then.
         """
         poll: Future[bool] = Future()
         with self._lock:

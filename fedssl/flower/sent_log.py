@@ -14,7 +14,7 @@ _LARGEST_LOG, _OLDER_LOGS = 2**24, 20
 
 
 def log_sent(path: Path, kind: str, about: Mapping[str, object], reply: Payload) -> None:
-    """Adds a line of JSON with the plain values, and each tensor's name, shape and size.
+    """Logs a reply as a line of JSON: its plain values, and each tensor's name, shape and size.
 
     It raises if it cannot write, as nothing may leave the site without its line.
 

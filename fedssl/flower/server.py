@@ -91,7 +91,10 @@ def serve(arguments: Sequence[str], link: Link, command: str = "./run.sh") -> in
     def make_federation(
         folder: RunFolder | None, roster: Roster | None, config: Config
     ) -> Coordinator:
-        """Refuses a change of sites, as candidates' losses compare only on the same ones."""
+        """Returns a `Coordinator`, and raises if its sites differ from an earlier call's.
+
+        The losses of `--candidates` can be compared only on the same sites.
+        """
         federation = _make_coordinator(link, folder, roster, config)
         sets_of_sites.add(tuple(federation.data.site_names))
         if len(sets_of_sites) > 1:
@@ -125,7 +128,7 @@ def _is_finished(folder: RunFolder, config: Config) -> bool:
 
 
 def _refund_unopened_round(folder: RunFolder, opened: Opened) -> None:
-    """Takes back the charge for a private round whose sums all stayed masked.
+    """Takes the last round off the privacy ledger if the server unmasked none of its sums.
 
     That round has revealed nothing, and so may be run again.
     """
@@ -164,7 +167,7 @@ def _make_coordinator(
     classes = roster.classes if roster else config["data.classes"] or []
 
     def terms(raw_range: list[float] | None) -> Terms:
-        """Returns the run's terms. A range of raw values that is given stays part of them."""
+        """Returns the run's terms, after setting `--data.range` to `raw_range` if given."""
         nonlocal config
         if raw_range:
             config = config.with_values({"data.range": raw_range})

@@ -45,7 +45,7 @@ class SiteFolder:
             )
 
     def weights_of_round(self, done: int, weights: Weights) -> Weights:
-        """Stores and returns the weights of a round's first query, or loads them for a later one.
+        """Stores and returns the global weights after `done` rounds, or loads them if none came.
 
         The file is named by the round, so an earlier round's weights never stand in for them.
         """
@@ -54,7 +54,7 @@ class SiteFolder:
         return self.store_or_load(f"held-{done:d}", weights)
 
     def stored_answer(self, exchange: str) -> Payload | None:
-        """Returns the site's last answer, before it was masked, if that was in this exchange."""
+        """Returns the site's last answer, before masking, if it was for `exchange`, or None."""
         if not self._has(name := _name_of_answer(exchange)):
             return None
         return Payload.unpack(from_bytes(self._load(name)["answer"].numpy().tobytes()))

@@ -1,7 +1,8 @@
 """Keeps a run from splitting the groups, such as patients, that a site's own data shows.
 
-The site's gate lets features into a sum only for enough groups together. If each image were one,
-ten images of one patient would pass for ten.
+The site's gate, which decides what may be in a sum for a head, lets features in only for enough
+groups together. If a run made each image its own group, ten images of one patient would pass for
+ten patients.
 """
 
 from collections.abc import Iterator

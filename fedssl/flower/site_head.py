@@ -47,7 +47,11 @@ class SiteHead:
         return query_for(self.task, name, PrivateSite(site, min_sites).answer)
 
     def report_for(self, member: int, features: Features, terms: Sums) -> SiteReport:
-        """Returns the report from which the site's row of `sites.csv` is made."""
+        """Returns the report from which the site's row of `sites.csv` is made.
+
+        `member` is the client's number in the site's catalogue of images, and `terms` are the
+        tensors that tell which of those images the run's head was fitted on.
+        """
         return report_class(self.task)(self._site(features, 1), self.catalogue, member, terms)
 
     def _site(self, features: Features, min_sites: int) -> HeadSite:

@@ -16,14 +16,17 @@ from fedssl.storage.site_table import totals_of, write_sites
 
 
 class SiteResults:
-    """A site's results of one run, in a folder that `predict` and `suggest` take as a run."""
+    """A site's folder of results for one run, which `fedssl predict` and `suggest` can read."""
 
     def __init__(self, policy: Policy, run: int) -> None:
         self.site, self.path = policy.site, Path(policy.results).expanduser() / f"{run:x}"
         self._totals = policy.file("totals", f"-{run:x}.safetensors")
 
     def keep(self, result: SiteRowResult) -> None:
-        """Writes the classifier, and the site's own head, row of scores and labels in doubt."""
+        """Writes the classifier, and the site's own head, its scores and its doubtful labels.
+
+        It also stores the totals of those scores, for `totals` to send.
+        """
         site, (features, shipped) = result.report.site, result.shipped
         for folder in (self.path, self._totals.parent):
             folder.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,9 @@ _SPLIT_OPTIONS = ("source", "seed", "limit", "val_fraction", "test_fraction", "g
 def as_split_before(
     policy: Policy, config: Config, make: Callable[[Path | None], ImageData]
 ) -> ImageData:
-    """Returns the site's data, and notes which split each labelled image is in.
+    """Returns the site's data, with each labelled image in the split that it had in the last run.
+
+    It also stores the present split, for the next run.
 
     Args:
         policy: The site's settings, which say where such notes are kept.

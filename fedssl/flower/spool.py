@@ -1,4 +1,4 @@
-"""Keeps the replies of one exchange on the disk, so that memory stays flat."""
+"""Keeps the sites' replies to one query on the disk, so that memory does not grow with them."""
 
 import secrets
 import tempfile

@@ -1,7 +1,8 @@
-"""Flower's SuperNode, in a process of its own. It calls out, opens no port, and needs no torch.
+"""Runs the SuperNode, Flower's client program, which holds a site's connection to the server.
 
-Its standard input is a socket to the executor, which first sends the site's settings and then
-answers each message. The app that the SuperNode fetches is never unpacked or run.
+It has a process of its own, opens no port, and needs no torch. Its standard input is a socket to
+the site's main process (`executor.py`), which first sends the site's settings and then answers each
+message. The app that the SuperNode fetches is never unpacked or run.
 """
 
 import logging
@@ -51,7 +52,7 @@ class Signer:
         self._last_said = ""
 
     def intercept(self, context: Any, call_next: Any) -> httpx.Response:
-        """Makes one of the SuperNode's calls, and once more if it was refused for the clock."""
+        """Signs and makes one HTTP call, and repeats it if it was refused for a wrong clock."""
         is_poll = context.request.url.path.endswith("/pull-messages")
         context.request.extensions["timeout"] = _POLLING if is_poll else _CONNECTING
         try:

@@ -1,6 +1,7 @@
-"""A run's terms: all that it asks of a site.
+"""A run's terms: the flags, the code and the kinds of query that it asks a site to accept.
 
-They come with every query, so a site holds them against its policy every time.
+They come with every query, and the site checks them against its policy, `site.toml`. The code is a
+bundle of the user's own Python modules.
 """
 
 import hashlib

@@ -34,7 +34,7 @@ class Payload:
     frozen: Weights = field(default_factory=dict)
 
     def tensors(self) -> Weights:
-        """Returns all its tensors, with the name of its set before each. They are not copied."""
+        """Returns all its tensors, uncopied, each name prefixed by weights, extras or frozen."""
         return {key: t for name in _SETS for key, t in nest(name, getattr(self, name)).items()}
 
     def pack(self) -> RecordDict:
@@ -93,7 +93,8 @@ class VisitRequest:
         state: The round whose stored state to start from; None on the first visit.
         checkpointed: The round whose state the server's checkpoint would need.
         is_held: Whether the weights are those that came with this round's first query.
-        redraws_split: Whether the site has a split for this run even if it has stored none.
+        redraws_split: Whether the run began before sites stored their splits, so that the site
+            must draw its split again as it did then.
     """
 
     scaling: dict[str, list[float]]
