@@ -97,7 +97,7 @@ class BatchPlan:
         return batches[: self.steps]
 
     def split(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Returns the rows cut into batches. No image is left alone, as it has no negatives."""
+        """Cuts the rows into batches, avoiding a last batch of one, which has no negatives."""
         cuts = np.arange(self.batch_size, len(rows), self.batch_size)
         if len(cuts) and len(rows) - cuts[-1] == 1:
             if self.batch_size > 2:
@@ -160,7 +160,7 @@ class Batches:
             yield rows, views.of_batch(self._select(rows, step), self.crops, self.rng)
 
     def _by_built_in_views(self) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """Yields the same, from passes that each make the views of several steps."""
+        """Yields each step's rows and its views for each of `crops`, made many steps at a time."""
         pairs_of_views = max(self.crops[0].count // 2, 1) * len(self.steps[0])
         area = self.pixels.shape[2:].numel()
         steps_per_pass = max(_PIXELS_PER_PASS // (area * pairs_of_views), 1)
@@ -171,7 +171,7 @@ class Batches:
                 yield rows, [views, *(views for _, views in more)]
 
     def _one_pass(self, crops: Crops, steps: list[np.ndarray]) -> list[tuple[Tensor, Tensor]]:
-        """Returns each step's rows, and its V x N views of this kind."""
+        """Returns, for each of `steps`, its N rows and its V x N x C x H x W views for `crops`."""
         row_of_each_view = np.concatenate([np.tile(rows, crops.count) for rows in steps])
         indices = to_device(row_of_each_view, self.pixels.device)
         views = crops.of(self._select(indices, row_of_each_view), self.views, self.rng)
@@ -182,7 +182,7 @@ class Batches:
         ]
 
     def _select(self, rows: Tensor, rows_on_host: np.ndarray) -> Tensor:
-        """Returns those images, by whichever copy of the rows lies where the images do."""
+        """Returns the images at these rows, which are given both as a tensor and as an array."""
         pixels = self.pixels
         return pixels.index_select(0, rows) if isinstance(pixels, Tensor) else pixels[rows_on_host]
 

@@ -21,7 +21,7 @@ _RECORD = np.dtype([("key", "S16"), ("checksum", "<u4")])
 
 
 def cache_key(item: Item) -> bytes:
-    """Returns 16 bytes that change when the item's file does, even if it keeps size and date.
+    """Returns a 16-byte key from the path, size, and modification and change times of a file.
 
     An item that has no file gets a random key, and so is never found again.
     """
@@ -51,7 +51,7 @@ class Cache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes other processes wait, and first cuts off any row that a crash left unfinished."""
+        """Locks out other processes, and cuts off any row that a crash left unfinished."""
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with FileLock(self.folder / "lock"):
             row_bytes = {self._pixels: self.row_bytes, self._index: _RECORD.itemsize}

@@ -1,7 +1,8 @@
 """Turns an image file into pixels: those that a viewer would show, or the bands that were chosen.
 
 An item says where an image is, and its content is what must be decoded: a path, the bytes of a
-file, a PIL image or an array.
+file, a PIL image or an array. A band is a channel. A deep image has more than 8 bits per value, and
+is held as a `Raster`. `Levels` says which bands are read and how their values become bytes.
 """
 
 import functools
@@ -218,6 +219,7 @@ def _whole_image(file: str, changed: int, levels: Levels) -> Image.Image | Raste
 
 
 def _from_array(values: np.ndarray) -> Image.Image | Raster:
+    """Returns a PIL image for an array of 8-bit RGB, and a `Raster` for any other."""
     raster = rasters.from_array(values)
     if raster.bands == 3 and not raster.is_deep:
         return Image.fromarray(raster.values)

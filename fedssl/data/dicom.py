@@ -62,7 +62,10 @@ def read_frame(file: BinaryIO | Dataset, index: int = 0) -> Raster:
 
 
 def _grey_raster(stored: np.ndarray, tags: Dataset) -> Raster:
-    """Returns H x W stored values in their units, with how the file would have them shown."""
+    """Returns a `Raster` of H x W stored values, in the modality's units and with padding as NaN.
+
+    It also has the brightness under the file's window, or for a CT the window itself.
+    """
     level_count = 2**tags.BitsStored
     stored_limits = np.array([0, level_count - 1]) - level_count // 2 * tags.PixelRepresentation
     values, limits = apply_modality_lut(stored, tags), apply_modality_lut(stored_limits, tags)
@@ -122,7 +125,7 @@ def _through_table(values: np.ndarray, table: Dataset, is_little_endian: bool | 
 
 
 def _tags_of_frame(dataset: Dataset, index: int) -> Dataset:
-    """Returns the tags about pixels that a file of only this frame would have."""
+    """Returns the tags that say how to show one frame, merged from the file's and the frame's."""
     tags = Dataset()
     tags.set_original_encoding(*dataset.original_encoding)
     tags.update({e.tag: e for e in dataset.group_dataset(0x0028)})

@@ -62,7 +62,7 @@ class DataFacts:
 
     @property
     def size_options(self) -> dict[str, Any]:
-        """The option of `ImageData` that fixes the size which the examples came to have."""
+        """The `shape` or `image_size` argument of `ImageData` that gives examples of this size."""
         if self.levels.shape:
             return {"shape": list(self.levels.shape)}
         size = self.image_size

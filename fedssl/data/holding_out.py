@@ -1,7 +1,9 @@
 """Decides which of a source's images train, and which are held out.
 
-A group, such as the images of one patient, always stays in one split. A site is a client with its
-own images, whose splits are drawn apart from those of other sites.
+A `Listing` has the images of one split, not yet decoded. The given splits are those that the source
+came with, and the others are drawn at random from its training set. A group, such as the images of
+one patient, always stays in one split. A site is a client with its own images, whose splits are
+drawn apart from those of other sites.
 """
 
 import zlib
@@ -69,8 +71,8 @@ class Splitter:
     def split_sites(self, given: Mapping[str, Listing], sites: Sequence[str]) -> dict[str, Listing]:
         """Returns the splits of all sites together, each site's drawn as it would be on its own.
 
-        They follow from a site's name and its own images. Only a group that several sites share is
-        placed by the smallest of them, and the others follow.
+        A site's draw depends only on the seed, its name and its own images. The exception is a
+        group that several sites share: the smallest of those sites chooses its split for all.
         """
         rows = {name: rows_by_site(listing.sites, len(sites)) for name, listing in given.items()}
         # A split with images from beyond the training sites is meant to serve them all.
@@ -112,7 +114,7 @@ def _groups_at_several_sites(listing: Listing) -> set[int]:
 
 
 def with_groups_of_sites(splits: Mapping[str, Listing]) -> dict[str, Listing]:
-    """Returns the splits with groups as the sites know them: a patient at two is two groups."""
+    """Returns the splits with groups numbered per site, so a patient at two sites is two groups."""
     whole = joined(list(splits.values()))
     assert whole.groups is not None
     assert whole.sites is not None
@@ -121,7 +123,7 @@ def with_groups_of_sites(splits: Mapping[str, Listing]) -> dict[str, Listing]:
 
 
 def regrouped(splits: Mapping[str, Listing], groups: np.ndarray) -> dict[str, Listing]:
-    """Returns the splits with these groups, which cover one split after the other."""
+    """Returns the splits with new groups. `groups` has one per image, split after split."""
     parts = np.split(groups, np.cumsum(list(map(len, splits.values())))[:-1])
     return {
         name: replace(splits[name], groups=part) for name, part in zip(splits, parts, strict=True)
@@ -198,7 +200,7 @@ def hold_out(
     rng: np.random.Generator,
     decided: Mapping[int, bool] | None = None,
 ) -> tuple[Listing, Listing]:
-    """Returns what is kept, and the share of the groups that is held out, stratified by class.
+    """Returns (kept, held out), where `fraction` of the groups is held out, stratified by class.
 
     Each class keeps at least one group.
 
@@ -223,7 +225,7 @@ def hold_out(
 
 
 def _rarest_label_by_group(labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the distinct groups, and the rarest class that each has an image of."""
+    """Returns the distinct groups, and for each the rarest class among its images."""
     _, class_of_row, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
     rarest_first = np.lexsort([class_sizes[class_of_row], labels == UNLABELLED])
     distinct, first_rows = np.unique(groups[rarest_first], return_index=True)
@@ -258,6 +260,6 @@ def straddling(splits: Mapping[str, Listing]) -> tuple[Item, Item] | None:
 
 
 def _interleave(parts: Sequence[Listing]) -> Listing:
-    """Returns one listing in which each part keeps its order, and is spread from start to end."""
+    """Merges the listings so that each keeps its order and is spread evenly over the result."""
     positions = np.concatenate([(np.arange(len(p)) + 0.5) / max(len(p), 1) for p in parts])
     return joined(parts).take(np.argsort(positions, kind="stable"))

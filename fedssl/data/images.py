@@ -56,7 +56,7 @@ class ImageSet:
     def effective_sample_size(
         self, rows: Tensor | np.ndarray, weights: np.ndarray | None = None
     ) -> float:
-        """Returns how many independent images would give as sure a score as these rows do.
+        """Returns how many independent images would give a score as precise as these rows do.
 
         This is Kish's effective sample size, with each group as one unit whose weight is the sum
         of its images' `weights`.
@@ -113,7 +113,7 @@ class DataSpec:
         return input_shape(self.image_size, self.channels, self.reading)
 
     def view_shape(self, size: Size | None) -> tuple[int, ...]:
-        """Returns the shape of one view whose `Crops` have this size."""
+        """Returns the shape of one view for `Crops` of this size, or of an example for None."""
         if size is None:
             return self.shape
         if self.is_picture:

@@ -27,7 +27,7 @@ class CopiesInTraining(UsageError):
 
 
 class Leak(NamedTuple):
-    """The near-copies that one held-out split has in training.
+    """The images of one held-out split that have a near-copy in training.
 
     Attributes:
         certain: How many also have their original's colours, unlike two drawings of one shape.
@@ -53,7 +53,10 @@ class Copies:
     notes: list[str] = field(default_factory=list)
 
     def refuse_leaks(self, given: set[str]) -> None:
-        """Stops if one of the `given` splits, which fedssl cannot draw again, leaks badly."""
+        """Raises `CopiesInTraining` if a `given` split has a leak of 20 or more certain copies.
+
+        `given` names the splits that came with the source, which fedssl cannot draw again.
+        """
         for name, (certain, sentence) in self.leaks.items():
             if name in given and certain >= _FEWEST_TO_STOP:
                 raise CopiesInTraining(
@@ -112,9 +115,10 @@ def _mean_colours(pixels: Mapping[str, Pixels]) -> np.ndarray:
 
 
 def _first_copies(sets: list[np.ndarray], whole: Listing) -> tuple[np.ndarray, list[str]]:
-    """Returns the first row of each image's set, and a notice if a class is all one picture.
+    """Returns, for each image, the first row of its set of near-copies, and any warning.
 
-    Such a class is left alone: as one group, it could not be both trained on and scored.
+    An image in no set gets its own row. So do those of a set that makes up most of a class, which
+    is warned of: as one group, that class could not be both trained on and scored.
     """
     first_copy, notes = np.arange(len(whole)), []
     class_sizes = np.bincount(whole.labels - UNLABELLED)

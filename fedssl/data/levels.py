@@ -1,7 +1,8 @@
 """Decides which of an image's bands are read, and how their raw values become 256 levels.
 
-The range is the pair of raw values that become black and white. Files of over 8 bits share one
-range, which is measured on a sample of the training images unless the user gives it.
+A band is a channel, and a deep image has more than 8 bits per value. The range is the pair of raw
+values that become black and white. Deep files share one range, which is measured on a sample of the
+training images unless the user gives it. A `Raster` holds an image's raw values.
 """
 
 import math
@@ -145,7 +146,10 @@ class Levels:
         return self.range is not None and self.range[0] >= 0 and 1 < self.range[1] <= 255
 
     def with_alpha_decided(self, raster: Raster) -> Raster:
-        """Returns the raster with a doubtful last band as alpha or as data, as `alpha` says."""
+        """Returns the raster with an ambiguous last band marked as alpha or as data, by `alpha`.
+
+        It raises `RangeNeeded` if that matters and `alpha` is still None.
+        """
         if raster.may_be_data and self.alpha is None and self.is_picture:
             raise RangeNeeded
         return replace(raster, alpha="") if raster.may_be_data and not self.alpha else raster
@@ -178,7 +182,7 @@ class Levels:
             )
 
     def band_as_bytes(self, raster: Raster, band: int) -> np.ndarray:
-        """Returns one band as H x W uint8. A gap in the data is black."""
+        """Returns one band as H x W uint8. Pixels that have no data, such as NaN, are black."""
         values = raster.values[..., band]
         if raster.is_deep and self.awaits_range:
             raise RangeNeeded
@@ -212,7 +216,10 @@ class Levels:
         return np.rint(scaled.clip(0, 255)).astype(np.uint8)
 
     def fitted_to(self, rasters: Iterable[Raster]) -> "Levels":
-        """Returns the levels with an open range and alpha measured on the first rasters."""
+        """Returns the levels with `range` and `alpha`, where unset, measured on these rasters.
+
+        It samples pixels from at most the first 256 that are deep or have an ambiguous alpha.
+        """
         samples, rng, bytes_read = [], np.random.default_rng(0), 0
         for raster in (r for r in rasters if r.is_deep or r.may_be_data):
             samples.append(_pixel_sample(raster, rng))
@@ -280,7 +287,7 @@ def _pixel_sample(raster: Raster, rng: np.random.Generator) -> Raster:
 
 
 def _is_transparency(rasters: list[Raster]) -> bool:
-    """Whether the last band is a true alpha, which is opaque in places and seldom in between."""
+    """Whether the last band looks like alpha: opaque somewhere, and seldom half transparent."""
     last = np.concatenate([r.values[..., -1].ravel() / (r.white or 1) for r in rasters])
     return bool((last == 1).any() and np.isin(last, [0, 1]).mean() > 0.75)
 
@@ -303,7 +310,7 @@ def _fills_its_type(white: int | None, low: float, high: float) -> bool:
 
 
 def _own_range(raster: Raster) -> Ends:
-    """Returns the scale of an image's type if its values lie within that, and else their ends."""
+    """Returns (0, white of the image's type) if its values fit in that, else their min and max."""
     values = np.nan_to_num(raster.values, posinf=0, neginf=0)
     values = values[raster.has_data(values)]
     low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)

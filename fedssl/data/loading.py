@@ -1,7 +1,8 @@
 """Decodes many images at once, in threads and with a progress bar.
 
-A small set goes into memory. A large one goes into a cache on disk if it comes from files, and is
-decoded on demand if it comes from a `Dataset`.
+An item says where one image is, such as by its path. `Levels` says which bands are read, and the
+range of raw values that spans black to white. A small set goes into memory. A large one goes into a
+cache on disk if it comes from files, and is decoded on demand if it comes from a `Dataset`.
 """
 
 import hashlib
@@ -59,7 +60,7 @@ _LARGEST_STANDARDISED = 20
 
 
 class Loaded(NamedTuple):
-    """The decoded images, and the row among the items of each. Skipped items have none."""
+    """The decoded images, and each one's index among the items, which may skip corrupt ones."""
 
     pixels: Pixels
     rows: np.ndarray
@@ -91,7 +92,7 @@ def notes_on_proportions(items: Sequence[Item], levels: Levels, size: Size) -> l
 
 
 def fit_levels(levels: Levels, sample: Sequence[Item], undecodable: Item) -> Levels:
-    """Returns the levels with their open range and alpha measured on the first of the sample.
+    """Returns the levels with `range` and `alpha`, where unset, measured on the sample's start.
 
     Args:
         undecodable: The image that could not be decoded without them. It decides whatever the
@@ -157,7 +158,7 @@ class Loader:
                 self._measure_range(items, *need.args)
 
     def _measure_range(self, items: Sequence[Item], undecodable: Item) -> None:
-        """Fits `levels` to a random sample of the items, and refuses standardised pictures."""
+        """Fits `levels` to a random sample of the items, and refuses normalised pictures."""
         # A source may list its images class by class.
         shuffled = [items[row] for row in np.random.default_rng(0).permutation(len(items))]
         self._has_measured_range |= self.levels.awaits_range
@@ -242,7 +243,7 @@ class Loader:
     def _decoded_blocks(
         self, items: Sequence[Item], rows: Sequence[int]
     ) -> Iterator[tuple[list[int], list[np.ndarray]]]:
-        """Yields some of these rows at a time, with their decoded images."""
+        """Yields (rows, decoded images) in blocks, and adds skipped corrupt items to `skipped`."""
 
         def decode_or_skip(row: int, content: Content) -> np.ndarray | None:
             item = items[row]
@@ -288,6 +289,7 @@ class Loader:
                 self._example_by_remark.setdefault(remark, item)
 
     def _folder(self, source: object) -> Path:
+        """Returns the cache's folder for this source, size and levels."""
         # The text of `levels` leaves out the shape, so that pictures keep their folder.
         key = (source, self.levels.shape or self.levels)
         digest = hashlib.blake2b(ascii(key).encode(), digest_size=8).hexdigest()
@@ -301,12 +303,12 @@ class Loader:
 
 
 def _is_from_dataset(item: Item) -> bool:
-    """Whether a user's data set gives it. The named sets are plain arrays in memory."""
+    """Whether the item is from a user's `Dataset`, and not a file or a built-in set's array."""
     return isinstance(item, Indexed) and not isinstance(item.images, np.ndarray)
 
 
 def _readable(items: Sequence[Item], levels: Levels) -> Iterator[tuple[Item, Image.Image | Raster]]:
-    """Yields the pictures that can be opened, with their items.
+    """Yields (item, opened image) for each picture that can be opened, and nothing for arrays.
 
     It works a block at a time, so that the first items come first, whichever files they are in.
     """

@@ -1,4 +1,4 @@
-"""Reads a segmentation mask's file as whole numbers. Nothing here blends two of them."""
+"""Reads a segmentation mask's file as integers, without ever interpolating between them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def read_mask(image: Item, files: Sequence[str]) -> RawMask:
 
 
 def nearest(values: np.ndarray, side: int) -> np.ndarray:
-    """Returns side x side values, each that of the pixel under its centre."""
+    """Resizes H x W values to side x side by nearest-neighbour sampling."""
     rows, columns = (((np.arange(side) + 0.5) * n / side).astype(int) for n in values.shape)
     return values[rows][:, columns]
 

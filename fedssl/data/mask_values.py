@@ -46,7 +46,7 @@ def name_of_value(value: int) -> str:
 
 
 def values_of(colours: np.ndarray) -> np.ndarray:
-    """Returns the value of each colour, whose last axis is red, green and blue."""
+    """Returns the mask value of each RGB colour: its level if grey, else `COLOUR` plus its bits."""
     red, green, blue = np.moveaxis(colours.astype(np.int32), -1, 0)
     return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
@@ -58,7 +58,7 @@ def colours_of(values: Iterable[int]) -> np.ndarray:
 
 
 def as_stored(classes: Sequence[str]) -> np.ndarray:
-    """Returns each class's value as an image holds it: a number, or a row of three for colours."""
+    """Returns the K classes' values as pixels to write: K numbers, or K x 3 if any is a colour."""
     values = list(map(value_named, classes))
     if max(values) >= COLOUR:
         return colours_of(values).astype(np.uint8)
@@ -108,14 +108,17 @@ class ValueCensus:
         return classes[:-1] if has_void else classes
 
     def mixes_ones_with_255(self) -> bool:
-        """Whether some masks are of 0 and 1, and the others outline in 255 and nothing else."""
+        """Whether some masks draw the object as 1 and others as 255, with 0 as the background."""
         has_ones = any(1 in values and values <= {0, 1} for values in self.per_mask)
         has_void = any(values - {0} == {1, 255} for values in self.per_mask)
         present = self._without_strays(sorted(self.pixels.keys() - {1, NOT_LABELLED}))
         return has_ones and not has_void and present == [0, 255]
 
     def readings(self, classes: Sequence[int], ignored: Sequence[int]) -> dict[int, int]:
-        """Returns, for each value that occurs, its class's value or `NOT_LABELLED`."""
+        """Returns a map from each value that occurs to its class's value, or to `NOT_LABELLED`.
+
+        A stray value goes to the nearest of the `classes`, if that is near enough.
+        """
         present = sorted(self.pixels)
         gaps = _distances(classes, classes)
         tolerance = min((gaps[gaps > 0].min(initial=255) - 1) // 4, _FARTHEST_STRAY)
@@ -129,7 +132,10 @@ class ValueCensus:
         return meaning | dict.fromkeys([*ignored, NOT_LABELLED], NOT_LABELLED)
 
     def remarks(self, readings: dict[int, int]) -> list[str]:
-        """Returns a phrase on the values that joined a class, and one on those that are none."""
+        """Returns phrases that list the values read as a nearby class, and those not labelled.
+
+        `readings` is the result of the method of that name.
+        """
         moved = [v for v, _ in self.pixels.most_common() if readings[v] not in (v, NOT_LABELLED)]
         lost = [v for v, _ in self.pixels.most_common() if readings[v] == NOT_LABELLED]
         return [
@@ -184,7 +190,7 @@ class ValueCensus:
 
 
 def _distances(values: Sequence[int], others: Sequence[int]) -> np.ndarray:
-    """Returns values x others: the largest difference in any band."""
+    """Returns a len(values) x len(others) matrix of the largest difference in any RGB channel."""
     return np.abs(colours_of(values)[:, None] - colours_of(others)).max(axis=2)
 
 

@@ -54,7 +54,7 @@ class MaskSet:
         return labels.long().view(math.isqrt(len(labels)), -1)
 
     def with_earlier(self, packed: Mapping[int, bytes]) -> "MaskSet":
-        """Returns the set with these masks too, which a site's gate kept before they changed."""
+        """Returns the set with these masks added: earlier versions that a site's gate stored."""
         return replace(self, packed={**packed, **self.packed})
 
 

@@ -86,7 +86,7 @@ class MappedPixels:
         return whole
 
     def prefetch(self, rows: np.ndarray) -> Future:
-        """Has another thread read these rows of a mapped file into the system's own cache."""
+        """Reads these rows of a mapped file in another thread, to warm the system's page cache."""
         if not isinstance(self.stored, np.ndarray):  # a data set need not allow a second thread
             rows = rows[:0]
         example_bytes = self.shape[1:].numel() * self.stored.dtype.itemsize

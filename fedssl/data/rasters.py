@@ -1,4 +1,7 @@
-"""Holds images that are more than an 8-bit picture: deeper values, or any number of bands."""
+"""Holds images that are more than an 8-bit picture: deep ones, or ones with any number of bands.
+
+A band is a channel. A deep image has values of another type than uint8, such as 16 bits or floats.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -90,7 +93,7 @@ def check_size(width: int, height: int, bands: int = 1) -> None:
 
 
 def from_array(values: np.ndarray) -> Raster:
-    """Returns the raster of an array whose bands come first, as in torch, or last."""
+    """Returns the raster of an H x W, C x H x W or H x W x C array, told apart by the sizes."""
     if values.ndim not in (2, 3) or values.dtype.kind not in "buif" or not values.size:
         raise ValueError(f"an array of {values.dtype} with the shape {values.shape} is no image")
     values = np.atleast_3d(values * np.uint8(255) if values.dtype == bool else values)
@@ -116,7 +119,7 @@ def from_pillow(image: Image.Image) -> Raster:
 
 
 def from_libpng(image: Image.Image, file: BinaryIO) -> Raster:
-    """Reads a PNG of which Pillow would lose the lower bytes or the transparent grey."""
+    """Reads a PNG that Pillow reads only in part: 16-bit colour, or grey with a transparent key."""
     from imagecodecs import png_decode
 
     orientation = image.getexif().get(Tag.Orientation, 1)

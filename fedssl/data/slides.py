@@ -69,7 +69,7 @@ def tissue_boxes(file: str, tile: int) -> list[Box]:
 
 
 def read_tile(file: str, box: Box, least_side: int) -> Image.Image:
-    """Returns a box from the coarsest level on which it still has that side."""
+    """Returns a box in RGB, from the coarsest pyramid level where it still spans `least_side`."""
     return _region(_opened(file), box, (box[2] - box[0]) / least_side)
 
 

@@ -90,10 +90,11 @@ class SplitPlan:
             self._adopt(self._drawn(self._given, splitter))
 
     def check_copies(self, decoded: Mapping[str, Decoded]) -> bool:
-        """Keeps near-copies in one split, and returns whether the splits were drawn again.
+        """Searches the decoded splits for near-copies, and returns whether it redrew the splits.
 
-        The splits of a stored run never change, and neither do groups that the user chose. Copies
-        that straddle those get a warning.
+        A new draw keeps each set of copies in one split, and the caller must then decode again. The
+        splits of a stored run never change, and neither do groups that the user chose. Copies that
+        straddle those get a warning.
         """
         listings = {name: split.listing for name, split in decoded.items()}
         if not listings["train"] or not (listings["val"] or listings["test"]):
@@ -176,7 +177,7 @@ class SplitPlan:
             )
 
     def _with_groups_by_site(self, splits: Mapping[str, Listing]) -> dict[str, Listing]:
-        """Returns the splits with groups as sites know them, where the data has sites."""
+        """Returns the splits with groups numbered per site, if the data has sites."""
         return with_groups_of_sites(splits) if self._by_site else dict(splits)
 
 

@@ -47,9 +47,10 @@ def keys_of(source: Source) -> Keys:
 def restore_splits(
     given: Mapping[str, Listing], stored: Keys
 ) -> tuple[dict[str, Listing], dict[str, Listing]]:
-    """Returns the splits as they were stored, and the images of each given split that are new.
+    """Returns two sets of splits: the stored ones, and the new images by the split they came in.
 
-    A new image of a known group does not count as new: it goes where its group is.
+    `given` has the source's own splits. A new image of a known group does not count as new: it goes
+    where its group is.
     """
     whole = joined(list(given.values()))
     assert whole.keys is not None

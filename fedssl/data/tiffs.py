@@ -115,7 +115,7 @@ def _is_slide(tiff: Any) -> bool:
 
 
 def _series_of(tiff: Any) -> list[Any]:
-    """Returns the series that hold images. Only OME says that later ones are no previews."""
+    """Returns the series that hold images: the first, and in OME-TIFF all later but previews."""
     first, *later = tiff.series if tiff.is_ome else tiff.series[:1]
     return [first, *(series for series in later if not _PREVIEW.fullmatch(series.name or ""))]
 

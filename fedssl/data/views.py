@@ -279,7 +279,7 @@ class Crops:
         return views(pixels, rng, self.size) if self.size else views(pixels, rng)
 
     def within(self, views: Views) -> Views:
-        """Returns the run's views, changed to crop this area."""
+        """Returns `views` with its range of crop areas replaced by `area`, if that is set."""
         return replace(views, crop_min=self.area[0], crop_max=self.area[1]) if self.area else views
 
 

@@ -43,7 +43,7 @@ class Assignment:
     elsewhere: int = 0
 
     def checksum(self) -> int:
-        """Returns a checksum of the rows, by which a resumed run knows its clients' images."""
+        """Returns a checksum of the clients' rows, to check that a resumed run has the same."""
         return zlib.crc32(np.concatenate(self.members).tobytes())
 
     def apply(self, pixels: Pixels) -> Pixels:

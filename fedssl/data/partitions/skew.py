@@ -1,4 +1,4 @@
-"""Describes how much the clients' classes differ, in terms that can be held against a paper's."""
+"""Describes how much the clients' classes differ, in figures that compare with a paper's."""
 
 import numpy as np
 

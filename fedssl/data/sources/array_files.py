@@ -33,7 +33,7 @@ class ArrayRows:
 
 
 def is_tuple_of_arrays(source: object) -> bool:
-    """Whether this is (examples, labels) or (examples, labels, clients), and no two examples."""
+    """Whether this is a tuple of arrays: (examples, labels) or (examples, labels, clients)."""
     if not isinstance(source, tuple) or len(source) not in (2, 3):
         return False
     are_arrays = all(isinstance(part, np.ndarray | Tensor) for part in source)

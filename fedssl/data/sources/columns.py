@@ -86,7 +86,7 @@ class Header:
         return self._positions[name]
 
     def _find(self, name: str) -> int | None:
-        """Looks for the name under ever looser spellings, and refuses one that fits two columns."""
+        """Finds a column's position by ever looser spellings, and refuses a name that fits two."""
         # A name without signs may stand for one with them, but ER- never stands for ER+.
         spellings: list[Callable[[str], str]] = [str.strip, _with_signs]
         if _with_signs(name) == plain_name(name):
@@ -161,6 +161,6 @@ def words_in(name: str) -> list[str]:
 
 
 def _with_signs(name: str) -> str:
-    """Returns a name without letter case or separators, but with the signs of ER+ and ER-."""
+    """Returns a name in lower case without separators, keeping signs such as in ER+ and ER-."""
     name = unicodedata.normalize("NFKC", name).lower().replace("\u2212", "-")
     return re.sub(r"(?<=\w)-(?=\w)|[^\w+<>=≤≥%-]|_", "", name)

@@ -182,7 +182,7 @@ def _features(dataset: Any) -> Mapping[str, Any]:
 
 
 def _origin(dataset: Any, row: int) -> Any:
-    """Returns the data set within any `Subset` and `ConcatDataset` that this row comes from."""
+    """Returns the data set that this row comes from, unwrapping any `Subset` or `ConcatDataset`."""
     if hasattr(dataset, "classes"):
         return dataset
     if isinstance(dataset, Subset) and len(dataset):

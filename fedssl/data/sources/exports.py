@@ -39,7 +39,10 @@ def as_uploaded(name: str) -> str:
 
 
 def label_studio_records(task: dict[str, Any], place: str) -> list[dict[str, Any]]:
-    """Returns a flat record for each annotation of a task. Any other object stays as it is."""
+    """Returns a record for each annotation of a Label Studio task, or `[task]` for other JSON.
+
+    `place` is what an error message calls the task.
+    """
     if not (isinstance(task.get("data"), dict) and isinstance(task.get("annotations"), list)):
         return [task]
     records = []
@@ -58,7 +61,7 @@ def label_studio_records(task: dict[str, Any], place: str) -> list[dict[str, Any
 
 
 def cvat_records(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    """Returns a place and a record for each image of a "CVAT for images" file.
+    """Returns (name for messages, record) for each image of a "CVAT for images" file.
 
     An image's tags are its label, and their attributes are further columns.
     """

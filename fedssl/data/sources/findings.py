@@ -1,7 +1,7 @@
 """Reads findings: things that an image has or lacks, such as a fracture or rust.
 
 A table gives either a column of yes and no for each finding, or one column whose cells list them. A
-finding that was not assessed in an image is NaN.
+finding that was not assessed in an image is NaN. A gap is a cell that stands for a missing value.
 """
 
 import re
@@ -151,7 +151,8 @@ def findings_in(text: str, by_commas: bool) -> list[str]:
 def are_separated_by_commas(texts: Collection[str]) -> bool:
     """Whether commas separate findings, as in "rust, miner", or only words: "cyst, benign".
 
-    Findings also come alone or in other company, so at least half of the parts must.
+    They do if at least half of the parts beside a comma occur in several different lists, and
+    either one of those occurs alone or the lists differ in length.
     """
     lists = {frozenset(map(class_key, findings_in(text, by_commas=True))) for text in texts}
     counts = Counter(part for parts in lists for part in parts)

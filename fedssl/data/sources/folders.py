@@ -1,6 +1,7 @@
 """Reads folders of images, with a subfolder for each class, and perhaps splits and sites above.
 
-A file is known by its `Names`: the names of its folders below the root, and then its own.
+A `Tree` lists a folder's files. A file is known by its `Names`: the names of its folders below the
+root, and then its own. An `Entry` is one image with its label, split and site.
 """
 
 import os
@@ -128,7 +129,10 @@ def _read_metadata(tree: Tree, hints: Hints, notes: list[str]) -> dict[str, dict
 def _site_entries(
     root: Path, files: list[Names], notes: list[str], split: str | None = None
 ) -> list[Entry]:
-    """Returns the entries of a folder of sites' folders. `split` is that folder's, if it is one."""
+    """Returns the entries under `root`, which has one subfolder for each site.
+
+    `split` is the split that the name of `root` gives, if it gives one.
+    """
     sites = _by_top_folder(files)
     if "" in sites:
         raise UsageError(
@@ -207,14 +211,14 @@ def _by_top_folder(files: list[Names]) -> dict[str, list[Names]]:
 
 
 def _class_of(names: Names) -> str | None:
-    """Returns a file's top folder, unless it has none or that says it has no label."""
+    """Returns a file's top folder as its class, or None if it has none or that means unlabelled."""
     if len(names) < 2 or names[0] == CVAT_NO_LABEL or split_named_in(names[0]) == "unlabelled":
         return None
     return names[0]
 
 
 def _folders_of(names: Names) -> Names:
-    """Returns a file's folders, but for one at the top that only says that it has no label."""
+    """Returns a file's folders, without a top one that only marks it as unlabelled."""
     return names[:-1] if _class_of(names) else names[1:-1]
 
 

@@ -63,7 +63,10 @@ def values_in(entries: Sequence[Entry], column: str) -> list[str | None]:
 
 
 def refuse_merged_cells(entries: Sequence[Entry], column: str, hints: Hints) -> None:
-    """Stops if each group is named in one row only, and many other rows are empty."""
+    """Refuses a column of groups that looks like a spreadsheet's merged cells.
+
+    That is one in which each value occurs once, and at least a quarter of the rows are empty.
+    """
     rows = list(
         {id(row): row for e in entries for row in e.rows if row.get(column) is not None}.values()
     )
@@ -78,7 +81,7 @@ def refuse_merged_cells(entries: Sequence[Entry], column: str, hints: Hints) -> 
 
 
 def named_columns(columns: Sequence[str]) -> Iterator[str]:
-    """Yields the columns whose names speak of groups, the likeliest first."""
+    """Yields the columns whose names suggest groups, such as `patient_id`, the likeliest first."""
     plain = {plain_name(name): name for name in columns if name != "pT"}  # a tumour's stage
 
     def named_as(kinds: Sequence[str]) -> list[str]:
@@ -109,7 +112,10 @@ def _has_words_for_individual(column: str) -> bool:
 
 
 def holds_groups(column: str, values: Sequence[str | None], labels: Sequence[Hashable]) -> bool:
-    """Whether a column that is named for groups also has the values of groups."""
+    """Whether a column that is named like groups has values that fit, and not flags or classes.
+
+    `values` and `labels` have one entry for each image.
+    """
     distinct = set(filter(None, values))
     if len(distinct) >= FEWEST_GROUPS:
         return not restates(values, labels)
@@ -157,9 +163,9 @@ def repeats_as_groups(
 
 
 def restates(values: Sequence[Hashable], labels: Sequence[Hashable]) -> bool:
-    """Whether no label has two of these values, so that they only name the classes again.
+    """Whether `values` only repeat the classes, as no class has two different ones.
 
-    Rows of findings and numbers are no classes, since each patient may have one of their own.
+    It is False for findings and numbers, since each patient may have a row of their own.
     """
     if any(isinstance(label, bytes) for label in labels):
         return False
@@ -170,7 +176,7 @@ def restates(values: Sequence[Hashable], labels: Sequence[Hashable]) -> bool:
 
 
 def _decides_label(values: Sequence[str | None], labels: Sequence[Hashable]) -> bool:
-    """Whether images that share a value differ in their labels a tenth as often as any two do."""
+    """Whether images that share a value differ in label under a tenth as often as any two do."""
     pairs = [pair for pair in zip(values, labels, strict=True) if pair[0] and pair[1] is not None]
 
     def pairs_within(counts: Counter) -> int:

@@ -1,7 +1,10 @@
 """Finds groups: images that belong together, as one patient's do, and must stay in one split.
 
 A `Grouping` is one way to tell them, such as by a column, by DICOM's PatientID, by folders or by
-file names. Unless the user names one, the surest that fits the images is taken.
+file names. Unless the user names one, the most reliable that fits the images is taken.
+
+An `Entry` is what folders and tables say of one image. `labels` and a grouping's keys have one
+value for each entry. Images with equal keys are in one group, and None is in no group.
 """
 
 import os
@@ -69,10 +72,11 @@ class Grouping(NamedTuple):
 
 
 def with_groups(source: Source, hints: Hints) -> Source:
-    """Returns the source with its groups. Sites are looked at apart, as on their own machines.
+    """Returns the source with a group number for each image.
 
-    A patient who is at two sites has the same number at both. The frames, slices or tiles of one
-    file are always one group, though `--data.group none` parts the frames of a stack.
+    Each site's grouping is chosen separately, as it would be on the site's own machine. A patient
+    who is at two sites has the same number at both. The frames, slices or tiles of one file are
+    always one group, though `--data.group none` parts the frames of a stack.
     """
     if not source.entries and not hints.group_column:
         return source
@@ -130,7 +134,7 @@ def _groupings_at_site(
 
 
 def group_names(source: Source, hints: Hints, classes: Sequence[str]) -> tuple[list[str], str]:
-    """Returns the name of each image's group, and what tells the groups, for `predict`.
+    """Returns each image's group name, and a phrase for how groups were found, for `predict`.
 
     No label helps here. Unless the user or a column says otherwise, a group is a file of several
     images, or else those of one folder whose names start alike.
@@ -198,7 +202,7 @@ def _labels_of(whole: Listing) -> list[Hashable]:
 def _chosen_grouping(
     entries: Sequence[Entry], labels: Keys, source: Source, hints: Hints
 ) -> Grouping:
-    """Returns the grouping that the user named, in which an image's group depends on it alone."""
+    """Returns the grouping by the column or the folder depth that `--data.group` names."""
     if column := hints.group_column:
         keys = values_in(entries, column)
         if plain_name(column) in ("patient", "patientid"):
@@ -224,7 +228,7 @@ def _chosen_grouping(
 
 
 def _meaningful_folders(entry: Entry, label: str | None, root: str) -> tuple[str, ...]:
-    """Returns an image's folders, but for those of its split, site and class, and `images`."""
+    """Returns an image's folders, without its split's, site's, class's and any like `images`."""
     folders = entry.folders
     if entry.is_listed and folders:
         folders = Path(os.path.relpath(Path(*folders), root)).parts
@@ -236,9 +240,10 @@ def _meaningful_folders(entry: Entry, label: str | None, root: str) -> tuple[str
 
 
 def _guessed_groupings(entries: Sequence[Entry], labels: Keys, source: Source) -> list[Grouping]:
-    """Returns the likeliest grouping, and the next too if a table covers only some images.
+    """Returns the likeliest grouping, and further ones while a column covers only some images.
 
-    Groups such as lesions give way to patients, if a later grouping has those.
+    If the last is by something smaller than a patient, such as a lesion, a grouping by patients
+    that contains its groups replaces it.
     """
     chosen, groupings = [], _groupings_that_fit(entries, labels, source)
     for grouping in groupings:
@@ -268,7 +273,11 @@ def _has_column(entry: Entry, column: str) -> bool:
 def _groupings_that_fit(
     entries: Sequence[Entry], labels: Keys, source: Source
 ) -> Iterator[Grouping]:
-    """Yields the groupings that fit these images, the surest first."""
+    """Yields the groupings that fit these images, the most reliable first.
+
+    The order is: columns named like groups, DICOM's PatientID, a column whose values repeat as
+    patients do, folders, DICOM's study, and file names.
+    """
     predicted = {plain_name(column.rpartition(":")[0]) for column in source.columns}
     columns = [name for name in _columns_without_role(entries) if plain_name(name) not in predicted]
     for column in group_columns.named_columns(columns):
@@ -303,9 +312,9 @@ def _groupings_that_fit(
 
 
 def _within_given_splits(grouping: Grouping, entries: Sequence[Entry]) -> Grouping:
-    """Returns the grouping with each group cut at the given splits, and a warning if one was.
+    """Returns the grouping with each group divided by the source's own splits, and any warning.
 
-    A column that only repeats as patients do is too unsure a reason to refuse those splits.
+    A column that merely repeats as patients do is too weak a reason to refuse those splits.
     """
     keys = [key and (entry.split, key) for entry, key in zip(entries, grouping.keys, strict=True)]
     if _count_groups(keys) == _count_groups(grouping.keys):
@@ -354,9 +363,10 @@ def _without(folders: tuple[str, ...], name: str | None) -> tuple[str, ...]:
 
 
 def _folder_keys(entries: Sequence[Entry], labels: Keys) -> Keys | None:
-    """Returns keys from the first level with many folders, or with a few that look like patients.
+    """Returns each image's folder path as its key, cut at the first depth that looks like groups.
 
-    It returns None if no level does.
+    That is a depth with many folders, or else one with a few that look like patients. It returns
+    None if there is no such depth.
     """
     below = _folders_below_class(entries)
     levels = [
@@ -384,7 +394,11 @@ def _folder_keys(entries: Sequence[Entry], labels: Keys) -> Keys | None:
 
 
 def _are_few_patients(folders: Sequence[tuple[str, ...] | None], labels: Keys) -> bool:
-    """Whether a few folders are named as patients, or each lies in one class that has several."""
+    """Whether these folders, though few, look like patients.
+
+    They do if they are named like identifiers, or if each holds one class and some class has
+    several of them.
+    """
     names = {folder[-1] for folder in folders if folder}
     if not 1 < len(names) < FEWEST_GROUPS:
         return False

@@ -103,9 +103,9 @@ def distinct_values(cells: Sequence[Cell]) -> set[str]:
 
 
 def _has_findings(texts: Collection[str], are_in_table: bool) -> bool:
-    """Whether cells list several things, some of which also come in other company or alone.
+    """Whether cells list several findings, some of which also occur alone or in other lists.
 
-    Commas and spaces in the names of class folders separate nothing.
+    Commas and spaces count as separators only in a table, and not in the names of class folders.
     """
     lists = [findings_in(text, by_commas=False) for text in texts]
     counts = Counter(class_key(part) for parts in lists for part in parts)
@@ -116,9 +116,10 @@ def _has_findings(texts: Collection[str], are_in_table: bool) -> bool:
 
 
 def _pair_of_findings(texts: Collection[str]) -> str | None:
-    """Returns a cell such as `1,2` if all with a comma could list two numbered findings.
+    """Returns a cell such as `1,2` that could be two numbered findings and no decimal, or None.
 
-    Those are in rising order and also come alone. Halves, as in `1,5` and `2,5`, are scores.
+    In every cell with a comma, the two numbers must be in rising order and also occur alone. A cell
+    that ends in `,5` is taken for a score, and is never returned.
     """
     if not all(re.fullmatch(r"\d{1,2}(,\d{1,2})?", text) for text in texts):
         return None

@@ -1,4 +1,4 @@
-"""Lays tables of labels over a source, and finds the image that each of their rows means."""
+"""Attaches the rows of tables of labels to a source's images, by the file that each row names."""
 
 import os
 import re
@@ -32,7 +32,7 @@ class _Match(NamedTuple):
 
 
 class ImageFinder:
-    """Finds images by their paths, by the ends of those, and by their names without a suffix."""
+    """Finds the images that a table's cell names, by path, end of a path, file name or folder."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self.items, self._by_name, self._by_upload = items, defaultdict(list), defaultdict(list)
@@ -120,9 +120,10 @@ class ImageFinder:
 def with_tables(
     source: Source, tables: Sequence[Path], wanted: Sequence[str], hints: Hints
 ) -> tuple[Source, list[Header]]:
-    """Returns the source with the tables' rows on its entries, and the tables' headers.
+    """Returns the source with each table row attached to its image, and the tables' headers.
 
-    The tables that lie among the source's images come first, if they have a `wanted` column.
+    Tables that lie among the source's images are read too, before `tables`, if they have one of the
+    `wanted` columns.
     """
     notes, headers = list(source.notes), list[Header]()
     given = {table.resolve() for table in tables}
@@ -147,7 +148,7 @@ def with_tables(
 
 
 def columns_beside(source: Source, hints: Hints) -> list[str]:
-    """Returns the columns that the tables among the source's images offer."""
+    """Returns the columns that could be predicted, of the tables among the source's images."""
     headers = (_header(path, hints) for path in source.tables)
     return [name for header in headers if header for name in header.offered]
 

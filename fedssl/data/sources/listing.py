@@ -46,7 +46,7 @@ def split_named_in(name: str) -> str | None:
 
 
 def split_word_in(name: str) -> str | None:
-    """Returns the same, but never `unlabelled`. So it finds the `test` in `test_unlabelled`."""
+    """Returns `train`, `val`, `test` or None by a name's words, even in `test_unlabelled`."""
     words = re.findall("[a-z]+", unicodedata.normalize("NFKC", name).lower())[::-1]
     return next((known[word] for known in _SPLIT_NAMES for word in words if word in known), None)
 
@@ -83,7 +83,7 @@ class Hints:
         return "" if is_keyword else self.group or ""
 
     def refuse(self, complaint: str) -> None:
-        """Raises a `UsageError` under strict rules. Under others the caller reads on."""
+        """Raises a `UsageError` under strict rules, and else adds the complaint to `waived`."""
         if self.rules.is_strict:
             raise UsageError(complaint)
         self.waived.append(complaint)
@@ -221,7 +221,7 @@ class Source:
     is_for_masks: bool = False
 
     def all_entries(self) -> Sequence["Entry"]:
-        """Returns `entries`, which are made up for a source that has none."""
+        """Returns `entries`, or for a source without any, entries built from its splits."""
         return self.entries or [
             Entry(item, split, None if label < 0 else self.classes[label])
             for split, listing in self.splits.items()
@@ -229,7 +229,7 @@ class Source:
         ]
 
     def with_whole(self, whole: Listing) -> "Source":
-        """Returns the source with this listing of all its images, cut into the same splits."""
+        """Returns the source with its splits cut from `whole`, which lists them all in order."""
         ends = np.cumsum(list(map(len, self.splits.values())))
         parts = map(whole.take, np.split(np.arange(len(whole)), ends[:-1]))
         return replace(self, splits=dict(zip(self.splits, parts, strict=True)))
@@ -286,7 +286,7 @@ def with_entries(source: Source, entries: Sequence[Entry], whole: Listing) -> So
 
 
 def with_classes(source: Source, classes: Sequence[str] | None) -> Source:
-    """Returns the source with these classes for its own. Images of any other lose their label."""
+    """Returns the source relabelled to these classes. Images of any other lose their label."""
     if classes is None or source.targets:
         return source
     # The last place maps the label -1 to itself.

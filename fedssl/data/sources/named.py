@@ -1,4 +1,4 @@
-"""The public data sets that go by name, fetched and checked through torchvision."""
+"""The built-in public data sets, such as `cifar10`, fetched and checked through torchvision."""
 
 import os
 import socket

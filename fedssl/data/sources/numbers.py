@@ -38,7 +38,7 @@ _USUAL_MARKS: dict[str | None, str | None] = {";": ",", "": None}
 
 
 class WrittenNumber(NamedTuple):
-    """A number in a cell, whose decimal mark may still be open.
+    """A number in a cell, for which it may be unknown whether the decimal mark is `.` or `,`.
 
     Attributes:
         values: Its value under each decimal mark that it can be read with. `1,015` has two.
@@ -54,7 +54,7 @@ class WrittenNumber(NamedTuple):
 
     @property
     def smallest(self) -> float:
-        """The value that is nearest to zero, which takes a lone mark for the decimal one."""
+        """The reading nearest to zero, so 1.015 for `1,015`."""
         return min(self.values.values(), key=abs)
 
     def with_mark(self, mark: str | None) -> float:

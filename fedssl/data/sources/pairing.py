@@ -1,4 +1,4 @@
-"""Gives a source labels of two other kinds: a mask for each image, or only good and defect."""
+"""Gives a source segmentation masks as its labels, or the two classes good and defect."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +58,7 @@ def with_masks(source: Source, hints: Hints) -> Source:
 
 
 def with_good_class(source: Source, good: str) -> Source:
-    """Returns the source with two classes: that of this name, and all others as defects."""
+    """Returns the source with two classes: 0 for the class named `good`, and 1 for all others."""
     entries = [_with_folders_label(_in_named_split(entry)) for entry in source.all_entries()]
     labels = joined(list(source.splits.values())).labels.tolist()
     names: list[str | None] = []
@@ -106,7 +106,8 @@ def _in_named_split(entry: Entry) -> Entry:
 def _with_folders_label(entry: Entry) -> Entry:
     """Returns a held-out entry with its top folder as its label, if it has none.
 
-    A held-out split loses its labels if it shares no class with training, as defects do.
+    The reader of folders drops the labels of a held-out split that shares no class with training,
+    as a test set of defects may not. This restores them.
     """
     is_held_out = entry.split != "train" and not entry.is_listed
     if entry.label or not (is_held_out and entry.folders) or is_container(entry.folders[0]):
@@ -133,12 +134,13 @@ def _mask_cell(row: Row) -> str | None:
 
 
 def _names_files(source: Source) -> bool:
-    """Whether the mask column names files. It may as well say whether a face wears one."""
+    """Whether the `mask` column holds file names, and not labels such as yes and no."""
     cells = (_mask_cell(row) for entry in source.entries for row in entry.rows)
     return any(Path(cell).suffix[1:2].isalpha() for cell in cells if cell)
 
 
 def _located(cell: str, row: Row, table: Table) -> str:
+    """Returns the path of the mask that a cell names, and refuses one that is no file."""
     folder = Path(row.header.table).parent
     if (file := table.locate(cell, folder)) is None:
         raise UsageError(

@@ -187,7 +187,10 @@ class _ParquetFile(_ArrowFile):
                     start += len(batch)
 
     def lacks_bytes(self, column: str) -> np.ndarray:
-        """Returns the same. The file's statistics spare reading row groups that have no gap."""
+        """Returns for each row whether its image is only a path, with no bytes in the file.
+
+        Row groups whose statistics show no null are not read.
+        """
         lacks = np.ones(self.rows, dtype=bool)
         at = [leaf.path for leaf in self.content.schema].index(f"{column}.bytes")
         for number, (start, end) in enumerate(self._row_groups()):

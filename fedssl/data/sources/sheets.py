@@ -67,16 +67,19 @@ def file_named_in(row: Row) -> str:
 
 
 def likeness_to_header(cells: Sequence[str]) -> tuple[int, int] | None:
-    """Returns a rank among the lines that could be the header, or None if this one cannot be.
+    """Returns how much a line looks like the header, or None if it names no column of images.
 
-    The line with the most known columns ranks highest, and then the one with the most cells.
+    The result is (number of recognised columns, number of cells), and the highest wins.
     """
     columns = find_columns(cells)
     return (len(columns), len(cells)) if "image" in columns else None
 
 
 def typed_rows(header: Header, lines: Lines) -> Iterator[Row]:
-    """Yields the rows of a table that a person may have edited, without empty ones and comments."""
+    """Yields a `Row` for each line of cells, skipping empty lines, comments and repeated headers.
+
+    Short lines are padded, and a line with more cells than the header is refused.
+    """
     width = len(header.names)
     for place, line in lines:
         cells = [

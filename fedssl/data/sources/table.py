@@ -54,7 +54,7 @@ class Table:
         self._images_below = functools.cache(_images_below)
 
     def numbering(self, class_names: Sequence[object]) -> int:
-        """Returns the number that `add` takes for rows whose labels count these names from 0."""
+        """Registers a list of class names, and returns its id, to pass to `add` as `numbering`."""
         return self._numberings.setdefault(tuple(map(str, class_names)), len(self._numberings))
 
     @property
@@ -180,7 +180,7 @@ class Table:
         return entries, [name for _, name in classes.values()]
 
     def _drop_gaps(self) -> None:
-        """Removes the labels that are gaps. Only all labels tell whether `-` and `-1` are."""
+        """Sets the labels that mean a missing value to None, judging `-` and `-1` by all labels."""
         names = {entry.label for entry in self.entries if entry.label}
         is_typed_in = all(header.delimiter is not None for header in self._headers)
         self._gap_labels |= gaps_among_classes(names, may_be_signed=is_typed_in)
@@ -190,7 +190,10 @@ class Table:
         ]
 
     def _declared(self, labels: Mapping[int, set[str]]) -> dict[int, tuple[str, ...]]:
-        """Returns the class names of each numbering that covers its labels, training's first."""
+        """Returns the class names of each numbering whose labels are all valid indices into them.
+
+        `labels` has the distinct labels of each numbering, by its id, with training's first.
+        """
 
         def fits(numbering: int, names: Sequence[str]) -> bool:
             return bool(names) and labels.get(numbering, set()) <= set(map(str, range(len(names))))

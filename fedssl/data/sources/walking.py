@@ -267,7 +267,10 @@ def _kind_of(folder: str, name: str) -> str:
 
 
 def _purpose_of(folder: Names, by_site: bool) -> object:
-    """Returns what a folder is read for: its split, and for a held-out one perhaps its site."""
+    """Returns a folder's split, or with `by_site` (split, site) for a held-out one.
+
+    `walk` reads a linked folder once for each distinct result.
+    """
     split = next(filter(None, map(split_named_in, reversed(folder))), None)
     site = next((name for name in folder if not split_named_in(name)), None)
     return (split, site) if by_site and split in ("val", "test") else split
