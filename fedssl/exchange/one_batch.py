@@ -64,7 +64,7 @@ class OneBatch(Simulator):
         self._kept_pass: dict[tuple[int, ...], FirstPass] = {}
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
-        """Returns one reply for all the clients, or where that cannot be, one for each in turn."""
+        """Returns one reply for all the clients, or one for each if they cannot run at once."""
         if not delivery.query.uses_client_model:
             return super().replies(delivery, queue)
         if self.works:
@@ -80,7 +80,11 @@ class OneBatch(Simulator):
         return super().replies(delivery, queue)
 
     def _first_pass(self, delivery: Delivery, queue: Sequence[Client]) -> FirstPass | None:
-        """Returns the clients' stacked batch and a tape, or None if their batch sizes differ."""
+        """Returns the clients' stacked batch with a `Tape`, or None if their batch sizes differ.
+
+        The tape keeps the encoder's forward pass for reuse. If the query for the cohort's
+        statistics has just made a pass for the same clients, that pass is returned.
+        """
         kept, self._kept_pass = self._kept_pass.get(_cohort_key(delivery, queue)), {}
         if kept:
             return kept
@@ -116,7 +120,10 @@ class OneBatch(Simulator):
         return reply_with(update, site, delivery.steps)
 
     def _record(self, site: Site, first: FirstPass, shares: Tensor) -> Weights:
-        """Returns the mean of each value of `cohort_mean` over the clients, by their K shares."""
+        """Runs the losses to record what they pass to `cohort_mean`, and returns its means.
+
+        Each is averaged over the K clients, weighted by `shares`.
+        """
         assert first.tape is not None
         site.trainer.start_round(site.progress)
         with first.tape.playing(), site.precision():
@@ -124,7 +131,7 @@ class OneBatch(Simulator):
         return {name: torch.tensordot(shares, value, dims=1) for name, value in values.items()}
 
     def _loss(self, shares: Tensor, batch: Batch) -> Tensor:
-        """Returns a loss with the gradient of the clients' mean update, and the value to log.
+        """Returns a scalar with the gradient of the clients' mean update, and the value to log.
 
         `shares` is 2 x K: how much each client counts in the update, and in the metrics.
         """

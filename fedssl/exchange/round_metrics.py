@@ -69,7 +69,10 @@ class RoundMetrics:
         self._pending_totals["comm/bytes_up"] += senders * bytes_each
 
     def add(self, update: Update, log: TrainingLog, is_update: bool) -> None:
-        """Notes a decoded reply. Its metrics count only if it is an update, from training."""
+        """Queues a decoded reply for `settle`: its norms to check, and its training metrics.
+
+        The metrics count only if `is_update`, which means that the reply comes from training.
+        """
         trained_norm = self.trained_norm(update.delta)
         buffers = {
             name: change for name, change in update.delta.items() if name not in self._trained
@@ -85,7 +88,10 @@ class RoundMetrics:
                 self._pending_logged.append(_Logged("update/norm", 1, trained_norm))
 
     def drop_if_nonfinite(self, update: Update, log: TrainingLog) -> bool:
-        """Returns whether the update is not finite. If so, only the images that it cost count."""
+        """Returns whether the update is not finite, and if so counts it as dropped.
+
+        A dropped update adds to `train/dropped` and `train/images`, and to no other metric.
+        """
         is_dropped = not update.is_finite()
         if is_dropped:
             self._pending_totals["train/images"] += log.images_seen
@@ -93,7 +99,7 @@ class RoundMetrics:
         return is_dropped
 
     def settle(self) -> list[int]:
-        """Takes in what every process has added since the last call, in one wait for the device.
+        """Reads the queued values from the device at once, and merges those of all processes.
 
         Returns the indices of the clients that replied. Raises `Diverged`, in every process, if a
         reply is not finite.

@@ -15,10 +15,10 @@ class SiteLeft(Exception):
 class Series:
     """A series of queries, such as those that fit one head, which the same sites must all answer.
 
-    The sites that answer the first query must answer every later one. A masked sum that lacks one
-    of them is never unmasked, as its difference from another sum would be that site's answer. For
-    the same reason, a masked series must not start again without that site. Queries that the sites
-    noise are exempt.
+    The sites that answer the first query must answer every later one, or `SiteLeft` is raised.
+    Under secure aggregation, a sum that lacks one of them is never unmasked, as its difference from
+    another sum would be that site's answer. For the same reason, a masked series must not start
+    again without that site. Queries to which the sites add privacy noise are exempt.
 
     Attributes:
         present: The clients that answered the last query, and are asked the next.

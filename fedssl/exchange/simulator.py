@@ -1,6 +1,7 @@
 """The transport within one process: it runs each client in turn, on one working model.
 
-A real site uses it too, to run its own client.
+A transport takes a query to the clients and brings back their replies. A visit is one client's
+answer to a query. A real site uses this module too, to run its own client.
 """
 
 import itertools
@@ -90,7 +91,10 @@ class Simulator:
         return delivery.clients, partial(self.replies, delivery)
 
     def replies(self, delivery: Delivery, queue: Sequence[Client]) -> Replies:
-        """Runs each client of the queue when its reply is asked for, and yields that reply."""
+        """Yields each client's reply in turn, and runs the client only when that is needed.
+
+        A query that is marked `at_once` gets one reply for the whole queue.
+        """
         query, messages = delivery.query, delivery.messages
         if query.at_once and queue:
             site = self.site(queue[0], messages[queue[0]], delivery.progress)
@@ -144,7 +148,10 @@ class Simulator:
             site.model.get_buffer(name)[site.rows] = stored.model[name]
 
     def _hand_over_passes(self, site: Site, query: Query) -> None:
-        """Gives the site the passes that it kept in this round, or the memory for keeping some."""
+        """Gives the site the forward passes that it kept from an earlier query of this round.
+
+        Before a query for statistics, it also sets how many bytes of graphs the site may keep.
+        """
         if self._round_of_passes != site.progress:
             self._passes, self._round_of_passes = {}, site.progress
         site.first_passes = self._passes.pop(site.client, [])
@@ -170,7 +177,7 @@ class Simulator:
 
 
 def reply_with(update: Update, site: Site, steps: Sequence[UpdateStep]) -> Reply:
-    """Returns what a site sends: the update after each step's `at_client`, and its log."""
+    """Returns a site's reply: the update after each step's `at_client`, and its training log."""
     update = replace(update, client=site.client)  # an algorithm may have given the plain index
     for step in steps:
         update = step.at_client(update, site)

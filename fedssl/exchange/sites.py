@@ -54,7 +54,7 @@ class Sites:
         return self.ask(query, send, clients).sum()
 
     def each(self, query: Query, send: Send, clients: Sequence[Client]) -> Iterator[Update]:
-        """Yields the single answers. That is refused where masks or privacy hide them."""
+        """Yields each client's own answer. Secure aggregation and privacy refuse that."""
         return iter(self.ask(query, send, clients))
 
     def ask(
@@ -62,7 +62,7 @@ class Sites:
     ) -> Uploads:
         """Delivers the query, and returns the answers before they are read or combined.
 
-        With `needs_all`, a masked sum that lacks any of the clients stays closed.
+        With `needs_all`, secure aggregation unmasks the sum only if every client replies.
         """
         round = self.round
         self.protection.admit(query, clients)

@@ -62,6 +62,7 @@ class Clipping(UpdateStep):
         return {name: like[name] for name in self.names}
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
+        """Logs the clip, and with a `quantile` moves it by the noisy share of unclipped updates."""
         clip = round.state["clip"]
         round.log("privacy/clip", float(clip))
         if self.quantile is not None and total.weight:
@@ -74,7 +75,7 @@ class Clipping(UpdateStep):
 
 @dataclass
 class Bounding(UpdateStep):
-    """Scales an answer down to the norm that its query declares, with weight 1 and no extras."""
+    """Clips an answer to the norm `bound`, gives it a weight of 1, and drops its extras."""
 
     bound: float
 

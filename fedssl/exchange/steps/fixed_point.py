@@ -10,7 +10,7 @@ from fedssl.site.weights import Weights
 def to_integers(
     tensors: Weights, factor: float, dtype: torch.dtype, fits: bool, to_nearest: bool = False
 ) -> Weights:
-    """Returns the tensors times `factor` as integers, or zeros if they do not fit.
+    """Returns the tensors times `factor` as integers of `dtype`, or zeros if `fits` is False.
 
     They are rounded towards zero, which never raises their norm, unless `to_nearest` is set.
     """

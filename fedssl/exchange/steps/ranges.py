@@ -31,16 +31,16 @@ class Ranges:
     query: str
 
     def current(self) -> Tensor | None:
-        """Returns the ranges, or None until some weight has moved.
+        """Returns one range for each trained tensor, or None until some weight has changed.
 
-        A tensor that stood still in the last round gets the widest of the others'.
+        A tensor that did not change in the last round gets the widest range of any tensor.
         """
         if (ranges := self.by_query.get(self.query)) is None:
             return None
         return torch.where(ranges > 0, ranges, ranges.max())
 
     def follow(self, largest: Tensor) -> None:
-        """Moves the ranges, given each tensor's largest change as a mean over the sites."""
+        """Sets the next ranges from `largest`: the sites' mean of each tensor's largest change."""
         if largest.any():
             before = self.by_query.get(self.query, torch.zeros(()))
             ranges = torch.maximum(_HEADROOM * largest.float(), _MIN_DECAY * before)

@@ -4,12 +4,16 @@ This is the arithmetic of secure aggregation. A deployment then adds the masks, 
 integers that add up to zero, in `flower/masking.py`. A simulation has nobody to hide from and adds
 none, but it rounds in the same way, and so gets the same result.
 
-Each client multiplies its delta by its weight before it rounds, since the server can only add. The
-unit of each integer is chosen so that the sum of all clients cannot overflow:
+An answer has a delta, which is its change to the model, a weight in the mean, and extras, which are
+any other tensors. Each client multiplies its delta by its weight before it rounds, since the server
+can only add. The unit of each integer is chosen so that the sum of all clients cannot overflow:
 
 - The change to a trained tensor takes 16 bits where `Ranges` knows how large it will be. It takes
   32 bits otherwise, or 64 if the clients' weights are very uneven.
 - Buffers, extras, counts and metrics take 64 bits.
+
+A tensor's range is the largest change that its 16 bits can stand for. Each client votes on the next
+round's ranges, by adding its largest change to each tensor to the masked sum.
 """
 
 import math
@@ -253,7 +257,8 @@ class SecureSum(UpdateStep):
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Returns each tensor's largest change times `fullness`, and the client's metrics.
 
-        Both are read in one wait for the device.
+        `fullness` is the update's weight over the most that it might have. Both results are read
+        from the device at once.
         """
         metrics = dict(log.metrics)
         if not (log.is_sum or self.is_noised):
@@ -269,7 +274,11 @@ class SecureSum(UpdateStep):
     def _vote_on_ranges(
         self, largest: dict[str, float], ranges: dict[str, float], fits: bool
     ) -> Tensor:
-        """Returns each trained tensor's largest change, then how many were cut, and then a 1."""
+        """Returns this client's vote on the next ranges, as T + 2 integers for T trained tensors.
+
+        They are each tensor's largest change in units of `_LARGEST_UNIT`, the number of tensors
+        that exceeded their range, and a 1, which counts the votes in the sum.
+        """
         in_units = [largest.get(name, 0) / _LARGEST_UNIT if fits else 0 for name in self.trained]
         cut_tensors = sum(change > ranges.get(name, math.inf) for name, change in largest.items())
         return torch.tensor([*map(math.ceil, in_units), cut_tensors, 1])
@@ -277,9 +286,10 @@ class SecureSum(UpdateStep):
     def _weighted_metrics(
         self, metrics: dict[str, float], images: int, addends: float
     ) -> list[float]:
-        """Returns two numbers for each metric: its value times the client's images, and those.
+        """Returns a flat list with `value * images` and `images` for each metric, sorted by name.
 
-        Both are zero for a metric that the client lacks, or that is too large for the sum.
+        Both are zero for a metric that the client lacks, or that could overflow in a sum of
+        `addends` replies.
         """
         if unknown := metrics.keys() - self._metric_names:
             warnings.warn(
@@ -380,5 +390,5 @@ def _to_int16(
 
 
 def _unit_without_range(total_weight: float, dtype: torch.dtype) -> float:
-    """Returns what 1 stands for if the largest possible weighted sum is to fit in this type."""
+    """Returns the value of one integer step, at which the largest weighted sum fits `dtype`."""
     return _MAX_CHANGE * total_weight / 2 ** (8 * dtype.itemsize - 1)

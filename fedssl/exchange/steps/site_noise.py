@@ -74,7 +74,7 @@ class SiteNoise(UpdateStep):
         return replace(update, delta=delta, extras=extras)
 
     def at_server(self, total: Total, round: ServerSide) -> Total:
-        """Turns the mean in steps of the grid into the real sum over `cohort_size`."""
+        """Converts the mean in grid steps to the real-valued sum, divided by `cohort_size`."""
         if not total.weight:  # the round changes nothing, and everyone could see that none came
             return total
         unit = (self.bound or float(round.state["clip"])) * self._grid_step(round.progress.total)

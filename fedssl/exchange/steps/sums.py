@@ -31,7 +31,7 @@ class ExactSum(UpdateStep):
 
 
 def add_up(replies: Replies) -> Replies:
-    """Yields one reply with the plain sums of all the replies' tensors, unless none came.
+    """Yields one reply with the plain sums of all the replies' tensors, or nothing if none came.
 
     The sums overwrite the first reply's tensors. A reply that is not finite is yielded by itself,
     so that the error can name its sender.

@@ -1,4 +1,4 @@
-"""Keeps a real site in a private run from telling anything that the budget does not cover."""
+"""Keeps a real site from sending anything that the run's privacy budget does not cover."""
 
 from dataclasses import replace
 
