@@ -321,7 +321,7 @@ class ImageData(Configurable, DataFacts):
         return visible
 
     def fingerprint(self) -> int:
-        """Returns a checksum of all pixels, labels and sites, which tells a run its own data."""
+        """Returns a checksum of all pixels, labels and sites, to detect a change in the data."""
         checksum = 0
         for split in (self.train, self.val, self.test, self.public):
             values = None if split.values is None else split.values.numpy()
@@ -350,7 +350,7 @@ class ImageData(Configurable, DataFacts):
         return with_classes(with_groups(source, hints), classes)
 
     def _record_decoding(self, loader: Loader) -> None:
-        """Keeps what decoding settled, also among the options, so that a stored run repeats it."""
+        """Stores what decoding found, such as the range, also as options for a stored run."""
         self.images, self.image_size, self.levels = len(self.train), loader.size, loader.levels
         self.has_own_range = loader.has_own_range
         if self.range:
@@ -365,7 +365,7 @@ class ImageData(Configurable, DataFacts):
     def _levels_for(
         self, items: Sequence[Item], levels: Levels, size: Size | None, shape: Sequence[int] | None
     ) -> Levels:
-        """Returns the levels that keep the examples as arrays, unless they are to be pictures."""
+        """Returns levels that keep arrays as floats, or `levels` if the examples are pictures."""
         is_sized_as_picture = bool(size or levels.range)
         if shape is not None:
             if is_sized_as_picture:
@@ -395,7 +395,7 @@ class ImageData(Configurable, DataFacts):
         classes: Sequence[str] | None,
         ignore: Sequence[str],
     ) -> None:
-        """Reads the masks, whose codes replace the labels.
+        """Reads the masks, and puts each one's hash into its split's `values` in place of a label.
 
         A site without masks can take part in a run that states its classes.
         """
@@ -443,6 +443,7 @@ def _decode_all(
 
 
 def _as_images(kept: Listing, pixels: Pixels, sites: bool = False) -> ImageSet:
+    """Returns the `ImageSet` of a decoded listing. With targets in `values`, it has no labels."""
     labels, values = torch.from_numpy(kept.labels.astype(np.int64)), None
     if kept.values is not None:
         labels, values = torch.full_like(labels, UNLABELLED), torch.from_numpy(kept.values)
