@@ -1,4 +1,4 @@
-"""Records that a private round has spent its part of the privacy budget."""
+"""Records that a round under differential privacy has spent its part of the privacy budget."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -7,7 +7,7 @@ from fedssl.storage.ledger import Spent
 
 
 class BudgetKeeper(Callback):
-    """Writes to the run folder that a private round is paid for, before the round begins.
+    """Records a round's privacy budget as spent, in the run folder, before the round begins.
 
     A round that a crash cut short is not repeated on a resume, as that would spend its part twice.
 

@@ -88,9 +88,9 @@ class MutualInformation(Measure):
 
     As in arXiv:2405.03949, `mi/bound` is the sum of two parts. `mi/local` is the InfoNCE bound
     within a client, whose critic is SimCLR's own, or else cosine / 0.1. `mi/client` is what the
-    views share through their client. It and `verification/accuracy` need user verification with
-    learned vectors. `mi/ceiling` is the most that the bound could be, with this batch size and so
-    many clients.
+    views share through their client. That part and `verification/accuracy` need user verification
+    (a loss that predicts each view's client) with learned vectors. `mi/ceiling` is the most that
+    the bound could be, with this batch size and this number of clients.
 
     Example:
         ```python
@@ -185,7 +185,7 @@ class Spectrum(Measure):
 class TargetProgress(Measure):
     """Logs `target/first_share`, the share of its first weights that a target network still holds.
 
-    It is the target's momentum to the power of the steps that the mean client is expected to have
+    It is the target's momentum to the power of the number of steps that an average client has
     taken. A value near 1 means that the target is still close to its start. Methods without a
     target network, and federations that reset it, log nothing.
 

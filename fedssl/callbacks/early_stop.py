@@ -8,11 +8,12 @@ from fedssl.callbacks.measure import measures_of, snapshots_at
 
 
 class MeasureOnEarlyStop(Checkpoint):
-    """Declares the round in which a callback stops the run to be the last, and has it measured.
+    """Runs the final evaluation in the round in which a callback stops the run early.
 
-    A callback such as `EarlyStopping` decides from the round's metrics, so the measures have run
-    without knowing that the round is the last. This class is a `Checkpoint`, because Lightning runs
-    those after all other callbacks. It must come before those that write files.
+    A callback such as `EarlyStopping` decides from the round's metrics, so the evaluating callbacks
+    (the measures) have run without knowing that the round is the last. This class is a
+    `Checkpoint`, because Lightning runs those after all other callbacks. It must come before the
+    callbacks that write files.
     """
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,8 +1,12 @@
 """Fits the classifier that a run ships. This is where training meets `fedssl.heads`.
 
-At each evaluation, a head is fitted on the encoder's features from sums over the sites. A run that
-adapts a pretrained encoder also keeps the head of that encoder as it was at the start, the frozen
-head, and ships whichever of the two does better on the labels.
+At each evaluation, a *head* (a small model on the encoder's features) is fitted from sums over the
+sites. A run that adapts a pretrained encoder also keeps the head on that encoder as it was at the
+start, the *frozen head*. The run *ships*, or writes as its classifier, whichever of the two has the
+lower cross-validated loss on the labels.
+
+A *gate* is a site's filter that keeps labels out of the sums until enough have come together, and
+its *ledger* records those that it has admitted (see `fedssl.heads.gate`).
 """
 
 from dataclasses import replace
@@ -63,7 +67,7 @@ class Evaluation(NamedTuple):
 
     @property
     def is_own(self) -> bool:
-        """Whether the shipped head is that on the round's own encoder."""
+        """Whether the run ships this round's head and encoder, rather than the frozen ones."""
         return self.shipped is self.fitted
 
 
@@ -76,11 +80,11 @@ class FederatedClassifier(Measure):
 
     Args:
         enabled: Whether to fit it. Under --privacy it is only with an epsilon of its own.
-        steps: With many labels, the exchanges that a logistic head gets to beat the ridge head.
+        steps: With many labels, the gradient steps that a logistic head gets to beat the ridge one.
         alone: Whether each site also trains alone at the end, for sites.csv, which doubles the
             time.
-        self_training: With few labels, how often the head learns from its own guesses at the
-            unlabelled images. 5 gets most of the gain.
+        self_training: With few labels, how many times the head is refitted on its pseudo-labels for
+            the unlabelled images. 5 gets most of the gain.
         spectral: With few labels, whether the head may take a linear map of the features that is
             learned from two views of each unlabelled image.
         balanced: Whether every class weighs the same, however few labels it has.
@@ -94,7 +98,7 @@ class FederatedClassifier(Measure):
 
     Attributes:
         frozen: The head on the pretrained encoder that the run began with, if it began with one.
-        fitter: Sends the queries of each fit to the sites.
+        fitter: The `HeadFitter` that sends the queries of each fit to the sites.
         spent: The record of whether the private head's budget is spent.
         ledgers: The simulated gates' records of which labels have joined the sums.
 
@@ -165,7 +169,10 @@ class FederatedClassifier(Measure):
         return bool(self.enabled and self._settings.epsilon)
 
     def applies_to(self, run: Federated | Pooled) -> bool:
-        """Returns whether it fits a head in this run. A private run may have only a private one."""
+        """Returns whether a head is fitted in this run.
+
+        Under `--privacy`, that needs `--classifier.epsilon` too, as exact sums would leak.
+        """
         would_leak = isinstance(run, Federated) and run.privacy and not self.is_private
         return not would_leak and self.can_fit(run.data)
 
@@ -195,7 +202,8 @@ class FederatedClassifier(Measure):
             data: What is known of the data, such as its classes.
             is_gated: Whether the sites keep back labels that a sum would expose. A private head has
                 its noise in place of a gate.
-            encoder: If its features join several blocks, the head may choose among them.
+            encoder: The encoder. If its features concatenate several transformer blocks, the head
+                may choose among those.
         """
         if self._settings.spectral and not data.has_pictures:
             raise UsageError("--classifier.spectral crops and turns pictures, not arrays: drop it")
@@ -223,13 +231,13 @@ class FederatedClassifier(Measure):
         return Catalogue(data, assignment, None if self.hidden_labels else visible, limit)
 
     def census_for(self, data: DataFacts, is_deployed: bool) -> Census:
-        """Returns a new count of the labels, for one run."""
+        """Returns a new `Census`, which will count the labels and settle which ones a run uses."""
         # A simulation's catalogue has kept to the limit on the labels already.
         limit = self.labels if is_deployed else None
         return Census(limit, may_fit_val=not (self.labels or data.label_fraction))
 
     def measure(self, snapshot: Snapshot) -> dict[str, float]:
-        """Fits a head on the snapshot's encoder, unless it has already, and returns its scores."""
+        """Fits a head on the snapshot's encoder, once per snapshot, and returns its scores."""
         # A private head has one budget, which is spent on the last round.
         if not self.applies_to(snapshot.experiment) or (self.is_private and not snapshot.is_last):
             return {}
@@ -274,10 +282,10 @@ class FederatedClassifier(Measure):
         return keys.index(class_key(self.positive))
 
     def _metrics(self, evaluation: Evaluation, is_last: bool) -> dict[str, float]:
-        """Returns the round's scores. At the end, the test scores are the shipped head's.
+        """Returns the round's scores, without the prefix `classifier/`.
 
-        Where those two differ, the round's own test scores become `adapted_accuracy` and
-        `adapted_auroc`.
+        If the last round ships the frozen head, the test scores are that head's. Those of the
+        adapted encoder are then kept as `adapted_accuracy` and `adapted_auroc`.
         """
         task, fitted, shipped, _ = evaluation
         metrics = metrics_of(fitted, task) | self.fitter.census.metrics()
@@ -333,6 +341,7 @@ class FederatedClassifier(Measure):
         return self.frozen
 
     def _fit_on_first_encoder(self, snapshot: Snapshot, task: Task) -> Fitted | None:
+        """Fits the frozen head again, for a resumed run whose checkpoint lacks it."""
         run = snapshot.experiment
         features = Features(first_encoder(run), run.data, snapshot.cache.ranks, is_kept=True)
         return self._fit(snapshot, task, features, self._simulate_sites(run, task, features))

@@ -1,4 +1,4 @@
-"""Ends a run with a clear message if its weights are not finite, or if a flag names no metric."""
+"""Ends a run with a clear message on non-finite weights, or on an unknown monitored metric."""
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator
@@ -18,8 +18,8 @@ _MEASURED = ("probe/", "knn/", "head/", "classifier/", "rank/")
 class FiniteWeights(Callback):
     """Raises `Diverged` after a round that left weights which are not finite.
 
-    It must come before all that measures or saves. A federation checks its clients' updates itself,
-    so this covers the server's step and pooled training.
+    It must come before the callbacks that evaluate or save. A federation checks its clients'
+    updates itself, so this covers the server's step and pooled training.
     """
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -47,14 +47,17 @@ class KnownMonitors(Callback):
 
 
 def check_monitors(trainer: Trainer, prefixes: tuple[str, ...] = ("",)) -> None:
-    """Raises a `UsageError` if a monitored metric with such a prefix is not logged."""
+    """Raises a `UsageError` if a callback monitors a metric that has not been logged.
+
+    Only metrics whose names start with one of the `prefixes` are checked.
+    """
     for name in monitored_metrics(trainer.callbacks):  # type: ignore[attr-defined]
         if name.startswith(prefixes):
             check_metric("callbacks.monitor", name, trainer.callback_metrics)
 
 
 def monitored_metrics(callbacks: Iterable[Callback]) -> Iterator[str]:
-    """Yields the `monitor` of each callback that cannot do without that metric."""
+    """Yields the name of each metric that a callback monitors, unless it is optional there."""
     for callback in callbacks:
         if isinstance(callback, EarlyStopping | ModelCheckpoint | Halving):
             is_optional = isinstance(callback, EarlyStopping) and not callback.strict

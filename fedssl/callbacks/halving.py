@@ -21,12 +21,12 @@ class Halving(Configurable, Callback):
     sweep it does nothing.
 
     Args:
-        monitor: The metric. Its values are numbered from 0.
-        mode: Whether it is best at its max or its min.
+        monitor: The metric to compare. Its logged values are numbered from 0.
+        mode: Whether the metric is best at its max or its min.
         first: The number of the first value at which runs are compared.
-        eta: One run in so many goes on, and each comparison comes so many times later.
+        eta: The best 1 / eta of the runs go on, and each comparison comes eta times later.
         brackets: How many comparisons there are; by default until the run ends.
-        strict: Whether a run has only that value to show, and not its best so far.
+        strict: Whether a run is judged by its latest value, and not by its best so far.
 
     Example:
         >>> halving = Halving("knn/val_accuracy", first=2, eta=2, brackets=3)

@@ -1,8 +1,8 @@
 """Fits a head in a federation, by sending the task's queries to the sites.
 
 `fedssl.heads` fits a head through a function `ask`, which returns the sum of all sites' answers to
-a query. This module builds that function from the federation's exchange, so that the queries take
-the same way as updates do, secure aggregation included.
+a query. This module builds that function on `fedssl.exchange`, so that the answers travel as the
+clients' weight updates do, secure aggregation included.
 """
 
 from collections.abc import Sequence
@@ -56,8 +56,8 @@ class HeadFitter:
         Args:
             run: The federation whose sites are asked.
             task: What to fit.
-            encoder: Its weights go to the sites with the first query.
-            answer: Answers for the sites if they are simulated, and else is `at_real_sites`.
+            encoder: The encoder, whose weights go to the sites with the first query.
+            answer: The function that answers for simulated sites, or else `at_real_sites`.
             at: How far the run has come.
             is_whole: Whether to also score the head on the held-out images, and to fit the test for
                 unfamiliar images.
@@ -79,9 +79,10 @@ class HeadFitter:
 
 
 def query_for(task: Task, name: str, answer: Ask) -> Query:
-    """Returns the exchange's query for the head's query of this name.
+    """Wraps the task's query of this name as a `Query` that the federation can send to sites.
 
-    `answer` computes the reply. That of a simulation answers for all sites at once.
+    `answer` computes the reply from the query's name and arguments. In a simulation, one call of it
+    answers for all sites.
     """
 
     def at_site(site: Site) -> Update:
@@ -94,12 +95,15 @@ def query_for(task: Task, name: str, answer: Ask) -> Query:
 
 
 def at_real_sites(name: str, args: Sums) -> Sums:
-    """Stands for `answer` on a deployment's server, where the sites answer from their own code."""
+    """Raises an error. It is the placeholder for `answer` where real sites compute the replies."""
     raise NotImplementedError(f"only a real site can answer {name}")
 
 
 def _make_ask(series: Series, task: Task, encoder: nn.Module, answer: Ask) -> Ask:
-    """Returns an `ask` that puts each query to the sites of this series."""
+    """Returns an `ask` that sends each query to the sites of `series` and sums their answers.
+
+    The first query also carries the encoder's weights.
+    """
 
     def ask(name: str, args: Sums) -> Sums:
         weights = {} if series.has_begun else weights_of(encoder)
@@ -110,7 +114,10 @@ def _make_ask(series: Series, task: Task, encoder: nn.Module, answer: Ask) -> As
 
 
 def _split_large_sums(sums: Sums) -> Sums:
-    """Returns the sums in two parts each. The Gram matrix is of features alone, and stays whole."""
+    """Splits each sum into a count of `_HIGH_UNIT` (`high/KEY`) and a remainder (`KEY`).
+
+    The Gram matrix involves no targets, so it is small enough to stay whole.
+    """
     high = {key: (total / _HIGH_UNIT).round() for key, total in sums.items() if key != "gram"}
     remainders = {key: sums[key] - units * _HIGH_UNIT for key, units in high.items()}
     return sums | remainders | nest(_HIGH, high)

@@ -1,4 +1,4 @@
-"""Makes an epoch of pooled training resemble a federation's round, so that the two compare."""
+"""Makes an epoch of pooled (centralised) training resemble a federation's round, for comparison."""
 
 import time
 from typing import Any

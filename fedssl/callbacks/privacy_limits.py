@@ -40,7 +40,7 @@ def beyond_privacy(run: Federated | Pooled) -> str | None:
 
 
 def _unstated_groups(data: ImageData) -> str | None:
-    """Returns the objection if the user has not stated which images form a group."""
+    """Returns the text for `beyond_privacy` if `--data.group` names no usable groups, or None."""
     if not (column := data.made_with["group"]):
         return NEEDS_A_GROUP
     # Under reading rules that are not strict, a missing column passes with a warning.

@@ -48,7 +48,7 @@ def headline(metrics: Mapping[str, Any]) -> dict[str, str]:
 
 
 class RoundBar(ProgressBar):
-    """A bar over the rounds. It redraws itself in a terminal, and is a rare line in a log."""
+    """A progress bar over the rounds. Outside a terminal, it prints at most a line every 30 s."""
 
     is_enabled = True  # `LightningModule.print` prints through a bar only if this is set
 
@@ -98,7 +98,7 @@ class RoundBar(ProgressBar):
             sys.stdout.flush()
 
     def _print_evaluation(self, round: int) -> None:
-        """Prints the round's metrics, if it has more than those of training."""
+        """Prints the round's `headline` metrics, unless they are only the loss and epsilon."""
         measured = headline(self.logger.row)
         if measured.keys() - {"loss", "epsilon"}:
             self.print(f"round {round}: {_listed(measured)}")

@@ -39,7 +39,7 @@ class RoundLogger(Logger):
         self.row.update(metrics)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """W&B has had the whole config since it started."""
+        """Does nothing, because W&B is given the whole config when it starts."""
 
     @property
     def save_dir(self) -> str:
@@ -115,7 +115,7 @@ class Recorder(Writer):
 
 
 def _spectrum_chart(metrics: Mapping[str, float]) -> dict[str, Any]:
-    """Returns one W&B chart of all eigenvalues, each of which would otherwise get its own."""
+    """Returns one W&B chart of all logged eigenvalues under `spectrum`, or {} without any."""
     import wandb
 
     spectra: dict[str, dict[int, float]] = {}

@@ -33,7 +33,7 @@ _THUMBNAIL_SIDE = 64
 class ReportSamples(Measure):
     """Writes the report's data to `path` at each evaluation, and logs no metric.
 
-    Where a run has several models, the data of the last one stays.
+    If a run has several models, each overwrites the file, so the last one's data remains.
     """
 
     def __init__(self, path: Path, **kwargs: Any) -> None:
@@ -62,7 +62,11 @@ class ReportSamples(Measure):
 def samples_of_data(
     data: ImageData, assignment: Assignment, held: Pixels, views: Views
 ) -> ReportData:
-    """Returns the part of a report that needs no model: who holds what, and some sample views.
+    """Returns the report's data that needs no model: each client's counts, and sample views.
+
+    The arrays are `classes` (clients x (classes + 1), the last column for images without a label),
+    `rotations` (clients x bins of the angle) if clients' images are rotated, and `views` for
+    pictures.
 
     Args:
         data: The data.
@@ -95,7 +99,10 @@ def _sample_views(images: Tensor, views: Views) -> np.ndarray:
 
 
 def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Returns features of some clients' images as they hold them, with class and client."""
+    """Returns the `map/features`, `map/classes` and `map/clients` of some training images.
+
+    The report draws its t-SNE map from them. Images are rotated as their clients hold them.
+    """
     run = snapshot.experiment
     members, rng = run.assignment.members[:_MAPPED_CLIENTS], stream(0, "exhibits")
     parts = [rng.permutation(rows)[: _MAPPED_IMAGES // len(members)] for rows in members]
@@ -112,7 +119,7 @@ def _map(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _neighbours(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Returns rows of thumbnails: some test images, then their nearest training images."""
+    """Returns `neighbours`: thumbnails of test images, above their nearest training images."""
     data = snapshot.data
     if not len(data.test):
         return {}
@@ -126,7 +133,11 @@ def _neighbours(snapshot: Snapshot) -> dict[str, np.ndarray]:
 
 
 def _mistakes(snapshot: Snapshot) -> dict[str, np.ndarray]:
-    """Returns the test images about which a classifier of classes is most confidently wrong."""
+    """Returns the test images about which a classifier of classes is most confidently wrong.
+
+    For N such images, `mistakes/images` has the thumbnails, `mistakes/classes` the 2 x N labels and
+    predictions, and `mistakes/confidence` the predictions' probabilities.
+    """
     classifier = snapshot.classifier
     # A classifier of whole groups, which has a sharpness, is not judged on single images.
     if not classifier or snapshot.data.targets or classifier.sharpness is not None:

@@ -17,7 +17,8 @@ from fedssl.federation import Federated
 from fedssl.runtime.ranks import Ranks
 from fedssl.storage import FORMAT_VERSION, RunFolder
 
-# Saving may take a fiftieth of the run, but comes at least this often, and after a long round.
+# After a save, the run trains for 50 times as long as the save took, but for no longer than the
+# longest gap. It also saves after every long round.
 _WORK_PER_SAVE = 50
 _LONGEST_GAP_S = 120
 _LONG_ROUND_S = 10
@@ -34,7 +35,7 @@ class StopSignals:
 
     Attributes:
         number: The number of the last signal, or 0 if none has come.
-        may_interrupt: Whether the run is saved up to the work that is now under way.
+        may_interrupt: Whether stopping now would lose nothing but the work that is under way.
     """
 
     def __init__(self) -> None:
@@ -43,7 +44,7 @@ class StopSignals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Catches the signals inside the block, which `Interrupted` ends without an error."""
+        """Handles the signals within a `with` block. `Interrupted` ends the block quietly."""
         is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
         numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
@@ -67,17 +68,18 @@ class StopSignals:
 class Saver(Checkpoint):
     """Writes the checkpoint, the encoder and the summary.
 
-    After a signal, a lone process leaves at once if its last round is saved. Otherwise the round
-    is finished and saved: unsaved rounds are short, and several ranks must agree to stop.
+    After a signal, a run in a single process stops at once if its previous round is saved.
+    Otherwise it finishes and saves the current round. That is soon, since only short rounds go
+    unsaved, and it lets several processes agree on where to stop.
 
     Args:
         folder: Where to write.
-        signals: Tells of SIGTERM and Ctrl-C.
-        facts: Go into the summary.
-        identity: Goes into the checkpoint, for a resume to check against.
-        stop_round: Stop once this round is done.
-        stop_time: Stop after the round in which `time.monotonic` passes this.
-        loses_no_round: Whether every round is finished and saved, as none can be repeated.
+        signals: The handler that records SIGTERM and Ctrl-C.
+        facts: Further entries for the summary.
+        identity: Further entries for the checkpoint, which a resumed run checks itself against.
+        stop_round: The run stops once this round is done.
+        stop_time: The run stops after the round in which `time.monotonic` passes this.
+        loses_no_round: Whether to finish and save every round, for a run that cannot repeat one.
 
     Attributes:
         saved_round: The round that the checkpoint holds, once training has begun.
@@ -139,7 +141,7 @@ class Saver(Checkpoint):
         checkpoint.update(self.identity, round=self._round, format_version=FORMAT_VERSION)
 
     def _allow_interruption(self, trainer: Trainer) -> None:
-        """Lets a signal end a lone process at once from now on, and ends it if one has come."""
+        """In a run of one process, lets signals interrupt, and raises if one has already come."""
         if trainer.world_size == 1:
             if self.signals.number:
                 raise Interrupted

@@ -21,8 +21,8 @@ from fedssl.heads.site_report import HeadWithFeatures, SiteReport, SiteRowResult
 from fedssl.heads.sums import Sums
 from fedssl.runtime.schedules import Progress
 
-# The names of the query for a site's row, with training alone and without, and of that for the sum
-# of all rows.
+# The names of three queries. `ALONE` asks for a site's row after it has also trained by itself, and
+# `UNTOUCHED` for the row without that training. `TOTALS` asks for the sum of all sites' rows.
 ALONE, UNTOUCHED, TOTALS = "alone", "untouched", "totals"
 
 
@@ -32,7 +32,7 @@ def row_message(shipped: Fitted, frozen: Fitted | None, terms: Sums) -> Sums:
     Args:
         shipped: The head that the run ships.
         frozen: The head on the encoder that the run began with, if that was pretrained.
-        terms: The terms of the last fit, which tell a site which of its labels to use.
+        terms: The `Census.terms` of the last fit, which tell a site which of its labels to use.
     """
     args = nest("shipped", shipped.extras | shipped.decision_tensors)
     args |= nest("held_out", shipped.left_out_args)
@@ -43,13 +43,15 @@ def row_message(shipped: Fitted, frozen: Fitted | None, terms: Sums) -> Sums:
 
 @dataclass
 class SiteRows:
-    """Computes sites' rows. Its query's message holds the run's first weights and a `row_message`.
+    """Computes each site's row of `sites.csv`, in answer to a query.
+
+    The query's message holds the weights that the run began with, and a `row_message`.
 
     Attributes:
         run: The federation, or a real site's own copy of it.
         features: The features of the encoder as it is now.
-        report_for: Returns a client's `SiteReport`, given its index, the features and the terms.
-        keep: Stores the part of a result that stays at the site, such as its own head.
+        report_for: A function from a client's index, the features and the terms to its report.
+        keep: A function that stores what stays at the site, such as its personalised head.
         untouched: The features of the encoder that the run began with, if some are known already.
     """
 
@@ -64,7 +66,7 @@ class SiteRows:
         return SiteRowQuery(name, partial(self._answer, at if name == ALONE else None))
 
     def _answer(self, alone_until: Progress | None, site: Site) -> Update:
-        """Returns the site's row. With `alone_until`, the site first trains alone for so long."""
+        """Returns the site's row. With `alone_until`, it first trains alone up to that round."""
         run, client, message = self.run, site.client, site.received
         args, initial = message.extras, self._initial_features(message)
         features = initial if args["is_frozen"] else self.features
@@ -89,8 +91,8 @@ class SiteRows:
     def _initial_features(self, message: Message) -> Features:
         """Returns the features of the encoder that the run began with.
 
-        For a frozen encoder those are the present ones. So they are for a distilled student, which
-        began from nothing.
+        The current features stand in if the encoder is frozen, and so has not changed. They also do
+        for a distilled student, whose first weights were random.
         """
         if not (self.run.method.adapter.trains and self.run.method.trains_named_encoder):
             return self.features

@@ -29,7 +29,7 @@ from fedssl.storage.site_table import SiteRow, means_of, summed, write_sites
 class SiteTable(Writer):
     """Writes `sites.csv` after the last round, and logs the means over sites as `sites/*`.
 
-    In a simulation it also writes each site's own head into the run folder.
+    In a simulation it also writes each site's personalised head into the run folder.
     """
 
     def __init__(self, run: Federated, classifier: FederatedClassifier, folder: RunFolder) -> None:
@@ -38,7 +38,10 @@ class SiteTable(Writer):
 
     @staticmethod
     def suits(run: Federated, classifier: FederatedClassifier) -> bool:
-        """Returns whether the run has one model, and real sites or clients that train alone."""
+        """Returns whether the run gets a `sites.csv`.
+
+        It must have a single model, and either real sites or `--classifier.alone`.
+        """
         return bool(run.has_real_sites or classifier.alone) and not run.other_methods
 
     def write(self, trainer: Trainer, round: int) -> None:
@@ -98,10 +101,10 @@ class SiteTable(Writer):
         return rows
 
     def _totals(self, rows: list[SiteRow], at: Progress) -> np.ndarray:
-        """Returns the sum of the sites' rows.
+        """Returns the totals over the sites from which `means_of` computes the `sites/*` metrics.
 
-        If enough real sites kept their rows to themselves for a masked sum to hide each, all sites
-        are asked for that sum. Otherwise it is that of the rows that were sent.
+        Real sites may withhold their rows. If enough of them did for secure aggregation to hide
+        each one, all sites are asked for a secure sum. Otherwise the given rows are added up.
         """
         run, present = self.run, self.classifier.fitter.present
         is_hidden = run.is_deployed and run.secure_threshold and not self.classifier.is_private
@@ -118,5 +121,5 @@ class SiteTable(Writer):
 
 
 def _at_real_sites(site: Site) -> Update:
-    """Stands for the answer on a deployment's server, whose sites run their own code."""
+    """Raises an error. It is the placeholder for an answer that real sites compute themselves."""
     raise NotImplementedError("only a real site can answer this")

@@ -1,6 +1,7 @@
 """Defines `Snapshot`, which is what a measure sees of a run after some round.
 
-All measures of a round share one snapshot, so each image's features are computed only once.
+A *measure* is a callback that evaluates the model. All measures of a round share one snapshot, so
+each image's features are computed only once.
 """
 
 from functools import cached_property
@@ -26,7 +27,8 @@ from fedssl.site.precision import resolve_precision
 
 Split = Literal["train", "val", "test"]
 
-# `sample_batches` has at most so many batches and images, and keeps so many views of each image.
+# `sample_batches` has at most so many batches and images. Each batch keeps the views' pixels of
+# only its first `_KEPT_VIEWS` images.
 _SAMPLE_BATCHES = 16
 _SAMPLE_IMAGES = 2048
 _KEPT_VIEWS = 2
@@ -39,7 +41,7 @@ class Sample(NamedTuple):
     """One batch of N images, and what the model makes of its views.
 
     Attributes:
-        batch: The batch. It keeps the pixels of at most two views of each image.
+        batch: The batch. To save memory, its `views` hold only the first two of the N images.
         features: The 2N x D features: those of all first views, and then those of all second views.
         projections: The projections of these features, in the same order.
     """
@@ -95,14 +97,15 @@ class Snapshot:
         method: The model, in eval mode while a measure runs.
         data: The `ImageData`.
         experiment: The `Federation`, or the `Pooled` data module.
-        is_private: Whether no training image and no figure of one client may be shown.
+        is_private: Whether the run or its head has differential privacy. No training image and no
+            statistic of a single client may then be shown.
         is_first_rank: Whether this process is the one that prints and writes files.
         distributions: What measures have given to `log_histogram`, by name.
         cache: The encoder's `Features`, which are computed when they are first asked for.
-        is_rough: Whether those are in bf16 only because the run was to go on. If a callback stops
-            it here, the round is measured again on the float32 encoder that is exported.
-        classifier: The classifier that the run ships, once `FederatedClassifier` has fitted it, and
-            if it is on this model's encoder.
+        is_rough: Whether the features are in bf16 to save time, as this is not the last round. If a
+            callback stops the run here after all, the round is measured again in float32.
+        classifier: The run's classifier, once `FederatedClassifier` has fitted it. It stays None if
+            the run keeps the head on its first, frozen encoder instead.
 
     Example:
         ```python
@@ -205,6 +208,7 @@ class Snapshot:
         publish_media(self._trainer, self.round, {name: wandb.Histogram(np_histogram=bins)})
 
     def _make_cache(self, trainer: Trainer) -> Features:
+        """Returns the lazily computed `Features`. A frozen encoder's are shared by all rounds."""
         method = self.method
         # Later runs start from a pretrained encoder as it was at the start or is at the end.
         is_kept = method.origin.is_trained and (self.round == 0 or self.is_last)
