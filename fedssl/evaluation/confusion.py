@@ -11,7 +11,7 @@ _MAX_CONFUSION_COLUMNS = 20
 
 
 def by_class(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
-    """Returns plain lists in the order of the classes, ready for JSON.
+    """Returns each class's scores and the confusion matrix, as plain lists that suit JSON.
 
     The keys are `classes`, `precision`, `recall`, `f1`, `images` and `confusion`. That matrix has a
     row for each label and a column for each prediction.
@@ -27,7 +27,10 @@ def by_class(predictions: Tensor, labels: Tensor, classes: Sequence[str]) -> dic
 
 
 def as_table(scores: dict[str, Any]) -> Iterator[list[str]]:
-    """Yields a header and a row for each class, with the confusion matrix if it fits."""
+    """Yields a header and a row for each class, from the result of `by_class`.
+
+    With up to 20 classes, the rows include the confusion matrix.
+    """
     count = len(scores["classes"])
     confusion_columns = range(count if count <= _MAX_CONFUSION_COLUMNS else 0)
     yield ["class", "images", "precision", "recall", "f1", *(f"as {k}" for k in confusion_columns)]

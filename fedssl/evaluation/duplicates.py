@@ -26,10 +26,10 @@ def nearest(queries: Tensor, bank: Tensor, owners: Tensor | None = None) -> tupl
     """Returns each query's highest cosine with a row of the bank, and the number of that row.
 
     Args:
-        queries: The rows to look up, each of unit length.
+        queries: The N x D rows to look up, each of unit length.
         bank: The rows to search, each of unit length.
-        owners: If the bank is the queries themselves, the client of each. Only other clients' rows
-            then count.
+        owners: The client that holds each row, for when the bank is the queries themselves. A query
+            is then matched only with other clients' rows.
     """
     best, rows = queries.new_full((len(queries),), -torch.inf), torch.zeros(len(queries)).long()
     for start in range(0, len(queries), _BLOCK):
@@ -49,7 +49,8 @@ def nearest(queries: Tensor, bank: Tensor, owners: Tensor | None = None) -> tupl
 def exact_copies(queries: np.ndarray, bank: np.ndarray, owners: Tensor | None = None) -> Tensor:
     """Returns, for each query's hash, a row of the bank with the same hash, or -1 if none has it.
 
-    `owners` is as for `nearest`.
+    If the bank is the queries themselves, `owners` may give the client that holds each row. A query
+    is then matched only with other clients' rows.
     """
     first_row_by_owner: dict[bytes, dict[int, int]] = {}
     for row, digest in enumerate(bank.tolist()):

@@ -34,10 +34,10 @@ class ClientTest(NamedTuple):
 
     @classmethod
     def of(cls, client_index: int, data: ImageData, assignment: Assignment) -> "ClientTest":
-        """Returns the client's own labelled test images, if it is a real site that has any.
+        """Returns the client's own labelled test images, if the data gives its site any.
 
-        Otherwise it takes everyone's, weighted so that each class has the share that it has among
-        the client's training images.
+        Otherwise the client is scored on all labelled test images. If the labels are classes, those
+        are weighted so that each class has its share among the client's training images.
         """
         labels, rows = data.test.labels.numpy(), labelled_rows(data, "test").numpy()
         sites = data.test.sites if assignment.is_natural else None
@@ -61,7 +61,7 @@ class ClientTest(NamedTuple):
 
 
 def worst_tenth(accuracies: np.ndarray) -> float:
-    """Returns the mean of the lowest tenth of the accuracies, rounded up to a whole client."""
+    """Returns the mean accuracy of the worst tenth of the clients, whose number is rounded up."""
     return float(np.sort(accuracies)[: math.ceil(len(accuracies) / 10)].mean())
 
 

@@ -31,7 +31,7 @@ class FeatureStore:
     Args:
         root: The data's cache folder.
         encoder: The encoder, whose digest names the store's folder.
-        kind: What sets these features apart from the encoder's plain ones, such as `-bf16`.
+        kind: A suffix for the folder's name, for other than the plain features, such as `-bf16`.
 
     Attributes:
         known: The features of each image in the store, by its key.

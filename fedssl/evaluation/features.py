@@ -104,9 +104,10 @@ def _chunk_size(area: int, device: torch.device) -> int:
 
 
 def suits_bf16(encoder: nn.Module) -> bool:
-    """Returns whether this is a ViT with joined blocks, on a CPU that has bf16.
+    """Returns whether to compute this encoder's features in bfloat16.
 
-    Its features then take two thirds of the time, and a head on them scores the same.
+    That suits a ViT whose features concatenate several blocks, on a CPU that has bf16. Its features
+    then take two thirds of the time, and a head on them scores the same.
     """
     is_joined = bool(getattr(encoder, "joined_blocks", None))
     return is_joined and next(encoder.parameters()).is_cpu and cpu_has_bf16()
@@ -127,7 +128,8 @@ class Features:
 
     Attributes:
         in_bf16: Whether the encoder runs in bfloat16.
-        known: For each split, whether each image's features are known, and the N x D table of them.
+        known: For each split, a pair: N booleans that say which images' features are computed, and
+            the N x D table that holds them.
     """
 
     def __init__(
@@ -142,7 +144,11 @@ class Features:
         self.use(encoder)
 
     def use(self, encoder: nn.Module) -> None:
-        """Goes on with another copy of the same encoder, as when the first has trained on since."""
+        """Switches to another copy of the encoder, and keeps the features computed so far.
+
+        The copy must have the weights that those came from. This serves when the original has been
+        trained further.
+        """
         self.encoder = encoder
         self._stores: dict[str, FeatureStore] = {}
 
@@ -182,7 +188,7 @@ class Features:
         return features, truths[rows].to(features.device)
 
     def fill(self, split: str, rows: Tensor, features: Tensor) -> None:
-        """Takes these features as those of the split's rows. They must be finite."""
+        """Caches these N x D features for the split's rows, or raises `Diverged` if not finite."""
         if not features.isfinite().all():
             raise Diverged("the encoder's features are not finite; try a lower --lr or --server.lr")
         if split not in self.known:
@@ -200,7 +206,10 @@ class Features:
     def _stored(
         self, pixels: Pixels, rows: Tensor, compute: Callable[[Tensor], Tensor], kind: str = ""
     ) -> Tensor:
-        """Returns what `compute` gives for these rows, from the disk as far as it is there."""
+        """Returns `compute(rows)`, but reads and writes the disk's cache if features are kept.
+
+        `kind` is the suffix of the `FeatureStore`'s folder.
+        """
         if not (self.is_kept and self.data.cache_root and len(rows)):
             return compute(rows)
         kind += "-bf16" if self.in_bf16 else ""

@@ -42,7 +42,7 @@ class FineTuning:
             probe: The linear probe that was fitted on its features.
             pixels: The uint8 images.
             rows: Which of those to train on.
-            labels: A class for each of `pixels`.
+            labels: The class of every image in `pixels`, not only of those in `rows`.
         """
         model = copy.deepcopy(nn.Sequential(encoder, probe)).requires_grad_().train()
         rng, device = stream(self.seed, "fine-tuning"), probe.weight.device

@@ -25,8 +25,9 @@ def info_nce_bound(logits: Tensor) -> float:
 def identity_bound(logits: Tensor, client: int) -> float:
     """Returns a lower bound on the information that two views share through their client s.
 
-    It is H(s) - CE(view 1) - CE(view 2), for equally likely clients. That bounds I(z1; s) - I(z1; s
-    | z2), which is what I(z1; z2) holds beyond I(z1; z2 | s).
+    It is H(s) - CE(view 1) - CE(view 2) for equally likely clients, where CE is the cross-entropy
+    of predicting the client from a view. For the views' features z1 and z2, that bounds
+    I(z1; s) - I(z1; s | z2), which equals I(z1; z2) - I(z1; z2 | s).
 
     Args:
         logits: The views x clients logits that predict the client of each view.
@@ -38,8 +39,8 @@ def identity_bound(logits: Tensor, client: int) -> float:
 def negative_hardness(logits: Tensor) -> tuple[float, float]:
     """Returns the mean entropy and largest share of the softmax over an anchor's negatives.
 
-    The logits are 2N x 2N, so each anchor has 2N - 2 negatives. A high temperature gives log(2N -
-    2) and 1 / (2N - 2), and a low one gives 0 and 1.
+    The logits are 2N x 2N, so each anchor has 2N - 2 negatives. A high temperature gives an
+    entropy near log(2N - 2) and a share near 1 / (2N - 2). A low one gives 0 and 1.
     """
     shares = negative_logits(logits).softmax(dim=1)
     return torch.special.entr(shares).sum(dim=1).mean().item(), shares.amax(dim=1).mean().item()

@@ -12,7 +12,7 @@ from fedssl.evaluation.features import Features, evaluating, labelled_rows
 from fedssl.evaluation.patches import Patches, Sampling
 from fedssl.models.patch_classifier import PatchClassifier
 
-# Of at most this many test images that are ranked, so many are shown, at this side in pixels.
+# How many test images are ranked at most, how many of those are shown, and their side in pixels.
 _MAX_RANKED, _SHOWN, _SIDE = 200, 8, 128
 _SHOWN_DEFECTS = 6
 
@@ -53,7 +53,12 @@ class _TestImages:
 
 
 def _outlines(test: _TestImages, rows: list[int]) -> Arrays:
-    """Returns the images of highest and lowest IoU, with their true and predicted masks."""
+    """Returns the images of highest and lowest IoU, with their true and predicted masks.
+
+    For N images, the keys under `outlines/` are `images`, `masks` (2 x N x S x S, true and then
+    predicted), `scores` (each image's IoU) and `names` (the classes' names as bytes, separated by
+    NUL).
+    """
     masks, values = test.features.data.masks, test.features.data.test.values
     assert masks
     assert values is not None
@@ -75,7 +80,10 @@ def _outlines(test: _TestImages, rows: list[int]) -> Arrays:
 
 
 def _heat_maps(test: _TestImages, rows: list[int]) -> Arrays:
-    """Returns the highest- and lowest-scoring defects, and then the highest-scoring good images."""
+    """Returns the highest- and lowest-scoring defects, and then the highest-scoring good images.
+
+    The keys under `heat/` are `images`, `maps` (N x S x S), `scores` and `labels` (1 for a defect).
+    """
     labels = test.features.data.test.labels
     scores = {row: float(test.outputs(row)["score"]) for row in rows}
     ranked = sorted(rows, key=lambda row: -scores[row])

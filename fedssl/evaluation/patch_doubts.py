@@ -1,4 +1,4 @@
-"""Gives `fedssl suggest` images' features and uncertainties, for masks or defects."""
+"""Computes each image's features and uncertainty for `fedssl suggest`, with masks or defects."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ def features_and_doubts(
 ) -> tuple[Tensor, Tensor]:
     """Returns the N x D mean tokens of these training images, and the model's uncertainty of each.
 
-    The uncertainties are scaled so that the largest is 1.
+    An image's mean token is the mean of its patches' features. The uncertainties are scaled so that
+    the largest is 1.
     """
     patches, sampling, device = (
         Patches.of(features),

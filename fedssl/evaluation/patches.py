@@ -87,7 +87,7 @@ def tokens_of(encoder: Encoder, image: Tensor, depths: Sequence[float]) -> Tenso
 def outputs_for(model: PatchClassifier, image: Tensor) -> dict[str, Tensor]:
     """Returns the model's outputs for one float image, on the CPU.
 
-    Its tokens are rounded just as those were that the head was fitted and scored on.
+    The tokens are rounded to half precision, as they were when the head was fitted and scored.
     """
     tokens, device = tokens_of(model.encoder, image, model.token_depths), model.weight.device
     with evaluating(model):
@@ -131,7 +131,7 @@ class Patches:
     the tokens also go to the disk, up to a limit for all encoders together.
 
     Args:
-        features: They name the encoder and the data.
+        features: The `Features` whose encoder and data to use.
     """
 
     def __init__(self, features: Features) -> None:
@@ -162,7 +162,11 @@ class Patches:
         return cached(key, lambda: self._from_disk(name.hexdigest(), compute)).float()
 
     def sampled_patches(self, index: int, patches: int, max_patches: int | None) -> Tensor:
-        """Returns the ascending numbers of at most `max_patches` of an image's `patches`."""
+        """Returns the sorted indices of a random sample of an image's patches.
+
+        `patches` is how many the image has, and `max_patches` how many to take, or None for all.
+        The image's pixels seed the sample, so it is always the same.
+        """
         order = stream(self._key(index), "patches").permutation(patches)
         return torch.from_numpy(np.sort(order[:max_patches]))
 
@@ -226,8 +230,8 @@ class Patches:
     def _folder(self) -> Path | None:
         """The folder for this encoder's tokens, or None if they are not kept on the disk.
 
-        To make room, it deletes those of other encoders beyond half of the limit, sparing the most
-        recently used.
+        To make room, it deletes other encoders' folders as far as they would fill more than half of
+        the disk's limit. The most recently used ones are kept first.
         """
         if not (self._features.is_kept and (root := self._features.data.cache_root)):
             return None

@@ -66,9 +66,9 @@ class WhitenedSolver:
         Its `grad` holds the last gradient.
 
         Args:
-            loss_and_gradient: It gives a solution's cross-entropy and gradient, without the
-                penalty.
-            columns: The number of columns of the solution.
+            loss_and_gradient: A function from a solution to its mean cross-entropy and the gradient
+                of that, both without the penalty.
+            columns: The number of columns of the solution, one for each class.
             **limits: Options of `torch.optim.LBFGS`, such as `max_iter`.
         """
         solution = torch.zeros(len(self._penalty), columns, dtype=torch.float64)

@@ -13,9 +13,9 @@ _MIN_CLASS_SIZE, _MAX_CLASS_SIZE = 20, 2000
 
 
 def greedy_cover(similarities: Tensor, budget: int) -> list[int]:
-    """Returns `budget` rows of an N x N matrix of similarities, picked one at a time.
+    """Returns the indices of `budget` rows of an N x N similarity matrix, picked greedily.
 
-    Each pick adds most to the sum of the similarities between the picked rows and all others.
+    Each pick adds most to the sum of the similarities between picked and unpicked rows.
     """
     gains, picked = similarities.sum(dim=0) - similarities.diagonal(), []
     for _ in range(budget):
@@ -26,9 +26,10 @@ def greedy_cover(similarities: Tensor, budget: int) -> list[int]:
 
 
 def select_subset(features: Tensor, budget: int, classes: int, seed: int) -> np.ndarray:
-    """Returns `budget` rows of the N x D features, in ascending order.
+    """Returns the sorted indices of `budget` rows that represent the N x D features.
 
-    K-means finds about `classes` latent classes, and each keeps the same share of its rows.
+    K-means finds about `classes` clusters, the *latent classes*. Each keeps the same share of its
+    rows, which `greedy_cover` picks.
     """
     from sklearn.cluster import KMeans  # slow to import
 
