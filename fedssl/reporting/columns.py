@@ -18,7 +18,7 @@ from fedssl.storage import RunRecord
 
 # What a curve can be drawn against. `simulated` is the seconds on the simulated clock.
 Axis = Literal["rounds", "images", "bytes", "seconds", "simulated"]
-# How a run's values over the rounds become one. A `total` is stored as such.
+# How a metric's values over the rounds become one number. A `total` is already summed in the run.
 Statistic = Literal["last", "mean", "median", "total"]
 
 MEGABYTE = 1e6
@@ -53,7 +53,7 @@ def is_share(metric: str) -> bool:
 
 
 def spent(run: RunRecord, x: Axis, rounds: np.ndarray) -> np.ndarray:
-    """Returns how many images, bytes or seconds the run had used after these rounds."""
+    """Returns how much of `x`, such as images or bytes, the run had used by each given round."""
     if x == "rounds":
         return rounds
     if x == "simulated":
@@ -64,9 +64,11 @@ def spent(run: RunRecord, x: Axis, rounds: np.ndarray) -> np.ndarray:
 
 
 def by_seed(runs: Sequence[RunRecord], value: Callable[[RunRecord], float]) -> dict[str, float]:
-    """Returns the runs' values, keyed by their seeds.
+    """Returns `value(run)` for the runs, keyed by a text that stands for each run's seeds.
 
     Runs with the same seeds are not independent, so they give one entry: the mean of their values.
+
+    Private runs without `--privacy.seed` keep an entry each, since their noise differs.
     """
     repeats: dict[str, list[float]] = {}
     for run in runs:
@@ -99,8 +101,8 @@ class Column:
     def usual(cls, metric: str, lower: Sequence[str] = (), last: bool = False) -> "Column":
         """Returns the column that suits the metric's name.
 
-        A round's bytes are averaged, and its seconds take the median. Other metrics take their last
-        value.
+        `comm/` metrics take their mean over the rounds, and `time/` metrics their median. Others
+        take their last value.
 
         Args:
             metric: The metric's name.
@@ -162,13 +164,15 @@ class Column:
         return names.words.get(self.metric, self.short if is_short else self.meaning)
 
     def shown(self, value: float, sign: str = "") -> str:
-        """Returns the value in the column's unit, or "" for NaN. A `sign` of + forces one."""
+        """Formats the value in the column's unit, or as "" if NaN. `sign="+"` forces a sign."""
         if math.isnan(value):
             return ""
         return f"{value / self.unit.size:{sign},.{self._decimals([value])}f}"
 
     def cells(self, conditions: Sequence[Sequence[RunRecord]], at_start: bool = False) -> list[str]:
-        """Returns each condition's mean ± standard deviation over its seeds. The best is a `Best`.
+        """Returns a cell for each condition: the mean ± standard deviation over its seeds.
+
+        The best cell is a `Best`, which LaTeX sets in bold.
 
         Args:
             conditions: The runs of each row of the table.
@@ -203,7 +207,10 @@ class Column:
         return cells
 
     def _decimals(self, values: Sequence[float]) -> int:
-        """Returns 1 for percentages, 0 for whole numbers, or enough for three digits of all."""
+        """Returns how many decimals to show.
+
+        Percentages get 1 and whole numbers 0. Otherwise the smallest value gets three digits.
+        """
         if self.unit.symbol == "%":
             return 1
         sizes = [abs(value) / self.unit.size for value in values if value and math.isfinite(value)]
@@ -214,12 +221,12 @@ class Column:
 
 @dataclass(frozen=True, kw_only=True)
 class Cost(Column):
-    """A column of what each run had used at its first evaluation that reached a target score.
+    """A column of the rounds, images, bytes or seconds that a run took to reach a target score.
 
     Attributes:
         score: The metric that must reach the target.
         target: The value to reach.
-        x: What is counted.
+        x: What is counted, up to the first evaluation that reached the target.
     """
 
     score: Column

@@ -33,8 +33,8 @@ class ConditionResults(NamedTuple):
         low: The lower end of the mean's interval. With one seed, it is that of the run's own
             interval over the test images.
         high: The upper end.
-        gap: The difference from the first condition, over the seeds that both have if those are two
-            or more.
+        gap: The difference from the first condition. If the two share at least two seeds, it is the
+            mean of those paired differences. Otherwise it is the difference of the means.
         gap_low: The lower end of that difference's interval.
         gap_high: The upper end.
         p: The p-value of the paired t-test against the first condition.
@@ -53,7 +53,7 @@ class ConditionResults(NamedTuple):
 
 
 class Comparison:
-    """Holds each condition against the first, on the last measured value of a metric.
+    """Compares each condition with the first, by default on the last value of a metric.
 
     Args:
         conditions: The runs of each condition, by its name.
@@ -85,7 +85,7 @@ class Comparison:
             self.conditions = {name: conditions[name] for name in order}
 
     def mean(self, condition: str, metric: str) -> float:
-        """Returns the named condition's mean of any metric's usual `Column`, or NaN without one."""
+        """Returns the condition's mean of any metric over its seeds, or NaN if it has none."""
         return Column.usual(metric).mean(self.conditions[condition])
 
     def results(self, condition: str) -> ConditionResults:
@@ -113,7 +113,10 @@ class Comparison:
         return ConditionResults(len(runs), at_start, mean, sd, low, high, gap, gap_low, gap_high, p)
 
     def table(self, also: ExtraMetrics = ()) -> list[list[str]]:
-        """Returns the table for people to read, with its header and without any empty column."""
+        """Returns the table for people to read, with its header and without any empty column.
+
+        `also` names further metrics, each of which gets a column.
+        """
         main, conditions = self.column, list(self.conditions.values())
         results = [self.results(name) for name in self.conditions]
         start_heading = "Untrained" if self._is_evaluated(main) else "Round 0"
@@ -134,7 +137,11 @@ class Comparison:
         return [list(row) for row in zip(*filled, strict=True)]
 
     def numbers(self, also: ExtraMetrics = ()) -> list[list[str]]:
-        """Returns a spreadsheet's table: a header, and one unscaled number in each cell."""
+        """Returns the rows for a CSV file: a header, and each condition's unscaled numbers.
+
+        The columns are the fields of `ConditionResults`, and further ones for each metric in
+        `also`.
+        """
         extra, rows = self._extra_columns(also), []
         for name, runs in self.conditions.items():
             row: dict[str, str | float] = {"group": name, "metric": self.metric}

@@ -66,10 +66,10 @@ def compared(comparison: Comparison, x: Axis = "rounds", target: float | None = 
 
 
 def for_paper(blocks: Blocks, x: Axis = "rounds", target: float | None = None) -> Figure:
-    """Returns a figure with a panel of curves for each block, or of last values without curves.
+    """Returns a figure for print, with a panel for each block.
 
-    It is as wide as a paper's column, or with several blocks as its page, so that its text needs no
-    scaling.
+    A panel shows the curves, or the last values if any run lacks a curve. The figure is as wide as
+    a paper's column, or with several blocks as its page, so that its text needs no scaling.
     """
     styles, has_curves = _styles(row_names(blocks)), all(map(_has_curves, blocks.values()))
     columns = min(len(blocks), 3)
@@ -94,7 +94,10 @@ def for_paper(blocks: Blocks, x: Axis = "rounds", target: float | None = None) -
 
 
 def curve_rows(blocks: Blocks) -> list[list[str]]:
-    """Returns a table with a row for each point of each run, and a column for each axis."""
+    """Returns the plotted curves as rows for a CSV file, with a header.
+
+    There is a row for each evaluation of each run, with the metric and its position on each `Axis`.
+    """
     metric, axes = next(iter(blocks.values())).metric, get_args(Axis)
     all_runs = [run for block in blocks.values() for run in block.runs]
     if not any("time/simulated_s" in run.results for run in all_runs):

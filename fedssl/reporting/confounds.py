@@ -1,4 +1,4 @@
-"""Warns of anything but the options that could explain a difference between compared runs."""
+"""Warns of differences between compared runs, other than their options, that could sway results."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ _IMAGES_TOLERANCE = 0.02
 
 
 def confounds(conditions: Conditions, metrics: Sequence[str]) -> Iterator[str]:
-    """Yields a clause for each difference in the runs' training images, data, code or length.
+    """Yields a warning for each way in which the runs differ, as in their data, code or length.
 
     Args:
         conditions: The sets of runs that are compared, by name. Those of one set differ only by

@@ -35,7 +35,7 @@ class Pick(NamedTuple):
         pixels: The C x S x S uint8 image, as the encoder sees it.
         guess: The classifier's prediction, or "" if there is none.
         how: `AT_RANDOM`, `AS_USEFUL` or `IN_DOUBT`.
-        doubted: The label that it has now, if that is in doubt.
+        doubted: The image's current label, if the classifier contradicts it, and otherwise "".
     """
 
     name: str
@@ -75,7 +75,7 @@ class Sheet(NamedTuple):
     def page(self, table: str) -> bytes:
         """Returns the HTML page that saves a table under the file name `table`.
 
-        It needs no server, and its policy lets it run only its own script.
+        The page needs no server, and its content security policy lets only its own script run.
         """
         script = files(__package__).joinpath("contact_sheet.js").read_text(encoding="utf-8")
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -98,7 +98,10 @@ class Sheet(NamedTuple):
 
 
 def _template_fields(pick: Pick) -> dict[str, str]:
-    """Returns one image's fields. Its CSV line is `before`, the labels, and `after`."""
+    """Returns the template's variables for one image.
+
+    The page builds the image's CSV line from `before`, then the entered labels, and then `after`.
+    """
     return {
         # As JSON, since HTML would change the line breaks that a file's name can hold.
         "before": json.dumps(_csv_line([pick.name, pick.guess])),

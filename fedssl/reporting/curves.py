@@ -46,7 +46,7 @@ TEMPERATURES: Panels = {
 }
 _SPECTRA = {"features": "Features", "projection": "Projections", "cross": "Across the two views"}
 
-# A longer curve is thinned to this many points, and one with fewer than the second gets dots.
+# A curve is thinned to `_MAX_POINTS`, and is drawn with dots if it has fewer than `_MAX_DOTS`.
 _MAX_POINTS, _MAX_DOTS = 500, 30
 
 
@@ -54,8 +54,8 @@ def panels_of(run: RunRecord, wanted: Panels) -> Panels:
     """Returns those of the wanted panels and metrics that would show something of this run.
 
     A metric needs two points, and must not repeat another of its panel. A temperature that never
-    changes gets no panel, and a pooled run none about clients. Where there is an accuracy, the
-    AUROC would add little.
+    changes gets no panel, and a pooled run none about clients. The AUROC is left out if an
+    accuracy is shown.
     """
     shown: dict[str, list[str]] = {}
     for title, metrics in wanted.items():
@@ -75,7 +75,7 @@ def panels_of(run: RunRecord, wanted: Panels) -> Panels:
 
 
 def curves(run: RunRecord, shown: Panels) -> Figure | None:
-    """Returns a figure with these `panels_of` the run, or None if there are none."""
+    """Returns a figure with the `shown` panels, as from `panels_of`, or None if there are none."""
     if not shown:
         return None
     # A legend stands under its panel, where it hides no curve.
@@ -95,7 +95,10 @@ def curves(run: RunRecord, shown: Panels) -> Figure | None:
 
 
 def spectra(run: RunRecord) -> Figure | None:
-    """Returns a figure of how some eigenvalues of three matrices moved, if the run logged them."""
+    """Returns a figure of the eigenvalues that `Spectrum` logged, against the rounds.
+
+    It is None unless they were logged at least twice.
+    """
     if len(run.curve("spectrum_features/001")[0]) < 2:
         return None
     figure, all_axes = panels(len(_SPECTRA), height=3.2)

@@ -15,7 +15,10 @@ _noticed: set[str] = set()
 
 
 def add_fallbacks(figure: Figure) -> None:
-    """Gives the figure's texts fallback fonts that have their letters, or prints that none has."""
+    """Adds fallback fonts for any letters in the figure that the default font lacks.
+
+    If no installed font has some letter, it prints a notice, once per process.
+    """
     texts = figure.findobj(Text)
     available = _letters_in(font_manager.findfont(font_manager.FontProperties()))
     lacking = {c for text in texts for c in text.get_text() if not c.isspace()} - available

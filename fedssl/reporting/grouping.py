@@ -74,7 +74,11 @@ class Grouping:
                 del options[flag]
 
     def flags(self, patterns: Sequence[str], option: str) -> list[str]:
-        """Returns the runs' flags that match these patterns, which the user gave to `--option`.
+        """Returns the runs' flags that match these patterns, in which * stands for any letters.
+
+        Args:
+            patterns: The user's patterns.
+            option: The option that they were given to, such as `ignore`, for the error message.
 
         Raises:
             UsageError: If a pattern matches none.
@@ -126,7 +130,7 @@ def group_by_options(runs: Sequence[RunRecord]) -> Conditions:
 def seeds_of(run: RunRecord) -> str:
     """Returns a key that two runs share if they have the same seeds, and so can be paired.
 
-    It covers the runs that this one started from, where their seeds are different ones.
+    If the run started from another run's encoder, the key includes that run's seeds too.
     """
     seeds = [[each.summary["seeds"], each.config.get("privacy.seed")] for each in _lineage(run)]
     return str(list(dict.fromkeys(map(str, seeds))))

@@ -1,4 +1,4 @@
-"""Words the top of a run's report: what was run, its main score, its privacy and its warnings."""
+"""Writes the sentences that open a run's report: what was run, its score, privacy and warnings."""
 
 import math
 from collections.abc import Iterator
@@ -72,7 +72,7 @@ def describe_privacy(run: RunRecord) -> list[str]:
 
 
 def warnings(run: RunRecord, scores: Scores | None) -> list[str]:
-    """Returns the run's symptoms, and then all that its scores leave out or cannot show."""
+    """Returns the warnings for a run: signs of failed training, then caveats about its scores."""
     texts = list(_about_training(run)) if has_trained(run.rows) else []
     if waiting := run.summary.get("classifier/waiting_labels"):
         texts.append(
@@ -122,7 +122,7 @@ def _describe_encoder(run: RunRecord) -> str:
 
 
 def _classifier_score(scores: Scores) -> MainScore | None:
-    """Returns the score that suits the task, which shows in the columns that it has."""
+    """Returns the main score for the task, which is recognised by the names in `scores`."""
     overall = {k: v for k, v in scores.overall.items() if v is not None and math.isfinite(v)}
     scored = scored_images(scores)
     on = f"on {scored}," if "," in scored else f"on {scored}"
@@ -176,7 +176,10 @@ def _classifier_score(scores: Scores) -> MainScore | None:
 
 
 def _defect_score(overall: dict[str, float], on: str, count: str) -> MainScore | None:
-    """Returns the AUROC with both rates, or one rate if the images are all of one kind."""
+    """Returns a defect detector's AUROC, recall and false alarm rate, as far as they are known.
+
+    `on` and `count` are phrases such as "on the test images" and "120 images".
+    """
     rates = []
     if "recall" in overall:
         rates.append(f"finds {overall['recall']:.1%} of the defects")
@@ -191,7 +194,7 @@ def _defect_score(overall: dict[str, float], on: str, count: str) -> MainScore |
 
 
 def _about_training(run: RunRecord) -> Iterator[str]:
-    """Yields a clause if the probe has not risen, and one if the scores are of an earlier round."""
+    """Yields warnings if the probe has not improved, or if the last round was not evaluated."""
     _, accuracies = run.curve("probe/accuracy")
     _, upper_ends = run.curve("probe/accuracy_high")
     has_fallen = any(lost_accuracy(run.rows))  # that has a warning of its own

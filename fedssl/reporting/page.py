@@ -129,7 +129,7 @@ def _sections(run: RunRecord, data: ReportData, with_images: bool) -> Iterator[_
 
 
 def _sections_on_predictions(data: ReportData) -> Iterator[_Section]:
-    """Draws test images with the classifier's outputs. A run has only one of the three figures."""
+    """Yields the figures of test images with their predictions. At most one applies to a run."""
     yield _Section(
         "mistakes",
         "The most confident mistakes",
@@ -156,7 +156,7 @@ def _curves_section(
 ) -> _Section:
     """Draws the wanted panels that the run has, with the hints for their metrics.
 
-    `start` is a hint for curves that begin at round 0.
+    `start` is a further hint, which is given only if some curve begins at round 0.
     """
     panels = curves.panels_of(run, wanted)
     metrics = [metric for panel in panels.values() for metric in panel]

@@ -16,8 +16,8 @@ _LAST_ROUNDS = 10
 def has_trained(rows: Rows) -> bool:
     """Returns whether the run has trained its encoder, or has yet to take its first round.
 
-    It has not if no client trained in any round, as with a frozen encoder. Nor has a refit, which
-    logs only the scores of its classifier.
+    It is False if no client trained in any round, as with a frozen encoder. It is also False for a
+    run of `fedssl refit`, which logs only the scores of its classifier.
     """
 
     def trained_in(row: Mapping[str, float]) -> bool:
@@ -31,7 +31,7 @@ def has_trained(rows: Rows) -> bool:
 
 
 def symptoms(rows: Rows) -> list[str]:
-    """Returns a line of warning for each symptom. Those of training need a run that has trained."""
+    """Returns a warning for each sign of failure. Without training, only collapse is checked."""
     checks = [_collapse]
     if has_trained(rows):
         checks += [_verification_at_chance, _stale_target, _skipped_steps, lost_accuracy]
@@ -54,8 +54,8 @@ def describe_collapse(is_training: bool) -> str:
 def lost_accuracy(rows: Rows) -> Iterator[str]:
     """Yields a warning if the probe ended below its accuracy at round 0.
 
-    A fall within the test accuracy's interval does not count. Nor does one on a validation set that
-    was too small to validate the classifier.
+    The validation accuracy is checked first, unless the classifier had to be cross-validated for
+    lack of validation labels. A fall that stays within round 0's 95% interval does not count.
     """
     has_small_val = any("classifier/cv_loss" in row for row in rows)
     metrics = ["probe/accuracy"] if has_small_val else ["probe/val_accuracy", "probe/accuracy"]

@@ -44,7 +44,8 @@ class Heading(str):
 
     Attributes:
         above: That wider heading, or "" if there is none. Neighbours with the same one share it.
-        meaning: What the column holds. LaTeX notes it in a comment if the text differs.
+        meaning: The column's full description. The LaTeX output gives it in a comment, unless it is
+            the heading's own text.
     """
 
     above: str

@@ -1,4 +1,7 @@
-"""Loads the pages' templates. Each escapes all text, and `head.html` bars any download."""
+"""Loads the Jinja templates of the HTML pages.
+
+They escape all text, and `head.html` forbids the page to load anything from elsewhere.
+"""
 
 from collections.abc import Callable
 

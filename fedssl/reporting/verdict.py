@@ -1,11 +1,11 @@
-"""Says in plain sentences how a run came out: whether joining and adapting paid, and for whom.
+"""Says in plain sentences what the sites gained by federating, and by adapting the encoder.
 
-The sentences are printed at the end of a run, and head its report. A *gain* is the difference
-between two heads on the sites' test images, in points of their score:
+The sentences are printed at the end of a run, and open its report. A *gain* is the difference
+between two heads on the sites' test images, in percentage points of their score:
 
 - `joining` compares the shared classifier with what each site could fit by itself.
 - `adapting` compares it with the same head on the encoder that the run began with.
-- `own_gain` compares a site's own head with the shared one.
+- `own_gain` compares the head that a site has personalised with the shared one.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,8 @@ def verdict(last: Mapping[str, Any], sites: Sequence[Mapping[str, str]]) -> Iter
     """Yields the sentences that apply to a run.
 
     Args:
-        last: The last value of each metric. A refit adds its `changes`, as sentences.
+        last: The last value of each metric. After `fedssl refit`, it also has `changes`: sentences
+            that compare the new classifier with the earlier one.
         sites: The rows of `sites.csv`.
     """
     yield from last.get("changes", ())
@@ -74,7 +75,7 @@ def about_best(choice: Mapping[str, Any], last_round: int | None) -> Iterator[st
 
 
 def _describe_basis(last: Mapping[str, Any]) -> str:
-    """Returns which features, and which use of the unlabelled images, did best on the labels."""
+    """Returns a sentence on which features the best head reads, and whether it self-trained."""
     chosen = {name.removeprefix("classifier/"): value for name, value in last.items()}
     features = f"block {chosen['block']:.0f}" if chosen["block"] else "all the features"
     if chosen.get("class_token"):
@@ -96,7 +97,10 @@ def _describe_adapting(last: Mapping[str, Any]) -> str:
 
 
 def _describe_gain(last: Mapping[str, Any], gain: str, baseline: str) -> str:
-    """Returns the sites' mean gain over the baseline, and whether its interval excludes 0."""
+    """Returns a sentence on the sites' mean gain, and on whether its interval excludes 0.
+
+    `gain` is `joining` or `adapting`, and `baseline` is the phrase for what it is measured against.
+    """
     mean, low, high = (100 * last[f"sites/{gain}{end}"] for end in ("", "_low", "_high"))
     outcome = "was worth it" if low > 0 else "did harm" if high < 0 else "made no clear difference"
     difference = f"{abs(mean):.1f} points {'less' if mean < 0 else 'more'} than"
