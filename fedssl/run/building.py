@@ -41,10 +41,11 @@ from fedssl.storage.migrations.resuming import may_stand_in_for_start
 
 
 def configure(layers: list[Layer]) -> Config:
-    """Returns the config of a training run: these layers, over what the run starts from.
+    """Returns the config of a training run, in which these layers override the starting values.
 
-    A resumed run starts from its stored options. A new one starts from the defaults, with
-    `configs/demo.yaml` over them for as long as the data is the demo's.
+    Each layer holds the flags of one config file or of the command line. A resumed run starts from
+    its stored options. A new one starts from the defaults, with `configs/demo.yaml` over them for
+    as long as the data is the demo's.
     """
     resume = merged(layers).get("resume", "null")
     if resume in ("null", "None", NO_VALUE):
@@ -68,7 +69,7 @@ def check_flags(config: Config, configure: Callable[[list[Layer]], Config] = con
         if parts["privacy"] and own["centralized"]:
             raise UsageError("--privacy protects clients, and --centralized has none: drop one")
         _check_federation_flags(own, parts)
-        configs.append(own.completed_by(parts))  # a method may turn a switch on itself
+        configs.append(own.completed_by(parts))  # a method may set a flag that others need
     refuse_idle_flags(configs)
 
 
@@ -79,7 +80,7 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
 
     Args:
         config: The run's settings.
-        measures: What to measure at each evaluation, in place of the usual measures.
+        measures: The callbacks that evaluate the encoder, in place of the usual probe and others.
     """
     started = time.monotonic()
     is_first_rank = Workspace(config).is_first
@@ -107,6 +108,7 @@ def make_run(config: Config, measures: Sequence[Callback] | None = None) -> Run:
 
 
 def _configure_new_run(layers: list[Layer]) -> Config:
+    """Returns a new run's config, with other defaults for the demo and a pretrained encoder."""
     given = merged(layers)
     is_demo = given.get("data.source", "demo") == "demo"
     recipe = read_file(shipped_config("configs/demo.yaml")) if is_demo else {}
@@ -125,6 +127,10 @@ def _configure_new_run(layers: list[Layer]) -> Config:
 
 
 def _configure_resumed_run(folder: RunFolder, layers: list[Layer]) -> Config:
+    """Returns the folder's stored options, overridden by the layers.
+
+    Those that hold for one launch only, such as the hardware, are not taken from the folder.
+    """
     if not folder.config.is_file():
         raise UsageError(f"--resume {folder.path} holds no config.yaml: give a run's folder")
     stored = folder.read_flags(for_training=True)
@@ -160,10 +166,10 @@ def _check_federation_flags(config: Config, parts: dict[str, Any]) -> None:
 
 
 def _federation_to_match(config: Config, data: ImageData, parts: dict[str, Any]) -> Federation:
-    """Returns the federation whose round has as many images as one of pooled training should.
+    """Returns the federation that these flags would give without `--centralized`.
 
-    Only that size is borrowed, so no setting of the clients may stop it. Where the partition cannot
-    be made, it is made for fewer clients.
+    Pooled training takes from it only the number of images in a round, so a setting of the clients
+    must not cause an error. Where the partition cannot be made, it is made for fewer clients.
     """
     partition, seed = parts["partition"], config["seed"]
     try:

@@ -1,7 +1,8 @@
-"""`--candidates`: the labels choose among several sets of flags, such as encoders or image sizes.
+"""`--candidates`: chooses among several sets of flags, such as encoders or image sizes.
 
 Each candidate is tried with its encoder frozen. A head is fitted on its features, and the one whose
-head has the least loss on left-out groups of images is taken for the run.
+head has the least left-out loss is taken for the run. That is the loss of cross-validation that
+leaves out one group of images, such as a patient, at a time.
 """
 
 import math
@@ -74,7 +75,7 @@ def simulated_loss(config: Config, ledgers: Ledgers | None = None) -> float:
 
     Args:
         config: The candidate's settings.
-        ledgers: What the sites' gates have let into sums before, under masks.
+        ledgers: Under secure aggregation, each site's record of the labels that were in past sums.
     """
     data, classifier = make_data(config), make_classifier(config)
     if not classifier.can_fit(data):
@@ -95,7 +96,7 @@ def candidate_configs(config: Config, configure: Configure) -> dict[str, Config]
 
 
 def open_candidates(config: Config) -> list[dict[str, object]]:
-    """Returns each candidate's flags, without those that later layers or the user's flags set."""
+    """Returns each candidate's flags, without those that a later file or the command line sets."""
     if not config["candidates"]:
         return []
     first_later = min(_defining_layer(config) + 1, len(config.layers) - 1)

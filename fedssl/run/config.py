@@ -2,6 +2,10 @@
 
 `parsing.parse` makes a `Config` from flags, and `from_python.describe_objects` from the objects of
 a script. Nothing edits one: `with_values` and `resolving.resolve` return another.
+
+A section is the flags of one class, under a name such as "data" or "server". A role is a section
+whose class a flag chooses, as `--method BYOL` does. A layer is the flags of one config file or of
+the command line, still as text.
 """
 
 import copy
@@ -65,9 +69,9 @@ class Config:
         texts: How those values were written, for the few that YAML cannot hold.
         callbacks: The callbacks that flags ask for.
         layers: The layers of text that it was parsed from, which tell who gave a flag.
-        dropped: The flags that a switch of class took away, and that were not set again.
-        substitutes: Values that objects are made with in place of those of their flags. A resumed
-            run takes its own saved encoder so, while `--encoder` still tells where it came from.
+        dropped: The flags that were unset when a later layer chose another class for their role.
+        substitutes: Values that objects are made with in place of those of their flags. In this way
+            a resumed run loads its own saved encoder, while `--encoder` still names the original.
         python_objects: The names of a script's objects that no flag describes.
         python_callbacks: A script's callbacks, as a config file would list them.
     """
@@ -214,7 +218,7 @@ class Config:
 
     def make(self, name: str, **more: Any) -> Any:
         """Returns a new object of a section's class, made with its flags and with `more`."""
-        # Only then, as a user's method need not take an adapter.
+        # The default adapter is not passed, as a user's method need not take that argument.
         if name == "method" and self.classes["adapter"] is not Full:
             if "adapter" not in section(self.classes[name]).options:
                 raise UsageError(not_taken_by_method("adapter"))
@@ -282,7 +286,11 @@ def _callback_entry(callback: CallbackConfig) -> dict[str, Any]:
 
 
 def _storable(values: Mapping[str, Any], texts: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the values as YAML can hold them. Any other stands as its text, or is left out."""
+    """Returns the values in types that YAML can hold.
+
+    A value that has no such form is replaced by its flag's text in `texts`, or left out without
+    one.
+    """
     storable = {}
     for flag, value in values.items():
         try:

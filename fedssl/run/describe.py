@@ -80,7 +80,14 @@ def describe_lost_rows(folder: RunFolder, done: int) -> Iterator[str]:
 def describe_results(
     folder: RunFolder, done: int | None, rounds: int, seconds: float
 ) -> Iterator[str]:
-    """Yields the verdict, each main metric's first and last value, the scores and any warnings."""
+    """Yields the lines that end a run: a summary in words, metrics, scores and any warnings.
+
+    Args:
+        folder: The run's folder.
+        done: The last round that was saved.
+        rounds: The number of rounds that were planned.
+        seconds: How long this launch took.
+    """
     table, rows = folder.metrics, folder.metrics.read()
     sites = read_sites(folder.site_table)
     yield ""
@@ -190,6 +197,7 @@ def _describe_labels(experiment: Federated | Pooled, config: Config) -> Iterator
 
 
 def _describe_faults(federation: Federated) -> Iterator[str]:
+    """Yields which clients simulate faults, and warns of stragglers or trimming without effect."""
     for faults in federation.faults:
         ids = listed([str(client) for client in sorted(faults.clients)], 10)
         share = f"{len(faults.clients)} of {len(federation.clients)}"

@@ -3,6 +3,9 @@
 Neither may have been fitted on the labels that it is scored on. So the images are the test images
 and, where those are few, the labelled images with their own group left out of the fit. For that,
 each refit saves its left-out predictions for the next.
+
+A refit is a new head on a run's encoder. A group is the images of one patient or slide, and an
+image's key is a number that identifies it across runs.
 """
 
 from collections.abc import Sequence
@@ -113,7 +116,8 @@ def _read_left_out(folder: Path) -> dict[int, int]:
 def _may_test_on_fitted(old_folder: Path, keys: Keys) -> bool:
     """Returns whether an image that the old run trained on could be among the test images now.
 
-    A split knows images by their paths, so a renamed image looks like a new one. That takes both a
+    `keys` has the keys of the images in each of the new run's splits. They follow from the paths,
+    so a renamed image looks like a new one. A leak is therefore possible only if there is both a
     new test image, and an old training image that is gone.
     """
     old_run = old_folder.parent if old_folder.name == "best" else old_folder
@@ -127,7 +131,7 @@ def _may_test_on_fitted(old_folder: Path, keys: Keys) -> bool:
 
 @torch.no_grad()
 def _predictions(model: Classifier, features: Tensor) -> Tensor:
-    """Returns N x outputs: 1 for the chosen class or a finding that is called, or the number."""
+    """Returns N x outputs: 1 for a chosen class or present finding, else 0, or a number's value."""
     device = model.encoder.mean.device
     prediction = model.to(device).predict_from_features(features.to(device))
     if not model.numbers:

@@ -40,7 +40,8 @@ def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[i
         )
     last_visits = (checkpoint.get("client_states") or {}).get("rounds", {})
     exported = [load_encoder(path) for path in (folder.encoder, *folder.path.glob("encoders/*"))]
-    # Where no model is shared, the run's encoder is a client's, and the checkpoint has the start.
+    # If clients share no model, the run's encoder is one client's. A client that never trained then
+    # gets the first weights, which the checkpoint holds.
     has_no_global = (folder.path / "encoders" / "client0.safetensors").exists()
     shared = _under("method.encoder.", checkpoint.get("state_dict", {}))
     start = shared if has_no_global else {}
@@ -53,7 +54,7 @@ def clients_of(run: RunRecord, data: ImageData) -> tuple[Assignment, Callable[[i
         if client_index in last_visits and not path.is_file():
             raise UsageError(f"{path} is missing: restore the run's folder of client states")
         own = _under("encoder.", load_file(path) if client_index in last_visits else {}) or start
-        if own and run.config.get("adapter", "Full") != "Full":  # it holds nothing frozen
+        if own and run.config.get("adapter", "Full") != "Full":  # its file lacks frozen tensors
             own = merged(shared | own)
         for template in exported:
             weights = template.state_dict()

@@ -69,6 +69,7 @@ def _objects_by_section(
     measures: Sequence[Callback],
     wandb: Tracking | None,
 ) -> dict[str, Any]:
+    """Returns the script's objects under the names of their flags' sections, such as "server"."""
     objects: dict[str, Any]
     if isinstance(model, Federated):
         names = ("method", "data", "views", "partition", "algorithm", "server", "compression")
@@ -105,7 +106,7 @@ def _run_options(config: Config, options: Mapping[str, Any], is_pooled: bool) ->
 
 
 def _callback_entry(callback: object) -> dict[str, Any]:
-    """Returns a callback as a config file lists it. Lightning's own forget their arguments."""
+    """Returns a callback as a config file lists it, or a stand-in if its arguments are unknown."""
     cls: type = type(callback)
     if not isinstance(callback, Configurable):
         return {"class_path": stand_in(cls.__name__)}

@@ -19,15 +19,15 @@ from fedssl.runtime.seeding import seeded
 
 
 def frozen_sites(config: Config, data: ImageData, ledgers: Ledgers) -> SimulatedSites:
-    """Returns the sites that answer a head's queries, with the encoder that the flags start from.
+    """Returns simulated sites that compute the sums for a head, with the flags' first encoder.
 
     Which client holds a label makes no difference to the head, so all images are at one site,
     unless the data has real sites.
 
     Args:
-        config: The settings of the encoder, the classifier and the masks.
+        config: The settings of the encoder, the classifier and secure aggregation.
         data: The images and their labels.
-        ledgers: What the sites' gates have let into sums before. They have gates only under masks.
+        ledgers: Under secure aggregation, each site's record of the labels that were in past sums.
     """
     classifier, is_masked = make_classifier(config), config["secure_aggregation"]
     encoder = _first_encoder(config, data)

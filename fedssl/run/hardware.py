@@ -86,6 +86,7 @@ class Hardware:
         return "cpu" if self.accelerator == "auto" else "cuda"
 
     def _wants_several(self) -> bool:
+        """Returns whether the flags or the launcher ask for more than one process."""
         count = self.devices if isinstance(self.devices, int) else 1
         return max(count, self.num_nodes or 1, _find_launcher().processes) > 1
 
@@ -95,9 +96,9 @@ class Hardware:
         return [f"--{name}={value}" for name, value in chosen.items()]
 
     def is_first_rank(self) -> bool:
-        """Returns whether this is the first process, and refuses hardware that cannot be had.
+        """Returns whether this is the process of rank 0, and refuses hardware that is not there.
 
-        It is known before the processes meet.
+        It works before the process group is set up.
         """
         processes = _find_launcher().processes
         try:
@@ -142,7 +143,7 @@ class Hardware:
         return leave_signals_alone(trainer)
 
     def rehearse(self, model: LightningModule, rounds: int, after_round: Callable) -> None:
-        """Trains with nothing shown or kept, and calls `after_round(trainer, model)` each round."""
+        """Trains without output or files, and calls `after_round(trainer, model)` each round."""
         with quiet_lightning():
             self.make_trainer(
                 "32",

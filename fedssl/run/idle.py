@@ -48,8 +48,8 @@ def refuse_idle_flags(configs: Sequence[Config]) -> None:
     """Raises a `UsageError` for a flag that does nothing, unless it is only to be remarked on.
 
     Args:
-        configs: The run's config, or one for each of its `--candidates`. A flag passes if it does
-            with any of them.
+        configs: The run's config, or one for each of its `--candidates`. A flag is refused only if
+            it would be refused in all of them.
     """
     refusable = [
         {f: s for f, s in _idle_of_user(config).items() if _is_error(config, f, s)}
@@ -61,7 +61,7 @@ def refuse_idle_flags(configs: Sequence[Config]) -> None:
 
 
 def remarks_on_flags(config: Config) -> list[str]:
-    """Returns a line for each setting that was dropped, and for each switch that idles some."""
+    """Returns lines that tell the user which of their flags were dropped, and which are idle."""
     by_switch = defaultdict(list)
     for flag, switch in _idle_of_user(config).items():
         by_switch[switch].append(flag)
@@ -75,7 +75,7 @@ def written_layers(config: Config) -> list[Layer]:
 
 
 def _idle_of_user(config: Config) -> dict[str, str]:
-    """Returns the switch of each idle flag by which the user asks for something."""
+    """Returns the switch of each idle flag that the user wrote and meant to have an effect."""
     if config.resume:  # the run has been through this, and `resume.py` judges what changes
         return {}
     last_layer = {flag: n for n, layer in enumerate(config.layers) for flag in layer}
@@ -106,6 +106,7 @@ def _asks_for_something(config: Config, flag: str) -> bool:
 
 
 def _is_error(config: Config, flag: str, switch: str) -> bool:
+    """Returns whether an idle flag is refused, and not only remarked on, by the rules above."""
     typed = written_layers(config)[-1]
     chooses_kind_of_run = switch in config.classes or switch == "centralized"
     return flag in typed and switch not in typed and not chooses_kind_of_run

@@ -39,10 +39,11 @@ class RunOptions:
         resume: A run folder to go on with.
         stop_after: A round, or a duration such as 90m, 2h or 01:30:00, at which to save and stop.
         keep_best: The metric whose best round is also kept, in best/. auto is the validation
-            accuracy or, with few labels, their left-out loss, unless the run is private; null
-            keeps none.
+            accuracy or, with few labels, their cross-validated loss, unless the run is private;
+            null keeps none.
         report: Whether to write report.html, and the sample images that it shows.
-        candidates: Sets of flags, such as encoders and sizes, of which the labels choose one.
+        candidates: Sets of flags, such as encoders and sizes, of which the one that best predicts
+            the labels is used.
     """
 
     rounds: Annotated[Count[int], CHANGEABLE, DEFINING, ReplacedBy("image_budget"), FOR_SITES] = 100

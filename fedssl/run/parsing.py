@@ -1,4 +1,8 @@
-"""Turns layers of text into one typed `Config`. Later layers override earlier ones."""
+"""Turns layers of text into one typed `Config`. Later layers override earlier ones.
+
+A layer maps flags to their text, and comes from one config file or from the command line. A role is
+a part of the run whose class a flag chooses, as `--method BYOL` does.
+"""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -59,7 +63,7 @@ class _Merger:
         classes: The class that is chosen for each role so far.
         texts: The text of each other flag that is set so far.
         callbacks: A layer for each callback.
-        dropped: The flags that a switch of class has taken away.
+        dropped: The flags that were unset because a later layer chose another class.
     """
 
     def __init__(self) -> None:

@@ -43,7 +43,7 @@ def make_measures(config: Config) -> list[Callback]:
     """Returns the callbacks that measure a run of `fedssl train` at each evaluation."""
     probe, knn = config.make("probe"), config.make("knn", **_label_limits(config))
     classifier, rank = make_classifier(config), config.make("rank")
-    if not config.classes["adapter"].trains:  # the others follow training
+    if not config.classes["adapter"].trains:  # the others only track how training goes
         return [probe, knn, classifier, rank]
     return [
         probe,
@@ -60,5 +60,5 @@ def make_measures(config: Config) -> list[Callback]:
 
 
 def _label_limits(config: Config) -> dict[str, Any]:
-    """Returns the arguments by which a measure gets the same labels as the probe."""
+    """Returns the arguments that give an evaluation callback the same labels as the probe."""
     return {"labels": config["probe.labels"], "hidden_labels": config["probe.hidden_labels"]}

@@ -26,14 +26,17 @@ def fair_metrics(
     tables: Sequence[str],
     encoding: str | None,
 ) -> dict[str, float]:
-    """Returns the left-out accuracy on the random picks with its interval; empty without any.
+    """Returns the cross-validated accuracy on the random picks, or nothing if there are none.
+
+    The keys are `fair_accuracy`, the ends `fair_accuracy_low` and `fair_accuracy_high` of its
+    confidence interval, and the count `fair_images`.
 
     Args:
         left_out: The head's prediction for each labelled image, with its group left out.
         threshold_offset: What the classifier adds to each class's logit before it decides.
         images: The images that `left_out` refers to.
         tables: The paths of the label tables, in which `suggest` marked its random picks.
-        encoding: That of the tables, if it cannot be found from them.
+        encoding: The text encoding of the tables, or None to detect it.
     """
     is_random = torch.isin(left_out.indices, _random_picks(images.names, tables, encoding))
     if not is_random.any():

@@ -1,8 +1,12 @@
 """A refit: a new head on a run's encoder, in a run folder of its own.
 
-A run that adapted a trained encoder has two: the frozen one that it began with, and the adapted
-one. The labels choose between them at every refit, so each refit keeps the one that it passes over
-in `other_encoders/`. Its own choice is its `start.safetensors`.
+A run that adapted a pretrained encoder has two encoders: the frozen one that it began with, and the
+adapted one. Every refit chooses the one whose head has the least cross-validated loss, and saves it
+as `start.safetensors`. It passes over the other, and keeps that in `other_encoders/` for later
+refits.
+
+Under secure aggregation, each site has a ledger of the labels that have been in its sums. A run and
+its refits share those ledgers.
 """
 
 from collections.abc import Iterator, Sequence
@@ -76,11 +80,11 @@ def refit(config: Config, folder: RunFolder, known_names: Sequence[str]) -> None
     """Chooses the encoder, fits a head on it, and writes the whole run folder.
 
     Args:
-        config: The settings, whose `candidates` are the encoders in the folder, its start first.
-        folder: The new run's folder. The caller has claimed it, and put the encoders there.
-        known_names: The earlier classifier's classes or findings, which keep their numbers.
+        config: The settings, whose `candidates` are the folder's encoders, `folder.start` first.
+        folder: The new run's folder. The caller has locked it, and put the encoders there.
+        known_names: The earlier classifier's classes or findings, which keep their indices.
     """
-    config.make("wandb").choose_mode()  # or a refusal, before any work
+    config.make("wandb").choose_mode()  # raises before any work if W&B cannot start
     names = _candidate_names(config, Earlier.read(folder).frozen)
     config = choose_candidate(config, configure, partial(_trial_loss, folder), True, names)
     if config.start != str(folder.start):
@@ -112,7 +116,7 @@ def is_refit(config: Config) -> bool:
 
 
 def resume_refit(config: Config) -> None:
-    """Fits an unfinished refit again. It has no middle to go on from, but its features are kept."""
+    """Fits an unfinished refit again from the beginning, as a refit has no checkpoint."""
     folder = RunFolder(config.resume)
     with folder.claimed():
         if folder.summary.exists() and RunRecord(folder.path).summary["round"]:
@@ -123,7 +127,10 @@ def resume_refit(config: Config) -> None:
 
 
 def frozen_name_in(folder: RunFolder) -> str | None:
-    """Returns the `file_name_of` the frozen encoder behind this run, if there is one."""
+    """Returns the `file_name_of` the pretrained encoder that this run or its source began with.
+
+    It returns None for a run that began with random weights.
+    """
     if folder.earlier.exists():
         return Earlier.read(folder).frozen
     return file_name_of(load_encoder(folder.start)) if folder.start.exists() else None
@@ -138,12 +145,13 @@ def _candidate_names(config: Config, frozen_name: str | None) -> list[str]:
 
 
 def _trial_loss(folder: RunFolder, candidate: Config) -> float:
+    """Returns the cross-validated loss of a head on one candidate encoder."""
     with _ledgers_lock(candidate, folder):
         return simulated_loss(candidate, Ledgers(folder.site_ledgers))
 
 
 def _ledgers_lock(config: Config, folder: RunFolder) -> FileLock:
-    """Returns the lock by which masked refits of one run, which share its ledgers, take turns."""
+    """Returns a lock that makes refits take turns if they share the sites' ledgers."""
     place = folder.site_ledgers if config["secure_aggregation"] else folder.path
     return FileLock(place / ".fitting.lock")
 
@@ -222,7 +230,14 @@ def _log_metrics(metrics: dict[str, float], config: Config, folder: RunFolder) -
 def _write_classifier(
     folder: RunFolder, sites: SimulatedSites, census: Census, fitted: Fitted
 ) -> dict[str, float]:
-    """Writes the classifier, its scores, its doubts and `sites.csv`, and returns its metrics."""
+    """Writes the classifier, its scores, the suspect labels and `sites.csv`, and returns metrics.
+
+    Args:
+        folder: The refit's folder.
+        sites: The sites that the head was fitted at.
+        census: What the sites' counts told of their labels before the fit.
+        fitted: The head.
+    """
     task, terms, features = sites.task, unnest(TERMS, census.terms), sites.features
     save_classifier(task.module(features.encoder, fitted), folder.classifier)  # type: ignore[arg-type]
     metrics = metrics_of(fitted, task) | census.metrics()

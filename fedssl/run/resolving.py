@@ -31,7 +31,7 @@ def resolve(
         config: The settings that the objects were made from.
         data: The data, which tells the size and range of the images. None if it is not read yet.
         parts: Other objects, such as the method, by the names of their sections.
-        experiment: The federation or the pooled data. It tells the size of a cohort, the rounds
+        experiment: The federation or the pooled data. It tells the clients in a round, the rounds
             of an `--image_budget` and, unless its sites choose their own, the precision.
     """
     parts = dict(parts or {})
@@ -117,7 +117,10 @@ def _data_options_as_stored(config: Config) -> dict[str, Any]:
 
 
 def _rounds_for_budget(budget: int, experiment: Federated | Pooled) -> int:
-    """Returns the budget over a mean round's images, as schedules must know the last round."""
+    """Returns the number of rounds in which training sees about `budget` images.
+
+    It is fixed in advance from the images of a mean round, as schedules must know the last round.
+    """
     if isinstance(experiment, Pooled):
         images = float(experiment.images_per_epoch or sum(map(len, experiment.assignment.members)))
     elif experiment.privacy:

@@ -17,10 +17,10 @@ from fedssl.storage.migrations.resuming import StoredOptions
 def keep_stored_precision(
     config: Config, experiment: Federated | Pooled, folder: RunFolder
 ) -> Config:
-    """Gives a resumed script the precision that its run has, and returns the config that says so.
+    """Returns the config of a resumed script with the precision that its run was stored with.
 
-    On another machine `auto` might choose another precision. Likewise, a masked run whose weights
-    travel in 32 bits goes on with those.
+    On another machine `auto` might choose another precision. Likewise, a run whose secure
+    aggregation used 32 bits keeps those. A federation is changed in place to match.
     """
     if not folder.config.exists():
         return config
@@ -84,8 +84,8 @@ def check_resumable(
 def _free_flags(config: Config) -> set[str]:
     """Returns the flags that may differ from the stored ones.
 
-    Besides those marked `CHANGEABLE`, these are the flags that stay idle for the whole run and that
-    the user does not give now. A script's defaults for them may have changed.
+    Besides those marked `CHANGEABLE`, these are the flags that do nothing for the whole run and
+    that the user does not give now. A script's defaults for them may have changed.
     """
     changeable = config.flags_marked(CHANGEABLE)
     written = {flag for layer in written_layers(config) for flag in layer}
@@ -96,6 +96,7 @@ def _free_flags(config: Config) -> set[str]:
 def _check_other_images(
     stored: StoredOptions, now: Mapping[str, Any], method: Method, has_same_clients: bool
 ) -> None:
+    """Refuses to resume on images that differ from the run's first ones, with few exceptions."""
     if not stored.allows_other_images(now["data.source"]):
         raise UsageError(
             f"the images in {now['data.source']} are not the ones that this run began with: "
@@ -110,7 +111,7 @@ def _check_other_images(
 
 
 def _check_rounds(config: Config, planned: int, done: int, algorithm: Average | None) -> None:
-    """Refuses a last round that schedules cannot move to, or a stop that has been passed."""
+    """Refuses a new `--rounds` that would bend a schedule, and an end that is already past."""
     rounds, stop_round = config["rounds"], config.make("run").stop_round
     if rounds != planned and (flags := _flags_bound_to_last_round(config, algorithm)):
         raise UsageError(

@@ -2,6 +2,9 @@
 
 Each such part is a role. A class that fedssl ships is found by its name in the role's modules, and
 a user's by `module.Class`, so there is no registry to edit.
+
+A mark is a fact about a flag, such as that a deployment's sites take it from the server
+(`options/marks.py`).
 """
 
 import inspect
@@ -96,11 +99,12 @@ class Role:
         return cls.__name__ if is_built_in else f"{cls.__module__}.{cls.__qualname__}"
 
     def flags_lost_in_switch(self, old: type, new: type) -> list[str]:
-        """Returns the flags of the old class whose values do not pass to the new one.
+        """Returns the flags to unset when a later file or flag replaces class `old` by `new`.
 
-        The flags of the role's base always pass. A shipped class otherwise starts from its own
-        defaults. A user's subclass keeps what its shipped ancestor would keep, so that it is
-        compared with that ancestor on equal terms.
+        For example, `--method BYOL` over a config for SimCLR drops its `--method.temperature`.
+        The flags of the role's base class are always kept. One of fedssl's own classes otherwise
+        starts from its defaults. A user's subclass keeps the values that were set for its ancestor
+        in fedssl, so that the two are compared on equal terms.
         """
         if old is new:
             return []

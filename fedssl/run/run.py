@@ -58,7 +58,7 @@ class Run:
     Args:
         model: A federation, or a method to train on `pooled`.
         pooled: The data of a method that trains without federation.
-        measures: What is measured at each evaluation; by default what `fedssl train` measures.
+        measures: The callbacks that evaluate the encoder; by default those of `fedssl train`.
         callbacks: More Lightning callbacks.
         wandb: The settings of Weights & Biases.
         config: The flags that made these objects, if flags did. It takes the place of `options`.
@@ -217,21 +217,29 @@ class Run:
         yield ModelFiles(self.folder, metric, classifier)
 
     def _connect_to_folder(self) -> None:
-        """Has the clients' states, the gates' ledgers and the spent privacy kept in the folder."""
+        """Tells the model and the classifiers where in the folder to keep their lasting state.
+
+        That is each client's state, the sites' records of the labels that were in secure sums, and
+        how much of the privacy budget is spent.
+        """
         spent = Spent(self.folder.ledger)
         for classifier in self.classifiers:
-            classifier.task_of(self.experiment)  # or a refusal, before any training
+            classifier.task_of(self.experiment)  # raises now if the task does not suit the data
             classifier.spent = spent
             classifier.ledgers = Ledgers(self.folder.site_ledgers, self.workspace.is_first)
         if isinstance(self.model, Federated):
             self.model.client_folder = self.folder.clients
             if account := self.model.account:
                 account.check_budget(self.options.rounds)
-                if account.privacy.seed is None:  # or a repeated round has the same noise
+                if account.privacy.seed is None:  # with a seed, a repeated round leaks nothing new
                     self.callbacks.append(BudgetKeeper(spent, account))
 
     def _find_start(self, identity: dict[str, Any]) -> tuple[int | None, str | None]:
-        """Returns the round and the id of the W&B run to go on from; both None for a new run."""
+        """Returns the round and the id of the W&B run to go on from; both None for a new run.
+
+        It refuses to resume if the checkpoint does not match `identity`, which has the fingerprint
+        of the data and the checksum of its assignment to clients.
+        """
         checkpoint = self.folder.read_checkpoint() if self.options.resume else None
         if checkpoint is None:
             return None, None
@@ -301,7 +309,7 @@ class Run:
         except Exception as error:
             if (line := error_in_one_line(error, trainer)) is None:
                 raise
-            # The other ranks hear of a divergence, but a shortage is known only where it struck.
+            # All ranks learn of a divergence, but only one knows that its memory or disk is full.
             if self.workspace.is_first or shortage(error):
                 print(f"error: {line}", file=sys.stderr, flush=True)
             self.failure = error
@@ -311,7 +319,7 @@ class Run:
     def _publish(self, saver: Saver, logger: RoundLogger, status: int) -> None:
         """Writes the report, sends W&B what it is to get, and ends the W&B run."""
         tracking = self.workspace.tracking
-        # After a signal there may be only seconds left, and after a shortage no room.
+        # After a signal there may be only seconds left, and a full memory or disk leaves no room.
         has_time_and_room = status <= 1 and not shortage(self.failure)
         if self.options.report and has_time_and_room and saver.saved_round is not None:
             publish_report(self.folder, logger, tracking.shows_images(self.config["data.source"]))
@@ -322,7 +330,13 @@ class Run:
         logger.experiment.finish(exit_code=status)
 
     def _what_next(self, saved: int | None, stopped_by: str | None, status: int) -> list[str]:
-        """Returns the last line of a run that ended before its last round, and else none."""
+        """Returns a line on where an unfinished run stands and how to go on; none if it finished.
+
+        Args:
+            saved: The last round that was saved, if any.
+            stopped_by: The reason that a callback gave for stopping early, if one did.
+            status: The exit status.
+        """
         state = "No round was saved." if saved is None else f"Round {saved} is saved."
         if stopped_by and not status:
             return [f"Stopped early at round {saved}. {stopped_by}"]

@@ -36,9 +36,9 @@ class Tracking:
         tags: Labels to filter runs by.
         job_type: The kind of run; by default train.
         x: The axis of its charts. The others can be chosen in W&B.
-        artifact: Whether it gets the encoder when the run has finished.
-        images: Whether it gets pictures of your own data: images, features and each client's
-            classes. Those of the public sets always go.
+        artifact: Whether to upload the encoder when the run has finished.
+        images: Whether to upload pictures of your own data: images, features and each client's
+            classes. Those of the built-in data sets are always uploaded.
 
     Example:
         >>> import fedssl
