@@ -60,8 +60,9 @@ def list_items(
     Args:
         config: The flags of the data.
         with_groups: Whether to find each item's group: its patient, volume or slide.
-        classes: The model's classes. A folder with such a name is no group.
-        maps: The folder that maps will be written to, which is left out if it is in the source.
+        classes: The model's classes. A folder that is named after one is not taken for a group.
+        maps: The folder that the predicted masks or heat maps will be written to. If it lies in the
+            source, its images are left out.
     """
     hints = Hints(group=config["data.group"])
     source = _open_source(config, hints, maps)
@@ -82,7 +83,10 @@ def list_items(
 
 
 def sample_items(config: Config) -> list[Item]:
-    """Returns items from all over the source in a random order, to find a range of values from."""
+    """Returns up to 2000 items from all over the source, in a fixed random order.
+
+    They serve to estimate the range of raw pixel values, where no flag or model gives it.
+    """
     every = stream_items(config)
     chosen = list(itertools.islice(every.items, 0, None, 1 + every.total // _SAMPLE_SIZE))
     return [chosen[index] for index in stream(0, "sample").permutation(len(chosen))]

@@ -2,6 +2,10 @@
 
 A predictor first gives each image a vector of values. Those of a group, such as the slices of one
 patient, are pooled into one such vector, and any vector then becomes the cells of a row.
+
+A finding is a label that is present or absent by itself, and a number is a regression target. An
+image's distance is how far its features lie from those of the training images. Above 1 the image is
+unfamiliar, that is, out of distribution.
 """
 
 from collections.abc import Iterator
@@ -65,6 +69,11 @@ class Predictor:
 
     @property
     def header(self) -> list[str]:
+        """The names of the table's columns, after that of the image or group.
+
+        A model of findings and numbers has a column for each of those, so one of them may already
+        be called "distance".
+        """
         classes = self.model.classes
         if self.model.numbers:
             distance = "unfamiliar_distance" if "distance" in classes else "distance"
@@ -73,7 +82,7 @@ class Predictor:
         return ["label", "confidence", "unfamiliar", "distance", *by_class]
 
     def predict(self, pixels: Tensor) -> Iterator[ImageOutput]:
-        """Yields the output for each of N x C x H x W images."""
+        """Yields the output for each of N x C x H x W uint8 images."""
         with evaluating(self.model):
             prediction = self.model.predict_from_features(embed(self.model.encoder, pixels))
         return map(ImageOutput, torch.cat([prediction.logits, prediction.distance[:, None]], dim=1))
@@ -166,6 +175,7 @@ def predictor_for(model: Classifier, with_probabilities: bool) -> Predictor:
 
 
 def _draw_heat_map(heat: Tensor, width: int, height: int) -> np.ndarray:
+    """Returns height x width uint8 grey levels, from h x w scores that are 1 at the threshold."""
     levels = _resize(heat, width, height) * _LEVEL_AT_THRESHOLD
     return levels.round().clamp(0, 255).byte().numpy()
 

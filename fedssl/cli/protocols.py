@@ -1,4 +1,8 @@
-"""The kinds of evaluation in `fedssl evaluate`. Each scores an encoder, and puts that in words."""
+"""The kinds of evaluation in `fedssl evaluate`. Each scores an encoder, and puts that in words.
+
+The figures are the resulting numbers, by the names of their metrics. A probe is a logistic
+regression on the frozen encoder's features.
+"""
 
 import statistics
 import zlib
@@ -76,7 +80,7 @@ class Probing(Protocol):
 
     Attributes:
         k: The number of the kNN's neighbours.
-        shots: The labels of each class, for each probe with few labels.
+        shots: The number of labels per class, for each few-shot probe.
         least_error: The training error of a supervised encoder, if one was given. It is the
             approximation term, when the probe's error is split into its causes.
         ranked: How many training images the effective rank is taken over.
@@ -243,6 +247,7 @@ class Personalised(Protocol):
         yield from _side_by_side(figures, untrained)
 
     def _figures(self, encoder_of: Callable[[int], Encoder]) -> Figures:
+        """Returns the clients' mean accuracy and that of the worst tenth, also after any tuning."""
         chosen = stream(0, "scored clients").permutation(len(self.assignment.members))[
             : self.max_clients
         ]
@@ -280,13 +285,14 @@ def _settings_of(tuning: FineTuning | None) -> dict[str, Any]:
 
 
 def _side_by_side(figures: Figures, untrained: Figures) -> Iterator[str]:
+    """Yields a line for each metric, with the trained and the untrained encoder's value."""
     for name, value in figures.items():
         words = name.partition("/")[2].replace("_", " ")
         yield f"  {words:<24}{value:6.1%}; untrained {untrained[name]:.1%}"
 
 
 def _draw_shots(train: Labelled, shots: int, draw: int) -> Labelled:
-    """Returns up to `shots` features and labels of each class, as that draw picks them."""
+    """Returns up to `shots` random features and labels of each class, with `draw` as the seed."""
     features, labels = train
     rng, classes = stream(draw, "shots"), labels.cpu().numpy()
     parts = [rng.permutation(np.flatnonzero(classes == c))[:shots] for c in np.unique(classes)]

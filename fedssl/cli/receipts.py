@@ -29,6 +29,7 @@ class Receipts:
     def _receipt(self, path: Path) -> Path:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if path.suffix.lower() != ".csv":  # a map that is copied among the masks has become one
+        # A predicted mask that was copied elsewhere is the user's, so its receipt covers its path.
+        if path.suffix.lower() != ".csv":
             digest = hashlib.sha256(digest.encode() + bytes(path.resolve())).hexdigest()
         return self.folder / digest

@@ -46,8 +46,9 @@ def train(arguments: Sequence[str]) -> int:
 
     That is 0 when done or paused, 1 after a failure, and 128 + its number after a signal.
     """
-    layers = read_arguments(arguments)
+    layers = read_arguments(arguments)  # the flags of each config file, and last the typed ones
     help_flags = {name for name in ("h", "help", "help_all") if layers[-1].pop(name, None)}
+    # With `--method BYOL --help`, only the flags of that class are shown.
     chosen_roles = [flag for flag in CLASS_FLAGS if flag in layers[-1]]
     if help_flags and not chosen_roles and "help_all" not in help_flags:
         print(SHORT_HELP)
@@ -67,7 +68,7 @@ def train(arguments: Sequence[str]) -> int:
 
 
 def _resume(config: "Config", layers: list[Layer]) -> int:
-    """Goes on with a run or a refit, and returns the exit status."""
+    """Resumes a training run, or one of `fedssl refit`, and returns the exit status."""
     from fedssl.models.own_encoder import supplying
     from fedssl.run.building import configure, make_run
     from fedssl.run.refitting import is_refit, resume_refit

@@ -1,4 +1,4 @@
-"""Logs the figures of `fedssl evaluate` as a W&B run of their own, beside the training's."""
+"""Logs the scores of `fedssl evaluate` as a W&B run of their own, beside the training's."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from fedssl.storage import RunRecord
 def tracking_for(run: RunRecord, layers: list[Layer]) -> Tracking | None:
     """Returns the W&B settings for a run's evaluation, or None if W&B is to stay off.
 
-    They are those of the run. So the figures go online only if the training did, or a flag asks.
+    They are those of the run. So the scores go online only if the training did, or a flag asks.
     """
     stored, given = (merged(own, ("wandb.",)) for own in ([run.folder.read_flags()], layers))
     name = run.config.get("wandb.name") or run.folder.path.resolve().name
@@ -27,7 +27,7 @@ def tracking_for(run: RunRecord, layers: list[Layer]) -> Tracking | None:
 
 
 def upload(figures: Mapping[str, float], run: RunRecord, tracking: Tracking) -> None:
-    """Logs the figures at the run's last round. A failure of W&B is only a warning."""
+    """Logs the scores, by metric, at the run's last round. A failure of W&B only warns."""
     totals = {name: value for name, value in run.results.items() if name.startswith("total/")}
     try:
         with tracking.started(run.folder.path, run.config, None) as logged:

@@ -68,12 +68,12 @@ class Audit(ModelCommand):
     """Find duplicates between test and training images, and across clients.
 
     Args:
-        threshold: The least cosine of a pair. By default 0.8 for hashes, which is a tenth of the
-            bits apart, 0.85 for the detail of aligned crops, and 0.97 for features; look at the
-            pairs, and tune it.
+        threshold: The least cosine similarity of two copies. By default 0.8 for hashes, which is a
+            tenth of the bits apart, 0.85 for the detail of aligned crops, and 0.97 for features;
+            look at the pairs, and tune it.
         crops: Whether to look for cropped and mirrored copies too, which takes most of the time.
-        embedder: A run or encoder file whose features replace the hash. It should not be the
-            run under test.
+        embedder: A run or encoder file whose features are compared in place of perceptual hashes.
+            It should not be the run under test.
         out: The folder for the pictures and the list of pairs.
     """
 
@@ -200,7 +200,10 @@ def _picture(pairs: Pairs, train: ImageSet) -> bytes:
 
 
 def _print_accuracy(encoder: Encoder, config: Config, data: ImageData, copied: Tensor) -> None:
-    """Prints a probe's accuracy on all test images, on those with a copy, and on the rest."""
+    """Prints a linear probe's accuracy on all test images, on those with a copy, and on the rest.
+
+    `copied` has the indices of the test images that have a copy among the training images.
+    """
     probe = config.make("probe")
     train = labelled_features(encoder, data, "train", probe.labels)
     features, labels = labelled_features(encoder, data, "test")

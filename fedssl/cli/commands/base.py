@@ -23,8 +23,9 @@ class Command:
     Attributes:
         paths: The paths that it takes, as its usage line shows them: "RUN" for one, "[RUN]" for
             one or none, "RUN..." for one or more, and "" for none.
-        shares: It also takes `--config`, and the flags of `train` that start with one of these.
-        shared_flags: Those of them that it was given, as they were typed.
+        shares: The beginnings of the flags that it shares with `train`, such as "data.". If there
+            are any, it also takes `--config`.
+        shared_flags: The shared flags that it was given, each as `--flag=value`.
         result: What it found, for the commands that are also functions.
     """
 

@@ -99,6 +99,7 @@ class Check(Command):
         return flags
 
     def _checks_with(self, result: str) -> list[str]:
+        """Returns the names of the checks so far with this result: "ok", "failed" or "absent"."""
         return [name for name, row in self._results.items() if row["result"] == result]
 
     def _say(self, text: str) -> None:

@@ -37,10 +37,12 @@ class Compare(Command):
         metric: What is compared, at its last measured value.
         also: More metrics to show, as a list.
         rank_by: Sorts the groups by this metric, highest first. rank/effective needs no labels.
-        group_by: The options that make a group; by default all that differ. NAME=RUN makes one too.
+        group_by: The options that make a group; by default all that differ. A path given as
+            NAME=RUN goes into the group NAME.
         ignore: Options that do not tell groups apart. A * stands for any letters.
         columns: Options whose values become the table's columns and the figure's panels.
-        brief: Whether to give a paper's table and figure, with the tests as notes. --columns too.
+        brief: Whether to give a paper's table and figure, with the tests as notes. --columns
+            implies it.
         names: Your words for metrics, flags, values and groups: a YAML map, or a file with one.
         lower_is_better: Metrics of your own of which the lowest is the best.
         x: The figure's x axis, and what --target counts.
@@ -100,16 +102,20 @@ class Compare(Command):
             print(f"Plot: {plot}", file=notes_file)
 
     def _blocks(self, named: dict[RunRecord, str]) -> tuple[Blocks, list[str]]:
-        """Returns the comparison under each column's heading, and notes of unshown differences.
+        """Sorts the runs into the table's columns and rows.
 
         Args:
             named: Each run, with the name that the user gave its condition, or "".
+
+        Returns:
+            A `Comparison` under each column's heading, which is "" without `--columns`. Then notes
+                on the options in which runs differ although the names of the rows do not show it.
         """
         names = _read_names(self.names)
         grouping = Grouping(list(named), self.ignore or (), names)
         column_flags = grouping.flags(self.columns or (), "columns")
         parts = grouping.by(column_flags, named) if column_flags else {"": list(named)}
-        # An option that only follows the columns does not tell rows apart.
+        # An option that differs only from column to column does not tell rows apart.
         differing = list(dict.fromkeys(f for rs in parts.values() for f in grouping.differing(rs)))
         row_flags = grouping.flags(self.group_by, "group_by") if self.group_by else differing
         main, blocks = Column.usual(self.metric, self.lower_is_better or (), last=True), {}
@@ -178,7 +184,11 @@ class Compare(Command):
 
 
 def _notes_on_table(blocks: Blocks, also: list[Column], is_brief: bool) -> Iterator[str]:
-    """Yields the blocks' notes, and for a brief table the tests and what its headings stand for."""
+    """Yields the notes that are printed below the table, whose further columns are `also`.
+
+    A brief table has no room for the statistical tests or for long headings, so its notes also give
+    the tests and spell out the short headings.
+    """
     if is_brief:
         for heading, block in blocks.items():
             yield from (f"{heading}: {test}" if heading else test for test in block.tests())
@@ -225,7 +235,11 @@ def _read_names(given: str | dict | None) -> Names:
 def _unshown_differences(
     conditions: Conditions, grouping: Grouping, shown: list[str]
 ) -> Iterator[str]:
-    """Yields a note on the flags that differ within a condition, or between them unnamed."""
+    """Yields notes on differences between runs that the table would hide.
+
+    These are the flags that differ within a condition, and those that differ between conditions but
+    are not among the flags `shown` in the names of the rows.
+    """
     within = {name: grouping.differing(runs) for name, runs in conditions.items()}
     for name, flags in within.items():
         if flags:

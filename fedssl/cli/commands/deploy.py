@@ -62,7 +62,7 @@ class Deploy(Command):
         port: The server's port in a kit.
         timeout: The seconds to wait for the sites, for each reply, and for a site to come back.
         quorum: The share of a round's sites that must reply, or else it waits for them.
-        deadline: The seconds after which a round closes if it has its quorum.
+        deadline: The seconds after which a round closes if enough sites have replied.
     """
 
     paths = ""
@@ -212,13 +212,13 @@ def _find_what_to_predict(
 ) -> dict[str, list[str]]:
     """Returns `data.classes` and perhaps `data.targets`, as found in the sites' folders here.
 
-    Every site is told these. A site none of whose names another site has is left out, since its
-    folders may be named after patients.
+    Every site is told these. If a site shares no class name with any other, its names are left out,
+    since its folders may be named after patients.
 
     Args:
         folders: Each site's images.
         config: The flags for reading them.
-        is_local: Whether the names stay on this machine. If not, the sites must all have the same.
+        is_local: Whether the names stay on this machine. If not, the sites' names must agree.
     """
     root, encoding = Path(config["data.root"]).expanduser(), config["data.encoding"]
     tables = [Path(path).expanduser() for path in config["data.labels"] or ()]

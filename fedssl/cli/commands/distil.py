@@ -13,7 +13,7 @@ from fedssl.reporting.tables import render
 from fedssl.run.building import configure, make_run
 from fedssl.storage import RunFolder, RunRecord
 
-# The clients among which the images of a refit, which pooled them, are shared out again.
+# The number of clients if the teacher's run had only one, as a run from `fedssl refit` has.
 _CLIENTS = 5
 # The name and format of each metric in the closing table.
 _COMPARED = {
@@ -43,9 +43,10 @@ class Distil(ModelCommand):
         teacher, new = StoredModel(paths[0]), RunFolder(self.out)
         new.check_unused()
         recipe = read_with_includes(shipped_config("configs/distil.yaml"))
-        beneath = [*recipe, _flags_from_teacher(teacher, merged(recipe))]
-        config = configure([*map(Implied, beneath), *layers, Implied(out=str(new.path))])
-        if config["secure_aggregation"]:  # the same labels must keep their jitter
+        defaults = [*recipe, _flags_from_teacher(teacher, merged(recipe))]
+        config = configure([*map(Implied, defaults), *layers, Implied(out=str(new.path))])
+        # The sites must add the same secret noise to a label as they did in the teacher's run.
+        if config["secure_aggregation"]:
             with new.claimed():
                 new.share_site_ledgers(teacher.folder)
         try:
@@ -60,7 +61,10 @@ class Distil(ModelCommand):
 
 
 def _flags_from_teacher(teacher: StoredModel, recipe: Layer) -> Layer:
-    """Returns the flags that read the run's images and labels, and make its model the teacher."""
+    """Returns the flags that read the run's images and labels, and make its model the teacher.
+
+    `recipe` has the flags of `configs/distil.yaml`. A run that cannot be distilled is refused.
+    """
     if not (teacher.path.is_dir() and teacher.flags):
         raise UsageError(f"{teacher.name} is no run: give the folder of a run, or its best/")
     if teacher.folder.sites.exists():
@@ -97,7 +101,7 @@ def _flags_from_teacher(teacher: StoredModel, recipe: Layer) -> Layer:
     flags["views.first_scale"] = str(min(max(2 * student.SIDE / side, 0.25), 1))
     if not model.numbers:
         flags["data.classes"] = json.dumps(model.classes)
-    if summary.get("classifier/turned_views"):  # the labels found that turning changes no class
+    if summary.get("classifier/turned_views"):  # so rotating an image does not change its class
         flags |= {"views.flip": "0.5", "views.turn": "1"}
     return flags
 

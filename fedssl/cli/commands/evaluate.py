@@ -1,7 +1,8 @@
 """`fedssl evaluate`: scores finished encoders, each beside an untrained one of its architecture.
 
-Each kind of evaluation is a `Protocol`. Its figures are stored in the run's folder, so a second
-call with the same settings only prints them, and `fedssl compare` can show them.
+Each kind of evaluation is a `Protocol`. Its results, the figures, are numbers by the names of their
+metrics. They are stored in the run's folder, so a second call with the same settings only prints
+them, and `fedssl compare` can show them.
 """
 
 import json
@@ -59,17 +60,18 @@ class Evaluate(ModelCommand):
     """Score finished encoders beside untrained ones, on their own data or another set.
 
     Args:
-        shots: Labels a class for the probes with few labels. Each is the mean of five draws.
+        shots: The labels per class in each few-shot probe. Each score is the mean of five draws.
         labels: Shares or counts of the labels, such as 1%,10%. Each gets a probe, and with
             --finetune is fine-tuned on, in place of all the labels.
         supervised: A Supervised run of the same architecture on all labels. Its training error
-            is the approximation term, which is otherwise taken as 0.
+            is the approximation term when the probe's error is split up, and is otherwise 0.
         out: A JSON file for the figures.
         finetune: Also train the whole encoder on the labels, for this many epochs.
-        finetune_lr: The highest rate of that training.
+        finetune_lr: The peak learning rate of that training.
         personalised: Also score each client's own encoder and head, on its own mix of images.
-        clients: The most clients that are scored so.
-        prefix: Goes before the names of the stored metrics. By default another set's name.
+        clients: The most clients that --personalised scores.
+        prefix: Goes before the names of the stored metrics. By default, for data other than the
+            run's own, that data's name.
     """
 
     paths = "RUN..."
@@ -187,7 +189,7 @@ class Evaluate(ModelCommand):
             yield Personalised(*shared, *clients, self.clients, tuning)
 
     def _load(self, config: Config) -> ImageData:
-        """Returns the data, which runs that follow one another on the same data read only once."""
+        """Returns the data. It keeps the last one, so that runs on the same data read it once."""
         if (key := str(config.arguments("data"))) not in self._data:
             self._data = {key: config.make("data")}
         if not can_classify(data := self._data[key]) or not data.test.has_labels:
@@ -200,7 +202,7 @@ class Evaluate(ModelCommand):
     def _score_untrained(
         self, protocol: Protocol, encoder: Encoder, seed: int, config: Config
     ) -> Figures:
-        """Returns an untrained encoder's figures, which runs of one seed and network share."""
+        """Returns the figures of this architecture with random weights, cached across runs."""
         key = str([protocol.identity(), encoder, encoder.image_size, encoder.scaling, seed])
         if key not in self._untrained:
             untrained = move_to_device(untrained_like(encoder, seed), config)
@@ -208,6 +210,7 @@ class Evaluate(ModelCommand):
         return self._untrained[key]
 
     def _store(self, run: RunRecord | None, name: str, evaluation: Evaluation) -> None:
+        """Adds an evaluation to the run's folder, and notes its metrics for the closing line."""
         if run is None:
             return
         try:

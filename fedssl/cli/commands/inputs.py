@@ -146,7 +146,7 @@ def labelled_features(
 
 
 def open_whole_source(config: Config) -> Source:
-    """Opens `--data.source` with the splits that it has, for a command that holds nothing out."""
+    """Opens `--data.source` with only the splits that it comes with, and draws no others."""
     root = Path(config["data.root"]).expanduser()
     # No labels are needed, so a folder of masks is left out and not refused.
     hints = Hints(config["data.sites"], config["data.encoding"], group="none", has_targets=True)

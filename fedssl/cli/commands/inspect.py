@@ -28,7 +28,7 @@ from fedssl.runtime.seeding import seeded
 _MOST_ROWS, _MOST_CLIENTS = 20, 10
 # Some algorithms have nothing of their own to send before the second round.
 _ROUNDS = 2
-# With these, every client of a rehearsed round replies, after hardly any work.
+# With these, every client of a trial round replies, after hardly any work.
 _REHEARSAL = {
     **{"batch_size": 4, "local_steps": 1, "precision": "32", "compile": False},
     **{"dropout": 0.0, "stragglers": 0.0, "faulty": 0.0, "participation": None},
@@ -91,7 +91,7 @@ def _describe_traffic(config: Config, data: ImageData, clients: int) -> str:
 
 
 def _bytes_per_client(config: Config, data: ImageData, clients: int) -> tuple[float, float]:
-    """Returns the bytes down and up in a round, found by rounds in which clients hardly train."""
+    """Returns the bytes that one client receives and sends in a round, from two tiny rounds."""
     with seeded(config["seed"], "constructors"):
         parts = make_parts(config)
         parts["partition"].clients = clients
@@ -118,7 +118,7 @@ def _class_table(data: ImageData) -> list[list[str]]:
 
 
 def _labels(data: ImageData, split: ImageSet) -> np.ndarray:
-    """Returns each image's class. All images with a mask count as of the first."""
+    """Returns each image's class index, or -1 without a label. Any mask counts as class 0."""
     if data.has_masks and split.values is not None:
         return -split.values[:, 0].isnan().long().numpy()
     return split.labels.numpy()

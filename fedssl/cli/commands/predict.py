@@ -1,4 +1,9 @@
-"""`fedssl predict`: labels new images with a run's classifier, and writes a table."""
+"""`fedssl predict`: labels new images with a run's classifier, and writes a table.
+
+An item is an image file, a slice of a volume or a tile of a large image. A group is the items of
+one patient, volume or slide. A map is a predicted mask or heat map. `predictors.py` gives each item
+a vector of values, and turns such a vector into the cells of a row.
+"""
 
 import os
 import re
@@ -100,15 +105,16 @@ class Predict(ModelCommand):
 
     def _config(self, model: StoredModel, classifier: Classifier, layers: list[Layer]) -> Config:
         """Returns the flags that read the new images as the model's own were read."""
-        given, beneath = merged(layers, self.shares), reading_flags(classifier.encoder)
+        given, defaults = merged(layers, self.shares), reading_flags(classifier.encoder)
         if "data.source" not in given:
             raise UsageError("fedssl predict needs images: give --data.source")
         # A rule about folders holds for new images too, but they may lack the run's columns.
         if re.fullmatch(r"folder(:\d+)?", group := model.flags.get("data.group", "")):
-            beneath["data.group"] = group
-        return parse([beneath, given])
+            defaults["data.group"] = group
+        return parse([defaults, given])
 
     def _check(self, classifier: Classifier, config: Config, receipts: Receipts) -> None:
+        """Refuses an `--out`, `--maps` or `--per` that cannot work or would overwrite data."""
         out, source = Path(self.out).expanduser(), config["data.source"]
         if out.suffix.lower() != ".csv" or out.resolve() == Path(source).expanduser().resolve():
             raise UsageError(f"--out {out} must be a .csv file, and not the source: choose another")
@@ -205,7 +211,11 @@ def _name_with_position(item: Item) -> str:
 def _write_table(
     out: Path, header: list[str], rows: Rows, config: Config
 ) -> tuple[Counter[str], int]:
-    """Writes the rows as they come, and returns the count of each verdict and of the unfamiliar."""
+    """Writes the rows as they come.
+
+    It returns the number of rows with each predicted label, and the number that are unfamiliar,
+    that is, far from the training images.
+    """
     verdicts, unfamiliar = Counter[str](), 0
     with open_output(out) as file:
         file.write(as_csv([header]))

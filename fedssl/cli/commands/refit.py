@@ -1,4 +1,9 @@
-"""`fedssl refit`: fits a new head on a run's encoder. `run/refitting.py` does the fitting."""
+"""`fedssl refit`: fits a new head on a run's encoder. `run/refitting.py` does the fitting.
+
+A run may have several encoders, such as the pretrained one that it began with and the one that it
+trained. All are copied into the new folder as `--candidates`, and the refit keeps the one on which
+the head has the least cross-validated loss.
+"""
 
 import json
 import shutil
@@ -32,10 +37,11 @@ class Refit(ModelCommand):
     out: str | None = None
 
     def run(self, paths: list[str], layers: list[Layer]) -> None:
+        """Copies the run's encoders into the new folder, notes their origin, and fits the head."""
         model, new = StoredModel(paths[0]), RunFolder(self.out)
         encoder, classifier = model.load()
         new.check_unused()
-        beneath = _flags_from_run(model, encoder, merged(layers))
+        base_flags = _flags_from_run(model, encoder, merged(layers))
         # Nothing in the folder is touched before it is this process's alone.
         with new.claimed():
             new.check_unused()
@@ -45,10 +51,10 @@ class Refit(ModelCommand):
                 Earlier(refitted, frozen_name_in(model.folder) if model.flags else None).write(new)
             except OSError as error:
                 raise UsageError(f"cannot write to {new.path} ({error}): change --out") from error
-            beneath["encoder"] = str(new.start)
-            beneath["candidates"] = json.dumps([{"encoder": str(file)} for file in encoder_files])
+            base_flags["encoder"] = str(new.start)
+            base_flags["candidates"] = json.dumps([{"encoder": str(f)} for f in encoder_files])
             try:
-                config = configure([Implied(beneath), *layers, Implied(out=str(new.path))])
+                config = configure([Implied(base_flags), *layers, Implied(out=str(new.path))])
                 refuse_idle_flags([config])
                 for remark in remarks_on_flags(config):
                     print(printable(remark))
@@ -62,7 +68,10 @@ class Refit(ModelCommand):
 
 
 def _flags_from_run(model: StoredModel, encoder: Encoder, typed: Layer) -> Layer:
-    """Returns the flags that lie beneath the user's: the run's data and head, and no training."""
+    """Returns the refit's default flags, which the user's own flags (`typed`) later override.
+
+    They take the settings of the data and the head from the old run, and freeze the encoder.
+    """
     flags, was_deployed = (
         model.inherited_flags or reading_flags(encoder),
         model.folder.sites.exists(),
@@ -83,10 +92,11 @@ def _flags_from_run(model: StoredModel, encoder: Encoder, typed: Layer) -> Layer
 
 
 def _copy_encoders(model: StoredModel, shipped: Encoder, new: RunFolder) -> list[Path]:
-    """Writes each encoder that the labels choose among into the new folder, and returns the files.
+    """Writes each distinct candidate encoder into the new folder, and returns the files.
 
-    Those are the shipped one, the frozen one that the run began with, the run's adapted one, and
-    any that an earlier refit passed over.
+    The first is `shipped`, the encoder of the model that is being refitted. The others are the one
+    that its run began with, the one that the run trained, and any that an earlier refit did not
+    choose.
     """
     old, files = model.folder, {file_name_of(shipped): new.start}
     save_encoder(shipped, new.start)

@@ -69,7 +69,11 @@ class Server(Command):
 
 
 def _register(kit: "Kit", entry: str) -> str:
-    """Admits the site of a public key, or writes the folder for a name. Returns what to say."""
+    """Adds a site to the deployment, and returns a line for the operator.
+
+    If `entry` is the path of a site's `NAME.pub`, the server admits that key. If it is a new site's
+    name, the folder of scripts for that site is written.
+    """
     from fedssl.data.sources.listing import name_key
 
     is_key = entry.endswith(".pub")

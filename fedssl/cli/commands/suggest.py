@@ -2,6 +2,9 @@
 
 The sheet is a CSV file to fill in, and a page on which to do that by clicking. Some of its images
 are picked at random, so that a later refit can be scored fairly.
+
+The page also shows doubted labels, which are existing labels that the run's classifier contradicts.
+A finding is a label that is present or absent by itself, and a number is a regression target.
 """
 
 import json
@@ -65,7 +68,8 @@ class Suggest(ModelCommand):
         run = StoredModel(paths[0])
         encoder, classifier = run.load()
         if not classifier and run.path == run.folder.path and run.folder.start.exists():
-            encoder = load_encoder(run.folder.start)  # no label has shown that adapting paid
+            # No classifier has shown that training improved the pretrained encoder, so use that.
+            encoder = load_encoder(run.folder.start)
         config = self._config(run.flags, reading_flags(encoder), layers, classifier)
         data: ImageData = config.make("data")
         if not data.has_pictures:
@@ -116,9 +120,9 @@ class Suggest(ModelCommand):
 
         Args:
             features: The encoder's features of the data.
-            classifier: The run's classifier, whose doubts guide the choice.
+            classifier: The run's classifier, whose uncertainty guides the choice.
             rows: The indices of the training images without a label.
-            known: Those of the training images with one.
+            known: The indices of the training images with a label.
             seed: Fixes the random picks, together with the number of labels.
         """
         data, prediction, doubts = features.data, None, None
@@ -146,7 +150,9 @@ class Suggest(ModelCommand):
     def _config(
         self, stored: Layer, reading: Layer, layers: list[Layer], classifier: Classifier | None
     ) -> Config:
-        """Returns the flags that read a sample of the site's images, and hold no label out.
+        """Returns the settings that read a sample of the site's images, all as training images.
+
+        No validation or test split is drawn, so every existing label counts as known.
 
         Args:
             stored: The flags of the model's run.
@@ -188,7 +194,11 @@ def _pixels(data: ImageData, row: int) -> np.ndarray:
 def _buttons(
     data: ImageData, classifier: Classifier | None, columns: list[str]
 ) -> tuple[Kind, list[str]]:
-    """Returns how the page fills in the table, and the names that get a button there."""
+    """Returns how labels are entered on the page, and the names that get a button there.
+
+    The way is "classes" for one class an image, "findings" for several findings in one cell, or
+    "columns" for a column for each target.
+    """
     if data.has_masks:
         return "columns", []
     known = [*(classifier.classes if classifier else ()), *data.outputs[0]]
@@ -202,7 +212,11 @@ def _buttons(
 
 
 def _labels_in_doubt(table: Path, data: ImageData, known: torch.Tensor) -> list[Pick]:
-    """Returns the first of a run's doubted labels that are here, and that are still the same."""
+    """Returns up to 30 of the labels that the run listed as probably wrong in `table`.
+
+    It skips an image that is not among the labelled rows `known` of this data, and one whose label
+    has been changed since.
+    """
     if not table.exists() or data.targets:
         return []
     rows, picks = known.tolist(), []
@@ -219,9 +233,10 @@ def _labels_in_doubt(table: Path, data: ImageData, known: torch.Tensor) -> list[
 
 
 def _uncertainty(classifier: Classifier, prediction: Prediction) -> torch.Tensor | None:
-    """Returns for each image how unsure the classifier is, from 0 to 1; None for numbers alone.
+    """Returns for each image how unsure the classifier is, from 0 to 1.
 
     That is how close the two likeliest classes are, or how near the findings are to even odds.
+    It returns None for a classifier that predicts only numbers.
     """
     probabilities = prediction.probabilities
     if not classifier.numbers:  # by the logits, since those decide

@@ -85,7 +85,10 @@ class Sweep(Command):
 
 
 def _print_ranking(runs: Mapping[RunRecord, PlannedRun], file: SweepFile) -> RunRecord | None:
-    """Prints a table of the whole runs and one of those that were cut short. Returns the best."""
+    """Prints a table of the full runs and one of those that `Halving` stopped early.
+
+    It returns the best full run, or else the best stopped one, or None if no run has the metric.
+    """
     scored = [run for run in runs if run.summary.get(file.metric) is not None]
     if file.metric and runs and not scored:
         print(f"Warning: no run has {printable(file.metric)}: name a column of metrics.csv.")
