@@ -79,13 +79,13 @@ def split_paths(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def without(names: Sequence[str], arguments: Sequence[str]) -> list[str]:
-    """Returns the arguments without the flags of these names, each as `--flag=value`."""
+    """Returns every flag among the arguments but those in `names`, each as `--flag=value`."""
     kept = [(name, text) for name, text in _pairs(arguments) if name not in names]
     return [f"--{name}" if text == NO_VALUE else f"--{name}={text}" for name, text in kept]
 
 
 def find_config(name: str) -> Path:
-    """Returns the file at that path, or the shipped one for a `configs/` path that has none."""
+    """Returns the path of a config file. A missing `configs/...` means fedssl's own copy of it."""
     path = Path(name).expanduser()
     is_shipped = path.parts[:1] == ("configs",) and shipped_config(name).exists()
     return shipped_config(name) if is_shipped and not path.exists() else path

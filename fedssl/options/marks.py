@@ -4,8 +4,11 @@ An option is a typed constructor argument, and its marks stand in `Annotated` be
 
     hold: Annotated[BelowOne[float], Needs("server.schedule", "cosine", "linear")] = 0.0
 
-Which flags are idle, what a resumed run may change, what a refit keeps and what a site accepts all
-follow from these marks. A mark can also be given to a whole section of flags, in `run/flags.py`.
+Which flags do nothing, what a resumed run may change, what a refit keeps and what a site accepts
+all follow from these marks. A mark can also be given to all flags of a class, in `run/flags.py`.
+
+A layer is one source of flags, such as a config file or the command line. Later layers override
+earlier ones.
 """
 
 from collections.abc import Callable, Mapping
@@ -81,7 +84,7 @@ class Needs:
         return f"It needs {self.wanted()}."
 
     def is_met(self, values: Mapping[str, Any]) -> bool:
-        """Returns whether the switch suits, given every flag's value. One that is absent does."""
+        """Returns whether the switch has a suitable value in `values`, or is not among them."""
         if self.switch not in values:
             return True
         value = values[self.switch]

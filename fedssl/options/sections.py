@@ -2,6 +2,10 @@
 
 jsonargparse finds a constructor's arguments, also those that `**kwargs` passes on to its parents,
 and converts text to their types.
+
+A section is all the flags of one class, such as `--server.lr` and `--server.momentum`. A mark is a
+fact that is attached to an option's type, such as that it may change on resume (`marks.py`). A need
+is a kind of mark, which says that the option does nothing unless another flag has a certain value.
 """
 
 import argparse
@@ -65,6 +69,7 @@ class Option:
 
     @property
     def needs(self) -> list[Needs]:
+        """The conditions on other flags, without any one of which this option does nothing."""
         return [mark for mark in self.marks if isinstance(mark, Needs)]
 
     @property
@@ -94,7 +99,7 @@ class Section:
         prefix: What stands before the dot in its flags.
         skip: The arguments that are no flags.
         bare: The arguments whose flags go without the prefix.
-        marks: Marks for all its flags. The needs among them do not hold for the bare ones.
+        marks: Marks to put on all its flags. The flags in `bare` do not get the `Needs` among them.
 
     Attributes:
         options: Each option by its flag, in the order of the constructor with the bare ones first.
@@ -166,8 +171,8 @@ class Section:
         declaring = [cls for cls in self.cls.__mro__ if name in constructor_hints(cls)]
         hints = [constructor_hints(cls)[name] for cls in declaring] or [Any]
         annotated = [each for hint in hints for each in split_hint(hint)[1]]
-        # A subclass that declares an argument again may use it in its own way. So it keeps its
-        # parents' other marks, but only its own needs.
+        # A subclass that declares an argument again may use it in its own way. So the `Needs` come
+        # from the last declaration alone, and all other marks from every declaration.
         needs = [each for each in split_hint(hints[0])[1] if isinstance(each, Needs)]
         others = [each for each in annotated if isinstance(each, Mark | Cancels)]
         return Option(
@@ -180,6 +185,10 @@ class Section:
         )
 
     def _parse(self, flag: str, text: str) -> Any:
+        """Returns the typed value of the first spelling of the text that the flag's type accepts.
+
+        It refuses the `<Python ...>` text that a stored config has in place of a script's object.
+        """
         refuse_stand_in(flag, text)
         option = self.options[flag]
         if text == NO_VALUE:
@@ -229,7 +238,7 @@ def _section_marks(
     """Returns those of a section's marks that hold for one of its options.
 
     The section's needs hold only for prefixed options of fedssl's own classes. What a user's
-    class does with its arguments is unknown, so they are never called idle.
+    class does with its arguments is unknown, so they are never reported as doing nothing.
     """
     if declaring and is_shipped(declaring[0]) and not is_bare:
         return marks

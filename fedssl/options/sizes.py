@@ -55,7 +55,8 @@ def longer_side(size: Size) -> int:
 def input_shape(image_size: Size, channels: int, reading: Mapping[str, Any]) -> tuple[int, ...]:
     """Returns the shape of one example as an encoder gets it.
 
-    That is channels x height x width for a picture. Arrays keep the `shape` in their `reading`.
+    That is channels x height x width for a picture. For other arrays it is the "shape" in
+    `reading`, which holds the data options that the examples were read with.
     """
     return tuple(reading.get("shape") or (channels, *height_and_width(image_size)))
 
