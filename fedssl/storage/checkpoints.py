@@ -1,4 +1,4 @@
-"""Checkpoints that a crash cannot tear, and whose loading runs no code."""
+"""Checkpoints that a crash cannot leave half written, and whose loading runs no code."""
 
 import pickle
 import zipfile

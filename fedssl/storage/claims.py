@@ -16,8 +16,8 @@ class Claim:
     Other workers of the sweep find the run by it, until the run has stored its own options.
 
     Attributes:
-        flags: The automatic flags that were left open. It is None without a claim, when any may
-            have been. The run itself stores only what they came to.
+        flags: The unset flags that the run will fill in from the data. The run itself stores only
+            their values, so without a claim it is unknown which they were, and this is None.
         options: Every option, as planned.
         settings: The sweep's parameters, as its file spells them.
         sweep: A hash of what all runs of the sweep share.

@@ -1,4 +1,7 @@
-"""Where each file of a run lies in its folder, and how the main ones are read and written."""
+"""Where each file of a run lies in its folder, and how the main ones are read and written.
+
+A refit is a run that only fits a new head on an earlier run's encoder.
+"""
 
 import math
 import platform
@@ -44,13 +47,16 @@ class RunFolder:
         clients: The folder of what each simulated client keeps between rounds.
         split: Which image is in which split.
         start: The trained encoder that the run began with, or the one that a refit chose.
-        other_encoders: The encoders that a refit passed over.
-        earlier: What a refit was made from.
+        other_encoders: The encoders that a refit tried and did not choose.
+        earlier: Which classifier and pretrained encoder a refit was made from.
         changes: How a refit's classifier differs from the one before it.
-        doubts: The labels that the others contradict.
+        scores: The classifier's scores for each class or target.
+        doubts: The labels that are probably wrong, as a head fitted on the others contradicts them.
         best: The folder of the best round's encoder and classifier.
         choice: Which round that is, and by which metric.
         site_table: What each site gained by joining.
+        report_data: The sample images and other arrays that the report draws.
+        evaluations: The results that `fedssl evaluate` has stored.
         sites: The names of a deployment's sites. Only a deployed run has it.
         ledger: How much of the privacy budget is spent.
         bare_report: The report without any image of the data.
@@ -87,9 +93,10 @@ class RunFolder:
 
     @property
     def site_ledgers(self) -> Path:
-        """The folder in which a masked simulation's sites note which labels have joined sums.
+        """The folder of the simulated sites' records of which labels have been in secure sums.
 
-        A refit or a distillation uses the folder of the run that it was made from.
+        Only a run with secure aggregation has such records. A refit or a distillation uses the
+        folder of the run that it was made from.
         """
         named: dict = read_json(self.path / _LEDGERS, FORMAT_VERSION, dict, "delete it")
         return Path(named.get("folder", self.path / "ledgers"))
@@ -154,7 +161,9 @@ class RunFolder:
         return read_json(self.choice, FORMAT_VERSION, dict, "delete it")
 
     def read_flags(self, for_training: bool = False) -> Layer:
-        """Returns the run's options as today's flags, with its own split once it has one.
+        """Returns the text of each flag in `config.yaml`, upgraded to the current format.
+
+        Once the run has begun, `data.split` names this folder, so that its split is used again.
 
         Args:
             for_training: Whether the run is to go on, and not only to be read.
@@ -167,9 +176,10 @@ class RunFolder:
         )
 
     def set_classifier_aside(self, done: int) -> Iterator[str]:
-        """Moves the classifier's files to `round-N/`, and yields a line for each.
+        """Moves the classifier's files to `round-N/`, for N = `done`, and yields a line for each.
 
-        A run that goes on without a classifier does so, or the old one would pass for its own.
+        It is for a run that resumes without fitting a classifier, where the old files would seem to
+        belong to the later rounds.
         """
         self.metrics.forget(("classifier/", "sites/"))
         files = [self.classifier, self.site_table, self.scores, self.path / "heads"]
@@ -193,7 +203,10 @@ class RunFolder:
             save_encoder(encoder, self.path / "encoders" / f"{name}.safetensors")
 
     def write_summary(self, facts: Mapping[str, Any]) -> None:
-        """Writes `summary.json`: the metrics' last values, the totals, the facts and versions."""
+        """Writes `summary.json`, with the last value of each metric, the total costs and versions.
+
+        `facts` are further entries, such as the fingerprint of the data.
+        """
         # JSON has no spelling for NaN.
         metrics = {k: v if math.isfinite(v) else None for k, v in self.metrics.latest.items()}
         versions = {name: metadata.version(name) for name in ("torch", "lightning", "numpy")}

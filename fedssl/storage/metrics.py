@@ -64,7 +64,7 @@ class MetricsTable:
             ) from error
 
     def cut_back(self, last_round: int) -> None:
-        """Deletes the rows after a checkpoint's round, and goes on from the others."""
+        """Deletes the rows after `last_round`, and loads the rest into the attributes to resume."""
         rows = [row for row in self.read() if row["round"] <= last_round]
         for row in rows:
             self._remember(row)

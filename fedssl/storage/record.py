@@ -27,7 +27,7 @@ class RunRecord:
     Attributes:
         folder: The run's files.
         config: Every option, under its flag's name.
-        summary: The last value of each metric, and the run's facts.
+        summary: The entries of `summary.json`, such as the last value of each metric.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -50,14 +50,14 @@ class RunRecord:
 
     @cached_property
     def costs(self) -> list[Row]:
-        """For each of `rows`, the totals up to its round."""
+        """For each of `rows`, the total images, bytes and seconds up to its round."""
         return list(itertools.accumulate([{}, *self.rows], add_costs))[1:]
 
     @cached_property
     def evaluated(self) -> dict[str, Evaluation]:
         """The evaluation that `fedssl evaluate` stored for each metric.
 
-        One is left out if the run has trained since, or if it measures that metric itself.
+        One is left out if the run has trained since, or if its own summary has that metric.
         """
         return {
             metric: each

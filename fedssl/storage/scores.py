@@ -1,4 +1,4 @@
-"""`scores.json`: the classifier's figures for each class or target."""
+"""`scores.json`: the classifier's scores for each class or target."""
 
 import json
 import math
@@ -24,12 +24,12 @@ _STYLES = {
 class Scores(NamedTuple):
     """A head's scores on one set of images, which a task's `scores` returns.
 
-    A figure that does not apply is NaN.
+    A score that does not apply is NaN.
 
     Attributes:
         names: The C classes or targets.
-        columns: C figures under each name, such as "recall" or "auroc".
-        overall: The figures for all of them together, each of which becomes a metric.
+        columns: For each kind of score, such as "recall" or "auroc", its C values.
+        overall: The scores over all classes or targets, each of which becomes a metric.
         confusion: For classes, C x C counts with a row for each label and a column for each guess.
         of: What was scored, in words.
 
@@ -49,10 +49,10 @@ class Scores(NamedTuple):
     def table(self, is_whole: bool = False) -> list[list[str]]:
         """Returns the cells to show, with a header.
 
-        Many classes come with the lowest recall first and without the confusion matrix.
+        With over 20 classes, those of lowest recall come first, and there is no confusion matrix.
 
         Args:
-            is_whole: Whether many classes all get a row, and not only the worst.
+            is_whole: Whether all of those get a row, and not only the worst 10.
         """
         columns = {k: v for k, v in self.columns.items() if any(map(math.isfinite, v))}
         rows, confusion = list(range(len(self.names))), self.confusion or []

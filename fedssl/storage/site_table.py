@@ -10,7 +10,9 @@ Each site scores several kinds of classifier on its own test images:
 | federated | the shipped classifier's | from all sites' labels |
 | own | the shipped classifier's | the site's own blend of the shared head and its labels |
 
-A gain is the difference between two kinds on the same images.
+A gain is the difference between two kinds on the same images. The shipped classifier is the one
+that the run saves. A left-out label is one that is scored by a head that was fitted without its
+group of images, as in cross-validation.
 """
 
 import csv
@@ -63,7 +65,7 @@ class SiteRow(NamedTuple):
             - `KIND/targets`, `KIND/scores` and `KIND/variances`: the indices of the targets that
               could be scored, and those figures for each.
             - `scored`: where test images are few, their number and that of the left-out labels.
-            - any of these after `ADMITTED`, behind a gate.
+            - any of these after `ADMITTED`: the same figure on the admitted test labels alone.
     """
 
     site: str
@@ -76,9 +78,9 @@ class _Totals(NamedTuple):
 
     Attributes:
         weight: The sum of the sites' weights.
-        weighted_sum: That of their weighted scores or gains.
-        independent_variance: That of the weighted variances, for sites with their own test images.
-        shared_std: That of the weighted standard deviations, for sites that share test images.
+        weighted_sum: The sum of their weighted scores or gains.
+        independent_variance: The sum of the weighted variances of sites with their own test images.
+        shared_std: The sum of the weighted standard deviations of sites that share test images.
         losers: The number of sites whose gain is negative.
     """
 
@@ -103,9 +105,10 @@ def write_sites(rows: Sequence[SiteRow], targets: Sequence[str], path: Path) -> 
 
 
 def totals_of(figures: Figures) -> np.ndarray:
-    """Returns a site's part in the masked sum from which `means_of` takes the means.
+    """Returns what one site adds to the secure sum from which `means_of` takes the means.
 
-    That sum needs no consent of the site, so behind a gate it covers only the admitted test labels.
+    The array has a row of `_Totals` for each kind and gain. That sum needs no consent of the site,
+    so if it has `ADMITTED` figures, only those are used.
     """
     admitted = {k.removeprefix(ADMITTED): v for k, v in figures.items() if k.startswith(ADMITTED)}
     return _site_totals(admitted or figures)
@@ -124,7 +127,7 @@ def means_of(totals: np.ndarray) -> dict[str, float]:
     means = {}
     for name, row in zip((*KINDS, *GAINS), totals, strict=True):
         total = _Totals(*row)
-        if total.weight <= 0.5:  # no site has it; a masked sum is not exactly 0
+        if total.weight <= 0.5:  # no site has it; a secure sum is not exactly 0
             continue
         means[name] = mean = total.weighted_sum / total.weight
         if name in GAINS:
@@ -176,6 +179,7 @@ def sites_in_words(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
 
 
 def _overall_cells(row: SiteRow) -> dict[str, object]:
+    """Returns a site's cells of the table by column, apart from those for single targets."""
     figures = row.figures
     cells: dict[str, object] = {"site": row.site, "images": row.images}
     cells["labels"] = int(figures["labels"][0])

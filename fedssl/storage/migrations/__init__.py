@@ -6,7 +6,7 @@ and say in `run_options.py` what they did.
 
 - `run_options.py` upgrades a run's options, and `resuming.py` lets the run go on.
 - `splits.py` reads its data as it was read then.
-- `comparing.py` holds its results against those of newer runs.
+- `comparing.py` makes its results comparable with those of newer runs.
 - `model_files.py` has the history of the encoder's and the classifier's files.
 
 Any part of fedssl may import this package, so what it needs of `data` and `models` it imports only

@@ -1,4 +1,4 @@
-"""Holds the runs of older releases against today's, for `fedssl compare` and for sweeps."""
+"""Makes runs of older releases comparable with new ones, for `fedssl compare` and for sweeps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -40,9 +40,12 @@ class StoredRun(Protocol):
 def comparable_options(runs: Sequence[StoredRun]) -> list[Options]:
     """Returns, for each run, the options that decide its result, whichever release stored it.
 
-    An older run lacks the newer options, and takes them from the newer runs' `if_absent`, which
-    says what a run does that does not name them. Two more entries tell it from a newer run if it
-    trained with a mistake, or if it read the same data differently.
+    An older run lacks the options that were added later, and gets their defaults. These come from
+    the newer runs, whose summaries list under `if_absent` the default of each option that they
+    changed.
+
+    Each result has two entries that are no flags. `FAULTS` names the known mistakes that the run
+    trained with, and `OLD_READING` says whether it read the same data differently from a newer run.
     """
     if_absent = {
         _with_class(run, flag): run.summary["if_absent"].get(flag, value)
@@ -89,7 +92,10 @@ def differences_of_age(
 
 
 def _with_class(run: StoredRun, flag: str) -> tuple[str, Any]:
-    """Returns the flag with the class that it belongs to, as defaults differ between classes."""
+    """Returns the flag and the run's class for its prefix, as in ("method.tau", "BYOL").
+
+    Two classes may have different defaults for one flag. Without such a class, the second is None.
+    """
     return flag, run.config.get(flag.partition(".")[0]) if "." in flag else None
 
 
@@ -103,6 +109,7 @@ def _flags_without_effect(run: StoredRun, options: Options) -> set[str]:
 
 
 def _is_switched_off(flag: str, options: Options) -> bool:
+    """Returns whether the flag does nothing, given the flag that it depends on in `_SWITCHES`."""
     if flag not in _SWITCHES:
         return False
     switch, is_on = _SWITCHES[flag]
@@ -112,7 +119,11 @@ def _is_switched_off(flag: str, options: Options) -> bool:
 def _read_differently(
     runs: Sequence[StoredRun], options: Sequence[Options], ignored: set[str]
 ) -> list[bool]:
-    """Returns for each run whether it is old, and a newer one got other images from its flags."""
+    """Returns for each run whether it read its images differently from a newer run.
+
+    That is so if it has `OLD_READING`, and a newer run with the same data flags, apart from those
+    in `ignored`, has another fingerprint of its data.
+    """
 
     def data_flags(own: Options) -> str:
         flags = sorted(own.keys() - ignored - {OLD_READING})

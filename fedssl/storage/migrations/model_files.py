@@ -16,5 +16,5 @@ CLASSIFIER_VERSION = 3
 
 
 def upgrade_reading(reading: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns how an encoder's pictures were read. One that does not say had them cropped."""
+    """Returns an encoder's stored options for reading images, with `fit` "crop" if it is absent."""
     return {"fit": "crop", **reading}

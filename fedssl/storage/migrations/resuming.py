@@ -15,9 +15,9 @@ from fedssl.storage.migrations.run_options import (
 
 
 class StoredOptions:
-    """The options that a run began with, and the allowances that its age calls for.
+    """The options that a run began with, and what may differ on resume because the run is old.
 
-    A run of today's format gets no allowance.
+    For a run of today's format, it allows no difference.
 
     Args:
         stored: The options in the run's checkpoint or `config.yaml`, by their flags.
@@ -42,7 +42,7 @@ class StoredOptions:
 
         Args:
             now: The options with which the run is to go on.
-            method: The run's method, once it has settled its own `auto`.
+            method: The run's method, once it has replaced its own `auto` by a value.
             algorithm: The run's algorithm likewise, or None for pooled training.
         """
         settled = {"algorithm.reset_absent": getattr(algorithm, "reset_absent", None)}
@@ -82,9 +82,10 @@ class StoredOptions:
 
 
 def may_stand_in_for_start(folder: Path) -> bool:
-    """Returns whether a resumed run may be built from its own saved encoder, and not its start.
+    """Returns whether a resumed run can do without the file of weights that it began from.
 
-    Checkpoints have held the weights that a run began with only since runs have stored their split.
+    It is then built from its own saved encoder. That needs a checkpoint which holds all the first
+    weights, as those of every run that stored its split do.
     """
     return (folder / SPLIT_FILE).exists()
 

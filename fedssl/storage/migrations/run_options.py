@@ -65,7 +65,11 @@ def upgrade_options(stored: Mapping[str, Any]) -> Options:
 
 
 def upgrade_for_training(stored: Mapping[str, Any]) -> Options:
-    """Returns the options with which a run goes on. They differ where its own were wrong."""
+    """Returns `upgrade_options`, with the corrections that a run needs in order to train on.
+
+    A ViT of the first format gets an image size that its patches fill, and an unset range of pixel
+    values is left to be found from the images.
+    """
     from fedssl.models.encoders import patch_size
     from fedssl.models.origin import Origin
     from fedssl.models.published import hub_name
@@ -83,7 +87,7 @@ def upgrade_for_training(stored: Mapping[str, Any]) -> Options:
 
 
 def is_stored(layer: Layer) -> bool:
-    """Returns whether a layer is a run's `config.yaml`, which names every option."""
+    """Returns whether one file's flags are those of a run's `config.yaml`, which has them all."""
     return layer.keys() >= _IN_EVERY_STORED_CONFIG
 
 

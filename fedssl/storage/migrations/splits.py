@@ -49,7 +49,13 @@ class ReadingRules:
     finds_masks: bool = True
 
     def keeps_as_classes(self, cells: Sequence["Cell"], is_label: bool) -> bool:
-        """Returns whether a column that looks like numbers or findings must be read as classes."""
+        """Returns whether a column must be read as classes although it looks like something else.
+
+        Args:
+            cells: The column's cells, which look like numbers or like lists of findings
+                (multi-label).
+            is_label: Whether it is the table's plain label column, and not a named target.
+        """
         return False
 
     def warnings(self, complaints: Sequence[str]) -> list[str]:
@@ -68,7 +74,12 @@ class _OlderRules(ReadingRules):
     finds_masks: bool = False
 
     def keeps_as_classes(self, cells: Sequence["Cell"], is_label: bool) -> bool:
-        """Only bars and semicolons parted findings, and a number took many values without units."""
+        """Applies the older rules for telling classes from findings and numbers.
+
+        A column held findings only if a cell had `|` or `;`. It held numbers only if it had over 20
+        distinct values, and over 90% of them were plain numbers without a unit. In the label
+        column, only values with decimals counted towards the 20.
+        """
         from fedssl.data.sources.kinds import distinct_values
         from fedssl.data.sources.numbers import parse_number
 
@@ -102,7 +113,7 @@ def reading_rules_of(run: str | None) -> ReadingRules:
 
 
 def upgrade_split(entries: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Returns the entries of a split's file without the one that only this file reads."""
+    """Returns the entries of `split.safetensors` without the "older_run" marker."""
     return {name: keys for name, keys in entries.items() if name != _OLDER_RUN}
 
 
@@ -111,7 +122,14 @@ def inputs_of_unstored_split(
 ) -> tuple[dict[str, "Listing"], "Splitter"]:
     """Returns the images and the splitter with which a run that stored no split drew its own.
 
-    Such a run knew no groups but the demo's, and no frame of a file but the first.
+    Such a run took each image for a group of its own, except in the demo. Of a file with several
+    frames it read only the first.
+
+    Args:
+        source: The opened data source.
+        given: The images of each split that the source comes with, by the split's name.
+        splitter: What would draw the held-out splits of a new run.
+        has_labels: Whether the data has labels.
     """
     from fedssl.data.sources.listing import Frame
 
@@ -125,7 +143,10 @@ def inputs_of_unstored_split(
 
 
 def check_script_split(folder: Path, split_argument: str | None) -> None:
-    """Refuses a resumed script whose images differ because it drew a split of today's kind.
+    """Raises an error that tells a script how to get the split of a run that stored none.
+
+    It is called once a resumed run's images are known to differ. It does nothing if the run stored
+    its split or the script named one, as the cause then lies elsewhere.
 
     Args:
         folder: The run's folder.
