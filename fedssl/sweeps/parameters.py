@@ -128,7 +128,7 @@ def parameters_in(tree: Spec, prefix: str = "") -> Iterator[tuple[str, Choice | 
 
 
 def _normalised(value: Any) -> object:
-    """Returns a form that is the same for a file's value and for what a run made of it."""
+    """Returns a value as a float or in lower case, so that 1, 1.0 and "1" compare as equal."""
     try:
         return float(value)
     except (TypeError, ValueError):

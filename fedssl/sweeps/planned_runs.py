@@ -2,6 +2,9 @@
 
 A run is known by its settings and not by its folder's name, so a sweep finds again whatever it has
 already trained, even after its file has been edited.
+
+Before a run starts, the sweep writes a claim into its folder: a small file with the planned
+options, by which other workers know whose folder it is.
 """
 
 import functools
@@ -26,7 +29,13 @@ from fedssl.storage.record import read_options
 
 
 class SweepOrigin(NamedTuple):
-    """Which sweep asks for a run. The fields are those of the same names in a `Claim`."""
+    """Which sweep asks for a run, as the claim in the run's folder records it.
+
+    Attributes:
+        settings: The run's values of the sweep's parameters, as the sweep's file spells them.
+        sweep: A hash of what all runs of the sweep share.
+        draws: The seed from which the settings were drawn.
+    """
 
     settings: dict[str, Any] = {}  # noqa: RUF012
     sweep: str | None = None
@@ -34,11 +43,11 @@ class SweepOrigin(NamedTuple):
 
 
 class PlannedRun:
-    """The run that some flags ask for. Making one refuses flags that training would.
+    """The run that some flags ask for. Making one checks the flags as training would.
 
     Attributes:
         flags: The flags for `fedssl train`.
-        config: The settings, with all filled in that needs no data.
+        config: The settings, with those automatic options filled in that need no data.
         values: Every option by its flag, as the run's folder would store it.
         remarks: Lines on the flags that were dropped or do nothing.
         key: A text that is the same for two plans with the same values.
@@ -60,7 +69,7 @@ class PlannedRun:
         self.key = json.dumps(self.values, sort_keys=True)
         defining = config.flags_marked(DEFINING) | absolute_paths(config).keys()
         self.free = config.flags_marked(CHANGEABLE) - defining
-        if self.values["candidates"]:  # the run stores what the labels chose
+        if self.values["candidates"]:  # the run stores only the candidate that it chose
             self.free.update(["candidates"], *self.values["candidates"])
         automatic = sorted(config.flags_marked(AUTOMATIC))
         self.left_open = [flag for flag in automatic if self.values[flag] is None]
@@ -72,6 +81,7 @@ class PlannedRun:
 
     def differences(self, folder: Path) -> Iterator[tuple[str, Any, Any]]:
         """Yields each flag in which the folder's run differs, with its value there and here."""
+        # `open_there` is the stored run's `left_open`, or None if that is unknown.
         stored, open_there = self._defaults | options_in(folder), Claim.on(folder).flags
         for flag in self._compared:
             value = self.values[flag]
@@ -97,6 +107,7 @@ class PlannedRun:
             Claim(self.left_open, self.values, **self.origin._asdict()).write(folder)
 
     def _has_other_images(self, folder: Path) -> bool:
+        """Returns whether this plan's data has another fingerprint than the folder's run stored."""
         if not RunFolder(folder).summary.exists():
             return False
         fingerprint = _data_fingerprint(json.dumps(self.config.arguments("data")))

@@ -1,7 +1,8 @@
 """Chooses the settings of a sweep's runs: a grid, random draws, or Bayesian optimisation.
 
 A draw is a point for each parameter (see `parameters.py`). The run folders are all that a search
-remembers, so it goes on from whatever it finds there.
+remembers, so it goes on from whatever it finds there. To claim a run is to write its planned
+options into a folder, so that other workers know that the folder is taken.
 """
 
 import difflib
@@ -54,7 +55,7 @@ class Search:
         file: The sweep's definition.
         flags: More flags for every run.
         root: The folder that holds the runs.
-        count: The most runs. Those in the folder that a draw could have given count too.
+        count: The most runs. Runs already in `root` count too, if this sweep could have drawn them.
         seed: The seed of the draws.
 
     Attributes:
@@ -79,9 +80,10 @@ class Search:
         self._summaries_read: dict[Path, tuple[int, int]] = {}
 
     def plans_to_check(self) -> list[PlannedRun]:
-        """Returns all runs of a grid, or else one with each listed value. Nothing is written.
+        """Returns the plans of all runs of a grid, or else one plan for each value that is listed.
 
-        Planning a run checks its flags, so a mistake in the file shows before any run starts.
+        Nothing is written. Planning a run checks its flags, so a mistake in the file shows before
+        any run starts.
         """
         if self.file.method == "grid":
             return list(map(self._plan, self.file.grid(self.count)))
@@ -95,7 +97,10 @@ class Search:
         return [self._first_valid(settings | own for settings in drawn) for own in listed or [{}]]
 
     def begin(self, checked: Sequence[PlannedRun]) -> None:
-        """Claims the runs that depend on no result, given what `plans_to_check` returned."""
+        """Claims all runs of a grid or a random search, given what `plans_to_check` returned.
+
+        A Bayesian search only takes in the runs that are already there.
+        """
         with self._locked():
             if self.file.method == "grid":
                 self.runs = assign_folders(checked, self.root, self.file.parameters)
@@ -157,9 +162,10 @@ class Search:
         return plan
 
     def _hash_of_shared_flags(self, free: set[str]) -> str:
-        """Returns a hash of what all the sweep's runs share, by which `Halving` finds its peers.
+        """Returns a hash of the flags that all the sweep's runs share.
 
-        It is of the flags' texts, since a swept class would change the values that they come to.
+        The `Halving` callback compares a run only with its peers, which have the same hash. The
+        flags are hashed as text, since sweeping a class would change their typed values.
 
         Args:
             free: The flags in which runs may differ. Peers must still be evaluated equally often.
@@ -195,7 +201,7 @@ class Search:
                     self._add(folder, plan, draw)
 
     def _claim_next(self) -> bool:
-        """Claims a folder for the next draw that is new and can run. Returns whether one was."""
+        """Claims a folder for the next draw that is new and can run. Returns whether it did."""
         if len(self.runs) >= self.count:
             return False
         for draw in self._draws(len(self.runs), self.file.method == "bayes"):

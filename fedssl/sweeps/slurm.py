@@ -63,7 +63,11 @@ class SlurmLauncher:
         )
 
     def room(self) -> int:
-        """Returns how many more jobs it takes now. Slurm holds a first array to `at_once`."""
+        """Returns how many more jobs may be submitted now.
+
+        With nothing queued that is a whole array, as Slurm itself runs only `at_once` of it at a
+        time.
+        """
         return max(self.at_once - len(self._queued), 0) if self._queued else _LONGEST_ARRAY
 
     def start(self, jobs: Sequence[Job]) -> None:
@@ -113,6 +117,7 @@ class OnNode(submitit.helpers.Checkpointable):
     """
 
     def __call__(self, job: Job) -> int | None:
+        """Returns the run's exit status, or None if another worker has it or has finished it."""
         # Slurm signals every process of a job, so the run must inherit that it ignores this one.
         requeue = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
         cores = os.environ.get("SLURM_CPUS_PER_TASK", os.environ.get("SLURM_CPUS_ON_NODE", "1"))

@@ -1,4 +1,7 @@
-"""Trains those of many runs that are not done. Started again, each goes on where it was."""
+"""Trains the unfinished runs of a sweep. If it is started again, each run resumes where it was.
+
+A worker is any process that trains runs in the same folder. Several may do so at a time.
+"""
 
 import itertools
 import signal
@@ -163,7 +166,7 @@ def _outcome(job: Job, status: int) -> str:
 
 
 def _print_remarks(runs: Mapping[Path, PlannedRun]) -> None:
-    """Prints the remarks on flags, which the runs put only in their logs, and on changed code."""
+    """Prints the runs' notes on ignored flags, and warns if the user's code has since changed."""
     for line in dict.fromkeys(line for plan in runs.values() for line in plan.remarks):
         print(printable(line))
     changes = {folder: plan.changed_code(folder) for folder, plan in runs.items()}
