@@ -72,11 +72,16 @@ class PairedRuns:
         return {name: MachineCheck(*check) for name, check in checks.items()}
 
     def against_cpu(self) -> CheckResult:
+        """Compares a run on the device with one on the CPU.
+
+        Only the first has the evaluation callbacks, such as the probe, which must change nothing.
+        """
         self._train("cpu", "--accelerator=cpu")
         self._train("measured", measured=True)
         return self._compare("measured", "cpu")
 
     def precision(self, name: str) -> CheckResult:
+        """Compares a run at `--precision name`, which is "bf16" or "16", with the float32 run."""
         if name == "bf16" and not _has_bf16(self.device):
             return CheckResult("absent", "this GPU or system has no bf16")
         self._train(name, f"--precision={name}")
@@ -131,7 +136,11 @@ class PairedRuns:
     def _compare(
         self, run: str, reference: str, tolerance: float = _TOLERANCES["32"]
     ) -> CheckResult:
-        """Holds the distance between two runs' weights against how far the reference has moved."""
+        """Checks that the last weights of two runs, which are named by their folders, are close.
+
+        Their distance may be at most `tolerance` times the distance that training has moved the
+        reference. The first weights come from a run in which every client drops out of every round.
+        """
         expected, start = self._weights(reference), self._weights("untrained", "--dropout=1")
         gap = float((self._weights(run) - expected).norm() / (expected - start).norm())
         detail = f"they differ by {gap:.1e}, of {tolerance:g} allowed"
@@ -144,7 +153,10 @@ class PairedRuns:
         return torch.cat([t.cpu().flatten() for t in final_state(self.folder / run)[0].values()])
 
     def _train(self, run: str, *flags: str, measured: bool = False) -> str:
-        """Trains a run, with the usual measures or none, and returns what it printed."""
+        """Trains a run in the folder of that name, and returns what it printed.
+
+        If `measured`, it has the evaluation callbacks of `fedssl train`, such as the probe.
+        """
         with _quiet() as output:
             train(self._flags(run, *flags), None if measured else ())
         return output.getvalue()

@@ -25,7 +25,10 @@ class RoundTime(NamedTuple):
 
 
 def time_round(hardware: Hardware, precision: PrecisionName) -> RoundTime:
-    """Returns the quickest of a few rounds of a small SimCLR federation."""
+    """Times a few rounds of a small SimCLR federation, and then their steps in a plain loop.
+
+    It returns the shortest time of each kind, after a first round that only warms up.
+    """
     encoder, size = ("small_cnn", 32) if hardware.device_type == "cpu" else ("resnet18", 128)
     federation = Federation(
         SimCLR(encoder=encoder, hidden_dim=256, lr=0.01),
