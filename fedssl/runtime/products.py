@@ -26,7 +26,7 @@ def cpu_has_bf16() -> bool:
 
 
 def may_round_products() -> bool:
-    """Returns whether torch's settings let this CPU round the factors of a float32 product."""
+    """Returns whether torch's settings let this CPU round a float32 matmul's inputs to bf16."""
     is_allowed = _BACKENDS.mkldnn.matmul.fp32_precision not in ("none", "ieee")
     return is_allowed and not _is_quicker_and_exact()
 
@@ -80,7 +80,7 @@ def _allowing_bf16() -> Iterator[None]:
 def _is_quicker_and_exact() -> bool:
     """Returns whether allowing bf16 only switches this machine to oneDNN, and rounds nothing."""
     cpu = torch.cpu.get_capabilities()
-    # A GPU would take the same setting as leave to use TF32.
+    # On a GPU, the same setting would turn on TF32.
     if torch.cuda.is_available() or not cpu.get("avx512_bf16") or cpu.get("amx_tile"):
         return False
     matrix = torch.full((256, 256), 1 + 2**-12)  # bf16 would make that 1

@@ -59,7 +59,7 @@ class Ranks:
         return box[0]
 
     def maximum(self, *numbers: int) -> list[int]:
-        """Returns, for each of the numbers, the largest that any rank gave in its place."""
+        """Returns the maximum over the ranks of each of the numbers."""
         if self.size == 1:
             return list(numbers)
         packed = torch.tensor(numbers, dtype=torch.int64, device=self.device)
