@@ -1,4 +1,4 @@
-"""Tests what every method and algorithm promises: exact resume, and one result on any ranks."""
+"""Tests that a method or algorithm resumes exactly, and learns the same on one or two processes."""
 
 import functools
 import secrets
@@ -22,8 +22,8 @@ def contract_test(cases: Mapping[str, Sequence[str]]) -> Callable[..., None]:
     modes, and keep the tensors that its loss reads at one address, as CUDA graphs need.
 
     Args:
-        cases: Flags for `train.py`, by a name for the case. They lie over a tiny recipe of four
-            rounds.
+        cases: Flags for `train.py`, by a name for the case. They are added to a tiny config of
+            four rounds.
 
     Example:
         >>> test_mine = contract_test({"mine": ["--method=my_module.Mine"]})

@@ -1,4 +1,4 @@
-"""Finds the tensors that a loss reads from a new address at each visit.
+"""Finds the tensors that a loss reads from a new address each time that a client trains.
 
 A CUDA graph holds the address of every tensor of the model, so each new address records a new
 graph.
@@ -29,6 +29,7 @@ class ReplacedTensors(Callback):
         self.names: set[str] = set()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Makes each method that trains call `_watched_loss` in place of its own `loss`."""
         models: list[Any] = [pl_module]
         if isinstance(pl_module, Federation):
             models = [each.model for each in pl_module.client_trainers]

@@ -46,7 +46,11 @@ def write_recipe(folder: Path) -> str:
 
 
 def train(flags: Sequence[str], measures: Sequence[Callback] | None = ()) -> None:
-    """Trains a run from these flags, with no measures. None gives the usual measures."""
+    """Trains a run from these flags, with SiLU in place of each ReLU.
+
+    `measures` are the callbacks that evaluate the encoder. By default there are none, and None
+    gives those of `fedssl train`.
+    """
     with register_module_module_registration_hook(_smooth):
         make_run(configure(read_arguments(flags)), measures).fit()
 
