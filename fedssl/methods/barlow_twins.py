@@ -20,7 +20,7 @@ class BarlowTwins(MomentMethod):
     Args:
         redundancy: Weight of the off-diagonal entries.
         scale: Multiplies the loss, which is a sum over dimensions. By default one over their
-            number, so that the learning rates of other methods serve.
+            number, so that the learning rates of other methods suit this one too.
 
     Example:
         >>> import fedssl

@@ -1,4 +1,9 @@
-"""What a loss knows of the round's other clients. `Method.cohort_mean` asks one of these."""
+"""The objects that answer `Method.cohort_mean`, the mean of a tensor over a round's clients.
+
+Those clients are the cohort. A loss that needs such a mean is computed twice on a batch. In the
+first pass a `Recording` collects the client's own values, which the server averages. In the second
+pass an `Averaged` gives the loss those means.
+"""
 
 from collections.abc import Mapping
 
@@ -9,21 +14,33 @@ from fedssl.losses.numerics import refilled
 
 
 class Cohort:
-    """Nobody else: under a plain Trainer, and in the plain ones among several local steps."""
+    """A cohort of this client alone, in which each mean is the client's own value.
+
+    It serves under a plain Trainer, and where a client takes several local steps, as the exchanged
+    means are out of date after the first.
+    """
 
     is_alone = True
     # Whether the means carry the noise of --privacy.
     is_noised = False
 
     def mean(self, name: str, value: Tensor, bound: float | None) -> Tensor:
+        """Returns the cohort's mean of `value`, in the same shape.
+
+        Args:
+            name: Tells this mean from the others that the loss asks for.
+            value: This client's own mean over its batch.
+            bound: The largest norm that `value` can have, if known. Differential privacy needs it.
+        """
         return value
 
     def images(self, own: int) -> Tensor | int:
+        """Returns the number of images in all the cohort's batches, given that in this client's."""
         return own
 
 
 class Recording(Cohort):
-    """For a first pass over a batch. It notes what the loss asks for."""
+    """The cohort of the first pass, which keeps each value and its bound under its name."""
 
     is_alone = False
 
@@ -39,7 +56,7 @@ class Recording(Cohort):
 
 
 class Averaged(Cohort):
-    """For the pass that trains. It has the means of what all clients recorded."""
+    """The cohort of the second pass, which trains. It has the means of all clients' values."""
 
     is_alone = False
 
@@ -48,6 +65,10 @@ class Averaged(Cohort):
         self._images: Tensor | None = None
 
     def fill(self, means: Mapping[str, Tensor], images: Tensor) -> None:
+        """Stores the server's means by name, and the number of images in all the cohort's batches.
+
+        It overwrites the earlier tensors in place, as a CUDA graph reads from fixed addresses.
+        """
         self._means = {name: refilled(self._means.get(name), t) for name, t in means.items()}
         self._images = refilled(self._images, images)
 
@@ -58,7 +79,8 @@ class Averaged(Cohort):
                 "tried on a made-up batch: call it in every step, before anything that could fail "
                 "on such a batch"
             )
-        # The server weighs each client's gradient as the mean weighed its value.
+        # The result has the cohort's value and this client's own gradient. The server averages the
+        # gradients with the same weights as the values, which gives the gradient of the mean.
         return self._means[name] + (value - value.detach())
 
     def images(self, own: int) -> Tensor | int:

@@ -44,12 +44,16 @@ class Teacher(nn.Module):
         self.directions = nn.Parameter(torch.randn(encoder.feature_dim, student.FEATURES))
         self.weight = nn.Parameter(torch.zeros(classes, encoder.feature_dim))
         self.bias = nn.Parameter(torch.zeros(classes))
-        # Each class has a direction among the targets, and an image moves towards its guess's.
+        # A direction for each class, towards which the targets of that predicted class are moved.
         self.codes = nn.Parameter(torch.zeros(classes, student.FEATURES))
         freeze(self.requires_grad_(False), statistics=True)
 
     def learn_from(self, classifier: Classifier) -> None:
-        """Takes a classifier's encoder and head, and the leading directions of its features."""
+        """Copies a classifier's encoder and head, and sets the map to its main directions.
+
+        Those are the leading principal components of its features, each divided by the square root
+        of its standard deviation. A classifier without such statistics leaves the map random.
+        """
         self.encoder.load_state_dict(classifier.encoder.state_dict())
         if classifier.centre is not None:
             inverse_stds, eigenvectors = torch.linalg.eigh(classifier.whitening)
@@ -89,7 +93,7 @@ class Distillation(Method):
     crops = (Crops(count=1),)
     trains_named_encoder = False
 
-    # A row for each training image. It stays where the images are.
+    # The target of each training image. It is never saved or sent.
     targets: Tensor
 
     def __init__(self, class_weight: NonNegative[float] = 1.5, **kwargs: Any) -> None:
@@ -136,7 +140,7 @@ class Distillation(Method):
         features = self.encoder(batch.views.flatten(0, 1))
         if len(self.targets):
             targets = self.targets[batch.indices]
-        else:  # a server's trial, or a loader of the user's own, has only the views
+        else:  # no targets are stored for a server's made-up batch, or for the user's own loader
             targets = self.teacher(self.teacher.encoder(batch.views[0]))
         outputs = F.normalize(features.float()).unflatten(0, (-1, len(batch)))
         # The squared distance, which is 0 for an image without a target.
@@ -150,10 +154,11 @@ class Distillation(Method):
 
 
 def _held_back(data: ImageData) -> Tensor:
-    """Returns whether each training image is in a labelled group, at a site that can spare those.
+    """Returns for each training image whether the student must get no target for it.
 
-    The teacher's guess at such an image is its label. A student that had learned it would get every
-    left-out label right, and its head would be far too sure.
+    That holds for each group of images with a label, unless such groups make up over a fifth of
+    their site. The teacher's prediction for a labelled image is its label. A student that had
+    learned it would look perfect in cross-validation, and its head would be overconfident.
     """
     train = data.train
     groups = np.arange(len(train)) if train.groups is None else train.groups

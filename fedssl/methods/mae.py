@@ -84,7 +84,15 @@ class MAE(Method):
 
 
 class _Decoder(nn.Module):
-    """A small transformer that predicts the pixels of the hidden patches from the visible ones."""
+    """A small transformer that predicts the pixels of the hidden patches from the visible ones.
+
+    Args:
+        feature_dim: The width of the encoder's tokens.
+        grid: The rows and columns of an image's patches.
+        values: The number of pixel values in a patch, over all channels.
+        width: The width of the decoder's own tokens.
+        depth: The number of its blocks.
+    """
 
     def __init__(self, feature_dim: int, grid: Size, values: int, width: int, depth: int) -> None:
         super().__init__()

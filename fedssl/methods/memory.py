@@ -6,7 +6,7 @@ from fedssl.errors import UsageError
 
 
 def check_memory(flag: str, values: int) -> None:
-    """Refuse a setting for which training holds this many float32 values, if they cannot fit."""
+    """Refuses a flag for which training holds this many float32 values, if they cannot fit."""
     needed, memory = 4 * values / 2**30, psutil.virtual_memory().total / 2**30
     if needed > memory:
         raise UsageError(

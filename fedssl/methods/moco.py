@@ -20,8 +20,8 @@ class MoCo(MomentumMethod):
 
     A query is a view's projection, and its key is the target network's projection of the image's
     other view. Each of the 2N queries must pick out its key from a queue of earlier keys. Each
-    client keeps its own queue. A visit starts by filling it with the keys of its first batch,
-    because stale keys can make the projections collapse.
+    client keeps its own queue. In each round, a client first fills it with the keys of its first
+    batch, because stale keys can make the projections collapse.
 
     Args:
         temperature: Divides the logits.

@@ -1,4 +1,7 @@
-"""Methods whose loss is made of a batch's moments, which the cohort can therefore pool."""
+"""The base of methods whose loss depends on a batch's means and covariances, its moments.
+
+Those can be averaged over the cohort, the clients of one round, as if their batches were one.
+"""
 
 from typing import Any, Literal
 
@@ -12,7 +15,7 @@ class MomentMethod(Method):
 
     Args:
         statistics: Whose images the loss takes its moments over. With cohort the projector has
-            GroupNorm by default, as BatchNorm would still see one client's alone.
+            GroupNorm by default, as BatchNorm would still see only one client's images.
     """
 
     default_head_norm = "batch"

@@ -1,4 +1,7 @@
-"""The base class of the methods that learn from a slowly moving target network."""
+"""The base class of the methods that learn from a slowly moving target network.
+
+A visit is one client's training in one round.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -46,7 +49,10 @@ class MomentumMethod(Method):
             self.client_local = others if self.target_state == "shared" else ("target", *others)
 
     def expect_visits(self, are_rare: bool) -> None:
-        """Resets the target at each visit if visits are rare, as a local one would hardly move."""
+        """Settles `target_state="auto"`, given whether a client sits out most rounds.
+
+        If so, the target is reset at each visit, as a client's own would hardly move.
+        """
         if self._follows_visits:
             self.target_state = "reset" if are_rare else "local"
 

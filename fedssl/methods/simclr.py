@@ -57,7 +57,7 @@ class SimCLR(Method):
         self.tau.start_round(progress)
 
     def logits(self, z1: Tensor, z2: Tensor) -> Tensor:
-        """Returns the 2N x 2N similarities, over the temperature, of two N x D projections."""
+        """Returns the 2N x 2N cosines among two N x D projections, divided by the temperature."""
         return cosine_logits(z1, z2, self.temperature)
 
     def objective(self, z1: Tensor, z2: Tensor) -> Tensor:

@@ -65,7 +65,14 @@ class SpectralCL(MomentMethod):
     def _of_moments(
         self, positives: Tensor, moment1: Tensor, moment2: Tensor, images: Tensor | int
     ) -> Tensor:
-        """Returns the loss of two views, from their second moments over so many images."""
+        """Returns the loss of two views from their second moments.
+
+        Args:
+            positives: The N dot products between the two views of each image in this batch.
+            moment1: The D x D second moment of the first view's projections.
+            moment2: The same for the second view.
+            images: The number of images that the moments were averaged over.
+        """
         # The moments cover all pairs of images, of which an image with itself is no negative.
         of_all_pairs = (moment1 * moment2).sum()
         repulsion = (images * of_all_pairs - positives.square().mean()) / (images - 1)

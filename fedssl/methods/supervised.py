@@ -40,6 +40,7 @@ class Supervised(Method):
         return embed(nn.Sequential(self.encoder, self.label_head), pixels).softmax(dim=1)
 
     def loss(self, batch: Batch) -> Tensor:
+        """Returns only the terms that every method adds, chiefly the label head's cross-entropy."""
         return self.extra_terms(self.encoder(batch.views.flatten(0, 1)), batch)
 
     def many_view_objective(self, views: Tensor) -> Tensor:

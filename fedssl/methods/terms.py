@@ -27,7 +27,11 @@ _WITHOUT_CLIENT_VECTORS = {
 
 
 class MethodView(Protocol):
-    """The parts of a `Method` that a term may use."""
+    """The attributes of a `Method` that a term may use. `Method` documents each of them.
+
+    `spec` has facts of the data, such as the numbers of clients and classes. `track` logs a metric,
+    and `cohort_mean` averages a tensor over the round's clients, which are called the cohort.
+    """
 
     spec: DataSpec
     encoder: Any
@@ -69,6 +73,11 @@ class VerificationTerm(Term):
     name = "verifier"
 
     def head_for(self, method: MethodView, head: Any) -> nn.Module | None:
+        """Returns the head for `--method.user_vectors`, or None if unused or with one client.
+
+        Only the paper's head learns a vector for each client, so only it is made anew when the
+        number of clients changes. The others compare with statistics of the round's clients.
+        """
         clients, temperature = method.spec.clients, method.user_temperature
         if method.user_verification == 0 or clients == 1:
             return None
@@ -80,6 +89,7 @@ class VerificationTerm(Term):
         return UserVerification(*widths, clients, temperature)
 
     def loss(self, method: MethodView, head: Any, features: Tensor, batch: Batch) -> Tensor:
+        """Returns the weighted loss, and logs the metrics that some heads return beside it."""
         if isinstance(head, MomentVerification):
             if method.context.cohort.is_alone:  # there is no other client to tell this one from
                 return features.new_zeros(())

@@ -1,4 +1,7 @@
-"""How a method takes its steps: its optimiser, its schedule, and Lightning's hooks for them."""
+"""How a method takes its steps: its optimiser, its schedule, and Lightning's hooks for them.
+
+A visit is one client's training in one round, and the cohort is the clients of that round.
+"""
 
 import math
 from collections.abc import Iterator
@@ -92,7 +95,7 @@ class Trainable(Configurable, LightningModule):
 
     def track(self, name: str, value: Tensor | float) -> None:
         """Logs a scalar from within the loss, as its mean over the round's steps and clients."""
-        # Not detached here: compiled, a detached twin of the loss can take its gradient away.
+        # Not detached here: under torch.compile, a detached copy can cut the loss's own gradient.
         self._tracked[name] = torch.as_tensor(value)
 
     def cohort_mean(self, name: str, value: Tensor, bound: float | None = None) -> Tensor:
@@ -137,7 +140,7 @@ class Trainable(Configurable, LightningModule):
             self.use(replace(self.context, **before))
 
     def take_tracked(self) -> dict[str, Tensor]:
-        """Returns what the loss has tracked since the last call, and forgets it with the batch."""
+        """Returns the values given to `track` since the last call, and clears them and `batch`."""
         tracked, self._tracked, self.batch = self._tracked, {}, None
         return tracked
 
@@ -176,7 +179,7 @@ class Trainable(Configurable, LightningModule):
         return [optimizer], [LambdaLR(optimizer, factor)]
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        """Runs between the backward pass and the step, and so also holds the encoder in warm-up."""
+        """Clips the gradients, and during `head_warmup` first discards those of the encoder."""
         if self.head_warmup and self.progress.done < self.head_warmup:
             self.encoder.zero_grad()
         super().configure_gradient_clipping(optimizer, *args, **kwargs)

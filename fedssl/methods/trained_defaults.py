@@ -42,7 +42,7 @@ def _defaults_for(given: dict[str, Any]) -> dict[str, Any]:
         "frozen_statistics": True,
         "head_warmup": 1,
     }
-    # A rate has a meaning only with its optimiser, so one who gives a rate keeps the usual sgd.
+    # A learning rate suits only one optimiser, so a user who gives `lr` keeps the usual sgd.
     if "lr" not in given:
         rate = _VIT_RATE if patch_size(origin.architecture) > 1 else _CNN_RATE
         optimizer = given.get("optimizer", "sgd" if given.get("momentum") else "adamw")

@@ -24,7 +24,7 @@ class VICReg(MomentMethod):
         variance: Weight of the hinge on each dimension's standard deviation.
         covariance: Weight of the squared covariances between dimensions.
         scale: Multiplies the loss. By default one over `invariance`'s default, so that the
-            learning rates of other methods serve.
+            learning rates of other methods suit this one too.
 
     Example:
         >>> import fedssl
