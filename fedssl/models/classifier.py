@@ -1,7 +1,11 @@
-"""The model that a run ships: an encoder with a linear head, and the file that holds both.
+"""The model that a run delivers: an encoder with a linear head, and the file that holds both.
 
 The file is one safetensors file whose metadata describes the encoder and names the classes. A
 site's *own head*, the shared one personalised for that site, is a small file beside it.
+
+A head predicts either classes, of which an image has exactly one, or any mix of findings and
+numbers. A finding is a label that is present or absent by itself, as in multi-label classification,
+and a number is a regression target.
 """
 
 import json
@@ -66,9 +70,9 @@ class Classifier(nn.Module):
     Calling it maps N x channels x H x W floats in 0..1 to N x C logits, and `predict` also gives
     probabilities and choices. Get one from `fedssl.load_classifier`.
 
-    The logits of a balanced classifier treat all classes as equally common. The probabilities of
-    `predict` are calibrated to the real shares of the classes, so the chosen class need not be the
-    most probable one.
+    If the head was fitted with balanced class weights, its logits treat all classes as equally
+    common. The probabilities of `predict` are calibrated to the real shares of the classes, so the
+    chosen class need not be the most probable one.
 
     Args:
         encoder: The network that gives the N x D features.
@@ -190,9 +194,10 @@ class Classifier(nn.Module):
 
     @property
     def thresholds(self) -> dict[str, float]:
-        """The probability from which each finding is called, by its name.
+        """The probability above which each finding is predicted as present, by its name.
 
-        For classes it is empty, unless one of two has a fixed sensitivity.
+        For classes it is empty, unless there are two and the threshold of one was set to reach a
+        given sensitivity.
         """
         offsets = self.threshold_offset - self.shift
         if self.numbers:
@@ -238,7 +243,7 @@ def attention_pool(
 
 
 def save_classifier(classifier: Classifier, path: Path) -> None:
-    """Writes the encoder, the head and their description to one safetensors file."""
+    """Writes the encoder, the head and their description to a safetensors file with a checksum."""
     metadata = file_metadata(classifier.encoder) | classifier.metadata
     head = {n: t for n, t in classifier.state_dict().items() if not n.startswith(_ENCODER)}
     encoder = {_ENCODER + n: t for n, t in stored_weights(classifier.encoder).items()}

@@ -4,6 +4,8 @@ The tokens of good patches are modelled by a mixture of Gaussians. Each of A *ax
 of tokens in two, which gives 2^A components. All of it is stored as one linear head. For tokens of
 D features, the head has D rows for each component, which centre and whiten a token by that
 component's Gaussian. Then it has a row for each axis, which gives the token's position along it.
+
+A token is the encoder's feature vector for one patch of an image.
 """
 
 import torch
@@ -71,6 +73,9 @@ def squared_distances(tokens: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def image_score(squares: Tensor) -> Tensor:
-    """Returns the root of the mean of the largest 2% of ... x patches squared distances."""
+    """Returns each image's score, from the ... x patches squared distances of its patches.
+
+    The score is the square root of the mean of the largest 2%.
+    """
     count = max(round(_TOP_SHARE * squares.shape[-1]), 1)
     return squares.topk(count).values.mean(dim=-1).sqrt()

@@ -31,7 +31,10 @@ _FROM_META = {
 
 
 def as_timm(stored: Tensors, image_size: Size | None) -> Tensors:
-    """Returns DINOv2's tensors under timm's names, and those of any other model as they are."""
+    """Returns DINOv2's tensors under timm's names, and those of any other model as they are.
+
+    `image_size` is that of the run, to which position embeddings from `transformers` are resized.
+    """
     for prefix in _ENCODER_PREFIXES:
         if {f"{prefix}mask_token", f"{prefix}embeddings.cls_token"} & stored.keys():
             stored = {k.removeprefix(prefix): t for k, t in stored.items() if k.startswith(prefix)}

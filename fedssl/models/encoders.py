@@ -2,6 +2,8 @@
 
 Each entry of `ARCHITECTURES` is a function that returns a network for three bands, and the number
 of its features. Any other name is that of a model of timm.
+
+A band is a channel of an image.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +57,8 @@ def _small_cnn(widths: Sequence[int], norm: EncoderNorm, image_size: Size) -> tu
 
 
 def _sprint_cnn(read_layers: int, norm: EncoderNorm, image_size: Size) -> tuple[nn.Module, int]:
+    """Returns `sprint_cnn` with features from its last `read_layers` layers, and their number."""
+
     def norm_layer(width: int) -> nn.Module:
         return _norm_layer(norm, groups=width // 16)(width)
 
@@ -165,11 +169,11 @@ class Encoder(nn.Module):
 
     Attributes:
         feature_dim: The number of features.
-        reading: How its training images were read, as in `DataSpec`. If that has a `shape`, they
-            were arrays of floats, which it takes on their own scale.
+        reading: The data options that its training images were read with, such as "range". If they
+            include a "shape", the inputs are arrays of floats, which are not scaled to 0..1.
         scaling: The `mean` and `std` by which it normalises each band of its inputs.
         is_cut: Whether it is a ViT that keeps only its first blocks.
-        joined_blocks: The blocks of a ViT whose features it joins, if it was given a list.
+        joined_blocks: The blocks of a ViT whose features it concatenates; empty for most encoders.
 
     Example:
         >>> Encoder("tiny_cnn")(torch.rand(8, 3, 32, 32)).shape

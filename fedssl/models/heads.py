@@ -3,6 +3,8 @@
 User verification asks which client a view came from. Each head here embeds the view's features, and
 compares the embedding with something that stands for each client. They differ in what that is, and
 so in what the clients must share. `docs/explanations/verification.md` compares them.
+
+The cohort is the clients of one round. A `VerificationResult` has a loss and its metrics.
 """
 
 import math
@@ -70,7 +72,7 @@ def _norm_layer(norm: HeadNorm, width: int, affine: bool = True) -> nn.Module | 
 
 
 class UserVerification(nn.Module):
-    """The verification head of the paper, which learns one vector for each client."""
+    """The verification head of arXiv 2405.02081, which learns one vector for each client."""
 
     def __init__(self, feature_dim: int, hidden_dim: int, clients: int, temperature: float) -> None:
         super().__init__()
@@ -108,7 +110,10 @@ class CohortVerification(nn.Module):
         return unit(self.head(features).float()).mean(dim=0)
 
     def meet(self, means: Tensor | None) -> None:
-        """Stores the cohort's mean embeddings. A client that sent none has a row of zeros."""
+        """Stores the cohort's mean embeddings, a row for each client. None sets them to zero.
+
+        A client that sent no embedding has a row of zeros.
+        """
         self.means = self.means.zero_() if means is None else refilled(self.means, means)
 
     def forward(self, features: Tensor) -> VerificationResult:

@@ -18,9 +18,10 @@ _STRIDE, _FEWEST_A_SIDE, _MOST_A_SIDE = 8, 8, 32
 
 
 def patch_tokens(encoder: Encoder, images: Tensor, depths: Sequence[float]) -> Tensor:
-    """Returns N x patches x D for float images in 0..1, row by row of a square grid.
+    """Returns the N x patches x D features of float images in 0..1, row by row of a square grid.
 
-    Each depth's part has a mean of 0 and a variance of 1, so that they all count alike.
+    The features from each depth are normalised to a mean of 0 and a variance of 1, so that they all
+    count alike, and then concatenated.
 
     Args:
         depths: Shares of the whole network, such as 0.5 for block 6 of 12. An encoder that was cut
@@ -39,7 +40,7 @@ def patch_tokens(encoder: Encoder, images: Tensor, depths: Sequence[float]) -> T
 
 
 def as_grid(values: Tensor) -> Tensor:
-    """Returns N x K x side x side for N x patches x K."""
+    """Reshapes N x patches x K values to N x K x side x side, for a square grid of patches."""
     side = math.isqrt(values.shape[1])
     return values.mT.unflatten(2, (side, side))
 
@@ -64,7 +65,7 @@ def _maps_of_timm(encoder: Encoder, images: Tensor, depths: Sequence[float]) -> 
 
 
 def _stages(encoder: Encoder, images: Tensor) -> list[Tensor]:
-    """Returns the output of each block of a transformer, or the last map of each size."""
+    """Returns N x C x H x W maps: those after each transformer block, or a CNN's last per size."""
     outputs: list[Tensor] = []
 
     def keep_output(layer: nn.Module, inputs: Any, output: Any) -> None:

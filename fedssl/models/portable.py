@@ -152,7 +152,7 @@ def weights_file(onnx: Path) -> Path:
 
 
 def _distance_from_torch(onnx: Path, model: nn.Module, images: torch.Tensor) -> float:
-    """Returns the largest error of onnxruntime's first output, over the largest of torch's."""
+    """Returns how far onnxruntime's first output is from torch's, relative to its largest value."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(onnx, providers=["CPUExecutionProvider"])

@@ -65,7 +65,7 @@ def download(name: str) -> Path:
 
 
 def weights_file(given: str) -> Path | None:
-    """Returns the file of published weights at that path, or in that copy of a hub's folder.
+    """Returns the weights file that a path names, itself or as the folder of a downloaded model.
 
     It returns None if there is none, or if the file is one that fedssl wrote.
     """
@@ -88,7 +88,10 @@ def read_tensors(path: Path) -> Tensors:
 
 
 def read_weights(path: Path, image_size: Size | None = None) -> Tensors:
-    """Returns the weights in a file under timm's names, whichever library's layout it has."""
+    """Returns the weights in a file under timm's names, whichever library's layout it has.
+
+    `image_size` is that of the run, to which a DINOv2's position embeddings may be resized.
+    """
     # DistributedDataParallel puts this prefix before every name.
     weights = {name.removeprefix("module."): t for name, t in read_tensors(path).items()}
     with _refusing_unreadable(path):

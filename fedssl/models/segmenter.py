@@ -30,7 +30,7 @@ class Segmenter(PatchClassifier):
         return {"chances": probabilities, "choices": probabilities.max(dim=1).indices}
 
     def uncertainty(self, outputs: dict[str, Tensor]) -> Tensor:
-        """Returns 1 less the mean, over each image's pixels, of the chosen class's probability."""
+        """Returns for each image 1 minus the mean probability of its pixels' chosen classes."""
         return 1 - outputs["chances"].amax(dim=1).mean(dim=(1, 2))
 
 

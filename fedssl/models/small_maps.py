@@ -19,8 +19,8 @@ _FEWEST_DENSE_MAPS = 32
 class SmallMapConv2d(nn.Conv2d):
     """A 3 x 3 convolution with a border of zeros, which a CPU computes as a product on tiny maps.
 
-    It is torch's own on a GPU, and for whatever records a graph: the compiler, ONNX, TorchScript
-    and torch.fx.
+    It uses torch's own convolution on a GPU, and under whatever records a graph: the compiler,
+    ONNX, TorchScript and torch.fx.
     """
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`sprint_cnn`, a small CNN that is designed for accuracy in each second of a CPU."""
+"""`sprint_cnn`, a small CNN that is designed to learn the most per second of training on a CPU."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -158,7 +158,7 @@ def _patches(images: Tensor) -> Tensor:
 
 
 def _across_images(layer: nn.Module, maps: Tensor) -> Tensor:
-    """Applies a layer that keeps images apart to H x W x N x C maps.
+    """Applies a layer that treats each image separately to H x W x N x C maps, in that layout.
 
     In memory those are one image of N x C channels in torch's channels-last format.
     """

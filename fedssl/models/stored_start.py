@@ -42,9 +42,9 @@ def encoder_from(
 
 
 def _has_other_grid(stored: Encoder, image_size: Size) -> bool:
-    """Returns whether it learned position embeddings on images of other proportions than these.
+    """Returns whether the encoder learned position embeddings for another aspect ratio.
 
-    Their number could still fit, but they would stand for other places.
+    Their number could still fit the new size, but they would stand for other places.
     """
     height, width = height_and_width(stored.image_size)
     new_height, new_width = height_and_width(image_size)
@@ -62,7 +62,7 @@ def _change_bands(encoder: Encoder, channels: int) -> None:
 
 
 def _filters_for(weight: Tensor, channels: int) -> Tensor:
-    """Returns K x `channels` x H x W filters that answer a grey image as these filters do.
+    """Returns K x `channels` x H x W filters that respond to a grey image as `weight` does.
 
     With more bands, each old band's filter is divided among the new bands that repeat it. With
     fewer, the filters of several old bands are added.

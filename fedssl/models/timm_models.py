@@ -118,9 +118,9 @@ def timm_model(
 
 
 def both_tokens(model: Any, images: Tensor) -> Tensor:
-    """Returns a ViT's class token beside the mean of its patches, as N x 2D features.
+    """Returns a ViT's class token and the mean of its patch tokens, concatenated to N x 2D.
 
-    Before its last block, a ViT has not yet gathered all that matters in its class token.
+    It is for a ViT that is cut short, whose class token has not yet gathered all that matters.
     """
     tokens = model.forward_features(images)
     return torch.cat([tokens[:, 0], tokens[:, model.num_prefix_tokens :].mean(dim=1)], dim=1)
@@ -214,7 +214,7 @@ def has_class_token(model: nn.Module) -> bool:
 
 
 def has_tokens(model: nn.Module) -> bool:
-    """Returns whether it is a plain ViT, in which a patch that is left out cannot show through."""
+    """Returns whether it is a plain ViT, whose patches do not overlap and so can be hidden."""
     stem = type(getattr(model, "patch_embed", None))
     return (type(model).__name__, stem.__name__) == ("VisionTransformer", "PatchEmbed")
 
@@ -227,7 +227,7 @@ def tokens(model: Any, images: Tensor, patches: Tensor) -> Tensor:
 
 
 def feature_dim(model: nn.Module, architecture: str, image_size: Size, channels: int = 3) -> int:
-    """Returns the number of features, by trying an image. It refuses a size that the model does."""
+    """Returns the number of features, by trying an image, or refuses a size that does not work."""
     try:
         with torch.no_grad():
             features = model.eval()(torch.zeros(1, channels, *height_and_width(image_size)))

@@ -45,7 +45,7 @@ def select(tokens: Tensor, indices: Tensor) -> Tensor:
 
 
 def positions(grid: Size, width: int, device: torch.device) -> Tensor:
-    """Returns sines and cosines of the row and column of each patch in a grid, row by row."""
+    """Returns patches x `width` sinusoidal position embeddings for a grid, row by row."""
     rows, columns = height_and_width(grid)
     frequencies = 100 ** -torch.linspace(0, 1, width // 4, device=device)
     angles = torch.arange(max(rows, columns), device=device)[:, None] * frequencies
