@@ -1,4 +1,8 @@
-"""The base class of all methods: an encoder, a projector, and the optional loss terms."""
+"""The base class of all methods: an encoder, a projector, and the optional loss terms.
+
+A view is an augmented copy of an image. The cohort is the clients of one round, and a visit is one
+client's training in one round.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -304,13 +308,16 @@ class Method(Trainable):
         return mlp(*widths, norm=self.head_norm, output_norm=self.has_output_norm)
 
     def expect_visits(self, are_rare: bool) -> None:
-        """Is told by a federation, before `build`, whether a client misses most of the rounds."""
+        """A hook that a federation calls before `build`, with whether clients miss most rounds."""
 
     def see_images(self, data: ImageData, ranks: Ranks) -> None:
-        """Is called once before training, wherever the images are. What it computes stays there."""
+        """A hook to compute something from the training images, once before training.
+
+        It runs on each machine that holds images, and its results are not sent anywhere.
+        """
 
     def on_first_visit(self) -> None:
-        """Starts a new client's local state. The shared weights are the global ones by now."""
+        """A hook to set up a client's own state in its first round, from the global weights."""
 
     def objective_within_labels(self, z1: Tensor, z2: Tensor, labels: Tensor) -> Tensor | float:
         """Returns the objective on the labelled images, with only those of one label as negatives.
@@ -355,9 +362,11 @@ class Method(Trainable):
         return self._view_plan.crops(self, scale)
 
     def check_many_views(self) -> None:
-        """Refuses over two views, unless the class that last changed the loss has a form for them.
+        """Refuses more than two views, unless the method's loss is known to handle them.
 
-        Otherwise a subclass with a two-view loss of its own would silently train with its parent's.
+        The last class that overrides one of `two_view_hooks` must also define
+        `many_view_objective`. Otherwise a subclass with a two-view loss of its own would silently
+        train with its parent's.
         """
         hooks = {"many_view_objective", *self.two_view_hooks}
         last_to_override = next(cls for cls in type(self).__mro__ if hooks & vars(cls).keys())

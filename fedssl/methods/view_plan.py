@@ -92,6 +92,7 @@ def check_own_encoder(method: "Method", views: Views) -> None:
 
 
 def _plan_transform(method: "Method", views: TransformViews) -> ViewPlan:
+    """Returns the plan for a user's own transform, or refuses views that the method cannot use."""
     crops = views.crops_for(method.crops, type(method).__name__)
     if crops[0].count > max(method.crops[0].count, 2):
         method.check_many_views()
