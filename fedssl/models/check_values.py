@@ -36,7 +36,7 @@ def device_of(module: nn.Module) -> torch.device:
 
 
 def check_values(encoder: nn.Module, input_shape: Sequence[int]) -> list[float]:
-    """Returns the values to store, or none if they are random or not finite."""
+    """Returns the features to store for that check, or none if they are random or not finite."""
     values = _features(encoder, input_shape, draw=0)
     is_repeatable = torch.allclose(values, _features(encoder, input_shape, draw=1))
     return values.tolist() if is_repeatable and values.isfinite().all() else []

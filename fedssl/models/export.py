@@ -38,7 +38,11 @@ def stored_weights(encoder: nn.Module) -> dict[str, Tensor]:
 
 
 def file_metadata(encoder: nn.Module) -> dict[str, str]:
-    """Returns `describe`, and for a user's module what shows that it was rebuilt rightly."""
+    """Returns the metadata of an encoder's file.
+
+    That is what `describe` gives. A user's module also gets its seed and a few of its features for
+    fixed inputs, which show on loading whether the code rebuilds the same network.
+    """
     metadata = describe(encoder)
     if metadata["architecture"] != _CUSTOM or "image_size" not in metadata:
         return metadata
@@ -64,7 +68,10 @@ def describe(encoder: nn.Module) -> dict[str, str]:
 def note_inputs(
     module: nn.Module, image_size: Size, channels: int, reading: Mapping[str, Any]
 ) -> None:
-    """Records what a module that a method built for itself is fed, so that its file can say so."""
+    """Records on a module that is no `Encoder` the inputs that it takes, for its metadata.
+
+    `reading` holds the data options that those inputs are read with.
+    """
     vars(module)[_INPUTS] = _describe_inputs(image_size, channels, reading)
 
 
@@ -175,7 +182,7 @@ def holds_own_module(path: Path) -> bool:
 
 
 def _stored_inputs(metadata: Mapping[str, str]) -> tuple[Size, int, dict[str, Any]]:
-    """Returns the image size, the channels and the reading that `_describe_inputs` wrote."""
+    """Returns the image size, channels and data options that `_describe_inputs` wrote."""
     return _stored_size(metadata), int(metadata["channels"]), json.loads(metadata["reading"])
 
 

@@ -107,7 +107,7 @@ class Origin:
 
     @property
     def image_size(self) -> Size | None:
-        """The size of the pictures that it was trained on, if it was."""
+        """The size of the pictures that the encoder was trained on, or None if there is none."""
         if self.is_ours:
             encoder = load_encoder(self.name)
             return encoder.image_size if encoder.takes_pictures else None

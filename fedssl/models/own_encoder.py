@@ -82,7 +82,7 @@ class EncoderCode:
         return module
 
     def module_from_seed(self, seed: int) -> nn.Module:
-        """Returns a separate module, drawn as one was under this `OwnEncoder.seed`."""
+        """Returns a new module, made under the random seed that an `OwnEncoder.seed` recorded."""
         with seeded(0, "own encoder"):  # which restores the generators afterwards
             seed_globals_with(seed)
             return self.untrained_module()
@@ -120,7 +120,7 @@ class OwnEncoder(Encoder):
         module: The module, which becomes the `backbone`.
         image_size: The size of the images that it will get.
         channels: Their number of bands.
-        reading: How they are read, which for arrays includes their shape.
+        reading: The data options that they are read with, which for arrays include their shape.
 
     Attributes:
         seed: The seed of the global generators when the module was made. With it, the same code

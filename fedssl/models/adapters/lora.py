@@ -66,9 +66,10 @@ class _LowRank(nn.Module):
         super().__init__()
         matrix = weight.detach().flatten(1)
         rank = min(rank, *matrix.shape)
-        # Random, but leaning to the inputs that the layer responds to most.
+        # A randomised range finder: A's rows roughly span the weight's top right singular vectors.
         sketch = torch.randn(rank, len(matrix)) @ matrix @ matrix.T @ matrix
-        # At this length a step on B moves W as far as the same step of Adam on W would.
+        # The rows are orthogonal. Their norm makes a step of Adam on B change the weight as much as
+        # a step on the weight itself would, so that the same learning rate suits both.
         rows = torch.linalg.qr(sketch.T).Q.T * (matrix.shape[1] / rank) ** 0.5
         self.A = nn.Parameter(rows.contiguous(), requires_grad=False)
         self.B = nn.Parameter(torch.zeros(len(matrix), rank))
