@@ -28,10 +28,10 @@ from fedssl.site.precision import resolve_precision
 Split = Literal["train", "val", "test"]
 
 # `sample_batches` has at most so many batches and images. Each batch keeps the views' pixels of
-# only its first `_KEPT_VIEWS` images.
+# only its first `_KEPT_IMAGES` images.
 _SAMPLE_BATCHES = 16
 _SAMPLE_IMAGES = 2048
-_KEPT_VIEWS = 2
+_KEPT_IMAGES = 2
 
 # A frozen encoder's features, by the run's `Federation`. They last for the whole run.
 _FROZEN_FEATURES: WeakKeyDictionary[object, Features] = WeakKeyDictionary()
@@ -186,7 +186,7 @@ class Snapshot:
             (batch,) = Batches(run.pixels, [chosen], run.views, rng, client)
             features = self.method.encoder(batch.views.flatten(0, 1))
             # The pixels of all these views would take gigabytes at 224 pixels.
-            batch.views = batch.views[:, :_KEPT_VIEWS].clone()
+            batch.views = batch.views[:, :_KEPT_IMAGES].clone()
             samples.append(Sample(batch, features, self.method.projector(features)))
         return samples
 
