@@ -40,7 +40,6 @@ else:  # the parser of flags would import whatever a value of a wider type names
     EncoderChoice = str
 
 _MAX_WIDTH = 65_536
-_MOST_ENLARGEMENT = 2
 _NEEDS_A_CNN = Needs(
     "encoder",
     test=lambda name: name in ARCHITECTURES and name not in ("cct", "tiny_vit"),
