@@ -95,8 +95,8 @@ def test_the_heads_and_training_meet_only_in_the_classifiers_callback():
         assert not re.search(r"^\s*(from|import) lightning", path.read_text("utf-8"), re.M), path
     of_the_core = (ROOT.glob(f"fedssl/{part}/*.py") for part in ("callbacks", "baselines"))
     meeting = {p.stem for paths in of_the_core for p in paths if "heads" in imported_parts(p)}
-    # The callback, its two questions to the sites, and the two writers of what it found.
-    assert meeting == {"federated_classifier", "panel", "site_rows", "site_table", "model_files"}
+    queries, writers = {"head_fitter", "site_rows"}, {"site_table", "model_files"}
+    assert meeting == {"federated_classifier", *queries, *writers}
 
 
 def writes_to_libraries(source):
