@@ -32,7 +32,7 @@ def describe_run(run: RunRecord) -> str:
     if not has_trained(run.rows):
         return f"A head was fitted on {data}. It reads {encoder}, which stayed frozen."
     rounds = f"{run.summary['round']} of {run.config['rounds']} rounds"
-    return f"{run.config['method']} with {encoder} on {data}, for {rounds}."
+    return f"{run.config.get('method', 'Training')} with {encoder} on {data}, for {rounds}."
 
 
 def main_score(run: RunRecord, scores: Scores | None) -> MainScore | None:

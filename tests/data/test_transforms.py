@@ -100,7 +100,8 @@ def test_the_network_sees_the_transforms_output_and_plain_images_normalised_alik
     Noting.inputs.clear()
     fedssl.Run(module, rounds=1, out="run", measures=[], accelerator="cpu", report=False).fit()
     expected = torch.stack([views[place] for place in (0, 1) for views in returned[:8]])
-    torch.testing.assert_close(Noting.inputs[0], expected, atol=1e-5, rtol=0)
+    (trained_on,) = (images for images in Noting.inputs if len(images) == len(expected))
+    torch.testing.assert_close(trained_on, expected, atol=1e-5, rtol=0)
 
     images = data.test.pixels / 255
     fedssl.load_encoder("run", encoder=Noting)(images)

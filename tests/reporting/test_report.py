@@ -170,7 +170,7 @@ def test_the_headline_gives_each_tasks_main_score(scores, words):
 
 
 def test_without_a_classifier_the_headline_has_the_probe_and_the_privacy_spent(train):
-    run = RunRecord(train("--privacy.noise_multiplier=1", "--rounds=1"))
+    run = RunRecord(train("--privacy.noise_multiplier=1", "--rounds=1", "--clients_per_round=4"))
     sentence, detail = headline.main_score(run, None)
     assert sentence.endswith(f"test images is {run.summary['probe/accuracy']:.1%}.")
     assert detail == f"At round 0 it was {run.rows[0]['probe/accuracy']:.1%}."

@@ -146,16 +146,15 @@ def test_no_setting_of_the_clients_stops_a_centralized_run(train, flags):
 
 
 @pytest.mark.parametrize(
-    ("monitor", "meant", "rounds_trained"),
-    [("probe/val_acc", "probe/val_accuracy", 0), ("train/los", "train/loss", 1)],
+    ("monitor", "meant"), [("probe/val_acc", "probe/val_accuracy"), ("train/los", "train/loss")]
 )
-def test_a_misspelt_monitor_gets_one_line(tiny, capsys, monitor, meant, rounds_trained):
+def test_a_misspelt_monitor_gets_one_line(tiny, capsys, monitor, meant):
     flags = ["--callbacks+=EarlyStopping", f"--callbacks.monitor={monitor}"]
     assert main(["train", *tiny, *flags]) == 2
     printed = capsys.readouterr()
     (line,) = printed.err.splitlines()
     assert f"did you mean {meant}?" in line
-    assert printed.out.count("round 1/2") == rounds_trained
+    assert "round" not in printed.out
 
 
 def test_the_top_level_callbacks_are_all_of_the_packages():
@@ -212,7 +211,7 @@ def test_a_method_may_bring_its_own_encoder(image_folder, mine):
 
 def test_state_that_could_not_be_resumed_is_refused_before_training(tiny, mine, refused):
     assert "numpy" in refused(*tiny, "--callbacks+=mine.Unsafe", "--out=run")
-    assert len(rows("run")) == 1
+    assert not Path("run/metrics.csv").exists()
 
 
 def test_an_early_stop_is_evaluated_and_a_pause_says_that_it_was_not(train, capsys):
