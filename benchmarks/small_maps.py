@@ -10,10 +10,12 @@ from torchvision.models import resnet18
 from benchmarks.processes import print_table
 from fedssl import LastBlocks
 from fedssl.models.small_maps import speed_up_small_maps
+from fedssl.runtime.products import quick_products
 
 
 def seconds_a_step(network: nn.Module, images: torch.Tensor) -> float:
-    return min(timeit.repeat(lambda: network(images).sum().backward(), number=1, repeat=5))
+    with quick_products():  # as in a run
+        return min(timeit.repeat(lambda: network(images).sum().backward(), number=1, repeat=5))
 
 
 def main(views: int = 48, size: int = 64) -> None:
