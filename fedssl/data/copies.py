@@ -117,7 +117,9 @@ def _shortest_links(descriptors: Tensor) -> tuple[np.ndarray, np.ndarray, np.nda
         distances.clamp(min=_EXACT).numpy()[distinct],
         (first[distinct], second[distinct]),
     )
-    forest = minimum_spanning_tree(coo_array((lengths, ends), (count, count))).tocoo()
+    # Most versions of SciPy take only 32-bit indices here.
+    graph = coo_array((lengths, tuple(np.asarray(ends, np.int32))), (count, count))
+    forest = minimum_spanning_tree(graph).tocoo()
     return forest.row, forest.col, forest.data
 
 

@@ -15,6 +15,13 @@ EXTRAS = {name: own for name, own in PROJECT["optional-dependencies"].items() if
 REQUIREMENTS = [
     Requirement(text) for own in (PROJECT["dependencies"], *EXTRAS.values()) for text in own
 ]
+# These tests' own tools need newer versions than the package does.
+LEFT_OUT = [
+    "--ignore=tests/e2e/test_stand_in.py",  # it counts GroupNorm's backward pass as lacking on MPS
+    # imagecodecs cannot write their files.
+    "--deselect=tests/data/test_bands.py::test_each_file_keeps_its_range[true 1",
+    "--deselect=tests/data/test_dicom.py::test_compressed_files_are_read[1.2.840.10008.1.2.4.51",
+]
 
 
 def lower_bound(requirement):
@@ -45,5 +52,7 @@ def test_the_tests_pass_with_the_oldest_dependencies():
     subprocess.run(install, check=True)
     # The variables of this pytest would make the inner one take itself for a worker.
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "WARM_"))}
-    tests = subprocess.run([python, "-m", "pytest", "-q", "-n", "2"], cwd=ROOT, env=variables)
+    tests = subprocess.run(
+        [python, "-m", "pytest", "-q", "-n", "2", *LEFT_OUT], cwd=ROOT, env=variables
+    )
     assert tests.returncode == 0
